@@ -1,0 +1,37 @@
+# shellcheck shell=bash
+# What the other scripts share: the project's root, installing packages, and building a preset.
+
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+
+# Installs those of the named Debian packages that are missing. Elsewhere CMake finds or fetches.
+install_missing() {
+  if ! command -v apt-get >/dev/null; then
+    echo "kvattn: there is no apt here, so these are taken to be installed: $*" >&2
+    return
+  fi
+  local package missing=() as_root=()
+  for package in "$@"; do
+    [[ $(dpkg-query -W -f='${db:Status-Status}' "$package" 2>/dev/null) == installed ]] ||
+      missing+=("$package")
+  done
+  ((${#missing[@]})) || return 0
+
+  if ((EUID != 0)); then
+    if ! command -v sudo >/dev/null; then
+      echo "kvattn: packages are missing; as root, run: apt-get install ${missing[*]}" >&2
+      return 1
+    fi
+    as_root=(sudo)
+  fi
+  echo "kvattn: installing with apt: ${missing[*]}" >&2
+  "${as_root[@]}" apt-get update -qq >&2 || echo "kvattn: trying the package lists at hand" >&2
+  "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive \
+    apt-get install -qq -y --no-install-recommends "${missing[@]}" >/dev/null
+}
+
+# Configures and builds a preset in build/PRESET. It reports on stderr, which leaves stdout to the
+# program that runs next.
+build_preset() {
+  (cd "$root" && cmake --preset "$1" --log-level=WARNING >/dev/null &&
+    cmake --build --preset "$1" --parallel "$(getconf _NPROCESSORS_ONLN)") >&2
+}
