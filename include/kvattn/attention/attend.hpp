@@ -1,0 +1,59 @@
+// Attention in one call.
+#pragma once
+
+#include <kvattn/attention/plan.hpp>
+
+#include <utility>
+
+namespace kvattn::detail::inline KVATTN_ABI {
+
+inline void attend_view(const CacheView& view, Batch batch, const ConstRows& queries,
+                        const Rows& outputs, const Options& options, ExecutorRef executor) {
+  // The plan leaves its place while it works: a pool that steals work may, as this thread waits,
+  // use it for another task that attends.
+  struct Loan {
+    Plan& home;
+    Plan plan = std::move(home);
+    ~Loan() { home = std::move(plan); }
+  };
+  thread_local Plan kept;
+  Loan loan{kept};
+  Plan& plan = loan.plan;
+  plan.prepare(view, batch, queries, outputs, options, executor.threads());
+  executor.run(plan.threads(), [&](int thread) { plan.work(thread, plan.threads()); });
+}
+
+}  // namespace kvattn::detail::inline KVATTN_ABI
+
+namespace kvattn::inline KVATTN_ABI {
+
+/// Attends over a cache or a view, for a batch of requests. Queries are [rows of all requests]
+/// [query heads][key_dim], and outputs the same with value_dim. Throws as `Plan::prepare` does,
+/// having written nothing.
+template <detail::Viewable Cache>
+void attend(const Cache& cache, detail::Batch batch, const ConstRows& queries, const Rows& outputs,
+            const Options& options = {}, detail::ExecutorRef executor = {}) {
+  detail::attend_view(cache.view(), batch, queries, outputs, options, executor);
+}
+
+/// The same for one sequence, which has all the queries.
+template <detail::Viewable Cache>
+void attend(const Cache& cache, Index sequence, const ConstRows& queries, const Rows& outputs,
+            const Options& options = {}, detail::ExecutorRef executor = {}) {
+  attend(cache, {{sequence, queries.tokens}}, queries, outputs, options, executor);
+}
+
+/// Either of those with an executor and no options.
+template <detail::Viewable Cache, Executor E>
+void attend(const Cache& cache, detail::Batch batch, const ConstRows& queries, const Rows& outputs,
+            E&& executor) {
+  attend(cache, batch, queries, outputs, {}, executor);
+}
+
+template <detail::Viewable Cache, Executor E>
+void attend(const Cache& cache, Index sequence, const ConstRows& queries, const Rows& outputs,
+            E&& executor) {
+  attend(cache, sequence, queries, outputs, {}, executor);
+}
+
+}  // namespace kvattn::inline KVATTN_ABI

@@ -1,0 +1,24 @@
+// The settings of an attention call.
+#pragma once
+
+#include <optional>
+
+namespace kvattn {
+
+enum class Arithmetic {
+  /// Integer formats round queries and weights, for less error than half of the format's own.
+  fast,
+  /// Every format is decoded, and all products are float32.
+  exact
+};
+
+struct Options {
+  /// Multiplies each score; 1 / sqrt(key_dim) if left out.
+  std::optional<float> scale = {};
+  /// The queries are the sequence's last tokens, and none sees a later one. If false, as for
+  /// cross-attention, each sees every token.
+  bool causal = true;
+  Arithmetic arithmetic = Arithmetic::fast;
+};
+
+}  // namespace kvattn

@@ -1,0 +1,155 @@
+// Attention in two steps: one that checks and allocates, and one that only computes.
+#pragma once
+
+#include <kvattn/attention/worker.hpp>
+#include <kvattn/core/executor.hpp>
+#include <kvattn/core/memory.hpp>
+
+#include <atomic>
+#include <cmath>
+#include <string>
+#include <vector>
+
+namespace kvattn::inline KVATTN_ABI {
+
+/// One attention call, for an engine that brings its own threads. Reuse it: its workspace only
+/// grows. It refers to the cache's memory and to the rows, and is void once the cache changes.
+class Plan {
+ public:
+  /// Queries are [rows of all requests][query heads][key_dim], and outputs the same with
+  /// value_dim. `threads` is the most that may work. Throws ArgumentError, or CapacityError if the
+  /// system refuses the workspace; the plan then has no work.
+  void prepare(const CacheView& view, detail::Batch batch, const ConstRows& queries,
+               const Rows& outputs, const Options& options = {}, int threads = 1) {
+    threads_ = 0;
+    detail::check_view(view);
+    detail::check_range("threads", threads, 1);
+    set_rows(view, detail::count_rows(batch), queries, outputs);
+    set_scale(options, queries.dim);
+    problem_.keys = {view.keys, detail::Side::keys, options.arithmetic};
+    problem_.values = {view.values, detail::Side::values, options.arithmetic};
+    problem_.schedule.reset(view.keys.heads, queries.tokens);
+    for (const Request& request : batch) schedule(view, request, options.causal);
+    reserve(threads);
+    const Index products = detail::checked_product(problem_.schedule.tokens(),
+                                                   queries.heads * (queries.dim + outputs.dim));
+    threads_ = detail::useful_threads(threads, products, least_products_per_thread);
+  }
+
+  /// Does share `thread` of `thread_count`. Call it once for each share, at once or in any order;
+  /// the outputs are complete when all calls have returned, and the plan can then run again.
+  void work(int thread, int thread_count) noexcept {
+    const int shares = thread_count < threads_ ? thread_count : threads_;
+    if (thread < 0 || thread >= shares) return;
+    const detail::Schedule& parts = problem_.schedule;
+    const detail::Worker worker(problem_, scratch_, workspace(scratch_.size * thread));
+    const detail::Part first = parts.first_of_share(thread, shares);
+    const detail::Part end = parts.first_of_share(thread + 1, shares);
+    for (detail::Part part = first; part != end; part = parts.after(part)) {
+      if (part == first || part.index == 0) worker.load_queries(part);
+      const detail::Part next = parts.after(part);
+      work_on(worker, part, parts.start_of(next == end ? part : next));
+    }
+  }
+
+  /// How many threads get work: fewer than were offered, if the call is too small to pay for them.
+  int threads() const { return threads_; }
+
+  /// The kernels that were chosen, as "arrangement/product": the arrangement is tiled,
+  /// dim-innermost, token-innermost or decoded, and the product f32, i16 or i8.
+  std::string key_kernels() const { return problem_.keys.name(); }
+  std::string value_kernels() const { return problem_.values.name(); }
+
+ private:
+  static constexpr Index least_products_per_thread = 32768;
+
+  /// The parts of a head that have finished. A vector of these can grow, as one of atomics cannot.
+  struct Counter {
+    std::atomic<Index> finished = 0;
+
+    Counter() = default;
+    Counter(const Counter&) noexcept {}
+  };
+
+  void set_rows(const CacheView& view, Index rows, const ConstRows& queries, const Rows& outputs) {
+    if (queries.heads < 1 || queries.heads % view.keys.heads != 0) {
+      detail::fail({"queries have ", queries.heads, " heads; that must be a positive multiple of ",
+                    view.keys.heads, ", the number of KV heads"});
+    }
+    detail::check_rows("queries", queries, rows, queries.heads, view.keys.geometry().dim);
+    detail::check_output_rows("outputs", outputs, rows, queries.heads, view.values.geometry().dim);
+    problem_.queries = queries;
+    problem_.outputs = outputs;
+    problem_.group = queries.heads / view.keys.heads;
+  }
+
+  void set_scale(const Options& options, Index dim) {
+    float scale = options.scale.value_or(1 / std::sqrt(static_cast<float>(dim)));
+    if (!detail::is_within(detail::float_row(&scale), 1, 1e38F)) {
+      detail::fail({"options.scale is ", scale, "; it must be finite, and within 1e38 of zero"});
+    }
+    problem_.scale = scale * 1.44269504F;
+  }
+
+  void schedule(const CacheView& view, const Request& request, bool causal) {
+    const Index length = detail::length_of(view, request.sequence);
+    if (causal && request.queries > length) {
+      detail::fail({"sequence ", request.sequence, " has ", length, " tokens for ", request.queries,
+                    " causal queries; append the queries' own tokens first, or set causal to false"});
+    }
+    for (Index later = request.queries; later-- > 0;) {
+      problem_.schedule.add(request.sequence, causal ? length - later : length, request.queries,
+                            view.keys.tokens);
+    }
+  }
+
+  /// The workspace holds each thread's scratch, then the partial results.
+  void reserve(int threads) {
+    scratch_ = detail::ScratchMap(problem_);
+    partials_start_ = detail::checked_product(scratch_.size, threads);
+    const Index partials =
+        detail::checked_product(problem_.schedule.partials(), problem_.softmax_floats());
+    const Index bytes = detail::checked_product(partials_start_ + partials, sizeof(float));
+    if (bytes > workspace_.bytes()) {
+      workspace_ = detail::Memory(detail::greater(bytes, 2 * workspace_.bytes()), false);
+    }
+    // Made afresh, in case the last run was abandoned halfway.
+    counters_.clear();
+    counters_.resize(detail::to_size(problem_.schedule.rows() * problem_.schedule.heads()));
+  }
+
+  float* workspace(Index offset) const {
+    return reinterpret_cast<float*>(workspace_.data()) + offset;
+  }
+
+  void work_on(const detail::Worker& worker, const detail::Part& part,
+               const detail::Cursor& following) {
+    const detail::Job& job = problem_.schedule.job(part);
+    const auto partial = [&](Index index) {
+      const Index slot = job.first_partial + part.head * job.parts + index;
+      return job.parts == 1
+                 ? worker.own_softmax()
+                 : detail::Softmax(workspace(partials_start_ + slot * problem_.softmax_floats()),
+                                   problem_.group, problem_.values.dim());
+    };
+    worker.attend(part, following, partial(part.index));
+    if (job.parts > 1) {
+      // Whoever finishes last merges, always in the same order.
+      std::atomic<Index>& finished =
+          counters_[detail::to_size(part.row * problem_.schedule.heads() + part.head)].finished;
+      if (finished.fetch_add(1, std::memory_order_acq_rel) + 1 < job.parts) return;
+      finished.store(0, std::memory_order_relaxed);
+      for (Index index = 1; index < job.parts; ++index) partial(0).merge(partial(index));
+    }
+    worker.write_outputs(part, partial(0));
+  }
+
+  detail::Problem problem_;
+  detail::ScratchMap scratch_;
+  detail::Memory workspace_;
+  Index partials_start_ = 0;
+  std::vector<Counter> counters_;
+  int threads_ = 0;
+};
+
+}  // namespace kvattn::inline KVATTN_ABI

@@ -1,0 +1,110 @@
+// One thread's work: the walk over tiles that is attention itself.
+#pragma once
+
+#include <kvattn/attention/schedule.hpp>
+#include <kvattn/kernel/softmax.hpp>
+
+namespace kvattn::detail::inline KVATTN_ABI {
+
+/// What a plan has checked and chosen, and all its threads share.
+struct Problem {
+  TileSource keys;
+  TileSource values;
+  ConstRows queries;
+  Rows outputs;
+  Index group = 0;  // query heads for each KV head
+  float scale = 0;  // times log2(e)
+  Schedule schedule;
+
+  Index softmax_floats() const { return checked_product(group, Softmax::row_floats(values.dim())); }
+};
+
+/// Where each of a thread's buffers starts, in floats.
+struct ScratchMap {
+  Index query_stride = 0;
+  Index rounded = 0;
+  Index scores = 0;
+  Index softmax = 0;
+  Index decoded = 0;
+  Index size = 0;
+
+  ScratchMap() = default;
+  explicit ScratchMap(const Problem& problem)
+      : query_stride(round_up(problem.keys.dim() + lanes, 16)),
+        rounded(checked_product(problem.group, query_stride)),
+        scores(rounded + problem.keys.rounded_bytes(problem.group) / Index{sizeof(float)}),
+        softmax(scores + problem.group * tile_tokens),
+        decoded(softmax + problem.softmax_floats()),
+        size(decoded + tile_tokens * greater(problem.keys.dim(), problem.values.dim())) {}
+};
+
+class Worker {
+ public:
+  Worker(const Problem& problem, const ScratchMap& map, float* scratch)
+      : problem_(problem),
+        queries_{{scratch, problem.group, map.query_stride},
+                 reinterpret_cast<std::byte*>(scratch + map.rounded)},
+        scores_(scratch + map.scores),
+        softmax_(scratch + map.softmax),
+        decoded_(scratch + map.decoded) {}
+
+  /// For a part whose result no other thread needs.
+  Softmax own_softmax() const { return {softmax_, problem_.group, problem_.values.dim()}; }
+
+  /// Rounding the queries once serves all the parts of a head that this thread takes.
+  void load_queries(const Part& part) const {
+    const Index dim = problem_.keys.dim();
+    for (Index row = 0; row < problem_.group; ++row) {
+      const Row from = row_at(problem_.queries, part.row, part.head * problem_.group + row);
+      float* const to = queries_.values.data + row * queries_.values.stride;
+      for (Index d = 0; d < dim; d += lanes) {
+        simd::store(to + d, load_row(from, d, dim) * simd::splat(problem_.scale));
+      }
+    }
+    problem_.keys.prepare(queries_);
+  }
+
+  /// Attends over one part. `following` is where this thread will go next.
+  void attend(const Part& part, const Cursor& following, const Softmax& softmax) const {
+    const Job& job = problem_.schedule.job(part);
+    Cursor here = problem_.schedule.start_of(part);
+    const Index end = lesser(here.position + job.part_tokens, job.tokens);
+    softmax.clear();
+    for (; here.position < end; here.position += tile_tokens) {
+      const Index tokens = lesser(tile_tokens, end - here.position);
+      const Cursor next = here.position + tile_tokens < end
+                              ? Cursor{here.sequence, here.head, here.position + tile_tokens}
+                              : following;
+      problem_.keys.visit(
+          here, tokens, next, decoded_,
+          [&](const TileKernels& kernels, const Geometry& geometry, const Tile& tile, Index first) {
+            kernels.score(geometry, tile, queries_, scores_ + first);
+          });
+      softmax.weigh(scores_, tokens);
+      problem_.values.visit(
+          here, tokens, next, decoded_,
+          [&](const TileKernels& kernels, const Geometry& geometry, const Tile& tile, Index first) {
+            kernels.mix(geometry, tile, scores_ + first, softmax.outputs());
+          });
+    }
+  }
+
+  /// Divides by the sum of the weights. A row that saw no key has none, and gives zeros.
+  void write_outputs(const Part& part, const Softmax& softmax) const {
+    for (Index row = 0; row < problem_.group; ++row) {
+      const float sum = softmax.sum(row);
+      convert_row(float_row(softmax.output(row)),
+                  row_at(problem_.outputs, part.row, part.head * problem_.group + row),
+                  problem_.values.dim(), sum == 0 ? 0 : 1 / sum);
+    }
+  }
+
+ private:
+  const Problem& problem_;
+  Queries queries_;
+  float* scores_;
+  float* softmax_;
+  float* decoded_;
+};
+
+}  // namespace kvattn::detail::inline KVATTN_ABI

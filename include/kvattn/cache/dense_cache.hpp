@@ -1,0 +1,167 @@
+// A cache that gives each sequence a slot of fixed capacity.
+#pragma once
+
+#include <kvattn/cache/store.hpp>
+#include <kvattn/core/memory.hpp>
+#include <kvattn/view/read.hpp>
+#include <kvattn/view/write.hpp>
+
+#include <span>
+#include <utility>
+#include <vector>
+
+namespace kvattn {
+
+struct DenseSize {
+  Index sequences = 1;
+  Index capacity = 0;  // tokens in each sequence
+  /// Faster to read, but memory then becomes resident in steps of 2 MiB.
+  bool huge_pages = true;
+};
+
+}  // namespace kvattn
+
+namespace kvattn::inline KVATTN_ABI {
+
+/// One layer's cache, whose formats and layouts are run-time values. Sequences are numbered from 0
+/// and start empty. Any call that throws has changed nothing. It can be moved, but not copied.
+class AnyDenseCache {
+ public:
+  AnyDenseCache(const detail::StoreSpec& keys, const detail::StoreSpec& values, const Shape& shape,
+                const DenseSize& size)
+      : shape_(detail::resolved(shape)) {
+    const Stores stores(keys, values, shape_, size);
+    memory_ = detail::Memory(stores.bytes(), size.huge_pages);
+    lengths_.resize(detail::to_size(size.sequences));
+    named_.resize(lengths_.size());
+    destinations_.reserve(lengths_.size());
+    view_ = {stores.keys.view_at(memory_.data()),
+             stores.values.view_at(memory_.data() + stores.keys.bytes()), lengths_};
+  }
+
+  static Index bytes_for(const detail::StoreSpec& keys, const detail::StoreSpec& values,
+                         const Shape& shape, const DenseSize& size) {
+    return Stores(keys, values, detail::resolved(shape), size).bytes();
+  }
+
+  /// The storage that it takes when full.
+  Index bytes() const { return memory_.bytes(); }
+  /// With `value_dim` filled in.
+  const Shape& shape() const { return shape_; }
+  Index sequences() const { return std::ssize(lengths_); }
+  Index capacity() const { return view_.keys.tokens; }
+
+  Index length(Index sequence) const {
+    detail::check_sequence(sequence, sequences());
+    return lengths_[detail::to_size(sequence)];
+  }
+
+  /// Valid until the cache is next changed.
+  CacheView view() const { return lengths_.empty() ? CacheView{} : view_.view(); }
+
+  /// Whether every request's sequence has room for its `queries` more tokens.
+  bool can_append(detail::Batch batch) const {
+    detail::count_rows(batch);
+    for (const Request& request : batch) {
+      if (!has_room(request)) return false;
+    }
+    return true;
+  }
+  bool can_append(Index sequence, Index tokens) const { return can_append({{sequence, tokens}}); }
+
+  /// Appends each request's `queries` rows to its sequence, which the batch may name only once.
+  /// Keys and values are [rows of all requests][heads][dim]. Throws CapacityError if a sequence
+  /// lacks room, and ArgumentError for a wrong shape or a value that the format cannot hold.
+  void append(detail::Batch batch, const ConstRows& keys, const ConstRows& values,
+              detail::ExecutorRef executor = {}) {
+    const Index tokens = detail::count_rows(batch);
+    find_destinations(batch);
+    detail::Writer(view_, keys, values, tokens, executor).write(destinations_);
+    for (const Request& request : batch) lengths_[detail::to_size(request.sequence)] += request.queries;
+  }
+
+  /// Appends all the rows to one sequence.
+  void append(Index sequence, const ConstRows& keys, const ConstRows& values,
+              detail::ExecutorRef executor = {}) {
+    append({{sequence, keys.tokens}}, keys, values, executor);
+  }
+
+  /// Keeps a sequence's first `length` tokens; 0 frees the sequence for another use.
+  void truncate(Index sequence, Index length) {
+    detail::check_range("the length to truncate to", length, 0, this->length(sequence));
+    lengths_[detail::to_size(sequence)] = length;
+  }
+
+  /// Fills the rows with what is stored from position `first` on, dequantized.
+  void read(Index sequence, Index first, const Rows& keys, const Rows& values) const {
+    kvattn::read(view(), sequence, first, keys, values);
+  }
+
+ private:
+  struct Stores {
+    detail::PlacedStore keys;
+    detail::PlacedStore values;
+
+    Stores(const detail::StoreSpec& key_spec, const detail::StoreSpec& value_spec,
+           const Shape& shape, const DenseSize& size)
+        : keys(key_spec, detail::Side::keys, checked(size).sequences, checked(size).capacity,
+               shape.heads, shape.key_dim),
+          values(value_spec, detail::Side::values, size.sequences, size.capacity, shape.heads,
+                 shape.value_dim) {}
+
+    Index bytes() const { return keys.bytes() + values.bytes(); }
+  };
+
+  static const DenseSize& checked(const DenseSize& size) {
+    detail::check_range("size.sequences", size.sequences, 1);
+    detail::check_range("size.capacity", size.capacity, 1);
+    return size;
+  }
+
+  bool has_room(const Request& request) const {
+    return request.queries <= capacity() - length(request.sequence);
+  }
+
+  void find_destinations(detail::Batch batch) {
+    ++appends_;
+    destinations_.clear();
+    for (const Request& request : batch) {
+      if (!has_room(request)) {
+        detail::fail<CapacityError>({"cannot append ", request.queries, " tokens to sequence ",
+                                     request.sequence, "; it holds ", length(request.sequence),
+                                     " and its capacity is ", capacity()});
+      }
+      if (std::exchange(named_[detail::to_size(request.sequence)], appends_) == appends_) {
+        detail::fail({"the batch names sequence ", request.sequence,
+                      " twice; an append takes one request for each sequence"});
+      }
+      destinations_.push_back({request.sequence, length(request.sequence), request.queries});
+    }
+  }
+
+  Shape shape_;
+  detail::Memory memory_;
+  std::vector<Index> lengths_;
+  WritableCacheView view_;
+  // Kept between appends, so that none allocates.
+  std::vector<detail::Destination> destinations_;
+  std::vector<Index> named_;  // for each sequence, the last append that named it
+  Index appends_ = 0;
+};
+
+/// The same cache, with its stores named as types. Construction reserves the storage and touches
+/// none of it. Throws ArgumentError for a shape that the formats cannot hold, and CapacityError if
+/// the system refuses the memory.
+template <detail::StoreType Keys, detail::StoreType Values = Keys>
+class DenseCache : public AnyDenseCache {
+ public:
+  DenseCache(const Shape& shape, const DenseSize& size)
+      : AnyDenseCache(Keys::spec(), Values::spec(), shape, size) {}
+
+  /// What `bytes()` would be, without making the cache.
+  static Index bytes_for(const Shape& shape, const DenseSize& size) {
+    return AnyDenseCache::bytes_for(Keys::spec(), Values::spec(), shape, size);
+  }
+};
+
+}  // namespace kvattn::inline KVATTN_ABI

@@ -1,0 +1,62 @@
+// Names the inline namespace that keeps apart copies of the library built with different flags.
+//
+// The linker keeps one definition of each inline function. Were the names equal, link order would
+// decide whether a file built for any x86 ran another file's AVX-512 code. Only plain structs and
+// the errors lie outside this namespace, so that such files can share them.
+#pragma once
+
+#include <bit>
+
+#if defined(__AVX512F__) && defined(__AVX512BW__) && defined(__AVX512DQ__) && defined(__AVX512VL__)
+#define KVATTN_ISA_AVX512
+#define KVATTN_TAG_ISA avx512
+#elif defined(__AVX2__) && defined(__FMA__) && defined(__F16C__)
+#define KVATTN_ISA_AVX2
+#define KVATTN_TAG_ISA avx2
+#else
+#define KVATTN_TAG_ISA generic
+#endif
+
+// Gives 1 for a macro defined as 1, as compilers define their feature macros, and 0 for any other.
+#define KVATTN_BIT(macro) KVATTN_BIT_OF_VALUE(macro)
+#define KVATTN_BIT_OF_VALUE(value) KVATTN_BIT_OF_PROBE(KVATTN_PROBE_##value)
+#define KVATTN_PROBE_1 ~, 1
+#define KVATTN_BIT_OF_PROBE(...) KVATTN_SECOND(__VA_ARGS__, 0, ~)
+#define KVATTN_SECOND(first, second, ...) second
+
+#define KVATTN_JOIN(...) KVATTN_JOIN_EXPANDED(__VA_ARGS__)
+#define KVATTN_JOIN_EXPANDED(a, b, c, d, e, f, g, h) a##b##c##d##e##f##g##h
+
+#ifdef _OPENMP
+#define KVATTN_HAS_OPENMP 1
+#endif
+
+// The compiler may use any of these in any function, whichever kernels were chosen.
+#define KVATTN_TAG_SSE                                                              \
+  KVATTN_JOIN(_s, KVATTN_BIT(__SSE3__), KVATTN_BIT(__SSSE3__), KVATTN_BIT(__SSE4_1__), \
+              KVATTN_BIT(__SSE4_2__), KVATTN_BIT(__POPCNT__), KVATTN_BIT(__LZCNT__),   \
+              KVATTN_BIT(__MOVBE__))
+#define KVATTN_TAG_AVX                                                           \
+  KVATTN_JOIN(_a, KVATTN_BIT(__AVX__), KVATTN_BIT(__AVX2__), KVATTN_BIT(__FMA__), \
+              KVATTN_BIT(__F16C__), KVATTN_BIT(__BMI__), KVATTN_BIT(__BMI2__),    \
+              KVATTN_BIT(__AVXVNNI__))
+#define KVATTN_TAG_AVX512                                                                        \
+  KVATTN_JOIN(_z, KVATTN_BIT(__AVX512F__), KVATTN_BIT(__AVX512VL__), KVATTN_BIT(__AVX512BW__),    \
+              KVATTN_BIT(__AVX512VBMI__), KVATTN_BIT(__AVX512VNNI__), KVATTN_BIT(__AVX512BF16__), \
+              KVATTN_BIT(__AVX512FP16__))
+#define KVATTN_TAG_OTHER                                                                        \
+  KVATTN_JOIN(_o, KVATTN_BIT(__ARM_FEATURE_DOTPROD), KVATTN_BIT(__ARM_FEATURE_SVE),              \
+              KVATTN_BIT(__ARM_FEATURE_ATOMICS), KVATTN_BIT(__GFNI__), KVATTN_BIT(__EXCEPTIONS), \
+              KVATTN_BIT(__FINITE_MATH_ONLY__), KVATTN_BIT(KVATTN_HAS_OPENMP))
+
+#define KVATTN_ABI                                                                             \
+  KVATTN_JOIN(KVATTN_TAG_ISA, KVATTN_TAG_SSE, KVATTN_TAG_AVX, KVATTN_TAG_AVX512, KVATTN_TAG_OTHER, \
+              , , )
+
+// Inlined even at -O0: the function leaves no symbol behind, and vectors stay in registers.
+#define KVATTN_INLINE [[gnu::always_inline]] inline
+#define KVATTN_LAMBDA __attribute__((always_inline))
+// For loops over registers, which -O2 would leave in memory.
+#define KVATTN_UNROLL _Pragma("GCC unroll 16")
+
+static_assert(std::endian::native == std::endian::little, "kvattn needs a little-endian CPU");

@@ -1,0 +1,100 @@
+// The errors that the library throws, and the checks that raise them.
+#pragma once
+
+#include <kvattn/core/index.hpp>
+
+#include <array>
+#include <concepts>
+#include <cstdio>
+#include <cstdlib>
+#include <initializer_list>
+#include <stdexcept>
+#include <string>
+#include <string_view>
+
+namespace kvattn {
+
+/// The base of all errors. The call that threw one has changed nothing.
+class Error : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
+
+/// An argument is wrong. The message names it, its value, and what would be right.
+class ArgumentError : public Error {
+ public:
+  using Error::Error;
+};
+
+/// There is no room, in a cache or in memory.
+class CapacityError : public Error {
+ public:
+  using Error::Error;
+};
+
+}  // namespace kvattn
+
+namespace kvattn::detail::inline KVATTN_ABI {
+
+/// A piece of a message: text, or a number that is formatted only if the message is needed.
+class Piece {
+ public:
+  Piece(const char* text) : text_(text) {}
+  Piece(std::string_view text) : text_(text) {}
+  Piece(const std::string& text) : text_(text) {}
+  template <std::integral Integer>
+  Piece(Integer number) : kind_(Kind::integer), integer_(static_cast<Index>(number)) {}
+  Piece(float number) : kind_(Kind::real), real_(number) {}
+
+  void append_to(std::string& message) const {
+    std::array<char, 32> digits{};
+    if (kind_ == Kind::integer) {
+      std::snprintf(digits.data(), digits.size(), "%lld", static_cast<long long>(integer_));
+    } else if (kind_ == Kind::real) {
+      std::snprintf(digits.data(), digits.size(), "%g", static_cast<double>(real_));
+    }
+    message.append(text_).append(digits.data());
+  }
+
+ private:
+  enum class Kind { text, integer, real };
+  Kind kind_ = Kind::text;
+  std::string_view text_;
+  Index integer_ = 0;
+  float real_ = 0;
+};
+
+/// Throws the message or, with exceptions off, prints it and aborts.
+template <class Kind = ArgumentError>
+[[noreturn, gnu::cold, gnu::noinline]] void fail(std::initializer_list<Piece> pieces) {
+  std::string message = "kvattn: ";
+  for (const Piece& piece : pieces) piece.append_to(message);
+#ifdef __cpp_exceptions
+  throw Kind(message.c_str());
+#else
+  std::fprintf(stderr, "%s\n", message.c_str());
+  std::abort();
+#endif
+}
+
+/// No extent or byte count may exceed this, so sums of a few of them cannot overflow.
+inline constexpr Index largest_size = Index{1} << 56;
+
+inline void check_range(const char* name, Index value, Index least, Index most = largest_size) {
+  if (value >= least && value <= most) return;
+  if (value < least && most == largest_size) {
+    fail({name, " is ", value, "; it must be at least ", least});
+  }
+  fail({name, " is ", value, "; it must be from ", least, " to ", most});
+}
+
+/// The product of two sizes, refused if no machine could address it.
+inline Index checked_product(Index a, Index b) {
+  Index product = 0;
+  if (__builtin_mul_overflow(a, b, &product) || product > largest_size) {
+    fail<CapacityError>({"a size of ", a, " x ", b, " is beyond any address space"});
+  }
+  return product;
+}
+
+}  // namespace kvattn::detail::inline KVATTN_ABI

@@ -1,0 +1,26 @@
+// The integer type of all sizes, positions and strides, and its rounding.
+#pragma once
+
+#include <kvattn/core/abi.hpp>
+
+#include <cstddef>
+#include <cstdint>
+
+namespace kvattn {
+
+/// Every size, position and stride: signed, 64 bits.
+using Index = std::int64_t;
+
+}  // namespace kvattn
+
+namespace kvattn::detail::inline KVATTN_ABI {
+
+inline constexpr Index cache_line = 64;
+
+KVATTN_INLINE constexpr Index ceil_div(Index n, Index step) { return (n + step - 1) / step; }
+KVATTN_INLINE constexpr Index round_up(Index n, Index step) { return ceil_div(n, step) * step; }
+KVATTN_INLINE constexpr Index lesser(Index a, Index b) { return a < b ? a : b; }
+KVATTN_INLINE constexpr Index greater(Index a, Index b) { return a < b ? b : a; }
+KVATTN_INLINE constexpr std::size_t to_size(Index n) { return static_cast<std::size_t>(n); }
+
+}  // namespace kvattn::detail::inline KVATTN_ABI

@@ -1,0 +1,143 @@
+// Views of the caller's keys, values, queries and outputs.
+#pragma once
+
+#include <kvattn/core/error.hpp>
+#include <kvattn/core/half.hpp>
+#include <kvattn/core/precision.hpp>
+
+#include <concepts>
+#include <cstddef>
+#include <optional>
+#include <type_traits>
+#include <utility>
+
+namespace kvattn {
+
+/// Distances in elements. One that is left out is that of packed rows.
+struct RowStrides {
+  std::optional<Index> token = {};
+  std::optional<Index> head = {};
+  Index dim = 1;
+};
+
+/// A read-only [token][head][dim] array that the caller owns. Make one with `rows`.
+struct ConstRows {
+  const void* data = nullptr;
+  Precision precision = Precision::f32;
+  Index tokens = 0;
+  Index heads = 0;
+  Index dim = 0;
+  Index token_stride = 0;  // in elements, like the next two
+  Index head_stride = 0;
+  Index dim_stride = 1;
+};
+
+/// The same, known to be writable.
+struct Rows : ConstRows {};
+
+}  // namespace kvattn
+
+namespace kvattn::detail {
+
+/// One head of one token of some `Rows`.
+struct Row {
+  std::byte* data;
+  Precision precision;
+  Index stride;  // in bytes
+};
+
+}  // namespace kvattn::detail
+
+namespace kvattn::detail::inline KVATTN_ABI {
+
+template <class T>
+concept Element = std::same_as<T, float> || std::same_as<T, Half> || std::same_as<T, BFloat16>;
+
+template <Element T>
+inline constexpr Precision precision_of = std::same_as<T, float>  ? Precision::f32
+                                          : std::same_as<T, Half> ? Precision::f16
+                                                                  : Precision::bf16;
+
+/// Only a row of `Rows`, never one of `ConstRows`, may be written.
+inline Row row_at(const ConstRows& rows, Index token, Index head) {
+  const Index size = traits(rows.precision).cell_bytes();
+  auto* const first = static_cast<std::byte*>(const_cast<void*>(rows.data));
+  return {first + (token * rows.token_stride + head * rows.head_stride) * size, rows.precision,
+          rows.dim_stride * size};
+}
+
+inline void check_rows(const char* name, const ConstRows& rows, Index tokens, Index heads,
+                       Index dim) {
+  if (rows.tokens != tokens || rows.heads != heads || rows.dim != dim) {
+    fail({name, " are ", rows.tokens, " x ", rows.heads, " x ", rows.dim,
+          " (tokens x heads x dim); they must be ", tokens, " x ", heads, " x ", dim});
+  }
+  if (tokens < 0) fail({name, " have ", tokens, " tokens; they must have 0 or more"});
+  if (rows.data == nullptr && tokens > 0) fail({name, " are null; they must point to memory"});
+  if (traits(rows.precision).scaled) {
+    fail({name, " are ", traits(rows.precision).name, "; they must be f32, f16 or bf16"});
+  }
+}
+
+/// An axis of an array that is to be written.
+struct Step {
+  Index stride;
+  Index extent;
+};
+
+/// Whether each axis steps over all that the finer ones cover, so that no two elements coincide.
+template <std::size_t N>
+bool are_disjoint(const Step (&axes)[N]) {
+  for (const Step& axis : axes) {
+    Index covered = 0;
+    for (const Step& other : axes) {
+      if (other.extent == 0) return true;
+      if (&other != &axis && std::abs(other.stride) <= std::abs(axis.stride)) {
+        covered += std::abs(other.stride) * (other.extent - 1);
+      }
+    }
+    if (axis.extent > 1 && std::abs(axis.stride) <= covered) return false;
+  }
+  return true;
+}
+
+inline void check_output_rows(const char* name, const Rows& rows, Index tokens, Index heads,
+                              Index dim) {
+  check_rows(name, rows, tokens, heads, dim);
+  if (!are_disjoint({{rows.token_stride, tokens}, {rows.head_stride, heads}, {rows.dim_stride, dim}})) {
+    fail({name, " have strides ", rows.token_stride, ", ", rows.head_stride, ", ", rows.dim_stride,
+          " (token, head, dim), which overlap; each element needs its own place"});
+  }
+}
+
+}  // namespace kvattn::detail::inline KVATTN_ABI
+
+namespace kvattn::inline KVATTN_ABI {
+
+/// Views untyped memory as [tokens][heads][dim] elements of type T: `rows<Half>(pointer, ...)`.
+template <detail::Element T>
+ConstRows rows(const void* data, Index tokens, Index heads, Index dim,
+               const RowStrides& strides = {}) {
+  const Index head = strides.head ? *strides.head : detail::checked_product(dim, strides.dim);
+  const Index token = strides.token ? *strides.token : detail::checked_product(heads, head);
+  return {data, detail::precision_of<T>, tokens, heads, dim, token, head, strides.dim};
+}
+
+template <detail::Element T>
+Rows rows(void* data, Index tokens, Index heads, Index dim, const RowStrides& strides = {}) {
+  return {rows<T>(static_cast<const void*>(data), tokens, heads, dim, strides)};
+}
+
+/// Views float, Half or BFloat16 memory as [tokens][heads][dim]. Nothing is copied.
+template <detail::Element T>
+ConstRows rows(const T* data, Index tokens, Index heads, Index dim,
+               const RowStrides& strides = {}) {
+  return rows<T>(static_cast<const void*>(data), tokens, heads, dim, strides);
+}
+
+template <detail::Element T>
+Rows rows(T* data, Index tokens, Index heads, Index dim, const RowStrides& strides = {}) {
+  return rows<T>(static_cast<void*>(data), tokens, heads, dim, strides);
+}
+
+}  // namespace kvattn::inline KVATTN_ABI

@@ -1,0 +1,80 @@
+// The formats: what the bits of a store mean.
+#pragma once
+
+#include <kvattn/core/error.hpp>
+#include <kvattn/core/precision.hpp>
+
+#include <concepts>
+
+namespace kvattn {
+
+/// As a group size: one scale for all dims of a head.
+inline constexpr Index WholeHead = -1;
+
+}  // namespace kvattn
+
+namespace kvattn::detail {
+
+/// A format as a run-time value.
+struct Format {
+  Precision precision = Precision::f16;
+  Index group = WholeHead;
+};
+
+template <Precision P, Index Group>
+struct FormatTag {
+  static_assert(Group > 0 || Group == WholeHead, "a group size is positive, or WholeHead");
+  static_assert(Group == WholeHead || Group % traits(P).per_cell() == 0,
+                "a 4-bit group size must be even");
+  static constexpr Format format{P, Group};
+};
+
+}  // namespace kvattn::detail
+
+namespace kvattn {
+
+struct F32 : detail::FormatTag<Precision::f32, WholeHead> {};
+struct F16 : detail::FormatTag<Precision::f16, WholeHead> {};
+struct BF16 : detail::FormatTag<Precision::bf16, WholeHead> {};
+
+/// value = code * scale + offset, with an f16 scale and offset for each `Group` dims of a token.
+template <Index Group>
+struct U8 : detail::FormatTag<Precision::u8, Group> {};
+template <Index Group>
+struct U4 : detail::FormatTag<Precision::u4, Group> {};
+
+/// value = code * scale, the code being an int8. S8<32> means what ggml's q8_0 does.
+template <Index Group>
+struct S8 : detail::FormatTag<Precision::s8, Group> {};
+
+/// value = (code - 8) * scale, and the scale has a sign. S4<32> means what ggml's q4_0 does.
+template <Index Group>
+struct S4 : detail::FormatTag<Precision::s4, Group> {};
+
+}  // namespace kvattn
+
+namespace kvattn::detail::inline KVATTN_ABI {
+
+template <class T>
+concept FormatType = std::same_as<decltype(T::format), const Format>;
+
+/// The dims in each group of a head of `dim`. Throws if the format cannot hold such a head.
+inline Index group_size(const char* name, Format format, Index dim) {
+  const bool grouped = traits(format.precision).scaled && format.group != WholeHead;
+  const Index group = grouped ? format.group : dim;
+  if (group < 1 || dim % group != 0) {
+    fail({name, " have a group size of ", group, "; it must divide their head size, ", dim});
+  }
+  if (group % traits(format.precision).per_cell() != 0) {
+    fail({name, " have 4-bit groups of ", group, " dims; that number must be even"});
+  }
+  return group;
+}
+
+/// The largest magnitude that a format accepts. Integer formats have f16 scales and offsets.
+constexpr float largest_value(Precision precision) {
+  if (precision == Precision::f32) return 0x1.fffffep127F;
+  return precision == Precision::bf16 ? 0x1.fep127F : 65504.0F;
+}
+
+}  // namespace kvattn::detail::inline KVATTN_ABI

@@ -1,0 +1,102 @@
+// Moves vectors of floats from and to memory of any float type and stride.
+#pragma once
+
+#include <kvattn/kernel/panels.hpp>
+
+#include <cstring>
+
+namespace kvattn::detail::inline KVATTN_ABI {
+
+/// Copies `n` cells of `Size` bytes between two strides.
+template <Index Size>
+KVATTN_INLINE void copy_cells(std::byte* to, Index to_stride, const std::byte* from,
+                              Index from_stride, Index n) {
+  for (Index i = 0; i < n; ++i) std::memcpy(to + i * to_stride, from + i * from_stride, Size);
+}
+
+template <Precision P>
+struct FloatCells {
+  static constexpr Index size = traits(P).cell_bytes();
+
+  /// A whole vector of adjacent cells or, given `n`, only its first lanes.
+  template <class... Count>
+  KVATTN_INLINE static Floats load(const std::byte* from, Count... n) {
+    if constexpr (P == Precision::f32) {
+      return simd::load_floats(from, n...);
+    } else if constexpr (P == Precision::f16) {
+      return simd::from_halves(simd::load_words(from, n...));
+    } else {
+      return simd::from_bfloats(simd::load_words(from, n...));
+    }
+  }
+
+  KVATTN_INLINE static void store(std::byte* to, Floats x) {
+    if constexpr (P == Precision::f32) {
+      simd::store(to, x);
+    } else {
+      simd::store_words(to, P == Precision::f16 ? simd::to_halves(x) : simd::to_bfloats(x));
+    }
+  }
+
+  /// Up to a vector of `n` cells, `stride` bytes apart. Other lanes are zero.
+  KVATTN_INLINE static Floats gather(const std::byte* from, Index stride, Index n) {
+    return stride == size && n >= lanes ? load(from) : gather_each(from, stride, n);
+  }
+
+  KVATTN_INLINE static void scatter(std::byte* to, Index stride, Index n, Floats x) {
+    if (stride == size && n >= lanes) return store(to, x);
+    std::byte cells[lanes * size];
+    store(cells, x);
+    copy_cells<size>(to, stride, cells, size, lesser(n, lanes));
+  }
+
+ private:
+  [[gnu::noinline]] static Floats gather_each(const std::byte* from, Index stride, Index n) {
+    std::byte cells[lanes * size] = {};
+    copy_cells<size>(cells, size, from, stride, lesser(n, lanes));
+    return load(cells);
+  }
+};
+
+/// Calls `use(FloatCells<P>{})` for a precision that is known only at run time.
+template <class Use>
+KVATTN_INLINE auto with_cells(Precision precision, Use use) {
+  if (precision == Precision::f32) return use(FloatCells<Precision::f32>{});
+  if (precision == Precision::f16) return use(FloatCells<Precision::f16>{});
+  return use(FloatCells<Precision::bf16>{});
+}
+
+/// Up to a vector of the dims from `first` to `end`. Other lanes are zero.
+KVATTN_INLINE Floats load_row(const Row& row, Index first, Index end) {
+  return with_cells(row.precision, [&](auto cells) KVATTN_LAMBDA {
+    return cells.gather(row.data + first * row.stride, row.stride, end - first);
+  });
+}
+
+KVATTN_INLINE void store_row(const Row& row, Index first, Index end, Floats x) {
+  with_cells(row.precision, [&](auto cells) KVATTN_LAMBDA {
+    cells.scatter(row.data + first * row.stride, row.stride, end - first, x);
+  });
+}
+
+KVATTN_INLINE Row float_row(float* data) {
+  return {reinterpret_cast<std::byte*>(data), Precision::f32, sizeof(float)};
+}
+
+/// Copies `dim` values times `factor`, converting them.
+inline void convert_row(const Row& from, const Row& to, Index dim, float factor) {
+  for (Index d = 0; d < dim; d += lanes) {
+    store_row(to, d, dim, load_row(from, d, dim) * simd::splat(factor));
+  }
+}
+
+/// Whether every value is a number of at most this magnitude.
+inline bool is_within(const Row& row, Index dim, float limit) {
+  Ints top = simd::splat(0);
+  for (Index d = 0; d < dim; d += lanes) top = simd::max(top, simd::magnitude(load_row(row, d, dim)));
+  std::int32_t folded[lanes];
+  simd::store(folded, simd::fold({top, top, top, top}, simd::max_ints));
+  return folded[0] <= __builtin_bit_cast(std::int32_t, limit);
+}
+
+}  // namespace kvattn::detail::inline KVATTN_ABI

@@ -1,0 +1,152 @@
+// Integer dot products of stored codes with rounded factors: queries, or weights.
+//
+// Each lane holds a quad: four unsigned codes that belong to one result. A step multiplies every
+// lane by the same four factors. Sums are exact, and start at minus the centre code times the sum
+// of the factors, so that they come out as if the codes were signed.
+#pragma once
+
+#include <kvattn/kernel/panels.hpp>
+
+#include <cstring>
+
+namespace kvattn::detail::inline KVATTN_ABI {
+
+/// The most factors that share a rounding unit and an integer sum. With that many, each half of a
+/// split byte sum reaches at most 32 * 127 * 8, and so fits in an int16.
+inline constexpr Index span_length = 64;
+
+KVATTN_INLINE Ints splat_quad(const std::byte* from) {
+  std::int32_t quad = 0;
+  std::memcpy(&quad, from, sizeof quad);
+  return simd::splat(quad);
+}
+
+/// Any codes, and int16 factors.
+struct WordDot {
+  static constexpr const char* name = "i16";
+  static constexpr Index factor_bytes = 2;
+  static constexpr float largest_factor = 32767;
+
+  struct Operand {
+    Ints even;
+    Ints odd;
+  };
+
+  KVATTN_INLINE static Operand codes(Ints quads) {
+    return {simd::even_bytes(quads), simd::odd_bytes(quads)};
+  }
+  KVATTN_INLINE static Operand factors(const std::byte* four) {
+    return {splat_quad(four), splat_quad(four + 4)};
+  }
+  KVATTN_INLINE static Ints add(Ints sum, const Operand& a, const Operand& b) {
+    return simd::dot_words(simd::dot_words(sum, a.even, b.even), a.odd, b.odd);
+  }
+  KVATTN_INLINE static Ints total(Ints sum) { return sum; }
+
+  KVATTN_INLINE static void pack(std::byte* to, const Ints (&x)[4]) {
+    simd::pack_words(to, x[0], x[1]);
+    simd::pack_words(to + 4 * lanes, x[2], x[3]);
+  }
+  /// Lane r is a sum that holds all lanes of x[r], where lane l stands for factor l of a quad.
+  KVATTN_INLINE static Ints as_sums(const Ints (&x)[4]) { return simd::fold(x, simd::add_ints); }
+};
+
+/// 4-bit codes, and int8 factors: twice the products for each instruction.
+struct ByteDot {
+  static constexpr const char* name = "i8";
+  static constexpr Index factor_bytes = 1;
+  static constexpr float largest_factor = 127;
+
+  using Operand = Ints;
+
+  KVATTN_INLINE static Operand codes(Ints quads) { return quads; }
+  KVATTN_INLINE static Operand factors(const std::byte* four) { return splat_quad(four); }
+  KVATTN_INLINE static Ints add(Ints sum, Operand a, Operand b) { return simd::dot_bytes(sum, a, b); }
+  KVATTN_INLINE static Ints total(Ints sum) {
+    return simd::split_byte_sums ? simd::dot_words(simd::splat(0), sum, simd::splat(0x10001)) : sum;
+  }
+
+  KVATTN_INLINE static void pack(std::byte* to, const Ints (&x)[4]) { simd::pack_bytes(to, x); }
+
+  KVATTN_INLINE static Ints as_sums(const Ints (&x)[4]) {
+    const Ints both = simd::fold(x, simd::add_ints);
+    if constexpr (!simd::split_byte_sums) return both;
+    static constexpr std::int32_t upper[16] = {0, 0, -1, -1, 0, 0, -1, -1, 0, 0, -1, -1, 0, 0, -1, -1};
+    const Ints mask = simd::load_ints(upper);
+    const Ints high = simd::fold({x[0] & mask, x[1] & mask, x[2] & mask, x[3] & mask}, simd::add_ints);
+    return simd::shift_left(high, 16) | ((both - high) & simd::splat(0xffff));
+  }
+};
+
+/// Up to four rows of 64 factors, rounded for a dot product.
+template <class Dot>
+struct alignas(cache_line) Span {
+  static constexpr Index row_bytes = span_length * Dot::factor_bytes;
+
+  std::byte factors[panel_rows][row_bytes];
+  // One lane for each row:
+  std::int32_t start[lanes];  // what its sums start from
+  float unit[lanes];          // what a factor of 1 stands for
+  float extra[lanes];         // the term that bypasses the rounding; its owner sets it
+
+  /// Rounds each row against its largest magnitude. A NaN or an infinity ends up in its unit.
+  template <int R, int Centre>
+  KVATTN_INLINE void round(const float (&values)[R][span_length]) {
+    Ints tops[4] = {};
+    for_cells<R, span_length / lanes>([&](int r, int v) KVATTN_LAMBDA {
+      const Ints magnitude = simd::magnitude(simd::load_floats(values[r] + v * lanes));
+      tops[r] = v == 0 ? magnitude : simd::max(tops[r], magnitude);
+    });
+    // The floor keeps the inverse finite.
+    const Ints floor = simd::as_ints(simd::splat(0x1p-100F));
+    const Floats top = simd::as_floats(simd::max(simd::fold(tops, simd::max_ints), floor));
+    float inverse[lanes];
+    simd::store(inverse, simd::splat(Dot::largest_factor) / top);
+    simd::store(unit, top * simd::splat(1 / Dot::largest_factor));
+
+    Ints totals[4] = {simd::splat(0), simd::splat(0), simd::splat(0), simd::splat(0)};
+    for_cells<R, span_length / (4 * lanes)>([&](int r, int quarter) KVATTN_LAMBDA {
+      const Index first = quarter * (4 * lanes);
+      Ints rounded[4];
+      for_cells<1, 4>([&](int, int v) KVATTN_LAMBDA {
+        const Floats x = simd::load_floats(values[r] + first + v * lanes);
+        rounded[v] = simd::to_ints(x * simd::splat(inverse[r]));
+        totals[r] = totals[r] - rounded[v];
+      });
+      Dot::pack(factors[r] + first * Dot::factor_bytes, rounded);
+    });
+    for_cells<R, 1>([&](int r, int) KVATTN_LAMBDA {
+      totals[r] = simd::shift_left(totals[r], __builtin_ctz(Centre));
+    });
+    simd::store(start, Dot::as_sums(totals));
+  }
+};
+
+/// The integer sums of a panel: R rows of a span, by N vectors of results.
+template <class Dot, int R, int N>
+class IntegerSums {
+ public:
+  KVATTN_INLINE explicit IntegerSums(const Span<Dot>& span) : span_(span) {
+    for_cells<R, N>([&](int r, int n) KVATTN_LAMBDA { sums_[r][n] = simd::splat(span.start[r]); });
+  }
+
+  /// Multiplies the quads `codes(n)` by the four factors from `first`.
+  template <class Codes>
+  KVATTN_INLINE void add(Index first, Codes codes) {
+    typename Dot::Operand operands[N];
+    for_cells<1, N>([&](int, int n) KVATTN_LAMBDA { operands[n] = Dot::codes(codes(n)); });
+    for_cells<R, N>([&](int r, int n) KVATTN_LAMBDA {
+      const auto factors = Dot::factors(span_.factors[r] + first * Dot::factor_bytes);
+      sums_[r][n] = Dot::add(sums_[r][n], operands[n], factors);
+    });
+  }
+
+  /// In units of the row's factors.
+  KVATTN_INLINE Floats total(int r, int n) const { return simd::to_floats(Dot::total(sums_[r][n])); }
+
+ private:
+  const Span<Dot>& span_;
+  Ints sums_[R][N];
+};
+
+}  // namespace kvattn::detail::inline KVATTN_ABI

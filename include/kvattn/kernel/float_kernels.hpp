@@ -1,0 +1,219 @@
+// Score and mix on float cells.
+//
+// Both multiply a few rows by a tile, and there are two ways to do it. If the tile's adjacent cells
+// belong to different results, each lane sums its own: that is `across`. If they belong to one
+// result, the lanes share a sum and are folded at the end: that is `along`.
+#pragma once
+
+#include <kvattn/kernel/cells.hpp>
+
+namespace kvattn::detail::inline KVATTN_ABI {
+
+template <Precision P>
+class FloatKernels {
+ public:
+  /// For token-innermost keys.
+  static void score_across(const Geometry& geometry, const Tile& tile, const Queries& queries,
+                           float* scores) {
+    const Index readable = geometry.whole_blocks ? round_up(tile.tokens, lanes) : tile.tokens;
+    for_row_panels(queries.values.rows, [&](auto rows, Index row) {
+      const auto panel = [&](auto vectors, Index token, auto... n) {
+        score_across_panel<rows, vectors>(geometry, tile, token, from_row(queries.values, row),
+                                          scores + row * tile_tokens + token, n...);
+      };
+      const Index rest = for_vector_panels<width(rows)>(0, readable, panel);
+      if (rest < readable) panel(Constant<1>{}, rest, readable - rest);
+    });
+  }
+
+  /// For dim-innermost values.
+  static void mix_across(const Geometry& geometry, const Tile& tile, const float* weights,
+                         const Matrix& outputs) {
+    for_row_panels(outputs.rows, [&](auto rows, Index row) {
+      const auto panel = [&](auto vectors, Index dim, auto... n) {
+        mix_across_panel<rows, vectors>(geometry, tile, dim, weights + row * tile_tokens,
+                                        from_row(outputs, row), n...);
+      };
+      const Index rest = for_vector_panels<width(rows)>(0, geometry.dim, panel);
+      if (rest < geometry.dim) panel(Constant<1>{}, rest, geometry.dim - rest);
+    });
+  }
+
+  /// For dim-innermost keys.
+  static void score_along(const Geometry& geometry, const Tile& tile, const Queries& queries,
+                          float* scores) {
+    for_row_panels(queries.values.rows, [&](auto rows, Index row) {
+      score_along_rows<rows>(geometry, tile, from_row(queries.values, row),
+                             scores + row * tile_tokens);
+    });
+  }
+
+  /// For token-innermost values.
+  static void mix_along(const Geometry& geometry, const Tile& tile, const float* weights,
+                        const Matrix& outputs) {
+    for_row_panels(outputs.rows, [&](auto rows, Index row) {
+      mix_along_rows<rows>(geometry, tile, weights + row * tile_tokens, from_row(outputs, row));
+    });
+  }
+
+ private:
+  using Cells = FloatCells<P>;
+  static constexpr Index vector_bytes = lanes * Cells::size;
+
+  static constexpr int width(int rows) { return rows * 4 <= panel_sums ? 4 : 2; }
+
+  KVATTN_INLINE static Matrix from_row(const Matrix& matrix, Index row) {
+    return {matrix.data + row * matrix.stride, matrix.rows - row, matrix.stride};
+  }
+
+  template <int R, int N>
+  struct Sums {
+    Floats at[R][N];
+
+    KVATTN_INLINE Sums() {
+      for_cells<R, N>([&](int r, int n) KVATTN_LAMBDA { at[r][n] = simd::zero(); });
+    }
+
+    /// Adds factor(r) * cells(n) to every sum.
+    template <class Factor, class Load>
+    KVATTN_INLINE void add(Factor factor, Load load) {
+      Floats cells[N];
+      for_cells<1, N>([&](int, int n) KVATTN_LAMBDA { cells[n] = load(n); });
+      for_cells<R, N>([&](int r, int n) KVATTN_LAMBDA {
+        at[r][n] = simd::fma(factor(r), cells[n], at[r][n]);
+      });
+    }
+
+    /// Calls `use(r, n, total)` with the total of each sum's lanes.
+    template <class Use>
+    KVATTN_INLINE void fold(Use use) const {
+      KVATTN_UNROLL
+      for (int first = 0; first < R * N; first += 4) {
+        const auto sum = [&](int i) KVATTN_LAMBDA {
+          return simd::as_ints(at[(first + i) / N % R][(first + i) % N]);
+        };
+        float totals[lanes];
+        simd::store(totals,
+                    simd::as_floats(simd::fold({sum(0), sum(1), sum(2), sum(3)}, simd::add_floats)));
+        for_cells<1, 4>([&](int, int i) KVATTN_LAMBDA {
+          if (first + i < R * N) use((first + i) / N, (first + i) % N, totals[i]);
+        });
+      }
+    }
+  };
+
+  // A trailing `count`, where there is one, is the number of cells in a last, partial vector.
+
+  template <int R, int N, class... Count>
+  static void score_across_panel(const Geometry& geometry, const Tile& tile, Index token,
+                                 Matrix queries, float* scores, Count... count) {
+    constexpr int per_block = block_tokens / lanes;
+    const std::size_t block = block_of(token);
+    Index at = within_block(token) * Cells::size;
+    Sums<R, N> sums;
+    for (Index d = 0; d < geometry.dim; ++d, at += geometry.column_stride) {
+      sums.add([&](int r) KVATTN_LAMBDA { return simd::splat(queries.data[r * queries.stride + d]); },
+               [&](int n) KVATTN_LAMBDA {
+                 const std::size_t b = block + to_size(n / per_block);
+                 const std::byte* cells = tile.blocks[b].codes + at + n % per_block * vector_bytes;
+                 if (n % per_block == 0) simd::prefetch(cells, tile.codes_ahead[b]);
+                 return Cells::load(cells, count...);
+               });
+    }
+    for_cells<R, N>([&](int r, int n) KVATTN_LAMBDA {
+      simd::store(scores + r * tile_tokens + n * lanes, sums.at[r][n]);
+    });
+  }
+
+  template <int R, int N, class... Count>
+  static void mix_across_panel(const Geometry& geometry, const Tile& tile, Index dim,
+                               const float* weights, Matrix outputs, Count... count) {
+    Sums<R, N> sums;
+    for (Index first = 0; first < tile.tokens; first += block_tokens) {
+      const std::byte* const start = tile.blocks[block_of(first)].codes + dim * Cells::size;
+      const Index ahead = tile.codes_ahead[block_of(first)];
+      const Index end = lesser(first + block_tokens, tile.tokens);
+      for (Index t = first, at = 0; t < end; ++t, at += geometry.token_stride) {
+        sums.add([&](int r) KVATTN_LAMBDA { return simd::splat(weights[r * tile_tokens + t]); },
+                 [&](int n) KVATTN_LAMBDA {
+                   const std::byte* cells = start + at + n * vector_bytes;
+                   if (n * vector_bytes % cache_line == 0) simd::prefetch(cells, ahead);
+                   return Cells::load(cells, count...);
+                 });
+      }
+    }
+    for_cells<R, N>([&](int r, int n) KVATTN_LAMBDA {
+      add_to(outputs.data + r * outputs.stride + dim + n * lanes, sums.at[r][n]);
+    });
+  }
+
+  /// Adds the products of `count` adjacent cells of each of N lines with as many of each row.
+  template <int R, int N>
+  KVATTN_INLINE static void add_along(Sums<R, N>& sums, const std::byte* start,
+                                      const Index (&lines)[N], Index count, Index ahead,
+                                      const float* rows, Index row_stride) {
+    const auto step = [&](Index i, auto... n) KVATTN_LAMBDA {
+      sums.add([&](int r) KVATTN_LAMBDA { return simd::load_floats(rows + r * row_stride + i); },
+               [&](int line) KVATTN_LAMBDA {
+                 return Cells::load(start + lines[line] + i * Cells::size, n...);
+               });
+    };
+    const auto prefetch = [&](Index i) KVATTN_LAMBDA {
+      for_cells<1, N>([&](int, int line) KVATTN_LAMBDA {
+        simd::prefetch(start + lines[line] + i * Cells::size, ahead);
+      });
+    };
+    Index i = 0;
+    for (; i + block_tokens <= count; i += block_tokens) {
+      prefetch(i);
+      KVATTN_UNROLL
+      for (Index j = 0; j < block_tokens; j += lanes) step(i + j);
+    }
+    for (; i + lanes <= count; i += lanes) step(i);
+    if (i < count) step(i, count - i);
+  }
+
+  /// Offsets of the N lines from `first`. Those beyond `end` repeat the last, and go unused.
+  template <int N>
+  KVATTN_INLINE static void find_lines(Index (&lines)[N], Index first, Index end, Index stride) {
+    for_cells<1, N>([&](int, int n) KVATTN_LAMBDA { lines[n] = lesser(first + n, end - 1) * stride; });
+  }
+
+  template <int R>
+  static void score_along_rows(const Geometry& geometry, const Tile& tile, Matrix queries,
+                               float* scores) {
+    constexpr int count = width(R);
+    for (Index token = 0; token < tile.tokens; token += count) {
+      const Index first = within_block(token);
+      Index lines[count];
+      find_lines(lines, first, first + tile.tokens - token, geometry.token_stride);
+      Sums<R, count> sums;
+      add_along(sums, tile.blocks[block_of(token)].codes, lines, geometry.dim,
+                tile.codes_ahead[block_of(token)], queries.data, queries.stride);
+      sums.fold([&](int r, int n, float total) KVATTN_LAMBDA {
+        scores[r * tile_tokens + token + n] = total;
+      });
+    }
+  }
+
+  template <int R>
+  static void mix_along_rows(const Geometry& geometry, const Tile& tile, const float* weights,
+                             Matrix outputs) {
+    constexpr int count = width(R);
+    for (Index dim = 0; dim < geometry.dim; dim += count) {
+      Index lines[count];
+      find_lines(lines, dim, geometry.dim, geometry.column_stride);
+      Sums<R, count> sums;
+      for (Index first = 0; first < tile.tokens; first += block_tokens) {
+        add_along(sums, tile.blocks[block_of(first)].codes, lines,
+                  lesser(block_tokens, tile.tokens - first), tile.codes_ahead[block_of(first)],
+                  weights + first, tile_tokens);
+      }
+      sums.fold([&](int r, int n, float total) KVATTN_LAMBDA {
+        outputs.data[r * outputs.stride + dim + n] += total;
+      });
+    }
+  }
+};
+
+}  // namespace kvattn::detail::inline KVATTN_ABI

@@ -1,0 +1,59 @@
+// Cuts a kernel's work into panels whose size is a constant, so that their sums stay in registers.
+#pragma once
+
+#include <kvattn/kernel/tile.hpp>
+#include <kvattn/simd/simd.hpp>
+
+#include <type_traits>
+
+namespace kvattn::detail::inline KVATTN_ABI {
+
+using simd::Floats;
+using simd::Ints;
+using simd::lanes;
+
+/// The most query rows that share one pass over a tile.
+inline constexpr int panel_rows = 4;
+
+/// How many vectors of sums a panel may hold; the other registers are for operands.
+inline constexpr int panel_sums = simd::registers / 2;
+
+template <int N>
+using Constant = std::integral_constant<int, N>;
+
+/// Calls `panel(Constant<R>, first)` for each run of R rows.
+template <class Panel>
+KVATTN_INLINE void for_row_panels(Index rows, Panel panel) {
+  Index first = 0;
+  for (; first + panel_rows <= rows; first += panel_rows) panel(Constant<panel_rows>{}, first);
+  if (rows - first == 3) panel(Constant<3>{}, first);
+  if (rows - first == 2) panel(Constant<2>{}, first);
+  if (rows - first == 1) panel(Constant<1>{}, first);
+}
+
+/// Covers [first, end) with `panel(Constant<N>, start)`, each for N vectors. N is `Most` while that
+/// fits, and then halves, down to `Least`. Returns where the last panel ended.
+template <int Most, int Least = 1, class Panel>
+KVATTN_INLINE Index for_vector_panels(Index first, Index end, Panel panel) {
+  for (; first + Most * lanes <= end; first += Most * lanes) panel(Constant<Most>{}, first);
+  if constexpr (Most > Least) return for_vector_panels<Most / 2, Least>(first, end, panel);
+  return first;
+}
+
+/// Calls `cell(r, n)` for each cell of an R x N panel, unrolled.
+template <int R, int N, class Cell>
+KVATTN_INLINE void for_cells(Cell cell) {
+  KVATTN_UNROLL
+  for (int r = 0; r < R; ++r) {
+    KVATTN_UNROLL
+    for (int n = 0; n < N; ++n) cell(r, n);
+  }
+}
+
+KVATTN_INLINE void add_to(float* sum, Floats x) { simd::store(sum, simd::load_floats(sum) + x); }
+
+/// Tokens are never negative; saying so turns the division into a shift.
+KVATTN_INLINE std::size_t block_of(Index token) { return to_size(token) / block_tokens; }
+KVATTN_INLINE Index within_block(Index token) { return token & (block_tokens - 1); }
+
+}  // namespace kvattn::detail::inline KVATTN_ABI

@@ -1,0 +1,66 @@
+// What kernels are given, and the tables through which they are called.
+#pragma once
+
+#include <kvattn/core/rows.hpp>
+#include <kvattn/layout/geometry.hpp>
+
+namespace kvattn::detail {
+
+inline constexpr Index tile_blocks = 4;
+inline constexpr Index tile_tokens = 64;
+
+/// Where a block, or one token of it, starts in each plane. Planes that a format lacks repeat
+/// `codes`.
+struct Planes {
+  std::byte* codes;
+  std::byte* scales;
+  std::byte* offsets;
+};
+
+/// Up to 64 tokens of one head. Its blocks need not be near each other.
+struct Tile {
+  Index tokens;
+  Planes blocks[tile_blocks];  // only those that hold some of the tokens are set
+  // From each block to the one that takes its place in the next tile. A kernel prefetches there
+  // what it reads here, which suits any layout and spreads the requests over its work.
+  Index codes_ahead[tile_blocks];
+  Index scales_ahead[tile_blocks];
+};
+
+/// Rows of floats, one for each query head. Each is padded with at least one vector.
+struct Matrix {
+  float* data;
+  Index rows;
+  Index stride;
+};
+
+struct Queries {
+  Matrix values;       // scaled, so that scores come out in base 2; the padding is zero
+  std::byte* rounded;  // what `prepare` made of them
+};
+
+/// The attention kernels for one precision and arrangement. Scores and weights are [row][64].
+struct TileKernels {
+  const char* dot;  // the type of its products
+  /// For a store of keys or of values: whether these kernels can read it.
+  bool (*fits_keys)(const Geometry&);
+  bool (*fits_values)(const Geometry&);
+  /// Whether they read all of a block, even if only some of its tokens are in the tile.
+  bool reads_whole_blocks;
+  Index (*rounded_bytes)(const Geometry&, Index rows);
+  /// Fills `rounded`, once for many tiles.
+  void (*prepare)(const Geometry&, const Queries&);
+  /// Writes the scores of the tile's tokens. The scores after those may be anything.
+  void (*score)(const Geometry&, const Tile&, const Queries&, float* scores);
+  /// Sums weight times value over the tile's tokens, and adds that to `outputs`.
+  void (*mix)(const Geometry&, const Tile&, const float* weights, const Matrix& outputs);
+};
+
+/// All kernels for one precision.
+struct Kernels {
+  void (*encode)(const Geometry&, const Row& from, const Planes& token);
+  void (*decode)(const Geometry&, const Planes& token, const Row& to);
+  TileKernels direct[3];  // by Arrangement
+};
+
+}  // namespace kvattn::detail

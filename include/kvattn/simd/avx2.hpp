@@ -1,0 +1,131 @@
+// What xsimd lacks on AVX2 with FMA and F16C. generic.hpp says what each operation means.
+#pragma once
+
+#include <kvattn/simd/batch.hpp>
+
+#include <cstring>
+
+namespace kvattn::detail::inline KVATTN_ABI::simd {
+
+inline constexpr const char* isa_name = "avx2";
+inline constexpr int registers = 16;
+
+using Words = __m128i;
+
+KVATTN_INLINE Ints as_ints(Floats x) { return _mm256_castps_si256(x); }
+KVATTN_INLINE Floats as_floats(Ints x) { return _mm256_castsi256_ps(x); }
+KVATTN_INLINE Floats fma(Floats a, Floats b, Floats c) { return xsimd::fma(a, b, c); }
+KVATTN_INLINE Ints shift_right(Ints x, int n) { return _mm256_srli_epi32(x, n); }
+KVATTN_INLINE Ints to_ints(Floats x) { return _mm256_cvtps_epi32(x); }
+
+KVATTN_INLINE __m256i lanes_below(Index n) {
+  return _mm256_cmpgt_epi32(_mm256_set1_epi32(static_cast<int>(n)),
+                            _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7));
+}
+
+KVATTN_INLINE Floats keep_first(Floats x, Index n, Floats fill) {
+  return _mm256_blendv_ps(fill, x, _mm256_castsi256_ps(lanes_below(n)));
+}
+
+KVATTN_INLINE Floats load_floats(const void* from, Index n) {
+  return _mm256_maskload_ps(static_cast<const float*>(from), lanes_below(n));
+}
+
+KVATTN_INLINE Words load_words(const void* from) {
+  return _mm_loadu_si128(static_cast<const __m128i*>(from));
+}
+
+/// Masks are 32 bits wide here, so the last word, which may lack a partner, comes by itself.
+KVATTN_INLINE Words load_words(const void* from, Index n) {
+  std::int16_t last = 0;
+  std::memcpy(&last, static_cast<const std::byte*>(from) + 2 * (n - 1), sizeof last);
+  const __m128i is_last = _mm_cmpeq_epi16(_mm_set1_epi16(static_cast<std::int16_t>(n - 1)),
+                                          _mm_setr_epi16(0, 1, 2, 3, 4, 5, 6, 7));
+  const __m128i pairs =
+      _mm_maskload_epi32(static_cast<const int*>(from), _mm256_castsi256_si128(lanes_below(n / 2)));
+  return _mm_blendv_epi8(pairs, _mm_set1_epi16(last), is_last);
+}
+
+KVATTN_INLINE void store_words(void* to, Words x) { _mm_storeu_si128(static_cast<__m128i*>(to), x); }
+
+KVATTN_INLINE Ints widen(Words x) { return _mm256_cvtepu16_epi32(x); }
+KVATTN_INLINE Words narrow(Ints x) {
+  return _mm_packus_epi32(_mm256_castsi256_si128(x), _mm256_extracti128_si256(x, 1));
+}
+KVATTN_INLINE Floats from_halves(Words halves) { return _mm256_cvtph_ps(halves); }
+KVATTN_INLINE Words to_halves(Floats x) { return _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT); }
+
+KVATTN_INLINE __m128i load_eight_bytes(const void* from) {
+  return _mm_loadl_epi64(static_cast<const __m128i*>(from));
+}
+KVATTN_INLINE Ints load_bytes(const void* from) {
+  return _mm256_cvtepu8_epi32(load_eight_bytes(from));
+}
+KVATTN_INLINE void store_bytes(void* to, Ints x) {
+  _mm_storel_epi64(static_cast<__m128i*>(to), _mm_packus_epi16(narrow(x), narrow(x)));
+}
+
+template <class Op>
+KVATTN_INLINE Ints fold(const Ints (&x)[4], Op op) {
+  const Ints low = op(_mm256_unpacklo_epi32(x[0], x[1]), _mm256_unpackhi_epi32(x[0], x[1]));
+  const Ints high = op(_mm256_unpacklo_epi32(x[2], x[3]), _mm256_unpackhi_epi32(x[2], x[3]));
+  const Ints all = op(_mm256_unpacklo_epi64(low, high), _mm256_unpackhi_epi64(low, high));
+  return op(all, _mm256_permute2x128_si256(all, all, 1));
+}
+
+KVATTN_INLINE void load_transposed(const std::byte* from, Index stride, Ints (&quads)[4]) {
+  __m256i rows[4];
+  KVATTN_UNROLL
+  for (int i = 0; i < 4; ++i) {
+    rows[i] = _mm256_set_m128i(load_words(from + (i + 4) * stride), load_words(from + i * stride));
+  }
+  const __m256i low01 = _mm256_unpacklo_epi32(rows[0], rows[1]);
+  const __m256i high01 = _mm256_unpackhi_epi32(rows[0], rows[1]);
+  const __m256i low23 = _mm256_unpacklo_epi32(rows[2], rows[3]);
+  const __m256i high23 = _mm256_unpackhi_epi32(rows[2], rows[3]);
+  quads[0] = _mm256_unpacklo_epi64(low01, low23);
+  quads[1] = _mm256_unpackhi_epi64(low01, low23);
+  quads[2] = _mm256_unpacklo_epi64(high01, high23);
+  quads[3] = _mm256_unpackhi_epi64(high01, high23);
+}
+
+KVATTN_INLINE Ints load_interleaved(const std::byte* from, Index stride) {
+  const __m128i low = _mm_unpacklo_epi8(load_eight_bytes(from), load_eight_bytes(from + stride));
+  const __m128i high =
+      _mm_unpacklo_epi8(load_eight_bytes(from + 2 * stride), load_eight_bytes(from + 3 * stride));
+  return _mm256_set_m128i(_mm_unpackhi_epi16(low, high), _mm_unpacklo_epi16(low, high));
+}
+
+KVATTN_INLINE Ints even_bytes(Ints x) { return x & splat(0x00ff00ff); }
+KVATTN_INLINE Ints odd_bytes(Ints x) { return _mm256_srli_epi16(x, 8); }
+
+#ifdef __AVXVNNI__
+inline constexpr bool split_byte_sums = false;
+KVATTN_INLINE Ints dot_words(Ints sum, Ints a, Ints b) { return _mm256_dpwssd_avx_epi32(sum, a, b); }
+KVATTN_INLINE Ints dot_bytes(Ints sum, Ints codes, Ints factors) {
+  return _mm256_dpbusd_avx_epi32(sum, codes, factors);
+}
+#else
+inline constexpr bool split_byte_sums = true;
+KVATTN_INLINE Ints dot_words(Ints sum, Ints a, Ints b) {
+  return in_order(_mm256_add_epi32(sum, _mm256_madd_epi16(a, b)));
+}
+KVATTN_INLINE Ints dot_bytes(Ints sum, Ints codes, Ints factors) {
+  return in_order(_mm256_add_epi16(sum, _mm256_maddubs_epi16(codes, factors)));
+}
+#endif
+
+KVATTN_INLINE void pack_bytes(std::byte* to, const Ints (&x)[4]) {
+  const __m256i bytes =
+      _mm256_packs_epi16(_mm256_packs_epi32(x[0], x[1]), _mm256_packs_epi32(x[2], x[3]));
+  store(to, Ints(_mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7))));
+}
+
+KVATTN_INLINE void pack_words(std::byte* to, Ints a, Ints b) {
+  const __m256i order = _mm256_broadcastsi128_si256(
+      _mm_setr_epi8(0, 1, 4, 5, 2, 3, 6, 7, 8, 9, 12, 13, 10, 11, 14, 15));
+  const __m256i words = _mm256_shuffle_epi8(_mm256_packs_epi32(a, b), order);
+  store(to, Ints(_mm256_permute4x64_epi64(words, _MM_SHUFFLE(3, 1, 2, 0))));
+}
+
+}  // namespace kvattn::detail::inline KVATTN_ABI::simd

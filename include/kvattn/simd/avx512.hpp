@@ -1,0 +1,132 @@
+// What xsimd lacks on AVX-512 F, BW, DQ and VL. generic.hpp says what each operation means.
+#pragma once
+
+#include <kvattn/simd/batch.hpp>
+
+namespace kvattn::detail::inline KVATTN_ABI::simd {
+
+inline constexpr const char* isa_name = "avx512";
+inline constexpr int registers = 32;
+
+using Words = __m256i;
+
+KVATTN_INLINE Ints as_ints(Floats x) { return _mm512_castps_si512(x); }
+KVATTN_INLINE Floats as_floats(Ints x) { return _mm512_castsi512_ps(x); }
+// xsimd 8 leaves this one unfused under clang.
+KVATTN_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+KVATTN_INLINE Ints shift_right(Ints x, int n) { return _mm512_srl_epi32(x, _mm_cvtsi32_si128(n)); }
+KVATTN_INLINE Ints to_ints(Floats x) { return _mm512_cvtps_epi32(x); }
+
+KVATTN_INLINE __mmask16 lanes_below(Index n) {
+  return static_cast<__mmask16>((1U << greater(0, lesser(n, lanes))) - 1);
+}
+
+KVATTN_INLINE Floats keep_first(Floats x, Index n, Floats fill) {
+  return _mm512_mask_blend_ps(lanes_below(n), fill, x);
+}
+
+KVATTN_INLINE Floats load_floats(const void* from, Index n) {
+  return _mm512_maskz_loadu_ps(lanes_below(n), from);
+}
+KVATTN_INLINE Words load_words(const void* from) {
+  return _mm256_loadu_si256(static_cast<const __m256i*>(from));
+}
+KVATTN_INLINE Words load_words(const void* from, Index n) {
+  return _mm256_maskz_loadu_epi16(lanes_below(n), from);
+}
+KVATTN_INLINE void store_words(void* to, Words x) {
+  _mm256_storeu_si256(static_cast<__m256i*>(to), x);
+}
+
+KVATTN_INLINE Ints widen(Words x) { return _mm512_cvtepu16_epi32(x); }
+KVATTN_INLINE Words narrow(Ints x) { return _mm512_cvtepi32_epi16(x); }
+KVATTN_INLINE Floats from_halves(Words halves) { return _mm512_cvtph_ps(halves); }
+KVATTN_INLINE Words to_halves(Floats x) {
+  return _mm512_maskz_cvtps_ph(lanes_below(lanes), x, _MM_FROUND_TO_NEAREST_INT);
+}
+
+KVATTN_INLINE __m128i load_sixteen_bytes(const void* from) {
+  return _mm_loadu_si128(static_cast<const __m128i*>(from));
+}
+KVATTN_INLINE Ints load_bytes(const void* from) {
+  return _mm512_cvtepu8_epi32(load_sixteen_bytes(from));
+}
+KVATTN_INLINE void store_bytes(void* to, Ints x) {
+  _mm_storeu_si128(static_cast<__m128i*>(to), _mm512_cvtepi32_epi8(x));
+}
+
+template <class Op>
+KVATTN_INLINE Ints fold(const Ints (&x)[4], Op op) {
+  const Ints low = op(_mm512_unpacklo_epi32(x[0], x[1]), _mm512_unpackhi_epi32(x[0], x[1]));
+  const Ints high = op(_mm512_unpacklo_epi32(x[2], x[3]), _mm512_unpackhi_epi32(x[2], x[3]));
+  const Ints all = op(_mm512_unpacklo_epi64(low, high), _mm512_unpackhi_epi64(low, high));
+  const Ints half = op(all, _mm512_shuffle_i32x4(all, all, _MM_SHUFFLE(1, 0, 3, 2)));
+  return op(half, _mm512_shuffle_i32x4(half, half, _MM_SHUFFLE(2, 3, 0, 1)));
+}
+
+/// Sixteen bytes from each of four rows, side by side.
+KVATTN_INLINE __m512i load_four_rows(const std::byte* from, Index stride) {
+  __m512i rows = _mm512_castsi128_si512(load_sixteen_bytes(from));
+  rows = _mm512_inserti32x4(rows, load_sixteen_bytes(from + stride), 1);
+  rows = _mm512_inserti32x4(rows, load_sixteen_bytes(from + 2 * stride), 2);
+  return _mm512_inserti32x4(rows, load_sixteen_bytes(from + 3 * stride), 3);
+}
+
+KVATTN_INLINE void load_transposed(const std::byte* from, Index stride, Ints (&quads)[4]) {
+  __m512i rows[4];
+  KVATTN_UNROLL
+  for (int i = 0; i < 4; ++i) rows[i] = load_four_rows(from + i * stride, 4 * stride);
+  const __m512i low01 = _mm512_unpacklo_epi32(rows[0], rows[1]);
+  const __m512i high01 = _mm512_unpackhi_epi32(rows[0], rows[1]);
+  const __m512i low23 = _mm512_unpacklo_epi32(rows[2], rows[3]);
+  const __m512i high23 = _mm512_unpackhi_epi32(rows[2], rows[3]);
+  quads[0] = _mm512_unpacklo_epi64(low01, low23);
+  quads[1] = _mm512_unpackhi_epi64(low01, low23);
+  quads[2] = _mm512_unpacklo_epi64(high01, high23);
+  quads[3] = _mm512_unpackhi_epi64(high01, high23);
+}
+
+/// Transposes the 4 x 4 matrix of 32-bit lanes.
+KVATTN_INLINE __m512i transpose_lanes(__m512i x) {
+  return _mm512_permutexvar_epi32(
+      _mm512_setr_epi32(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15), x);
+}
+
+KVATTN_INLINE Ints load_interleaved(const std::byte* from, Index stride) {
+  const __m512i order =
+      _mm512_broadcast_i32x4(_mm_setr_epi8(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15));
+  return _mm512_shuffle_epi8(transpose_lanes(load_four_rows(from, stride)), order);
+}
+
+KVATTN_INLINE Ints even_bytes(Ints x) { return x & splat(0x00ff00ff); }
+KVATTN_INLINE Ints odd_bytes(Ints x) { return _mm512_srli_epi16(x, 8); }
+
+#ifdef __AVX512VNNI__
+inline constexpr bool split_byte_sums = false;
+KVATTN_INLINE Ints dot_words(Ints sum, Ints a, Ints b) { return _mm512_dpwssd_epi32(sum, a, b); }
+KVATTN_INLINE Ints dot_bytes(Ints sum, Ints codes, Ints factors) {
+  return _mm512_dpbusd_epi32(sum, codes, factors);
+}
+#else
+inline constexpr bool split_byte_sums = true;
+KVATTN_INLINE Ints dot_words(Ints sum, Ints a, Ints b) {
+  return in_order(_mm512_add_epi32(sum, _mm512_madd_epi16(a, b)));
+}
+KVATTN_INLINE Ints dot_bytes(Ints sum, Ints codes, Ints factors) {
+  return in_order(_mm512_add_epi16(sum, _mm512_maddubs_epi16(codes, factors)));
+}
+#endif
+
+KVATTN_INLINE void pack_bytes(std::byte* to, const Ints (&x)[4]) {
+  store(to, Ints(transpose_lanes(
+                _mm512_packs_epi16(_mm512_packs_epi32(x[0], x[1]), _mm512_packs_epi32(x[2], x[3])))));
+}
+
+KVATTN_INLINE void pack_words(std::byte* to, Ints a, Ints b) {
+  const __m512i order =
+      _mm512_broadcast_i32x4(_mm_setr_epi8(0, 1, 4, 5, 2, 3, 6, 7, 8, 9, 12, 13, 10, 11, 14, 15));
+  const __m512i words = _mm512_shuffle_epi8(_mm512_packs_epi32(a, b), order);
+  store(to, Ints(_mm512_permutexvar_epi64(_mm512_setr_epi64(0, 2, 4, 6, 1, 3, 5, 7), words)));
+}
+
+}  // namespace kvattn::detail::inline KVATTN_ABI::simd

@@ -1,0 +1,160 @@
+// The vector operations for any CPU, on the compiler's own vector types.
+//
+// This file is also the contract: every other instruction set defines the same names, with the
+// same meaning. No pointer need be aligned.
+#pragma once
+
+#include <kvattn/core/half.hpp>
+#include <kvattn/core/index.hpp>
+
+#include <cstring>
+
+namespace kvattn::detail::inline KVATTN_ABI::simd {
+
+inline constexpr const char* isa_name = "generic";
+inline constexpr Index lanes = 4;  // divides 16
+inline constexpr int registers = 16;
+
+// Floats and Ints have the arithmetic and bitwise operators, lane by lane.
+using Floats = float __attribute__((vector_size(16)));
+using Ints = std::int32_t __attribute__((vector_size(16)));
+using Words = std::uint16_t __attribute__((vector_size(8)));  // 16 bits for each lane
+
+using Bytes = std::uint8_t __attribute__((vector_size(4)));
+using Unsigned = std::uint32_t __attribute__((vector_size(16)));
+
+template <class Vector>
+KVATTN_INLINE Vector load_part(const void* from, Index bytes = sizeof(Vector)) {
+  Vector x = {};
+  std::memcpy(&x, from, to_size(bytes));
+  return x;
+}
+
+KVATTN_INLINE Floats splat(float x) { return Floats{x, x, x, x}; }
+KVATTN_INLINE Ints splat(std::int32_t x) { return Ints{x, x, x, x}; }
+KVATTN_INLINE Floats load_floats(const void* from) { return load_part<Floats>(from); }
+KVATTN_INLINE Ints load_ints(const void* from) { return load_part<Ints>(from); }
+KVATTN_INLINE Words load_words(const void* from) { return load_part<Words>(from); }
+KVATTN_INLINE void store(void* to, Floats x) { std::memcpy(to, &x, sizeof x); }
+KVATTN_INLINE void store(void* to, Ints x) { std::memcpy(to, &x, sizeof x); }
+KVATTN_INLINE void store_words(void* to, Words x) { std::memcpy(to, &x, sizeof x); }
+
+/// These read only the first `n` lanes, 0 < n < lanes, and zero the others.
+KVATTN_INLINE Floats load_floats(const void* from, Index n) { return load_part<Floats>(from, 4 * n); }
+KVATTN_INLINE Words load_words(const void* from, Index n) { return load_part<Words>(from, 2 * n); }
+
+/// One unsigned byte for each lane.
+KVATTN_INLINE Ints load_bytes(const void* from) {
+  return __builtin_convertvector(load_part<Bytes>(from), Ints);
+}
+KVATTN_INLINE void store_bytes(void* to, Ints x) {
+  const Bytes bytes = __builtin_convertvector(x, Bytes);
+  std::memcpy(to, &bytes, sizeof bytes);
+}
+
+KVATTN_INLINE Ints as_ints(Floats x) { return __builtin_bit_cast(Ints, x); }
+KVATTN_INLINE Floats as_floats(Ints x) { return __builtin_bit_cast(Floats, x); }
+
+/// `fma` need not be fused. With a NaN, `max` and `min` may give either argument.
+KVATTN_INLINE Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
+KVATTN_INLINE Floats max(Floats a, Floats b) { return a > b ? a : b; }
+KVATTN_INLINE Floats min(Floats a, Floats b) { return a < b ? a : b; }
+KVATTN_INLINE Ints max(Ints a, Ints b) { return a > b ? a : b; }
+
+/// Shifts fill with zeros.
+KVATTN_INLINE Ints shift_left(Ints x, int n) {
+  return __builtin_bit_cast(Ints, __builtin_bit_cast(Unsigned, x) << n);
+}
+KVATTN_INLINE Ints shift_right(Ints x, int n) {
+  return __builtin_bit_cast(Ints, __builtin_bit_cast(Unsigned, x) >> n);
+}
+
+/// The lanes below `n` from `x`, and the others from `fill`. Any small `n` will do.
+KVATTN_INLINE Floats keep_first(Floats x, Index n, Floats fill) {
+  return Ints{0, 1, 2, 3} < splat(static_cast<std::int32_t>(n)) ? x : fill;
+}
+
+/// The nearest whole number, ties to even.
+KVATTN_INLINE Floats nearest(Floats x) {
+  const Ints sign = as_ints(x) & splat(INT32_MIN);
+  const Floats magnitude = as_floats(as_ints(x) ^ sign);
+  Floats sum = magnitude + splat(0x1p23F);
+  asm("" : "+m"(sum));  // -ffast-math would cancel the addition, which is what rounds
+  const Floats rounded = as_floats(as_ints(sum - splat(0x1p23F)) | sign);
+  return magnitude < splat(0x1p23F) ? rounded : x;
+}
+
+/// The same as an integer. A NaN, or a number beyond 2^30, gives any integer.
+KVATTN_INLINE Ints to_ints(Floats x) {
+  return __builtin_convertvector(nearest(min(max(x, splat(-0x1p30F)), splat(0x1p30F))), Ints);
+}
+KVATTN_INLINE Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
+
+/// Between lanes and their low 16 bits, unsigned.
+KVATTN_INLINE Ints widen(Words x) { return __builtin_convertvector(x, Ints); }
+KVATTN_INLINE Words narrow(Ints x) { return __builtin_convertvector(x, Words); }
+
+KVATTN_INLINE Floats from_halves(Words halves) {
+  const Ints all = widen(halves);
+  const Ints magnitude = all & 0x7fff;
+  const Ints normal = (magnitude << 13) + (magnitude >= 0x7c00 ? 0x70000000 : 0x38000000);
+  const Ints subnormal = as_ints(to_floats(magnitude) * 0x1p-24F);
+  return as_floats((magnitude < 0x400 ? subnormal : normal) | shift_left(all & 0x8000, 16));
+}
+KVATTN_INLINE Words to_halves(Floats x) {
+  return Words{Half(x[0]).bits, Half(x[1]).bits, Half(x[2]).bits, Half(x[3]).bits};
+}
+
+/// Lane i of the result, for i below 4, is all lanes of x[i] joined by `op`, in one fixed order.
+template <class Op>
+KVATTN_INLINE Ints fold(const Ints (&x)[4], Op op) {
+  const auto column = [&](int i) { return Ints{x[0][i], x[1][i], x[2][i], x[3][i]}; };
+  return op(op(column(0), column(2)), op(column(1), column(3)));
+}
+
+/// Reads 16 bytes from each of `lanes` rows. Lane l of quads[i] is the i-th four bytes of row l.
+KVATTN_INLINE void load_transposed(const std::byte* from, Index stride, Ints (&quads)[4]) {
+  for (int l = 0; l < lanes; ++l) {
+    const Ints row = load_ints(from + l * stride);
+    for (int i = 0; i < 4; ++i) quads[i][l] = row[i];
+  }
+}
+
+/// Reads `lanes` bytes from each of four rows. Byte i of lane l is byte l of row i.
+KVATTN_INLINE Ints load_interleaved(const std::byte* from, Index stride) {
+  return load_bytes(from) | shift_left(load_bytes(from + stride), 8) |
+         shift_left(load_bytes(from + 2 * stride), 16) |
+         shift_left(load_bytes(from + 3 * stride), 24);
+}
+
+/// Bytes 0 and 2, or bytes 1 and 3, of each lane as its two 16-bit halves.
+KVATTN_INLINE Ints even_bytes(Ints x) { return x & 0x00ff00ff; }
+KVATTN_INLINE Ints odd_bytes(Ints x) { return even_bytes(shift_right(x, 8)); }
+
+/// Adds to each lane the dot product of the two int16 in a and the two in b.
+KVATTN_INLINE Ints dot_words(Ints sum, Ints a, Ints b) {
+  return sum + (shift_left(a, 16) >> 16) * (shift_left(b, 16) >> 16) + (a >> 16) * (b >> 16);
+}
+
+/// Adds to each lane the dot product of four codes below 16 and four int8. If `split_byte_sums`,
+/// a lane holds two int16 sums instead, one for each pair of bytes, and they wrap around.
+inline constexpr bool split_byte_sums = false;
+KVATTN_INLINE Ints dot_bytes(Ints sum, Ints codes, Ints factors) {
+  for (int shift = 0; shift < 32; shift += 8) {
+    sum += (shift_right(codes, shift) & 0xff) * (shift_left(factors, 24 - shift) >> 24);
+  }
+  return sum;
+}
+
+/// Stores the lanes as int8, in order.
+KVATTN_INLINE void pack_bytes(std::byte* to, const Ints (&x)[4]) {
+  for (int i = 0; i < 4; ++i) store_bytes(to + i * lanes, x[i]);
+}
+
+/// Stores the lanes as int16, each four in the order 0, 2, 1, 3, to meet even and odd bytes.
+KVATTN_INLINE void pack_words(std::byte* to, Ints a, Ints b) {
+  store_words(to, narrow(Ints{a[0], a[2], a[1], a[3]}));
+  store_words(to + sizeof(Words), narrow(Ints{b[0], b[2], b[1], b[3]}));
+}
+
+}  // namespace kvattn::detail::inline KVATTN_ABI::simd

@@ -1,0 +1,85 @@
+// Selects the instruction set, and builds the operations that are the same on all of them.
+#pragma once
+
+#include <kvattn/core/index.hpp>
+
+#if defined(KVATTN_ISA_AVX512)
+#include <kvattn/simd/avx512.hpp>
+#elif defined(KVATTN_ISA_AVX2)
+#include <kvattn/simd/avx2.hpp>
+#else
+#include <kvattn/simd/generic.hpp>
+#ifdef __AVX2__
+#pragma message("kvattn: add -mfma -mf16c to -mavx2, or the slow generic kernels are used")
+#endif
+#endif
+
+namespace kvattn::inline KVATTN_ABI {
+
+/// The kernels that this file's flags selected: "avx512", "avx2" or "generic".
+constexpr const char* isa() { return detail::simd::isa_name; }
+
+}  // namespace kvattn::inline KVATTN_ABI
+
+namespace kvattn::detail::inline KVATTN_ABI::simd {
+
+KVATTN_INLINE Floats zero() { return splat(0.0F); }
+
+/// Asks for a line that will be read soon. The address need not be valid.
+KVATTN_INLINE void prefetch(const std::byte* near, Index distance) {
+  const std::uintptr_t address =
+      reinterpret_cast<std::uintptr_t>(near) + static_cast<std::uintptr_t>(distance);
+  // NOLINTNEXTLINE(performance-no-int-to-ptr): pointer arithmetic may not leave its array
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
+}
+
+/// The bits of |x|. As integers they order as the floats do, with infinity and then NaN on top, so
+/// their maximum cannot lose a NaN as a float maximum can.
+KVATTN_INLINE Ints magnitude(Floats x) { return as_ints(x) & splat(INT32_MAX); }
+
+KVATTN_INLINE Floats from_bfloats(Words x) { return as_floats(shift_left(widen(x), 16)); }
+
+KVATTN_INLINE Words to_bfloats(Floats x) {
+  // A NaN is cut down to the plain quiet one, whose rounding cannot carry into the sign.
+  const Ints excess = max(magnitude(x) - splat(0x7fc00000), splat(0));
+  const Ints bits = magnitude(x) - excess;
+  const Ints rounded = bits + splat(0x7fff) + (shift_right(bits, 16) & splat(1));
+  const Ints is_nan = shift_right(splat(0x7f800000) - bits, 31);
+  return narrow(shift_right(rounded | (as_ints(x) & splat(INT32_MIN)), 16) | shift_left(is_nan, 6));
+}
+
+// Operations for `fold`, which moves floats as their bits.
+inline constexpr auto add_floats = [](Ints a, Ints b) KVATTN_LAMBDA {
+  return as_ints(as_floats(a) + as_floats(b));
+};
+inline constexpr auto max_floats = [](Ints a, Ints b) KVATTN_LAMBDA {
+  return as_ints(max(as_floats(a), as_floats(b)));
+};
+inline constexpr auto add_ints = [](Ints a, Ints b) KVATTN_LAMBDA -> Ints { return a + b; };
+inline constexpr auto max_ints = [](Ints a, Ints b) KVATTN_LAMBDA { return max(a, b); };
+
+/// All lanes of one vector, joined by `op`.
+template <class Op>
+KVATTN_INLINE float reduce(Floats x, Op op) {
+  const Ints bits = as_ints(x);
+  float folded[lanes];
+  store(folded, as_floats(fold({bits, bits, bits, bits}, op)));
+  return folded[0];
+}
+
+/// 2^x for x <= 0, within 2e-7; exactly 1 at 0, and 0 below -126.5. Minus infinity gives NaN, as
+/// NaN does, so that an infinite key cannot pass for an unimportant one.
+KVATTN_INLINE Floats exp2(Floats x) {
+  const Floats whole = nearest(x);
+  const Floats fraction = x - whole;
+  Floats power = splat(0.0013264727F);
+  power = fma(power, fraction, splat(0.009671513F));
+  power = fma(power, fraction, splat(0.055507336F));
+  power = fma(power, fraction, splat(0.24022242F));
+  power = fma(power, fraction, splat(0.693147F));
+  power = fma(power, fraction, splat(1.0F));
+  const Floats exponent = fma(max(whole, splat(-127.0F)), splat(0x1p23F), splat(127 * 0x1p23F));
+  return power * as_floats(to_ints(exponent));
+}
+
+}  // namespace kvattn::detail::inline KVATTN_ABI::simd

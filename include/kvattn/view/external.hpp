@@ -1,0 +1,113 @@
+// Views of a store that lies in the caller's own memory.
+#pragma once
+
+#include <kvattn/view/store_view.hpp>
+
+#include <optional>
+#include <type_traits>
+
+namespace kvattn::detail::inline KVATTN_ABI {
+
+/// Strides as an argument: four numbers in braces, or `{}` for a packed array.
+struct OptionalAxes : std::optional<Axes> {
+  OptionalAxes() = default;
+  OptionalAxes(const Axes& axes) : std::optional<Axes>(axes) {}
+  OptionalAxes(Index a, Index b, Index c, Index d) : std::optional<Axes>(Axes{a, b, c, d}) {}
+};
+
+}  // namespace kvattn::detail::inline KVATTN_ABI
+
+namespace kvattn::inline KVATTN_ABI {
+
+/// The f16 scales and offsets of an integer format. Each is an array like the codes, with groups
+/// in place of dims.
+struct Scales {
+  const void* scales = nullptr;
+  const void* offsets = nullptr;     // for U8 and U4
+  detail::OptionalAxes strides = {};  // in halves, for both; packed if left out
+};
+
+}  // namespace kvattn::inline KVATTN_ABI
+
+namespace kvattn::detail::inline KVATTN_ABI {
+
+/// Reorders numbers from the order in which `layout` lists the axes to slot, token, head, dim.
+inline Axes by_axis(const Layout& layout, const Axes& listed) {
+  Axes result{};
+  for (std::size_t i = 0; i < 4; ++i) result[layout.order[i]] = listed[i];
+  return result;
+}
+
+/// Byte strides by axis, from those that the caller listed, or else for a packed array.
+inline Axes byte_strides(const Layout& layout, const Axes& lengths, Index size,
+                         const std::optional<Axes>& listed) {
+  Axes strides{};
+  Index packed = size;
+  for (std::size_t i = 4; i-- > 0;) {
+    const std::size_t axis = layout.order[i];
+    if (listed) check_range("a stride of the view", (*listed)[i], 0);
+    strides[axis] = listed ? checked_product((*listed)[i], size) : packed;
+    packed = checked_product(strides[axis], lengths[axis]);
+  }
+  return strides;
+}
+
+inline std::byte* plane_start(const char* name, const void* data, bool needed, Precision precision) {
+  if ((data != nullptr) != needed) {
+    fail({"the view's ", name, needed ? " are null; " : " are given; ", traits(precision).name,
+          needed ? " needs them" : " has none"});
+  }
+  return static_cast<std::byte*>(const_cast<void*>(data));
+}
+
+inline StoreView view_external(Format format, const Kernels* kernels, const Layout& layout,
+                               const void* data, const Axes& listed_lengths,
+                               const std::optional<Axes>& strides, const Scales& scales) {
+  const Precision precision = format.precision;
+  Axes lengths = by_axis(layout, listed_lengths);
+  const Index dim = lengths[dim_axis];
+  check_range("the view's number of slots", lengths[slot_axis], 1);
+  check_range("the view's number of tokens", lengths[token_axis], 0);
+  check_range("the view's number of heads", lengths[head_axis], 1);
+  check_range("the view's head size", dim, 1);
+  const Index group = group_size("the view's codes", format, dim);
+
+  lengths[dim_axis] = dim / traits(precision).per_cell();
+  Addressing addressing = address_cells(
+      precision, dim, group, byte_strides(layout, lengths, traits(precision).cell_bytes(), strides));
+  lengths[dim_axis] = dim / group;
+  const Axes steps = byte_strides(layout, lengths, scale_bytes, scales.strides);
+  addressing.scales = {steps[slot_axis], block_tokens * steps[token_axis], steps[head_axis]};
+  addressing.geometry.scale_token_stride = steps[token_axis];
+  addressing.geometry.scale_group_stride = steps[dim_axis];
+
+  const Planes planes = {plane_start("data", data, true, precision),
+                         plane_start("scales", scales.scales, traits(precision).scaled, precision),
+                         plane_start("offsets", scales.offsets, traits(precision).offset, precision)};
+  return {precision,          kernels, planes, addressing, lengths[slot_axis], lengths[token_axis],
+          lengths[head_axis]};
+}
+
+}  // namespace kvattn::detail::inline KVATTN_ABI
+
+namespace kvattn::inline KVATTN_ABI {
+
+/// Views an array of keys or values. `AxisOrder` says which axis each of the `lengths` and
+/// `strides` stands for; the strides alone say how memory lies. They count elements, or bytes for
+/// 4-bit codes, which have one byte for each two dims. Unless `data` is const the view is
+/// writable, and its scales must be too. Throws ArgumentError.
+template <detail::FormatType Format, detail::LayoutType AxisOrder, class Data>
+auto store_view(Data* data, const Axes& lengths, const detail::OptionalAxes& strides = {},
+                const Scales& scales = {}) {
+  static_assert(!AxisOrder::layout.tiled, "a view of the caller's memory takes an Order, not Tiled");
+  const detail::StoreView view =
+      detail::view_external(Format::format, detail::find_kernels<Format::format.precision>(),
+                            AxisOrder::layout, data, lengths, strides, scales);
+  if constexpr (std::is_const_v<Data>) {
+    return view;
+  } else {
+    return detail::WritableStoreView{view};
+  }
+}
+
+}  // namespace kvattn::inline KVATTN_ABI

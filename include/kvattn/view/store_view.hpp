@@ -1,0 +1,49 @@
+// A store, keys or values, as attention sees it: planes, strides and kernels.
+#pragma once
+
+#include <kvattn/format/format.hpp>
+#include <kvattn/kernel/tables.hpp>
+#include <kvattn/layout/placement.hpp>
+
+namespace kvattn::detail::inline KVATTN_ABI {
+
+/// The one way to a kernel table. A view carries its table, so that a program compiles the kernels
+/// of the formats that it names, and no others.
+template <Precision P>
+const Kernels* find_kernels() {
+  static constexpr Kernels kernels = make_kernels<P>();
+  return &kernels;
+}
+
+struct StoreView {
+  Precision precision = Precision::f32;
+  const Kernels* kernels = nullptr;
+  Planes planes = {};
+  Addressing addressing = {};
+  Index slots = 0;
+  Index tokens = 0;  // in each slot
+  Index heads = 0;
+
+  const Geometry& geometry() const { return addressing.geometry; }
+
+  Planes block_at(Index slot, Index block, Index head) const {
+    std::byte* const codes = planes.codes + block_offset(addressing.codes, slot, block, head);
+    if (!traits(precision).scaled) return {codes, codes, codes};
+    const Index at = block_offset(addressing.scales, slot, block, head);
+    return {codes, planes.scales + at, traits(precision).offset ? planes.offsets + at : codes};
+  }
+
+  Planes token_at(Index slot, Index token, Index head) const {
+    Planes at = block_at(slot, token / block_tokens, head);
+    const Index scale = within_block(token) * geometry().scale_token_stride;
+    at.codes += token_offset(geometry(), within_block(token));
+    if (traits(precision).scaled) at.scales += scale;
+    if (traits(precision).offset) at.offsets += scale;
+    return at;
+  }
+};
+
+/// The same, known to be writable.
+struct WritableStoreView : StoreView {};
+
+}  // namespace kvattn::detail::inline KVATTN_ABI
