@@ -1,14 +1,13 @@
 // Attention in two steps: one that checks and allocates, and one that only computes.
 #pragma once
 
+#include <kvattn/attention/progress.hpp>
 #include <kvattn/attention/worker.hpp>
 #include <kvattn/core/executor.hpp>
 #include <kvattn/core/memory.hpp>
 
-#include <atomic>
 #include <cmath>
 #include <string>
-#include <vector>
 
 namespace kvattn::inline KVATTN_ABI {
 
@@ -30,10 +29,12 @@ class Plan {
     problem_.values = {view.values, detail::Side::values, options.arithmetic};
     problem_.schedule.reset(view.keys.heads, queries.tokens);
     for (const Request& request : batch) schedule(view, request, options.causal);
+    problem_.prefetch.reset(view.keys, view.values, problem_.schedule.tokens());
     reserve(threads);
     const Index products = detail::checked_product(problem_.schedule.tokens(),
                                                    queries.heads * (queries.dim + outputs.dim));
-    threads_ = detail::useful_threads(threads, products, least_products_per_thread);
+    threads_ = detail::useful_threads(detail::useful_threads(threads, problem_.schedule.parts(), 1),
+                                      products, least_products_per_thread);
   }
 
   /// Does share `thread` of `thread_count`. Call it once for each share, at once or in any order;
@@ -43,13 +44,13 @@ class Plan {
     if (thread < 0 || thread >= shares) return;
     const detail::Schedule& parts = problem_.schedule;
     const detail::Worker worker(problem_, scratch_, workspace(scratch_.size * thread));
-    const detail::Part first = parts.first_of_share(thread, shares);
-    const detail::Part end = parts.first_of_share(thread + 1, shares);
-    for (detail::Part part = first; part != end; part = parts.after(part)) {
-      if (part == first || part.index == 0) worker.load_queries(part);
-      const detail::Part next = parts.after(part);
-      work_on(worker, part, parts.start_of(next == end ? part : next));
-    }
+    detail::Part last{-1, 0, 0};
+    progress_.take_parts(thread, shares, parts.parts(), [&](Index number) {
+      const detail::Part part = parts.part(number);
+      if (part.row != last.row || part.head != last.head) worker.load_queries(part);
+      last = part;
+      work_on(worker, part, parts.start_of(parts.part(detail::lesser(number + 1, parts.parts() - 1))));
+    });
   }
 
   /// How many threads get work: fewer than were offered, if the call is too small to pay for them.
@@ -62,14 +63,6 @@ class Plan {
 
  private:
   static constexpr Index least_products_per_thread = 32768;
-
-  /// The parts of a head that have finished. A vector of these can grow, as one of atomics cannot.
-  struct Counter {
-    std::atomic<Index> finished = 0;
-
-    Counter() = default;
-    Counter(const Counter&) noexcept {}
-  };
 
   void set_rows(const CacheView& view, Index rows, const ConstRows& queries, const Rows& outputs) {
     if (queries.heads < 1 || queries.heads % view.keys.heads != 0) {
@@ -113,9 +106,7 @@ class Plan {
     if (bytes > workspace_.bytes()) {
       workspace_ = detail::Memory(detail::greater(bytes, 2 * workspace_.bytes()), false);
     }
-    // Made afresh, in case the last run was abandoned halfway.
-    counters_.clear();
-    counters_.resize(detail::to_size(problem_.schedule.rows() * problem_.schedule.heads()));
+    progress_.reset(threads, problem_.schedule.rows() * problem_.schedule.heads());
   }
 
   float* workspace(Index offset) const {
@@ -135,10 +126,7 @@ class Plan {
     worker.attend(part, following, partial(part.index));
     if (job.parts > 1) {
       // Whoever finishes last merges, always in the same order.
-      std::atomic<Index>& finished =
-          counters_[detail::to_size(part.row * problem_.schedule.heads() + part.head)].finished;
-      if (finished.fetch_add(1, std::memory_order_acq_rel) + 1 < job.parts) return;
-      finished.store(0, std::memory_order_relaxed);
+      if (!progress_.finishes_head(part.row * problem_.schedule.heads() + part.head, job.parts)) return;
       for (Index index = 1; index < job.parts; ++index) partial(0).merge(partial(index));
     }
     worker.write_outputs(part, partial(0));
@@ -148,7 +136,7 @@ class Plan {
   detail::ScratchMap scratch_;
   detail::Memory workspace_;
   Index partials_start_ = 0;
-  std::vector<Counter> counters_;
+  detail::Progress progress_;
   int threads_ = 0;
 };
 

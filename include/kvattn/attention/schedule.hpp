@@ -1,4 +1,4 @@
-// Cuts a batch into parts, and deals them out to threads.
+// Cuts a batch into parts, which threads can take in any order.
 //
 // Where a sequence is cut depends only on its length and the number of KV heads and queries. That
 // is why a result has the same bits for any number of threads and in any batch.
@@ -18,18 +18,13 @@ struct Job {
   Index parts;
   Index part_tokens;    // a multiple of 64; the last part may have fewer
   Index first_partial;  // where its parts leave their results, if it has more than one
-  Index first_tile;     // in a count over all jobs and heads, which stands for time
-
-  /// An empty sequence still takes some time.
-  Index tiles() const { return greater(1, ceil_div(tokens, tile_tokens)); }
+  Index first_part;     // in a count over all jobs and heads
 };
 
 struct Part {
   Index row;  // the job's index
   Index head;
   Index index;
-
-  friend bool operator==(const Part&, const Part&) = default;
 };
 
 class Schedule {
@@ -38,7 +33,7 @@ class Schedule {
     jobs_.clear();
     jobs_.reserve(to_size(rows));
     heads_ = heads;
-    tiles_ = partials_ = tokens_ = 0;
+    parts_ = partials_ = tokens_ = 0;
   }
 
   /// Adds a row that sees `tokens`, from a request of `queries` rows. Room for partial results is
@@ -47,40 +42,32 @@ class Schedule {
     const Index most = count_parts(tokens, queries);
     const Index part_tokens = round_up(greater(1, ceil_div(tokens, most)), tile_tokens);
     const Index parts = greater(1, ceil_div(tokens, part_tokens));
-    jobs_.push_back({sequence, tokens, parts, part_tokens, partials_, tiles_});
+    jobs_.push_back({sequence, tokens, parts, part_tokens, partials_, parts_});
     const Index room = count_parts(capacity, queries);
     if (room > 1) partials_ += heads_ * room;
-    tiles_ += heads_ * jobs_.back().tiles();
+    parts_ += heads_ * parts;
     tokens_ += tokens;
   }
 
   Index heads() const { return heads_; }
   Index rows() const { return std::ssize(jobs_); }
+  Index parts() const { return parts_; }
   Index partials() const { return partials_; }
   Index tokens() const { return tokens_; }
   const Job& job(const Part& part) const { return jobs_[to_size(part.row)]; }
 
   Cursor start_of(const Part& part) const {
-    return {job(part).sequence, part.head, part.index * job(part).part_tokens};
+    const Index position = part.index * job(part).part_tokens;
+    return {job(part).sequence, part.head, position,
+            lesser(job(part).part_tokens, job(part).tokens - position)};
   }
 
-  Part after(const Part& part) const {
-    if (part.index + 1 < job(part).parts) return {part.row, part.head, part.index + 1};
-    return part.head + 1 < heads_ ? Part{part.row, part.head + 1, 0} : Part{part.row + 1, 0, 0};
-  }
-
-  /// Where one of `shares` equal runs of parts begins, which is where the one before it ends.
-  /// Consecutive parts are near in memory, so a thread can prefetch from one into the next.
-  Part first_of_share(int share, int shares) const {
-    if (share >= shares || jobs_.empty()) return {rows(), 0, 0};
-    const Index tile = tiles_ / shares * share + tiles_ % shares * share / shares;
-    const auto found = std::partition_point(jobs_.begin(), jobs_.end(), [&](const Job& job) {
-                         return job.first_tile <= tile;
-                       }) - 1;
-    const Index within = tile - found->first_tile;
-    const Index position = within % found->tiles() * tile_tokens;
-    const Part part{found - jobs_.begin(), within / found->tiles(), position / found->part_tokens};
-    return 2 * (position % found->part_tokens) > found->part_tokens ? after(part) : part;
+  Part part(Index number) const {
+    const auto job = std::partition_point(jobs_.begin(), jobs_.end(), [&](const Job& candidate) {
+                       return candidate.first_part <= number;
+                     }) - 1;
+    const Index within = number - job->first_part;
+    return {job - jobs_.begin(), within / job->parts, within % job->parts};
   }
 
  private:
@@ -93,7 +80,7 @@ class Schedule {
 
   std::vector<Job> jobs_;
   Index heads_ = 0;
-  Index tiles_ = 0;
+  Index parts_ = 0;
   Index partials_ = 0;
   Index tokens_ = 0;
 };

@@ -13,6 +13,7 @@ struct Cursor {
   Index sequence;
   Index head;
   Index position;  // a multiple of 64
+  Index tokens;    // from there to the end of what is seen
 };
 
 class TileSource {
@@ -45,15 +46,24 @@ class TileSource {
     if (direct_ != nullptr) direct_->prepare(store_.geometry(), queries);
   }
 
-  /// Calls `use(kernels, geometry, tile, first)` for the `tokens` at `here`, where `first` counts
-  /// from there. `next` is the tile to prefetch, and `scratch` has room for 64 rows of floats.
+  /// Finds a tile's blocks. Those past its tokens repeat the first.
+  KVATTN_INLINE void locate(const Cursor& at, Planes* blocks) const {
+    for (Index b = 0; b < tile_blocks; ++b) {
+      const Index block = at.position / block_tokens + (b * block_tokens < at.tokens ? b : 0);
+      blocks[b] = store_.block_at(at.sequence, block, at.head);
+    }
+  }
+
+  /// Calls `use(kernels, geometry, run, first)` for one or two runs that make up the tile, where
+  /// `first` counts from its start. `scratch` has room for 64 rows of floats.
   template <class Use>
-  KVATTN_INLINE void visit(const Cursor& here, Index tokens, const Cursor& next, float* scratch,
-                           Use use) const {
-    const Index direct = direct_tokens(tokens);
-    if (direct > 0) use(*direct_, store_.geometry(), stored_tile(here, direct, next), 0);
-    if (direct < tokens) {
-      use(float_kernels(), decoded_, decoded_tile(here, direct, tokens, scratch), direct);
+  KVATTN_INLINE void visit(const Tile& tile, float* scratch, Use use) const {
+    const Index direct = direct_tokens(tile.tokens);
+    if (direct > 0) use(*direct_, store_.geometry(), Tile{direct, tile.blocks, tile.ahead}, 0);
+    if (direct < tile.tokens) {
+      Planes blocks[tile_blocks];
+      decode(tile, direct, scratch, blocks);
+      use(float_kernels(), decoded_, Tile{tile.tokens - direct, blocks, tile.ahead}, direct);
     }
   }
 
@@ -69,31 +79,13 @@ class TileSource {
     return overreads ? tokens - within_block(tokens) : tokens;
   }
 
-  Tile stored_tile(const Cursor& here, Index tokens, const Cursor& next) const {
-    const Index first = here.position / block_tokens;
-    const auto distance = [&](const BlockStrides& strides) {
-      return block_offset(strides, next.sequence - here.sequence,
-                          next.position / block_tokens - first, next.head - here.head);
-    };
-    Tile tile;
-    tile.tokens = tokens;
-    for (Index b = 0; b * block_tokens < tokens; ++b) {
-      tile.blocks[b] = store_.block_at(here.sequence, first + b, here.head);
-      tile.codes_ahead[b] = distance(store_.addressing.codes);
-      tile.scales_ahead[b] = distance(store_.addressing.scales);
+  void decode(const Tile& tile, Index first, float* scratch, Planes* blocks) const {
+    for (Index t = first; t < tile.tokens; ++t) {
+      const Row row = float_row(scratch + (t - first) * dim());
+      store_.kernels->decode(store_.geometry(),
+                             store_.token_in(tile.blocks[block_of(t)], within_block(t)), row);
+      if (within_block(t) == 0) blocks[block_of(t - first)] = {row.data, row.data, row.data};
     }
-    return tile;
-  }
-
-  Tile decoded_tile(const Cursor& here, Index first, Index end, float* scratch) const {
-    Tile tile{end - first, {}, {}, {}};
-    for (Index t = 0; t < tile.tokens; ++t) {
-      const Row row = float_row(scratch + t * dim());
-      const Planes token = store_.token_at(here.sequence, here.position + first + t, here.head);
-      store_.kernels->decode(store_.geometry(), token, row);
-      if (within_block(t) == 0) tile.blocks[block_of(t)] = {row.data, row.data, row.data};
-    }
-    return tile;
   }
 
   StoreView store_;

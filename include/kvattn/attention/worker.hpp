@@ -1,6 +1,7 @@
 // One thread's work: the walk over tiles that is attention itself.
 #pragma once
 
+#include <kvattn/attention/prefetch.hpp>
 #include <kvattn/attention/schedule.hpp>
 #include <kvattn/kernel/softmax.hpp>
 
@@ -15,6 +16,7 @@ struct Problem {
   Index group = 0;  // query heads for each KV head
   float scale = 0;  // times log2(e)
   Schedule schedule;
+  PrefetchPlan prefetch;
 
   Index softmax_floats() const { return checked_product(group, Softmax::row_floats(values.dim())); }
 };
@@ -66,26 +68,19 @@ class Worker {
 
   /// Attends over one part. `following` is where this thread will go next.
   void attend(const Part& part, const Cursor& following, const Softmax& softmax) const {
-    const Job& job = problem_.schedule.job(part);
-    Cursor here = problem_.schedule.start_of(part);
-    const Index end = lesser(here.position + job.part_tokens, job.tokens);
     softmax.clear();
-    for (; here.position < end; here.position += tile_tokens) {
-      const Index tokens = lesser(tile_tokens, end - here.position);
-      const Cursor next = here.position + tile_tokens < end
-                              ? Cursor{here.sequence, here.head, here.position + tile_tokens}
-                              : following;
-      problem_.keys.visit(
-          here, tokens, next, decoded_,
-          [&](const TileKernels& kernels, const Geometry& geometry, const Tile& tile, Index first) {
-            kernels.score(geometry, tile, queries_, scores_ + first);
-          });
-      softmax.weigh(scores_, tokens);
-      problem_.values.visit(
-          here, tokens, next, decoded_,
-          [&](const TileKernels& kernels, const Geometry& geometry, const Tile& tile, Index first) {
-            kernels.mix(geometry, tile, scores_ + first, softmax.outputs());
-          });
+    Cursor here = problem_.schedule.start_of(part);
+    Blocks blocks[2];  // this tile's and the next one's, by turns
+    locate(here, blocks[0]);
+    for (std::size_t turn = 0; here.tokens > 0; turn ^= 1) {
+      const Index tokens = lesser(tile_tokens, here.tokens);
+      here.position += tokens;
+      here.tokens -= tokens;
+      locate(here.tokens > 0 ? here : following, blocks[turn ^ 1]);
+      const std::span<const Burst> bursts = problem_.prefetch.bursts();
+      Lookahead ahead{bursts.data(), bursts.data() + bursts.size(), blocks[turn ^ 1]};
+      attend_tile({tokens, blocks[turn], &ahead}, {tokens, blocks[turn] + tile_blocks, &ahead}, softmax);
+      while (ahead.next != ahead.end) prefetch_burst(ahead);
     }
   }
 
@@ -100,6 +95,27 @@ class Worker {
   }
 
  private:
+  using Blocks = Planes[2 * tile_blocks];  // the keys', then the values'
+
+  void locate(const Cursor& at, Blocks& blocks) const {
+    problem_.keys.locate(at, blocks);
+    problem_.values.locate(at, blocks + tile_blocks);
+  }
+
+  KVATTN_INLINE void attend_tile(const Tile& keys, const Tile& values, const Softmax& softmax) const {
+    problem_.keys.visit(
+        keys, decoded_,
+        [&](const TileKernels& kernels, const Geometry& geometry, const Tile& run, Index first) {
+          kernels.score(geometry, run, queries_, scores_ + first);
+        });
+    softmax.weigh(scores_, keys.tokens);
+    problem_.values.visit(
+        values, decoded_,
+        [&](const TileKernels& kernels, const Geometry& geometry, const Tile& run, Index first) {
+          kernels.mix(geometry, run, scores_ + first, softmax.outputs());
+        });
+  }
+
   const Problem& problem_;
   Queries queries_;
   float* scores_;

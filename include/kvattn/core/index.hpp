@@ -17,7 +17,10 @@ namespace kvattn::detail::inline KVATTN_ABI {
 
 inline constexpr Index cache_line = 64;
 
-KVATTN_INLINE constexpr Index ceil_div(Index n, Index step) { return (n + step - 1) / step; }
+/// For n >= 0. Dividing unsigned lets a constant step become a plain shift.
+KVATTN_INLINE constexpr Index ceil_div(Index n, Index step) {
+  return static_cast<Index>(static_cast<std::uint64_t>(n + step - 1) / static_cast<std::uint64_t>(step));
+}
 KVATTN_INLINE constexpr Index round_up(Index n, Index step) { return ceil_div(n, step) * step; }
 KVATTN_INLINE constexpr Index lesser(Index a, Index b) { return a < b ? a : b; }
 KVATTN_INLINE constexpr Index greater(Index a, Index b) { return a < b ? b : a; }

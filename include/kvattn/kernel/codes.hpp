@@ -15,9 +15,6 @@ struct TiledReader {
   KVATTN_INLINE static void load(const std::byte* from, Index, Index, Ints (&quads)[steps]) {
     quads[0] = simd::load_ints(from);
   }
-  KVATTN_INLINE static void prefetch(const std::byte* from, Index, Index, Index ahead) {
-    simd::prefetch(from, ahead);
-  }
 };
 
 /// The summed axis is innermost, so each lane has a line of its own.
@@ -26,9 +23,6 @@ struct AlongReader {
   KVATTN_INLINE static Index lane_stride(Index stride) { return stride; }
   KVATTN_INLINE static void load(const std::byte* from, Index stride, Index, Ints (&quads)[steps]) {
     simd::load_transposed(from, stride, quads);
-  }
-  KVATTN_INLINE static void prefetch(const std::byte* from, Index stride, Index, Index ahead) {
-    for_cells<1, lanes>([&](int, int l) KVATTN_LAMBDA { simd::prefetch(from + l * stride, ahead); });
   }
 };
 
@@ -39,16 +33,7 @@ struct AcrossReader {
   KVATTN_INLINE static void load(const std::byte* from, Index, Index stride, Ints (&quads)[steps]) {
     quads[0] = simd::load_interleaved(from, stride);
   }
-  KVATTN_INLINE static void prefetch(const std::byte* from, Index, Index stride, Index ahead) {
-    for_cells<1, 4>([&](int, int i) KVATTN_LAMBDA { simd::prefetch(from + i * stride, ahead); });
-  }
 };
-
-/// Whether vector `n` of a panel starts on lines that the vectors before it did not touch.
-template <class Reader>
-KVATTN_INLINE bool starts_lines(int n) {
-  return n * lanes * Reader::lane_stride(cache_line) % cache_line == 0;
-}
 
 /// The unsigned codes in quads of cells: the low nibbles for part 0, the high ones for part 1.
 template <Precision P>
@@ -58,25 +43,53 @@ KVATTN_INLINE Ints unsigned_codes(Ints cells, int part) {
   return (part == 0 ? cells : simd::shift_right(cells, 4)) & simd::splat(0x0f0f0f0f);
 }
 
-/// For one group of a vector of tokens: value = (code - centre) * scale + middle.
-struct GroupScales {
-  Floats scale;
-  Floats middle;
-};
-
+/// One group's scales for each token of a tile: value = (code - centre) * scale + middle. Both are
+/// zero past the tile's tokens, whatever the memory there holds.
 template <Precision P>
-KVATTN_INLINE GroupScales load_scales(const Geometry& geometry, const Tile& tile, Index token,
-                                      Index group) {
-  const Planes& block = tile.blocks[block_of(token)];
-  const Index stride = geometry.scale_token_stride;
-  const Index at = within_block(token) * stride + group * geometry.scale_group_stride;
-  const auto load = [&](const std::byte* plane) KVATTN_LAMBDA {
-    simd::prefetch(plane + at, tile.scales_ahead[block_of(token)]);
-    return FloatCells<Precision::f16>::gather(plane + at, stride, lanes);
-  };
-  const Floats scale = load(block.scales);
-  if constexpr (!traits(P).offset) return {scale, simd::zero()};
-  return {scale, simd::fma(scale, simd::splat(float{traits(P).centre()}), load(block.offsets))};
-}
+struct alignas(cache_line) GroupScales {
+  float scale[tile_tokens];
+  float middle[tile_tokens];  // unset if the format has no offset
+
+  [[gnu::noinline]] void load(const Geometry& geometry, const Tile& tile, Index group) {
+    const Index stride = geometry.scale_token_stride;
+    const Index at = group * geometry.scale_group_stride;
+    prefetch_burst(*tile.ahead);
+    if (stride == scale_bytes && tile.tokens == tile_tokens) [[likely]] {
+      for_cells<1, tile_blocks>([&](int, int b) KVATTN_LAMBDA {
+        load_block(tile, b * block_tokens, at, [](const std::byte* from, Index t) KVATTN_LAMBDA {
+          return Halves::load(from + t * scale_bytes);
+        });
+      });
+      return;
+    }
+    for (Index first = 0; first < tile.tokens; first += block_tokens) {
+      load_block(tile, first, at, [&](const std::byte* from, Index t) KVATTN_LAMBDA {
+        return simd::keep_first(Halves::gather(from + t * stride, stride, lanes),
+                                tile.tokens - first - t, simd::zero());
+      });
+    }
+    for (Index t = round_up(tile.tokens, block_tokens); t < tile_tokens; t += lanes) {
+      simd::store(scale + t, simd::zero());
+      simd::store(middle + t, simd::zero());
+    }
+  }
+
+ private:
+  using Halves = FloatCells<Precision::f16>;
+
+  template <class Load>
+  KVATTN_INLINE void load_block(const Tile& tile, Index first, Index at, Load read) {
+    const std::byte* const scales = tile.blocks[block_of(first)].scales + at;
+    const std::byte* const offsets = tile.blocks[block_of(first)].offsets + at;
+    for_cells<1, block_tokens / lanes>([&](int, int v) KVATTN_LAMBDA {
+      const Floats step = read(scales, v * lanes);
+      simd::store(scale + first + v * lanes, step);
+      if constexpr (traits(P).offset) {
+        simd::store(middle + first + v * lanes,
+                    simd::fma(step, simd::splat(float{traits(P).centre()}), read(offsets, v * lanes)));
+      }
+    });
+  }
+};
 
 }  // namespace kvattn::detail::inline KVATTN_ABI

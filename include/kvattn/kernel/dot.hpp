@@ -47,8 +47,18 @@ struct WordDot {
     simd::pack_words(to, x[0], x[1]);
     simd::pack_words(to + 4 * lanes, x[2], x[3]);
   }
-  /// Lane r is a sum that holds all lanes of x[r], where lane l stands for factor l of a quad.
-  KVATTN_INLINE static Ints as_sums(const Ints (&x)[4]) { return simd::fold(x, simd::add_ints); }
+
+  /// Lane r is where row r's sums start: minus `centre` times all of its packed factors.
+  template <int R>
+  KVATTN_INLINE static Ints starts(const std::byte (&packed)[panel_rows][span_length * factor_bytes],
+                                   int centre) {
+    Ints sums[4] = {simd::splat(0), simd::splat(0), simd::splat(0), simd::splat(0)};
+    for_cells<R, span_length / (2 * lanes)>([&](int r, int v) KVATTN_LAMBDA {
+      sums[r] = simd::dot_words(sums[r], simd::splat(centre * 0x10001),
+                                simd::load_ints(packed[r] + v * sizeof(Ints)));
+    });
+    return simd::splat(0) - simd::fold(sums, simd::add_ints);
+  }
 };
 
 /// 4-bit codes, and int8 factors: twice the products for each instruction.
@@ -63,19 +73,29 @@ struct ByteDot {
   KVATTN_INLINE static Operand factors(const std::byte* four) { return splat_quad(four); }
   KVATTN_INLINE static Ints add(Ints sum, Operand a, Operand b) { return simd::dot_bytes(sum, a, b); }
   KVATTN_INLINE static Ints total(Ints sum) {
-    return simd::split_byte_sums ? simd::dot_words(simd::splat(0), sum, simd::splat(0x10001)) : sum;
+    return simd::split_byte_sums ? simd::sum_words(sum) : sum;
   }
 
   KVATTN_INLINE static void pack(std::byte* to, const Ints (&x)[4]) { simd::pack_bytes(to, x); }
 
-  KVATTN_INLINE static Ints as_sums(const Ints (&x)[4]) {
-    const Ints both = simd::fold(x, simd::add_ints);
-    if constexpr (!simd::split_byte_sums) return both;
-    static constexpr std::int32_t upper[16] = {0, 0, -1, -1, 0, 0, -1, -1, 0, 0, -1, -1, 0, 0, -1, -1};
-    const Ints mask = simd::load_ints(upper);
-    const Ints high = simd::fold({x[0] & mask, x[1] & mask, x[2] & mask, x[3] & mask}, simd::add_ints);
-    return simd::shift_left(high, 16) | ((both - high) & simd::splat(0xffff));
+  template <int R>
+  KVATTN_INLINE static Ints starts(const std::byte (&packed)[panel_rows][span_length * factor_bytes],
+                                   int centre) {
+    Ints sums[4] = {simd::splat(0), simd::splat(0), simd::splat(0), simd::splat(0)};
+    for_cells<R, span_length / (4 * lanes)>([&](int r, int v) KVATTN_LAMBDA {
+      sums[r] = add(sums[r], simd::splat(centre * 0x01010101),
+                    simd::load_ints(packed[r] + v * sizeof(Ints)));
+    });
+    if constexpr (!simd::split_byte_sums) return simd::splat(0) - simd::fold(sums, simd::add_ints);
+    const auto add_words = [](Ints a, Ints b) KVATTN_LAMBDA { return simd::add_words(a, b); };
+    return add_words(~simd::fold(sums, add_words), simd::splat(0x10001));
   }
+};
+
+/// A vector of factors, and of terms that bypass the rounding.
+struct Factors {
+  Floats rounded;
+  Floats extra;
 };
 
 /// Up to four rows of 64 factors, rounded for a dot product.
@@ -87,38 +107,41 @@ struct alignas(cache_line) Span {
   // One lane for each row:
   std::int32_t start[lanes];  // what its sums start from
   float unit[lanes];          // what a factor of 1 stands for
-  float extra[lanes];         // the term that bypasses the rounding; its owner sets it
+  float extra[lanes];         // the sum of its terms that bypass the rounding
 
-  /// Rounds each row against its largest magnitude. A NaN or an infinity ends up in its unit.
-  template <int R, int Centre>
-  KVATTN_INLINE void round(const float (&values)[R][span_length]) {
-    Ints tops[4] = {};
-    for_cells<R, span_length / lanes>([&](int r, int v) KVATTN_LAMBDA {
-      const Ints magnitude = simd::magnitude(simd::load_floats(values[r] + v * lanes));
-      tops[r] = v == 0 ? magnitude : simd::max(tops[r], magnitude);
-    });
+  /// Rounds `value(r, i)`, the `Factors` of row r from i on, against the row's largest magnitude.
+  /// If they are `Signed`, a NaN or an infinity ends up in the unit; else the terms must carry it.
+  template <int R, int Centre, bool Signed, class Value>
+  KVATTN_INLINE void round(Value value) {
+    alignas(cache_line) float values[R][span_length];
     // The floor keeps the inverse finite.
     const Ints floor = simd::as_ints(simd::splat(0x1p-100F));
-    const Floats top = simd::as_floats(simd::max(simd::fold(tops, simd::max_ints), floor));
+    Ints tops[4] = {floor, floor, floor, floor};
+    Ints extras[4] = {simd::splat(0), simd::splat(0), simd::splat(0), simd::splat(0)};
+    for (Index i = 0; i < span_length; i += 2 * lanes) {
+      for_cells<2, R>([&](int v, int r) KVATTN_LAMBDA {
+        const auto [x, term] = value(r, i + v * lanes);
+        extras[r] = simd::add_floats(extras[r], simd::as_ints(term));
+        simd::store(values[r] + i + v * lanes, x);
+        tops[r] = simd::max(tops[r], Signed ? simd::magnitude(x) : simd::as_ints(x));
+      });
+    }
+    const Floats top = simd::as_floats(simd::fold(tops, simd::max_ints));
+    simd::store(extra, simd::as_floats(simd::fold(extras, simd::add_floats)));
     float inverse[lanes];
     simd::store(inverse, simd::splat(Dot::largest_factor) / top);
     simd::store(unit, top * simd::splat(1 / Dot::largest_factor));
 
-    Ints totals[4] = {simd::splat(0), simd::splat(0), simd::splat(0), simd::splat(0)};
     for_cells<R, span_length / (4 * lanes)>([&](int r, int quarter) KVATTN_LAMBDA {
       const Index first = quarter * (4 * lanes);
       Ints rounded[4];
       for_cells<1, 4>([&](int, int v) KVATTN_LAMBDA {
         const Floats x = simd::load_floats(values[r] + first + v * lanes);
         rounded[v] = simd::to_ints(x * simd::splat(inverse[r]));
-        totals[r] = totals[r] - rounded[v];
       });
       Dot::pack(factors[r] + first * Dot::factor_bytes, rounded);
     });
-    for_cells<R, 1>([&](int r, int) KVATTN_LAMBDA {
-      totals[r] = simd::shift_left(totals[r], __builtin_ctz(Centre));
-    });
-    simd::store(start, Dot::as_sums(totals));
+    simd::store(start, Dot::template starts<R>(factors, Centre));
   }
 };
 

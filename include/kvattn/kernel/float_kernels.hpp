@@ -108,18 +108,17 @@ class FloatKernels {
   static void score_across_panel(const Geometry& geometry, const Tile& tile, Index token,
                                  Matrix queries, float* scores, Count... count) {
     constexpr int per_block = block_tokens / lanes;
-    const std::size_t block = block_of(token);
-    Index at = within_block(token) * Cells::size;
+    const std::byte* cells[N];
+    for_cells<1, N>([&](int, int n) KVATTN_LAMBDA {
+      cells[n] = tile.blocks[block_of(token) + to_size(n / per_block)].codes +
+                 within_block(token) * Cells::size + n % per_block * vector_bytes;
+    });
+    const Index stride = geometry.column_stride;
     Sums<R, N> sums;
-    for (Index d = 0; d < geometry.dim; ++d, at += geometry.column_stride) {
+    for_steps<N * vector_bytes>(tile, geometry.dim, [&](Index d) KVATTN_LAMBDA {
       sums.add([&](int r) KVATTN_LAMBDA { return simd::splat(queries.data[r * queries.stride + d]); },
-               [&](int n) KVATTN_LAMBDA {
-                 const std::size_t b = block + to_size(n / per_block);
-                 const std::byte* cells = tile.blocks[b].codes + at + n % per_block * vector_bytes;
-                 if (n % per_block == 0) simd::prefetch(cells, tile.codes_ahead[b]);
-                 return Cells::load(cells, count...);
-               });
-    }
+               [&](int n) KVATTN_LAMBDA { return Cells::load(cells[n] + d * stride, count...); });
+    });
     for_cells<R, N>([&](int r, int n) KVATTN_LAMBDA {
       simd::store(scores + r * tile_tokens + n * lanes, sums.at[r][n]);
     });
@@ -128,19 +127,18 @@ class FloatKernels {
   template <int R, int N, class... Count>
   static void mix_across_panel(const Geometry& geometry, const Tile& tile, Index dim,
                                const float* weights, Matrix outputs, Count... count) {
+    const Index stride = geometry.token_stride;
     Sums<R, N> sums;
     for (Index first = 0; first < tile.tokens; first += block_tokens) {
       const std::byte* const start = tile.blocks[block_of(first)].codes + dim * Cells::size;
-      const Index ahead = tile.codes_ahead[block_of(first)];
-      const Index end = lesser(first + block_tokens, tile.tokens);
-      for (Index t = first, at = 0; t < end; ++t, at += geometry.token_stride) {
-        sums.add([&](int r) KVATTN_LAMBDA { return simd::splat(weights[r * tile_tokens + t]); },
-                 [&](int n) KVATTN_LAMBDA {
-                   const std::byte* cells = start + at + n * vector_bytes;
-                   if (n * vector_bytes % cache_line == 0) simd::prefetch(cells, ahead);
-                   return Cells::load(cells, count...);
-                 });
-      }
+      const Index tokens = lesser(block_tokens, tile.tokens - first);
+      for_steps<N * vector_bytes>(tile, tokens, [&](Index t) KVATTN_LAMBDA {
+        sums.add(
+            [&](int r) KVATTN_LAMBDA { return simd::splat(weights[r * tile_tokens + first + t]); },
+            [&](int n) KVATTN_LAMBDA {
+              return Cells::load(start + t * stride + n * vector_bytes, count...);
+            });
+      });
     }
     for_cells<R, N>([&](int r, int n) KVATTN_LAMBDA {
       add_to(outputs.data + r * outputs.stride + dim + n * lanes, sums.at[r][n]);
@@ -149,8 +147,8 @@ class FloatKernels {
 
   /// Adds the products of `count` adjacent cells of each of N lines with as many of each row.
   template <int R, int N>
-  KVATTN_INLINE static void add_along(Sums<R, N>& sums, const std::byte* start,
-                                      const Index (&lines)[N], Index count, Index ahead,
+  KVATTN_INLINE static void add_along(Sums<R, N>& sums, const Tile& tile, const std::byte* start,
+                                      const Index (&lines)[N], Index count,
                                       const float* rows, Index row_stride) {
     const auto step = [&](Index i, auto... n) KVATTN_LAMBDA {
       sums.add([&](int r) KVATTN_LAMBDA { return simd::load_floats(rows + r * row_stride + i); },
@@ -158,19 +156,9 @@ class FloatKernels {
                  return Cells::load(start + lines[line] + i * Cells::size, n...);
                });
     };
-    const auto prefetch = [&](Index i) KVATTN_LAMBDA {
-      for_cells<1, N>([&](int, int line) KVATTN_LAMBDA {
-        simd::prefetch(start + lines[line] + i * Cells::size, ahead);
-      });
-    };
-    Index i = 0;
-    for (; i + block_tokens <= count; i += block_tokens) {
-      prefetch(i);
-      KVATTN_UNROLL
-      for (Index j = 0; j < block_tokens; j += lanes) step(i + j);
-    }
-    for (; i + lanes <= count; i += lanes) step(i);
-    if (i < count) step(i, count - i);
+    const Index vectors = count / lanes;
+    for_steps<N * vector_bytes>(tile, vectors, [&](Index v) KVATTN_LAMBDA { step(v * lanes); });
+    if (vectors * lanes < count) step(vectors * lanes, count - vectors * lanes);
   }
 
   /// Offsets of the N lines from `first`. Those beyond `end` repeat the last, and go unused.
@@ -188,8 +176,8 @@ class FloatKernels {
       Index lines[count];
       find_lines(lines, first, first + tile.tokens - token, geometry.token_stride);
       Sums<R, count> sums;
-      add_along(sums, tile.blocks[block_of(token)].codes, lines, geometry.dim,
-                tile.codes_ahead[block_of(token)], queries.data, queries.stride);
+      add_along(sums, tile, tile.blocks[block_of(token)].codes, lines, geometry.dim,
+                queries.data, queries.stride);
       sums.fold([&](int r, int n, float total) KVATTN_LAMBDA {
         scores[r * tile_tokens + token + n] = total;
       });
@@ -205,8 +193,8 @@ class FloatKernels {
       find_lines(lines, dim, geometry.dim, geometry.column_stride);
       Sums<R, count> sums;
       for (Index first = 0; first < tile.tokens; first += block_tokens) {
-        add_along(sums, tile.blocks[block_of(first)].codes, lines,
-                  lesser(block_tokens, tile.tokens - first), tile.codes_ahead[block_of(first)],
+        add_along(sums, tile, tile.blocks[block_of(first)].codes, lines,
+                  lesser(block_tokens, tile.tokens - first),
                   weights + first, tile_tokens);
       }
       sums.fold([&](int r, int n, float total) KVATTN_LAMBDA {

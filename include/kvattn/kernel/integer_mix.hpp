@@ -20,30 +20,14 @@ struct RoundedWeights {
   using Dot = std::conditional_t<P == Precision::u4, ByteDot, WordDot>;
 
   template <int R>
-  [[gnu::noinline]] static void round(const Geometry& geometry, const Tile& tile, Index group,
-                                      const float* weights, Span<Dot>& span) {
-    alignas(cache_line) float products[R][span_length];
-    Floats sums[4] = {simd::zero(), simd::zero(), simd::zero(), simd::zero()};
-    Index token = 0;
-    for (; token < tile.tokens; token += lanes) {
-      GroupScales values = load_scales<P>(geometry, tile, token, group);
-      if (token + lanes > tile.tokens) [[unlikely]] {
-        values.scale = simd::keep_first(values.scale, tile.tokens - token, simd::zero());
-        values.middle = simd::keep_first(values.middle, tile.tokens - token, simd::zero());
-      }
-      for_cells<R, 1>([&](int r, int) KVATTN_LAMBDA {
-        const Floats weight = simd::load_floats(weights + r * tile_tokens + token);
-        simd::store(products[r] + token, weight * values.scale);
-        if (traits(P).offset) sums[r] = simd::fma(weight, values.middle, sums[r]);
-      });
-    }
-    for (; token < tile_tokens; token += lanes) {
-      for_cells<R, 1>([&](int r, int) KVATTN_LAMBDA { simd::store(products[r] + token, simd::zero()); });
-    }
-    const Ints bits[4] = {simd::as_ints(sums[0]), simd::as_ints(sums[1]), simd::as_ints(sums[2]),
-                          simd::as_ints(sums[3])};
-    simd::store(span.extra, simd::as_floats(simd::fold(bits, simd::add_floats)));
-    span.template round<R, traits(P).centre()>(products);
+  [[gnu::noinline]] static void round(const GroupScales<P>& scales, const float* weights,
+                                      Span<Dot>& span) {
+    // Only a format without an offset may have negative scales.
+    span.template round<R, traits(P).centre(), !traits(P).offset>([&](int r, Index t) KVATTN_LAMBDA {
+      const Floats weight = simd::load_floats(weights + r * tile_tokens + t);
+      return Factors{weight * simd::load_floats(scales.scale + t),
+                     traits(P).offset ? weight * simd::load_floats(scales.middle + t) : simd::zero()};
+    });
   }
 };
 
@@ -57,10 +41,23 @@ class IntegerMix {
 
   static void mix(const Geometry& geometry, const Tile& tile, const float* weights,
                   const Matrix& outputs) {
-    for_row_panels(outputs.rows, [&](auto rows, Index row) {
-      mix_rows<rows>(geometry, tile, weights + row * tile_tokens,
-                     outputs.data + row * outputs.stride, outputs.stride);
-    });
+    // Rounding ends in a long chain of dependent steps. Doing several groups in a row overlaps them.
+    constexpr Index together = 4;
+    for (Index first = 0; first < geometry.groups; first += together) {
+      const Index count = lesser(together, geometry.groups - first);
+      GroupScales<P> scales[together];
+      for (Index g = 0; g < count; ++g) scales[g].load(geometry, tile, first + g);
+      for_row_panels(outputs.rows, [&](auto rows, Index row) KVATTN_LAMBDA {
+        Span<Dot> spans[together];
+        for (Index g = 0; g < count; ++g) {
+          RoundedWeights<P>::template round<rows>(scales[g], weights + row * tile_tokens, spans[g]);
+        }
+        for (Index g = 0; g < count; ++g) {
+          add_group<rows>(geometry, tile, first + g, spans[g], outputs.data + row * outputs.stride,
+                          outputs.stride);
+        }
+      });
+    }
   }
 
  private:
@@ -69,22 +66,18 @@ class IntegerMix {
   static constexpr int width = panel_sums / panel_rows / per_cell;
 
   template <int R>
-  static void mix_rows(const Geometry& geometry, const Tile& tile, const float* weights,
-                       float* outputs, Index stride) {
-    // Rounding ends in a long chain of dependent steps. Staying a group ahead hides it.
-    Span<Dot> spans[2];
-    RoundedWeights<P>::template round<R>(geometry, tile, 0, weights, spans[0]);
-    for (Index group = 0; group < geometry.groups; ++group) {
-      if (group + 1 < geometry.groups) {
-        RoundedWeights<P>::template round<R>(geometry, tile, group + 1, weights, spans[~group & 1]);
-      }
-      for_vector_panels<width>(0, round_up(geometry.columns, lanes), [&](auto vectors, Index column) {
-        panel<R, vectors>(geometry, tile, group, column, spans[group & 1], outputs, stride);
-      });
+  [[gnu::noinline]] static void add_group(const Geometry& geometry, const Tile& tile, Index group,
+                                          const Span<Dot>& span, float* outputs, Index stride) {
+    const Index rest =
+        for_vector_panels<width>(0, geometry.columns, [&](auto vectors, Index column) KVATTN_LAMBDA {
+          panel<R, vectors, false>(geometry, tile, group, column, span, outputs, stride);
+        });
+    if constexpr (std::is_same_v<Reader, TiledReader>) {
+      if (rest < geometry.columns) panel<R, 1, true>(geometry, tile, group, rest, span, outputs, stride);
     }
   }
 
-  template <int R, int N>
+  template <int R, int N, bool Ragged>
   KVATTN_INLINE static void panel(const Geometry& geometry, const Tile& tile, Index group,
                                   Index column, const Span<Dot>& span, float* outputs,
                                   Index row_stride) {
@@ -94,12 +87,12 @@ class IntegerMix {
     IntegerSums<Dot, R, N * per_cell> sums(span);
     for (Index first = 0; first < tile.tokens; first += block_tokens) {
       const std::byte* const start = tile.blocks[block_of(first)].codes + at;
-      const Index ahead = tile.codes_ahead[block_of(first)];
+      keep_pace<N * lanes * block_tokens>(tile, first / block_tokens);
+      KVATTN_UNROLL
       for (Index token = 0; token < block_tokens; token += 4 * Reader::steps) {
         Ints quads[N][Reader::steps];
         for_cells<1, N>([&](int, int n) KVATTN_LAMBDA {
           const std::byte* const cells = start + token * stride + n * lanes * lane_stride;
-          if (starts_lines<Reader>(n)) Reader::prefetch(cells, lane_stride, stride, ahead);
           Reader::load(cells, lane_stride, stride, quads[n]);
         });
         for_cells<Reader::steps, 1>([&](int step, int) KVATTN_LAMBDA {
@@ -111,13 +104,14 @@ class IntegerMix {
     }
     const Index columns = geometry.columns;
     outputs += group * geometry.group + column;
-    for_cells<N * per_cell, R>([&](int i, int r) KVATTN_LAMBDA {
-      const Index first = i / per_cell * lanes;
-      Floats x = simd::fma(sums.total(r, i), simd::splat(span.unit[r]), simd::splat(span.extra[r]));
-      if (i / per_cell == N - 1 && column + N * lanes > columns) [[unlikely]] {
-        x = simd::keep_first(x, columns - column - first, simd::zero());
-      }
-      add_to(outputs + r * row_stride + i % per_cell * columns + first, x);
+    for_cells<R, 1>([&](int r, int) KVATTN_LAMBDA {
+      const Floats unit = simd::splat(span.unit[r]);
+      const Floats middle = simd::splat(span.extra[r]);
+      for_cells<N, per_cell>([&](int n, int part) KVATTN_LAMBDA {
+        Floats x = simd::fma(sums.total(r, n * per_cell + part), unit, middle);
+        if constexpr (Ragged) x = simd::keep_first(x, columns - column, simd::zero());
+        add_to(outputs + r * row_stride + part * columns + n * lanes, x);
+      });
     });
   }
 };

@@ -25,50 +25,36 @@ class RoundedQueries {
   /// those of the high ones.
   static constexpr Index span_columns = span_length / per_cell;
 
-  static Index spans_per_panel(const Geometry& geometry) {
-    return geometry.groups * ceil_div(geometry.columns, span_columns);
-  }
-
   static Index bytes(const Geometry& geometry, Index rows) {
-    return ceil_div(rows, panel_rows) * spans_per_panel(geometry) * Index{sizeof(Span<Dot>)};
+    const Index spans = geometry.groups * ceil_div(geometry.columns, span_columns);
+    return spans * ceil_div(rows, panel_rows) * Index{sizeof(Span<Dot>)};
   }
 
+  /// The spans lie as [group][span within the group][panel of rows].
   static void prepare(const Geometry& geometry, const Queries& queries) {
     auto* span = reinterpret_cast<Span<Dot>*>(queries.rounded);
-    for_row_panels(queries.values.rows, [&](auto rows, Index row) {
-      for (Index group = 0; group < geometry.groups; ++group) {
-        const float* const start =
-            queries.values.data + row * queries.values.stride + group * geometry.group;
-        for (Index column = 0; column < geometry.columns; column += span_columns) {
-          round_span<rows>(start + column, queries.values.stride, geometry.columns,
+    const Matrix& values = queries.values;
+    for (Index group = 0; group < geometry.groups; ++group) {
+      for (Index column = 0; column < geometry.columns; column += span_columns) {
+        for_row_panels(values.rows, [&](auto rows, Index row) {
+          round_span<rows>(values.data + row * values.stride + group * geometry.group + column,
+                           values.stride, geometry.columns,
                            lesser(geometry.columns - column, span_columns), *new (span++) Span<Dot>);
-        }
+        });
       }
-    });
+    }
   }
 
  private:
   template <int R>
   static void round_span(const float* queries, Index row_stride, Index part_stride, Index columns,
                          Span<Dot>& span) {
-    alignas(cache_line) float values[R][span_length];
-    Ints sums[4] = {};
-    for (int r = 0; r < R; ++r) {
-      Floats sum = simd::zero();
-      for (Index i = 0; i < span_length; i += lanes) {
-        const Index column = i % span_columns;
-        Floats x = simd::zero();
-        if (column < columns) {
-          const float* const from = queries + r * row_stride + i / span_columns * part_stride;
-          x = simd::keep_first(simd::load_floats(from + column), columns - column, x);
-        }
-        simd::store(values[r] + i, x);
-        sum = sum + x;
-      }
-      sums[r] = simd::as_ints(sum);
-    }
-    simd::store(span.extra, simd::as_floats(simd::fold(sums, simd::add_floats)));
-    span.template round<R, traits(P).centre()>(values);
+    span.template round<R, traits(P).centre(), true>([&](int r, Index i) KVATTN_LAMBDA {
+      const Index column = lesser(i % span_columns, columns);
+      const float* const from = queries + r * row_stride + i / span_columns * part_stride + column;
+      const Floats x = simd::keep_first(simd::load_floats(from), columns - column, simd::zero());
+      return Factors{x, x};
+    });
   }
 };
 
@@ -79,14 +65,22 @@ class IntegerScore {
 
   static void score(const Geometry& geometry, const Tile& tile, const Queries& queries,
                     float* scores) {
-    const auto* spans = reinterpret_cast<const Span<Dot>*>(queries.rounded);
-    const Index end = round_up(tile.tokens, block_tokens);
-    for_row_panels(queries.values.rows, [&](auto rows, Index row) {
-      for_vector_panels<width, lesser(width, per_block)>(0, end, [&](auto vectors, Index token) {
-        panel<rows, vectors>(geometry, tile, token, spans, scores + row * tile_tokens + token);
-      });
-      spans += Rounded::spans_per_panel(geometry);
-    });
+    const auto* span = reinterpret_cast<const Span<Dot>*>(queries.rounded);
+    for (Index i = 0; i < queries.values.rows * tile_tokens; i += tile_tokens) {
+      for_cells<1, tile_tokens / lanes>(
+          [&](int, int v) KVATTN_LAMBDA { simd::store(scores + i + v * lanes, simd::zero()); });
+    }
+    for (Index group = 0; group < geometry.groups; ++group) {
+      GroupScales<P> scales;
+      scales.load(geometry, tile, group);
+      for (Index first = 0; first < geometry.columns; first += Rounded::span_columns) {
+        const Index at = group * geometry.group_stride + first * geometry.column_stride;
+        const Index columns = lesser(geometry.columns - first, Rounded::span_columns);
+        for_row_panels(queries.values.rows, [&](auto rows, Index row) KVATTN_LAMBDA {
+          add_span<rows>(geometry, tile, {at, columns, *span++, scales}, scores + row * tile_tokens);
+        });
+      }
+    }
   }
 
  private:
@@ -95,31 +89,40 @@ class IntegerScore {
   static constexpr int width = panel_sums / panel_rows;
   static constexpr int per_block = block_tokens / lanes;
 
-  template <int R, int N>
-  static void panel(const Geometry& geometry, const Tile& tile, Index token, const Span<Dot>* span,
-                    float* scores) {
-    Floats totals[R][N];
-    for_cells<R, N>([&](int r, int n) KVATTN_LAMBDA { totals[r][n] = simd::zero(); });
-    for (Index group = 0; group < geometry.groups; ++group) {
-      for (Index first = 0; first < geometry.columns; first += Rounded::span_columns, ++span) {
-        IntegerSums<Dot, R, N> sums(*span);
-        multiply(sums, geometry, tile, token,
-                 group * geometry.group_stride + first * geometry.column_stride,
-                 lesser(geometry.columns - first, Rounded::span_columns));
-        KVATTN_UNROLL
-        for (int n = 0; n < N; ++n) {
-          const GroupScales keys = load_scales<P>(geometry, tile, token + n * lanes, group);
-          for_cells<R, 1>([&](int r, int) KVATTN_LAMBDA {
-            Floats& total = totals[r][n];
-            total = simd::fma(sums.total(r, n), keys.scale * simd::splat(span->unit[r]), total);
-            if (traits(P).offset) total = simd::fma(keys.middle, simd::splat(span->extra[r]), total);
+  /// A span, and the keys' columns that it meets.
+  struct Operands {
+    Index at;  // bytes into each token
+    Index columns;
+    const Span<Dot>& span;
+    const GroupScales<P>& scales;
+  };
+
+  template <int R>
+  [[gnu::noinline]] static void add_span(const Geometry& geometry, const Tile& tile,
+                                         const Operands& operands, float* scores) {
+    const Index end = round_up(tile.tokens, block_tokens);
+    const Operands in = operands;
+    for_vector_panels<width, lesser(width, per_block)>(
+        0, end, [&](auto vectors, Index token) KVATTN_LAMBDA {
+          IntegerSums<Dot, R, vectors> sums(in.span);
+          multiply(sums, geometry, tile, token, in.at, in.columns);
+          Floats scale[vectors];
+          Floats middle[vectors];
+          for_cells<1, vectors>([&](int, int n) KVATTN_LAMBDA {
+            scale[n] = simd::load_floats(in.scales.scale + token + n * lanes);
+            if (traits(P).offset) middle[n] = simd::load_floats(in.scales.middle + token + n * lanes);
           });
-        }
-      }
-    }
-    for_cells<R, N>([&](int r, int n) KVATTN_LAMBDA {
-      simd::store(scores + r * tile_tokens + n * lanes, totals[r][n]);
-    });
+          for_cells<R, 1>([&](int r, int) KVATTN_LAMBDA {
+            const Floats unit = simd::splat(in.span.unit[r]);
+            const Floats query_sum = simd::splat(in.span.extra[r]);
+            for_cells<1, vectors>([&](int, int n) KVATTN_LAMBDA {
+              float* const score = scores + r * tile_tokens + token + n * lanes;
+              Floats sum = simd::load_floats(score);
+              if (traits(P).offset) sum = simd::fma(middle[n], query_sum, sum);
+              simd::store(score, simd::fma(sums.total(r, n), scale[n] * unit, sum));
+            });
+          });
+        });
   }
 
   /// Sums over the `columns` that start `at` bytes into each token.
@@ -128,23 +131,24 @@ class IntegerScore {
                                      const Tile& tile, Index token, Index at, Index columns) {
     const Index lane_stride = Reader::lane_stride(geometry.token_stride);
     const Index stride = geometry.column_stride;
-    at += within_block(token) * lane_stride;
-    for (Index column = 0; column < columns; column += 4 * Reader::steps) {
+    if (N < per_block) at += within_block(token) * lane_stride;
+    const std::byte* cells[N];
+    for_cells<1, N>([&](int, int n) KVATTN_LAMBDA {
+      cells[n] = tile.blocks[block_of(token) + to_size(n / per_block)].codes + at +
+                 n % per_block * lanes * lane_stride;
+    });
+    constexpr Index run = 4 * Reader::steps;
+    for_steps<N * lanes * run>(tile, ceil_div(columns, run), [&](Index i) KVATTN_LAMBDA {
+      const Index column = i * run;
       Ints quads[N][Reader::steps];
       for_cells<1, N>([&](int, int n) KVATTN_LAMBDA {
-        const std::size_t block = block_of(token) + to_size(n / per_block);
-        const std::byte* const cells =
-            tile.blocks[block].codes + at + column * stride + n % per_block * lanes * lane_stride;
-        if (starts_lines<Reader>(n % per_block)) {
-          Reader::prefetch(cells, lane_stride, stride, tile.codes_ahead[block]);
-        }
-        Reader::load(cells, lane_stride, stride, quads[n]);
+        Reader::load(cells[n] + column * stride, lane_stride, stride, quads[n]);
       });
       for_cells<Reader::steps, Rounded::per_cell>([&](int step, int part) KVATTN_LAMBDA {
         sums.add(part * Rounded::span_columns + column + Index{4} * step,
                  [&](int n) KVATTN_LAMBDA { return unsigned_codes<P>(quads[n][step], part); });
       });
-    }
+    });
   }
 };
 

@@ -50,6 +50,31 @@ KVATTN_INLINE void for_cells(Cell cell) {
   }
 }
 
+KVATTN_INLINE void prefetch_burst(Lookahead& ahead) {
+  if (ahead.next == ahead.end) return;
+  const Burst& burst = *ahead.next++;
+  const std::byte* const plane = ahead.blocks[burst.block].*burst.plane;
+  for_cells<1, burst_lines>(
+      [&](int, int i) KVATTN_LAMBDA { simd::prefetch(plane, burst.offset + i * burst.stride); });
+}
+
+/// Prefetches as fast as a loop reads, if each of its steps reads `Bytes`.
+template <Index Bytes>
+KVATTN_INLINE void keep_pace(const Tile& tile, Index step) {
+  constexpr Index burst = burst_lines * cache_line;
+  if ((step & (ceil_div(burst, Bytes) - 1)) != 0) return;
+  for (Index i = 0; i < Bytes; i += burst) prefetch_burst(*tile.ahead);
+}
+
+/// Calls `step(i)` for each i below `count`, at that pace.
+template <Index Bytes, class Step>
+KVATTN_INLINE void for_steps(const Tile& tile, Index count, Step step) {
+  for (Index i = 0; i < count; ++i) {
+    keep_pace<Bytes>(tile, i);
+    step(i);
+  }
+}
+
 KVATTN_INLINE void add_to(float* sum, Floats x) { simd::store(sum, simd::load_floats(sum) + x); }
 
 /// Tokens are never negative; saying so turns the division into a shift.

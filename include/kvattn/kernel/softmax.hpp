@@ -31,26 +31,21 @@ class Softmax {
     }
   }
 
-  /// Turns a tile's scores into weights, in place, and adds them to the sums.
+  /// Turns a tile's scores into weights, in place, and adds them to the sums. The weights after
+  /// the last token are zero.
   void weigh(float* scores, Index tokens) const {
-    const Index end = round_up(tokens, lanes);
-    for (Index row = 0; row < outputs_.rows; ++row, scores += tile_tokens) {
-      if (tokens == tile_tokens) {
-        weigh_row(row, scores, tile_tokens);
-      } else {
-        float* const last = scores + end - lanes;
-        const Index kept = tokens - (end - lanes);
-        simd::store(last, simd::keep_first(simd::load_floats(last), kept, simd::splat(hidden_score)));
-        weigh_row(row, scores, end);
-      }
+    if (tokens < tile_tokens) hide_from(tokens, scores);
+    for (Index row = 0; row < outputs_.rows; row += 4) {
+      raise_maxima(row, lesser(4, outputs_.rows - row), scores + row * tile_tokens);
     }
+    for (Index row = 0; row < outputs_.rows; ++row) weigh_row(row, scores + row * tile_tokens);
   }
 
   /// Takes in the tokens of `other`.
   void merge(const Softmax& other) const {
     for (Index row = 0; row < outputs_.rows; ++row) {
-      raise_maximum(row, other.maximum(row));
-      const Floats factor = simd::exp2(simd::splat(other.maximum(row) - maximum(row)));
+      if (other.maximum(row) > maximum(row)) raise_maximum(row, other.maximum(row));
+      const Floats factor = simd::exp2(other.maximum(row) - maximum(row));
       for (Index i = 0; i <= sums_at_; i += lanes) {
         add_to(output(row) + i, simd::load_floats(other.output(row) + i) * factor);
       }
@@ -62,9 +57,8 @@ class Softmax {
   float* sums(Index row) const { return output(row) + sums_at_; }
   float& maximum(Index row) const { return sums(row)[lanes]; }
 
-  KVATTN_INLINE void raise_maximum(Index row, float candidate) const {
-    if (!(candidate > maximum(row))) return;
-    const Floats factor = simd::exp2(simd::splat(maximum(row) - candidate));
+  void raise_maximum(Index row, float candidate) const {
+    const Floats factor = simd::exp2(maximum(row) - candidate);
     float* const values = output(row);
     for (Index i = 0; i <= sums_at_; i += lanes) {
       simd::store(values + i, simd::load_floats(values + i) * factor);
@@ -72,19 +66,46 @@ class Softmax {
     maximum(row) = candidate;
   }
 
-  KVATTN_INLINE void weigh_row(Index row, float* scores, Index end) const {
-    Floats top = simd::load_floats(scores);
-    for (Index t = lanes; t < end; t += lanes) top = simd::max(top, simd::load_floats(scores + t));
-    raise_maximum(row, simd::reduce(top, simd::max_floats));
+  void hide_from(Index first, float* scores) const {
+    for (Index t = first - first % lanes; t < tile_tokens; t += lanes) {
+      for (float* at = scores + t; at < scores + outputs_.rows * tile_tokens; at += tile_tokens) {
+        simd::store(at, simd::keep_first(simd::load_floats(at), first - t, simd::splat(hidden_score)));
+      }
+    }
+  }
 
+  /// For up to four rows, which share one fold.
+  KVATTN_INLINE void raise_maxima(Index first, Index rows, const float* scores) const {
+    Ints tops[4];
+    for_cells<4, 1>([&](int r, int) KVATTN_LAMBDA {
+      Floats top = simd::splat(hidden_score);
+      if (r < rows) {
+        for_cells<1, tile_tokens / lanes>([&](int, int v) KVATTN_LAMBDA {
+          top = simd::max(top, simd::load_floats(scores + r * tile_tokens + v * lanes));
+        });
+      }
+      tops[r] = simd::as_ints(top);
+    });
+    float top[lanes];
+    simd::store(top, simd::as_floats(simd::fold(tops, simd::max_floats)));
+    for (Index r = 0; r < rows; ++r) {
+      if (top[r] > maximum(first + r)) raise_maximum(first + r, top[r]);
+    }
+  }
+
+  KVATTN_INLINE void weigh_row(Index row, float* scores) const {
+    float* const sum = sums(row);
     const Floats shift = simd::splat(maximum(row));
     Floats total = simd::zero();
-    for (Index t = 0; t < end; t += lanes) {
-      const Floats weights = simd::exp2(simd::load_floats(scores + t) - shift);
-      simd::store(scores + t, weights);
-      total = total + weights;
+    for (Index t = 0; t < tile_tokens; t += 4 * lanes) {
+      Floats x[4];
+      for_cells<1, 4>(
+          [&](int, int v) KVATTN_LAMBDA { x[v] = simd::load_floats(scores + t + v * lanes) - shift; });
+      simd::exp2(x);
+      for_cells<1, 4>([&](int, int v) KVATTN_LAMBDA { simd::store(scores + t + v * lanes, x[v]); });
+      total = total + ((x[0] + x[1]) + (x[2] + x[3]));
     }
-    add_to(sums(row), total);
+    add_to(sum, total);
   }
 
   Matrix outputs_;

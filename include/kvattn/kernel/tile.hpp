@@ -17,14 +17,28 @@ struct Planes {
   std::byte* offsets;
 };
 
+inline constexpr Index burst_lines = 4;
+
+/// Four cache lines of the next tile, from `offset` bytes into a plane of one of its blocks.
+struct Burst {
+  Index block;
+  std::byte* Planes::*plane;
+  Index offset;
+  Index stride;
+};
+
+/// The bursts that are still to be prefetched. Kernels take one for every four lines that they read.
+struct Lookahead {
+  const Burst* next;
+  const Burst* end;
+  const Planes* blocks;
+};
+
 /// Up to 64 tokens of one head. Its blocks need not be near each other.
 struct Tile {
   Index tokens;
-  Planes blocks[tile_blocks];  // only those that hold some of the tokens are set
-  // From each block to the one that takes its place in the next tile. A kernel prefetches there
-  // what it reads here, which suits any layout and spreads the requests over its work.
-  Index codes_ahead[tile_blocks];
-  Index scales_ahead[tile_blocks];
+  const Planes* blocks;
+  Lookahead* ahead;
 };
 
 /// Rows of floats, one for each query head. Each is padded with at least one vector.

@@ -100,6 +100,7 @@ KVATTN_INLINE Ints load_interleaved(const std::byte* from, Index stride) {
 
 KVATTN_INLINE Ints even_bytes(Ints x) { return x & splat(0x00ff00ff); }
 KVATTN_INLINE Ints odd_bytes(Ints x) { return _mm512_srli_epi16(x, 8); }
+KVATTN_INLINE Ints sum_words(Ints x) { return _mm512_madd_epi16(x, _mm512_set1_epi16(1)); }
 
 #ifdef __AVX512VNNI__
 inline constexpr bool split_byte_sums = false;
@@ -110,10 +111,10 @@ KVATTN_INLINE Ints dot_bytes(Ints sum, Ints codes, Ints factors) {
 #else
 inline constexpr bool split_byte_sums = true;
 KVATTN_INLINE Ints dot_words(Ints sum, Ints a, Ints b) {
-  return in_order(_mm512_add_epi32(sum, _mm512_madd_epi16(a, b)));
+  return add_lanes(sum, _mm512_madd_epi16(a, b));
 }
 KVATTN_INLINE Ints dot_bytes(Ints sum, Ints codes, Ints factors) {
-  return in_order(_mm512_add_epi16(sum, _mm512_maddubs_epi16(codes, factors)));
+  return add_words(sum, _mm512_maddubs_epi16(codes, factors));
 }
 #endif
 

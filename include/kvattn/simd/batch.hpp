@@ -51,11 +51,18 @@ KVATTN_INLINE Ints shift_left(Ints x, int n) { return x << n; }
 KVATTN_INLINE Floats nearest(Floats x) { return xsimd::nearbyint(x); }
 KVATTN_INLINE Floats to_floats(Ints x) { return xsimd::to_float(x); }
 
-/// Hides from the compiler that `sum` is a sum. It would otherwise regroup a chain of integer
-/// additions into a tree, and run out of registers.
-KVATTN_INLINE Ints in_order(Ints sum) {
+// The running sums of dot products are added in assembly. Given intrinsics, g++ regroups a chain of
+// additions into a tree and keeps each sum in two types, and so runs out of registers.
+
+KVATTN_INLINE Ints add_words(Ints sum, Ints x) {
   Ints::register_type native = sum;
-  asm("" : "+v"(native));
+  asm("vpaddw {%1, %0, %0|%0, %0, %1}" : "+v"(native) : "v"(Ints::register_type(x)));
+  return native;
+}
+
+KVATTN_INLINE Ints add_lanes(Ints sum, Ints x) {
+  Ints::register_type native = sum;
+  asm("vpaddd {%1, %0, %0|%0, %0, %1}" : "+v"(native) : "v"(Ints::register_type(x)));
   return native;
 }
 

@@ -131,6 +131,15 @@ KVATTN_INLINE Ints load_interleaved(const std::byte* from, Index stride) {
 KVATTN_INLINE Ints even_bytes(Ints x) { return x & 0x00ff00ff; }
 KVATTN_INLINE Ints odd_bytes(Ints x) { return even_bytes(shift_right(x, 8)); }
 
+/// The sum of the two int16 in each lane.
+KVATTN_INLINE Ints sum_words(Ints x) { return (shift_left(x, 16) >> 16) + (x >> 16); }
+
+/// Adds the 16-bit halves of each lane separately; they wrap around.
+KVATTN_INLINE Ints add_words(Ints a, Ints b) {
+  return shift_left(shift_right(a, 16) + shift_right(b, 16), 16) |
+         (((a & 0xffff) + (b & 0xffff)) & 0xffff);
+}
+
 /// Adds to each lane the dot product of the two int16 in a and the two in b.
 KVATTN_INLINE Ints dot_words(Ints sum, Ints a, Ints b) {
   return sum + (shift_left(a, 16) >> 16) * (shift_left(b, 16) >> 16) + (a >> 16) * (b >> 16);

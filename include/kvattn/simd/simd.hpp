@@ -69,17 +69,32 @@ KVATTN_INLINE float reduce(Floats x, Op op) {
 
 /// 2^x for x <= 0, within 2e-7; exactly 1 at 0, and 0 below -126.5. Minus infinity gives NaN, as
 /// NaN does, so that an infinite key cannot pass for an unimportant one.
-KVATTN_INLINE Floats exp2(Floats x) {
-  const Floats whole = nearest(x);
-  const Floats fraction = x - whole;
-  Floats power = splat(0.0013264727F);
-  power = fma(power, fraction, splat(0.009671513F));
-  power = fma(power, fraction, splat(0.055507336F));
-  power = fma(power, fraction, splat(0.24022242F));
-  power = fma(power, fraction, splat(0.693147F));
-  power = fma(power, fraction, splat(1.0F));
-  const Floats exponent = fma(max(whole, splat(-127.0F)), splat(0x1p23F), splat(127 * 0x1p23F));
-  return power * as_floats(to_ints(exponent));
+/// It works on N vectors in step, because each alone is one long chain of dependent operations.
+template <int N>
+KVATTN_INLINE void exp2(Floats (&x)[N]) {
+  constexpr float coefficients[] = {0.009671513F, 0.055507336F, 0.24022242F, 0.693147F, 1.0F};
+  Floats fraction[N];
+  Floats power[N];
+  KVATTN_UNROLL
+  for (int n = 0; n < N; ++n) {
+    const Floats whole = nearest(x[n]);
+    fraction[n] = x[n] - whole;
+    power[n] = splat(0.0013264727F);
+    x[n] = as_floats(to_ints(fma(max(whole, splat(-127.0F)), splat(0x1p23F), splat(127 * 0x1p23F))));
+  }
+  KVATTN_UNROLL
+  for (const float coefficient : coefficients) {
+    KVATTN_UNROLL
+    for (int n = 0; n < N; ++n) power[n] = fma(power[n], fraction[n], splat(coefficient));
+  }
+  KVATTN_UNROLL
+  for (int n = 0; n < N; ++n) x[n] = x[n] * power[n];
+}
+
+KVATTN_INLINE Floats exp2(float x) {
+  Floats result[1] = {splat(x)};
+  exp2(result);
+  return result[0];
 }
 
 }  // namespace kvattn::detail::inline KVATTN_ABI::simd

@@ -33,13 +33,15 @@ struct StoreView {
     return {codes, planes.scales + at, traits(precision).offset ? planes.offsets + at : codes};
   }
 
+  Planes token_in(Planes block, Index token) const {
+    block.codes += token_offset(geometry(), token);
+    if (traits(precision).scaled) block.scales += token * geometry().scale_token_stride;
+    if (traits(precision).offset) block.offsets += token * geometry().scale_token_stride;
+    return block;
+  }
+
   Planes token_at(Index slot, Index token, Index head) const {
-    Planes at = block_at(slot, token / block_tokens, head);
-    const Index scale = within_block(token) * geometry().scale_token_stride;
-    at.codes += token_offset(geometry(), within_block(token));
-    if (traits(precision).scaled) at.scales += scale;
-    if (traits(precision).offset) at.offsets += scale;
-    return at;
+    return token_in(block_at(slot, token / block_tokens, head), within_block(token));
   }
 };
 
