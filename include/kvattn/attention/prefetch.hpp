@@ -26,10 +26,16 @@ class PrefetchPlan {
     streams_.reserve(bursts_.capacity());
     if (tokens * keys.heads < least_values / dims) return;
 
-    for (Index b = 0; b < tile_blocks; ++b) add_block(keys, b);
+    strided_ = false;
+    add_store(keys, 0);
     const Index key_bursts = std::ssize(streams_);
-    for (Index b = 0; b < tile_blocks; ++b) add_block(values, tile_blocks + b);
-    interleave(key_bursts);
+    add_store(values, tile_blocks);
+    // Two long runs at once are faster than one, but scattered lines do better a store at a time.
+    if (strided_) {
+      bursts_ = streams_;
+    } else {
+      interleave(key_bursts);
+    }
   }
 
   std::span<const Burst> bursts() const { return bursts_; }
@@ -37,58 +43,65 @@ class PrefetchPlan {
  private:
   static constexpr Index least_values = Index{1} << 17;
 
-  /// Lines that are `stride` apart, each the start of `bytes` that are read.
+  /// What a block takes up in one plane: rows that are `stride` apart, each of `bytes`.
   struct Region {
     Index rows;
     Index stride;
     Index bytes;
   };
 
-  void add_block(const StoreView& store, Index block) {
+  void add_store(const StoreView& store, Index first_block) {
     const Geometry& geometry = store.geometry();
     const PrecisionTraits format = traits(store.precision);
     const auto add = [&](std::byte* Planes::*plane, const BlockStrides& strides, Region region) {
       const auto start = static_cast<Index>(reinterpret_cast<std::uintptr_t>(store.planes.*plane));
       const bool aligned = (start | strides.slot | strides.head | region.stride) % cache_line == 0;
-      add_region({block, plane, 0, 0}, region, strides.block, aligned);
+      add_plane(first_block, plane, region, strides.block, aligned);
     };
     const BlockStrides& codes = store.addressing.codes;
     const Index columns = geometry.groups * geometry.columns;
+    const Index cell = format.cell_bytes();
     switch (geometry.arrangement) {
-      case Arrangement::tiled: return add(&Planes::codes, codes, {1, 0, codes.block});
       case Arrangement::scattered: return;
+      case Arrangement::tiled: return add(&Planes::codes, codes, {1, 0, codes.block});
       case Arrangement::dim_innermost:
-        add(&Planes::codes, codes, {block_tokens, geometry.token_stride, columns * format.cell_bytes()});
+        add(&Planes::codes, codes, {block_tokens, geometry.token_stride, columns * cell});
         break;
       case Arrangement::token_innermost:
-        add(&Planes::codes, codes, {columns, geometry.column_stride, block_tokens * format.cell_bytes()});
+        add(&Planes::codes, codes, {columns, geometry.column_stride, block_tokens * cell});
     }
-    const Region scales = geometry.scale_token_stride == scale_bytes
-                              ? Region{geometry.groups, geometry.scale_group_stride, 32}
-                              : Region{block_tokens, geometry.scale_token_stride, 2 * geometry.groups};
+    const Region scales =
+        geometry.scale_token_stride == scale_bytes
+            ? Region{geometry.groups, geometry.scale_group_stride, block_tokens * scale_bytes}
+            : Region{block_tokens, geometry.scale_token_stride, geometry.groups * scale_bytes};
     if (format.scaled) add(&Planes::scales, store.addressing.scales, scales);
     if (format.offset) add(&Planes::offsets, store.addressing.scales, scales);
   }
 
-  void add_region(Burst burst, Region region, Index block_stride, bool aligned) {
+  void add_plane(Index first_block, std::byte* Planes::*plane, Region region, Index block_stride,
+                 bool aligned) {
     if (region.stride <= region.bytes) {
       region = {1, 0, (region.rows - 1) * region.stride + region.bytes};
-    } else if (burst.block % tile_blocks * block_stride % cache_line >= region.bytes) {
-      return;  // an earlier block's lines hold this one too
     }
-    const Index lines = ceil_div(region.bytes, cache_line) + (aligned || region.rows == 1 ? 0 : 1);
-    // A burst runs along a row if that is long enough, and else down four rows.
-    const bool along = region.rows == 1 || lines % burst_lines == 0;
-    burst.stride = along ? cache_line : region.stride;
-    for (Index row = 0; row < region.rows; row += along ? 1 : burst_lines) {
-      for (Index line = 0; line < lines; line += along ? burst_lines : 1) {
-        burst.offset = row * region.stride + line * cache_line;
-        streams_.push_back(burst);
+    strided_ = strided_ || region.rows > 1;
+    const Index bytes = region.bytes + (aligned || region.rows == 1 ? 0 : cache_line - 1);
+    // A burst runs along a row that is long enough. Short rows go a line at a time, down the whole
+    // tile: two neighbours in a row would set the CPU fetching further ones, which nobody needs.
+    const bool along = region.rows == 1 || bytes >= burst_lines * cache_line;
+    for (Index pass = 0; pass < (along ? 1 : bytes); pass += cache_line) {
+      for (Index b = 0; b < tile_blocks; ++b) {
+        if (!along && b * block_stride % cache_line >= bytes) continue;  // shares earlier lines
+        for (Index row = 0; row < region.rows; row += along ? 1 : burst_lines) {
+          for (Index at = 0; at < (along ? bytes : 1); at += burst_lines * cache_line) {
+            streams_.push_back({first_block + b, plane, row * region.stride + pass + at,
+                                along ? cache_line : region.stride});
+          }
+        }
       }
     }
   }
 
-  /// Takes from keys and values by turns, so that they end together: two runs are faster than one.
+  /// Takes from keys and values by turns, so that they end together.
   void interleave(Index keys) {
     const Index total = std::ssize(streams_);
     for (Index key = 0, value = keys, taken = 0; taken < total; ++taken) {
@@ -97,6 +110,7 @@ class PrefetchPlan {
     }
   }
 
+  bool strided_ = false;
   std::vector<Burst> streams_;
   std::vector<Burst> bursts_;
 };

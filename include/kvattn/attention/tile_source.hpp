@@ -25,9 +25,14 @@ class TileSource {
     const Index row = geometry.dim * Index{sizeof(float)};
     decoded_ = address_cells(Precision::f32, geometry.dim, geometry.dim, {0, row, 0, sizeof(float)})
                    .geometry;
-    if (arithmetic == Arithmetic::exact || geometry.arrangement == Arrangement::scattered) return;
-    const TileKernels& kernels = store.kernels->direct[static_cast<int>(geometry.arrangement)];
-    if ((side == Side::keys ? kernels.fits_keys : kernels.fits_values)(geometry)) direct_ = &kernels;
+    const auto table = [&](const Kernels* kernels, Arrangement arrangement) {
+      return (side == Side::keys ? kernels->keys : kernels->values) + static_cast<int>(arrangement);
+    };
+    floats_ = table(find_kernels<Precision::f32, every, only(Arrangement::dim_innermost)>(),
+                    Arrangement::dim_innermost);
+    const TileKernels* const direct = table(store.kernels, geometry.arrangement);
+    if (arithmetic == Arithmetic::exact || direct->dot == nullptr) return;
+    if (direct->fits == nullptr || direct->fits(geometry)) direct_ = direct;
   }
 
   Index dim() const { return store_.geometry().dim; }
@@ -39,18 +44,22 @@ class TileSource {
   }
 
   Index rounded_bytes(Index rows) const {
-    return direct_ == nullptr ? 0 : direct_->rounded_bytes(store_.geometry(), rows);
+    return rounds() ? direct_->rounded_bytes(store_.geometry(), rows) : 0;
   }
 
   void prepare(const Queries& queries) const {
-    if (direct_ != nullptr) direct_->prepare(store_.geometry(), queries);
+    if (rounds()) direct_->prepare(store_.geometry(), queries);
   }
 
-  /// Finds a tile's blocks. Those past its tokens repeat the first.
-  KVATTN_INLINE void locate(const Cursor& at, Planes* blocks) const {
+  /// Finds a tile's blocks. Those past its tokens repeat the last.
+  void locate(const Cursor& at, Planes* blocks) const {
+    const Addressing& strides = store_.addressing;
+    Planes block = store_.block_at(at.sequence, at.position / block_tokens, at.head);
     for (Index b = 0; b < tile_blocks; ++b) {
-      const Index block = at.position / block_tokens + (b * block_tokens < at.tokens ? b : 0);
-      blocks[b] = store_.block_at(at.sequence, block, at.head);
+      blocks[b] = block;
+      if ((b + 1) * block_tokens >= at.tokens) continue;
+      block = {block.codes + strides.codes.block, block.scales + strides.scales.block,
+               block.offsets + strides.scales.block};
     }
   }
 
@@ -63,14 +72,12 @@ class TileSource {
     if (direct < tile.tokens) {
       Planes blocks[tile_blocks];
       decode(tile, direct, scratch, blocks);
-      use(float_kernels(), decoded_, Tile{tile.tokens - direct, blocks, tile.ahead}, direct);
+      use(*floats_, decoded_, Tile{tile.tokens - direct, blocks, tile.ahead}, direct);
     }
   }
 
  private:
-  static const TileKernels& float_kernels() {
-    return find_kernels<Precision::f32>()->direct[static_cast<int>(Arrangement::dim_innermost)];
-  }
+  bool rounds() const { return direct_ != nullptr && direct_->prepare != nullptr; }
 
   /// The caller's memory may end with the last token, in the middle of a block.
   Index direct_tokens(Index tokens) const {
@@ -79,7 +86,7 @@ class TileSource {
     return overreads ? tokens - within_block(tokens) : tokens;
   }
 
-  void decode(const Tile& tile, Index first, float* scratch, Planes* blocks) const {
+  [[gnu::noinline]] void decode(const Tile& tile, Index first, float* scratch, Planes* blocks) const {
     for (Index t = first; t < tile.tokens; ++t) {
       const Row row = float_row(scratch + (t - first) * dim());
       store_.kernels->decode(store_.geometry(),
@@ -90,6 +97,7 @@ class TileSource {
 
   StoreView store_;
   const TileKernels* direct_ = nullptr;
+  const TileKernels* floats_ = nullptr;  // for what is decoded
   Geometry decoded_;
 };
 

@@ -97,7 +97,7 @@ class Worker {
  private:
   using Blocks = Planes[2 * tile_blocks];  // the keys', then the values'
 
-  void locate(const Cursor& at, Blocks& blocks) const {
+  [[gnu::noinline]] void locate(const Cursor& at, Blocks& blocks) const {
     problem_.keys.locate(at, blocks);
     problem_.values.locate(at, blocks + tile_blocks);
   }

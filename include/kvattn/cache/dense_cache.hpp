@@ -156,12 +156,16 @@ template <detail::StoreType Keys, detail::StoreType Values = Keys>
 class DenseCache : public AnyDenseCache {
  public:
   DenseCache(const Shape& shape, const DenseSize& size)
-      : AnyDenseCache(Keys::spec(), Values::spec(), shape, size) {}
+      : AnyDenseCache(keys(), values(), shape, size) {}
 
   /// What `bytes()` would be, without making the cache.
   static Index bytes_for(const Shape& shape, const DenseSize& size) {
-    return AnyDenseCache::bytes_for(Keys::spec(), Values::spec(), shape, size);
+    return AnyDenseCache::bytes_for(keys(), values(), shape, size);
   }
+
+ private:
+  static detail::StoreSpec keys() { return Keys::template spec<detail::Side::keys>(); }
+  static detail::StoreSpec values() { return Values::template spec<detail::Side::values>(); }
 };
 
 }  // namespace kvattn::inline KVATTN_ABI

@@ -12,7 +12,7 @@ struct StoreSpec {
 };
 
 template <class T>
-concept StoreType = std::same_as<decltype(T::spec()), StoreSpec>;
+concept StoreType = std::same_as<decltype(T::template spec<Side::keys>()), StoreSpec>;
 
 /// For a format chosen at run time. Calling it compiles the kernels of every precision; it is a
 /// template so that merely including it does not.
@@ -54,8 +54,11 @@ namespace kvattn::inline KVATTN_ABI {
 /// How keys, or values, are kept: `Store<U8<32>, Order<0, 2, 1, 3>>`.
 template <detail::FormatType Format, detail::LayoutType Layout = Tiled>
 struct Store {
+  template <detail::Side Side>
   static detail::StoreSpec spec() {
-    return {Format::format, Layout::layout, detail::find_kernels<Format::format.precision>()};
+    constexpr unsigned arrangement = detail::only(detail::direct_arrangement(Layout::layout));
+    return {Format::format, Layout::layout,
+            detail::find_kernels<Format::format.precision, detail::only(Side), arrangement>()};
   }
 };
 

@@ -3,14 +3,12 @@
 
 #include <kvattn/core/index.hpp>
 
-#include <array>
 #include <concepts>
 #include <cstdio>
 #include <cstdlib>
 #include <initializer_list>
 #include <stdexcept>
 #include <string>
-#include <string_view>
 
 namespace kvattn {
 
@@ -39,29 +37,29 @@ namespace kvattn::detail::inline KVATTN_ABI {
 /// A piece of a message: text, or a number that is formatted only if the message is needed.
 class Piece {
  public:
-  Piece(const char* text) : text_(text) {}
-  Piece(std::string_view text) : text_(text) {}
-  Piece(const std::string& text) : text_(text) {}
+  Piece(const char* text) : kind_(Kind::text), text_(text) {}
   template <std::integral Integer>
   Piece(Integer number) : kind_(Kind::integer), integer_(static_cast<Index>(number)) {}
   Piece(float number) : kind_(Kind::real), real_(number) {}
 
   void append_to(std::string& message) const {
-    std::array<char, 32> digits{};
+    char digits[32] = {};
     if (kind_ == Kind::integer) {
-      std::snprintf(digits.data(), digits.size(), "%lld", static_cast<long long>(integer_));
+      std::snprintf(digits, sizeof digits, "%lld", static_cast<long long>(integer_));
     } else if (kind_ == Kind::real) {
-      std::snprintf(digits.data(), digits.size(), "%g", static_cast<double>(real_));
+      std::snprintf(digits, sizeof digits, "%g", static_cast<double>(real_));
     }
-    message.append(text_).append(digits.data());
+    message.append(kind_ == Kind::text ? text_ : digits);
   }
 
  private:
   enum class Kind { text, integer, real };
-  Kind kind_ = Kind::text;
-  std::string_view text_;
-  Index integer_ = 0;
-  float real_ = 0;
+  Kind kind_;
+  union {
+    const char* text_;
+    Index integer_;
+    float real_;
+  };
 };
 
 /// Throws the message or, with exceptions off, prints it and aborts.
@@ -80,7 +78,7 @@ template <class Kind = ArgumentError>
 /// No extent or byte count may exceed this, so sums of a few of them cannot overflow.
 inline constexpr Index largest_size = Index{1} << 56;
 
-inline void check_range(const char* name, Index value, Index least, Index most = largest_size) {
+[[gnu::noinline]] inline void check_range(const char* name, Index value, Index least, Index most = largest_size) {
   if (value >= least && value <= most) return;
   if (value < least && most == largest_size) {
     fail({name, " is ", value, "; it must be at least ", least});
@@ -89,7 +87,7 @@ inline void check_range(const char* name, Index value, Index least, Index most =
 }
 
 /// The product of two sizes, refused if no machine could address it.
-inline Index checked_product(Index a, Index b) {
+[[gnu::noinline]] inline Index checked_product(Index a, Index b) {
   Index product = 0;
   if (__builtin_mul_overflow(a, b, &product) || product > largest_size) {
     fail<CapacityError>({"a size of ", a, " x ", b, " is beyond any address space"});

@@ -10,11 +10,12 @@ namespace kvattn::detail::inline KVATTN_ABI {
 /// stored bytes do not depend on which zero a vector's minimum happened to keep.
 inline Half round_toward(float value, bool up) {
   Half half(value);
-  if (up ? static_cast<float>(half) < value : static_cast<float>(half) > value) {
-    const bool outward = up != (half.bits >= 0x8000);
-    half.bits = static_cast<std::uint16_t>(half.bits + (outward ? 1 : -1));
-  }
-  if (half.bits == 0x8000) half.bits = 0;
+  // Without branches, which would be mispredicted half of the time.
+  const float excess = static_cast<float>(half) - value;
+  const int short_of = static_cast<int>(up ? excess < 0 : excess > 0);
+  const int outward = (half.bits >> 15) ^ static_cast<int>(up);
+  const int bits = half.bits + short_of * (2 * outward - 1);
+  half.bits = static_cast<std::uint16_t>(bits == 0x8000 ? 0 : bits);
   return half;
 }
 

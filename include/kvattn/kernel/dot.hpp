@@ -47,16 +47,12 @@ struct WordDot {
     simd::pack_words(to, x[0], x[1]);
     simd::pack_words(to + 4 * lanes, x[2], x[3]);
   }
-
-  /// Lane r is where row r's sums start: minus `centre` times all of its packed factors.
-  template <int R>
-  KVATTN_INLINE static Ints starts(const std::byte (&packed)[panel_rows][span_length * factor_bytes],
-                                   int centre) {
-    Ints sums[4] = {simd::splat(0), simd::splat(0), simd::splat(0), simd::splat(0)};
-    for_cells<R, span_length / (2 * lanes)>([&](int r, int v) KVATTN_LAMBDA {
-      sums[r] = simd::dot_words(sums[r], simd::splat(centre * 0x10001),
-                                simd::load_ints(packed[r] + v * sizeof(Ints)));
-    });
+  /// Adds `centre` times each of a vector of packed factors.
+  KVATTN_INLINE static Ints add_centres(Ints sum, int centre, Ints packed) {
+    return simd::dot_words(sum, simd::splat(centre * 0x10001), packed);
+  }
+  /// Lane r is minus all lanes of sums[r].
+  KVATTN_INLINE static Ints negated_totals(const Ints (&sums)[4]) {
     return simd::splat(0) - simd::fold(sums, simd::add_ints);
   }
 };
@@ -77,16 +73,11 @@ struct ByteDot {
   }
 
   KVATTN_INLINE static void pack(std::byte* to, const Ints (&x)[4]) { simd::pack_bytes(to, x); }
-
-  template <int R>
-  KVATTN_INLINE static Ints starts(const std::byte (&packed)[panel_rows][span_length * factor_bytes],
-                                   int centre) {
-    Ints sums[4] = {simd::splat(0), simd::splat(0), simd::splat(0), simd::splat(0)};
-    for_cells<R, span_length / (4 * lanes)>([&](int r, int v) KVATTN_LAMBDA {
-      sums[r] = add(sums[r], simd::splat(centre * 0x01010101),
-                    simd::load_ints(packed[r] + v * sizeof(Ints)));
-    });
-    if constexpr (!simd::split_byte_sums) return simd::splat(0) - simd::fold(sums, simd::add_ints);
+  KVATTN_INLINE static Ints add_centres(Ints sum, int centre, Ints packed) {
+    return add(sum, simd::splat(centre * 0x01010101), packed);
+  }
+  KVATTN_INLINE static Ints negated_totals(const Ints (&sums)[4]) {
+    if constexpr (!simd::split_byte_sums) return WordDot::negated_totals(sums);
     const auto add_words = [](Ints a, Ints b) KVATTN_LAMBDA { return simd::add_words(a, b); };
     return add_words(~simd::fold(sums, add_words), simd::splat(0x10001));
   }
@@ -111,37 +102,48 @@ struct alignas(cache_line) Span {
 
   /// Rounds `value(r, i)`, the `Factors` of row r from i on, against the row's largest magnitude.
   /// If they are `Signed`, a NaN or an infinity ends up in the unit; else the terms must carry it.
-  template <int R, int Centre, bool Signed, class Value>
-  KVATTN_INLINE void round(Value value) {
-    alignas(cache_line) float values[R][span_length];
-    // The floor keeps the inverse finite.
-    const Ints floor = simd::as_ints(simd::splat(0x1p-100F));
+  template <int Centre, bool Signed, class Value>
+  KVATTN_INLINE void round(Index rows, Value value) {
+    constexpr int vectors = span_length / lanes;
+    alignas(cache_line) float values[panel_rows][span_length];
+    const Ints zero = simd::splat(0);
+    const Ints floor = simd::as_ints(simd::splat(0x1p-100F));  // keeps the inverse finite
     Ints tops[4] = {floor, floor, floor, floor};
-    Ints extras[4] = {simd::splat(0), simd::splat(0), simd::splat(0), simd::splat(0)};
-    for (Index i = 0; i < span_length; i += 2 * lanes) {
-      for_cells<2, R>([&](int v, int r) KVATTN_LAMBDA {
-        const auto [x, term] = value(r, i + v * lanes);
-        extras[r] = simd::add_floats(extras[r], simd::as_ints(term));
-        simd::store(values[r] + i + v * lanes, x);
-        tops[r] = simd::max(tops[r], Signed ? simd::magnitude(x) : simd::as_ints(x));
+    Ints extras[4] = {zero, zero, zero, zero};
+    for (Index r = 0; r < rows; ++r) {
+      Ints top = floor;
+      Floats terms = simd::zero();
+      for_cells<1, vectors>([&](int, int v) KVATTN_LAMBDA {
+        const auto [x, term] = value(r, v * lanes);
+        simd::store(values[r] + v * lanes, x);
+        top = simd::max(top, Signed ? simd::magnitude(x) : simd::as_ints(x));
+        terms = terms + term;
       });
+      tops[r] = top;
+      extras[r] = simd::as_ints(terms);
     }
     const Floats top = simd::as_floats(simd::fold(tops, simd::max_ints));
-    simd::store(extra, simd::as_floats(simd::fold(extras, simd::add_floats)));
     float inverse[lanes];
     simd::store(inverse, simd::splat(Dot::largest_factor) / top);
     simd::store(unit, top * simd::splat(1 / Dot::largest_factor));
+    simd::store(extra, simd::fold(extras, simd::add_floats));
 
-    for_cells<R, span_length / (4 * lanes)>([&](int r, int quarter) KVATTN_LAMBDA {
-      const Index first = quarter * (4 * lanes);
-      Ints rounded[4];
-      for_cells<1, 4>([&](int, int v) KVATTN_LAMBDA {
-        const Floats x = simd::load_floats(values[r] + first + v * lanes);
-        rounded[v] = simd::to_ints(x * simd::splat(inverse[r]));
+    Ints centres[4] = {zero, zero, zero, zero};
+    for (Index r = 0; r < rows; ++r) {
+      for_cells<1, vectors / 4>([&](int, int quarter) KVATTN_LAMBDA {
+        const Index first = quarter * (4 * lanes);
+        const auto rounded = [&](int v) KVATTN_LAMBDA {
+          return simd::to_ints(simd::load_floats(values[r] + first + v * lanes) * simd::splat(inverse[r]));
+        };
+        Dot::pack(factors[r] + first * Dot::factor_bytes, {rounded(0), rounded(1), rounded(2), rounded(3)});
       });
-      Dot::pack(factors[r] + first * Dot::factor_bytes, rounded);
-    });
-    simd::store(start, Dot::template starts<R>(factors, Centre));
+      Ints sum = zero;
+      for_cells<1, row_bytes / (4 * lanes)>([&](int, int v) KVATTN_LAMBDA {
+        sum = Dot::add_centres(sum, Centre, simd::load_ints(factors[r] + v * (4 * lanes)));
+      });
+      centres[r] = sum;
+    }
+    simd::store(start, Dot::negated_totals(centres));
   }
 };
 

@@ -145,20 +145,22 @@ class FloatKernels {
     });
   }
 
-  /// Adds the products of `count` adjacent cells of each of N lines with as many of each row.
+  /// Adds the products of up to 16 adjacent cells of each of N lines with as many of each row.
   template <int R, int N>
-  KVATTN_INLINE static void add_along(Sums<R, N>& sums, const Tile& tile, const std::byte* start,
-                                      const Index (&lines)[N], Index count,
-                                      const float* rows, Index row_stride) {
+  KVATTN_INLINE static void add_along(Sums<R, N>& sums, const std::byte* start,
+                                      const Index (&lines)[N], Index count, const float* rows,
+                                      Index row_stride) {
     const auto step = [&](Index i, auto... n) KVATTN_LAMBDA {
       sums.add([&](int r) KVATTN_LAMBDA { return simd::load_floats(rows + r * row_stride + i); },
                [&](int line) KVATTN_LAMBDA {
                  return Cells::load(start + lines[line] + i * Cells::size, n...);
                });
     };
-    const Index vectors = count / lanes;
-    for_steps<N * vector_bytes>(tile, vectors, [&](Index v) KVATTN_LAMBDA { step(v * lanes); });
-    if (vectors * lanes < count) step(vectors * lanes, count - vectors * lanes);
+    if (count >= block_tokens) [[likely]] {
+      for_cells<1, block_tokens / lanes>([&](int, int v) KVATTN_LAMBDA { step(v * lanes); });
+    } else {
+      for (Index i = 0; i < count; i += lanes) step(i, lesser(count - i, lanes));
+    }
   }
 
   /// Offsets of the N lines from `first`. Those beyond `end` repeat the last, and go unused.
@@ -171,13 +173,18 @@ class FloatKernels {
   static void score_along_rows(const Geometry& geometry, const Tile& tile, Matrix queries,
                                float* scores) {
     constexpr int count = width(R);
+    Index step = 0;
     for (Index token = 0; token < tile.tokens; token += count) {
       const Index first = within_block(token);
       Index lines[count];
       find_lines(lines, first, first + tile.tokens - token, geometry.token_stride);
       Sums<R, count> sums;
-      add_along(sums, tile, tile.blocks[block_of(token)].codes, lines, geometry.dim,
-                queries.data, queries.stride);
+      const std::byte* const start = tile.blocks[block_of(token)].codes;
+      for (Index d = 0; d < geometry.dim; d += block_tokens) {
+        keep_pace<count * block_tokens * Cells::size>(tile, step++);
+        add_along(sums, start + d * Cells::size, lines, geometry.dim - d, queries.data + d,
+                  queries.stride);
+      }
       sums.fold([&](int r, int n, float total) KVATTN_LAMBDA {
         scores[r * tile_tokens + token + n] = total;
       });
@@ -188,13 +195,14 @@ class FloatKernels {
   static void mix_along_rows(const Geometry& geometry, const Tile& tile, const float* weights,
                              Matrix outputs) {
     constexpr int count = width(R);
+    Index step = 0;
     for (Index dim = 0; dim < geometry.dim; dim += count) {
       Index lines[count];
       find_lines(lines, dim, geometry.dim, geometry.column_stride);
       Sums<R, count> sums;
       for (Index first = 0; first < tile.tokens; first += block_tokens) {
-        add_along(sums, tile, tile.blocks[block_of(first)].codes, lines,
-                  lesser(block_tokens, tile.tokens - first),
+        keep_pace<count * block_tokens * Cells::size>(tile, step++);
+        add_along(sums, tile.blocks[block_of(first)].codes, lines, tile.tokens - first,
                   weights + first, tile_tokens);
       }
       sums.fold([&](int r, int n, float total) KVATTN_LAMBDA {

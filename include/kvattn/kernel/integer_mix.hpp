@@ -19,11 +19,10 @@ struct RoundedWeights {
   /// rounding. S4 has none.
   using Dot = std::conditional_t<P == Precision::u4, ByteDot, WordDot>;
 
-  template <int R>
-  [[gnu::noinline]] static void round(const GroupScales<P>& scales, const float* weights,
+  [[gnu::noinline]] static void round(const GroupScales<P>& scales, const float* weights, Index rows,
                                       Span<Dot>& span) {
     // Only a format without an offset may have negative scales.
-    span.template round<R, traits(P).centre(), !traits(P).offset>([&](int r, Index t) KVATTN_LAMBDA {
+    span.template round<traits(P).centre(), !traits(P).offset>(rows, [&](Index r, Index t) KVATTN_LAMBDA {
       const Floats weight = simd::load_floats(weights + r * tile_tokens + t);
       return Factors{weight * simd::load_floats(scales.scale + t),
                      traits(P).offset ? weight * simd::load_floats(scales.middle + t) : simd::zero()};
@@ -50,7 +49,7 @@ class IntegerMix {
       for_row_panels(outputs.rows, [&](auto rows, Index row) KVATTN_LAMBDA {
         Span<Dot> spans[together];
         for (Index g = 0; g < count; ++g) {
-          RoundedWeights<P>::template round<rows>(scales[g], weights + row * tile_tokens, spans[g]);
+          RoundedWeights<P>::round(scales[g], weights + row * tile_tokens, rows, spans[g]);
         }
         for (Index g = 0; g < count; ++g) {
           add_group<rows>(geometry, tile, first + g, spans[g], outputs.data + row * outputs.stride,
@@ -88,7 +87,6 @@ class IntegerMix {
     for (Index first = 0; first < tile.tokens; first += block_tokens) {
       const std::byte* const start = tile.blocks[block_of(first)].codes + at;
       keep_pace<N * lanes * block_tokens>(tile, first / block_tokens);
-      KVATTN_UNROLL
       for (Index token = 0; token < block_tokens; token += 4 * Reader::steps) {
         Ints quads[N][Reader::steps];
         for_cells<1, N>([&](int, int n) KVATTN_LAMBDA {

@@ -36,20 +36,19 @@ class RoundedQueries {
     const Matrix& values = queries.values;
     for (Index group = 0; group < geometry.groups; ++group) {
       for (Index column = 0; column < geometry.columns; column += span_columns) {
-        for_row_panels(values.rows, [&](auto rows, Index row) {
-          round_span<rows>(values.data + row * values.stride + group * geometry.group + column,
-                           values.stride, geometry.columns,
-                           lesser(geometry.columns - column, span_columns), *new (span++) Span<Dot>);
-        });
+        for (Index row = 0; row < values.rows; row += panel_rows) {
+          round_span(values.data + row * values.stride + group * geometry.group + column,
+                     lesser(values.rows - row, panel_rows), values.stride, geometry.columns,
+                     lesser(geometry.columns - column, span_columns), *new (span++) Span<Dot>);
+        }
       }
     }
   }
 
  private:
-  template <int R>
-  static void round_span(const float* queries, Index row_stride, Index part_stride, Index columns,
+  static void round_span(const float* queries, Index rows, Index row_stride, Index part_stride, Index columns,
                          Span<Dot>& span) {
-    span.template round<R, traits(P).centre(), true>([&](int r, Index i) KVATTN_LAMBDA {
+    span.template round<traits(P).centre(), true>(rows, [&](Index r, Index i) KVATTN_LAMBDA {
       const Index column = lesser(i % span_columns, columns);
       const float* const from = queries + r * row_stride + i / span_columns * part_stride + column;
       const Floats x = simd::keep_first(simd::load_floats(from), columns - column, simd::zero());

@@ -33,7 +33,7 @@ class Softmax {
 
   /// Turns a tile's scores into weights, in place, and adds them to the sums. The weights after
   /// the last token are zero.
-  void weigh(float* scores, Index tokens) const {
+  [[gnu::noinline]] void weigh(float* scores, Index tokens) const {
     if (tokens < tile_tokens) hide_from(tokens, scores);
     for (Index row = 0; row < outputs_.rows; row += 4) {
       raise_maxima(row, lesser(4, outputs_.rows - row), scores + row * tile_tokens);
@@ -57,7 +57,7 @@ class Softmax {
   float* sums(Index row) const { return output(row) + sums_at_; }
   float& maximum(Index row) const { return sums(row)[lanes]; }
 
-  void raise_maximum(Index row, float candidate) const {
+  [[gnu::noinline]] void raise_maximum(Index row, float candidate) const {
     const Floats factor = simd::exp2(maximum(row) - candidate);
     float* const values = output(row);
     for (Index i = 0; i <= sums_at_; i += lanes) {

@@ -1,4 +1,4 @@
-// Gathers each precision's kernels into a table.
+// Gathers kernels into tables: one for each precision, side and arrangement.
 #pragma once
 
 #include <kvattn/kernel/codec.hpp>
@@ -6,48 +6,70 @@
 #include <kvattn/kernel/integer_mix.hpp>
 #include <kvattn/kernel/integer_score.hpp>
 
+#include <type_traits>
+
 namespace kvattn::detail::inline KVATTN_ABI {
 
-constexpr TileKernels float_table(decltype(TileKernels::score) score,
-                                  decltype(TileKernels::mix) mix) {
-  return {.dot = "f32",
-          .fits_keys = [](const Geometry&) { return true; },
-          .fits_values = [](const Geometry&) { return true; },
-          .reads_whole_blocks = false,
-          .rounded_bytes = [](const Geometry&, Index) { return Index{0}; },
-          .prepare = [](const Geometry&, const Queries&) {},
-          .score = score,
-          .mix = mix};
-}
+/// The reader for an arrangement, if kernels sum over the axis that is innermost in `Summed`.
+template <Arrangement A, Arrangement Summed>
+using ReaderFor = std::conditional_t<A == Arrangement::tiled, TiledReader,
+                                     std::conditional_t<A == Summed, AlongReader, AcrossReader>>;
 
-template <Precision P, class KeyReader, class ValueReader>
-constexpr TileKernels integer_table() {
-  return {.dot = RoundedQueries<P>::Dot::name,
-          .fits_keys = IntegerScore<P, KeyReader>::fits,
-          .fits_values = IntegerMix<P, ValueReader>::fits,
-          .reads_whole_blocks = true,
-          .rounded_bytes = RoundedQueries<P>::bytes,
-          .prepare = RoundedQueries<P>::prepare,
-          .score = IntegerScore<P, KeyReader>::score,
-          .mix = IntegerMix<P, ValueReader>::mix};
-}
-
-template <Precision P>
-constexpr Kernels make_kernels() {
+template <Precision P, Arrangement A>
+constexpr TileKernels key_kernels() {
   if constexpr (traits(P).scaled) {
-    return {IntegerCodec<P>::encode,
-            IntegerCodec<P>::decode,
-            {integer_table<P, TiledReader, TiledReader>(),
-             integer_table<P, AlongReader, AcrossReader>(),
-             integer_table<P, AcrossReader, AlongReader>()}};
+    using Score = IntegerScore<P, ReaderFor<A, Arrangement::dim_innermost>>;
+    return {.dot = RoundedQueries<P>::Dot::name,
+            .reads_whole_blocks = true,
+            .fits = Score::fits,
+            .rounded_bytes = RoundedQueries<P>::bytes,
+            .prepare = RoundedQueries<P>::prepare,
+            .score = Score::score};
+  } else if constexpr (A == Arrangement::dim_innermost) {
+    return {.dot = "f32", .score = FloatKernels<P>::score_along};
   } else {
-    using Float = FloatKernels<P>;
-    return {FloatCodec<P>::encode,
-            FloatCodec<P>::decode,
-            {float_table(Float::score_across, Float::mix_across),
-             float_table(Float::score_along, Float::mix_across),
-             float_table(Float::score_across, Float::mix_along)}};
+    return {.dot = "f32", .score = FloatKernels<P>::score_across};
   }
+}
+
+template <Precision P, Arrangement A>
+constexpr TileKernels value_kernels() {
+  if constexpr (traits(P).scaled) {
+    using Mix = IntegerMix<P, ReaderFor<A, Arrangement::token_innermost>>;
+    return {.dot = RoundedWeights<P>::Dot::name,
+            .reads_whole_blocks = true,
+            .fits = Mix::fits,
+            .mix = Mix::mix};
+  } else if constexpr (A == Arrangement::token_innermost) {
+    return {.dot = "f32", .mix = FloatKernels<P>::mix_along};
+  } else {
+    return {.dot = "f32", .mix = FloatKernels<P>::mix_across};
+  }
+}
+
+/// Sets of sides and of arrangements, as bits.
+template <class Enum>
+constexpr unsigned only(Enum member) {
+  return 1U << static_cast<int>(member);
+}
+inline constexpr unsigned every = ~0U;
+
+/// The tables for some sides and arrangements. Only those are compiled; the others stay empty.
+template <Precision P, unsigned Sides, unsigned Arrangements>
+constexpr Kernels make_kernels() {
+  using Codec = std::conditional_t<traits(P).scaled, IntegerCodec<P>, FloatCodec<P>>;
+  Kernels kernels{Codec::encode, Codec::decode, {}, {}};
+  const auto add = [&]<Arrangement A>() {
+    if constexpr ((Arrangements & only(A)) != 0) {
+      constexpr int i = static_cast<int>(A);
+      if constexpr ((Sides & only(Side::keys)) != 0) kernels.keys[i] = key_kernels<P, A>();
+      if constexpr ((Sides & only(Side::values)) != 0) kernels.values[i] = value_kernels<P, A>();
+    }
+  };
+  add.template operator()<Arrangement::tiled>();
+  add.template operator()<Arrangement::dim_innermost>();
+  add.template operator()<Arrangement::token_innermost>();
+  return kernels;
 }
 
 }  // namespace kvattn::detail::inline KVATTN_ABI

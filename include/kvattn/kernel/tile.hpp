@@ -9,8 +9,8 @@ namespace kvattn::detail {
 inline constexpr Index tile_blocks = 4;
 inline constexpr Index tile_tokens = 64;
 
-/// Where a block, or one token of it, starts in each plane. Planes that a format lacks repeat
-/// `codes`.
+/// Where a block, or one token of it, starts in each plane. A plane that the format lacks
+/// points somewhere in the store too, and is never used.
 struct Planes {
   std::byte* codes;
   std::byte* scales;
@@ -53,28 +53,28 @@ struct Queries {
   std::byte* rounded;  // what `prepare` made of them
 };
 
-/// The attention kernels for one precision and arrangement. Scores and weights are [row][64].
+/// The attention kernels for one precision, side and arrangement. Scores and weights are [row][64].
 struct TileKernels {
-  const char* dot;  // the type of its products
-  /// For a store of keys or of values: whether these kernels can read it.
-  bool (*fits_keys)(const Geometry&);
-  bool (*fits_values)(const Geometry&);
+  const char* dot = nullptr;  // the type of their products; null if there are no kernels
   /// Whether they read all of a block, even if only some of its tokens are in the tile.
-  bool reads_whole_blocks;
-  Index (*rounded_bytes)(const Geometry&, Index rows);
-  /// Fills `rounded`, once for many tiles.
-  void (*prepare)(const Geometry&, const Queries&);
-  /// Writes the scores of the tile's tokens. The scores after those may be anything.
-  void (*score)(const Geometry&, const Tile&, const Queries&, float* scores);
-  /// Sums weight times value over the tile's tokens, and adds that to `outputs`.
-  void (*mix)(const Geometry&, const Tile&, const float* weights, const Matrix& outputs);
+  bool reads_whole_blocks = false;
+  /// Whether they can read a store; null if they can read any.
+  bool (*fits)(const Geometry&) = nullptr;
+  /// Sizes and fills `Queries::rounded`, once for many tiles; null if they do not round.
+  Index (*rounded_bytes)(const Geometry&, Index rows) = nullptr;
+  void (*prepare)(const Geometry&, const Queries&) = nullptr;
+  /// For keys: writes the scores of the tile's tokens. The scores after those may be anything.
+  void (*score)(const Geometry&, const Tile&, const Queries&, float* scores) = nullptr;
+  /// For values: sums weight times value over the tile's tokens, and adds that to `outputs`.
+  void (*mix)(const Geometry&, const Tile&, const float* weights, const Matrix& outputs) = nullptr;
 };
 
-/// All kernels for one precision.
+/// The kernels for one precision.
 struct Kernels {
   void (*encode)(const Geometry&, const Row& from, const Planes& token);
   void (*decode)(const Geometry&, const Planes& token, const Row& to);
-  TileKernels direct[3];  // by Arrangement
+  TileKernels keys[4];  // by Arrangement
+  TileKernels values[4];
 };
 
 }  // namespace kvattn::detail

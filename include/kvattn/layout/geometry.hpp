@@ -8,6 +8,8 @@
 
 namespace kvattn::detail {
 
+enum class Side { keys, values };
+
 /// The shapes of memory that kernels tell apart. The first three have direct kernels.
 enum class Arrangement { tiled, dim_innermost, token_innermost, scattered };
 

@@ -8,8 +8,6 @@
 
 namespace kvattn::detail {
 
-enum class Side { keys, values };
-
 /// All that locates a store's cells and scales, given the start of each plane.
 struct Addressing {
   Geometry geometry;
@@ -41,6 +39,15 @@ struct Placement {
 /// evict each other. One more line, at most 1/32 of the stride, spreads them over all sets.
 inline Index spread(Index stride) {
   return stride >= 2048 && stride % 1024 == 0 ? stride + cache_line : stride;
+}
+
+/// The only arrangement with direct kernels that a layout can have. An order that ends in the slot
+/// or head axis has it when that axis has length 1.
+constexpr Arrangement direct_arrangement(const Layout& layout) {
+  if (layout.tiled) return Arrangement::tiled;
+  std::size_t i = 3;
+  while (layout.order[i] != dim_axis && layout.order[i] != token_axis) --i;
+  return layout.order[i] == dim_axis ? Arrangement::dim_innermost : Arrangement::token_innermost;
 }
 
 inline Geometry head_geometry(Precision precision, Index dim, Index group) {
@@ -132,7 +139,8 @@ inline Placement place(Precision precision, const Layout& layout, Side side,
                                      : place_ordered(precision, layout, extents);
   Geometry& geometry = placement.addressing.geometry;
   geometry.whole_blocks = true;
-  geometry.scale_token_stride = scale_bytes;
+  if (!traits(precision).scaled) placement.scales_start = 0;
+  geometry.scale_token_stride = traits(precision).scaled ? scale_bytes : 0;
   geometry.scale_group_stride = block_tokens * scale_bytes;
   const Index scales = traits(precision).offset ? geometry.groups * geometry.scale_group_stride : 0;
   placement.offsets_start = placement.scales_start + scales;

@@ -76,14 +76,17 @@ inline StoreView view_external(Format format, const Kernels* kernels, const Layo
   Addressing addressing = address_cells(
       precision, dim, group, byte_strides(layout, lengths, traits(precision).cell_bytes(), strides));
   lengths[dim_axis] = dim / group;
-  const Axes steps = byte_strides(layout, lengths, scale_bytes, scales.strides);
+  const Axes steps =
+      traits(precision).scaled ? byte_strides(layout, lengths, scale_bytes, scales.strides) : Axes{};
   addressing.scales = {steps[slot_axis], block_tokens * steps[token_axis], steps[head_axis]};
   addressing.geometry.scale_token_stride = steps[token_axis];
   addressing.geometry.scale_group_stride = steps[dim_axis];
 
-  const Planes planes = {plane_start("data", data, true, precision),
-                         plane_start("scales", scales.scales, traits(precision).scaled, precision),
-                         plane_start("offsets", scales.offsets, traits(precision).offset, precision)};
+  Planes planes = {plane_start("data", data, true, precision),
+                   plane_start("scales", scales.scales, traits(precision).scaled, precision),
+                   plane_start("offsets", scales.offsets, traits(precision).offset, precision)};
+  if (planes.scales == nullptr) planes.scales = planes.codes;
+  if (planes.offsets == nullptr) planes.offsets = planes.scales;
   return {precision,          kernels, planes, addressing, lengths[slot_axis], lengths[token_axis],
           lengths[head_axis]};
 }
@@ -100,9 +103,10 @@ template <detail::FormatType Format, detail::LayoutType AxisOrder, class Data>
 auto store_view(Data* data, const Axes& lengths, const detail::OptionalAxes& strides = {},
                 const Scales& scales = {}) {
   static_assert(!AxisOrder::layout.tiled, "a view of the caller's memory takes an Order, not Tiled");
+  constexpr unsigned plain = ~detail::only(detail::Arrangement::tiled);
+  const auto* kernels = detail::find_kernels<Format::format.precision, detail::every, plain>();
   const detail::StoreView view =
-      detail::view_external(Format::format, detail::find_kernels<Format::format.precision>(),
-                            AxisOrder::layout, data, lengths, strides, scales);
+      detail::view_external(Format::format, kernels, AxisOrder::layout, data, lengths, strides, scales);
   if constexpr (std::is_const_v<Data>) {
     return view;
   } else {

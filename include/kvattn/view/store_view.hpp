@@ -8,10 +8,10 @@
 namespace kvattn::detail::inline KVATTN_ABI {
 
 /// The one way to a kernel table. A view carries its table, so that a program compiles the kernels
-/// of the formats that it names, and no others.
-template <Precision P>
+/// for the stores that it names, and no others.
+template <Precision P, unsigned Sides = every, unsigned Arrangements = every>
 const Kernels* find_kernels() {
-  static constexpr Kernels kernels = make_kernels<P>();
+  static constexpr Kernels kernels = make_kernels<P, Sides, Arrangements>();
   return &kernels;
 }
 
@@ -27,17 +27,14 @@ struct StoreView {
   const Geometry& geometry() const { return addressing.geometry; }
 
   Planes block_at(Index slot, Index block, Index head) const {
-    std::byte* const codes = planes.codes + block_offset(addressing.codes, slot, block, head);
-    if (!traits(precision).scaled) return {codes, codes, codes};
     const Index at = block_offset(addressing.scales, slot, block, head);
-    return {codes, planes.scales + at, traits(precision).offset ? planes.offsets + at : codes};
+    return {planes.codes + block_offset(addressing.codes, slot, block, head), planes.scales + at,
+            planes.offsets + at};
   }
 
-  Planes token_in(Planes block, Index token) const {
-    block.codes += token_offset(geometry(), token);
-    if (traits(precision).scaled) block.scales += token * geometry().scale_token_stride;
-    if (traits(precision).offset) block.offsets += token * geometry().scale_token_stride;
-    return block;
+  Planes token_in(const Planes& block, Index token) const {
+    const Index at = token * geometry().scale_token_stride;
+    return {block.codes + token_offset(geometry(), token), block.scales + at, block.offsets + at};
   }
 
   Planes token_at(Index slot, Index token, Index head) const {
