@@ -49,7 +49,8 @@ class Plan {
       const detail::Part part = parts.part(number);
       if (part.row != last.row || part.head != last.head) worker.load_queries(part);
       last = part;
-      work_on(worker, part, parts.start_of(parts.part(detail::lesser(number + 1, parts.parts() - 1))));
+      work_on(worker, part,
+              parts.start_of(parts.part(detail::lesser(number + 1, parts.parts() - 1))));
     });
   }
 
@@ -87,8 +88,9 @@ class Plan {
   void schedule(const CacheView& view, const Request& request, bool causal) {
     const Index length = detail::length_of(view, request.sequence);
     if (causal && request.queries > length) {
-      detail::fail({"sequence ", request.sequence, " has ", length, " tokens for ", request.queries,
-                    " causal queries; append the queries' own tokens first, or set causal to false"});
+      detail::fail(
+          {"sequence ", request.sequence, " has ", length, " tokens for ", request.queries,
+           " causal queries; append the queries' own tokens first, or set causal to false"});
     }
     for (Index later = request.queries; later-- > 0;) {
       problem_.schedule.add(request.sequence, causal ? length - later : length, request.queries,
@@ -126,7 +128,8 @@ class Plan {
     worker.attend(part, following, partial(part.index));
     if (job.parts > 1) {
       // Whoever finishes last merges, always in the same order.
-      if (!progress_.finishes_head(part.row * problem_.schedule.heads() + part.head, job.parts)) return;
+      if (!progress_.finishes_head(part.row * problem_.schedule.heads() + part.head, job.parts))
+        return;
       for (Index index = 1; index < job.parts; ++index) partial(0).merge(partial(index));
     }
     worker.write_outputs(part, partial(0));

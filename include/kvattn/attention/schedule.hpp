@@ -63,9 +63,10 @@ class Schedule {
   }
 
   Part part(Index number) const {
-    const auto job = std::partition_point(jobs_.begin(), jobs_.end(), [&](const Job& candidate) {
-                       return candidate.first_part <= number;
-                     }) - 1;
+    const auto job =
+        std::partition_point(jobs_.begin(), jobs_.end(),
+                             [&](const Job& candidate) { return candidate.first_part <= number; }) -
+        1;
     const Index within = number - job->first_part;
     return {job - jobs_.begin(), within / job->parts, within % job->parts};
   }

@@ -40,7 +40,8 @@ class TileSource {
   std::string name() const {
     if (direct_ == nullptr) return "decoded/f32";
     constexpr const char* arrangements[] = {"tiled/", "dim-innermost/", "token-innermost/"};
-    return std::string(arrangements[static_cast<int>(store_.geometry().arrangement)]) + direct_->dot;
+    return std::string(arrangements[static_cast<int>(store_.geometry().arrangement)]) +
+           direct_->dot;
   }
 
   Index rounded_bytes(Index rows) const {
@@ -86,7 +87,8 @@ class TileSource {
     return overreads ? tokens - within_block(tokens) : tokens;
   }
 
-  [[gnu::noinline]] void decode(const Tile& tile, Index first, float* scratch, Planes* blocks) const {
+  [[gnu::noinline]] void decode(const Tile& tile, Index first, float* scratch,
+                                Planes* blocks) const {
     for (Index t = first; t < tile.tokens; ++t) {
       const Row row = float_row(scratch + (t - first) * dim());
       store_.kernels->decode(store_.geometry(),

@@ -79,7 +79,8 @@ class Worker {
       locate(here.tokens > 0 ? here : following, blocks[turn ^ 1]);
       const std::span<const Burst> bursts = problem_.prefetch.bursts();
       Lookahead ahead{bursts.data(), bursts.data() + bursts.size(), blocks[turn ^ 1]};
-      attend_tile({tokens, blocks[turn], &ahead}, {tokens, blocks[turn] + tile_blocks, &ahead}, softmax);
+      attend_tile({tokens, blocks[turn], &ahead}, {tokens, blocks[turn] + tile_blocks, &ahead},
+                  softmax);
       while (ahead.next != ahead.end) prefetch_burst(ahead);
     }
   }
@@ -102,7 +103,8 @@ class Worker {
     problem_.values.locate(at, blocks + tile_blocks);
   }
 
-  KVATTN_INLINE void attend_tile(const Tile& keys, const Tile& values, const Softmax& softmax) const {
+  KVATTN_INLINE void attend_tile(const Tile& keys, const Tile& values,
+                                 const Softmax& softmax) const {
     problem_.keys.visit(
         keys, decoded_,
         [&](const TileKernels& kernels, const Geometry& geometry, const Tile& run, Index first) {

@@ -32,24 +32,24 @@
 #endif
 
 // The compiler may use any of these in any function, whichever kernels were chosen.
-#define KVATTN_TAG_SSE                                                              \
+#define KVATTN_TAG_SSE                                                                 \
   KVATTN_JOIN(_s, KVATTN_BIT(__SSE3__), KVATTN_BIT(__SSSE3__), KVATTN_BIT(__SSE4_1__), \
               KVATTN_BIT(__SSE4_2__), KVATTN_BIT(__POPCNT__), KVATTN_BIT(__LZCNT__),   \
               KVATTN_BIT(__MOVBE__))
-#define KVATTN_TAG_AVX                                                           \
+#define KVATTN_TAG_AVX                                                            \
   KVATTN_JOIN(_a, KVATTN_BIT(__AVX__), KVATTN_BIT(__AVX2__), KVATTN_BIT(__FMA__), \
               KVATTN_BIT(__F16C__), KVATTN_BIT(__BMI__), KVATTN_BIT(__BMI2__),    \
               KVATTN_BIT(__AVXVNNI__))
-#define KVATTN_TAG_AVX512                                                                        \
+#define KVATTN_TAG_AVX512                                                                         \
   KVATTN_JOIN(_z, KVATTN_BIT(__AVX512F__), KVATTN_BIT(__AVX512VL__), KVATTN_BIT(__AVX512BW__),    \
               KVATTN_BIT(__AVX512VBMI__), KVATTN_BIT(__AVX512VNNI__), KVATTN_BIT(__AVX512BF16__), \
               KVATTN_BIT(__AVX512FP16__))
-#define KVATTN_TAG_OTHER                                                                        \
+#define KVATTN_TAG_OTHER                                                                         \
   KVATTN_JOIN(_o, KVATTN_BIT(__ARM_FEATURE_DOTPROD), KVATTN_BIT(__ARM_FEATURE_SVE),              \
               KVATTN_BIT(__ARM_FEATURE_ATOMICS), KVATTN_BIT(__GFNI__), KVATTN_BIT(__EXCEPTIONS), \
               KVATTN_BIT(__FINITE_MATH_ONLY__), KVATTN_BIT(KVATTN_HAS_OPENMP))
 
-#define KVATTN_ABI                                                                             \
+#define KVATTN_ABI                                                                                 \
   KVATTN_JOIN(KVATTN_TAG_ISA, KVATTN_TAG_SSE, KVATTN_TAG_AVX, KVATTN_TAG_AVX512, KVATTN_TAG_OTHER, \
               , , )
 

@@ -78,7 +78,8 @@ template <class Kind = ArgumentError>
 /// No extent or byte count may exceed this, so sums of a few of them cannot overflow.
 inline constexpr Index largest_size = Index{1} << 56;
 
-[[gnu::noinline]] inline void check_range(const char* name, Index value, Index least, Index most = largest_size) {
+[[gnu::noinline]] inline void check_range(const char* name, Index value, Index least,
+                                          Index most = largest_size) {
   if (value >= least && value <= most) return;
   if (value < least && most == largest_size) {
     fail({name, " is ", value, "; it must be at least ", least});

@@ -75,8 +75,8 @@ class ExecutorRef {
   ExecutorRef() = default;
 
   template <class E>
-  requires Executor<E> && (!std::same_as<std::remove_cvref_t<E>, ExecutorRef>)
-  ExecutorRef(E&& executor)  // NOLINT(bugprone-forwarding-reference-overload): it is constrained
+  requires Executor<E> &&(!std::same_as<std::remove_cvref_t<E>, ExecutorRef>)ExecutorRef(
+      E&& executor)  // NOLINT(bugprone-forwarding-reference-overload): it is constrained
       : executor_(&executor),
         threads_(static_cast<int>(executor.threads())),
         run_([](const void* erased, int count, Task task) {
@@ -100,7 +100,9 @@ class ExecutorRef {
  private:
   const void* executor_ = nullptr;
   int threads_ = 1;
-  void (*run_)(const void*, int, Task) = [](const void*, int n, Task task) { Serial::run(n, task); };
+  void (*run_)(const void*, int, Task) = [](const void*, int n, Task task) {
+    Serial::run(n, task);
+  };
 };
 
 /// How many of `threads` are worth waking, if each must get `least` of the `work`.

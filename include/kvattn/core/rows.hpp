@@ -104,7 +104,8 @@ bool are_disjoint(const Step (&axes)[N]) {
 inline void check_output_rows(const char* name, const Rows& rows, Index tokens, Index heads,
                               Index dim) {
   check_rows(name, rows, tokens, heads, dim);
-  if (!are_disjoint({{rows.token_stride, tokens}, {rows.head_stride, heads}, {rows.dim_stride, dim}})) {
+  if (!are_disjoint(
+          {{rows.token_stride, tokens}, {rows.head_stride, heads}, {rows.dim_stride, dim}})) {
     fail({name, " have strides ", rows.token_stride, ", ", rows.head_stride, ", ", rows.dim_stride,
           " (token, head, dim), which overlap; each element needs its own place"});
   }

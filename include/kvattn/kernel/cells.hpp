@@ -93,7 +93,8 @@ inline void convert_row(const Row& from, const Row& to, Index dim, float factor)
 /// Whether every value is a number of at most this magnitude.
 inline bool is_within(const Row& row, Index dim, float limit) {
   Ints top = simd::splat(0);
-  for (Index d = 0; d < dim; d += lanes) top = simd::max(top, simd::magnitude(load_row(row, d, dim)));
+  for (Index d = 0; d < dim; d += lanes)
+    top = simd::max(top, simd::magnitude(load_row(row, d, dim)));
   std::int32_t folded[lanes];
   simd::store(folded, simd::fold({top, top, top, top}, simd::max_ints));
   return folded[0] <= __builtin_bit_cast(std::int32_t, limit);

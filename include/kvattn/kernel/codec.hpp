@@ -82,8 +82,8 @@ class IntegerCodec {
     }
     const Ints ends[2] = {simd::as_ints(negated_low), simd::as_ints(high)};
     float folded[lanes];
-    simd::store(folded,
-                simd::as_floats(simd::fold({ends[0], ends[1], ends[0], ends[1]}, simd::max_floats)));
+    simd::store(folded, simd::as_floats(
+                            simd::fold({ends[0], ends[1], ends[0], ends[1]}, simd::max_floats)));
     return fit_scale<P>(-folded[0], folded[1]);
   }
 
@@ -104,11 +104,13 @@ class IntegerCodec {
   KVATTN_INLINE static void for_runs(const Geometry& geometry, Index group, Index column, Run run) {
     const Index n = lesser(geometry.columns - column, lanes);
     if (geometry.quads == Quads::columns && geometry.columns % 4 == 0) {
-      for (Index i = 0; i < n; i += 4) run(Constant<4>{}, i, column_offset(geometry, group, column + i));
+      for (Index i = 0; i < n; i += 4)
+        run(Constant<4>{}, i, column_offset(geometry, group, column + i));
     } else if (geometry.column_stride == 1 && n == lanes) {
       run(Constant<lanes>{}, 0, column_offset(geometry, group, column));
     } else {
-      for (Index i = 0; i < n; ++i) run(Constant<1>{}, i, column_offset(geometry, group, column + i));
+      for (Index i = 0; i < n; ++i)
+        run(Constant<1>{}, i, column_offset(geometry, group, column + i));
     }
   }
 
@@ -121,8 +123,8 @@ class IntegerCodec {
     });
   }
 
-  KVATTN_INLINE static Ints load_cells(const Geometry& geometry, const std::byte* codes, Index group,
-                                       Index column) {
+  KVATTN_INLINE static Ints load_cells(const Geometry& geometry, const std::byte* codes,
+                                       Index group, Index column) {
     std::byte bytes[lanes] = {};
     for_runs(geometry, group, column, [&](auto size, Index lane, Index at) KVATTN_LAMBDA {
       std::memcpy(bytes + lane, codes + at, size);

@@ -38,7 +38,8 @@ struct AcrossReader {
 /// The unsigned codes in quads of cells: the low nibbles for part 0, the high ones for part 1.
 template <Precision P>
 KVATTN_INLINE Ints unsigned_codes(Ints cells, int part) {
-  if constexpr (P == Precision::s8) return cells ^ simd::splat(static_cast<std::int32_t>(0x80808080));
+  if constexpr (P == Precision::s8)
+    return cells ^ simd::splat(static_cast<std::int32_t>(0x80808080));
   if constexpr (P == Precision::u8) return cells;
   return (part == 0 ? cells : simd::shift_right(cells, 4)) & simd::splat(0x0f0f0f0f);
 }
@@ -85,8 +86,9 @@ struct alignas(cache_line) GroupScales {
       const Floats step = read(scales, v * lanes);
       simd::store(scale + first + v * lanes, step);
       if constexpr (traits(P).offset) {
-        simd::store(middle + first + v * lanes,
-                    simd::fma(step, simd::splat(float{traits(P).centre()}), read(offsets, v * lanes)));
+        simd::store(
+            middle + first + v * lanes,
+            simd::fma(step, simd::splat(float{traits(P).centre()}), read(offsets, v * lanes)));
       }
     });
   }

@@ -67,7 +67,9 @@ struct ByteDot {
 
   KVATTN_INLINE static Operand codes(Ints quads) { return quads; }
   KVATTN_INLINE static Operand factors(const std::byte* four) { return splat_quad(four); }
-  KVATTN_INLINE static Ints add(Ints sum, Operand a, Operand b) { return simd::dot_bytes(sum, a, b); }
+  KVATTN_INLINE static Ints add(Ints sum, Operand a, Operand b) {
+    return simd::dot_bytes(sum, a, b);
+  }
   KVATTN_INLINE static Ints total(Ints sum) {
     return simd::split_byte_sums ? simd::sum_words(sum) : sum;
   }
@@ -133,9 +135,11 @@ struct alignas(cache_line) Span {
       for_cells<1, vectors / 4>([&](int, int quarter) KVATTN_LAMBDA {
         const Index first = quarter * (4 * lanes);
         const auto rounded = [&](int v) KVATTN_LAMBDA {
-          return simd::to_ints(simd::load_floats(values[r] + first + v * lanes) * simd::splat(inverse[r]));
+          return simd::to_ints(simd::load_floats(values[r] + first + v * lanes) *
+                               simd::splat(inverse[r]));
         };
-        Dot::pack(factors[r] + first * Dot::factor_bytes, {rounded(0), rounded(1), rounded(2), rounded(3)});
+        Dot::pack(factors[r] + first * Dot::factor_bytes,
+                  {rounded(0), rounded(1), rounded(2), rounded(3)});
       });
       Ints sum = zero;
       for_cells<1, row_bytes / (4 * lanes)>([&](int, int v) KVATTN_LAMBDA {
@@ -167,7 +171,9 @@ class IntegerSums {
   }
 
   /// In units of the row's factors.
-  KVATTN_INLINE Floats total(int r, int n) const { return simd::to_floats(Dot::total(sums_[r][n])); }
+  KVATTN_INLINE Floats total(int r, int n) const {
+    return simd::to_floats(Dot::total(sums_[r][n]));
+  }
 
  private:
   const Span<Dot>& span_;

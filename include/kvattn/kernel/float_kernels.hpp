@@ -79,9 +79,8 @@ class FloatKernels {
     KVATTN_INLINE void add(Factor factor, Load load) {
       Floats cells[N];
       for_cells<1, N>([&](int, int n) KVATTN_LAMBDA { cells[n] = load(n); });
-      for_cells<R, N>([&](int r, int n) KVATTN_LAMBDA {
-        at[r][n] = simd::fma(factor(r), cells[n], at[r][n]);
-      });
+      for_cells<R, N>([&](int r, int n)
+                          KVATTN_LAMBDA { at[r][n] = simd::fma(factor(r), cells[n], at[r][n]); });
     }
 
     /// Calls `use(r, n, total)` with the total of each sum's lanes.
@@ -93,8 +92,8 @@ class FloatKernels {
           return simd::as_ints(at[(first + i) / N % R][(first + i) % N]);
         };
         float totals[lanes];
-        simd::store(totals,
-                    simd::as_floats(simd::fold({sum(0), sum(1), sum(2), sum(3)}, simd::add_floats)));
+        simd::store(totals, simd::as_floats(
+                                simd::fold({sum(0), sum(1), sum(2), sum(3)}, simd::add_floats)));
         for_cells<1, 4>([&](int, int i) KVATTN_LAMBDA {
           if (first + i < R * N) use((first + i) / N, (first + i) % N, totals[i]);
         });
@@ -116,7 +115,8 @@ class FloatKernels {
     const Index stride = geometry.column_stride;
     Sums<R, N> sums;
     for_steps<N * vector_bytes>(tile, geometry.dim, [&](Index d) KVATTN_LAMBDA {
-      sums.add([&](int r) KVATTN_LAMBDA { return simd::splat(queries.data[r * queries.stride + d]); },
+      sums.add([&](int r)
+                   KVATTN_LAMBDA { return simd::splat(queries.data[r * queries.stride + d]); },
                [&](int n) KVATTN_LAMBDA { return Cells::load(cells[n] + d * stride, count...); });
     });
     for_cells<R, N>([&](int r, int n) KVATTN_LAMBDA {
@@ -133,11 +133,11 @@ class FloatKernels {
       const std::byte* const start = tile.blocks[block_of(first)].codes + dim * Cells::size;
       const Index tokens = lesser(block_tokens, tile.tokens - first);
       for_steps<N * vector_bytes>(tile, tokens, [&](Index t) KVATTN_LAMBDA {
-        sums.add(
-            [&](int r) KVATTN_LAMBDA { return simd::splat(weights[r * tile_tokens + first + t]); },
-            [&](int n) KVATTN_LAMBDA {
-              return Cells::load(start + t * stride + n * vector_bytes, count...);
-            });
+        sums.add([&](int r)
+                     KVATTN_LAMBDA { return simd::splat(weights[r * tile_tokens + first + t]); },
+                 [&](int n) KVATTN_LAMBDA {
+                   return Cells::load(start + t * stride + n * vector_bytes, count...);
+                 });
       });
     }
     for_cells<R, N>([&](int r, int n) KVATTN_LAMBDA {
@@ -166,7 +166,8 @@ class FloatKernels {
   /// Offsets of the N lines from `first`. Those beyond `end` repeat the last, and go unused.
   template <int N>
   KVATTN_INLINE static void find_lines(Index (&lines)[N], Index first, Index end, Index stride) {
-    for_cells<1, N>([&](int, int n) KVATTN_LAMBDA { lines[n] = lesser(first + n, end - 1) * stride; });
+    for_cells<1, N>([&](int, int n)
+                        KVATTN_LAMBDA { lines[n] = lesser(first + n, end - 1) * stride; });
   }
 
   template <int R>
@@ -185,9 +186,8 @@ class FloatKernels {
         add_along(sums, start + d * Cells::size, lines, geometry.dim - d, queries.data + d,
                   queries.stride);
       }
-      sums.fold([&](int r, int n, float total) KVATTN_LAMBDA {
-        scores[r * tile_tokens + token + n] = total;
-      });
+      sums.fold([&](int r, int n, float total)
+                    KVATTN_LAMBDA { scores[r * tile_tokens + token + n] = total; });
     }
   }
 
@@ -205,9 +205,8 @@ class FloatKernels {
         add_along(sums, tile.blocks[block_of(first)].codes, lines, tile.tokens - first,
                   weights + first, tile_tokens);
       }
-      sums.fold([&](int r, int n, float total) KVATTN_LAMBDA {
-        outputs.data[r * outputs.stride + dim + n] += total;
-      });
+      sums.fold([&](int r, int n, float total)
+                    KVATTN_LAMBDA { outputs.data[r * outputs.stride + dim + n] += total; });
     }
   }
 };

@@ -1,8 +1,8 @@
 // Weighted sums of integer values, without dequantizing them.
 //
-// For each group, w . v = unit * (rounded (w * scale) . centred codes) + w . middle. The scale joins
-// the weight before rounding, so a token with a large weight and a tiny value does not take the
-// others' precision.
+// For each group, w . v = unit * (rounded (w * scale) . centred codes) + w . middle. The scale
+// joins the weight before rounding, so a token with a large weight and a tiny value does not take
+// the others' precision.
 #pragma once
 
 #include <kvattn/kernel/codes.hpp>
@@ -19,14 +19,16 @@ struct RoundedWeights {
   /// rounding. S4 has none.
   using Dot = std::conditional_t<P == Precision::u4, ByteDot, WordDot>;
 
-  [[gnu::noinline]] static void round(const GroupScales<P>& scales, const float* weights, Index rows,
-                                      Span<Dot>& span) {
+  [[gnu::noinline]] static void round(const GroupScales<P>& scales, const float* weights,
+                                      Index rows, Span<Dot>& span) {
     // Only a format without an offset may have negative scales.
-    span.template round<traits(P).centre(), !traits(P).offset>(rows, [&](Index r, Index t) KVATTN_LAMBDA {
-      const Floats weight = simd::load_floats(weights + r * tile_tokens + t);
-      return Factors{weight * simd::load_floats(scales.scale + t),
-                     traits(P).offset ? weight * simd::load_floats(scales.middle + t) : simd::zero()};
-    });
+    span.template round<traits(P).centre(), !traits(P).offset>(
+        rows, [&](Index r, Index t) KVATTN_LAMBDA {
+          const Floats weight = simd::load_floats(weights + r * tile_tokens + t);
+          return Factors{
+              weight * simd::load_floats(scales.scale + t),
+              traits(P).offset ? weight * simd::load_floats(scales.middle + t) : simd::zero()};
+        });
   }
 };
 
@@ -40,7 +42,8 @@ class IntegerMix {
 
   static void mix(const Geometry& geometry, const Tile& tile, const float* weights,
                   const Matrix& outputs) {
-    // Rounding ends in a long chain of dependent steps. Doing several groups in a row overlaps them.
+    // Rounding ends in a long chain of dependent steps. Doing several groups in a row overlaps
+    // them.
     constexpr Index together = 4;
     for (Index first = 0; first < geometry.groups; first += together) {
       const Index count = lesser(together, geometry.groups - first);
@@ -67,12 +70,13 @@ class IntegerMix {
   template <int R>
   [[gnu::noinline]] static void add_group(const Geometry& geometry, const Tile& tile, Index group,
                                           const Span<Dot>& span, float* outputs, Index stride) {
-    const Index rest =
-        for_vector_panels<width>(0, geometry.columns, [&](auto vectors, Index column) KVATTN_LAMBDA {
+    const Index rest = for_vector_panels<width>(
+        0, geometry.columns, [&](auto vectors, Index column) KVATTN_LAMBDA {
           panel<R, vectors, false>(geometry, tile, group, column, span, outputs, stride);
         });
     if constexpr (std::is_same_v<Reader, TiledReader>) {
-      if (rest < geometry.columns) panel<R, 1, true>(geometry, tile, group, rest, span, outputs, stride);
+      if (rest < geometry.columns)
+        panel<R, 1, true>(geometry, tile, group, rest, span, outputs, stride);
     }
   }
 

@@ -46,8 +46,8 @@ class RoundedQueries {
   }
 
  private:
-  static void round_span(const float* queries, Index rows, Index row_stride, Index part_stride, Index columns,
-                         Span<Dot>& span) {
+  static void round_span(const float* queries, Index rows, Index row_stride, Index part_stride,
+                         Index columns, Span<Dot>& span) {
     span.template round<traits(P).centre(), true>(rows, [&](Index r, Index i) KVATTN_LAMBDA {
       const Index column = lesser(i % span_columns, columns);
       const float* const from = queries + r * row_stride + i / span_columns * part_stride + column;
@@ -76,7 +76,8 @@ class IntegerScore {
         const Index at = group * geometry.group_stride + first * geometry.column_stride;
         const Index columns = lesser(geometry.columns - first, Rounded::span_columns);
         for_row_panels(queries.values.rows, [&](auto rows, Index row) KVATTN_LAMBDA {
-          add_span<rows>(geometry, tile, {at, columns, *span++, scales}, scores + row * tile_tokens);
+          add_span<rows>(geometry, tile, {at, columns, *span++, scales},
+                         scores + row * tile_tokens);
         });
       }
     }
@@ -109,7 +110,8 @@ class IntegerScore {
           Floats middle[vectors];
           for_cells<1, vectors>([&](int, int n) KVATTN_LAMBDA {
             scale[n] = simd::load_floats(in.scales.scale + token + n * lanes);
-            if (traits(P).offset) middle[n] = simd::load_floats(in.scales.middle + token + n * lanes);
+            if (traits(P).offset)
+              middle[n] = simd::load_floats(in.scales.middle + token + n * lanes);
           });
           for_cells<R, 1>([&](int r, int) KVATTN_LAMBDA {
             const Floats unit = simd::splat(in.span.unit[r]);

@@ -22,7 +22,9 @@ class Softmax {
 
   const Matrix& outputs() const { return outputs_; }
   float* output(Index row) const { return outputs_.data + row * outputs_.stride; }
-  float sum(Index row) const { return simd::reduce(simd::load_floats(sums(row)), simd::add_floats); }
+  float sum(Index row) const {
+    return simd::reduce(simd::load_floats(sums(row)), simd::add_floats);
+  }
 
   void clear() const {
     for (Index row = 0; row < outputs_.rows; ++row) {
@@ -69,7 +71,8 @@ class Softmax {
   void hide_from(Index first, float* scores) const {
     for (Index t = first - first % lanes; t < tile_tokens; t += lanes) {
       for (float* at = scores + t; at < scores + outputs_.rows * tile_tokens; at += tile_tokens) {
-        simd::store(at, simd::keep_first(simd::load_floats(at), first - t, simd::splat(hidden_score)));
+        simd::store(at,
+                    simd::keep_first(simd::load_floats(at), first - t, simd::splat(hidden_score)));
       }
     }
   }
@@ -99,8 +102,9 @@ class Softmax {
     Floats total = simd::zero();
     for (Index t = 0; t < tile_tokens; t += 4 * lanes) {
       Floats x[4];
-      for_cells<1, 4>(
-          [&](int, int v) KVATTN_LAMBDA { x[v] = simd::load_floats(scores + t + v * lanes) - shift; });
+      for_cells<1, 4>([&](int, int v) KVATTN_LAMBDA {
+        x[v] = simd::load_floats(scores + t + v * lanes) - shift;
+      });
       simd::exp2(x);
       for_cells<1, 4>([&](int, int v) KVATTN_LAMBDA { simd::store(scores + t + v * lanes, x[v]); });
       total = total + ((x[0] + x[1]) + (x[2] + x[3]));

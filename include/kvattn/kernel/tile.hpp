@@ -27,7 +27,8 @@ struct Burst {
   Index stride;
 };
 
-/// The bursts that are still to be prefetched. Kernels take one for every four lines that they read.
+/// The bursts that are still to be prefetched. Kernels take one for every four lines that they
+/// read.
 struct Lookahead {
   const Burst* next;
   const Burst* end;

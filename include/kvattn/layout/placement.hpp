@@ -68,7 +68,8 @@ inline Addressing address_cells(Precision precision, Index dim, Index group, con
   } else if (strides[token_axis] == traits(precision).cell_bytes()) {
     geometry.arrangement = Arrangement::token_innermost;
   }
-  return {geometry, {strides[slot_axis], block_tokens * strides[token_axis], strides[head_axis]}, {}};
+  return {
+      geometry, {strides[slot_axis], block_tokens * strides[token_axis], strides[head_axis]}, {}};
 }
 
 /// The bytes of a block's scales and offsets: each is [group][token].
@@ -126,7 +127,8 @@ inline Placement place_ordered(Precision precision, const Layout& layout,
     bytes = checked_product(strides[axis], lengths[axis]);
   }
   Addressing addressing = address_cells(precision, extents.dim, extents.group, strides);
-  addressing.scales = stack_blocks(block_scale_bytes(precision, addressing.geometry.groups), extents);
+  addressing.scales =
+      stack_blocks(block_scale_bytes(precision, addressing.geometry.groups), extents);
   const Index scales_start = round_up(bytes, cache_line);
   return {.addressing = addressing,
           .scales_start = scales_start,

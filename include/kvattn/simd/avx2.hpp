@@ -46,7 +46,9 @@ KVATTN_INLINE Words load_words(const void* from, Index n) {
   return _mm_blendv_epi8(pairs, _mm_set1_epi16(last), is_last);
 }
 
-KVATTN_INLINE void store_words(void* to, Words x) { _mm_storeu_si128(static_cast<__m128i*>(to), x); }
+KVATTN_INLINE void store_words(void* to, Words x) {
+  _mm_storeu_si128(static_cast<__m128i*>(to), x);
+}
 
 KVATTN_INLINE Ints widen(Words x) { return _mm256_cvtepu16_epi32(x); }
 KVATTN_INLINE Words narrow(Ints x) {
@@ -102,7 +104,9 @@ KVATTN_INLINE Ints sum_words(Ints x) { return _mm256_madd_epi16(x, _mm256_set1_e
 
 #ifdef __AVXVNNI__
 inline constexpr bool split_byte_sums = false;
-KVATTN_INLINE Ints dot_words(Ints sum, Ints a, Ints b) { return _mm256_dpwssd_avx_epi32(sum, a, b); }
+KVATTN_INLINE Ints dot_words(Ints sum, Ints a, Ints b) {
+  return _mm256_dpwssd_avx_epi32(sum, a, b);
+}
 KVATTN_INLINE Ints dot_bytes(Ints sum, Ints codes, Ints factors) {
   return _mm256_dpbusd_avx_epi32(sum, codes, factors);
 }

@@ -119,8 +119,8 @@ KVATTN_INLINE Ints dot_bytes(Ints sum, Ints codes, Ints factors) {
 #endif
 
 KVATTN_INLINE void pack_bytes(std::byte* to, const Ints (&x)[4]) {
-  store(to, Ints(transpose_lanes(
-                _mm512_packs_epi16(_mm512_packs_epi32(x[0], x[1]), _mm512_packs_epi32(x[2], x[3])))));
+  store(to, Ints(transpose_lanes(_mm512_packs_epi16(_mm512_packs_epi32(x[0], x[1]),
+                                                    _mm512_packs_epi32(x[2], x[3])))));
 }
 
 KVATTN_INLINE void pack_words(std::byte* to, Ints a, Ints b) {

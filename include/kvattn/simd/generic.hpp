@@ -40,7 +40,9 @@ KVATTN_INLINE void store(void* to, Ints x) { std::memcpy(to, &x, sizeof x); }
 KVATTN_INLINE void store_words(void* to, Words x) { std::memcpy(to, &x, sizeof x); }
 
 /// These read only the first `n` lanes, 0 < n <= lanes, and zero the others.
-KVATTN_INLINE Floats load_floats(const void* from, Index n) { return load_part<Floats>(from, 4 * n); }
+KVATTN_INLINE Floats load_floats(const void* from, Index n) {
+  return load_part<Floats>(from, 4 * n);
+}
 KVATTN_INLINE Words load_words(const void* from, Index n) { return load_part<Words>(from, 2 * n); }
 
 /// One unsigned byte for each lane.

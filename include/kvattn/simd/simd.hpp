@@ -80,7 +80,8 @@ KVATTN_INLINE void exp2(Floats (&x)[N]) {
     const Floats whole = nearest(x[n]);
     fraction[n] = x[n] - whole;
     power[n] = splat(0.0013264727F);
-    x[n] = as_floats(to_ints(fma(max(whole, splat(-127.0F)), splat(0x1p23F), splat(127 * 0x1p23F))));
+    x[n] =
+        as_floats(to_ints(fma(max(whole, splat(-127.0F)), splat(0x1p23F), splat(127 * 0x1p23F))));
   }
   KVATTN_UNROLL
   for (const float coefficient : coefficients) {

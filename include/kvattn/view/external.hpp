@@ -23,7 +23,7 @@ namespace kvattn::inline KVATTN_ABI {
 /// in place of dims.
 struct Scales {
   const void* scales = nullptr;
-  const void* offsets = nullptr;     // for U8 and U4
+  const void* offsets = nullptr;      // for U8 and U4
   detail::OptionalAxes strides = {};  // in halves, for both; packed if left out
 };
 
@@ -52,7 +52,8 @@ inline Axes byte_strides(const Layout& layout, const Axes& lengths, Index size,
   return strides;
 }
 
-inline std::byte* plane_start(const char* name, const void* data, bool needed, Precision precision) {
+inline std::byte* plane_start(const char* name, const void* data, bool needed,
+                              Precision precision) {
   if ((data != nullptr) != needed) {
     fail({"the view's ", name, needed ? " are null; " : " are given; ", traits(precision).name,
           needed ? " needs them" : " has none"});
@@ -73,11 +74,13 @@ inline StoreView view_external(Format format, const Kernels* kernels, const Layo
   const Index group = group_size("the view's codes", format, dim);
 
   lengths[dim_axis] = dim / traits(precision).per_cell();
-  Addressing addressing = address_cells(
-      precision, dim, group, byte_strides(layout, lengths, traits(precision).cell_bytes(), strides));
+  Addressing addressing =
+      address_cells(precision, dim, group,
+                    byte_strides(layout, lengths, traits(precision).cell_bytes(), strides));
   lengths[dim_axis] = dim / group;
-  const Axes steps =
-      traits(precision).scaled ? byte_strides(layout, lengths, scale_bytes, scales.strides) : Axes{};
+  const Axes steps = traits(precision).scaled
+                         ? byte_strides(layout, lengths, scale_bytes, scales.strides)
+                         : Axes{};
   addressing.scales = {steps[slot_axis], block_tokens * steps[token_axis], steps[head_axis]};
   addressing.geometry.scale_token_stride = steps[token_axis];
   addressing.geometry.scale_group_stride = steps[dim_axis];
@@ -87,8 +90,8 @@ inline StoreView view_external(Format format, const Kernels* kernels, const Layo
                    plane_start("offsets", scales.offsets, traits(precision).offset, precision)};
   if (planes.scales == nullptr) planes.scales = planes.codes;
   if (planes.offsets == nullptr) planes.offsets = planes.scales;
-  return {precision,          kernels, planes, addressing, lengths[slot_axis], lengths[token_axis],
-          lengths[head_axis]};
+  return {precision,           kernels,           planes, addressing, lengths[slot_axis],
+          lengths[token_axis], lengths[head_axis]};
 }
 
 }  // namespace kvattn::detail::inline KVATTN_ABI
@@ -102,11 +105,12 @@ namespace kvattn::inline KVATTN_ABI {
 template <detail::FormatType Format, detail::LayoutType AxisOrder, class Data>
 auto store_view(Data* data, const Axes& lengths, const detail::OptionalAxes& strides = {},
                 const Scales& scales = {}) {
-  static_assert(!AxisOrder::layout.tiled, "a view of the caller's memory takes an Order, not Tiled");
+  static_assert(!AxisOrder::layout.tiled,
+                "a view of the caller's memory takes an Order, not Tiled");
   constexpr unsigned plain = ~detail::only(detail::Arrangement::tiled);
   const auto* kernels = detail::find_kernels<Format::format.precision, detail::every, plain>();
-  const detail::StoreView view =
-      detail::view_external(Format::format, kernels, AxisOrder::layout, data, lengths, strides, scales);
+  const detail::StoreView view = detail::view_external(Format::format, kernels, AxisOrder::layout,
+                                                       data, lengths, strides, scales);
   if constexpr (std::is_const_v<Data>) {
     return view;
   } else {

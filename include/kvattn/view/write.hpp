@@ -16,7 +16,8 @@ struct Destination {
 };
 
 /// Throws for the first value that the format cannot hold.
-[[gnu::cold]] inline void refuse_values(const char* name, const ConstRows& rows, Precision precision) {
+[[gnu::cold]] inline void refuse_values(const char* name, const ConstRows& rows,
+                                        Precision precision) {
   const float limit = largest_value(precision);
   for (Index i = 0; i < rows.tokens * rows.heads; ++i) {
     Row cell = row_at(rows, i / rows.heads, i % rows.heads);
@@ -24,8 +25,9 @@ struct Destination {
       if (is_within(cell, 1, limit)) continue;
       float value = 0;
       convert_row(cell, float_row(&value), 1, 1.0F);
-      fail({name, " hold ", value, " at token ", i / rows.heads, ", head ", i % rows.heads, ", dim ",
-            d, "; ", traits(precision).name, " takes finite values of magnitude up to ", limit});
+      fail({name, " hold ", value, " at token ", i / rows.heads, ", head ", i % rows.heads,
+            ", dim ", d, "; ", traits(precision).name, " takes finite values of magnitude up to ",
+            limit});
     }
   }
 }
@@ -33,8 +35,8 @@ struct Destination {
 /// Writes checked rows, cut into shares of consecutive (token, head) pairs.
 class Writer {
  public:
-  Writer(const WritableCacheView& view, const ConstRows& keys, const ConstRows& values, Index tokens,
-         ExecutorRef executor)
+  Writer(const WritableCacheView& view, const ConstRows& keys, const ConstRows& values,
+         Index tokens, ExecutorRef executor)
       : view_(view), keys_(keys), values_(values), executor_(executor) {
     check_rows("keys", keys, tokens, view.keys.heads, view.keys.geometry().dim);
     check_rows("values", values, tokens, view.keys.heads, view.values.geometry().dim);
