@@ -57,6 +57,9 @@ class Plan {
   /// How many threads get work: fewer than were offered, if the call is too small to pay for them.
   int threads() const { return threads_; }
 
+  /// The memory that it keeps for scratch and partial results.
+  Index workspace_bytes() const { return workspace_.bytes(); }
+
   /// The kernels that were chosen, as "arrangement/product": the arrangement is tiled,
   /// dim-innermost, token-innermost or decoded, and the product f32, i16 or i8.
   std::string key_kernels() const { return problem_.keys.name(); }

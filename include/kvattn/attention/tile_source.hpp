@@ -14,6 +14,14 @@ struct Cursor {
   Index head;
   Index position;  // a multiple of 64
   Index tokens;    // from there to the end of what is seen
+
+  /// Moves past up to `most` tokens, and returns those.
+  Cursor take(Index most) {
+    const Cursor taken{sequence, head, position, lesser(most, tokens)};
+    position += taken.tokens;
+    tokens -= taken.tokens;
+    return taken;
+  }
 };
 
 class TileSource {

@@ -27,6 +27,7 @@ struct ScratchMap {
   Index rounded = 0;
   Index scores = 0;
   Index softmax = 0;
+  Index spare = 0;
   Index decoded = 0;
   Index size = 0;
 
@@ -36,7 +37,8 @@ struct ScratchMap {
         rounded(checked_product(problem.group, query_stride)),
         scores(rounded + problem.keys.rounded_bytes(problem.group) / Index{sizeof(float)}),
         softmax(scores + problem.group * tile_tokens),
-        decoded(softmax + problem.softmax_floats()),
+        spare(softmax + problem.softmax_floats()),
+        decoded(spare + problem.softmax_floats()),
         size(decoded + tile_tokens * greater(problem.keys.dim(), problem.values.dim())) {}
 };
 
@@ -48,6 +50,7 @@ class Worker {
                  reinterpret_cast<std::byte*>(scratch + map.rounded)},
         scores_(scratch + map.scores),
         softmax_(scratch + map.softmax),
+        spare_(scratch + map.spare),
         decoded_(scratch + map.decoded) {}
 
   /// For a part whose result no other thread needs.
@@ -68,20 +71,12 @@ class Worker {
 
   /// Attends over one part. `following` is where this thread will go next.
   void attend(const Part& part, const Cursor& following, const Softmax& softmax) const {
-    softmax.clear();
-    Cursor here = problem_.schedule.start_of(part);
-    Blocks blocks[2];  // this tile's and the next one's, by turns
-    locate(here, blocks[0]);
-    for (std::size_t turn = 0; here.tokens > 0; turn ^= 1) {
-      const Index tokens = lesser(tile_tokens, here.tokens);
-      here.position += tokens;
-      here.tokens -= tokens;
-      locate(here.tokens > 0 ? here : following, blocks[turn ^ 1]);
-      const std::span<const Burst> bursts = problem_.prefetch.bursts();
-      Lookahead ahead{bursts.data(), bursts.data() + bursts.size(), blocks[turn ^ 1]};
-      attend_tile({tokens, blocks[turn], &ahead}, {tokens, blocks[turn] + tile_blocks, &ahead},
-                  softmax);
-      while (ahead.next != ahead.end) prefetch_burst(ahead);
+    const Softmax spare(spare_, problem_.group, problem_.values.dim());
+    Cursor rest = problem_.schedule.start_of(part);
+    for (bool first = true; first || rest.tokens > 0; first = false) {
+      const Cursor stretch = rest.take(longest_stretch);
+      attend_stretch(stretch, rest.tokens > 0 ? rest : following, first ? softmax : spare);
+      if (!first) softmax.merge(spare);
     }
   }
 
@@ -97,6 +92,25 @@ class Worker {
 
  private:
   using Blocks = Planes[2 * tile_blocks];  // the keys', then the values'
+
+  /// A float sum drifts as terms pile up, so a longer part is summed in two levels.
+  static constexpr Index longest_stretch = 128 * tile_tokens;
+
+  [[gnu::noinline]] void attend_stretch(Cursor here, const Cursor& following,
+                                        const Softmax& softmax) const {
+    softmax.clear();
+    Blocks blocks[2];  // this tile's and the next one's, by turns
+    locate(here, blocks[0]);
+    for (std::size_t turn = 0; here.tokens > 0; turn ^= 1) {
+      const Index tokens = here.take(tile_tokens).tokens;
+      locate(here.tokens > 0 ? here : following, blocks[turn ^ 1]);
+      const std::span<const Burst> bursts = problem_.prefetch.bursts();
+      Lookahead ahead{bursts.data(), bursts.data() + bursts.size(), blocks[turn ^ 1]};
+      attend_tile({tokens, blocks[turn], &ahead}, {tokens, blocks[turn] + tile_blocks, &ahead},
+                  softmax);
+      while (ahead.next != ahead.end) prefetch_burst(ahead);
+    }
+  }
 
   [[gnu::noinline]] void locate(const Cursor& at, Blocks& blocks) const {
     problem_.keys.locate(at, blocks);
@@ -122,6 +136,7 @@ class Worker {
   Queries queries_;
   float* scores_;
   float* softmax_;
+  float* spare_;
   float* decoded_;
 };
 

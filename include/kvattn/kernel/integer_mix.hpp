@@ -35,8 +35,10 @@ struct RoundedWeights {
 template <Precision P, class Reader>
 class IntegerMix {
  public:
-  /// Only `Tiled` leaves room for a vector to run past its group's last column.
   static bool fits(const Geometry& geometry) {
+    // Groups this small store so exactly that int8 weights would cost more than the format does.
+    if (std::is_same_v<Dot, ByteDot> && geometry.group < 8) return false;
+    // Only `Tiled` leaves room for a vector to run past its group's last column.
     return geometry.arrangement == Arrangement::tiled || geometry.columns % lanes == 0;
   }
 

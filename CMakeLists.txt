@@ -1,0 +1,38 @@
+cmake_minimum_required(VERSION 3.22)
+project(kvattn VERSION 0.0.0 DESCRIPTION "KV caches and attention kernels for CPUs" LANGUAGES CXX)
+
+option(KVATTN_BUILD_TUNER "Build kvattn-tune" ${PROJECT_IS_TOP_LEVEL})
+option(KVATTN_BUILD_BENCHMARKS "Build kvattn-bench" ${PROJECT_IS_TOP_LEVEL})
+option(KVATTN_BUILD_TESTS "Build the tests and the examples" ${PROJECT_IS_TOP_LEVEL})
+option(KVATTN_FETCH_TESTING "Download GoogleTest and Eigen for kvattn::testing if they are missing"
+       ${KVATTN_BUILD_TESTS})
+
+if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
+endif()
+
+include(cmake/Dependencies.cmake)
+
+add_library(kvattn INTERFACE)
+add_library(kvattn::kvattn ALIAS kvattn)
+target_compile_features(kvattn INTERFACE cxx_std_20)
+target_include_directories(kvattn INTERFACE ${PROJECT_SOURCE_DIR}/include)
+kvattn_find_xsimd(xsimd_include_dir)
+target_include_directories(kvattn SYSTEM INTERFACE ${xsimd_include_dir})
+
+# A project that does not link this target needs neither of its dependencies.
+add_library(kvattn_testing INTERFACE)
+add_library(kvattn::testing ALIAS kvattn_testing)
+kvattn_dependency(Eigen3 FETCH ${KVATTN_FETCH_TESTING})
+kvattn_dependency(GTest FETCH ${KVATTN_FETCH_TESTING})
+target_link_libraries(kvattn_testing INTERFACE kvattn::kvattn Eigen3::Eigen GTest::gtest)
+
+if(KVATTN_BUILD_TUNER OR KVATTN_BUILD_BENCHMARKS OR KVATTN_BUILD_TESTS)
+  include(cmake/Programs.cmake)
+  add_subdirectory(bench)
+endif()
+if(KVATTN_BUILD_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+  add_subdirectory(examples)
+endif()

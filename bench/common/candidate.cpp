@@ -1,0 +1,95 @@
+#include "common/candidate.hpp"
+
+#include <kvattn/attention/attend.hpp>
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+namespace kvattn::bench {
+namespace {
+
+Index head_bytes(Format format, Index dim) {
+  const Index groups = dim / detail::group_size("heads", format, dim);
+  return dim * detail::traits(format.precision).bits / 8 +
+         detail::block_scale_bytes(format.precision, groups) / detail::block_tokens;
+}
+
+void extend(Tensor& tensor, const ConstRows& packed) {
+  const auto* const first = static_cast<const float*>(packed.data);
+  tensor.data.insert(tensor.data.end(), first, first + packed.tokens * packed.token_stride);
+  tensor.tokens += packed.tokens;
+}
+
+}  // namespace
+
+Index CacheChoice::bytes_per_token(const Shape& shape) const {
+  return shape.heads *
+         (head_bytes(keys.format, shape.key_dim) + head_bytes(values.format, shape.value_dim));
+}
+
+Index CacheChoice::bytes_read(const Workload& workload) const {
+  return bytes_per_token(workload.shape) * workload.tokens * workload.batch;
+}
+
+Index CacheChoice::bytes(const Workload& workload) const {
+  return AnyDenseCache::bytes_for(keys.spec(), values.spec(), workload.shape,
+                                  {workload.batch, workload.room()});
+}
+
+Candidate::Candidate(const CacheChoice& choice, Inputs& inputs, int threads)
+    : inputs_(&inputs),
+      threads_{threads},
+      cache_(make_cache(choice.keys, choice.values, inputs.workload().shape,
+                        {inputs.workload().batch, inputs.workload().room()})) {
+  const Workload& workload = inputs.workload();
+  const Shape& shape = workload.shape;
+  newest_ = {{0, shape.heads, shape.key_dim}, {0, shape.heads, shape.value_dim}};
+  outputs_ = {inputs.queries().tokens, workload.query_heads, shape.value_dim};
+  const Index earlier = workload.tokens - workload.queries;
+  for (Index sequence = 0; sequence < workload.batch; ++sequence) {
+    batch_.push_back({sequence, workload.queries});
+    for (Index t = 0; t < earlier; t += Inputs::chunk) {
+      const Index count = std::min(Inputs::chunk, earlier - t);
+      cache_.append(sequence, inputs.keys(sequence, t, count), inputs.values(sequence, t, count),
+                    threads_);
+    }
+    for (Index t = earlier; t < workload.tokens; ++t) {
+      extend(newest_.keys, inputs.keys(sequence, t, 1));
+      extend(newest_.values, inputs.values(sequence, t, 1));
+    }
+  }
+  append();
+  attend();
+
+  Plan plan;
+  plan.prepare(cache_.view(), batch_, inputs.queries(), outputs_);
+  measurement_.choice = choice;
+  measurement_.key_kernels = plan.key_kernels();
+  measurement_.value_kernels = plan.value_kernels();
+  const Errors errors = inputs.check(outputs_, choice.keys.format, choice.values.format);
+  measurement_.errors = errors;
+  if (!errors.acceptable()) {
+    throw Error(fmt::format("{} gave an error of {:.1e} against the reference, where {:.1e} is "
+                            "allowed; that is a fault of the library or the compiler",
+                            choice.name(), errors.arithmetic, errors.allowed));
+  }
+}
+
+void Candidate::sample() {
+  const bool cold = inputs_->workload().cold;
+  measurement_.append.take(cold, [this] { append(); });
+  measurement_.attention.take(cold, [this] { attend(); });
+  measurement_.step.add(measurement_.append.last() + measurement_.attention.last());
+}
+
+void Candidate::append() {
+  for (const Request& request : batch_) {
+    cache_.truncate(request.sequence, inputs_->workload().tokens - request.queries);
+  }
+  cache_.append(batch_, newest_.keys, newest_.values, threads_);
+}
+
+void Candidate::attend() { kvattn::attend(cache_, batch_, inputs_->queries(), outputs_, threads_); }
+
+}  // namespace kvattn::bench

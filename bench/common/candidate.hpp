@@ -1,0 +1,63 @@
+// One choice of stores, filled with a workload's tokens and ready to be timed.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "common/inputs.hpp"
+#include "common/timing.hpp"
+
+namespace kvattn::bench {
+
+struct CacheChoice {
+  StoreChoice keys;
+  StoreChoice values;
+
+  const StoreChoice& of(detail::Side side) const {
+    return side == detail::Side::keys ? keys : values;
+  }
+  std::string name() const { return "keys " + keys.name() + ", values " + values.name(); }
+
+  /// Codes and scales, over all heads, without padding.
+  Index bytes_per_token(const Shape& shape) const;
+  /// What one step's attention must read.
+  Index bytes_read(const Workload& workload) const;
+  /// What the cache takes. Throws if the formats cannot hold the shape.
+  Index bytes(const Workload& workload) const;
+};
+
+struct Measurement {
+  CacheChoice choice;
+  Samples append;
+  Samples attention;
+  Samples step;  // both together
+  Errors errors;
+  std::string key_kernels;
+  std::string value_kernels;
+  double read_seconds = 0;  // the read limit; 0 if it was not measured
+};
+
+class Candidate {
+ public:
+  /// Fills the cache and takes a step. Throws Error if that disagrees with the reference.
+  Candidate(const CacheChoice& choice, Inputs& inputs, int threads);
+
+  /// Times one step: appending each sequence's last tokens again, and attention.
+  void sample();
+
+  const Measurement& measurement() const { return measurement_; }
+
+ private:
+  void append();
+  void attend();
+
+  const Inputs* inputs_;
+  OpenMP threads_;
+  AnyDenseCache cache_;
+  std::vector<Request> batch_;
+  Tokens newest_;
+  Tensor outputs_;
+  Measurement measurement_;
+};
+
+}  // namespace kvattn::bench

@@ -1,0 +1,116 @@
+#include "common/inputs.hpp"
+
+#include <kvattn/testing/accuracy.hpp>
+#include <kvattn/testing/inputs.hpp>
+
+#include <algorithm>
+
+namespace kvattn::bench {
+namespace {
+
+constexpr Index key_period = 1021;
+constexpr Index value_period = 1031;
+constexpr Index pool_tokens = value_period + Inputs::chunk;
+constexpr Index most_checked_queries = 16;
+
+Index pool_index(Index sequence, Index position, Index period) {
+  return (sequence * 389 + position) % period;
+}
+
+/// Repeats the first tokens after the period, so that any chunk is contiguous.
+void wrap(Tensor& pool, Index period) {
+  const Index row = pool.heads * pool.dim;
+  std::copy_n(pool.data.begin(), (pool.tokens - period) * row, pool.data.begin() + period * row);
+}
+
+Tensor unroll(const Tensor& pool, Index period, Index sequence, Index head, Index tokens) {
+  Tensor result(tokens, 1, pool.dim);
+  for (Index t = 0; t < tokens; ++t) {
+    std::ranges::copy(pool.row(pool_index(sequence, t, period), head), result.row(t, 0).begin());
+  }
+  return result;
+}
+
+}  // namespace
+
+Inputs::Inputs(const Workload& workload) : workload_(workload) {
+  detail::Random random(1);
+  pool_ = random.tokens(pool_tokens, workload.shape);
+  wrap(pool_.keys, key_period);
+  wrap(pool_.values, value_period);
+  queries_ = random.tensor(workload.batch * workload.queries, workload.query_heads,
+                           workload.shape.key_dim);
+}
+
+Index Inputs::memory_for(const Workload& workload) {
+  using detail::checked_product;
+  const Index dims = workload.shape.key_dim + workload.shape.value_dim;
+  const Index pools = checked_product(3 * pool_tokens, workload.shape.heads);
+  const Index steps = checked_product(checked_product(workload.batch, workload.queries),
+                                      4 * workload.query_heads);
+  return checked_product(pools + steps + 3 * workload.tokens, 4 * dims);
+}
+
+ConstRows Inputs::keys(Index sequence, Index first, Index count) const {
+  return rows(pool_.keys.row(pool_index(sequence, first, key_period), 0).data(), count,
+              pool_.keys.heads, pool_.keys.dim);
+}
+
+ConstRows Inputs::values(Index sequence, Index first, Index count) const {
+  return rows(pool_.values.row(pool_index(sequence, first, value_period), 0).data(), count,
+              pool_.values.heads, pool_.values.dim);
+}
+
+std::vector<Inputs::Spot> Inputs::spots() const {
+  const Index heads = workload_.shape.heads;
+  const Index all = workload_.batch * heads;
+  const Index rows = workload_.query_heads / heads;
+  const Index count = std::min(all, std::max<Index>(2, 16 / rows));
+  std::vector<Spot> result;
+  for (Index i = 0; i < count; ++i) {
+    const Index index = i * (all - 1) / std::max<Index>(1, count - 1);
+    result.push_back({index / heads, index % heads});
+  }
+  return result;
+}
+
+/// The last queries or outputs of a sequence, for the query heads of one KV head.
+Tensor Inputs::rows_at(const Tensor& rows, Spot spot) const {
+  const Index group = workload_.query_heads / workload_.shape.heads;
+  Tensor result(std::min(workload_.queries, most_checked_queries), group, rows.dim);
+  const Index first = (spot.sequence + 1) * workload_.queries - result.tokens;
+  for (Index i = 0; i < result.tokens * group; ++i) {
+    std::ranges::copy(rows.row(first + i / group, spot.head * group + i % group),
+                      result.row(i / group, i % group).begin());
+  }
+  return result;
+}
+
+const std::vector<double>& Inputs::answers(Format keys, Format values) {
+  std::vector<double>& result = answers_[detail::to_text(keys) + detail::to_text(values)];
+  if (!result.empty()) return result;
+
+  AnyDenseCache cache = make_cache({keys}, {values}, workload_.shape, {.capacity = pool_tokens});
+  cache.append(0, pool_.keys, pool_.values);
+  Tokens stored = pool_;
+  cache.read(0, 0, stored.keys, stored.values);
+  for (const Spot spot : spots()) {
+    const Tokens tokens{
+        unroll(stored.keys, key_period, spot.sequence, spot.head, workload_.tokens),
+        unroll(stored.values, value_period, spot.sequence, spot.head, workload_.tokens)};
+    const std::vector<double> part = detail::reference_attention(rows_at(queries_, spot), tokens);
+    result.insert(result.end(), part.begin(), part.end());
+  }
+  return result;
+}
+
+Errors Inputs::check(const Tensor& outputs, Format keys, Format values) {
+  Tensor checked;
+  for (const Spot spot : spots()) checked.extend(rows_at(outputs, spot));
+  detail::Accuracy accuracy;
+  accuracy.add(checked, answers(F32::format, F32::format), answers(keys, values));
+  return {accuracy.total.value(), accuracy.arithmetic.value(),
+          accuracy.allowed(keys.precision, values.precision)};
+}
+
+}  // namespace kvattn::bench

@@ -1,0 +1,85 @@
+#include "common/machine.hpp"
+
+#include <kvattn/simd/simd.hpp>
+
+#include <omp.h>
+#include <sys/resource.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <fstream>
+#include <optional>
+#include <string_view>
+
+namespace kvattn::bench {
+namespace {
+
+/// What follows `label` on the first line of a file that starts with it.
+std::optional<std::string> find_line(const std::string& path, std::string_view label = "") {
+  std::ifstream file(path);
+  for (std::string line; std::getline(file, line);) {
+    if (!line.starts_with(label)) continue;
+    return line.substr(std::min(line.find_first_not_of(" \t:", label.size()), line.size()));
+  }
+  return std::nullopt;
+}
+
+std::optional<Index> find_number(const std::string& path, std::string_view label = "") {
+  const std::string text = find_line(path, label).value_or("");
+  char* end = nullptr;
+  const Index number = std::strtoll(text.c_str(), &end, 10);
+  return end == text.c_str() ? std::nullopt : std::optional(number);
+}
+
+}  // namespace
+
+std::string cpu_name() { return find_line("/proc/cpuinfo", "model name").value_or("unknown CPU"); }
+
+int default_threads() {
+  const int offered = omp_get_max_threads();
+  const bool all_of_them = offered == sysconf(_SC_NPROCESSORS_ONLN);
+  const bool shared_cores = find_number("/sys/devices/system/cpu/smt/active") == 1;
+  return all_of_them && shared_cores && offered > 2 ? offered / 2 : offered;
+}
+
+Index available_memory() {
+  const Index all = Index{sysconf(_SC_PHYS_PAGES)} * sysconf(_SC_PAGESIZE);
+  Index bytes = find_number("/proc/meminfo", "MemAvailable").value_or(all / 1024) * 1024;
+  for (const char* path :
+       {"/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"}) {
+    bytes = std::min(bytes, find_number(path).value_or(bytes));
+  }
+  rlimit limit{};
+  if (getrlimit(RLIMIT_AS, &limit) == 0 && limit.rlim_cur < static_cast<rlim_t>(bytes)) {
+    bytes = static_cast<Index>(limit.rlim_cur);
+  }
+  return bytes;
+}
+
+Index resident_memory() { return find_number("/proc/self/smaps_rollup", "Rss").value_or(0) * 1024; }
+
+Index cold_bytes() {
+  const Index last_level =
+      find_number("/sys/devices/system/cpu/cpu0/cache/index3/size").value_or(0) * 1024;
+  return std::max(Index{256} << 20, 4 * last_level);
+}
+
+std::string unused_instructions() {
+#ifdef __x86_64__
+  const std::string flags = " " + find_line("/proc/cpuinfo", "flags").value_or("") + " ";
+  const auto has = [&](const char* flag) { return flags.find(flag) != std::string::npos; };
+  const std::string_view built = isa();
+  const bool dot_products = !detail::simd::split_byte_sums;
+  if (has(" avx512bw ") && has(" avx512vl ")) {
+    if (built != "avx512") return "AVX-512";
+    if (has(" avx512_vnni ") && !dot_products) return "AVX-512 VNNI";
+  } else if (has(" avx2 ") && has(" fma ") && has(" f16c ")) {
+    if (built != "avx2") return "AVX2";
+    if (has(" avx_vnni ") && !dot_products) return "AVX-VNNI";
+  }
+#endif
+  return "";
+}
+
+}  // namespace kvattn::bench

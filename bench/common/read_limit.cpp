@@ -1,0 +1,71 @@
+#include "common/read_limit.hpp"
+
+#include <kvattn/core/executor.hpp>
+#include <kvattn/simd/simd.hpp>
+
+#include <algorithm>
+#include <cstring>
+
+#include "common/machine.hpp"
+
+namespace kvattn::bench {
+namespace {
+
+void read_streams(const std::byte* first, Index stream_bytes, Index streams, bool prefetch) {
+  namespace simd = detail::simd;
+  simd::Ints all = simd::splat(0);
+  for (Index at = 0; at < stream_bytes; at += detail::cache_line) {
+    for (Index stream = 0; stream < streams; ++stream) {
+      const std::byte* const line = first + stream * stream_bytes + at;
+      if (prefetch) simd::prefetch(line, 4096);
+      KVATTN_UNROLL
+      for (Index i = 0; i < detail::cache_line; i += 4 * simd::lanes) {
+        all = all | simd::load_ints(line + i);
+      }
+    }
+  }
+  asm volatile("" : : "m"(all));  // or the loads would be dropped
+}
+
+}  // namespace
+
+ReadLimit::ReadLimit(Index most_bytes, bool cold, int threads)
+    : memory_(memory_for(most_bytes, cold), /*huge_pages=*/true), cold_(cold), threads_(threads) {
+  std::memset(memory_.data(), 1, detail::to_size(memory_.bytes()));
+}
+
+Index ReadLimit::memory_for(Index most_bytes, bool cold) {
+  return most_bytes + (cold ? cold_bytes() + std::min(most_bytes, cold_bytes()) : 0);
+}
+
+void ReadLimit::sample(Index bytes) {
+  for (std::size_t i = 0; i < patterns.size(); ++i) {
+    samples_[bytes][i].take(cold_, [&] { read(bytes, patterns[i]); });
+  }
+}
+
+double ReadLimit::seconds(Index bytes) const {
+  const auto& all = samples_.at(bytes);
+  return std::ranges::min(all, {}, &Samples::median).median();
+}
+
+void ReadLimit::finish_round(Index bytes) {
+  if (cold_ && bytes < cold_bytes()) read(cold_bytes() - bytes, patterns[0]);
+}
+
+void ReadLimit::read(Index bytes, Pattern pattern) {
+  if (!cold_ || position_ + bytes > memory_.bytes()) position_ = 0;
+  const std::byte* const first = memory_.data() + position_;
+  position_ += detail::round_up(bytes, detail::cache_line);
+
+  // As for attention, a second thread must have enough to do.
+  const int threads = detail::useful_threads(threads_, bytes, Index{1} << 16);
+  const Index stream_bytes =
+      bytes / (threads * pattern.streams * detail::cache_line) * detail::cache_line;
+  detail::ExecutorRef(OpenMP{threads_}).run(threads, [&](int thread) {
+    read_streams(first + thread * pattern.streams * stream_bytes, stream_bytes, pattern.streams,
+                 pattern.prefetch);
+  });
+}
+
+}  // namespace kvattn::bench

@@ -1,0 +1,30 @@
+// The shapes that are measured: one layer of a model, at some point of decoding.
+#pragma once
+
+#include <kvattn/core/request.hpp>
+
+#include <span>
+#include <string>
+
+namespace kvattn::bench {
+
+struct Workload {
+  std::string name;
+  Index batch = 1;
+  Index query_heads = 0;
+  Shape shape;
+  Index tokens = 0;    // in each sequence, the step's own included
+  Index capacity = 0;  // 0 means tokens
+  /// Whether the cache has left the CPU's caches between steps, as it has when other layers run.
+  bool cold = true;
+  Index queries = 1;  // for each sequence
+
+  Index room() const { return detail::greater(capacity, tokens); }
+};
+
+std::span<const Workload> workloads();
+
+/// Throws ArgumentError, listing the known names.
+Workload find_workload(const std::string& name);
+
+}  // namespace kvattn::bench

@@ -1,0 +1,134 @@
+// Attention against what it is measured by. An iteration is a round in which every side runs once;
+// the time shown is kvattn's mean, and the counters come from medians.
+#include <benchmark/benchmark.h>
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <functional>
+#include <string>
+
+#include "common/candidate.hpp"
+#include "common/read_limit.hpp"
+#include "suite/eigen_baseline.hpp"
+#include "suite/suite.hpp"
+
+namespace kvattn::bench {
+namespace {
+
+/// What one benchmark times.
+struct Setup {
+  Workload workload;
+  Precision precision;
+  Layout layout = Tiled::layout;
+
+  CacheChoice choice() const {
+    const StoreChoice store{{precision, detail::default_group(precision, workload.shape.key_dim)},
+                            layout};
+    return {store, store};
+  }
+  Index bytes() const { return choice().bytes_read(workload); }
+};
+
+/// Times `ours` and the read limit by turns with `others`, and reports on the first two.
+void run_rounds(benchmark::State& state, const Setup& setup, Candidate& ours, int threads,
+                const std::function<void()>& others) {
+  ReadLimit limit(setup.bytes(), setup.workload.cold, threads);
+  for ([[maybe_unused]] auto round : state) {
+    limit.finish_round(0);
+    ours.sample();
+    limit.sample(setup.bytes());
+    others();
+    state.SetIterationTime(ours.measurement().attention.last());
+  }
+  const double seconds = ours.measurement().attention.median();
+  state.counters["median_us"] = seconds * 1e6;
+  state.counters["append_us"] = ours.measurement().append.median() * 1e6;
+  state.counters["GB/s"] = static_cast<double>(setup.bytes()) / seconds / 1e9;
+  state.counters["of_read_limit"] = limit.seconds(setup.bytes()) / seconds;
+}
+
+void against_eigen(benchmark::State& state, const Setup& setup, int threads) {
+  Inputs inputs(setup.workload);
+  Candidate ours(setup.choice(), inputs, threads);
+  EigenBaseline baseline(inputs, threads);
+  ReadLimit evictor(0, setup.workload.cold, threads);
+  Samples gemm;
+  Samples copying;
+  run_rounds(state, setup, ours, threads, [&] {
+    gemm.take(setup.workload.cold, [&] { baseline.attend(false); });
+    evictor.finish_round(0);
+    copying.take(setup.workload.cold, [&] { baseline.attend(true); });
+  });
+  state.counters["gemm_over_ours"] = gemm.median() / ours.measurement().attention.median();
+  state.counters["copying_over_ours"] = copying.median() / ours.measurement().attention.median();
+}
+
+/// Reports the time per byte over that of `base`, as `counter`.
+void against_base(benchmark::State& state, const Setup& setup, const Setup& base,
+                  const std::string& counter, int threads) {
+  Inputs inputs(setup.workload);
+  Inputs base_inputs(base.workload);
+  Candidate ours(setup.choice(), inputs, threads);
+  Candidate theirs(base.choice(), base_inputs, threads);
+  run_rounds(state, setup, ours, threads, [&] { theirs.sample(); });
+  state.counters[counter] =
+      ours.measurement().attention.median() / static_cast<double>(setup.bytes()) /
+      (theirs.measurement().attention.median() / static_cast<double>(base.bytes()));
+}
+
+void add(const std::string& name, const Setup& setup,
+         const std::function<void(benchmark::State&)>& run) {
+  const std::string format = detail::to_text(setup.choice().keys.format);
+  // NOLINTNEXTLINE(clang-analyzer-cplusplus.NewDeleteLeaks): the registry owns the benchmark
+  benchmark::RegisterBenchmark(fmt::format("{}/{}", name, format).c_str(), run)
+      ->Iterations(setup.workload.queries == 1 ? 31 : 3)
+      ->UseManualTime()
+      ->Unit(benchmark::kMicrosecond);
+}
+
+constexpr Precision measured[] = {Precision::f16, Precision::u8, Precision::u4};
+
+}  // namespace
+
+void register_decode_benchmarks(int threads) {
+  const auto compare = [threads](const std::string& name, const Setup& setup, const Setup& base,
+                                 const std::string& counter) {
+    add(name, setup,
+        [=](benchmark::State& state) { against_base(state, setup, base, counter, threads); });
+  };
+  for (const Workload& workload : workloads()) {
+    for (const Precision precision : measured) {
+      const Setup setup{workload, precision};
+      add("workload/" + workload.name, setup,
+          [=](benchmark::State& state) { against_eigen(state, setup, threads); });
+    }
+  }
+  for (const char* model : {"llama3-8b", "llama2-7b"}) {
+    for (const Precision precision : measured) {
+      const Setup base{find_workload(model), precision};
+      for (const Index dim : {80, 96}) {
+        Setup setup = base;
+        setup.workload.shape = {base.workload.shape.heads, dim, dim};
+        compare(fmt::format("head_size/{}/{}", model, dim), setup, base, "per_byte_over_128");
+      }
+    }
+  }
+  for (const Precision precision : {Precision::f16, Precision::u8, Precision::s8}) {
+    const Setup base{find_workload("llama2-7b"), precision};
+    for (const Layout& layout : {Order<1, 2, 0, 3>::layout, Order<0, 2, 3, 1>::layout}) {
+      compare("order/llama2-7b/" + detail::to_text(layout), {base.workload, precision, layout}, base,
+              "over_tiled");
+    }
+  }
+  for (const Precision precision : measured) {
+    Setup base{find_workload("llama3-8b"), precision};
+    base.workload.tokens = 8192;
+    for (const Index tokens : {32768, 131072}) {
+      Setup setup = base;
+      setup.workload.tokens = tokens;
+      compare(fmt::format("context/llama3-8b/{}", tokens), setup, base, "per_token_over_8k");
+    }
+  }
+}
+
+}  // namespace kvattn::bench

@@ -1,0 +1,28 @@
+// kvattn-bench: takes Google Benchmark's flags, and its number of threads from OMP_NUM_THREADS.
+#include <kvattn/simd/simd.hpp>
+
+#include <benchmark/benchmark.h>
+
+#include <cstdio>
+#include <cstdlib>
+#include <exception>
+#include <string>
+
+#include "common/machine.hpp"
+#include "suite/suite.hpp"
+
+int main(int argc, char** argv) try {
+  using namespace kvattn::bench;
+  benchmark::Initialize(&argc, argv);
+  if (benchmark::ReportUnrecognizedArguments(argc, argv)) return 2;
+  const int threads = std::getenv("OMP_NUM_THREADS") == nullptr ? 2 : default_threads();
+  benchmark::AddCustomContext("cpu", cpu_name());
+  benchmark::AddCustomContext("kernels", kvattn::isa());
+  benchmark::AddCustomContext("threads", std::to_string(threads));
+  register_decode_benchmarks(threads);
+  register_cost_benchmarks();
+  return benchmark::RunSpecifiedBenchmarks() > 0 ? 0 : 2;
+} catch (const std::exception& error) {
+  std::fprintf(stderr, "kvattn-bench: %s\n", error.what());
+  return 1;
+}

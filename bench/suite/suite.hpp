@@ -1,0 +1,9 @@
+// The parts of the benchmark suite. Each registers its benchmarks.
+#pragma once
+
+namespace kvattn::bench {
+
+void register_decode_benchmarks(int threads);
+void register_cost_benchmarks();
+
+}  // namespace kvattn::bench

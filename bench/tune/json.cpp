@@ -1,0 +1,81 @@
+#include <kvattn/simd/simd.hpp>
+
+#include <nlohmann/json.hpp>
+
+#include "common/machine.hpp"
+#include "tune/choices.hpp"
+#include "tune/report.hpp"
+
+namespace kvattn::bench {
+namespace {
+
+using Json = nlohmann::ordered_json;
+
+Json workload_json(const Workload& workload) {
+  return {{"name", workload.name},
+          {"batch", workload.batch},
+          {"query_heads", workload.query_heads},
+          {"kv_heads", workload.shape.heads},
+          {"key_dim", workload.shape.key_dim},
+          {"value_dim", workload.shape.value_dim},
+          {"tokens", workload.tokens},
+          {"capacity", workload.room()},
+          {"queries", workload.queries},
+          {"cold", workload.cold}};
+}
+
+Json store_json(const StoreChoice& store, const std::string& kernels) {
+  return {{"format", detail::to_text(store.format)},
+          {"layout", detail::to_text(store.layout)},
+          {"kernels", kernels}};
+}
+
+Json measurement_json(const Measurement& one, const Workload& workload) {
+  const double seconds = one.attention.median();
+  return {{"keys", store_json(one.choice.keys, one.key_kernels)},
+          {"values", store_json(one.choice.values, one.value_kernels)},
+          {"rounds", one.step.size()},
+          {"append_us", one.append.median() * 1e6},
+          {"attention_us", seconds * 1e6},
+          {"step_us", one.step.median() * 1e6},
+          {"gb_per_s", static_cast<double>(one.choice.bytes_read(workload)) / seconds / 1e9},
+          {"bytes_per_token", one.choice.bytes_per_token(workload.shape)},
+          {"error", one.errors.total},
+          {"arithmetic_error", one.errors.arithmetic}};
+}
+
+}  // namespace
+
+std::string to_json(const Report& report) {
+  const auto& [settings, results, advice] = report;
+  Json finalists = Json::array();
+  for (const Measurement& one : results.finalists) {
+    Json entry = measurement_json(one, settings.workload);
+    entry["share_of_read_limit"] = one.read_seconds / one.attention.median();
+    entry["rank"] = advice.ranks[finalists.size()];
+    entry["code"] = to_code(one.choice);
+    finalists.push_back(entry);
+  }
+  Json screened = Json::array();
+  for (const Screened& one : results.screened) {
+    Json entry = measurement_json(one.measurement, results.screening_workload);
+    entry["side"] = one.side == detail::Side::keys ? "keys" : "values";
+    entry["dropped"] = one.dropped;
+    entry["same_memory"] = Json::array();
+    for (const Layout& same : one.same_memory) entry["same_memory"].push_back(detail::to_text(same));
+    screened.push_back(entry);
+  }
+  const Json all = {
+      {"machine", {{"cpu", cpu_name()}, {"isa", isa()}, {"threads", settings.threads}}},
+      {"workload", workload_json(settings.workload)},
+      {"max_error", settings.max_error},
+      {"recommended", finalists[advice.best]},
+      {"best_plain", advice.best_plain ? finalists[*advice.best_plain] : Json()},
+      {"interleaved", results.interleaved},
+      {"finalists", finalists},
+      {"screening",
+       {{"workload", workload_json(results.screening_workload)}, {"candidates", screened}}}};
+  return all.dump(2, ' ', false, Json::error_handler_t::replace) + "\n";
+}
+
+}  // namespace kvattn::bench

@@ -1,0 +1,85 @@
+// kvattn-tune: finds the fastest cache layout and format for a model on this CPU.
+#include <fmt/format.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <cstdio>
+#include <cstring>
+#include <filesystem>
+#include <fstream>
+#include <string_view>
+
+#include "common/machine.hpp"
+#include "tune/arguments.hpp"
+#include "tune/report.hpp"
+#include "tune/search.hpp"
+
+namespace kvattn::bench {
+namespace {
+
+void write_file(const std::string& path, const std::string& text, std::ios::openmode mode) {
+  std::ofstream file(path, mode);
+  if (!(file << text << std::flush)) {
+    throw ArgumentError(fmt::format("cannot write {}: {}", path, std::strerror(errno)));
+  }
+}
+
+/// So that a wrong path costs no run. It leaves the file as it was.
+void check_writable(const std::string& path) {
+  if (path.empty()) return;
+  std::error_code ignored;
+  const bool existed = std::filesystem::exists(std::filesystem::symlink_status(path, ignored));
+  write_file(path, "", std::ios::app);
+  if (!existed) std::filesystem::remove(path, ignored);
+}
+
+void show_progress(const std::string& line) {
+  if (isatty(STDERR_FILENO) != 0) fmt::print(stderr, "\r\033[K{}", line);
+}
+
+void warn_about_the_build() {
+  if (const std::string unused = unused_instructions(); !unused.empty()) {
+    fmt::print(stderr,
+               "kvattn-tune: warning: this CPU has {}, but the tuner was built without it; rebuild "
+               "with -march=native, unless your engine is built this way too\n",
+               unused);
+  }
+#ifndef __OPTIMIZE__
+  fmt::print(stderr, "kvattn-tune: warning: the tuner was built without optimization\n");
+#endif
+}
+
+void tune(const Settings& settings) {
+  if (!settings.json_path.empty() && settings.json_path == settings.svg_path) {
+    throw ArgumentError("--json and --svg name the same file");
+  }
+  check_writable(settings.json_path);
+  check_writable(settings.svg_path);
+  warn_about_the_build();
+  fmt::print("{}\n{}\n\n", describe_workload(settings), describe_machine(settings));
+  std::fflush(stdout);
+
+  const Results results = search(settings, available_memory(), show_progress);
+  show_progress("");
+  const Report report{settings, results, advise(results.finalists, settings.max_error)};
+  fmt::print("{}", to_table(report));
+  std::fflush(stdout);
+  if (!settings.json_path.empty()) write_file(settings.json_path, to_json(report), std::ios::out);
+  if (!settings.svg_path.empty()) write_file(settings.svg_path, to_svg(report), std::ios::out);
+}
+
+}  // namespace
+}  // namespace kvattn::bench
+
+int main(int argc, char** argv) try {
+  const auto settings = kvattn::bench::parse_arguments({argv + 1, argv + argc});
+  if (settings) kvattn::bench::tune(*settings);
+  return 0;
+} catch (const std::exception& error) {
+  constexpr std::string_view prefix = "kvattn: ";
+  const char* const cause = error.what();
+  const std::size_t skipped = std::string_view(cause).starts_with(prefix) ? prefix.size() : 0;
+  std::fprintf(stderr, "%skvattn-tune: %s\n", isatty(STDERR_FILENO) != 0 ? "\r\033[K" : "",
+               cause + skipped);
+  return 1;
+}

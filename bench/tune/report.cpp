@@ -1,0 +1,125 @@
+#include "tune/report.hpp"
+
+#include <kvattn/simd/simd.hpp>
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include "common/machine.hpp"
+#include "tune/choices.hpp"
+
+namespace kvattn::bench {
+namespace {
+
+std::string plural(Index count, const char* noun) {
+  return fmt::format("{} {}{}", count, noun, count == 1 ? "" : "s");
+}
+
+std::string finalist_rows(const Report& report) {
+  const Workload& workload = report.settings.workload;
+  std::size_t width = 6;
+  for (const Measurement& one : report.results.finalists) {
+    width = std::max(width, format_name(one.choice).size());
+  }
+  constexpr auto columns = "{:>4}  {:<{}}  {:<7}  {:<7} {:>9} {:>10} {:>6} {:>6} {:>8} {:>8}\n";
+  std::string text = fmt::format(columns, "rank", "format", width, "keys", "values", "append",
+                                 "attention", "GB/s", "limit", "B/token", "error");
+  for (std::size_t i = 0; i < report.results.finalists.size(); ++i) {
+    const Measurement& one = report.results.finalists[i];
+    const double seconds = one.attention.median();
+    const auto bytes = static_cast<double>(one.choice.bytes_read(workload));
+    text += fmt::format(
+        columns, fmt::format("{}{}", report.advice.ranks[i], report.advice.tied(i) ? '=' : ' '),
+        format_name(one.choice), width, detail::to_text(one.choice.keys.layout),
+        detail::to_text(one.choice.values.layout), show_time(one.append.median()),
+        show_time(seconds), fmt::format("{:.1f}", bytes / seconds / 1e9),
+        fmt::format("{:.0f}%", 100 * one.read_seconds / seconds),
+        one.choice.bytes_per_token(workload.shape), fmt::format("{:.1e}", one.errors.total));
+  }
+  text +=
+      "\nOne layer, ranked by append plus attention; = marks a tie. limit: the share of the speed\n"
+      "of just reading the bytes. error: against float64 on random inputs, storage included.\n";
+  if (!report.results.interleaved) {
+    text += "The finalists did not fit in memory together, so drift may have skewed the ranks.\n";
+  }
+  return text;
+}
+
+std::string screening_rows(const Results& results) {
+  const Workload& workload = results.screening_workload;
+  std::string text = fmt::format("Screening, with {} of {}:\n", plural(workload.batch, "sequence"),
+                                 plural(workload.tokens, "token"));
+  for (const Screened& one : results.screened) {
+    const Measurement& measurement = one.measurement;
+    const StoreChoice& store = measurement.choice.of(one.side);
+    std::vector<std::string> notes;
+    if (one.dropped) notes.emplace_back("dropped");
+    for (const Layout& same : one.same_memory) notes.push_back("= " + detail::to_text(same));
+    text += fmt::format("  {:<6} {:<16} {:>9} {:>10}  {}\n",
+                        one.side == detail::Side::keys ? "keys" : "values", store.name(),
+                        show_time(measurement.append.median()),
+                        show_time(measurement.attention.median()), fmt::join(notes, "  "));
+  }
+  return text + "\n";
+}
+
+std::string recommendation(const Report& report) {
+  const Advice& advice = report.advice;
+  const std::vector<Measurement>& finalists = report.results.finalists;
+  const Measurement& best = finalists[advice.best];
+  const double limit = report.settings.max_error;
+  std::string text =
+      advice.within_limit
+          ? fmt::format("// Recommended: nothing with an error under {} is clearly faster.\n", limit)
+          : fmt::format("// Recommended as the most accurate: no error is under {}.\n", limit);
+  text += to_code(best.choice);
+
+  if (advice.best_plain && *advice.best_plain != advice.best) {
+    const Measurement& plain = finalists[*advice.best_plain];
+    const std::string cost =
+        plain.step.slower_than(best.step)
+            ? fmt::format("{:.2f}x the time", plain.step.median() / best.step.median())
+            : "a tie";
+    text += fmt::format("\n// The best plain orders, for an engine that keeps its own memory: {}.\n{}",
+                        cost, to_code(plain.choice));
+  }
+  const Measurement& fastest = finalists.front();
+  if (best.step.slower_than(fastest.step)) {
+    text += fmt::format(
+        "\n{} is {:.2f}x as fast, with an error of {:.2g}; --max-error raises the limit.\n",
+        format_name(fastest.choice), best.step.median() / fastest.step.median(),
+        fastest.errors.total);
+  }
+  return text;
+}
+
+}  // namespace
+
+std::string describe_workload(const Settings& settings) {
+  const Workload& workload = settings.workload;
+  const Shape& shape = workload.shape;
+  const std::string values =
+      shape.value_dim == shape.key_dim ? "" : fmt::format(" (values {})", shape.value_dim);
+  const std::string queries = workload.queries == 1 ? "" : ", all queried at once";
+  return fmt::format("{}: {} query / {} KV heads of {}{}, {} of {}{}, {} memory", workload.name,
+                     workload.query_heads, shape.heads, shape.key_dim, values,
+                     plural(workload.batch, "sequence"), plural(workload.tokens, "token"), queries,
+                     workload.cold ? "cold" : "hot");
+}
+
+std::string describe_machine(const Settings& settings) {
+  return fmt::format("{}, {} kernels, {}", cpu_name(), isa(), plural(settings.threads, "thread"));
+}
+
+std::string show_time(double seconds) {
+  if (seconds >= 1e-3) return fmt::format("{:.2f} ms", seconds * 1e3);
+  return fmt::format("{:.1f} us", seconds * 1e6);
+}
+
+std::string to_table(const Report& report) {
+  const bool screening = report.settings.show_screening && !report.results.screened.empty();
+  return (screening ? screening_rows(report.results) : "") + finalist_rows(report) + "\n" +
+         recommendation(report);
+}
+
+}  // namespace kvattn::bench

@@ -1,0 +1,65 @@
+// Measures outputs against the reference, and says how much error the library allows itself.
+#pragma once
+
+#include <kvattn/testing/reference.hpp>
+
+#include <algorithm>
+#include <cmath>
+#include <span>
+
+namespace kvattn::detail::inline KVATTN_ABI {
+
+/// Relative L2 error, pooled over any number of outputs.
+class RelativeError {
+ public:
+  template <class Number>
+  void add(const std::vector<Number>& got, std::span<const double> expected) {
+    for (std::size_t i = 0; i < expected.size(); ++i) {
+      const double difference = static_cast<double>(got.at(i)) - expected[i];
+      squared_error_ += difference * difference;
+      squared_norm_ += expected[i] * expected[i];
+    }
+  }
+
+  /// Infinite if any output was not finite.
+  double value() const {
+    // By the bits, because -ffast-math takes every number to be finite.
+    const auto exponent = __builtin_bit_cast(std::uint64_t, squared_error_) >> 52 & 0x7ff;
+    if (exponent == 0x7ff) return 1e300;
+    return squared_error_ == 0 ? 0 : std::sqrt(squared_error_ / std::max(squared_norm_, 1e-300));
+  }
+
+ private:
+  double squared_error_ = 0;
+  double squared_norm_ = 0;
+};
+
+/// Splits the error of attention into what storing causes and what the arithmetic adds.
+struct Accuracy {
+  RelativeError storage;     // the reference over what is stored, against that over the originals
+  RelativeError arithmetic;  // the outputs, against the reference over what is stored
+  RelativeError total;       // the outputs, against the reference over the originals
+
+  void add(const Tensor& outputs, const Tensor& queries, const Tokens& original,
+           const Tokens& stored, const Options& options = {}) {
+    add(outputs, reference_attention(queries, original, options),
+        reference_attention(queries, stored, options));
+  }
+
+  void add(const Tensor& outputs, const std::vector<double>& ideal,
+           const std::vector<double>& expected) {
+    storage.add(expected, ideal);
+    arithmetic.add(outputs.data, expected);
+    total.add(outputs.data, ideal);
+  }
+
+  /// The most that `arithmetic` may be.
+  double allowed(Precision keys, Precision values, Arithmetic mode = Arithmetic::fast,
+                 bool harsh = false) const {
+    const bool integers = traits(keys).scaled || traits(values).scaled;
+    if (integers && mode == Arithmetic::fast) return std::max(storage.value() / 2, 1e-3);
+    return harsh ? 1e-3 : 1e-5;
+  }
+};
+
+}  // namespace kvattn::detail::inline KVATTN_ABI

@@ -1,0 +1,101 @@
+// A GoogleTest suite that an engine runs on its own cache type, shapes, executor and flags.
+#pragma once
+
+#include <kvattn/kvattn.hpp>
+#include <kvattn/testing/attention_checks.hpp>
+#include <kvattn/testing/cache_checks.hpp>
+
+#include <memory>
+#include <string>
+#include <vector>
+
+namespace kvattn::detail::inline KVATTN_ABI {
+
+struct Check {
+  const char* name;
+  void (*run)(Subject&);
+};
+
+inline constexpr Check conformance_checks[] = {
+    {"ExecutorRunsEachShareOnce", executor_runs_each_share_once},
+    {"ReadsBackWithinHalfAStep", reads_back_within_half_a_step},
+    {"BatchAppendEqualsSingleAppends", batch_append_equals_single_appends},
+    {"TruncatedTokensLeaveNoTrace", truncated_tokens_leave_no_trace},
+    {"TakesStridedAndHalfRows", takes_strided_and_half_rows},
+    {"BadInputChangesNothing", bad_input_changes_nothing},
+    {"AttendsAtAwkwardLengths", attends_at_awkward_lengths},
+    {"AttendsToHarshInputs", attends_to_harsh_inputs},
+    {"ExactArithmeticAddsNoError", exact_arithmetic_adds_no_error},
+    {"ObeysScaleAndCausality", obeys_scale_and_causality},
+    {"AttendsToARaggedBatch", attends_to_a_ragged_batch},
+    {"SameBitsOnAnyThreads", same_bits_on_any_threads},
+    {"ABadQueryGivesNoNumber", a_bad_query_gives_no_number}};
+
+template <class Make>
+CacheMaker erase_maker(Make make) {
+  using Cache = decltype(make(Shape{}, Index{}, Index{}));
+  return [make](const Shape& shape, Index sequences, Index capacity) {
+    return std::make_unique<TestedCacheOf<Cache>>(make, shape, sequences, capacity);
+  };
+}
+
+class ConformanceTest : public ::testing::Test {
+ public:
+  explicit ConformanceTest(std::function<void()> body) : body_(std::move(body)) {}
+  void TestBody() override { body_(); }
+
+ private:
+  std::function<void()> body_;
+};
+
+inline void register_checks(const std::string& suite, const CacheMaker& maker,
+                            const std::vector<testing::Layer>& layers,
+                            const std::function<ExecutorRef()>& executor) {
+  for (const Check& check : conformance_checks) {
+    const auto body = [=] {
+      EXPECT_FALSE(layers.empty()) << "name at least one layer";
+      for (const testing::Layer& layer : layers) {
+        Subject subject(maker, layer, executor());
+        SCOPED_TRACE(::testing::Message()
+                     << subject.query_heads << " query heads, " << subject.shape.heads
+                     << " KV heads, key_dim " << subject.shape.key_dim << ", value_dim "
+                     << subject.shape.value_dim << ", on " << isa());
+        check.run(subject);
+      }
+    };
+    ::testing::RegisterTest(suite.c_str(), check.name, nullptr, nullptr, __FILE__, __LINE__,
+                            [body]() -> ::testing::Test* { return new ConformanceTest(body); });
+  }
+}
+
+}  // namespace kvattn::detail::inline KVATTN_ABI
+
+namespace kvattn::testing::inline KVATTN_ABI {
+
+/// Registers the suite under the name `suite`, and returns true, so that it can initialize a
+/// variable before `main`. `make(shape, sequences, capacity)` returns an empty cache whose
+/// sequences are numbered from 0, with `DenseCache`'s batch append, length, truncate, read and
+/// view. The executor is kept; pass an lvalue to have it borrowed instead.
+template <std::invocable<Shape, Index, Index> Make, Executor E = Serial>
+bool register_conformance(const std::string& suite, Make make, const std::vector<Layer>& layers,
+                          E&& executor = {}) {
+  struct Kept {
+    E executor;
+  };
+  const auto kept = std::make_shared<Kept>(Kept{std::forward<E>(executor)});
+  detail::register_checks(suite, detail::erase_maker(std::move(make)), layers,
+                          [kept] { return detail::ExecutorRef(kept->executor); });
+  return true;
+}
+
+/// The same for a `DenseCache` type.
+template <class Cache, Executor E = Serial>
+bool register_conformance(const std::string& suite, const std::vector<Layer>& layers,
+                          E&& executor = {}) {
+  const auto make = [](const Shape& shape, Index sequences, Index capacity) {
+    return Cache(shape, DenseSize{.sequences = sequences, .capacity = capacity});
+  };
+  return register_conformance(suite, make, layers, std::forward<E>(executor));
+}
+
+}  // namespace kvattn::testing::inline KVATTN_ABI

@@ -1,0 +1,143 @@
+// Faults that attention libraries have shipped. Those that need the caller's memory are with the
+// tests of views, and the conformance suite has the dependence on threads and batches.
+#include <cmath>
+
+#include "support/subjects.hpp"
+
+namespace kvattn::tests {
+namespace {
+
+/// A token for each number, whose every dim is that number.
+Tensor filled(const std::vector<float>& numbers, Index heads = 1) {
+  Tensor tensor(std::ssize(numbers) / heads, heads, 32);
+  for (std::size_t i = 0; i < tensor.data.size(); ++i) tensor.data[i] = numbers[i / 32];
+  return tensor;
+}
+
+class KnownFault : public ::testing::TestWithParam<StoreChoice> {
+ protected:
+  void fill(const Tensor& values, Index capacity = 0) {
+    fill({Tensor(values.tokens, values.heads, 32), values}, capacity);
+  }
+
+  void fill(const Tokens& tokens, Index capacity = 0) {
+    cache_.emplace(make_cache(GetParam(), GetParam(), {tokens.keys.heads, 32},
+                              {.capacity = std::max(capacity, tokens.size())}));
+    cache_->append(0, tokens.keys, tokens.values);
+  }
+
+  /// Expects each output row to be filled with its number. Storing may move a value by a part in a
+  /// thousand, or in 256 as bf16; the faults are far larger.
+  void expect_outputs(const std::vector<float>& expected, const Tensor& queries,
+                      const std::vector<Request>& batch = {}, bool causal = true) {
+    Tensor outputs = queries;
+    attend(*cache_, batch.empty() ? std::vector<Request>{{0, queries.tokens}} : batch, queries,
+           outputs, {.scale = 1, .causal = causal});
+    for (std::size_t i = 0; i < outputs.data.size(); ++i) {
+      const float right = expected.at(i / 32);
+      ASSERT_NEAR(outputs.data[i], right, right * 2e-3) << "row " << i / 32;
+    }
+  }
+
+  std::optional<AnyDenseCache> cache_;
+};
+
+TEST_P(KnownFault, EmptySoftmax) {
+  fill(filled({1, 3}));
+  cache_->truncate(0, 0);
+  expect_outputs({0}, filled({0}), {}, /*causal=*/false);
+}
+
+TEST_P(KnownFault, PaddingAttended) {
+  fill(Tensor(1500, 1, 32, 1), 1536);
+  expect_outputs({1}, filled({0}));
+}
+
+TEST_P(KnownFault, SixteenBitAccumulator) {
+  fill(Tensor(4096, 1, 32, 32));
+  expect_outputs({32}, filled({0}));
+}
+
+TEST_P(KnownFault, ZeroRange) {
+  fill({filled({0, 100}), filled({0, 100})});
+  Tokens stored{filled({7, 7}), filled({7, 7})};
+  cache_->read(0, 0, stored.keys, stored.values);
+  for (const Tensor& side : {stored.keys, stored.values}) {
+    for (const float x : side.row(0, 0)) EXPECT_EQ(x, 0);
+    for (const float x : side.row(1, 0)) EXPECT_NEAR(x, 100, 0.1);
+  }
+  expect_outputs({50}, filled({0}));
+}
+
+TEST_P(KnownFault, CausalAlignment) {
+  fill(filled({0, 1, 2, 3, 4}));
+  expect_outputs({1.5, 2}, filled({0, 0}));
+}
+
+TEST_P(KnownFault, WorkspaceTooSmall) {
+  fill(Tensor(600, 1, 32, 2));
+  for (const Index heads : {8, 16, 8, 300}) {
+    expect_outputs(std::vector<float>(to_size(heads), 2), Tensor(1, heads, 32));
+  }
+}
+
+TEST_P(KnownFault, InstructionSetsDisagree) {
+  Tokens tokens{{64, 1, 32}, {64, 1, 32}};
+  tokens.keys.at(5, 0, 0) = 1;
+  for (Index t = 0; t < 64; ++t) std::ranges::fill(tokens.values.row(t, 0), static_cast<float>(t));
+  fill(tokens);
+  Tensor query(1, 1, 32);
+  query.at(0, 0, 0) = 20;
+  expect_outputs({5}, query);
+}
+
+TEST_P(KnownFault, LayoutMixedUp) {
+  fill(filled({0, 10, 1, 11}, 2));
+  expect_outputs({0.5, 10.5}, Tensor(1, 2, 32));
+}
+
+TEST_P(KnownFault, BeamsLoseCrossAttention) {
+  fill(filled({2, 4}));
+  expect_outputs({3, 3, 3, 3, 3}, Tensor(5, 1, 32), std::vector<Request>(5), /*causal=*/false);
+}
+
+TEST_P(KnownFault, IntegerSumsSaturate) {
+  // Every code and every factor is at its extreme, with one sign.
+  Tokens tokens{{64, 1, 32, 1}, {64, 1, 32, 15}};
+  for (Index t = 0; t < 64; ++t) tokens.keys.at(t, 0, t % 32) = 0;
+  fill(tokens);
+  expect_outputs({15}, filled({1}));
+  expect_outputs({15}, filled({-1}));
+}
+
+INSTANTIATE_TEST_SUITE_P(Stores, KnownFault, ::testing::ValuesIn(stores()),
+                         [](const auto& test) { return identifier(test.param); });
+
+TEST(KnownFaults, LongSumsDrift) {
+  constexpr Index length = 1000000;
+  AnyDenseCache cache = make_cache({F32::format}, {F32::format}, {1, 4}, {.capacity = length});
+  cache.append(0, Tensor(length, 1, 4), Tensor(length, 1, 4, 0.1F));
+  for (const Index queries : {1, 64}) {  // a request of 64 is not split into parts
+    Tensor outputs(queries, 1, 4);
+    attend(cache, 0, Tensor(queries, 1, 4), outputs);
+    for (const float x : outputs.data) ASSERT_NEAR(x, 0.1, 1e-6) << queries << " queries";
+  }
+}
+
+TEST(KnownFaults, KeyOutliers) {
+  Tokens tokens{{256, 1, 32}, {256, 1, 32}};
+  for (Index t = 0; t < 256; ++t) {
+    tokens.keys.at(t, 0, 0) = 500;
+    tokens.keys.at(t, 0, 1) = t % 2 == 0 ? 1 : -1;
+    tokens.values.at(t, 0, 0) = t % 2 == 0 ? 1 : 0;
+  }
+  Subject subject = make_subject({F16::format}, {F16::format}, {{1, 32}});
+  subject.reset(1, 256);
+  subject.append(0, tokens);
+  Tensor query(1, 1, 32);
+  query.at(0, 0, 1) = 1;
+  EXPECT_NEAR(subject.attend(0, query, {.scale = 1}).data[0], 0.8808, 1e-4);
+}
+
+}  // namespace
+}  // namespace kvattn::tests

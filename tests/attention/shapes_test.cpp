@@ -1,0 +1,96 @@
+#include "support/subjects.hpp"
+
+namespace kvattn::tests {
+namespace {
+
+void expect_stores_and_attends(Subject& subject, Index length) {
+  subject.reset(2, length + subject.random.between(0, 20));
+  subject.append({{1, length}, {0, 1}}, subject.new_tokens(length + 1));
+  detail::expect_holds_what_was_appended(subject, 1);
+  subject.expect_accurate(1, subject.new_queries(subject.enough_queries()), {.causal = false});
+}
+
+TEST(Shapes, EveryFormatInEveryLayout) {
+  for (const StoreChoice& store : stores(detail::all_layouts())) {
+    SCOPED_TRACE(store.name());
+    Subject subject = make_subject(store, store, {{2, 64, 96}, 10});
+    expect_stores_and_attends(subject, 149);
+  }
+}
+
+TEST(Shapes, EveryPairOfFormats) {
+  for (const Precision keys : detail::all_precisions) {
+    for (const Precision values : detail::all_precisions) {
+      const StoreChoice key_store{{keys, 16}};
+      const StoreChoice value_store{{values, 32}};
+      SCOPED_TRACE(key_store.name() + " and " + value_store.name());
+      Subject subject = make_subject(key_store, value_store, {{1, 80, 64}, 7});
+      expect_stores_and_attends(subject, 100);
+    }
+  }
+}
+
+// With floats on the other side, no second format's error can hide this one's arithmetic.
+TEST(Shapes, EachSideAloneSurvivesHarshInputs) {
+  for (const Index group : {Index{2}, Index{4}, Index{8}, Index{32}, WholeHead}) {
+    for (const StoreChoice& store : stores(std::array{Tiled::layout}, group)) {
+      if (!detail::traits(store.format.precision).scaled) continue;
+      for (const bool keys : {true, false}) {
+        SCOPED_TRACE(store.name() + (keys ? " keys" : " values"));
+        const StoreChoice floats{F32::format};
+        Subject subject = make_subject(keys ? store : floats, keys ? floats : store, {{1, 128}, 4});
+        detail::attends_to_harsh_inputs(subject);
+      }
+    }
+  }
+}
+
+TEST(Shapes, EveryLengthOfATile) {
+  for (const StoreChoice& store : stores()) {
+    SCOPED_TRACE(store.name());
+    Subject subject = make_subject(store, store, {{1, 32}, 16});
+    subject.reset(1, 66);
+    for (Index length = 1; length <= 66; ++length) {
+      SCOPED_TRACE(length);
+      subject.append(0, subject.new_tokens(1));
+      subject.expect_accurate(0, subject.new_queries(4), {.causal = false});
+    }
+  }
+}
+
+StoreChoice random_store(Random& random, Index dim) {
+  const std::vector<Layout> layouts = detail::all_layouts();
+  const Layout layout = layouts[to_size(random.between(0, 2) == 0 ? 0 : random.between(1, 24))];
+  while (true) {
+    const Precision precision = detail::all_precisions[random.between(0, 6)];
+    const Index group = random.between(1, dim);
+    if (dim % group == 0 && group % detail::traits(precision).per_cell() == 0) {
+      return {{precision, group}, layout};
+    }
+  }
+}
+
+TEST(Shapes, SeededRandomOnes) {
+  Random random(2024);
+  constexpr Index usual_dims[] = {6, 32, 48, 64, 80, 96, 128, 192, 256};
+  const auto random_dim = [&] {
+    return random.between(0, 3) == 0 ? random.between(1, 140) : usual_dims[random.between(0, 8)];
+  };
+  for (int round = 0; round < 400; ++round) {
+    const Shape shape{random.between(1, 3), random_dim(), random_dim()};
+    const StoreChoice keys = random_store(random, shape.key_dim);
+    const StoreChoice values = random_store(random, shape.value_dim);
+    const Index query_heads = shape.heads * random.between(1, 11);
+    const Index length = random.between(1, round % 8 == 0 ? 900 : 150);
+    SCOPED_TRACE(::testing::Message()
+                 << keys.name() << " and " << values.name() << ", " << query_heads << " / "
+                 << shape.heads << " heads of " << shape.key_dim << " and " << shape.value_dim
+                 << ", " << length << " tokens");
+    const Threads threads{static_cast<int>(random.between(1, 3))};
+    Subject subject = make_subject(keys, values, {shape, query_heads}, threads);
+    expect_stores_and_attends(subject, length);
+  }
+}
+
+}  // namespace
+}  // namespace kvattn::tests

@@ -1,0 +1,15 @@
+// Decodes one step. It is compiled twice, with different flags and under different names.
+#include "engine.hpp"
+
+#include <kvattn/kvattn.hpp>
+
+EngineReport KVATTN_ENGINE() {
+  using namespace kvattn;
+  DenseCache<Store<F16>> cache({.heads = 1, .key_dim = 32}, {.capacity = 2});
+  float data[64] = {};
+  for (int i = 0; i < 64; ++i) data[i] = i < 32 ? 1.0F : 3.0F;
+  cache.append(0, rows(data, 2, 1, 32), rows(data, 2, 1, 32));
+  float output[32] = {};
+  attend(cache, 0, rows(data, 1, 1, 32), rows(output, 1, 1, 32), {.scale = 0});
+  return {isa(), output[31], reinterpret_cast<std::uintptr_t>(cache.view().keys.kernels->encode)};
+}

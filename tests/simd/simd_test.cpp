@@ -1,0 +1,52 @@
+#include <cmath>
+
+#include "support/subjects.hpp"
+
+namespace kvattn::tests {
+namespace {
+
+namespace simd = detail::simd;
+
+float first_lane(simd::Floats x) {
+  float lanes[simd::lanes];
+  simd::store(lanes, x);
+  return lanes[0];
+}
+
+std::uint16_t first_word(simd::Words x) {
+  std::uint16_t words[simd::lanes];
+  simd::store_words(words, x);
+  return words[0];
+}
+
+TEST(Simd, TheFlagsChoseTheKernels) { EXPECT_STREQ(isa(), KVATTN_EXPECTED_ISA); }
+
+TEST(Simd, Exp2IsAccurate) {
+  for (int i = 0; i < 100000; ++i) {
+    const float x = static_cast<float>(i) * -0.00125F;
+    ASSERT_NEAR(first_lane(simd::exp2(x)) / std::exp2(static_cast<double>(x)), 1, 3e-7) << x;
+  }
+  EXPECT_EQ(first_lane(simd::exp2(0.0F)), 1);
+  EXPECT_EQ(first_lane(simd::exp2(-127.0F)), 0);
+  EXPECT_EQ(first_lane(simd::exp2(-1e38F)), 0);
+  EXPECT_TRUE(std::isnan(first_lane(simd::exp2(detail::not_a_number))));
+}
+
+TEST(Simd, ConversionsAgreeWithTheScalarOnes) {
+  for (std::uint64_t bits = 0; bits <= UINT32_MAX; bits += 0x1001) {
+    const auto x = __builtin_bit_cast(float, static_cast<std::uint32_t>(bits));
+    const simd::Words halves = simd::to_halves(simd::splat(x));
+    const simd::Words bfloats = simd::to_bfloats(simd::splat(x));
+    if (std::isnan(x)) {
+      ASSERT_TRUE(std::isnan(first_lane(simd::from_halves(halves))));
+      ASSERT_TRUE(std::isnan(first_lane(simd::from_bfloats(bfloats))));
+    } else {
+      ASSERT_EQ(first_word(halves), Half(x).bits);
+      ASSERT_EQ(first_word(bfloats), BFloat16(x).bits);
+      ASSERT_EQ(first_lane(simd::from_halves(halves)), static_cast<float>(Half(x)));
+    }
+  }
+}
+
+}  // namespace
+}  // namespace kvattn::tests

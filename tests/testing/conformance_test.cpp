@@ -1,0 +1,72 @@
+#include <gtest/gtest-spi.h>
+
+#include "support/subjects.hpp"
+
+namespace kvattn::tests {
+namespace {
+
+bool register_stores() {
+  for (const StoreChoice& store : stores()) {
+    std::vector<testing::Layer> layers = {{{2, 64}, 8}};
+    if (store.layout.tiled) layers.insert(layers.end(), {{{1, 128}, 1}, {{1, 96, 32}, 7}});
+    testing::register_conformance("Conformance_" + identifier(store), maker(store, store), layers,
+                                  Threads{3});
+  }
+  for (const StoreChoice& store : stores(std::array{Tiled::layout}, WholeHead)) {
+    testing::register_conformance("Conformance_odd_" + identifier(store), maker(store, store),
+                                  {{{1, 80}, 2}, {{2, 6}, 6}}, OpenMP{2});
+  }
+  return true;
+}
+
+[[maybe_unused]] const bool registered = register_stores();
+
+/// The names of the checks that fail with an executor.
+std::vector<std::string> failing_checks(detail::ExecutorRef executor) {
+  std::vector<std::string> names;
+  for (const detail::Check& check : detail::conformance_checks) {
+    ::testing::TestPartResultArray failures;
+    {
+      const ::testing::ScopedFakeTestPartResultReporter catcher(&failures);
+      Subject subject = make_subject({F16::format}, {F16::format}, {{2, 64}, 8}, executor);
+      try {
+        check.run(subject);
+      } catch (const Error& error) {
+        ADD_FAILURE() << error.what();
+      }
+    }
+    if (failures.size() > 0) names.emplace_back(check.name);
+  }
+  return names;
+}
+
+/// Runs share `share(i)` where it should run share i.
+struct Broken {
+  int (*share)(int i);
+
+  static int threads() { return 3; }
+  void run(int count, Task task) const {
+    for (int i = 0; i < count; ++i) {
+      if (share(i) >= 0) task(share(i));
+    }
+  }
+};
+
+TEST(Conformance, PassesASoundExecutor) {
+  EXPECT_EQ(failing_checks(Broken{[](int i) { return i; }}), std::vector<std::string>{});
+}
+
+TEST(Conformance, FailsAnExecutorThatLosesAShare) {
+  const std::vector<std::string> names = failing_checks(Broken{[](int i) { return i - 1; }});
+  for (const char* name : {"ExecutorRunsEachShareOnce", "BatchAppendEqualsSingleAppends",
+                           "AttendsAtAwkwardLengths", "SameBitsOnAnyThreads"}) {
+    EXPECT_EQ(std::ranges::count(names, name), 1) << name;
+  }
+}
+
+TEST(Conformance, FailsAnExecutorThatRepeatsAShare) {
+  EXPECT_GE(failing_checks(Broken{[](int) { return 0; }}).size(), 4);
+}
+
+}  // namespace
+}  // namespace kvattn::tests

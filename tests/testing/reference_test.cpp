@@ -1,0 +1,38 @@
+#include "support/subjects.hpp"
+
+namespace kvattn::tests {
+namespace {
+
+Tensor column(const std::vector<float>& numbers, Index heads = 1) {
+  Tensor tensor(std::ssize(numbers) / heads, heads, 1);
+  tensor.data = numbers;
+  return tensor;
+}
+
+TEST(Reference, WeighsByTheSoftmaxOfScaledScores) {
+  const Tokens tokens{column({0, 1}), column({0, 1})};
+  EXPECT_NEAR(detail::reference_attention(column({1}), tokens, {.scale = 2})[0], 0.88079708, 1e-8);
+}
+
+TEST(Reference, QueriesAreTheLastTokensUnlessNotCausal) {
+  const Tokens tokens{column({0, 0, 0}), column({0, 3, 6})};
+  EXPECT_EQ(detail::reference_attention(column({0, 0}), tokens), std::vector({1.5, 3.0}));
+  EXPECT_EQ(detail::reference_attention(column({0, 0}), tokens, {.causal = false}),
+            std::vector({3.0, 3.0}));
+}
+
+TEST(Reference, NeighbouringQueryHeadsShareAKvHead) {
+  const Tokens tokens{column({0, 0}, 2), column({1, 2}, 2)};
+  EXPECT_EQ(detail::reference_attention(Tensor(1, 4, 1), tokens), std::vector({1.0, 1.0, 2.0, 2.0}));
+}
+
+TEST(Reference, ANanIsAnEnormousError) {
+  detail::RelativeError error;
+  error.add(std::vector({3.0F, 4.5F}), std::vector({3.0, 4.0}));
+  EXPECT_DOUBLE_EQ(error.value(), 0.1);
+  error.add(std::vector({detail::not_a_number}), std::vector({1.0}));
+  EXPECT_GT(error.value(), 1e100);
+}
+
+}  // namespace
+}  // namespace kvattn::tests
