@@ -2,6 +2,13 @@
 # What the other scripts share: the project's root, installing packages, and building a preset.
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+jobs=$(getconf _NPROCESSORS_ONLN)
+
+# The packages that each kind of program needs.
+tuner_packages=(g++ make cmake libxsimd-dev libeigen3-dev libfmt-dev libcli11-dev
+  nlohmann-json3-dev)
+# shellcheck disable=SC2034 # the other scripts use it
+all_packages=("${tuner_packages[@]}" libbenchmark-dev libgtest-dev)
 
 # Installs those of the named Debian packages that are missing. Elsewhere CMake finds or fetches.
 install_missing() {
@@ -29,9 +36,17 @@ install_missing() {
     apt-get install -qq -y --no-install-recommends "${missing[@]}" >/dev/null
 }
 
-# Configures and builds a preset in build/PRESET. It reports on stderr, which leaves stdout to the
-# program that runs next.
-build_preset() {
-  (cd "$root" && cmake --preset "$1" --log-level=WARNING >/dev/null &&
-    cmake --build --preset "$1" --parallel "$(getconf _NPROCESSORS_ONLN)") >&2
+# With KVATTN_WERROR=ON in the environment, warnings are errors.
+configure_preset() {
+  (cd "$root" && cmake --preset "$1" --log-level=NOTICE "-DKVATTN_WERROR=${KVATTN_WERROR:-OFF}") \
+    >/dev/null
 }
+
+# Builds a preset in build/PRESET. It reports on stderr, which leaves stdout to the program that
+# runs next.
+build_preset() {
+  configure_preset "$1"
+  (cd "$root" && cmake --build --preset "$1" --parallel "$jobs") >&2
+}
+
+test_preset() { (cd "$root" && ctest --parallel "$jobs" --preset "$@"); }

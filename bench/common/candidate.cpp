@@ -70,9 +70,10 @@ Candidate::Candidate(const CacheChoice& choice, Inputs& inputs, int threads)
   const Errors errors = inputs.check(outputs_, choice.keys.format, choice.values.format);
   measurement_.errors = errors;
   if (!errors.acceptable()) {
-    throw Error(fmt::format("{} gave an error of {:.1e} against the reference, where {:.1e} is "
-                            "allowed; that is a fault of the library or the compiler",
-                            choice.name(), errors.arithmetic, errors.allowed));
+    throw Error(
+        fmt::format("{} gave an error of {:.1e} against the reference, where {:.1e} is "
+                    "allowed; that is a fault of the library or the compiler",
+                    choice.name(), errors.arithmetic, errors.allowed));
   }
 }
 

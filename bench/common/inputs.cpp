@@ -46,8 +46,8 @@ Index Inputs::memory_for(const Workload& workload) {
   using detail::checked_product;
   const Index dims = workload.shape.key_dim + workload.shape.value_dim;
   const Index pools = checked_product(3 * pool_tokens, workload.shape.heads);
-  const Index steps = checked_product(checked_product(workload.batch, workload.queries),
-                                      4 * workload.query_heads);
+  const Index steps =
+      checked_product(checked_product(workload.batch, workload.queries), 4 * workload.query_heads);
   return checked_product(pools + steps + 3 * workload.tokens, 4 * dims);
 }
 

@@ -32,7 +32,8 @@ class ReadLimit {
     Index streams;
     bool prefetch;
   };
-  static constexpr std::array<Pattern, 4> patterns = {{{2, true}, {4, true}, {4, false}, {8, false}}};
+  static constexpr std::array<Pattern, 4> patterns = {
+      {{2, true}, {4, true}, {4, false}, {8, false}}};
 
   void read(Index bytes, Pattern pattern);
 

@@ -10,7 +10,8 @@
 namespace kvattn::bench {
 namespace {
 
-void full_cache_memory(benchmark::State& state, const Workload& workload, const StoreChoice& store) {
+void full_cache_memory(benchmark::State& state, const Workload& workload,
+                       const StoreChoice& store) {
   const Tensor tokens(Inputs::chunk, workload.shape.heads, workload.shape.key_dim, 1);
   for ([[maybe_unused]] auto round : state) {
     const Index before = resident_memory();

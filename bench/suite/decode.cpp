@@ -116,8 +116,8 @@ void register_decode_benchmarks(int threads) {
   for (const Precision precision : {Precision::f16, Precision::u8, Precision::s8}) {
     const Setup base{find_workload("llama2-7b"), precision};
     for (const Layout& layout : {Order<1, 2, 0, 3>::layout, Order<0, 2, 3, 1>::layout}) {
-      compare("order/llama2-7b/" + detail::to_text(layout), {base.workload, precision, layout}, base,
-              "over_tiled");
+      compare("order/llama2-7b/" + detail::to_text(layout), {base.workload, precision, layout},
+              base, "over_tiled");
     }
   }
   for (const Precision precision : measured) {

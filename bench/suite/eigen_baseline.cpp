@@ -39,9 +39,10 @@ void softmax_columns(Matrix& scores, Seen seen) {
 EigenBaseline::EigenBaseline(Inputs& inputs, int threads) : inputs_(&inputs), threads_(threads) {
   const Workload& workload = inputs.workload();
   const auto [heads, key_dim, value_dim] = workload.shape;
-  scratch_floats_ = detail::round_up(
-      columns_at_once(workload) * (workload.tokens + key_dim + value_dim) + workload.tokens * value_dim,
-      16);
+  scratch_floats_ =
+      detail::round_up(columns_at_once(workload) * (workload.tokens + key_dim + value_dim) +
+                           workload.tokens * value_dim,
+                       16);
   scratch_ = detail::Memory(4 * scratch_floats_ * threads, /*huge_pages=*/true);
   cache_ = detail::Memory(4 * workload.batch * heads * head_floats(workload), /*huge_pages=*/true);
   for (Index i = 0; i < workload.batch * workload.tokens; ++i) {
@@ -52,7 +53,8 @@ EigenBaseline::EigenBaseline(Inputs& inputs, int threads) : inputs_(&inputs), th
     for (Index head = 0; head < heads; ++head) {
       float* const to = keys(sequence, head);
       std::copy_n(key + head * key_dim, key_dim, to + t * key_dim);
-      std::copy_n(value + head * value_dim, value_dim, to + workload.room() * key_dim + t * value_dim);
+      std::copy_n(value + head * value_dim, value_dim,
+                  to + workload.room() * key_dim + t * value_dim);
     }
   }
   for (const bool transpose_values : {false, true}) {

@@ -7,8 +7,8 @@
 
 namespace kvattn::bench {
 
-/// It is given what kvattn has: the same threads, huge pages, one product for all the query heads of
-/// a KV head, and no allocation in a step.
+/// It is given what kvattn has: the same threads, huge pages, one product for all the query heads
+/// of a KV head, and no allocation in a step.
 class EigenBaseline {
  public:
   /// Fills its arrays, and checks both variants. Throws Error if one disagrees with the reference.

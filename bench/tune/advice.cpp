@@ -22,7 +22,9 @@ bool is_preferable(const Measurement& one, const Measurement& other) {
 
 }  // namespace
 
-bool Advice::tied(std::size_t finalist) const { return std::ranges::count(ranks, ranks[finalist]) > 1; }
+bool Advice::tied(std::size_t finalist) const {
+  return std::ranges::count(ranks, ranks[finalist]) > 1;
+}
 
 Advice advise(const std::vector<Measurement>& finalists, double max_error) {
   Advice advice;
@@ -40,7 +42,8 @@ Advice advise(const std::vector<Measurement>& finalists, double max_error) {
   const auto fastest = std::ranges::find_if(finalists, allowed);
   auto best = fastest;
   for (auto other = fastest; other != finalists.end(); ++other) {
-    if (allowed(*other) && !other->step.slower_than(fastest->step) && is_preferable(*other, *best)) {
+    if (allowed(*other) && !other->step.slower_than(fastest->step) &&
+        is_preferable(*other, *best)) {
       best = other;
     }
   }

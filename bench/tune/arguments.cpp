@@ -56,9 +56,8 @@ void declare(CLI::App& app, Flags& flags, Settings& settings) {
   std::vector<std::string> names;
   for (const Workload& workload : workloads()) names.push_back(workload.name);
 
-  CLI::Option* const model =
-      app.add_option("--model", flags.model,
-                     fmt::format("One of {}. Default: llama3-8b", fmt::join(names, ", ")));
+  CLI::Option* const model = app.add_option(
+      "--model", flags.model, fmt::format("One of {}. Default: llama3-8b", fmt::join(names, ", ")));
   model->type_name("NAME");
   app.add_option("--config", flags.config, "A Hugging Face config.json, or its folder")
       ->type_name("FILE")

@@ -95,9 +95,10 @@ std::vector<Layout> parse_layouts(const std::vector<std::string>& items) {
       const auto next = std::ranges::find_if(
           all, [&](const Layout& layout) { return rest.starts_with(spelling(layout)); });
       if (next == all.end()) {
-        throw ArgumentError(fmt::format("there is no layout '{}'; a layout is 'tiled', or the axes "
-                                        "0 to 3 in some order, like 0,2,3,1",
-                                        item));
+        throw ArgumentError(
+            fmt::format("there is no layout '{}'; a layout is 'tiled', or the axes "
+                        "0 to 3 in some order, like 0,2,3,1",
+                        item));
       }
       rest.erase(0, named.insert(spelling(*next)).first->size());
     } while (!rest.empty());

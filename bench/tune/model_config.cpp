@@ -64,9 +64,10 @@ class Fields {
 
   Index required_count(Names names) const {
     if (const std::optional<Index> number = count(names)) return *number;
-    throw ArgumentError(fmt::format("it has none of {}; give the shape with --heads, --kv-heads "
-                                    "and --head-dim instead",
-                                    fmt::join(names, ", ")));
+    throw ArgumentError(
+        fmt::format("it has none of {}; give the shape with --heads, --kv-heads "
+                    "and --head-dim instead",
+                    fmt::join(names, ", ")));
   }
 
   bool flag(const char* name) const {
@@ -102,11 +103,13 @@ Index kv_heads(const Fields& fields, Index query_heads) {
 }
 
 Index head_dim(const Fields& fields, Index query_heads) {
-  if (const std::optional<Index> dim = fields.count({"head_dim", "kv_channels", "d_kv"})) return *dim;
+  if (const std::optional<Index> dim = fields.count({"head_dim", "kv_channels", "d_kv"}))
+    return *dim;
   const Index width = fields.required_count({"hidden_size", "n_embd", "n_embed", "d_model"});
   if (width % query_heads != 0) {
-    throw ArgumentError(fmt::format(
-        "it has no head_dim, and its width, {}, is no multiple of its {} heads", width, query_heads));
+    throw ArgumentError(
+        fmt::format("it has no head_dim, and its width, {}, is no multiple of its {} heads", width,
+                    query_heads));
   }
   return width / query_heads;
 }

@@ -70,7 +70,8 @@ std::string recommendation(const Report& report) {
   const double limit = report.settings.max_error;
   std::string text =
       advice.within_limit
-          ? fmt::format("// Recommended: nothing with an error under {} is clearly faster.\n", limit)
+          ? fmt::format("// Recommended: nothing with an error under {} is clearly faster.\n",
+                        limit)
           : fmt::format("// Recommended as the most accurate: no error is under {}.\n", limit);
   text += to_code(best.choice);
 
@@ -80,8 +81,9 @@ std::string recommendation(const Report& report) {
         plain.step.slower_than(best.step)
             ? fmt::format("{:.2f}x the time", plain.step.median() / best.step.median())
             : "a tie";
-    text += fmt::format("\n// The best plain orders, for an engine that keeps its own memory: {}.\n{}",
-                        cost, to_code(plain.choice));
+    text +=
+        fmt::format("\n// The best plain orders, for an engine that keeps its own memory: {}.\n{}",
+                    cost, to_code(plain.choice));
   }
   const Measurement& fastest = finalists.front();
   if (best.step.slower_than(fastest.step)) {

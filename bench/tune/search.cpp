@@ -23,8 +23,8 @@ Workload shrink(Workload workload) {
   constexpr Index most_values = Index{1} << 24;
   const Shape& shape = workload.shape;
   const Index per_token = shape.heads * (shape.key_dim + shape.value_dim);
-  workload.batch = std::min(
-      workload.batch, std::max<Index>(2, most_values / (per_token * workload.room())));
+  workload.batch =
+      std::min(workload.batch, std::max<Index>(2, most_values / (per_token * workload.room())));
   const Index room = std::max<Index>(1024, most_values / (per_token * workload.batch));
   workload.capacity = std::min(workload.room(), room);
   workload.tokens = std::min(workload.tokens, room);
@@ -118,7 +118,9 @@ class Search {
       std::vector<Candidate> heat = fill_heat(choices, screened.size(), inputs, stage);
       for (const Measurement& measurement : race(heat, inputs.workload(), side, stage)) {
         const std::vector<Layout>& group = groups[screened.size()];
-        screened.push_back({side, measurement, {group.begin() + 1, group.end()},
+        screened.push_back({side,
+                            measurement,
+                            {group.begin() + 1, group.end()},
                             measurement.step.size() < screening_rounds});
       }
     }
@@ -203,7 +205,8 @@ class Search {
     for (Measurement& one : finalists) {
       one.read_seconds = limit_.seconds(one.choice.bytes_read(workload));
     }
-    std::ranges::stable_sort(finalists, {}, [](const Measurement& one) { return one.step.median(); });
+    std::ranges::stable_sort(finalists, {},
+                             [](const Measurement& one) { return one.step.median(); });
   }
 
   const Settings& settings_;

@@ -15,9 +15,9 @@ std::string kernels_for(const StoreChoice& store, Index dim = 128, const Options
 
 TEST(Plan, ChoosesDirectKernelsWhereDimOrTokenIsInnermost) {
   const std::map<Precision, std::pair<std::string, std::string>> products = {
-      {Precision::f32, {"f32", "f32"}}, {Precision::f16, {"f32", "f32"}},
+      {Precision::f32, {"f32", "f32"}},  {Precision::f16, {"f32", "f32"}},
       {Precision::bf16, {"f32", "f32"}}, {Precision::u8, {"i16", "i16"}},
-      {Precision::s8, {"i16", "i16"}},  {Precision::u4, {"i8", "i8"}},
+      {Precision::s8, {"i16", "i16"}},   {Precision::u4, {"i8", "i8"}},
       {Precision::s4, {"i8", "i16"}}};
   const std::string by_innermost[] = {"", "token-innermost/", "", "dim-innermost/"};
   for (const StoreChoice& store : stores(detail::all_layouts())) {

@@ -23,7 +23,8 @@ TEST(Reference, QueriesAreTheLastTokensUnlessNotCausal) {
 
 TEST(Reference, NeighbouringQueryHeadsShareAKvHead) {
   const Tokens tokens{column({0, 0}, 2), column({1, 2}, 2)};
-  EXPECT_EQ(detail::reference_attention(Tensor(1, 4, 1), tokens), std::vector({1.0, 1.0, 2.0, 2.0}));
+  EXPECT_EQ(detail::reference_attention(Tensor(1, 4, 1), tokens),
+            std::vector({1.0, 1.0, 2.0, 2.0}));
 }
 
 TEST(Reference, ANanIsAnEnormousError) {

@@ -30,7 +30,8 @@ TEST(ExternalView, FollowsAnEnginesF16ArraysAsTheyGrow) {
         float& key = token.keys.data[to_size(i)];
         float& value = token.values.data[to_size(i)];
         key = static_cast<float>(keys[to_size(head + (length - 1) * 64 + i % 64)] = Half(key));
-        value = static_cast<float>(values[to_size(head + (length - 1) * 64 + i % 64)] = Half(value));
+        value =
+            static_cast<float>(values[to_size(head + (length - 1) * 64 + i % 64)] = Half(value));
       }
       held[to_size(s)].extend(token);
     }
@@ -163,9 +164,9 @@ TEST(ExternalView, TakesScalesWithStridesOfTheirOwn) {
     block.scale = Half(0.5F);
     std::ranges::fill(block.codes, static_cast<std::int8_t>(&block - blocks));
   }
-  const auto store = store_view<S8<32>, HeadMajor>(
-      std::as_const(blocks)[0].codes, {1, 1, 16, 32}, {0, 0, 34, 1},
-      {.scales = &blocks[0].scale, .strides = {0, 0, 17, 1}});
+  const auto store =
+      store_view<S8<32>, HeadMajor>(std::as_const(blocks)[0].codes, {1, 1, 16, 32}, {0, 0, 34, 1},
+                                    {.scales = &blocks[0].scale, .strides = {0, 0, 17, 1}});
   Tensor output(1, 1, 32);
   attend(CacheView{store, store}, 0, Tensor(1, 1, 32), output);
   EXPECT_NEAR(output.data[31], 3.75, 1e-4);
@@ -182,8 +183,9 @@ TEST(ExternalView, RefusesWhatDoesNotFit) {
   const auto use = [&](const CacheView& whole) { attend(whole, 0, row, row); };
   expect_refused("head size is 0", [&] { view({1, 1, 1, 0}); });
   expect_refused("stride of the view is -8", [&] { view({1, 1, 2, 8}, {0, 0, -8, 1}); });
-  expect_refused("data are null",
-                 [] { store_view<F16, HeadMajor>(static_cast<Half*>(nullptr), {1, 1, 1, 8}); });
+  expect_refused("data are null", [] {
+    store_view<F16, HeadMajor>(static_cast<Half*>(nullptr), {1, 1, 1, 8});
+  });
   expect_refused("scales are null", [&] { store_view<S8<8>, HeadMajor>(data, {1, 1, 1, 8}); });
   expect_refused("no values", [&] { use({good}); });
   expect_refused("must agree", [&] { use({good, view({2, 1, 5, 8})}); });

@@ -59,9 +59,7 @@ inline void reads_back_within_half_a_step(Subject& subject) {
   for (const float magnitude : {1.0F, 1e-6F, 0.01F, 300.0F, 10000.0F}) {
     for (const float bias : {0.0F, -1.0F}) {
       Tokens tokens = subject.new_tokens(7);
-      const auto change = [&](float& x, Index) {
-        x = (x + 5 * bias) * magnitude / (1 - bias);
-      };
+      const auto change = [&](float& x, Index) { x = (x + 5 * bias) * magnitude / (1 - bias); };
       change_each(tokens.keys, change);
       change_each(tokens.values, change);
       subject.append(0, tokens);
@@ -133,7 +131,8 @@ class Embedded {
   /// Whether all that lies between the elements is as it was.
   bool gaps_are_intact() const {
     const auto is_gap = [](T x) {
-      return __builtin_bit_cast(int, static_cast<float>(x)) == __builtin_bit_cast(int, not_a_number);
+      return __builtin_bit_cast(int, static_cast<float>(x)) ==
+             __builtin_bit_cast(int, not_a_number);
     };
     return to_size(std::count_if(buffer_.begin(), buffer_.end(), is_gap)) ==
            buffer_.size() - shape_.data.size();
@@ -143,7 +142,8 @@ class Embedded {
   T& element(std::size_t i) {
     const Index row = static_cast<Index>(i) / shape_.dim;
     const Index d = static_cast<Index>(i) % shape_.dim;
-    return buffer_[to_size(1 + row / shape_.heads * token_ + row % shape_.heads * head_ + d * dim_)];
+    return buffer_[to_size(1 + row / shape_.heads * token_ + row % shape_.heads * head_ +
+                           d * dim_)];
   }
 
   Tensor shape_;
@@ -216,8 +216,9 @@ inline void bad_input_changes_nothing(Subject& subject) {
   expect_refused("sequence", [&] { append(good, 2); });
   expect_refused("sequence", [&] { append(good, -1); });
   expect_refused("twice", [&] { append(good, 0); });
-  expect_refused<CapacityError>(
-      "", [&] { subject.append({{0, 1}, {1, 300}}, subject.new_tokens(301)); });
+  expect_refused<CapacityError>("", [&] {
+    subject.append({{0, 1}, {1, 300}}, subject.new_tokens(301));
+  });
   expect_refused("truncate", [&] { subject.cache().truncate(0, 6); });
   expect_refused("truncate", [&] { subject.cache().truncate(0, -1); });
   Tokens room = good;

@@ -38,7 +38,8 @@ inline std::vector<double> reference_attention(const Tensor& queries, const Toke
         Eigen::VectorXd scores = keys.leftCols(seen).transpose().lazyProduct(head_queries.col(i));
         scores *= scale;
         const Eigen::VectorXd weights = (scores.array() - scores.maxCoeff()).exp();
-        Eigen::Map<Eigen::VectorXd> output(&outputs[to_size((i * queries.heads + head) * dim)], dim);
+        Eigen::Map<Eigen::VectorXd> output(&outputs[to_size((i * queries.heads + head) * dim)],
+                                           dim);
         for (Index t = 0; t < seen; ++t) output += weights[t] * values.col(t);
         output /= weights.sum();
       }

@@ -1,0 +1,10 @@
+#!/usr/bin/env bash
+# Builds everything and runs the tests, for each instruction set that this CPU has. All arguments
+# go to ctest.
+set -euo pipefail
+# shellcheck source=scripts/common.sh
+source "$(dirname "$0")/common.sh"
+
+install_missing "${all_packages[@]}"
+build_preset test
+test_preset test "$@"

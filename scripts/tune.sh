@@ -1,0 +1,9 @@
+#!/usr/bin/env bash
+# Builds the tuner for this CPU and runs it. All arguments go to the tuner; try --help.
+set -euo pipefail
+# shellcheck source=scripts/common.sh
+source "$(dirname "$0")/common.sh"
+
+install_missing "${tuner_packages[@]}"
+build_preset tune
+exec "$root/build/tune/kvattn-tune" "$@"
