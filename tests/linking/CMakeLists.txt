@@ -3,7 +3,7 @@ foreach(isa generic ${best_isa})
   kvattn_isa_flags(${isa} flags)
   add_library(linking_${isa} OBJECT engine.cpp)
   target_link_libraries(linking_${isa} PRIVATE kvattn_program)
-  target_compile_options(linking_${isa} PRIVATE ${flags} -fno-inline)
+  target_compile_options(linking_${isa} PRIVATE ${flags} -O0)
 endforeach()
 target_compile_definitions(linking_generic PRIVATE KVATTN_ENGINE=plain_engine)
 target_compile_definitions(linking_${best_isa} PRIVATE KVATTN_ENGINE=vector_engine)
@@ -21,5 +21,5 @@ foreach(order "generic;${best_isa}" "${best_isa};generic")
 endforeach()
 
 add_test(NAME linking.shared_symbols
-         COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/shared_symbols.sh ${CMAKE_NM}
+         COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/shared_symbols.sh ${CMAKE_OBJDUMP}
                  $<TARGET_OBJECTS:linking_generic> $<TARGET_OBJECTS:linking_${best_isa}>)

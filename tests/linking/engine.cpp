@@ -9,7 +9,8 @@ EngineReport KVATTN_ENGINE() {
   float data[64] = {};
   for (int i = 0; i < 64; ++i) data[i] = i < 32 ? 1.0F : 3.0F;
   cache.append(0, rows(data, 2, 1, 32), rows(data, 2, 1, 32));
+  const float query[32] = {};
   float output[32] = {};
-  attend(cache, 0, rows(data, 1, 1, 32), rows(output, 1, 1, 32), {.scale = 0});
+  attend(cache, 0, rows(query, 1, 1, 32), rows(output, 1, 1, 32));
   return {isa(), output[31], reinterpret_cast<std::uintptr_t>(cache.view().keys.kernels->encode)};
 }

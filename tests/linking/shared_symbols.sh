@@ -1,14 +1,17 @@
 #!/usr/bin/env bash
-# Fails if two objects with different flags define the same function of the library's. Only the
-# errors, and the members and containers of plain structs, may be shared: they do no vector work.
+# Takes objdump, an object for any x86, and one for a newer CPU. Fails if a function that both define
+# has the newer CPU's instructions: link order would decide whether the first object ran them.
 set -euo pipefail
-nm=$1
+objdump=$1
 
-functions() { "$nm" --defined-only --demangle "$1" | sed -n 's/^[0-9a-f]* [WT] //p' | sort -u; }
+disassemble() { "$objdump" --disassemble --demangle --no-show-raw-insn "$1"; }
+name='/^[0-9a-f]+ <.*>:$/ { sub(/^[0-9a-f]+ /, ""); name = $0 }'
 
-[[ $(functions "$2" | grep -c 'kvattn::') -gt 100 ]]
-shared=$(comm -12 <(functions "$2") <(functions "$3") | grep '^\([a-z ]* \)\?kvattn::' |
-  grep -v '^kvattn::[A-Za-z]*Error::' || true)
+plain=$(disassemble "$2" | awk "$name"' name { print name }' | sort -u)
+vector=$(disassemble "$3" | awk "$name"' $2 ~ /^v/ { print name }' | sort -u)
+[[ $(grep -c 'kvattn::' <<<"$plain") -gt 50 && $(grep -c 'kvattn::' <<<"$vector") -gt 20 ]]
+
+shared=$(comm -12 <(echo "$plain") <(echo "$vector"))
 if [[ -n $shared ]]; then
   printf 'Link order decides which copy of these runs:\n%s\n' "$shared"
   exit 1

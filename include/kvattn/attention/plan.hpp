@@ -6,7 +6,6 @@
 #include <kvattn/core/executor.hpp>
 #include <kvattn/core/memory.hpp>
 
-#include <cmath>
 #include <string>
 
 namespace kvattn::inline KVATTN_ABI {
@@ -45,12 +44,13 @@ class Plan {
     const detail::Schedule& parts = problem_.schedule;
     const detail::Worker worker(problem_, scratch_, workspace(scratch_.size * thread));
     detail::Part last{-1, 0, 0};
+    Index last_number = -2;
     progress_.take_parts(thread, shares, parts.parts(), [&](Index number) {
-      const detail::Part part = parts.part(number);
+      const detail::Part part = number == last_number + 1 ? parts.after(last) : parts.part(number);
       if (part.row != last.row || part.head != last.head) worker.load_queries(part);
+      work_on(worker, part, parts.start_of(parts.after(part)));
       last = part;
-      work_on(worker, part,
-              parts.start_of(parts.part(detail::lesser(number + 1, parts.parts() - 1))));
+      last_number = number;
     });
   }
 
@@ -81,7 +81,7 @@ class Plan {
   }
 
   void set_scale(const Options& options, Index dim) {
-    float scale = options.scale.value_or(1 / std::sqrt(static_cast<float>(dim)));
+    float scale = options.scale ? *options.scale : 1 / __builtin_sqrtf(static_cast<float>(dim));
     if (!detail::is_within(detail::float_row(&scale), 1, 1e38F)) {
       detail::fail({"options.scale is ", scale, "; it must be finite, and within 1e38 of zero"});
     }

@@ -5,11 +5,11 @@
 // pace.
 #pragma once
 
+#include <kvattn/core/buffer.hpp>
 #include <kvattn/view/store_view.hpp>
 
 #include <cstdint>
 #include <span>
-#include <vector>
 
 namespace kvattn::detail::inline KVATTN_ABI {
 
@@ -19,26 +19,21 @@ class PrefetchPlan {
   /// is not worth the instructions.
   void reset(const StoreView& keys, const StoreView& values, Index tokens) {
     const Index dims = keys.geometry().dim + values.geometry().dim;
-    bursts_.clear();
-    streams_.clear();
-    // Reserved either way, so that a growing sequence does not come to allocate.
-    bursts_.reserve(to_size(4 * dims + 256));
-    streams_.reserve(bursts_.capacity());
+    // There is room either way, so that a growing sequence does not come to allocate.
+    most_bursts_ = 4 * dims + 256;
+    bursts_.reset(most_bursts_);
+    streams_.reset(most_bursts_);
     if (tokens * keys.heads < least_values / dims) return;
 
     strided_ = false;
     add_store(keys, 0);
-    const Index key_bursts = std::ssize(streams_);
+    const Index key_bursts = streams_.size();
     add_store(values, tile_blocks);
     // Two long runs at once are faster than one, but scattered lines do better a store at a time.
-    if (strided_) {
-      bursts_ = streams_;
-    } else {
-      interleave(key_bursts);
-    }
+    interleave(strided_ ? streams_.size() : key_bursts);
   }
 
-  std::span<const Burst> bursts() const { return bursts_; }
+  std::span<const Burst> bursts() const { return bursts_.span(); }
 
  private:
   static constexpr Index least_values = Index{1} << 17;
@@ -93,7 +88,8 @@ class PrefetchPlan {
         if (!along && b * block_stride % cache_line >= bytes) continue;  // shares earlier lines
         for (Index row = 0; row < region.rows; row += along ? 1 : burst_lines) {
           for (Index at = 0; at < (along ? bytes : 1); at += burst_lines * cache_line) {
-            streams_.push_back({first_block + b, plane, row * region.stride + pass + at,
+            if (streams_.size() == most_bursts_) return;
+            streams_.add({first_block + b, plane, row * region.stride + pass + at,
                                 along ? cache_line : region.stride});
           }
         }
@@ -103,16 +99,17 @@ class PrefetchPlan {
 
   /// Takes from keys and values by turns, so that they end together.
   void interleave(Index keys) {
-    const Index total = std::ssize(streams_);
+    const Index total = streams_.size();
     for (Index key = 0, value = keys, taken = 0; taken < total; ++taken) {
       const bool keys_turn = key * total < (taken + 1) * keys;
-      bursts_.push_back(streams_[to_size(keys_turn ? key++ : value++)]);
+      bursts_.add(streams_[keys_turn ? key++ : value++]);
     }
   }
 
   bool strided_ = false;
-  std::vector<Burst> streams_;
-  std::vector<Burst> bursts_;
+  Index most_bursts_ = 0;
+  Buffer<Burst> streams_;
+  Buffer<Burst> bursts_;
 };
 
 }  // namespace kvattn::detail::inline KVATTN_ABI

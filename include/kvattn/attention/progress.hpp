@@ -1,10 +1,9 @@
 // What the threads of a plan tell each other: which parts are taken, and which are finished.
 #pragma once
 
-#include <kvattn/core/index.hpp>
+#include <kvattn/core/buffer.hpp>
 
 #include <atomic>
-#include <vector>
 
 namespace kvattn::detail::inline KVATTN_ABI {
 
@@ -13,10 +12,8 @@ class Progress {
  public:
   /// Also forgets a run that was abandoned halfway.
   void reset(int threads, Index heads) {
-    taken_.clear();
-    taken_.resize(to_size(threads));
-    finished_.clear();
-    finished_.resize(to_size(heads + 1));
+    taken_.zero(threads);
+    finished_.zero(heads + 1);
   }
 
   /// Calls `work(index)` for the parts that fall to this thread. It starts with its own run of
@@ -26,7 +23,7 @@ class Progress {
   void take_parts(int thread, int threads, Index parts, Work work) {
     for (int turn = 0; turn < threads; ++turn) {
       const int owner = (thread + turn) % threads;
-      std::atomic<Index>& taken = taken_[to_size(owner)].count;
+      std::atomic<Index>& taken = taken_[owner].count;
       if (turn > 0 && taken.load(std::memory_order_relaxed) == 0) continue;  // yet to start
       const Index first = parts * owner / threads;
       const Index end = parts * (owner + 1) / threads;
@@ -35,19 +32,18 @@ class Progress {
         work(i);
       }
     }
-    if (!finished_.back().is_last_of(threads)) return;
-    for (Counter& taken : taken_) taken.count.store(0, std::memory_order_relaxed);
+    if (!finished_[finished_.size() - 1].is_last_of(threads)) return;
+    for (int owner = 0; owner < threads; ++owner) {
+      taken_[owner].count.store(0, std::memory_order_relaxed);
+    }
   }
 
   /// Reports one of a head's `parts` as finished. The last caller sees all that the others wrote.
-  bool finishes_head(Index head, Index parts) { return finished_[to_size(head)].is_last_of(parts); }
+  bool finishes_head(Index head, Index parts) { return finished_[head].is_last_of(parts); }
 
  private:
   struct Counter {
     std::atomic<Index> count = 0;
-
-    Counter() = default;
-    Counter(const Counter&) noexcept {}  // for std::vector, which copies only empty ones here
 
     bool is_last_of(Index total) {
       if (count.fetch_add(1, std::memory_order_acq_rel) + 1 < total) return false;
@@ -57,8 +53,8 @@ class Progress {
   };
   struct alignas(cache_line) OwnLine : Counter {};
 
-  std::vector<OwnLine> taken_;     // of each thread's run
-  std::vector<Counter> finished_;  // parts of each head; the last counts threads
+  Buffer<OwnLine> taken_;     // of each thread's run
+  Buffer<Counter> finished_;  // parts of each head; the last counts threads
 };
 
 }  // namespace kvattn::detail::inline KVATTN_ABI

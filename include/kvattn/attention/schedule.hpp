@@ -5,9 +5,7 @@
 #pragma once
 
 #include <kvattn/attention/tile_source.hpp>
-
-#include <algorithm>
-#include <vector>
+#include <kvattn/core/buffer.hpp>
 
 namespace kvattn::detail::inline KVATTN_ABI {
 
@@ -30,8 +28,7 @@ struct Part {
 class Schedule {
  public:
   void reset(Index heads, Index rows) {
-    jobs_.clear();
-    jobs_.reserve(to_size(rows));
+    jobs_.reset(rows);
     heads_ = heads;
     parts_ = partials_ = tokens_ = 0;
   }
@@ -42,7 +39,7 @@ class Schedule {
     const Index most = count_parts(tokens, queries);
     const Index part_tokens = round_up(greater(1, ceil_div(tokens, most)), tile_tokens);
     const Index parts = greater(1, ceil_div(tokens, part_tokens));
-    jobs_.push_back({sequence, tokens, parts, part_tokens, partials_, parts_});
+    jobs_.add({sequence, tokens, parts, part_tokens, partials_, parts_});
     const Index room = count_parts(capacity, queries);
     if (room > 1) partials_ += heads_ * room;
     parts_ += heads_ * parts;
@@ -50,11 +47,11 @@ class Schedule {
   }
 
   Index heads() const { return heads_; }
-  Index rows() const { return std::ssize(jobs_); }
+  Index rows() const { return jobs_.size(); }
   Index parts() const { return parts_; }
   Index partials() const { return partials_; }
   Index tokens() const { return tokens_; }
-  const Job& job(const Part& part) const { return jobs_[to_size(part.row)]; }
+  const Job& job(const Part& part) const { return jobs_[part.row]; }
 
   Cursor start_of(const Part& part) const {
     const Index position = part.index * job(part).part_tokens;
@@ -62,13 +59,22 @@ class Schedule {
             lesser(job(part).part_tokens, job(part).tokens - position)};
   }
 
+  /// Parts are numbered by row, then head, then index.
   Part part(Index number) const {
-    const auto job =
-        std::partition_point(jobs_.begin(), jobs_.end(),
-                             [&](const Job& candidate) { return candidate.first_part <= number; }) -
-        1;
-    const Index within = number - job->first_part;
-    return {job - jobs_.begin(), within / job->parts, within % job->parts};
+    Index row = 0;
+    for (Index end = rows(); end - row > 1;) {
+      const Index middle = (row + end) / 2;
+      (jobs_[middle].first_part <= number ? row : end) = middle;
+    }
+    const Job& job = jobs_[row];
+    return {row, (number - job.first_part) / job.parts, (number - job.first_part) % job.parts};
+  }
+
+  /// The part with the next number; after the last, the first.
+  Part after(const Part& part) const {
+    if (part.index + 1 < job(part).parts) return {part.row, part.head, part.index + 1};
+    if (part.head + 1 < heads_) return {part.row, part.head + 1, 0};
+    return {part.row + 1 < rows() ? part.row + 1 : 0, 0, 0};
   }
 
  private:
@@ -79,7 +85,7 @@ class Schedule {
     return greater(1, lesser(ceil_div(tokens, length), 64 / queries));
   }
 
-  std::vector<Job> jobs_;
+  Buffer<Job> jobs_;
   Index heads_ = 0;
   Index parts_ = 0;
   Index partials_ = 0;

@@ -41,6 +41,9 @@ class TileSource {
     const TileKernels* const direct = table(store.kernels, geometry.arrangement);
     if (arithmetic == Arithmetic::exact || direct->dot == nullptr) return;
     if (direct->fits == nullptr || direct->fits(geometry)) direct_ = direct;
+    gathers_scales_ = traits(store.precision).scaled && geometry.scale_token_stride != scale_bytes;
+    geometry_ = geometry;
+    if (gathers_scales_) geometry_.scale_group_stride = block_tokens * scale_bytes;
   }
 
   Index dim() const { return store_.geometry().dim; }
@@ -53,11 +56,11 @@ class TileSource {
   }
 
   Index rounded_bytes(Index rows) const {
-    return rounds() ? direct_->rounded_bytes(store_.geometry(), rows) : 0;
+    return rounds() ? direct_->rounded_bytes(geometry_, rows) : 0;
   }
 
   void prepare(const Queries& queries) const {
-    if (rounds()) direct_->prepare(store_.geometry(), queries);
+    if (rounds()) direct_->prepare(geometry_, queries);
   }
 
   /// Finds a tile's blocks. Those past its tokens repeat the last.
@@ -77,9 +80,12 @@ class TileSource {
   template <class Use>
   KVATTN_INLINE void visit(const Tile& tile, float* scratch, Use use) const {
     const Index direct = direct_tokens(tile.tokens);
-    if (direct > 0) use(*direct_, store_.geometry(), Tile{direct, tile.blocks, tile.ahead}, 0);
+    Planes blocks[tile_blocks];
+    if (direct > 0) {
+      if (gathers_scales_) gather_scales(tile, direct, scratch, blocks);
+      use(*direct_, geometry_, Tile{direct, gathers_scales_ ? blocks : tile.blocks, tile.ahead}, 0);
+    }
     if (direct < tile.tokens) {
-      Planes blocks[tile_blocks];
       decode(tile, direct, scratch, blocks);
       use(*floats_, decoded_, Tile{tile.tokens - direct, blocks, tile.ahead}, direct);
     }
@@ -95,6 +101,26 @@ class TileSource {
     return overreads ? tokens - within_block(tokens) : tokens;
   }
 
+  /// Kernels want each group's scales for a block side by side, and its offsets too.
+  [[gnu::noinline]] void gather_scales(const Tile& tile, Index tokens, float* scratch,
+                                       Planes* blocks) const {
+    const Geometry& from = store_.geometry();
+    auto* to = reinterpret_cast<std::byte*>(scratch);
+    const auto gather = [&](const std::byte* plane) {
+      std::byte* const start = to;
+      for (Index group = 0; group < from.groups; ++group, to += block_tokens * scale_bytes) {
+        copy_cells<scale_bytes>(to, scale_bytes, plane + group * from.scale_group_stride,
+                                from.scale_token_stride, block_tokens);
+      }
+      return start;
+    };
+    for (Index b = 0; b * block_tokens < tokens; ++b) {
+      blocks[b] = tile.blocks[b];
+      blocks[b].scales = gather(blocks[b].scales);
+      if (traits(store_.precision).offset) blocks[b].offsets = gather(blocks[b].offsets);
+    }
+  }
+
   [[gnu::noinline]] void decode(const Tile& tile, Index first, float* scratch,
                                 Planes* blocks) const {
     for (Index t = first; t < tile.tokens; ++t) {
@@ -107,8 +133,10 @@ class TileSource {
 
   StoreView store_;
   const TileKernels* direct_ = nullptr;
+  Geometry geometry_ = {};  // as the direct kernels see it
+  bool gathers_scales_ = false;
   const TileKernels* floats_ = nullptr;  // for what is decoded
-  Geometry decoded_;
+  Geometry decoded_ = {};
 };
 
 }  // namespace kvattn::detail::inline KVATTN_ABI

@@ -11,8 +11,8 @@ namespace kvattn::detail::inline KVATTN_ABI {
 struct Problem {
   TileSource keys;
   TileSource values;
-  ConstRows queries;
-  Rows outputs;
+  ConstRows queries = {};
+  Rows outputs = {};
   Index group = 0;  // query heads for each KV head
   float scale = 0;  // times log2(e)
   Schedule schedule;
@@ -62,9 +62,7 @@ class Worker {
     for (Index row = 0; row < problem_.group; ++row) {
       const Row from = row_at(problem_.queries, part.row, part.head * problem_.group + row);
       float* const to = queries_.values.data + row * queries_.values.stride;
-      for (Index d = 0; d < dim; d += lanes) {
-        simd::store(to + d, load_row(from, d, dim) * simd::splat(problem_.scale));
-      }
+      load_row(from, dim, problem_.scale, to);
     }
     problem_.keys.prepare(queries_);
   }
@@ -84,9 +82,8 @@ class Worker {
   void write_outputs(const Part& part, const Softmax& softmax) const {
     for (Index row = 0; row < problem_.group; ++row) {
       const float sum = softmax.sum(row);
-      convert_row(float_row(softmax.output(row)),
-                  row_at(problem_.outputs, part.row, part.head * problem_.group + row),
-                  problem_.values.dim(), sum == 0 ? 0 : 1 / sum);
+      store_row(softmax.output(row), problem_.values.dim(), sum == 0 ? 0 : 1 / sum,
+                row_at(problem_.outputs, part.row, part.head * problem_.group + row));
     }
   }
 
@@ -99,12 +96,14 @@ class Worker {
   [[gnu::noinline]] void attend_stretch(Cursor here, const Cursor& following,
                                         const Softmax& softmax) const {
     softmax.clear();
+    const std::span<const Burst> bursts = problem_.prefetch.bursts();
     Blocks blocks[2];  // this tile's and the next one's, by turns
     locate(here, blocks[0]);
     for (std::size_t turn = 0; here.tokens > 0; turn ^= 1) {
       const Index tokens = here.take(tile_tokens).tokens;
-      locate(here.tokens > 0 ? here : following, blocks[turn ^ 1]);
-      const std::span<const Burst> bursts = problem_.prefetch.bursts();
+      if (here.tokens > 0 || !bursts.empty()) {
+        locate(here.tokens > 0 ? here : following, blocks[turn ^ 1]);
+      }
       Lookahead ahead{bursts.data(), bursts.data() + bursts.size(), blocks[turn ^ 1]};
       attend_tile({tokens, blocks[turn], &ahead}, {tokens, blocks[turn] + tile_blocks, &ahead},
                   softmax);

@@ -2,13 +2,13 @@
 #pragma once
 
 #include <kvattn/cache/store.hpp>
+#include <kvattn/core/buffer.hpp>
 #include <kvattn/core/memory.hpp>
 #include <kvattn/view/read.hpp>
 #include <kvattn/view/write.hpp>
 
 #include <span>
 #include <utility>
-#include <vector>
 
 namespace kvattn {
 
@@ -32,11 +32,11 @@ class AnyDenseCache {
       : shape_(detail::resolved(shape)) {
     const Stores stores(keys, values, shape_, size);
     memory_ = detail::Memory(stores.bytes(), size.huge_pages);
-    lengths_.resize(detail::to_size(size.sequences));
-    named_.resize(lengths_.size());
-    destinations_.reserve(lengths_.size());
+    lengths_.zero(size.sequences);
+    named_.zero(size.sequences);
+    destinations_.reset(size.sequences);
     view_ = {stores.keys.view_at(memory_.data()),
-             stores.values.view_at(memory_.data() + stores.keys.bytes()), lengths_};
+             stores.values.view_at(memory_.data() + stores.keys.bytes()), lengths_.span()};
   }
 
   static Index bytes_for(const detail::StoreSpec& keys, const detail::StoreSpec& values,
@@ -48,16 +48,16 @@ class AnyDenseCache {
   Index bytes() const { return memory_.bytes(); }
   /// With `value_dim` filled in.
   const Shape& shape() const { return shape_; }
-  Index sequences() const { return std::ssize(lengths_); }
+  Index sequences() const { return lengths_.size(); }
   Index capacity() const { return view_.keys.tokens; }
 
   Index length(Index sequence) const {
     detail::check_sequence(sequence, sequences());
-    return lengths_[detail::to_size(sequence)];
+    return lengths_[sequence];
   }
 
   /// Valid until the cache is next changed.
-  CacheView view() const { return lengths_.empty() ? CacheView{} : view_.view(); }
+  CacheView view() const { return sequences() == 0 ? CacheView{} : view_.view(); }
 
   /// Whether every request's sequence has room for its `queries` more tokens.
   bool can_append(detail::Batch batch) const {
@@ -76,9 +76,9 @@ class AnyDenseCache {
               detail::ExecutorRef executor = {}) {
     const Index tokens = detail::count_rows(batch);
     find_destinations(batch);
-    detail::Writer(view_, keys, values, tokens, executor).write(destinations_);
+    detail::Writer(view_, keys, values, tokens, executor).write(destinations_.span());
     for (const Request& request : batch)
-      lengths_[detail::to_size(request.sequence)] += request.queries;
+      lengths_[request.sequence] += request.queries;
   }
 
   /// Appends all the rows to one sequence.
@@ -90,7 +90,7 @@ class AnyDenseCache {
   /// Keeps a sequence's first `length` tokens; 0 frees the sequence for another use.
   void truncate(Index sequence, Index length) {
     detail::check_range("the length to truncate to", length, 0, this->length(sequence));
-    lengths_[detail::to_size(sequence)] = length;
+    lengths_[sequence] = length;
   }
 
   /// Fills the rows with what is stored from position `first` on, dequantized.
@@ -125,28 +125,28 @@ class AnyDenseCache {
 
   void find_destinations(detail::Batch batch) {
     ++appends_;
-    destinations_.clear();
+    destinations_.reset(sequences());
     for (const Request& request : batch) {
       if (!has_room(request)) {
         detail::fail<CapacityError>({"cannot append ", request.queries, " tokens to sequence ",
                                      request.sequence, "; it holds ", length(request.sequence),
                                      " and its capacity is ", capacity()});
       }
-      if (std::exchange(named_[detail::to_size(request.sequence)], appends_) == appends_) {
+      if (std::exchange(named_[request.sequence], appends_) == appends_) {
         detail::fail({"the batch names sequence ", request.sequence,
                       " twice; an append takes one request for each sequence"});
       }
-      destinations_.push_back({request.sequence, length(request.sequence), request.queries});
+      destinations_.add({request.sequence, length(request.sequence), request.queries});
     }
   }
 
   Shape shape_;
   detail::Memory memory_;
-  std::vector<Index> lengths_;
+  detail::Buffer<Index> lengths_;
   WritableCacheView view_;
   // Kept between appends, so that none allocates.
-  std::vector<detail::Destination> destinations_;
-  std::vector<Index> named_;  // for each sequence, the last append that named it
+  detail::Buffer<detail::Destination> destinations_;
+  detail::Buffer<Index> named_;  // for each sequence, the last append that named it
   Index appends_ = 0;
 };
 

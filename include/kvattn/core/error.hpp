@@ -75,6 +75,10 @@ template <class Kind = ArgumentError>
 #endif
 }
 
+[[noreturn]] inline void refuse_memory(Index bytes) {
+  fail<CapacityError>({"the system refused ", bytes, " bytes of memory; ask for less"});
+}
+
 /// No extent or byte count may exceed this, so sums of a few of them cannot overflow.
 inline constexpr Index largest_size = Index{1} << 56;
 

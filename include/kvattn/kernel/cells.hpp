@@ -44,13 +44,16 @@ struct FloatCells {
   }
 
   KVATTN_INLINE static void scatter(std::byte* to, Index stride, Index n, Floats x) {
-    if (stride == size && n >= lanes) return store(to, x);
+    return stride == size && n >= lanes ? store(to, x) : scatter_each(to, stride, n, x);
+  }
+
+ private:
+  [[gnu::noinline]] static void scatter_each(std::byte* to, Index stride, Index n, Floats x) {
     std::byte cells[lanes * size];
     store(cells, x);
     copy_cells<size>(to, stride, cells, size, lesser(n, lanes));
   }
 
- private:
   [[gnu::noinline]] static Floats gather_each(const std::byte* from, Index stride, Index n) {
     std::byte cells[lanes * size] = {};
     copy_cells<size>(cells, size, from, stride, lesser(n, lanes));
@@ -67,13 +70,13 @@ KVATTN_INLINE auto with_cells(Precision precision, Use use) {
 }
 
 /// Up to a vector of the dims from `first` to `end`. Other lanes are zero.
-KVATTN_INLINE Floats load_row(const Row& row, Index first, Index end) {
+KVATTN_INLINE Floats load_dims(const Row& row, Index first, Index end) {
   return with_cells(row.precision, [&](auto cells) KVATTN_LAMBDA {
     return cells.gather(row.data + first * row.stride, row.stride, end - first);
   });
 }
 
-KVATTN_INLINE void store_row(const Row& row, Index first, Index end, Floats x) {
+KVATTN_INLINE void store_dims(const Row& row, Index first, Index end, Floats x) {
   with_cells(row.precision, [&](auto cells) KVATTN_LAMBDA {
     cells.scatter(row.data + first * row.stride, row.stride, end - first, x);
   });
@@ -83,18 +86,36 @@ KVATTN_INLINE Row float_row(float* data) {
   return {reinterpret_cast<std::byte*>(data), Precision::f32, sizeof(float)};
 }
 
-/// Copies `dim` values times `factor`, converting them.
-inline void convert_row(const Row& from, const Row& to, Index dim, float factor) {
-  for (Index d = 0; d < dim; d += lanes) {
-    store_row(to, d, dim, load_row(from, d, dim) * simd::splat(factor));
-  }
+/// Copies `dim` values, converting them.
+inline void convert_row(Row from, Row to, Index dim) {
+  for (Index d = 0; d < dim; d += lanes) store_dims(to, d, dim, load_dims(from, d, dim));
+}
+
+/// From a row, times `factor`, to floats that are padded with zeros to whole vectors.
+KVATTN_INLINE void load_row(Row from, Index dim, float factor, float* to) {
+  with_cells(from.precision, [&](auto cells) KVATTN_LAMBDA {
+    for (Index d = 0; d < dim; d += lanes) {
+      const Floats x = cells.gather(from.data + d * from.stride, from.stride, dim - d);
+      simd::store(to + d, x * simd::splat(factor));
+    }
+  });
+}
+
+/// From such floats, times `factor`, to a row.
+KVATTN_INLINE void store_row(const float* from, Index dim, float factor, Row to) {
+  with_cells(to.precision, [&](auto cells) KVATTN_LAMBDA {
+    for (Index d = 0; d < dim; d += lanes) {
+      cells.scatter(to.data + d * to.stride, to.stride, dim - d,
+                    simd::load_floats(from + d) * simd::splat(factor));
+    }
+  });
 }
 
 /// Whether every value is a number of at most this magnitude.
 inline bool is_within(const Row& row, Index dim, float limit) {
   Ints top = simd::splat(0);
   for (Index d = 0; d < dim; d += lanes)
-    top = simd::max(top, simd::magnitude(load_row(row, d, dim)));
+    top = simd::max(top, simd::magnitude(load_dims(row, d, dim)));
   std::int32_t folded[lanes];
   simd::store(folded, simd::fold({top, top, top, top}, simd::max_ints));
   return folded[0] <= __builtin_bit_cast(std::int32_t, limit);

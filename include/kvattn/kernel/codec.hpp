@@ -11,10 +11,10 @@ namespace kvattn::detail::inline KVATTN_ABI {
 template <Precision P>
 struct FloatCodec {
   static void encode(const Geometry& geometry, const Row& from, const Planes& token) {
-    convert_row(from, {token.codes, P, geometry.column_stride}, geometry.dim, 1.0F);
+    convert_row(from, {token.codes, P, geometry.column_stride}, geometry.dim);
   }
   static void decode(const Geometry& geometry, const Planes& token, const Row& to) {
-    convert_row({token.codes, P, geometry.column_stride}, to, geometry.dim, 1.0F);
+    convert_row({token.codes, P, geometry.column_stride}, to, geometry.dim);
   }
 };
 
@@ -38,7 +38,7 @@ class IntegerCodec {
         Ints cells = simd::splat(flip);
         for (int part = 0; part < per_cell; ++part) {
           const Index start = first + part * geometry.columns;
-          const Floats x = load_row(from, start + column, start + geometry.columns);
+          const Floats x = load_dims(from, start + column, start + geometry.columns);
           cells = cells ^ simd::shift_left(quantize((x - offset) / scale), 4 * part);
         }
         store_cells(geometry, token.codes, group, column, cells);
@@ -59,7 +59,7 @@ class IntegerCodec {
           const Ints code = simd::shift_right(cells, 4 * part) & simd::splat(top_code);
           // The product is exact, so it does not matter whether this CPU fuses the addition.
           const Floats x = simd::fma(simd::to_floats(code - simd::splat(zero_code)), scale, offset);
-          store_row(to, start + column, start + geometry.columns, x);
+          store_dims(to, start + column, start + geometry.columns, x);
         }
       }
     }
@@ -75,7 +75,7 @@ class IntegerCodec {
     Floats high = simd::splat(-65504.0F);
     Floats negated_low = high;
     for (Index d = first; d < end; d += lanes) {
-      const Floats x = load_row(row, d, end);
+      const Floats x = load_dims(row, d, end);
       const Index n = lesser(end - d, lanes);
       high = simd::keep_first(simd::max(high, x), n, high);
       negated_low = simd::keep_first(simd::max(negated_low, simd::zero() - x), n, negated_low);

@@ -5,7 +5,7 @@
 // of the factors, so that they come out as if the codes were signed.
 #pragma once
 
-#include <kvattn/kernel/panels.hpp>
+#include <kvattn/kernel/codes.hpp>
 
 #include <cstring>
 
@@ -43,13 +43,14 @@ struct WordDot {
   }
   KVATTN_INLINE static Ints total(Ints sum) { return sum; }
 
-  KVATTN_INLINE static void pack(std::byte* to, const Ints (&x)[4]) {
-    simd::pack_words(to, x[0], x[1]);
-    simd::pack_words(to + 4 * lanes, x[2], x[3]);
-  }
-  /// Adds `centre` times each of a vector of packed factors.
-  KVATTN_INLINE static Ints add_centres(Ints sum, int centre, Ints packed) {
-    return simd::dot_words(sum, simd::splat(centre * 0x10001), packed);
+  /// Stores factors, and adds `centre` times each of them to `sum`.
+  KVATTN_INLINE static Ints pack(const Ints (&x)[4], std::byte* to, int centre, Ints sum) {
+    for_cells<1, 2>([&](int, int half) KVATTN_LAMBDA {
+      const Ints words = simd::pack_words(x[2 * half], x[2 * half + 1]);
+      simd::store(to + half * sizeof words, words);
+      sum = simd::dot_words(sum, simd::splat(centre * 0x10001), words);
+    });
+    return sum;
   }
   /// Lane r is minus all lanes of sums[r].
   KVATTN_INLINE static Ints negated_totals(const Ints (&sums)[4]) {
@@ -74,9 +75,10 @@ struct ByteDot {
     return simd::split_byte_sums ? simd::sum_words(sum) : sum;
   }
 
-  KVATTN_INLINE static void pack(std::byte* to, const Ints (&x)[4]) { simd::pack_bytes(to, x); }
-  KVATTN_INLINE static Ints add_centres(Ints sum, int centre, Ints packed) {
-    return add(sum, simd::splat(centre * 0x01010101), packed);
+  KVATTN_INLINE static Ints pack(const Ints (&x)[4], std::byte* to, int centre, Ints sum) {
+    const Ints bytes = simd::pack_bytes(x);
+    simd::store(to, bytes);
+    return add(sum, simd::splat(centre * 0x01010101), bytes);
   }
   KVATTN_INLINE static Ints negated_totals(const Ints (&sums)[4]) {
     if constexpr (!simd::split_byte_sums) return WordDot::negated_totals(sums);
@@ -85,13 +87,13 @@ struct ByteDot {
   }
 };
 
-/// A vector of factors, and of terms that bypass the rounding.
-struct Factors {
-  Floats rounded;
-  Floats extra;
+/// The factors of a span between the two passes that round them.
+struct alignas(cache_line) Unrounded {
+  float values[panel_rows][span_length];
+  float inverse[lanes];  // of each row's unit
 };
 
-/// Up to four rows of 64 factors, rounded for a dot product.
+/// Up to four rows of up to 64 factors, rounded against each row's largest magnitude.
 template <class Dot>
 struct alignas(cache_line) Span {
   static constexpr Index row_bytes = span_length * Dot::factor_bytes;
@@ -102,48 +104,52 @@ struct alignas(cache_line) Span {
   float unit[lanes];          // what a factor of 1 stands for
   float extra[lanes];         // the sum of its terms that bypass the rounding
 
-  /// Rounds `value(r, i)`, the `Factors` of row r from i on, against the row's largest magnitude.
-  /// If they are `Signed`, a NaN or an infinity ends up in the unit; else the terms must carry it.
-  template <int Centre, bool Signed, class Value>
-  KVATTN_INLINE void round(Index rows, Value value) {
-    constexpr int vectors = span_length / lanes;
-    alignas(cache_line) float values[panel_rows][span_length];
-    const Ints zero = simd::splat(0);
+  /// The first pass. A factor is `value(r, i)` times the scale of `scaling(i)`, and a term the same
+  /// times its middle. If factors are `Signed`, a NaN or an infinity ends up in the unit; else the
+  /// terms must carry it.
+  template <int R, bool Signed, class Value, class Scale>
+  KVATTN_INLINE void measure(Index length, Value value, Scale scaling, Unrounded& to) {
     const Ints floor = simd::as_ints(simd::splat(0x1p-100F));  // keeps the inverse finite
     Ints tops[4] = {floor, floor, floor, floor};
-    Ints extras[4] = {zero, zero, zero, zero};
-    for (Index r = 0; r < rows; ++r) {
-      Ints top = floor;
-      Floats terms = simd::zero();
-      for_cells<1, vectors>([&](int, int v) KVATTN_LAMBDA {
-        const auto [x, term] = value(r, v * lanes);
-        simd::store(values[r] + v * lanes, x);
-        top = simd::max(top, Signed ? simd::magnitude(x) : simd::as_ints(x));
-        terms = terms + term;
+    Floats terms[4] = {simd::zero(), simd::zero(), simd::zero(), simd::zero()};
+    for (Index first = 0; first < length; first += block_tokens) {
+      for_cells<1, block_tokens / lanes>([&](int, int v) KVATTN_LAMBDA {
+        Scaling by = scaling(first, v * lanes);
+        for_cells<R, 1>([&](int r, int) KVATTN_LAMBDA {
+          Floats x = value(r, first + v * lanes);
+          Floats factor = x * by.scale;
+          simd::store(to.values[r] + first + v * lanes, factor);
+          tops[r] = simd::max(tops[r], Signed ? simd::magnitude(factor) : simd::as_ints(factor));
+          terms[r] = simd::fma(x, by.middle, terms[r]);
+        });
       });
-      tops[r] = top;
-      extras[r] = simd::as_ints(terms);
+    }
+    for (Index i = length; (i & (4 * lanes - 1)) != 0; i += lanes) {
+      for_cells<R, 1>([&](int r, int) KVATTN_LAMBDA { simd::store(to.values[r] + i, simd::zero()); });
     }
     const Floats top = simd::as_floats(simd::fold(tops, simd::max_ints));
-    float inverse[lanes];
-    simd::store(inverse, simd::splat(Dot::largest_factor) / top);
+    simd::store(to.inverse, simd::splat(Dot::largest_factor) / top);
     simd::store(unit, top * simd::splat(1 / Dot::largest_factor));
-    simd::store(extra, simd::fold(extras, simd::add_floats));
+    simd::store(extra, simd::fold({simd::as_ints(terms[0]), simd::as_ints(terms[1]),
+                                   simd::as_ints(terms[2]), simd::as_ints(terms[3])},
+                                  simd::add_floats));
+  }
 
-    Ints centres[4] = {zero, zero, zero, zero};
+  /// The second pass, for codes around `Centre`.
+  template <int Centre>
+  KVATTN_INLINE void round(Index rows, Index length, const Unrounded& from) {
+    Ints centres[4] = {simd::splat(0), simd::splat(0), simd::splat(0), simd::splat(0)};
     for (Index r = 0; r < rows; ++r) {
-      for_cells<1, vectors / 4>([&](int, int quarter) KVATTN_LAMBDA {
-        const Index first = quarter * (4 * lanes);
+      const Floats inverse = simd::splat(from.inverse[r]);
+      Ints sum = simd::splat(0);
+      for_cells<1, span_length / (4 * lanes)>([&](int, int quarter) KVATTN_LAMBDA {
+        const Index i = quarter * (4 * lanes);
+        if (quarter > 0 && i >= length) return;
         const auto rounded = [&](int v) KVATTN_LAMBDA {
-          return simd::to_ints(simd::load_floats(values[r] + first + v * lanes) *
-                               simd::splat(inverse[r]));
+          return simd::to_ints(simd::load_floats(from.values[r] + i + v * lanes) * inverse);
         };
-        Dot::pack(factors[r] + first * Dot::factor_bytes,
-                  {rounded(0), rounded(1), rounded(2), rounded(3)});
-      });
-      Ints sum = zero;
-      for_cells<1, row_bytes / (4 * lanes)>([&](int, int v) KVATTN_LAMBDA {
-        sum = Dot::add_centres(sum, Centre, simd::load_ints(factors[r] + v * (4 * lanes)));
+        sum = Dot::pack({rounded(0), rounded(1), rounded(2), rounded(3)},
+                        factors[r] + i * Dot::factor_bytes, Centre, sum);
       });
       centres[r] = sum;
     }
@@ -164,9 +170,11 @@ class IntegerSums {
   KVATTN_INLINE void add(Index first, Codes codes) {
     typename Dot::Operand operands[N];
     for_cells<1, N>([&](int, int n) KVATTN_LAMBDA { operands[n] = Dot::codes(codes(n)); });
-    for_cells<R, N>([&](int r, int n) KVATTN_LAMBDA {
+    for_cells<R, 1>([&](int r, int) KVATTN_LAMBDA {
       const auto factors = Dot::factors(span_.factors[r] + first * Dot::factor_bytes);
-      sums_[r][n] = Dot::add(sums_[r][n], operands[n], factors);
+      for_cells<1, N>([&](int, int n) KVATTN_LAMBDA {
+        sums_[r][n] = Dot::add(sums_[r][n], operands[n], factors);
+      });
     });
   }
 

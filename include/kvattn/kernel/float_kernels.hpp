@@ -15,35 +15,26 @@ class FloatKernels {
   /// For token-innermost keys.
   static void score_across(const Geometry& geometry, const Tile& tile, const Queries& queries,
                            float* scores) {
-    const Index readable = geometry.whole_blocks ? round_up(tile.tokens, lanes) : tile.tokens;
-    for_row_panels(queries.values.rows, [&](auto rows, Index row) {
-      const auto panel = [&](auto vectors, Index token, auto... n) {
-        score_across_panel<rows, vectors>(geometry, tile, token, from_row(queries.values, row),
-                                          scores + row * tile_tokens + token, n...);
-      };
-      const Index rest = for_vector_panels<width(rows)>(0, readable, panel);
-      if (rest < readable) panel(Constant<1>{}, rest, readable - rest);
+    for_row_panels(queries.values.rows, [&](auto rows, Index row) KVATTN_LAMBDA {
+      score_across_rows<rows>(geometry, tile, row_of(queries.values, row), queries.values.stride,
+                              scores + row * tile_tokens);
     });
   }
 
   /// For dim-innermost values.
   static void mix_across(const Geometry& geometry, const Tile& tile, const float* weights,
                          const Matrix& outputs) {
-    for_row_panels(outputs.rows, [&](auto rows, Index row) {
-      const auto panel = [&](auto vectors, Index dim, auto... n) {
-        mix_across_panel<rows, vectors>(geometry, tile, dim, weights + row * tile_tokens,
-                                        from_row(outputs, row), n...);
-      };
-      const Index rest = for_vector_panels<width(rows)>(0, geometry.dim, panel);
-      if (rest < geometry.dim) panel(Constant<1>{}, rest, geometry.dim - rest);
+    for_row_panels(outputs.rows, [&](auto rows, Index row) KVATTN_LAMBDA {
+      mix_across_rows<rows>(geometry, tile, weights + row * tile_tokens, row_of(outputs, row),
+                            outputs.stride);
     });
   }
 
   /// For dim-innermost keys.
   static void score_along(const Geometry& geometry, const Tile& tile, const Queries& queries,
                           float* scores) {
-    for_row_panels(queries.values.rows, [&](auto rows, Index row) {
-      score_along_rows<rows>(geometry, tile, from_row(queries.values, row),
+    for_row_panels(queries.values.rows, [&](auto rows, Index row) KVATTN_LAMBDA {
+      score_along_rows<rows>(geometry, tile, row_of(queries.values, row), queries.values.stride,
                              scores + row * tile_tokens);
     });
   }
@@ -51,8 +42,9 @@ class FloatKernels {
   /// For token-innermost values.
   static void mix_along(const Geometry& geometry, const Tile& tile, const float* weights,
                         const Matrix& outputs) {
-    for_row_panels(outputs.rows, [&](auto rows, Index row) {
-      mix_along_rows<rows>(geometry, tile, weights + row * tile_tokens, from_row(outputs, row));
+    for_row_panels(outputs.rows, [&](auto rows, Index row) KVATTN_LAMBDA {
+      mix_along_rows<rows>(geometry, tile, weights + row * tile_tokens, row_of(outputs, row),
+                           outputs.stride);
     });
   }
 
@@ -62,8 +54,12 @@ class FloatKernels {
 
   static constexpr int width(int rows) { return rows * 4 <= panel_sums ? 4 : 2; }
 
-  KVATTN_INLINE static Matrix from_row(const Matrix& matrix, Index row) {
-    return {matrix.data + row * matrix.stride, matrix.rows - row, matrix.stride};
+  /// Covers `length` results with panels that have enough sums to hide a multiply-add's latency.
+  template <int R, class Panel>
+  KVATTN_INLINE static void cover(Index length, Panel panel) {
+    constexpr int most = R == 1 ? lesser(8, tile_tokens / lanes) : width(R);
+    Index first = for_vector_panels<most, lesser(2, block_tokens / lanes)>(0, length, panel);
+    for (; first < length; first += lanes) panel(Constant<1>{}, first, lesser(length - first, lanes));
   }
 
   template <int R, int N>
@@ -79,8 +75,10 @@ class FloatKernels {
     KVATTN_INLINE void add(Factor factor, Load load) {
       Floats cells[N];
       for_cells<1, N>([&](int, int n) KVATTN_LAMBDA { cells[n] = load(n); });
-      for_cells<R, N>([&](int r, int n)
-                          KVATTN_LAMBDA { at[r][n] = simd::fma(factor(r), cells[n], at[r][n]); });
+      for_cells<R, 1>([&](int r, int) KVATTN_LAMBDA {
+        Floats by = factor(r);
+        for_cells<1, N>([&](int, int n) KVATTN_LAMBDA { at[r][n] = simd::fma(by, cells[n], at[r][n]); });
+      });
     }
 
     /// Calls `use(r, n, total)` with the total of each sum's lanes.
@@ -101,47 +99,55 @@ class FloatKernels {
     }
   };
 
-  // A trailing `count`, where there is one, is the number of cells in a last, partial vector.
+  // A trailing `count`, where there is one, is the number of cells in a partial vector.
 
-  template <int R, int N, class... Count>
-  static void score_across_panel(const Geometry& geometry, const Tile& tile, Index token,
-                                 Matrix queries, float* scores, Count... count) {
+  template <int R>
+  [[gnu::noinline]] static void score_across_rows(const Geometry& geometry, const Tile& tile,
+                                                  const float* queries, Index row_stride,
+                                                  float* scores) {
     constexpr int per_block = block_tokens / lanes;
-    const std::byte* cells[N];
-    for_cells<1, N>([&](int, int n) KVATTN_LAMBDA {
-      cells[n] = tile.blocks[block_of(token) + to_size(n / per_block)].codes +
-                 within_block(token) * Cells::size + n % per_block * vector_bytes;
-    });
     const Index stride = geometry.column_stride;
-    Sums<R, N> sums;
-    for_steps<N * vector_bytes>(tile, geometry.dim, [&](Index d) KVATTN_LAMBDA {
-      sums.add([&](int r)
-                   KVATTN_LAMBDA { return simd::splat(queries.data[r * queries.stride + d]); },
-               [&](int n) KVATTN_LAMBDA { return Cells::load(cells[n] + d * stride, count...); });
-    });
-    for_cells<R, N>([&](int r, int n) KVATTN_LAMBDA {
-      simd::store(scores + r * tile_tokens + n * lanes, sums.at[r][n]);
+    const Index dim = geometry.dim;
+    const Index readable = geometry.whole_blocks ? round_up(tile.tokens, block_tokens) : tile.tokens;
+    cover<R>(readable, [&]<int N>(Constant<N>, Index token, auto... count) KVATTN_LAMBDA {
+      const std::byte* cells[N];
+      for_cells<1, N>([&](int, int n) KVATTN_LAMBDA {
+        cells[n] = tile.blocks[block_of(token) + to_size(n / per_block)].codes +
+                   within_block(token) * Cells::size + n % per_block * vector_bytes;
+      });
+      Sums<R, N> sums;
+      for_steps<N * vector_bytes>(tile, dim, [&](Index d) KVATTN_LAMBDA {
+        sums.add([&](int r) KVATTN_LAMBDA { return simd::splat(queries[r * row_stride + d]); },
+                 [&](int n) KVATTN_LAMBDA { return Cells::load(cells[n] + d * stride, count...); });
+      });
+      for_cells<R, N>([&](int r, int n) KVATTN_LAMBDA {
+        simd::store(scores + r * tile_tokens + token + n * lanes, sums.at[r][n]);
+      });
     });
   }
 
-  template <int R, int N, class... Count>
-  static void mix_across_panel(const Geometry& geometry, const Tile& tile, Index dim,
-                               const float* weights, Matrix outputs, Count... count) {
+  template <int R>
+  [[gnu::noinline]] static void mix_across_rows(const Geometry& geometry, const Tile& tile,
+                                                const float* weights, float* outputs,
+                                                Index row_stride) {
     const Index stride = geometry.token_stride;
-    Sums<R, N> sums;
-    for (Index first = 0; first < tile.tokens; first += block_tokens) {
-      const std::byte* const start = tile.blocks[block_of(first)].codes + dim * Cells::size;
-      const Index tokens = lesser(block_tokens, tile.tokens - first);
-      for_steps<N * vector_bytes>(tile, tokens, [&](Index t) KVATTN_LAMBDA {
-        sums.add([&](int r)
-                     KVATTN_LAMBDA { return simd::splat(weights[r * tile_tokens + first + t]); },
-                 [&](int n) KVATTN_LAMBDA {
-                   return Cells::load(start + t * stride + n * vector_bytes, count...);
-                 });
+    const Index tokens = tile.tokens;
+    cover<R>(geometry.dim, [&]<int N>(Constant<N>, Index dim, auto... count) KVATTN_LAMBDA {
+      Sums<R, N> sums;
+      for (Index first = 0; first < tokens; first += block_tokens) {
+        const std::byte* const start = tile.blocks[block_of(first)].codes + dim * Cells::size;
+        const auto step = [&](Index t) KVATTN_LAMBDA {
+          sums.add(
+              [&](int r) KVATTN_LAMBDA { return simd::splat(weights[r * tile_tokens + first + t]); },
+              [&](int n) KVATTN_LAMBDA {
+                return Cells::load(start + t * stride + n * vector_bytes, count...);
+              });
+        };
+        for_steps<N * vector_bytes>(tile, lesser(block_tokens, tokens - first), step);
+      }
+      for_cells<R, N>([&](int r, int n) KVATTN_LAMBDA {
+        add_to(outputs + r * row_stride + dim + n * lanes, sums.at[r][n]);
       });
-    }
-    for_cells<R, N>([&](int r, int n) KVATTN_LAMBDA {
-      add_to(outputs.data + r * outputs.stride + dim + n * lanes, sums.at[r][n]);
     });
   }
 
@@ -171,7 +177,7 @@ class FloatKernels {
   }
 
   template <int R>
-  static void score_along_rows(const Geometry& geometry, const Tile& tile, Matrix queries,
+  [[gnu::noinline]] static void score_along_rows(const Geometry& geometry, const Tile& tile, const float* queries, Index row_stride,
                                float* scores) {
     constexpr int count = width(R);
     Index step = 0;
@@ -183,8 +189,7 @@ class FloatKernels {
       const std::byte* const start = tile.blocks[block_of(token)].codes;
       for (Index d = 0; d < geometry.dim; d += block_tokens) {
         keep_pace<count * block_tokens * Cells::size>(tile, step++);
-        add_along(sums, start + d * Cells::size, lines, geometry.dim - d, queries.data + d,
-                  queries.stride);
+        add_along(sums, start + d * Cells::size, lines, geometry.dim - d, queries + d, row_stride);
       }
       sums.fold([&](int r, int n, float total)
                     KVATTN_LAMBDA { scores[r * tile_tokens + token + n] = total; });
@@ -192,8 +197,8 @@ class FloatKernels {
   }
 
   template <int R>
-  static void mix_along_rows(const Geometry& geometry, const Tile& tile, const float* weights,
-                             Matrix outputs) {
+  [[gnu::noinline]] static void mix_along_rows(const Geometry& geometry, const Tile& tile, const float* weights,
+                             float* outputs, Index row_stride) {
     constexpr int count = width(R);
     Index step = 0;
     for (Index dim = 0; dim < geometry.dim; dim += count) {
@@ -206,7 +211,7 @@ class FloatKernels {
                   weights + first, tile_tokens);
       }
       sums.fold([&](int r, int n, float total)
-                    KVATTN_LAMBDA { outputs.data[r * outputs.stride + dim + n] += total; });
+                    KVATTN_LAMBDA { outputs[r * row_stride + dim + n] += total; });
     }
   }
 };

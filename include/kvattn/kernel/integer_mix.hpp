@@ -5,30 +5,53 @@
 // the others' precision.
 #pragma once
 
-#include <kvattn/kernel/codes.hpp>
 #include <kvattn/kernel/dot.hpp>
 
+#include <span>
 #include <type_traits>
 
 namespace kvattn::detail::inline KVATTN_ABI {
 
-/// Rounds a tile's weights for one group, the same way for every arrangement.
+/// Rounds a tile's weights, the same way for every arrangement.
 template <Precision P>
 struct RoundedWeights {
   /// Int8 weights need the offset, which carries what a token's dims have in common past the
   /// rounding. S4 has none.
   using Dot = std::conditional_t<P == Precision::u4, ByteDot, WordDot>;
 
-  [[gnu::noinline]] static void round(const GroupScales<P>& scales, const float* weights,
-                                      Index rows, Span<Dot>& span) {
-    // Only a format without an offset may have negative scales.
-    span.template round<traits(P).centre(), !traits(P).offset>(
-        rows, [&](Index r, Index t) KVATTN_LAMBDA {
-          const Floats weight = simd::load_floats(weights + r * tile_tokens + t);
-          return Factors{
-              weight * simd::load_floats(scales.scale + t),
-              traits(P).offset ? weight * simd::load_floats(scales.middle + t) : simd::zero()};
-        });
+  /// Each pass ends in a long chain of dependent steps, and several groups in a row overlap them.
+  static constexpr Index together = 4;
+
+  /// Makes a span for each of `count` groups, from `first` on.
+  template <int R>
+  [[gnu::noinline]] static void round(const Geometry& geometry, const Tile& tile, Index first,
+                                      Index count, const float* weights, Span<Dot>* spans) {
+    const Index tokens = tile.tokens;
+    const Index length = round_up(tokens, block_tokens);
+    const Planes* const blocks = tile.blocks;
+    Unrounded unrounded[together];
+    for (Index g = 0; g < count; ++g) {
+      const Index at = (first + g) * geometry.scale_group_stride;
+      const auto weight = [&](int r, Index t) KVATTN_LAMBDA {
+        return simd::load_floats(weights + r * tile_tokens + t);
+      };
+      const auto scaling = [&](Index block, Index t) KVATTN_LAMBDA {
+        Scaling by = load_scaling<P>(blocks[block_of(block)], at + t * scale_bytes);
+        if (block + block_tokens > tokens) [[unlikely]] {
+          // A weight of zero would not cancel a NaN in spare memory.
+          by.scale = simd::keep_first(by.scale, tokens - block - t, simd::zero());
+          by.middle = simd::keep_first(by.middle, tokens - block - t, simd::zero());
+        }
+        return Scaling{by.scale, by.middle};
+      };
+      prefetch_burst(*tile.ahead);
+      // Only a format without an offset may have negative scales.
+      spans[g].template measure<R, !traits(P).offset>(length, weight, scaling, unrounded[g]);
+    }
+    for (Index g = 0; g < count; ++g) {
+      prefetch_burst(*tile.ahead);
+      spans[g].template round<traits(P).centre()>(R, length, unrounded[g]);
+    }
   }
 };
 
@@ -44,24 +67,17 @@ class IntegerMix {
 
   static void mix(const Geometry& geometry, const Tile& tile, const float* weights,
                   const Matrix& outputs) {
-    // Rounding ends in a long chain of dependent steps. Doing several groups in a row overlaps
-    // them.
-    constexpr Index together = 4;
-    for (Index first = 0; first < geometry.groups; first += together) {
-      const Index count = lesser(together, geometry.groups - first);
-      GroupScales<P> scales[together];
-      for (Index g = 0; g < count; ++g) scales[g].load(geometry, tile, first + g);
-      for_row_panels(outputs.rows, [&](auto rows, Index row) KVATTN_LAMBDA {
+    constexpr Index together = RoundedWeights<P>::together;
+    for_row_panels(outputs.rows, [&](auto rows, Index row) KVATTN_LAMBDA {
+      for (Index first = 0; first < geometry.groups; first += together) {
+        const Index count = lesser(together, geometry.groups - first);
         Span<Dot> spans[together];
-        for (Index g = 0; g < count; ++g) {
-          RoundedWeights<P>::round(scales[g], weights + row * tile_tokens, rows, spans[g]);
-        }
-        for (Index g = 0; g < count; ++g) {
-          add_group<rows>(geometry, tile, first + g, spans[g], outputs.data + row * outputs.stride,
-                          outputs.stride);
-        }
-      });
-    }
+        RoundedWeights<P>::template round<rows>(geometry, tile, first, count,
+                                                weights + row * tile_tokens, spans);
+        add_groups<rows>(geometry, tile, first, {spans, to_size(count)}, row_of(outputs, row),
+                         outputs.stride);
+      }
+    });
   }
 
  private:
@@ -69,53 +85,66 @@ class IntegerMix {
   static constexpr int per_cell = traits(P).per_cell();
   static constexpr int width = panel_sums / panel_rows / per_cell;
 
+  /// For the groups from `first` on, one for each span.
   template <int R>
-  [[gnu::noinline]] static void add_group(const Geometry& geometry, const Tile& tile, Index group,
-                                          const Span<Dot>& span, float* outputs, Index stride) {
-    const Index rest = for_vector_panels<width>(
-        0, geometry.columns, [&](auto vectors, Index column) KVATTN_LAMBDA {
-          panel<R, vectors, false>(geometry, tile, group, column, span, outputs, stride);
+  [[gnu::noinline]] static void add_groups(const Geometry& geometry, const Tile& tile, Index first,
+                                           std::span<const Span<Dot>> spans, float* outputs,
+                                           Index row_stride) {
+    const Index columns = geometry.columns;
+    const Index lane_stride = Reader::lane_stride(geometry.column_stride);
+    const Index stride = geometry.token_stride;
+    const Index blocks = ceil_div(tile.tokens, block_tokens);
+    Index at = first * geometry.group_stride;
+    outputs += first * geometry.group;
+    for (const Span<Dot>& span : spans) {
+      const auto panel = [&]<int N>(Constant<N>, Index column, auto... count) KVATTN_LAMBDA {
+        IntegerSums<Dot, R, N * per_cell> sums(span);
+        for_steps<N * lanes * block_tokens>(tile, blocks, [&](Index b) KVATTN_LAMBDA {
+          multiply<N>(sums, b * block_tokens, tile.blocks[b].codes + at + column * lane_stride,
+                      lane_stride, stride);
         });
-    if constexpr (std::is_same_v<Reader, TiledReader>) {
-      if (rest < geometry.columns)
-        panel<R, 1, true>(geometry, tile, group, rest, span, outputs, stride);
+        add_outputs<R, N>(sums, span, outputs + column, row_stride, columns, count...);
+      };
+      const Index rest = for_vector_panels<width>(0, columns, panel);
+      if constexpr (std::is_same_v<Reader, TiledReader>) {
+        if (rest < columns) panel(Constant<1>{}, rest, columns - rest);
+      }
+      at += geometry.group_stride;
+      outputs += per_cell * columns;
     }
   }
 
-  template <int R, int N, bool Ragged>
-  KVATTN_INLINE static void panel(const Geometry& geometry, const Tile& tile, Index group,
-                                  Index column, const Span<Dot>& span, float* outputs,
-                                  Index row_stride) {
-    const Index lane_stride = Reader::lane_stride(geometry.column_stride);
-    const Index stride = geometry.token_stride;
-    const Index at = group * geometry.group_stride + column * lane_stride;
-    IntegerSums<Dot, R, N * per_cell> sums(span);
-    for (Index first = 0; first < tile.tokens; first += block_tokens) {
-      const std::byte* const start = tile.blocks[block_of(first)].codes + at;
-      keep_pace<N * lanes * block_tokens>(tile, first / block_tokens);
-      for (Index token = 0; token < block_tokens; token += 4 * Reader::steps) {
-        Ints quads[N][Reader::steps];
-        for_cells<1, N>([&](int, int n) KVATTN_LAMBDA {
-          const std::byte* const cells = start + token * stride + n * lanes * lane_stride;
-          Reader::load(cells, lane_stride, stride, quads[n]);
+  /// Sums over a block, whose weights start at `first`.
+  template <int N, class Sums>
+  KVATTN_INLINE static void multiply(Sums& sums, Index first, const std::byte* cells,
+                                     Index lane_stride, Index stride) {
+    for (Index token = 0; token < block_tokens; token += 4 * Reader::steps) {
+      Ints quads[N][Reader::steps];
+      for_cells<1, N>([&](int, int n) KVATTN_LAMBDA {
+        Reader::load(cells + token * stride + n * lanes * lane_stride, lane_stride, stride, quads[n]);
+      });
+      for_cells<Reader::steps, 1>([&](int step, int) KVATTN_LAMBDA {
+        sums.add(first + token + Index{4} * step, [&](int i) KVATTN_LAMBDA {
+          return unsigned_codes<P>(quads[i / per_cell][step], i % per_cell);
         });
-        for_cells<Reader::steps, 1>([&](int step, int) KVATTN_LAMBDA {
-          sums.add(first + token + Index{4} * step, [&](int i) KVATTN_LAMBDA {
-            return unsigned_codes<P>(quads[i / per_cell][step], i % per_cell);
-          });
-        });
-      }
+      });
     }
-    const Index columns = geometry.columns;
-    outputs += group * geometry.group + column;
+  }
+
+  /// The dims of the high nibbles lie `columns` after those of the low ones. A `count`, if there is
+  /// one, is the number of lanes that belong to the group.
+  template <int R, int N, class Sums, class... Count>
+  KVATTN_INLINE static void add_outputs(const Sums& sums, const Span<Dot>& span, float* outputs,
+                                        Index row_stride, Index columns, Count... count) {
     for_cells<R, 1>([&](int r, int) KVATTN_LAMBDA {
       const Floats unit = simd::splat(span.unit[r]);
       const Floats middle = simd::splat(span.extra[r]);
       for_cells<N, per_cell>([&](int n, int part) KVATTN_LAMBDA {
         Floats x = simd::fma(sums.total(r, n * per_cell + part), unit, middle);
-        if constexpr (Ragged) x = simd::keep_first(x, columns - column, simd::zero());
-        add_to(outputs + r * row_stride + part * columns + n * lanes, x);
+        if constexpr (sizeof...(count) > 0) x = simd::keep_first(x, count..., simd::zero());
+        add_to(outputs + part * columns + n * lanes, x);
       });
+      outputs += row_stride;
     });
   }
 };

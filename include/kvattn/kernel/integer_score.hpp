@@ -4,7 +4,6 @@
 // first term is rounded, so a bias in the keys costs no accuracy.
 #pragma once
 
-#include <kvattn/kernel/codes.hpp>
 #include <kvattn/kernel/dot.hpp>
 
 #include <new>
@@ -21,133 +20,148 @@ class RoundedQueries {
 
   static constexpr int per_cell = traits(P).per_cell();
 
-  /// A span covers this many columns of a group. Its factors are those of the low nibbles, then
-  /// those of the high ones.
-  static constexpr Index span_columns = span_length / per_cell;
+  /// A span of queries, and the keys' columns that it meets.
+  struct Piece {
+    Span<Dot> span;
+    Index columns;
+    Index high_factors;  // where those of the high nibbles start
+    Index cells_at;      // bytes into a block's codes
+    Index scales_at;
+  };
 
+  static Index pieces(const Geometry& geometry) {
+    return geometry.groups * ceil_div(geometry.columns, span_columns);
+  }
   static Index bytes(const Geometry& geometry, Index rows) {
-    const Index spans = geometry.groups * ceil_div(geometry.columns, span_columns);
-    return spans * ceil_div(rows, panel_rows) * Index{sizeof(Span<Dot>)};
+    return pieces(geometry) * ceil_div(rows, panel_rows) * Index{sizeof(Piece)};
   }
 
-  /// The spans lie as [group][span within the group][panel of rows].
+  /// The pieces lie as [panel of rows][group][span within the group].
   static void prepare(const Geometry& geometry, const Queries& queries) {
-    auto* span = reinterpret_cast<Span<Dot>*>(queries.rounded);
-    const Matrix& values = queries.values;
-    for (Index group = 0; group < geometry.groups; ++group) {
-      for (Index column = 0; column < geometry.columns; column += span_columns) {
-        for (Index row = 0; row < values.rows; row += panel_rows) {
-          round_span(values.data + row * values.stride + group * geometry.group + column,
-                     lesser(values.rows - row, panel_rows), values.stride, geometry.columns,
-                     lesser(geometry.columns - column, span_columns), *new (span++) Span<Dot>);
+    auto* next = reinterpret_cast<Piece*>(queries.rounded);
+    const Matrix values = queries.values;
+    for (Index row = 0; row < values.rows; row += panel_rows) {
+      for (Index group = 0; group < geometry.groups; ++group) {
+        for (Index first = 0; first < geometry.columns; first += span_columns) {
+          Piece& piece = *new (next++) Piece;
+          piece.columns = lesser(geometry.columns - first, span_columns);
+          piece.high_factors = round_up(piece.columns, lanes);
+          piece.cells_at = group * geometry.group_stride + first * geometry.column_stride;
+          piece.scales_at = group * geometry.scale_group_stride;
+          round({values.data + row * values.stride + group * geometry.group + first,
+                 lesser(values.rows - row, panel_rows), values.stride},
+                geometry.columns, piece);
         }
       }
     }
   }
 
  private:
-  static void round_span(const float* queries, Index rows, Index row_stride, Index part_stride,
-                         Index columns, Span<Dot>& span) {
-    span.template round<traits(P).centre(), true>(rows, [&](Index r, Index i) KVATTN_LAMBDA {
-      const Index column = lesser(i % span_columns, columns);
-      const float* const from = queries + r * row_stride + i / span_columns * part_stride + column;
-      const Floats x = simd::keep_first(simd::load_floats(from), columns - column, simd::zero());
-      return Factors{x, x};
+  static constexpr Index span_columns = span_length / per_cell;
+
+  /// The dims of the high nibbles lie `high_dims` after those of the low ones.
+  KVATTN_INLINE static void round(const Matrix& queries, Index high_dims, Piece& piece) {
+    const Index columns = piece.columns;
+    const Index high = piece.high_factors;
+    const auto query = [&](int r, Index i) KVATTN_LAMBDA {
+      const Index column = per_cell == 2 && i >= high ? i - high : i;
+      const Index dim = column < i ? high_dims + column : column;
+      return simd::keep_first(simd::load_floats(queries.data + r * queries.stride + dim),
+                              columns - column, simd::zero());
+    };
+    const auto unscaled = [](Index, Index) KVATTN_LAMBDA {
+      return Scaling{simd::splat(1.0F), simd::splat(1.0F)};
+    };
+    const Index length = round_up(per_cell * high, block_tokens);
+    Unrounded unrounded;
+    with_rows(queries.rows, [&](auto rows) KVATTN_LAMBDA {
+      piece.span.template measure<rows, true>(length, query, unscaled, unrounded);
     });
+    piece.span.template round<traits(P).centre()>(queries.rows, length, unrounded);
   }
 };
 
 template <Precision P, class Reader>
 class IntegerScore {
  public:
-  static bool fits(const Geometry& geometry) { return geometry.columns % (4 * Reader::steps) == 0; }
+  static bool fits(const Geometry& geometry) { return geometry.columns % run == 0; }
 
   static void score(const Geometry& geometry, const Tile& tile, const Queries& queries,
                     float* scores) {
-    const auto* span = reinterpret_cast<const Span<Dot>*>(queries.rounded);
-    for (Index i = 0; i < queries.values.rows * tile_tokens; i += tile_tokens) {
-      for_cells<1, tile_tokens / lanes>(
-          [&](int, int v) KVATTN_LAMBDA { simd::store(scores + i + v * lanes, simd::zero()); });
-    }
-    for (Index group = 0; group < geometry.groups; ++group) {
-      GroupScales<P> scales;
-      scales.load(geometry, tile, group);
-      for (Index first = 0; first < geometry.columns; first += Rounded::span_columns) {
-        const Index at = group * geometry.group_stride + first * geometry.column_stride;
-        const Index columns = lesser(geometry.columns - first, Rounded::span_columns);
-        for_row_panels(queries.values.rows, [&](auto rows, Index row) KVATTN_LAMBDA {
-          add_span<rows>(geometry, tile, {at, columns, *span++, scales},
-                         scores + row * tile_tokens);
-        });
-      }
-    }
+    const auto* first = reinterpret_cast<const Piece*>(queries.rounded);
+    const Index count = Rounded::pieces(geometry);
+    for_row_panels(queries.values.rows, [&](auto rows, Index row) KVATTN_LAMBDA {
+      score_rows<rows>(geometry, tile, first, first + count, scores + row * tile_tokens);
+      first += count;
+    });
   }
 
  private:
   using Rounded = RoundedQueries<P>;
   using Dot = typename Rounded::Dot;
+  using Piece = typename Rounded::Piece;
   static constexpr int width = panel_sums / panel_rows;
   static constexpr int per_block = block_tokens / lanes;
-
-  /// A span, and the keys' columns that it meets.
-  struct Operands {
-    Index at;  // bytes into each token
-    Index columns;
-    const Span<Dot>& span;
-    const GroupScales<P>& scales;
-  };
+  static constexpr Index run = 4 * Reader::steps;  // the columns in one step
 
   template <int R>
-  [[gnu::noinline]] static void add_span(const Geometry& geometry, const Tile& tile,
-                                         const Operands& operands, float* scores) {
-    const Index end = round_up(tile.tokens, block_tokens);
-    const Operands in = operands;
-    for_vector_panels<width, lesser(width, per_block)>(
-        0, end, [&](auto vectors, Index token) KVATTN_LAMBDA {
-          IntegerSums<Dot, R, vectors> sums(in.span);
-          multiply(sums, geometry, tile, token, in.at, in.columns);
-          Floats scale[vectors];
-          Floats middle[vectors];
-          for_cells<1, vectors>([&](int, int n) KVATTN_LAMBDA {
-            scale[n] = simd::load_floats(in.scales.scale + token + n * lanes);
-            if (traits(P).offset)
-              middle[n] = simd::load_floats(in.scales.middle + token + n * lanes);
-          });
-          for_cells<R, 1>([&](int r, int) KVATTN_LAMBDA {
-            const Floats unit = simd::splat(in.span.unit[r]);
-            const Floats query_sum = simd::splat(in.span.extra[r]);
-            for_cells<1, vectors>([&](int, int n) KVATTN_LAMBDA {
-              float* const score = scores + r * tile_tokens + token + n * lanes;
-              Floats sum = simd::load_floats(score);
-              if (traits(P).offset) sum = simd::fma(middle[n], query_sum, sum);
-              simd::store(score, simd::fma(sums.total(r, n), scale[n] * unit, sum));
-            });
-          });
-        });
+  [[gnu::noinline]] static void score_rows(const Geometry& geometry, const Tile& tile,
+                                           const Piece* first, const Piece* end, float* scores) {
+    const Index lane_stride = Reader::lane_stride(geometry.token_stride);
+    const Index stride = Reader::key_stride(geometry.column_stride);
+    const auto panel = [&]<int N>(Constant<N>, Index token) KVATTN_LAMBDA {
+      // Where each vector's tokens start.
+      Planes starts[N];
+      for_cells<1, N>([&](int, int n) KVATTN_LAMBDA {
+        const Planes& block = tile.blocks[block_of(token) + to_size(n / per_block)];
+        const Index t = (N < per_block ? within_block(token) : 0) + n % per_block * lanes;
+        starts[n] = {block.codes + t * lane_stride, block.scales + t * scale_bytes,
+                     block.offsets + t * scale_bytes};
+      });
+      for_cells<R, N>([&](int r, int n) KVATTN_LAMBDA {
+        simd::store(scores + r * tile_tokens + token + n * lanes, simd::zero());
+      });
+      for (const Piece* piece = first; piece != end; ++piece) {
+        IntegerSums<Dot, R, N> sums(piece->span);
+        multiply(sums, tile, *piece, starts, lane_stride, stride);
+        add_scores(sums, piece->span, starts, piece->scales_at, scores + token);
+      }
+    };
+    for_vector_panels<width, lesser(width, per_block)>(0, round_up(tile.tokens, block_tokens), panel);
   }
 
-  /// Sums over the `columns` that start `at` bytes into each token.
   template <int R, int N>
-  KVATTN_INLINE static void multiply(IntegerSums<Dot, R, N>& sums, const Geometry& geometry,
-                                     const Tile& tile, Index token, Index at, Index columns) {
-    const Index lane_stride = Reader::lane_stride(geometry.token_stride);
-    const Index stride = geometry.column_stride;
-    if (N < per_block) at += within_block(token) * lane_stride;
-    const std::byte* cells[N];
-    for_cells<1, N>([&](int, int n) KVATTN_LAMBDA {
-      cells[n] = tile.blocks[block_of(token) + to_size(n / per_block)].codes + at +
-                 n % per_block * lanes * lane_stride;
-    });
-    constexpr Index run = 4 * Reader::steps;
-    for_steps<N * lanes * run>(tile, ceil_div(columns, run), [&](Index i) KVATTN_LAMBDA {
+  KVATTN_INLINE static void multiply(IntegerSums<Dot, R, N>& sums, const Tile& tile,
+                                     const Piece& piece, const Planes (&starts)[N],
+                                     Index lane_stride, Index stride) {
+    const Index at = piece.cells_at;
+    const Index high = piece.high_factors;
+    for_steps<N * lanes * run>(tile, ceil_div(piece.columns, run), [&](Index i) KVATTN_LAMBDA {
       const Index column = i * run;
       Ints quads[N][Reader::steps];
       for_cells<1, N>([&](int, int n) KVATTN_LAMBDA {
-        Reader::load(cells[n] + column * stride, lane_stride, stride, quads[n]);
+        Reader::load(starts[n].codes + at + column * stride, lane_stride, stride, quads[n]);
       });
       for_cells<Reader::steps, Rounded::per_cell>([&](int step, int part) KVATTN_LAMBDA {
-        sums.add(part * Rounded::span_columns + column + Index{4} * step,
+        sums.add(part * high + column + Index{4} * step,
                  [&](int n) KVATTN_LAMBDA { return unsigned_codes<P>(quads[n][step], part); });
+      });
+    });
+  }
+
+  template <int R, int N>
+  KVATTN_INLINE static void add_scores(const IntegerSums<Dot, R, N>& sums, const Span<Dot>& span,
+                                       const Planes (&starts)[N], Index at, float* scores) {
+    Scaling by[N];
+    for_cells<1, N>([&](int, int n) KVATTN_LAMBDA { by[n] = load_scaling<P>(starts[n], at); });
+    for_cells<R, 1>([&](int r, int) KVATTN_LAMBDA {
+      const Floats unit = simd::splat(span.unit[r]);
+      const Floats query_sum = simd::splat(span.extra[r]);
+      for_cells<1, N>([&](int, int n) KVATTN_LAMBDA {
+        float* const score = scores + r * tile_tokens + n * lanes;
+        Floats sum = simd::fma(sums.total(r, n) * unit, by[n].scale, simd::load_floats(score));
+        if (traits(P).offset) sum = simd::fma(by[n].middle, query_sum, sum);
+        simd::store(score, sum);
       });
     });
   }

@@ -21,14 +21,21 @@ inline constexpr int panel_sums = simd::registers / 2;
 template <int N>
 using Constant = std::integral_constant<int, N>;
 
+/// Calls `panel(Constant<R>)` for R = `rows`, which is from 1 to 4.
+template <class Panel>
+KVATTN_INLINE void with_rows(Index rows, Panel panel) {
+  if (rows == 4) return panel(Constant<4>{});
+  if (rows == 1) return panel(Constant<1>{});
+  return rows == 2 ? panel(Constant<2>{}) : panel(Constant<3>{});
+}
+
 /// Calls `panel(Constant<R>, first)` for each run of R rows.
 template <class Panel>
 KVATTN_INLINE void for_row_panels(Index rows, Panel panel) {
-  Index first = 0;
-  for (; first + panel_rows <= rows; first += panel_rows) panel(Constant<panel_rows>{}, first);
-  if (rows - first == 3) panel(Constant<3>{}, first);
-  if (rows - first == 2) panel(Constant<2>{}, first);
-  if (rows - first == 1) panel(Constant<1>{}, first);
+  for (Index first = 0; first < rows; first += panel_rows) {
+    with_rows(lesser(rows - first, panel_rows),
+              [&](auto count) KVATTN_LAMBDA { panel(count, first); });
+  }
 }
 
 /// Covers [first, end) with `panel(Constant<N>, start)`, each for N vectors. N is `Most` while that
@@ -62,18 +69,21 @@ KVATTN_INLINE void prefetch_burst(Lookahead& ahead) {
 template <Index Bytes>
 KVATTN_INLINE void keep_pace(const Tile& tile, Index step) {
   constexpr Index burst = burst_lines * cache_line;
-  if ((step & (ceil_div(burst, Bytes) - 1)) != 0) return;
+  if ((step & (ceil_div(burst, Bytes) - 1)) != 0) [[likely]] return;
   for (Index i = 0; i < Bytes; i += burst) prefetch_burst(*tile.ahead);
 }
 
-/// Calls `step(i)` for each i below `count`, at that pace.
+/// Calls `step(i)` for each i below a positive `count`, at that pace.
 template <Index Bytes, class Step>
 KVATTN_INLINE void for_steps(const Tile& tile, Index count, Step step) {
+  if (count < 1) __builtin_unreachable();
   for (Index i = 0; i < count; ++i) {
     keep_pace<Bytes>(tile, i);
     step(i);
   }
 }
+
+KVATTN_INLINE float* row_of(const Matrix& matrix, Index row) { return matrix.data + row * matrix.stride; }
 
 KVATTN_INLINE void add_to(float* sum, Floats x) { simd::store(sum, simd::load_floats(sum) + x); }
 

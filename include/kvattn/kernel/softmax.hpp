@@ -10,6 +10,10 @@ namespace kvattn::detail::inline KVATTN_ABI {
 inline constexpr float initial_maximum = -1e38F;
 inline constexpr float hidden_score = -2e38F;
 
+/// How far a score may lie above the running maximum. Floats lose nothing by weights of up to 2^8,
+/// and the outputs then seldom need rescaling.
+inline constexpr float maximum_slack = 8;
+
 /// Attention over some tokens, not yet divided by the sum of the weights. A weight is
 /// 2^(score - maximum). Each row is its outputs, one vector of padding, one vector whose lanes add
 /// up to that sum, and the maximum.
@@ -34,13 +38,14 @@ class Softmax {
   }
 
   /// Turns a tile's scores into weights, in place, and adds them to the sums. The weights after
-  /// the last token are zero.
+  /// the last token are zero, to the end of its block.
   [[gnu::noinline]] void weigh(float* scores, Index tokens) const {
-    if (tokens < tile_tokens) hide_from(tokens, scores);
+    const Index end = round_up(tokens, stride);
+    if (tokens < end) hide(tokens, end, scores);
     for (Index row = 0; row < outputs_.rows; row += 4) {
-      raise_maxima(row, lesser(4, outputs_.rows - row), scores + row * tile_tokens);
+      raise_maxima(row, lesser(4, outputs_.rows - row), scores + row * tile_tokens, end);
     }
-    for (Index row = 0; row < outputs_.rows; ++row) weigh_row(row, scores + row * tile_tokens);
+    for (Index row = 0; row < outputs_.rows; ++row) weigh_row(row, scores + row * tile_tokens, end);
   }
 
   /// Takes in the tokens of `other`.
@@ -55,21 +60,27 @@ class Softmax {
   }
 
  private:
+  static constexpr Index stride = 4 * lanes;  // the scores that are worked on together
+
   static constexpr Index padded(Index dim) { return round_up(dim, lanes) + lanes; }
   float* sums(Index row) const { return output(row) + sums_at_; }
   float& maximum(Index row) const { return sums(row)[lanes]; }
 
-  [[gnu::noinline]] void raise_maximum(Index row, float candidate) const {
-    const Floats factor = simd::exp2(maximum(row) - candidate);
+  KVATTN_INLINE void raise_maximum(Index row, float candidate) const {
+    if (maximum(row) != initial_maximum) rescale(row, maximum(row) - candidate);
+    maximum(row) = candidate;
+  }
+
+  [[gnu::noinline]] void rescale(Index row, float exponent) const {
+    const Floats factor = simd::exp2(exponent);
     float* const values = output(row);
     for (Index i = 0; i <= sums_at_; i += lanes) {
       simd::store(values + i, simd::load_floats(values + i) * factor);
     }
-    maximum(row) = candidate;
   }
 
-  void hide_from(Index first, float* scores) const {
-    for (Index t = first - first % lanes; t < tile_tokens; t += lanes) {
+  void hide(Index first, Index end, float* scores) const {
+    for (Index t = first - first % lanes; t < end; t += lanes) {
       for (float* at = scores + t; at < scores + outputs_.rows * tile_tokens; at += tile_tokens) {
         simd::store(at,
                     simd::keep_first(simd::load_floats(at), first - t, simd::splat(hidden_score)));
@@ -78,29 +89,30 @@ class Softmax {
   }
 
   /// For up to four rows, which share one fold.
-  KVATTN_INLINE void raise_maxima(Index first, Index rows, const float* scores) const {
+  KVATTN_INLINE void raise_maxima(Index first, Index rows, const float* scores, Index end) const {
     Ints tops[4];
     for_cells<4, 1>([&](int r, int) KVATTN_LAMBDA {
       Floats top = simd::splat(hidden_score);
-      if (r < rows) {
-        for_cells<1, tile_tokens / lanes>([&](int, int v) KVATTN_LAMBDA {
-          top = simd::max(top, simd::load_floats(scores + r * tile_tokens + v * lanes));
-        });
+      for (Index t = 0; r < rows && t < end; t += stride) {
+        const auto at = [&](int v) KVATTN_LAMBDA {
+          return simd::load_floats(scores + r * tile_tokens + t + v * lanes);
+        };
+        top = simd::max(top, simd::max(simd::max(at(0), at(1)), simd::max(at(2), at(3))));
       }
       tops[r] = simd::as_ints(top);
     });
     float top[lanes];
     simd::store(top, simd::as_floats(simd::fold(tops, simd::max_floats)));
     for (Index r = 0; r < rows; ++r) {
-      if (top[r] > maximum(first + r)) raise_maximum(first + r, top[r]);
+      if (top[r] > maximum(first + r) + maximum_slack) raise_maximum(first + r, top[r]);
     }
   }
 
-  KVATTN_INLINE void weigh_row(Index row, float* scores) const {
+  KVATTN_INLINE void weigh_row(Index row, float* scores, Index end) const {
     float* const sum = sums(row);
     const Floats shift = simd::splat(maximum(row));
     Floats total = simd::zero();
-    for (Index t = 0; t < tile_tokens; t += 4 * lanes) {
+    for (Index t = 0; t < end; t += stride) {
       Floats x[4];
       for_cells<1, 4>([&](int, int v) KVATTN_LAMBDA {
         x[v] = simd::load_floats(scores + t + v * lanes) - shift;

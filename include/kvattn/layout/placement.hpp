@@ -10,9 +10,9 @@ namespace kvattn::detail {
 
 /// All that locates a store's cells and scales, given the start of each plane.
 struct Addressing {
-  Geometry geometry;
-  BlockStrides codes;
-  BlockStrides scales;
+  Geometry geometry = {};
+  BlockStrides codes = {};
+  BlockStrides scales = {};
 };
 
 }  // namespace kvattn::detail
@@ -29,7 +29,7 @@ struct StoreExtents {
 
 /// A store within one piece of memory. Its codes come first.
 struct Placement {
-  Addressing addressing;
+  Addressing addressing = {};
   Index scales_start = 0;
   Index offsets_start = 0;
   Index bytes = 0;

@@ -120,17 +120,17 @@ KVATTN_INLINE Ints dot_bytes(Ints sum, Ints codes, Ints factors) {
 }
 #endif
 
-KVATTN_INLINE void pack_bytes(std::byte* to, const Ints (&x)[4]) {
+KVATTN_INLINE Ints pack_bytes(const Ints (&x)[4]) {
   const __m256i bytes =
       _mm256_packs_epi16(_mm256_packs_epi32(x[0], x[1]), _mm256_packs_epi32(x[2], x[3]));
-  store(to, Ints(_mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7))));
+  return _mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
 }
 
-KVATTN_INLINE void pack_words(std::byte* to, Ints a, Ints b) {
+KVATTN_INLINE Ints pack_words(Ints a, Ints b) {
   const __m256i order = _mm256_broadcastsi128_si256(
       _mm_setr_epi8(0, 1, 4, 5, 2, 3, 6, 7, 8, 9, 12, 13, 10, 11, 14, 15));
   const __m256i words = _mm256_shuffle_epi8(_mm256_packs_epi32(a, b), order);
-  store(to, Ints(_mm256_permute4x64_epi64(words, _MM_SHUFFLE(3, 1, 2, 0))));
+  return _mm256_permute4x64_epi64(words, _MM_SHUFFLE(3, 1, 2, 0));
 }
 
 }  // namespace kvattn::detail::inline KVATTN_ABI::simd

@@ -118,16 +118,16 @@ KVATTN_INLINE Ints dot_bytes(Ints sum, Ints codes, Ints factors) {
 }
 #endif
 
-KVATTN_INLINE void pack_bytes(std::byte* to, const Ints (&x)[4]) {
-  store(to, Ints(transpose_lanes(_mm512_packs_epi16(_mm512_packs_epi32(x[0], x[1]),
-                                                    _mm512_packs_epi32(x[2], x[3])))));
+KVATTN_INLINE Ints pack_bytes(const Ints (&x)[4]) {
+  return transpose_lanes(_mm512_packs_epi16(_mm512_packs_epi32(x[0], x[1]),
+                                                    _mm512_packs_epi32(x[2], x[3])));
 }
 
-KVATTN_INLINE void pack_words(std::byte* to, Ints a, Ints b) {
+KVATTN_INLINE Ints pack_words(Ints a, Ints b) {
   const __m512i order =
       _mm512_broadcast_i32x4(_mm_setr_epi8(0, 1, 4, 5, 2, 3, 6, 7, 8, 9, 12, 13, 10, 11, 14, 15));
   const __m512i words = _mm512_shuffle_epi8(_mm512_packs_epi32(a, b), order);
-  store(to, Ints(_mm512_permutexvar_epi64(_mm512_setr_epi64(0, 2, 4, 6, 1, 3, 5, 7), words)));
+  return _mm512_permutexvar_epi64(_mm512_setr_epi64(0, 2, 4, 6, 1, 3, 5, 7), words);
 }
 
 }  // namespace kvattn::detail::inline KVATTN_ABI::simd

@@ -157,15 +157,16 @@ KVATTN_INLINE Ints dot_bytes(Ints sum, Ints codes, Ints factors) {
   return sum;
 }
 
-/// Stores the lanes as int8, in order.
-KVATTN_INLINE void pack_bytes(std::byte* to, const Ints (&x)[4]) {
-  for (int i = 0; i < 4; ++i) store_bytes(to + i * lanes, x[i]);
+/// The lanes as int8, in order.
+KVATTN_INLINE Ints pack_bytes(const Ints (&x)[4]) {
+  std::byte bytes[4 * lanes];
+  for (int i = 0; i < 4; ++i) store_bytes(bytes + i * lanes, x[i]);
+  return load_ints(bytes);
 }
 
-/// Stores the lanes as int16, each four in the order 0, 2, 1, 3, to meet even and odd bytes.
-KVATTN_INLINE void pack_words(std::byte* to, Ints a, Ints b) {
-  store_words(to, narrow(Ints{a[0], a[2], a[1], a[3]}));
-  store_words(to + sizeof(Words), narrow(Ints{b[0], b[2], b[1], b[3]}));
+/// The lanes as int16, each four in the order 0, 2, 1, 3, to meet even and odd bytes.
+KVATTN_INLINE Ints pack_words(Ints a, Ints b) {
+  return (Ints{a[0], a[1], b[0], b[1]} & 0xffff) | shift_left(Ints{a[2], a[3], b[2], b[3]}, 16);
 }
 
 }  // namespace kvattn::detail::inline KVATTN_ABI::simd

@@ -24,7 +24,7 @@ struct Destination {
     for (Index d = 0; d < rows.dim; ++d, cell.data += cell.stride) {
       if (is_within(cell, 1, limit)) continue;
       float value = 0;
-      convert_row(cell, float_row(&value), 1, 1.0F);
+      convert_row(cell, float_row(&value), 1);
       fail({name, " hold ", value, " at token ", i / rows.heads, ", head ", i % rows.heads,
             ", dim ", d, "; ", traits(precision).name, " takes finite values of magnitude up to ",
             limit});
