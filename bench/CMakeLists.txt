@@ -1,21 +1,18 @@
 kvattn_dependency(Eigen3)
 kvattn_dependency(fmt)
 
-add_library(kvattn_bench_common STATIC
-            common/candidate.cpp common/inputs.cpp common/machine.cpp common/read_limit.cpp
-            common/stores.cpp common/timing.cpp common/workload.cpp)
-target_include_directories(kvattn_bench_common PUBLIC .)
-target_link_libraries(kvattn_bench_common PUBLIC kvattn_program Eigen3::Eigen fmt::fmt)
-target_compile_options(kvattn_bench_common PUBLIC ${kvattn_cpu_flags})
-# Eigen then takes its packing buffers from the stack, and leaves the threads to us.
-target_compile_definitions(kvattn_bench_common PUBLIC
-                           EIGEN_STACK_ALLOCATION_LIMIT=1048576 EIGEN_DONT_PARALLELIZE)
-
 # Reading the headers takes longer than compiling most of these files.
 set(CMAKE_UNITY_BUILD ON)
 set(CMAKE_UNITY_BUILD_BATCH_SIZE 0)
-set_target_properties(kvattn_bench_common PROPERTIES UNITY_BUILD ON)
-set_source_files_properties(common/stores.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+
+add_library(kvattn_bench_common STATIC
+            common/candidate.cpp common/inputs.cpp common/machine.cpp common/read_limit.cpp
+            common/timing.cpp common/workload.cpp)
+kvattn_link_kernels(kvattn_bench_common ${kvattn_cpu_flags})
+target_link_libraries(kvattn_bench_common PUBLIC Eigen3::Eigen fmt::fmt)
+# Eigen then takes its packing buffers from the stack, and leaves the threads to us.
+target_compile_definitions(kvattn_bench_common PUBLIC
+                           EIGEN_STACK_ALLOCATION_LIMIT=1048576 EIGEN_DONT_PARALLELIZE)
 
 if(KVATTN_BUILD_TUNER)
   kvattn_dependency(CLI11)
@@ -37,10 +34,8 @@ if(KVATTN_BUILD_BENCHMARKS)
   add_executable(kvattn-bench suite/costs.cpp suite/decode.cpp suite/eigen_baseline.cpp
                  suite/main.cpp)
   target_link_libraries(kvattn-bench PRIVATE kvattn_bench_common benchmark::benchmark)
-  list(TRANSFORM xsimd_include_dir PREPEND -I OUTPUT_VARIABLE include_flags)
-  list(JOIN include_flags " " include_flags)
-  string(JOIN " " compile ${CMAKE_CXX_COMPILER} -std=c++20 -O2 ${KVATTN_CPU_FLAGS}
-         ${OpenMP_CXX_FLAGS} -I'${PROJECT_SOURCE_DIR}/include' ${include_flags}
-         -c '${PROJECT_SOURCE_DIR}/examples/decode.cpp' -o '${PROJECT_BINARY_DIR}/decode.o')
-  target_compile_definitions(kvattn-bench PRIVATE KVATTN_COMPILE_EXAMPLE="${compile}")
+  set(compile ${CMAKE_CXX_COMPILER} ${kvattn_user_flags} -O2 ${kvattn_cpu_flags} ${OpenMP_CXX_FLAGS}
+      -c ${PROJECT_SOURCE_DIR}/examples/decode.cpp -o ${PROJECT_BINARY_DIR}/decode.o)
+  list(JOIN compile "' '" compile)
+  target_compile_definitions(kvattn-bench PRIVATE KVATTN_COMPILE_EXAMPLE="'${compile}'")
 endif()

@@ -2,6 +2,7 @@
 include(CheckCXXCompilerFlag)
 include(CheckCXXSourceRuns)
 
+set(CMAKE_OPTIMIZE_DEPENDENCIES ON)
 set(CMAKE_CXX_EXTENSIONS OFF)
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
@@ -12,12 +13,11 @@ if(NOT OpenMP_CXX_FOUND)
   message(FATAL_ERROR "kvattn's programs need OpenMP; with clang, install libomp-dev.")
 endif()
 
-check_cxx_compiler_flag(-march=native KVATTN_HAS_MARCH_NATIVE)
-if(KVATTN_HAS_MARCH_NATIVE AND NOT CMAKE_CXX_FLAGS MATCHES "-m(arch|cpu|avx)")
-  set(native -march=native)
-endif()
-set(KVATTN_CPU_FLAGS "${native}" CACHE STRING "The instruction set of the tuner and the benchmarks")
-separate_arguments(kvattn_cpu_flags UNIX_COMMAND "${KVATTN_CPU_FLAGS}")
+# For compiling a file as a user without CMake does.
+set(kvattn_user_flags ${PROJECT_SOURCE_DIR}/include ${xsimd_include_dir})
+list(TRANSFORM kvattn_user_flags PREPEND -I)
+list(APPEND kvattn_user_flags -std=c++20)
+
 option(KVATTN_WERROR "Make warnings errors" OFF)
 
 add_library(kvattn_program INTERFACE)
@@ -50,4 +50,32 @@ function(kvattn_machine_isas result)
     endif()
   endforeach()
   set(${result} ${found} PARENT_SCOPE)
+endfunction()
+
+check_cxx_compiler_flag(-march=native KVATTN_HAS_MARCH_NATIVE)
+if(KVATTN_HAS_MARCH_NATIVE AND NOT CMAKE_CXX_FLAGS MATCHES "-m(arch|cpu|avx)")
+  set(kvattn_native_flag -march=native)
+endif()
+set(KVATTN_CPU_FLAGS "${kvattn_native_flag}" CACHE STRING
+    "The -m flags of the tuner and the benchmarks, or 'best' to share the best tests' kernels")
+if(KVATTN_CPU_FLAGS STREQUAL best)
+  kvattn_machine_isas(isas)
+  list(GET isas -1 isa)
+  kvattn_isa_flags(${isa} kvattn_cpu_flags)
+else()
+  separate_arguments(kvattn_cpu_flags UNIX_COMMAND "${KVATTN_CPU_FLAGS}")
+endif()
+
+# Gives a target these flags, and the kernels of every format and layout. Those take longest to
+# compile, so targets with the same flags share them.
+function(kvattn_link_kernels target)
+  string(MAKE_C_IDENTIFIER "kvattn_kernels${ARGN}" kernels)
+  if(NOT TARGET ${kernels})
+    add_library(${kernels} STATIC ${PROJECT_SOURCE_DIR}/bench/common/stores.cpp)
+    target_include_directories(${kernels} PUBLIC ${PROJECT_SOURCE_DIR}/bench)
+    target_link_libraries(${kernels} PUBLIC kvattn_program)
+    target_compile_options(${kernels} PUBLIC ${ARGN})
+    set_target_properties(${kernels} PROPERTIES UNITY_BUILD OFF)
+  endif()
+  target_link_libraries(${target} PUBLIC ${kernels})
 endfunction()

@@ -11,7 +11,7 @@ using namespace kvattn;
 using Keys = Store<U8<32>, Tiled>;
 using Values = Store<U8<32>, Tiled>;
 
-int main() {
+int main() try {
   constexpr Index query_heads = 32;
   constexpr Index heads = 8;
   constexpr Index dim = 128;
@@ -38,4 +38,7 @@ int main() {
   std::printf("%s kernels, %lld tokens, first output %.3f\n", isa(),
               static_cast<long long>(cache.length(0)), static_cast<double>(out[0]));
   return std::abs(out[0] - 1) < 1e-3F ? 0 : 1;  // every value is 1, and so is any average of them
+} catch (const Error& error) {
+  std::fprintf(stderr, "%s\n", error.what());
+  return 1;
 }

@@ -7,7 +7,7 @@
 
 using namespace kvattn;
 
-int main() {
+int main() try {
   constexpr Index batch = 2;
   constexpr Index heads = 6;
   constexpr Index capacity = 128;
@@ -38,4 +38,7 @@ int main() {
 
   std::printf("the mean of 0 to 20 is %.3f\n", static_cast<double>(out.back()));
   return std::abs(out.back() - 10) < 1e-4F ? 0 : 1;
+} catch (const Error& error) {
+  std::fprintf(stderr, "%s\n", error.what());
+  return 1;
 }

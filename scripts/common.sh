@@ -8,7 +8,7 @@ jobs=$(getconf _NPROCESSORS_ONLN)
 tuner_packages=(g++ make cmake libxsimd-dev libeigen3-dev libfmt-dev libcli11-dev
   nlohmann-json3-dev)
 # shellcheck disable=SC2034 # the other scripts use it
-all_packages=("${tuner_packages[@]}" libbenchmark-dev libgtest-dev)
+all_packages=("${tuner_packages[@]}" libbenchmark-dev libgtest-dev libgmock-dev)
 
 # Installs those of the named Debian packages that are missing. Elsewhere CMake finds or fetches.
 install_missing() {

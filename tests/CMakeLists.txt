@@ -11,10 +11,9 @@ else()
 endif()
 
 add_library(kvattn_test_support OBJECT support/allocations.cpp)
-target_include_directories(kvattn_test_support PUBLIC . ${PROJECT_SOURCE_DIR}/bench)
+target_include_directories(kvattn_test_support PUBLIC .)
 target_link_libraries(kvattn_test_support PUBLIC kvattn_program kvattn::testing GTest::gtest_main)
 
-set(kernels ${PROJECT_SOURCE_DIR}/bench/common/stores.cpp)
 set(library_tests
     attention/known_faults_test.cpp
     attention/plan_test.cpp
@@ -33,17 +32,18 @@ set(library_tests
 foreach(isa IN LISTS isas)
   kvattn_isa_flags(${isa} flags)
   string(REPLACE _vnni "" expected_isa ${isa})
-  add_executable(kvattn-tests-${isa} ${kernels} ${library_tests})
+  add_executable(kvattn-tests-${isa} ${library_tests})
   target_link_libraries(kvattn-tests-${isa} PRIVATE kvattn_test_support)
-  target_compile_options(kvattn-tests-${isa} PRIVATE ${flags})
+  kvattn_link_kernels(kvattn-tests-${isa} ${flags})
   target_compile_definitions(kvattn-tests-${isa} PRIVATE KVATTN_EXPECTED_ISA="${expected_isa}")
-  # One file of tests and one of kernels, so that the headers are read twice and not many times.
+  # As one file, so that the headers are read once.
   set_target_properties(kvattn-tests-${isa} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
   add_test(NAME library.${isa} COMMAND kvattn-tests-${isa} --gtest_brief=1)
 endforeach()
-set_source_files_properties(${kernels} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
-if(NOT best_isa STREQUAL generic AND KVATTN_TEST_ISAS STREQUAL all)
+if(NOT best_isa STREQUAL generic AND NOT KVATTN_TEST_ISAS STREQUAL best)
   add_subdirectory(linking)
 endif()
-add_subdirectory(bench)
+if(KVATTN_BUILD_TUNER)
+  add_subdirectory(bench)
+endif()

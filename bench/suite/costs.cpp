@@ -27,6 +27,7 @@ void full_cache_memory(benchmark::State& state, const Workload& workload,
 
 void compile_example(benchmark::State& state) {
   for ([[maybe_unused]] auto round : state) {
+    // NOLINTNEXTLINE(cert-env33-c): the command is fixed by the build
     if (std::system(KVATTN_COMPILE_EXAMPLE) != 0) state.SkipWithError("the compiler failed");
   }
 }

@@ -63,8 +63,9 @@ std::string to_svg(const Report& report) {
   std::string body = svg_text(20, 28, describe_workload(report.settings), "font-weight='bold'") +
                      svg_text(20, 48, describe_machine(report.settings));
   double y = 68;
-  for (std::size_t i = 0; i < finalists.size(); ++i, y += row_height) {
+  for (std::size_t i = 0; i < finalists.size(); ++i) {
     body += chart_row(finalists[i], y, bars_width / longest, i == report.advice.best);
+    y += row_height;
   }
   return fmt::format(
       "<svg xmlns='http://www.w3.org/2000/svg' width='{}' height='{}' font-family='sans-serif' "

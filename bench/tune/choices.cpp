@@ -83,7 +83,7 @@ std::vector<FormatPair> parse_formats(const std::vector<std::string>& items, con
 }
 
 std::vector<Layout> parse_layouts(const std::vector<std::string>& items) {
-  const std::vector<Layout> all = detail::all_layouts();
+  std::vector<Layout> all = detail::all_layouts();
   const auto spelling = [](const Layout& layout) {
     return lower_without(detail::to_text(layout), ",");
   };
@@ -103,9 +103,8 @@ std::vector<Layout> parse_layouts(const std::vector<std::string>& items) {
       rest.erase(0, named.insert(spelling(*next)).first->size());
     } while (!rest.empty());
   }
-  std::vector<Layout> layouts = all;
-  std::erase_if(layouts, [&](const Layout& layout) { return !named.contains(spelling(layout)); });
-  return layouts;
+  std::erase_if(all, [&](const Layout& layout) { return !named.contains(spelling(layout)); });
+  return all;
 }
 
 std::string format_name(const CacheChoice& choice) {

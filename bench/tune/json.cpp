@@ -62,8 +62,9 @@ std::string to_json(const Report& report) {
     entry["side"] = one.side == detail::Side::keys ? "keys" : "values";
     entry["dropped"] = one.dropped;
     entry["same_memory"] = Json::array();
-    for (const Layout& same : one.same_memory)
+    for (const Layout& same : one.same_memory) {
       entry["same_memory"].push_back(detail::to_text(same));
+    }
     screened.push_back(entry);
   }
   const Json all = {

@@ -39,7 +39,7 @@ const nlohmann::json& model_defaults() {
 /// The fields of the text model, and behind them the defaults of its type.
 class Fields {
  public:
-  explicit Fields(const nlohmann::json& root) : given_(root) {
+  explicit Fields(nlohmann::json root) : given_(std::move(root)) {
     for (const char* name : {"thinker_config", "text_config", "llm_config", "language_config"}) {
       if (given_.contains(name) && given_[name].is_object()) given_ = nlohmann::json(given_[name]);
     }
@@ -103,8 +103,9 @@ Index kv_heads(const Fields& fields, Index query_heads) {
 }
 
 Index head_dim(const Fields& fields, Index query_heads) {
-  if (const std::optional<Index> dim = fields.count({"head_dim", "kv_channels", "d_kv"}))
+  if (const std::optional<Index> dim = fields.count({"head_dim", "kv_channels", "d_kv"})) {
     return *dim;
+  }
   const Index width = fields.required_count({"hidden_size", "n_embd", "n_embed", "d_model"});
   if (width % query_heads != 0) {
     throw ArgumentError(

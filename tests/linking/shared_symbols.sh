@@ -5,6 +5,7 @@ set -euo pipefail
 objdump=$1
 
 disassemble() { "$objdump" --disassemble --demangle --no-show-raw-insn "$1"; }
+# shellcheck disable=SC2016 # it is awk's $0
 name='/^[0-9a-f]+ <.*>:$/ { sub(/^[0-9a-f]+ /, ""); name = $0 }'
 
 plain=$(disassemble "$2" | awk "$name"' name { print name }' | sort -u)

@@ -23,7 +23,7 @@ TEST(Simd, TheFlagsChoseTheKernels) { EXPECT_STREQ(isa(), KVATTN_EXPECTED_ISA); 
 
 TEST(Simd, Exp2IsAccurate) {
   for (int i = 0; i < 100000; ++i) {
-    const float x = static_cast<float>(i) * -0.00125F;
+    const float x = 16 - static_cast<float>(i) * 0.0014F;
     ASSERT_NEAR(first_lane(simd::exp2(x)) / std::exp2(static_cast<double>(x)), 1, 3e-7) << x;
   }
   EXPECT_EQ(first_lane(simd::exp2(0.0F)), 1);

@@ -9,24 +9,34 @@ namespace {
 
 std::atomic<long> count = 0;
 
-void* allocate(std::size_t bytes, std::size_t alignment) {
+void* try_allocate(std::size_t bytes, std::align_val_t alignment) {
   ++count;
   void* memory = nullptr;
-  if (posix_memalign(&memory, alignment, bytes == 0 ? 1 : bytes) != 0) throw std::bad_alloc();
+  const auto boundary = static_cast<std::size_t>(alignment);
+  return posix_memalign(&memory, boundary, bytes == 0 ? 1 : bytes) == 0 ? memory : nullptr;
+}
+
+void* allocate(std::size_t bytes, std::align_val_t alignment) {
+  void* const memory = try_allocate(bytes, alignment);
+  if (memory == nullptr) throw std::bad_alloc();
   return memory;
 }
+
+constexpr std::align_val_t usual{alignof(std::max_align_t)};
 
 }  // namespace
 
 long allocation_count() { return count; }
 
-void* operator new(std::size_t bytes) { return allocate(bytes, alignof(std::max_align_t)); }
+void* operator new(std::size_t bytes) { return allocate(bytes, usual); }
 void* operator new(std::size_t bytes, std::align_val_t alignment) {
-  return allocate(bytes, static_cast<std::size_t>(alignment));
+  return allocate(bytes, alignment);
 }
 void* operator new(std::size_t bytes, const std::nothrow_t&) noexcept {
-  ++count;
-  return std::malloc(bytes);
+  return try_allocate(bytes, usual);
+}
+void* operator new(std::size_t bytes, std::align_val_t alignment, const std::nothrow_t&) noexcept {
+  return try_allocate(bytes, alignment);
 }
 void operator delete(void* memory) noexcept { std::free(memory); }
 void operator delete(void* memory, std::size_t) noexcept { std::free(memory); }

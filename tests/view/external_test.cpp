@@ -124,7 +124,7 @@ TEST(ExternalView, ABadVisibleTokenGivesNoNumber) {
         detail::convert_row(detail::float_row(&source),
                             scaled ? detail::Row{token.scales, Precision::f16, 2}
                                    : detail::Row{token.codes, store.format.precision, 4},
-                            1, 1);
+                            1);
         Tensor outputs(1, 2, 32);
         attend(CacheView{keys.view, values.view}, 0, Tensor(1, 2, 32, 1), outputs);
         EXPECT_FALSE(std::isfinite(outputs.at(0, 0, 0))) << store.name() << in_keys << bad;

@@ -30,10 +30,12 @@ class Plan {
     for (const Request& request : batch) schedule(view, request, options.causal);
     problem_.prefetch.reset(view.keys, view.values, problem_.schedule.tokens());
     reserve(threads);
+    const Index parts = problem_.schedule.parts();
     const Index products = detail::checked_product(problem_.schedule.tokens(),
                                                    queries.heads * (queries.dim + outputs.dim));
-    threads_ = detail::useful_threads(detail::useful_threads(threads, problem_.schedule.parts(), 1),
-                                      products, least_products_per_thread);
+    threads_ =
+        detail::useful_threads(detail::useful_threads(threads, parts, 1),
+                               products + parts * products_per_part, least_products_per_thread);
   }
 
   /// Does share `thread` of `thread_count`. Call it once for each share, at once or in any order;
@@ -67,6 +69,7 @@ class Plan {
 
  private:
   static constexpr Index least_products_per_thread = 32768;
+  static constexpr Index products_per_part = 4096;  // what its fixed cost is worth
 
   void set_rows(const CacheView& view, Index rows, const ConstRows& queries, const Rows& outputs) {
     if (queries.heads < 1 || queries.heads % view.keys.heads != 0) {
@@ -131,8 +134,9 @@ class Plan {
     worker.attend(part, following, partial(part.index));
     if (job.parts > 1) {
       // Whoever finishes last merges, always in the same order.
-      if (!progress_.finishes_head(part.row * problem_.schedule.heads() + part.head, job.parts))
+      if (!progress_.finishes_head(part.row * problem_.schedule.heads() + part.head, job.parts)) {
         return;
+      }
       for (Index index = 1; index < job.parts; ++index) partial(0).merge(partial(index));
     }
     worker.write_outputs(part, partial(0));

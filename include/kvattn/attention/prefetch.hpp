@@ -79,22 +79,40 @@ class PrefetchPlan {
       region = {1, 0, (region.rows - 1) * region.stride + region.bytes};
     }
     strided_ = strided_ || region.rows > 1;
-    const Index bytes = region.bytes + (aligned || region.rows == 1 ? 0 : cache_line - 1);
-    // A burst runs along a row that is long enough. Short rows go a line at a time, down the whole
-    // tile: two neighbours in a row would set the CPU fetching further ones, which nobody needs.
-    const bool along = region.rows == 1 || bytes >= burst_lines * cache_line;
-    for (Index pass = 0; pass < (along ? 1 : bytes); pass += cache_line) {
-      for (Index b = 0; b < tile_blocks; ++b) {
-        if (!along && b * block_stride % cache_line >= bytes) continue;  // shares earlier lines
-        for (Index row = 0; row < region.rows; row += along ? 1 : burst_lines) {
-          for (Index at = 0; at < (along ? bytes : 1); at += burst_lines * cache_line) {
-            if (streams_.size() == most_bursts_) return;
-            streams_.add({first_block + b, plane, row * region.stride + pass + at,
-                                along ? cache_line : region.stride});
-          }
+    if (!aligned && region.rows > 1) region.bytes += cache_line - 1;
+    if (region.rows == 1 || region.bytes >= burst_lines * cache_line) {
+      add_along_rows(first_block, plane, region);
+    } else {
+      add_down_rows(first_block, plane, region, block_stride);
+    }
+  }
+
+  void add_along_rows(Index first_block, std::byte* Planes::*plane, Region region) {
+    for (Index b = 0; b < tile_blocks; ++b) {
+      for (Index row = 0; row < region.rows; ++row) {
+        for (Index at = 0; at < region.bytes; at += burst_lines * cache_line) {
+          add_burst({first_block + b, plane, row * region.stride + at, cache_line});
         }
       }
     }
+  }
+
+  /// Short rows go a line at a time, down the whole tile: two neighbours in a row would set the CPU
+  /// fetching further ones, which nobody needs.
+  void add_down_rows(Index first_block, std::byte* Planes::*plane, Region region,
+                     Index block_stride) {
+    for (Index at = 0; at < region.bytes; at += cache_line) {
+      for (Index b = 0; b < tile_blocks; ++b) {
+        if (b * block_stride % cache_line >= region.bytes) continue;  // it shares earlier lines
+        for (Index row = 0; row < region.rows; row += burst_lines) {
+          add_burst({first_block + b, plane, row * region.stride + at, region.stride});
+        }
+      }
+    }
+  }
+
+  void add_burst(const Burst& burst) {
+    if (streams_.size() < most_bursts_) streams_.add(burst);
   }
 
   /// Takes from keys and values by turns, so that they end together.

@@ -49,18 +49,18 @@ class TileSource {
   Index dim() const { return store_.geometry().dim; }
 
   std::string name() const {
-    if (direct_ == nullptr) return "decoded/f32";
+    if (direct_->dot == nullptr) return "decoded/f32";
     constexpr const char* arrangements[] = {"tiled/", "dim-innermost/", "token-innermost/"};
     return std::string(arrangements[static_cast<int>(store_.geometry().arrangement)]) +
            direct_->dot;
   }
 
   Index rounded_bytes(Index rows) const {
-    return rounds() ? direct_->rounded_bytes(geometry_, rows) : 0;
+    return direct_->prepare != nullptr ? direct_->rounded_bytes(geometry_, rows) : 0;
   }
 
   void prepare(const Queries& queries) const {
-    if (rounds()) direct_->prepare(geometry_, queries);
+    if (direct_->prepare != nullptr) direct_->prepare(geometry_, queries);
   }
 
   /// Finds a tile's blocks. Those past its tokens repeat the last.
@@ -92,11 +92,11 @@ class TileSource {
   }
 
  private:
-  bool rounds() const { return direct_ != nullptr && direct_->prepare != nullptr; }
+  static constexpr TileKernels no_kernels = {};
 
   /// The caller's memory may end with the last token, in the middle of a block.
   Index direct_tokens(Index tokens) const {
-    if (direct_ == nullptr) return 0;
+    if (direct_->dot == nullptr) return 0;
     const bool overreads = direct_->reads_whole_blocks && !store_.geometry().whole_blocks;
     return overreads ? tokens - within_block(tokens) : tokens;
   }
@@ -132,7 +132,7 @@ class TileSource {
   }
 
   StoreView store_;
-  const TileKernels* direct_ = nullptr;
+  const TileKernels* direct_ = &no_kernels;
   Geometry geometry_ = {};  // as the direct kernels see it
   bool gathers_scales_ = false;
   const TileKernels* floats_ = nullptr;  // for what is decoded

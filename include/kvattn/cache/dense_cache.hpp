@@ -77,8 +77,7 @@ class AnyDenseCache {
     const Index tokens = detail::count_rows(batch);
     find_destinations(batch);
     detail::Writer(view_, keys, values, tokens, executor).write(destinations_.span());
-    for (const Request& request : batch)
-      lengths_[request.sequence] += request.queries;
+    for (const Request& request : batch) lengths_[request.sequence] += request.queries;
   }
 
   /// Appends all the rows to one sequence.

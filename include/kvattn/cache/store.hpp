@@ -19,8 +19,9 @@ concept StoreType = std::same_as<decltype(T::template spec<Side::keys>()), Store
 template <Precision P = Precision::f32>
 StoreSpec store_spec(Format format, const Layout& layout) {
   if constexpr (P != Precision::s4) {
-    if (format.precision != P)
+    if (format.precision != P) {
       return store_spec<Precision{static_cast<int>(P) + 1}>(format, layout);
+    }
   }
   return {format, layout, find_kernels<P>()};
 }

@@ -69,14 +69,18 @@ struct [[deprecated("without -fopenmp, kvattn::OpenMP runs on one thread")]] Ope
 
 namespace kvattn::detail::inline KVATTN_ABI {
 
+class ExecutorRef;
+
+template <class E>
+concept ErasableExecutor = !std::same_as<std::remove_cvref_t<E>, ExecutorRef> && Executor<E>;
+
 /// Any executor as an argument, so that the code behind it is compiled once.
 class ExecutorRef {
  public:
   ExecutorRef() = default;
 
-  template <class E>
-  requires Executor<E> &&(!std::same_as<std::remove_cvref_t<E>, ExecutorRef>)ExecutorRef(
-      E&& executor)  // NOLINT(bugprone-forwarding-reference-overload): it is constrained
+  template <ErasableExecutor E>
+  ExecutorRef(E&& executor)  // NOLINT(bugprone-forwarding-reference-overload): it is constrained
       : executor_(&executor),
         threads_(static_cast<int>(executor.threads())),
         run_([](const void* erased, int count, Task task) {

@@ -114,8 +114,9 @@ KVATTN_INLINE void store_row(const float* from, Index dim, float factor, Row to)
 /// Whether every value is a number of at most this magnitude.
 inline bool is_within(const Row& row, Index dim, float limit) {
   Ints top = simd::splat(0);
-  for (Index d = 0; d < dim; d += lanes)
+  for (Index d = 0; d < dim; d += lanes) {
     top = simd::max(top, simd::magnitude(load_dims(row, d, dim)));
+  }
   std::int32_t folded[lanes];
   simd::store(folded, simd::fold({top, top, top, top}, simd::max_ints));
   return folded[0] <= __builtin_bit_cast(std::int32_t, limit);

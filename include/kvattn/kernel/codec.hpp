@@ -104,13 +104,15 @@ class IntegerCodec {
   KVATTN_INLINE static void for_runs(const Geometry& geometry, Index group, Index column, Run run) {
     const Index n = lesser(geometry.columns - column, lanes);
     if (geometry.quads == Quads::columns && geometry.columns % 4 == 0) {
-      for (Index i = 0; i < n; i += 4)
+      for (Index i = 0; i < n; i += 4) {
         run(Constant<4>{}, i, column_offset(geometry, group, column + i));
+      }
     } else if (geometry.column_stride == 1 && n == lanes) {
       run(Constant<lanes>{}, 0, column_offset(geometry, group, column));
     } else {
-      for (Index i = 0; i < n; ++i)
+      for (Index i = 0; i < n; ++i) {
         run(Constant<1>{}, i, column_offset(geometry, group, column + i));
+      }
     }
   }
 

@@ -6,7 +6,8 @@
 namespace kvattn::detail::inline KVATTN_ABI {
 
 // A reader loads `steps` vectors: for each lane, that many successive quads of the summed axis.
-// Strides are in bytes, from one lane to the next and from one summed cell to the next.
+// Strides are in bytes, from one lane to the next and from one summed cell to the next. Given the
+// store's own, `lane_stride` and `key_stride` return them as constants where they can.
 
 /// The quads are stored as they are needed.
 struct TiledReader {
@@ -41,8 +42,9 @@ struct AcrossReader {
 /// The unsigned codes in quads of cells: the low nibbles for part 0, the high ones for part 1.
 template <Precision P>
 KVATTN_INLINE Ints unsigned_codes(Ints cells, int part) {
-  if constexpr (P == Precision::s8)
+  if constexpr (P == Precision::s8) {
     return cells ^ simd::splat(static_cast<std::int32_t>(0x80808080));
+  }
   if constexpr (P == Precision::u8) return cells;
   return (part == 0 ? cells : simd::shift_right(cells, 4)) & simd::splat(0x0f0f0f0f);
 }

@@ -47,7 +47,7 @@ struct WordDot {
   KVATTN_INLINE static Ints pack(const Ints (&x)[4], std::byte* to, int centre, Ints sum) {
     for_cells<1, 2>([&](int, int half) KVATTN_LAMBDA {
       const Ints words = simd::pack_words(x[2 * half], x[2 * half + 1]);
-      simd::store(to + half * sizeof words, words);
+      simd::store(to + half * (4 * lanes), words);
       sum = simd::dot_words(sum, simd::splat(centre * 0x10001), words);
     });
     return sum;
@@ -104,9 +104,10 @@ struct alignas(cache_line) Span {
   float unit[lanes];          // what a factor of 1 stands for
   float extra[lanes];         // the sum of its terms that bypass the rounding
 
-  /// The first pass. A factor is `value(r, i)` times the scale of `scaling(i)`, and a term the same
-  /// times its middle. If factors are `Signed`, a NaN or an infinity ends up in the unit; else the
-  /// terms must carry it.
+  /// The first pass, over whole blocks. A factor is `value(r, block + i)` times the scale of
+  /// `scaling(block, i)`, and a term the same times its middle. If factors are `Signed`, a NaN or
+  /// an infinity ends up in the unit; else the terms must carry it. Nothing here is const, because
+  /// g++ would then move the vectors through memory, in halves.
   template <int R, bool Signed, class Value, class Scale>
   KVATTN_INLINE void measure(Index length, Value value, Scale scaling, Unrounded& to) {
     const Ints floor = simd::as_ints(simd::splat(0x1p-100F));  // keeps the inverse finite
@@ -125,7 +126,8 @@ struct alignas(cache_line) Span {
       });
     }
     for (Index i = length; (i & (4 * lanes - 1)) != 0; i += lanes) {
-      for_cells<R, 1>([&](int r, int) KVATTN_LAMBDA { simd::store(to.values[r] + i, simd::zero()); });
+      for_cells<R, 1>([&](int r, int)
+                          KVATTN_LAMBDA { simd::store(to.values[r] + i, simd::zero()); });
     }
     const Floats top = simd::as_floats(simd::fold(tops, simd::max_ints));
     simd::store(to.inverse, simd::splat(Dot::largest_factor) / top);

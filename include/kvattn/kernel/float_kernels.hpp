@@ -52,14 +52,14 @@ class FloatKernels {
   using Cells = FloatCells<P>;
   static constexpr Index vector_bytes = lanes * Cells::size;
 
-  static constexpr int width(int rows) { return rows * 4 <= panel_sums ? 4 : 2; }
-
   /// Covers `length` results with panels that have enough sums to hide a multiply-add's latency.
   template <int R, class Panel>
   KVATTN_INLINE static void cover(Index length, Panel panel) {
-    constexpr int most = R == 1 ? lesser(8, tile_tokens / lanes) : width(R);
+    constexpr int most = R == 1 ? lesser(8, tile_tokens / lanes) : panel_width(R);
     Index first = for_vector_panels<most, lesser(2, block_tokens / lanes)>(0, length, panel);
-    for (; first < length; first += lanes) panel(Constant<1>{}, first, lesser(length - first, lanes));
+    for (; first < length; first += lanes) {
+      panel(Constant<1>{}, first, lesser(length - first, lanes));
+    }
   }
 
   template <int R, int N>
@@ -77,7 +77,8 @@ class FloatKernels {
       for_cells<1, N>([&](int, int n) KVATTN_LAMBDA { cells[n] = load(n); });
       for_cells<R, 1>([&](int r, int) KVATTN_LAMBDA {
         Floats by = factor(r);
-        for_cells<1, N>([&](int, int n) KVATTN_LAMBDA { at[r][n] = simd::fma(by, cells[n], at[r][n]); });
+        for_cells<1, N>([&](int, int n)
+                            KVATTN_LAMBDA { at[r][n] = simd::fma(by, cells[n], at[r][n]); });
       });
     }
 
@@ -108,7 +109,8 @@ class FloatKernels {
     constexpr int per_block = block_tokens / lanes;
     const Index stride = geometry.column_stride;
     const Index dim = geometry.dim;
-    const Index readable = geometry.whole_blocks ? round_up(tile.tokens, block_tokens) : tile.tokens;
+    const Index readable =
+        geometry.whole_blocks ? round_up(tile.tokens, block_tokens) : tile.tokens;
     cover<R>(readable, [&]<int N>(Constant<N>, Index token, auto... count) KVATTN_LAMBDA {
       const std::byte* cells[N];
       for_cells<1, N>([&](int, int n) KVATTN_LAMBDA {
@@ -137,11 +139,11 @@ class FloatKernels {
       for (Index first = 0; first < tokens; first += block_tokens) {
         const std::byte* const start = tile.blocks[block_of(first)].codes + dim * Cells::size;
         const auto step = [&](Index t) KVATTN_LAMBDA {
-          sums.add(
-              [&](int r) KVATTN_LAMBDA { return simd::splat(weights[r * tile_tokens + first + t]); },
-              [&](int n) KVATTN_LAMBDA {
-                return Cells::load(start + t * stride + n * vector_bytes, count...);
-              });
+          sums.add([&](int r)
+                       KVATTN_LAMBDA { return simd::splat(weights[r * tile_tokens + first + t]); },
+                   [&](int n) KVATTN_LAMBDA {
+                     return Cells::load(start + t * stride + n * vector_bytes, count...);
+                   });
         };
         for_steps<N * vector_bytes>(tile, lesser(block_tokens, tokens - first), step);
       }
@@ -177,9 +179,10 @@ class FloatKernels {
   }
 
   template <int R>
-  [[gnu::noinline]] static void score_along_rows(const Geometry& geometry, const Tile& tile, const float* queries, Index row_stride,
-                               float* scores) {
-    constexpr int count = width(R);
+  [[gnu::noinline]] static void score_along_rows(const Geometry& geometry, const Tile& tile,
+                                                 const float* queries, Index row_stride,
+                                                 float* scores) {
+    constexpr int count = panel_width(R);
     Index step = 0;
     for (Index token = 0; token < tile.tokens; token += count) {
       const Index first = within_block(token);
@@ -197,9 +200,10 @@ class FloatKernels {
   }
 
   template <int R>
-  [[gnu::noinline]] static void mix_along_rows(const Geometry& geometry, const Tile& tile, const float* weights,
-                             float* outputs, Index row_stride) {
-    constexpr int count = width(R);
+  [[gnu::noinline]] static void mix_along_rows(const Geometry& geometry, const Tile& tile,
+                                               const float* weights, float* outputs,
+                                               Index row_stride) {
+    constexpr int count = panel_width(R);
     Index step = 0;
     for (Index dim = 0; dim < geometry.dim; dim += count) {
       Index lines[count];

@@ -83,7 +83,6 @@ class IntegerMix {
  private:
   using Dot = typename RoundedWeights<P>::Dot;
   static constexpr int per_cell = traits(P).per_cell();
-  static constexpr int width = panel_sums / panel_rows / per_cell;
 
   /// For the groups from `first` on, one for each span.
   template <int R>
@@ -105,7 +104,7 @@ class IntegerMix {
         });
         add_outputs<R, N>(sums, span, outputs + column, row_stride, columns, count...);
       };
-      const Index rest = for_vector_panels<width>(0, columns, panel);
+      const Index rest = for_vector_panels<panel_width(R) / per_cell>(0, columns, panel);
       if constexpr (std::is_same_v<Reader, TiledReader>) {
         if (rest < columns) panel(Constant<1>{}, rest, columns - rest);
       }
@@ -121,7 +120,8 @@ class IntegerMix {
     for (Index token = 0; token < block_tokens; token += 4 * Reader::steps) {
       Ints quads[N][Reader::steps];
       for_cells<1, N>([&](int, int n) KVATTN_LAMBDA {
-        Reader::load(cells + token * stride + n * lanes * lane_stride, lane_stride, stride, quads[n]);
+        Reader::load(cells + token * stride + n * lanes * lane_stride, lane_stride, stride,
+                     quads[n]);
       });
       for_cells<Reader::steps, 1>([&](int step, int) KVATTN_LAMBDA {
         sums.add(first + token + Index{4} * step, [&](int i) KVATTN_LAMBDA {

@@ -100,7 +100,6 @@ class IntegerScore {
   using Rounded = RoundedQueries<P>;
   using Dot = typename Rounded::Dot;
   using Piece = typename Rounded::Piece;
-  static constexpr int width = panel_sums / panel_rows;
   static constexpr int per_block = block_tokens / lanes;
   static constexpr Index run = 4 * Reader::steps;  // the columns in one step
 
@@ -110,10 +109,11 @@ class IntegerScore {
     const Index lane_stride = Reader::lane_stride(geometry.token_stride);
     const Index stride = Reader::key_stride(geometry.column_stride);
     const auto panel = [&]<int N>(Constant<N>, Index token) KVATTN_LAMBDA {
-      // Where each vector's tokens start.
+      // Where each vector's tokens start. Those past the tile repeat its last block.
       Planes starts[N];
       for_cells<1, N>([&](int, int n) KVATTN_LAMBDA {
-        const Planes& block = tile.blocks[block_of(token) + to_size(n / per_block)];
+        const Planes& block =
+            tile.blocks[block_of(lesser(token + n / per_block * block_tokens, tile.tokens - 1))];
         const Index t = (N < per_block ? within_block(token) : 0) + n % per_block * lanes;
         starts[n] = {block.codes + t * lane_stride, block.scales + t * scale_bytes,
                      block.offsets + t * scale_bytes};
@@ -127,7 +127,8 @@ class IntegerScore {
         add_scores(sums, piece->span, starts, piece->scales_at, scores + token);
       }
     };
-    for_vector_panels<width, lesser(width, per_block)>(0, round_up(tile.tokens, block_tokens), panel);
+    constexpr int least = lesser(panel_width(R), 2 * per_block);
+    for_vector_panels<panel_width(R), least>(0, round_up(tile.tokens, least * lanes), panel);
   }
 
   template <int R, int N>

@@ -18,6 +18,9 @@ inline constexpr int panel_rows = 4;
 /// How many vectors of sums a panel may hold; the other registers are for operands.
 inline constexpr int panel_sums = simd::registers / 2;
 
+/// The vectors in each row of such a panel.
+constexpr int panel_width(int rows) { return rows * 4 <= panel_sums ? 4 : 2; }
+
 template <int N>
 using Constant = std::integral_constant<int, N>;
 
@@ -69,7 +72,9 @@ KVATTN_INLINE void prefetch_burst(Lookahead& ahead) {
 template <Index Bytes>
 KVATTN_INLINE void keep_pace(const Tile& tile, Index step) {
   constexpr Index burst = burst_lines * cache_line;
-  if ((step & (ceil_div(burst, Bytes) - 1)) != 0) [[likely]] return;
+  if ((step & (ceil_div(burst, Bytes) - 1)) != 0) [[likely]] {
+    return;
+  }
   for (Index i = 0; i < Bytes; i += burst) prefetch_burst(*tile.ahead);
 }
 
@@ -83,7 +88,9 @@ KVATTN_INLINE void for_steps(const Tile& tile, Index count, Step step) {
   }
 }
 
-KVATTN_INLINE float* row_of(const Matrix& matrix, Index row) { return matrix.data + row * matrix.stride; }
+KVATTN_INLINE float* row_of(const Matrix& matrix, Index row) {
+  return matrix.data + row * matrix.stride;
+}
 
 KVATTN_INLINE void add_to(float* sum, Floats x) { simd::store(sum, simd::load_floats(sum) + x); }
 

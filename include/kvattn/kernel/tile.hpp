@@ -55,6 +55,7 @@ struct Queries {
 };
 
 /// The attention kernels for one precision, side and arrangement. Scores and weights are [row][64].
+/// They need the scales of a group's tokens side by side.
 struct TileKernels {
   const char* dot = nullptr;  // the type of their products; null if there are no kernels
   /// Whether they read all of a block, even if only some of its tokens are in the tile.

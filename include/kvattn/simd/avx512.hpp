@@ -119,8 +119,8 @@ KVATTN_INLINE Ints dot_bytes(Ints sum, Ints codes, Ints factors) {
 #endif
 
 KVATTN_INLINE Ints pack_bytes(const Ints (&x)[4]) {
-  return transpose_lanes(_mm512_packs_epi16(_mm512_packs_epi32(x[0], x[1]),
-                                                    _mm512_packs_epi32(x[2], x[3])));
+  return transpose_lanes(
+      _mm512_packs_epi16(_mm512_packs_epi32(x[0], x[1]), _mm512_packs_epi32(x[2], x[3])));
 }
 
 KVATTN_INLINE Ints pack_words(Ints a, Ints b) {

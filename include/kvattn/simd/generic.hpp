@@ -86,9 +86,10 @@ KVATTN_INLINE Floats nearest(Floats x) {
   return magnitude < splat(0x1p23F) ? rounded : x;
 }
 
-/// The same as an integer. A NaN, or a number beyond 2^30, gives any integer.
+/// The same as an integer. A NaN, or a number that does not fit, gives any integer.
 KVATTN_INLINE Ints to_ints(Floats x) {
-  return __builtin_convertvector(nearest(min(max(x, splat(-0x1p30F)), splat(0x1p30F))), Ints);
+  const Floats limit = splat(0x1.fffffep30F);
+  return __builtin_convertvector(nearest(min(max(x, -limit), limit)), Ints);
 }
 KVATTN_INLINE Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
 

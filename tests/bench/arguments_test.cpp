@@ -1,0 +1,83 @@
+#include "tune/arguments.hpp"
+
+#include <iterator>
+#include <sstream>
+
+#include "support.hpp"
+#include "tune/choices.hpp"
+#include "tune/report.hpp"
+
+namespace kvattn::bench {
+namespace {
+
+Settings parse(const std::string& line) {
+  std::istringstream words(line);
+  return parse_arguments({std::istream_iterator<std::string>(words), {}}).value();
+}
+
+std::string formats_in(const std::string& line) {
+  std::string names;
+  for (const FormatPair& pair : parse(line).formats) {
+    names += format_name({{pair.keys}, {pair.values}}) + " ";
+  }
+  return names;
+}
+
+std::string layouts_in(const std::string& line) {
+  std::string names;
+  for (const Layout& layout : parse(line).layouts) names += detail::to_text(layout) + " ";
+  return names;
+}
+
+TEST(Arguments, DefaultToLlama3InAllLayouts) {
+  EXPECT_EQ(describe_workload(parse("")),
+            "llama3-8b: 32 query / 8 KV heads of 128, 1 sequence of 32768 tokens, cold memory");
+  EXPECT_EQ(formats_in(""), "f16 u8:32 u4:32 ");
+  EXPECT_EQ(parse("").layouts.size(), 25);
+}
+
+TEST(Arguments, ShapeFlagsStandAloneOrOverrideAModel) {
+  EXPECT_EQ(
+      describe_workload(parse("--heads 12 --kv-heads 4 --head-dim 96 --value-dim 64 --hot")),
+      "custom: 12 query / 4 KV heads of 96 (values 64), 1 sequence of 8192 tokens, hot memory");
+  EXPECT_EQ(describe_workload(parse("--model whisper-self --tokens 2k --batch 3 --cold")),
+            "whisper-self: 6 query / 6 KV heads of 64, 3 sequences of 2048 tokens, cold memory");
+  EXPECT_EQ(parse("--threads 5").threads, 5);
+}
+
+TEST(Arguments, DefaultGroupsFitTheHead) {
+  EXPECT_EQ(formats_in("--heads 1 --head-dim 80"), "f16 u8:16 u4:16 ");
+  EXPECT_EQ(formats_in("--heads 1 --head-dim 7"), "f16 u8:head ");
+}
+
+TEST(Arguments, TakeFormatsAndLayoutsAsPeopleWriteThem) {
+  EXPECT_EQ(formats_in("--formats FP16,f16 U8<64> int8 u8/u4:head"),
+            "f16 u8:64 s8:32 u8:32/u4:head ");
+  EXPECT_EQ(layouts_in("--layouts 1,2,0,3 Tiled,0231 1203"), "tiled 0,2,3,1 1,2,0,3 ");
+}
+
+TEST(Arguments, NameTheCauseOfEachMistake) {
+  const std::pair<const char*, const char*> mistakes[] = {
+      {"--modle x", "--modle"},
+      {"--model gpt9", "one of: falcon-40b"},
+      {"--model prefill --config x", "excludes"},
+      {"--heads 8", "--head-dim is missing"},
+      {"--heads 8 --kv-heads 3 --head-dim 8", "no multiple of the 3 KV heads"},
+      {"--tokens 0", "--tokens is '0'"},
+      {"--tokens 1e3", "--tokens is '1e3'"},
+      {"--batch 99999999999999999999", "--batch is"},
+      {"--tokens 100 --capacity 99", "at least the 100 tokens"},
+      {"--max-error nan", "--max-error"},
+      {"--formats fp8", "the formats are f32"},
+      {"--formats f16:32", "only integer formats"},
+      {"--formats u8:0", "positive number"},
+      {"--formats u8:48", "must divide their head size, 128"},
+      {"--formats u4:1", "must be even"},
+      {"--layouts 0,1,2,2", "there is no layout '0,1,2,2'"}};
+  for (const auto& mistake : mistakes) {
+    EXPECT_THAT([&] { parse(mistake.first); }, refuses(mistake.second)) << mistake.first;
+  }
+}
+
+}  // namespace
+}  // namespace kvattn::bench

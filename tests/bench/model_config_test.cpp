@@ -1,0 +1,96 @@
+#include "tune/model_config.hpp"
+
+#include <fmt/format.h>
+
+#include <filesystem>
+#include <fstream>
+
+#include "support.hpp"
+
+namespace kvattn::bench {
+namespace {
+
+std::string describe(const Workload& workload) {
+  return fmt::format("{}/{} x {}+{} @ {}", workload.query_heads, workload.shape.heads,
+                     workload.shape.key_dim, workload.shape.value_dim, workload.tokens);
+}
+
+std::string shape_in(const std::string& text) { return describe(parse_model_config(text)); }
+
+TEST(ModelConfig, ReadsLlamaQwenAndGemma) {
+  EXPECT_EQ(shape_in(R"({"hidden_size": 4096, "num_attention_heads": 32, "num_key_value_heads": 8,
+                         "max_position_embeddings": 131072})"),
+            "32/8 x 128+128 @ 8192");
+  EXPECT_EQ(shape_in(R"({"hidden_size": 4096, "num_attention_heads": 32,
+                         "num_key_value_heads": null, "max_position_embeddings": 2048})"),
+            "32/32 x 128+128 @ 2048");
+  EXPECT_EQ(shape_in(R"({"model_type": "qwen3", "hidden_size": 1024, "num_attention_heads": 16,
+                         "num_key_value_heads": 8, "head_dim": 128})"),
+            "16/8 x 128+128 @ 8192");
+  EXPECT_EQ(shape_in(R"({"model_type": "gemma", "hidden_size": 3072, "num_attention_heads": 16})"),
+            "16/16 x 256+256 @ 8192");
+}
+
+TEST(ModelConfig, CountsFalconsKvHeadsAsFalconDoes) {
+  EXPECT_EQ(shape_in(R"({"hidden_size": 4544, "num_attention_heads": 71, "num_kv_heads": 71,
+                         "multi_query": true, "new_decoder_architecture": false})"),
+            "71/1 x 64+64 @ 8192");
+  EXPECT_EQ(shape_in(R"({"hidden_size": 8192, "num_attention_heads": 128, "num_kv_heads": 8,
+                         "multi_query": true, "new_decoder_architecture": true})"),
+            "128/8 x 64+64 @ 8192");
+  EXPECT_EQ(shape_in(R"({"hidden_size": 8192, "n_head": 128, "n_head_kv": 8})"),
+            "128/8 x 64+64 @ 8192");
+}
+
+TEST(ModelConfig, ReadsGpt2AndWhispersDecoder) {
+  EXPECT_EQ(shape_in(R"({"n_embd": 768, "n_head": 12, "n_positions": 1024})"),
+            "12/12 x 64+64 @ 1024");
+  EXPECT_EQ(shape_in(R"({"d_model": 384, "encoder_attention_heads": 3,
+                         "decoder_attention_heads": 6, "max_target_positions": 448})"),
+            "6/6 x 64+64 @ 448");
+}
+
+TEST(ModelConfig, TakesTheTextModelAndItsDefaults) {
+  EXPECT_EQ(shape_in(R"({"hidden_size": 1, "vision_config": {"num_attention_heads": 16},
+                         "text_config": {"model_type": "gemma3_text", "hidden_size": 2560}})"),
+            "8/4 x 256+256 @ 8192");
+}
+
+TEST(ModelConfig, AcceptsWhatEditorsAndPythonWrite) {
+  const std::string text = "{\r\n\t\"n_embd\": 768.0,\r\n\"n_head\": 12, \"x\": -Infinity\r\n}\r\n";
+  EXPECT_EQ(shape_in(text), "12/12 x 64+64 @ 8192");
+  EXPECT_EQ(shape_in("\xef\xbb\xbf" + text), "12/12 x 64+64 @ 8192");
+}
+
+TEST(ModelConfig, NamesTheCauseOfEachMistake) {
+  const std::pair<const char*, const char*> mistakes[] = {
+      {"", "not JSON"},
+      {R"({"n_head": 12)", "line 1"},
+      {"[1]", "a JSON object"},
+      {"\xff\xfe{", "UTF-16"},
+      {R"({"n_embd": 768})", "num_attention_heads"},
+      {R"({"n_head": 12})", "hidden_size"},
+      {R"({"n_head": "12", "n_embd": 768})", R"(n_head is "12")"},
+      {R"({"n_head": 0, "n_embd": 768})", "n_head is 0"},
+      {R"({"n_head": 7, "n_embd": 768})", "no multiple of its 7 heads"},
+      {R"({"n_head": 1, "n_embd": 8, "multi_query": 1})", "true or false"},
+      {R"({"n_head": 1, "n_embd": 8, "kv_lora_rank": 512})", "MLA"}};
+  for (const auto& mistake : mistakes) {
+    EXPECT_THAT([&] { parse_model_config(mistake.first); }, refuses(mistake.second));
+  }
+}
+
+TEST(ModelConfig, ReadsAFileOrItsFolderAndNamesIt) {
+  const std::string folder = ::testing::TempDir() + "kvattn model " + std::to_string(getpid());
+  std::filesystem::create_directory(folder);
+  EXPECT_THAT([&] { read_model_config(folder); }, refuses("config.json: No such file"));
+  std::ofstream(folder + "/config.json") << "{}";
+  EXPECT_THAT([&] { read_model_config(folder); }, refuses("config.json: it has none of"));
+  std::ofstream(folder + "/config.json") << R"({"n_embd": 8, "n_head": 2})";
+  EXPECT_EQ(describe(read_model_config(folder)), "2/2 x 4+4 @ 8192");
+  EXPECT_EQ(describe(read_model_config(folder + "/config.json")), "2/2 x 4+4 @ 8192");
+  std::filesystem::remove_all(folder);
+}
+
+}  // namespace
+}  // namespace kvattn::bench
