@@ -60,6 +60,7 @@ TEST(Memory, AsksForHugePagesUnlessToldNotTo) {
 
 TEST(Memory, ASteadyDecodeStepAllocatesNothing) {
   const OpenMP threads{2};
+  detail::ExecutorRef(threads).run(2, [](int) {});  // OpenMP allocates as it starts its threads
   for (const StoreChoice& store : stores()) {
     AnyDenseCache cache = make_cache(store, store, {2, 64}, {2, 2100});
     const Tensor tokens(2, 2, 64, 1);

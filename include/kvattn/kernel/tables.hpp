@@ -58,7 +58,7 @@ inline constexpr unsigned every = ~0U;
 template <Precision P, unsigned Sides, unsigned Arrangements>
 constexpr Kernels make_kernels() {
   using Codec = std::conditional_t<traits(P).scaled, IntegerCodec<P>, FloatCodec<P>>;
-  Kernels kernels{Codec::encode, Codec::decode, {}, {}};
+  Kernels kernels{lanes, Codec::encode, Codec::decode, {}, {}};
   const auto add = [&]<Arrangement A>() {
     if constexpr ((Arrangements & only(A)) != 0) {
       constexpr int i = static_cast<int>(A);

@@ -73,6 +73,7 @@ struct TileKernels {
 
 /// The kernels for one precision.
 struct Kernels {
+  Index lanes;  // in their vectors, by which their arguments must be padded
   void (*encode)(const Geometry&, const Row& from, const Planes& token);
   void (*decode)(const Geometry&, const Planes& token, const Row& to);
   TileKernels keys[4];  // by Arrangement

@@ -45,6 +45,10 @@ inline void check_view(const CacheView& view) {
     fail({"the view has no ", keys.kernels == nullptr ? "keys" : "values",
           "; take it from store_view, or from a cache that was not moved from"});
   }
+  if (keys.kernels->lanes != lanes || values.kernels->lanes != lanes) {
+    fail({"the cache or view was made in a file built for other kernels than this file's, ", isa(),
+          "; build both with the same flags"});
+  }
   if (keys.slots != values.slots || keys.tokens != values.tokens || keys.heads != values.heads) {
     fail({"the view's keys are ", keys.slots, " x ", keys.tokens, " x ", keys.heads,
           " (slots x tokens x heads) and its values ", values.slots, " x ", values.tokens, " x ",
