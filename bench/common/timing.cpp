@@ -42,6 +42,14 @@ double Samples::median() const {
 
 double Samples::least() const { return *std::min_element(seconds_.begin(), seconds_.end()); }
 
+double Samples::over(const Samples& other) const {
+  Samples ratios;
+  for (std::size_t i = 0; i < std::min(size(), other.size()); ++i) {
+    ratios.add(seconds_[i] / other.seconds_[i]);
+  }
+  return ratios.median();
+}
+
 bool Samples::slower_than(const Samples& other) const {
   const std::size_t rounds = std::min(size(), other.size());
   int lost = 0;

@@ -19,6 +19,10 @@ class Samples {
   double median() const;
   double least() const;
 
+  /// The median, over the rounds, of these times over those of `other`. Drift cancels in each
+  /// round.
+  double over(const Samples& other) const;
+
   /// Whether these are slower than samples from the same rounds by more than noise explains: by 3%
   /// in the median, and in so many rounds that a fair coin would do it less than one time in 20.
   bool slower_than(const Samples& other) const;

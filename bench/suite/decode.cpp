@@ -59,8 +59,8 @@ void against_eigen(benchmark::State& state, const Setup& setup, int threads) {
     evictor.finish_round(0);
     copying.take(setup.workload.cold, [&] { baseline.attend(true); });
   });
-  state.counters["gemm_over_ours"] = gemm.median() / ours.measurement().attention.median();
-  state.counters["copying_over_ours"] = copying.median() / ours.measurement().attention.median();
+  state.counters["gemm_over_ours"] = gemm.over(ours.measurement().attention);
+  state.counters["copying_over_ours"] = copying.over(ours.measurement().attention);
 }
 
 /// Reports the time per byte over that of `base`, as `counter`.
@@ -70,10 +70,13 @@ void against_base(benchmark::State& state, const Setup& setup, const Setup& base
   Inputs base_inputs(base.workload);
   Candidate ours(setup.choice(), inputs, threads);
   Candidate theirs(base.choice(), base_inputs, threads);
-  run_rounds(state, setup, ours, threads, [&] { theirs.sample(); });
-  state.counters[counter] =
-      ours.measurement().attention.median() / static_cast<double>(setup.bytes()) /
-      (theirs.measurement().attention.median() / static_cast<double>(base.bytes()));
+  ReadLimit evictor(0, base.workload.cold, threads);
+  run_rounds(state, setup, ours, threads, [&] {
+    evictor.finish_round(0);
+    theirs.sample();
+  });
+  state.counters[counter] = ours.measurement().attention.over(theirs.measurement().attention) *
+                            static_cast<double>(base.bytes()) / static_cast<double>(setup.bytes());
 }
 
 void add(const std::string& name, const Setup& setup,

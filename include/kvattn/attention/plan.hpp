@@ -30,12 +30,10 @@ class Plan {
     for (const Request& request : batch) schedule(view, request, options.causal);
     problem_.prefetch.reset(view.keys, view.values, problem_.schedule.tokens());
     reserve(threads);
-    const Index parts = problem_.schedule.parts();
     const Index products = detail::checked_product(problem_.schedule.tokens(),
                                                    queries.heads * (queries.dim + outputs.dim));
-    threads_ =
-        detail::useful_threads(detail::useful_threads(threads, parts, 1),
-                               products + parts * products_per_part, least_products_per_thread);
+    threads_ = detail::useful_threads(detail::useful_threads(threads, problem_.schedule.parts(), 1),
+                                      products, least_products_per_thread);
   }
 
   /// Does share `thread` of `thread_count`. Call it once for each share, at once or in any order;
@@ -69,7 +67,6 @@ class Plan {
 
  private:
   static constexpr Index least_products_per_thread = 32768;
-  static constexpr Index products_per_part = 4096;  // what its fixed cost is worth
 
   void set_rows(const CacheView& view, Index rows, const ConstRows& queries, const Rows& outputs) {
     if (queries.heads < 1 || queries.heads % view.keys.heads != 0) {

@@ -27,8 +27,9 @@ class Progress {
       if (turn > 0 && taken.load(std::memory_order_relaxed) == 0) continue;  // yet to start
       const Index first = parts * owner / threads;
       const Index end = parts * (owner + 1) / threads;
-      for (Index i = first + taken.fetch_add(1, std::memory_order_relaxed); i < end;
-           i = first + taken.fetch_add(1, std::memory_order_relaxed)) {
+      for (Index i = first;; ++i) {
+        if (threads > 1) i = first + taken.fetch_add(1, std::memory_order_relaxed);
+        if (i >= end) break;
         work(i);
       }
     }

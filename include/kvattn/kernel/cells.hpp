@@ -91,32 +91,41 @@ inline void convert_row(Row from, Row to, Index dim) {
   for (Index d = 0; d < dim; d += lanes) store_dims(to, d, dim, load_dims(from, d, dim));
 }
 
+/// Calls `use(cells, d, stride, n)` for each vector of a row, where n is what is left from dim d
+/// on. For whole vectors of adjacent cells, the last two are constants.
+template <class Use>
+KVATTN_INLINE void for_vectors(const Row& row, Index dim, Use use) {
+  const Index stride = row.stride;
+  with_cells(row.precision, [&](auto cells) KVATTN_LAMBDA {
+    Index d = 0;
+    if (stride == cells.size) {
+      for (; d + lanes <= dim; d += lanes) use(cells, d, cells.size, lanes);
+    }
+    for (; d < dim; d += lanes) use(cells, d, stride, dim - d);
+  });
+}
+
 /// From a row, times `factor`, to floats that are padded with zeros to whole vectors.
 KVATTN_INLINE void load_row(Row from, Index dim, float factor, float* to) {
-  with_cells(from.precision, [&](auto cells) KVATTN_LAMBDA {
-    for (Index d = 0; d < dim; d += lanes) {
-      const Floats x = cells.gather(from.data + d * from.stride, from.stride, dim - d);
-      simd::store(to + d, x * simd::splat(factor));
-    }
+  for_vectors(from, dim, [&](auto cells, Index d, Index stride, Index n) KVATTN_LAMBDA {
+    simd::store(to + d, cells.gather(from.data + d * stride, stride, n) * simd::splat(factor));
   });
 }
 
 /// From such floats, times `factor`, to a row.
 KVATTN_INLINE void store_row(const float* from, Index dim, float factor, Row to) {
-  with_cells(to.precision, [&](auto cells) KVATTN_LAMBDA {
-    for (Index d = 0; d < dim; d += lanes) {
-      cells.scatter(to.data + d * to.stride, to.stride, dim - d,
-                    simd::load_floats(from + d) * simd::splat(factor));
-    }
+  for_vectors(to, dim, [&](auto cells, Index d, Index stride, Index n) KVATTN_LAMBDA {
+    cells.scatter(to.data + d * stride, stride, n,
+                  simd::load_floats(from + d) * simd::splat(factor));
   });
 }
 
 /// Whether every value is a number of at most this magnitude.
 inline bool is_within(const Row& row, Index dim, float limit) {
   Ints top = simd::splat(0);
-  for (Index d = 0; d < dim; d += lanes) {
-    top = simd::max(top, simd::magnitude(load_dims(row, d, dim)));
-  }
+  for_vectors(row, dim, [&](auto cells, Index d, Index stride, Index n) KVATTN_LAMBDA {
+    top = simd::max(top, simd::magnitude(cells.gather(row.data + d * stride, stride, n)));
+  });
   std::int32_t folded[lanes];
   simd::store(folded, simd::fold({top, top, top, top}, simd::max_ints));
   return folded[0] <= __builtin_bit_cast(std::int32_t, limit);

@@ -32,7 +32,8 @@ class Softmax {
 
   void clear() const {
     for (Index row = 0; row < outputs_.rows; ++row) {
-      for (Index i = 0; i <= sums_at_; i += lanes) simd::store(output(row) + i, simd::zero());
+      float* const last = sums(row);
+      for (float* at = output(row); at <= last; at += lanes) simd::store(at, simd::zero());
       maximum(row) = initial_maximum;
     }
   }
