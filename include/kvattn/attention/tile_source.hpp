@@ -64,15 +64,16 @@ class TileSource {
   }
 
   /// Finds a tile's blocks. Those past its tokens repeat the last.
-  void locate(const Cursor& at, Planes* blocks) const {
-    const Addressing& strides = store_.addressing;
+  void locate(Cursor at, Planes* blocks) const {
     Planes block = store_.block_at(at.sequence, at.position / block_tokens, at.head);
-    for (Index b = 0; b < tile_blocks; ++b) {
+    const Index codes = store_.addressing.codes.block;
+    const Index scales = store_.addressing.scales.block;
+    for_cells<1, tile_blocks>([&](int, int b) KVATTN_LAMBDA {
+      if (b > 0 && b * block_tokens < at.tokens) {
+        block = {block.codes + codes, block.scales + scales, block.offsets + scales};
+      }
       blocks[b] = block;
-      if ((b + 1) * block_tokens >= at.tokens) continue;
-      block = {block.codes + strides.codes.block, block.scales + strides.scales.block,
-               block.offsets + strides.scales.block};
-    }
+    });
   }
 
   /// Calls `use(kernels, geometry, run, first)` for one or two runs that make up the tile, where

@@ -107,7 +107,7 @@ class Worker {
       Lookahead ahead{bursts.data(), bursts.data() + bursts.size(), blocks[turn ^ 1]};
       attend_tile({tokens, blocks[turn], &ahead}, {tokens, blocks[turn] + tile_blocks, &ahead},
                   softmax);
-      while (ahead.next != ahead.end) prefetch_burst(ahead);
+      while (ahead.next != ahead.end) prefetch_bursts(ahead);
     }
   }
 

@@ -53,8 +53,9 @@ struct WordDot {
     return sum;
   }
   /// Lane r is minus all lanes of sums[r].
-  KVATTN_INLINE static Ints negated_totals(const Ints (&sums)[4]) {
-    return simd::splat(0) - simd::fold(sums, simd::add_ints);
+  template <int R>
+  KVATTN_INLINE static Ints negated_totals(const Ints (&sums)[R]) {
+    return simd::splat(0) - fold_rows(sums, simd::add_ints);
   }
 };
 
@@ -80,10 +81,11 @@ struct ByteDot {
     simd::store(to, bytes);
     return add(sum, simd::splat(centre * 0x01010101), bytes);
   }
-  KVATTN_INLINE static Ints negated_totals(const Ints (&sums)[4]) {
+  template <int R>
+  KVATTN_INLINE static Ints negated_totals(const Ints (&sums)[R]) {
     if constexpr (!simd::split_byte_sums) return WordDot::negated_totals(sums);
     const auto add_words = [](Ints a, Ints b) KVATTN_LAMBDA { return simd::add_words(a, b); };
-    return add_words(~simd::fold(sums, add_words), simd::splat(0x10001));
+    return add_words(~fold_rows(sums, add_words), simd::splat(0x10001));
   }
 };
 
@@ -111,8 +113,12 @@ struct alignas(cache_line) Span {
   template <int R, bool Signed, class Value, class Scale>
   KVATTN_INLINE void measure(Index length, Value value, Scale scaling, Unrounded& to) {
     const Ints floor = simd::as_ints(simd::splat(0x1p-100F));  // keeps the inverse finite
-    Ints tops[4] = {floor, floor, floor, floor};
-    Floats terms[4] = {simd::zero(), simd::zero(), simd::zero(), simd::zero()};
+    Ints tops[R];
+    Floats terms[R];
+    for_cells<R, 1>([&](int r, int) KVATTN_LAMBDA {
+      tops[r] = floor;
+      terms[r] = simd::zero();
+    });
     for (Index first = 0; first < length; first += block_tokens) {
       for_cells<1, block_tokens / lanes>([&](int, int v) KVATTN_LAMBDA {
         Scaling by = scaling(first, v * lanes);
@@ -129,19 +135,17 @@ struct alignas(cache_line) Span {
       for_cells<R, 1>([&](int r, int)
                           KVATTN_LAMBDA { simd::store(to.values[r] + i, simd::zero()); });
     }
-    const Floats top = simd::as_floats(simd::fold(tops, simd::max_ints));
+    const Floats top = simd::as_floats(fold_rows(tops, simd::max_ints));
     simd::store(to.inverse, simd::splat(Dot::largest_factor) / top);
     simd::store(unit, top * simd::splat(1 / Dot::largest_factor));
-    simd::store(extra, simd::fold({simd::as_ints(terms[0]), simd::as_ints(terms[1]),
-                                   simd::as_ints(terms[2]), simd::as_ints(terms[3])},
-                                  simd::add_floats));
+    simd::store(extra, fold_rows(terms, simd::add_floats));
   }
 
   /// The second pass, for codes around `Centre`.
-  template <int Centre>
-  KVATTN_INLINE void round(Index rows, Index length, const Unrounded& from) {
-    Ints centres[4] = {simd::splat(0), simd::splat(0), simd::splat(0), simd::splat(0)};
-    for (Index r = 0; r < rows; ++r) {
+  template <int R, int Centre>
+  KVATTN_INLINE void round(Index length, const Unrounded& from) {
+    Ints centres[R];
+    for_cells<R, 1>([&](int r, int) KVATTN_LAMBDA {
       const Floats inverse = simd::splat(from.inverse[r]);
       Ints sum = simd::splat(0);
       for_cells<1, span_length / (4 * lanes)>([&](int, int quarter) KVATTN_LAMBDA {
@@ -154,7 +158,7 @@ struct alignas(cache_line) Span {
                         factors[r] + i * Dot::factor_bytes, Centre, sum);
       });
       centres[r] = sum;
-    }
+    });
     simd::store(start, Dot::negated_totals(centres));
   }
 };

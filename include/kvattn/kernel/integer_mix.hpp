@@ -44,13 +44,13 @@ struct RoundedWeights {
         }
         return Scaling{by.scale, by.middle};
       };
-      prefetch_burst(*tile.ahead);
+      prefetch_bursts(*tile.ahead);
       // Only a format without an offset may have negative scales.
       spans[g].template measure<R, !traits(P).offset>(length, weight, scaling, unrounded[g]);
     }
     for (Index g = 0; g < count; ++g) {
-      prefetch_burst(*tile.ahead);
-      spans[g].template round<traits(P).centre()>(R, length, unrounded[g]);
+      prefetch_bursts(*tile.ahead);
+      spans[g].template round<R, traits(P).centre()>(length, unrounded[g]);
     }
   }
 };

@@ -76,8 +76,8 @@ class RoundedQueries {
     Unrounded unrounded;
     with_rows(queries.rows, [&](auto rows) KVATTN_LAMBDA {
       piece.span.template measure<rows, true>(length, query, unscaled, unrounded);
+      piece.span.template round<rows, traits(P).centre()>(length, unrounded);
     });
-    piece.span.template round<traits(P).centre()>(queries.rows, length, unrounded);
   }
 };
 

@@ -60,12 +60,30 @@ KVATTN_INLINE void for_cells(Cell cell) {
   }
 }
 
-KVATTN_INLINE void prefetch_burst(Lookahead& ahead) {
-  if (ahead.next == ahead.end) return;
-  const Burst& burst = *ahead.next++;
-  const std::byte* const plane = ahead.blocks[burst.block].*burst.plane;
-  for_cells<1, burst_lines>(
-      [&](int, int i) KVATTN_LAMBDA { simd::prefetch(plane, burst.offset + i * burst.stride); });
+/// Lane r is all lanes of rows[r], joined by `op`, for r below R. Repeats spare some shuffles.
+template <int R, class Vector, class Op>
+KVATTN_INLINE Ints fold_rows(const Vector (&rows)[R], Op op) {
+  const auto bits = [&](int r) KVATTN_LAMBDA {
+    if constexpr (std::is_same_v<Vector, Ints>)
+      return rows[r % R];
+    else
+      return simd::as_ints(rows[r % R]);
+  };
+  return simd::fold({bits(0), bits(1), bits(2), bits(3)}, op);
+}
+
+/// Takes `Count` bursts, if so many are left.
+template <int Count = 1>
+KVATTN_INLINE void prefetch_bursts(Lookahead& ahead) {
+  const Burst* const bursts = ahead.next;
+  if (ahead.end - bursts < Count) return;
+  ahead.next = bursts + Count;
+  for (int b = 0; b < Count; ++b) {
+    const Burst& burst = bursts[b];
+    const std::byte* const plane = ahead.blocks[burst.block].*burst.plane;
+    for_cells<1, burst_lines>(
+        [&](int, int i) KVATTN_LAMBDA { simd::prefetch(plane, burst.offset + i * burst.stride); });
+  }
 }
 
 /// Prefetches as fast as a loop reads, if each of its steps reads `Bytes`.
@@ -75,7 +93,7 @@ KVATTN_INLINE void keep_pace(const Tile& tile, Index step) {
   if ((step & (ceil_div(burst, Bytes) - 1)) != 0) [[likely]] {
     return;
   }
-  for (Index i = 0; i < Bytes; i += burst) prefetch_burst(*tile.ahead);
+  prefetch_bursts<ceil_div(Bytes, burst)>(*tile.ahead);
 }
 
 /// Calls `step(i)` for each i below a positive `count`, at that pace.

@@ -42,11 +42,11 @@ class Softmax {
   /// the last token are zero, to the end of its block.
   [[gnu::noinline]] void weigh(float* scores, Index tokens) const {
     const Index end = round_up(tokens, stride);
-    if (tokens < end) hide(tokens, end, scores);
-    for (Index row = 0; row < outputs_.rows; row += 4) {
-      raise_maxima(row, lesser(4, outputs_.rows - row), scores + row * tile_tokens, end);
+    const Softmax state = *this;  // a copy, which the stores cannot alias
+    if (tokens < end) state.hide(tokens, end, scores);
+    for (Index row = 0; row < state.outputs_.rows; ++row) {
+      state.weigh_row(row, scores + row * tile_tokens, end);
     }
-    for (Index row = 0; row < outputs_.rows; ++row) weigh_row(row, scores + row * tile_tokens, end);
   }
 
   /// Takes in the tokens of `other`.
@@ -80,36 +80,26 @@ class Softmax {
     }
   }
 
-  void hide(Index first, Index end, float* scores) const {
-    for (Index t = first - first % lanes; t < end; t += lanes) {
-      for (float* at = scores + t; at < scores + outputs_.rows * tile_tokens; at += tile_tokens) {
-        simd::store(at,
-                    simd::keep_first(simd::load_floats(at), first - t, simd::splat(hidden_score)));
+  /// Hides from `first` to `end`, which is in the same stride.
+  KVATTN_INLINE void hide(Index first, Index end, float* scores) const {
+    for (Index row = 0; row < outputs_.rows; ++row, scores += tile_tokens) {
+      for (Index t = first & -lanes; t < end; t += lanes) {
+        simd::store(scores + t, simd::keep_first(simd::load_floats(scores + t), first - t,
+                                                 simd::splat(hidden_score)));
       }
-    }
-  }
-
-  /// For up to four rows, which share one fold.
-  KVATTN_INLINE void raise_maxima(Index first, Index rows, const float* scores, Index end) const {
-    Ints tops[4];
-    for_cells<4, 1>([&](int r, int) KVATTN_LAMBDA {
-      Floats top = simd::splat(hidden_score);
-      for (Index t = 0; r < rows && t < end; t += stride) {
-        const auto at = [&](int v) KVATTN_LAMBDA {
-          return simd::load_floats(scores + r * tile_tokens + t + v * lanes);
-        };
-        top = simd::max(top, simd::max(simd::max(at(0), at(1)), simd::max(at(2), at(3))));
-      }
-      tops[r] = simd::as_ints(top);
-    });
-    float top[lanes];
-    simd::store(top, simd::as_floats(simd::fold(tops, simd::max_floats)));
-    for (Index r = 0; r < rows; ++r) {
-      if (top[r] > maximum(first + r) + maximum_slack) raise_maximum(first + r, top[r]);
     }
   }
 
   KVATTN_INLINE void weigh_row(Index row, float* scores, Index end) const {
+    Floats top = simd::splat(hidden_score);
+    for (Index t = 0; t < end; t += stride) {
+      const auto at = [&](int v)
+                          KVATTN_LAMBDA { return simd::load_floats(scores + t + v * lanes); };
+      top = simd::max(top, simd::max(simd::max(at(0), at(1)), simd::max(at(2), at(3))));
+    }
+    const float highest = simd::reduce(top, simd::max_floats);
+    if (highest > maximum(row) + maximum_slack) raise_maximum(row, highest);
+
     float* const sum = sums(row);
     const Floats shift = simd::splat(maximum(row));
     Floats total = simd::zero();
