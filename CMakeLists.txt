@@ -16,7 +16,10 @@ include(cmake/Dependencies.cmake)
 add_library(kvattn INTERFACE)
 add_library(kvattn::kvattn ALIAS kvattn)
 target_compile_features(kvattn INTERFACE cxx_std_20)
-target_include_directories(kvattn INTERFACE ${PROJECT_SOURCE_DIR}/include)
+if(NOT PROJECT_IS_TOP_LEVEL)
+  set(system SYSTEM)  # the parent's warnings are for its own code
+endif()
+target_include_directories(kvattn ${system} INTERFACE ${PROJECT_SOURCE_DIR}/include)
 kvattn_find_xsimd(xsimd_include_dir)
 target_include_directories(kvattn SYSTEM INTERFACE ${xsimd_include_dir})
 

@@ -6,8 +6,8 @@ set(CMAKE_UNITY_BUILD ON)
 set(CMAKE_UNITY_BUILD_BATCH_SIZE 0)
 
 add_library(kvattn_bench_common STATIC
-            common/candidate.cpp common/inputs.cpp common/machine.cpp common/read_limit.cpp
-            common/timing.cpp common/workload.cpp)
+            common/candidate.cpp common/inputs.cpp common/machine.cpp common/packed_cache.cpp
+            common/read_limit.cpp common/timing.cpp common/workload.cpp)
 kvattn_link_kernels(kvattn_bench_common ${kvattn_cpu_flags})
 target_link_libraries(kvattn_bench_common PUBLIC Eigen3::Eigen fmt::fmt)
 # Eigen then takes its packing buffers from the stack, and leaves the threads to us.

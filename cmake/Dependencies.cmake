@@ -39,26 +39,39 @@ function(kvattn_fetch name)
   set(kvattn_fetched_dir ${${lower}_SOURCE_DIR} PARENT_SCOPE)
 endfunction()
 
+# Looks for a package, unless its target exists. In a parent project, every directory can then link
+# the package's targets, such as GTest::gtest_main.
+function(kvattn_find name target oldest severity)
+  if(TARGET ${target})
+    return()
+  endif()
+  get_directory_property(before IMPORTED_TARGETS)
+  # Asking for a version would also reject newer major versions.
+  find_package(${name} CONFIG QUIET)
+  if(${name}_FOUND AND ${name}_VERSION AND ${name}_VERSION VERSION_LESS oldest)
+    message(${severity} "kvattn needs ${name} ${oldest} or later, and found ${${name}_VERSION}. "
+                     "To do without that one, pass -DCMAKE_DISABLE_FIND_PACKAGE_${name}=ON.")
+  endif()
+  get_directory_property(found IMPORTED_TARGETS)
+  list(REMOVE_ITEM found ${before} "")
+  if(found)
+    set_target_properties(${found} PROPERTIES IMPORTED_GLOBAL TRUE)
+  endif()
+endfunction()
+
 # Defines the package's target, unless the parent project has. With FETCH off it may stay undefined.
 function(kvattn_dependency name)
   cmake_parse_arguments(PARSE_ARGV 1 arg "" FETCH "")
   list(GET kvattn_pin_${name} 0 target)
   list(GET kvattn_pin_${name} 1 oldest)
-  if(TARGET ${target})
-    return()
-  endif()
-  if(DEFINED arg_FETCH AND NOT arg_FETCH AND NOT PROJECT_IS_TOP_LEVEL)
-    # Only looks: the parent may yet define the target, which an imported one here would hide.
+  if(DEFINED arg_FETCH AND NOT arg_FETCH)
+    # Last of all, as the parent may yet define the target, which an imported one would hide.
     cmake_language(EVAL CODE "cmake_language(DEFER DIRECTORY [[${CMAKE_SOURCE_DIR}]]
-                              CALL kvattn_find_late ${name} ${target})")
+                              CALL kvattn_find ${name} ${target} ${oldest} STATUS)")
     return()
   endif()
-  # Asking for a version would also reject newer major versions.
-  find_package(${name} CONFIG QUIET)
-  if(${name}_FOUND AND ${name}_VERSION AND ${name}_VERSION VERSION_LESS oldest)
-    message(FATAL_ERROR "kvattn needs ${name} ${oldest} or later, and found ${${name}_VERSION}. "
-                        "To download it instead, pass -DCMAKE_DISABLE_FIND_PACKAGE_${name}=ON.")
-  elseif(${name}_FOUND OR (DEFINED arg_FETCH AND NOT arg_FETCH))
+  kvattn_find(${name} ${target} ${oldest} FATAL_ERROR)
+  if(TARGET ${target})
     return()
   elseif(name STREQUAL Eigen3)
     # Only its headers: Eigen's own build would add its tests and libraries to ours.
@@ -67,15 +80,6 @@ function(kvattn_dependency name)
     target_include_directories(Eigen3::Eigen INTERFACE ${kvattn_fetched_dir})
   else()
     kvattn_fetch(${name})
-  endif()
-endfunction()
-
-function(kvattn_find_late name target)
-  if(NOT TARGET ${target})
-    find_package(${name} CONFIG QUIET)
-    if(TARGET ${target})
-      set_target_properties(${target} PROPERTIES IMPORTED_GLOBAL TRUE)
-    endif()
   endif()
 endfunction()
 

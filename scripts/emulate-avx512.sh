@@ -5,7 +5,8 @@
 # The guest has one core, 1 GiB, no network, and none of the host's environment or other files.
 # The program's stdout and stderr both arrive on stdout. The exit code is the program's, 124 after
 # KVATTN_EMULATE_TIMEOUT seconds (default 1800, boot included), or 125 if the guest fails.
-# Bochs 2.7 faults on masked-off memory lanes of vcvtph2ps and vpmov[sz]x, unlike a real CPU.
+# Unlike a real CPU, Bochs 2.7 faults on masked-off memory lanes of vcvtph2ps and vpmov[sz]x, and
+# rounds ties wrongly in vcvtps2ph. Tests that depend on those fail under it.
 set -euo pipefail
 # shellcheck source=scripts/common.sh
 source "$(dirname "$0")/common.sh"

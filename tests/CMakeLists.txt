@@ -47,3 +47,13 @@ endif()
 if(KVATTN_BUILD_TUNER)
   add_subdirectory(bench)
 endif()
+
+# Configuring fails if a target that the consumer links is missing.
+if(GTest_DIR AND Eigen3_DIR AND xsimd_DIR)
+  foreach(fetch OFF ON)
+    add_test(NAME consumer.fetch_${fetch}
+             COMMAND ${CMAKE_COMMAND} -S ${CMAKE_CURRENT_SOURCE_DIR}/consumer -B consumer_${fetch}
+                     -DCMAKE_CXX_COMPILER=${CMAKE_CXX_COMPILER} -DKVATTN_FETCH_TESTING=${fetch}
+                     -DGTest_DIR=${GTest_DIR} -DEigen3_DIR=${Eigen3_DIR} -Dxsimd_DIR=${xsimd_DIR})
+  endforeach()
+endif()

@@ -21,6 +21,13 @@ void extend(Tensor& tensor, const ConstRows& packed) {
   tensor.tokens += packed.tokens;
 }
 
+std::variant<AnyDenseCache, PackedCache> empty_cache(const CacheChoice& choice,
+                                                     const Workload& workload) {
+  const DenseSize size{workload.batch, workload.room()};
+  if (choice.packed) return PackedCache(choice.keys, choice.values, workload.shape, size);
+  return make_cache(choice.keys, choice.values, workload.shape, size);
+}
+
 }  // namespace
 
 Index CacheChoice::bytes_per_token(const Shape& shape) const {
@@ -38,10 +45,7 @@ Index CacheChoice::bytes(const Workload& workload) const {
 }
 
 Candidate::Candidate(const CacheChoice& choice, Inputs& inputs, int threads)
-    : inputs_(&inputs),
-      threads_{threads},
-      cache_(make_cache(choice.keys, choice.values, inputs.workload().shape,
-                        {inputs.workload().batch, inputs.workload().room()})) {
+    : inputs_(&inputs), threads_{threads}, cache_(empty_cache(choice, inputs.workload())) {
   const Workload& workload = inputs.workload();
   const Shape& shape = workload.shape;
   newest_ = {{0, shape.heads, shape.key_dim}, {0, shape.heads, shape.value_dim}};
@@ -51,8 +55,8 @@ Candidate::Candidate(const CacheChoice& choice, Inputs& inputs, int threads)
     batch_.push_back({sequence, workload.queries});
     for (Index t = 0; t < earlier; t += Inputs::chunk) {
       const Index count = std::min(Inputs::chunk, earlier - t);
-      cache_.append(sequence, inputs.keys(sequence, t, count), inputs.values(sequence, t, count),
-                    threads_);
+      append({{sequence, count}}, inputs.keys(sequence, t, count),
+             inputs.values(sequence, t, count));
     }
     for (Index t = earlier; t < workload.tokens; ++t) {
       extend(newest_.keys, inputs.keys(sequence, t, 1));
@@ -60,14 +64,18 @@ Candidate::Candidate(const CacheChoice& choice, Inputs& inputs, int threads)
     }
   }
   append();
-  attend();
+  std::vector<Tensor> outputs;
+  for (const Tensor& queries : inputs.query_sets()) {
+    attend(queries);
+    outputs.push_back(outputs_);
+  }
 
   Plan plan;
-  plan.prepare(cache_.view(), batch_, inputs.queries(), outputs_);
+  plan.prepare(view(), batch_, inputs.queries(), outputs_);
   measurement_.choice = choice;
   measurement_.key_kernels = plan.key_kernels();
   measurement_.value_kernels = plan.value_kernels();
-  const Errors errors = inputs.check(outputs_, choice.keys.format, choice.values.format);
+  const Errors errors = inputs.check(outputs, choice.keys.format, choice.values.format);
   measurement_.errors = errors;
   if (!errors.acceptable()) {
     throw Error(
@@ -80,17 +88,28 @@ Candidate::Candidate(const CacheChoice& choice, Inputs& inputs, int threads)
 void Candidate::sample() {
   const bool cold = inputs_->workload().cold;
   measurement_.append.take(cold, [this] { append(); });
-  measurement_.attention.take(cold, [this] { attend(); });
+  measurement_.attention.take(cold, [this] { attend(inputs_->queries()); });
   measurement_.step.add(measurement_.append.last() + measurement_.attention.last());
 }
 
 void Candidate::append() {
+  const Index kept = inputs_->workload().tokens - inputs_->workload().queries;
   for (const Request& request : batch_) {
-    cache_.truncate(request.sequence, inputs_->workload().tokens - request.queries);
+    std::visit([&](auto& cache) { cache.truncate(request.sequence, kept); }, cache_);
   }
-  cache_.append(batch_, newest_.keys, newest_.values, threads_);
+  append(batch_, newest_.keys, newest_.values);
 }
 
-void Candidate::attend() { kvattn::attend(cache_, batch_, inputs_->queries(), outputs_, threads_); }
+void Candidate::append(detail::Batch batch, const ConstRows& keys, const ConstRows& values) {
+  std::visit([&](auto& cache) { cache.append(batch, keys, values, threads_); }, cache_);
+}
+
+CacheView Candidate::view() const {
+  return std::visit([](const auto& cache) { return cache.view(); }, cache_);
+}
+
+void Candidate::attend(const Tensor& queries) {
+  kvattn::attend(view(), batch_, queries, outputs_, threads_);
+}
 
 }  // namespace kvattn::bench

@@ -2,9 +2,11 @@
 #pragma once
 
 #include <string>
+#include <variant>
 #include <vector>
 
 #include "common/inputs.hpp"
+#include "common/packed_cache.hpp"
 #include "common/timing.hpp"
 
 namespace kvattn::bench {
@@ -12,11 +14,14 @@ namespace kvattn::bench {
 struct CacheChoice {
   StoreChoice keys;
   StoreChoice values;
+  bool packed = false;  // in a `PackedCache`, for plain orders
 
   const StoreChoice& of(detail::Side side) const {
     return side == detail::Side::keys ? keys : values;
   }
-  std::string name() const { return "keys " + keys.name() + ", values " + values.name(); }
+  std::string name() const {
+    return "keys " + keys.name() + ", values " + values.name() + (packed ? ", packed" : "");
+  }
 
   /// Codes and scales, over all heads, without padding.
   Index bytes_per_token(const Shape& shape) const;
@@ -48,12 +53,14 @@ class Candidate {
   const Measurement& measurement() const { return measurement_; }
 
  private:
+  void append(detail::Batch batch, const ConstRows& keys, const ConstRows& values);
+  CacheView view() const;
   void append();
-  void attend();
+  void attend(const Tensor& queries);
 
   const Inputs* inputs_;
   OpenMP threads_;
-  AnyDenseCache cache_;
+  std::variant<AnyDenseCache, PackedCache> cache_;
   std::vector<Request> batch_;
   Tokens newest_;
   Tensor outputs_;

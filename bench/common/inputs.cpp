@@ -12,6 +12,7 @@ constexpr Index key_period = 1021;
 constexpr Index value_period = 1031;
 constexpr Index pool_tokens = value_period + Inputs::chunk;
 constexpr Index most_checked_queries = 16;
+constexpr Index least_checked_rows = 16;
 
 Index pool_index(Index sequence, Index position, Index period) {
   return (sequence * 389 + position) % period;
@@ -38,8 +39,14 @@ Inputs::Inputs(const Workload& workload) : workload_(workload) {
   pool_ = random.tokens(pool_tokens, workload.shape);
   wrap(pool_.keys, key_period);
   wrap(pool_.values, value_period);
-  queries_ = random.tensor(workload.batch * workload.queries, workload.query_heads,
-                           workload.shape.key_dim);
+  for (Index rows = 0; rows < least_checked_rows;) {
+    query_sets_.push_back(random.tensor(workload.batch * workload.queries, workload.query_heads,
+                                        workload.shape.key_dim));
+    for (const Spot spot : spots()) {
+      const Tensor checked = rows_at(queries(), spot);
+      rows += checked.tokens * checked.heads;
+    }
+  }
 }
 
 Index Inputs::memory_for(const Workload& workload) {
@@ -65,7 +72,7 @@ std::vector<Inputs::Spot> Inputs::spots() const {
   const Index heads = workload_.shape.heads;
   const Index all = workload_.batch * heads;
   const Index rows = workload_.query_heads / heads;
-  const Index count = std::min(all, std::max<Index>(2, 16 / rows));
+  const Index count = std::min(all, std::max<Index>(2, detail::ceil_div(least_checked_rows, rows)));
   std::vector<Spot> result;
   for (Index i = 0; i < count; ++i) {
     const Index index = i * (all - 1) / std::max<Index>(1, count - 1);
@@ -94,21 +101,29 @@ const std::vector<double>& Inputs::answers(Format keys, Format values) {
   cache.append(0, pool_.keys, pool_.values);
   Tokens stored = pool_;
   cache.read(0, 0, stored.keys, stored.values);
-  for (const Spot spot : spots()) {
-    const Tokens tokens{
-        unroll(stored.keys, key_period, spot.sequence, spot.head, workload_.tokens),
-        unroll(stored.values, value_period, spot.sequence, spot.head, workload_.tokens)};
-    const std::vector<double> part = detail::reference_attention(rows_at(queries_, spot), tokens);
-    result.insert(result.end(), part.begin(), part.end());
+  for (const Tensor& set : query_sets_) {
+    for (const Spot spot : spots()) {
+      const Tokens tokens{
+          unroll(stored.keys, key_period, spot.sequence, spot.head, workload_.tokens),
+          unroll(stored.values, value_period, spot.sequence, spot.head, workload_.tokens)};
+      const std::vector<double> part = detail::reference_attention(rows_at(set, spot), tokens);
+      result.insert(result.end(), part.begin(), part.end());
+    }
   }
   return result;
 }
 
-Errors Inputs::check(const Tensor& outputs, Format keys, Format values) {
+Errors Inputs::check(const std::vector<Tensor>& outputs, Format keys, Format values) {
   Tensor checked;
-  for (const Spot spot : spots()) checked.extend(rows_at(outputs, spot));
+  for (const Tensor& set : outputs) {
+    for (const Spot spot : spots()) checked.extend(rows_at(set, spot));
+  }
+  const auto first_of = [&](const std::vector<double>& all) {
+    return std::vector<double>(all.begin(), all.begin() + std::ssize(checked.data));
+  };
   detail::Accuracy accuracy;
-  accuracy.add(checked, answers(F32::format, F32::format), answers(keys, values));
+  accuracy.add(checked, first_of(answers(F32::format, F32::format)),
+               first_of(answers(keys, values)));
   return {accuracy.total.value(), accuracy.arithmetic.value(),
           accuracy.allowed(keys.precision, values.precision)};
 }

@@ -32,7 +32,9 @@ class Inputs {
   static Index memory_for(const Workload& workload);
 
   const Workload& workload() const { return workload_; }
-  const Tensor& queries() const { return queries_; }
+  const Tensor& queries() const { return query_sets_.front(); }
+  /// Those, and as many more as it takes to check 16 rows: the accuracy rules are statistical.
+  const std::vector<Tensor>& query_sets() const { return query_sets_; }
 
   /// The most tokens that one call of `keys` or `values` gives.
   static constexpr Index chunk = 64;
@@ -41,7 +43,8 @@ class Inputs {
 
   /// Compares a few heads, spread from the first sequence's first to the last one's last. The
   /// answers are worked out once for each pair of formats, and serve all their layouts.
-  Errors check(const Tensor& outputs, Format keys, Format values);
+  /// `outputs` are those of the first query sets.
+  Errors check(const std::vector<Tensor>& outputs, Format keys, Format values);
 
  private:
   struct Spot {
@@ -56,7 +59,7 @@ class Inputs {
   /// Keys and values repeat, so that long contexts need little memory, but with different periods,
   /// so that no pair of them does.
   Tokens pool_;
-  Tensor queries_;
+  std::vector<Tensor> query_sets_;
   std::map<std::string, std::vector<double>> answers_;
 };
 

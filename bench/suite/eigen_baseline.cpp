@@ -60,7 +60,7 @@ EigenBaseline::EigenBaseline(Inputs& inputs, int threads) : inputs_(&inputs), th
   for (const bool transpose_values : {false, true}) {
     outputs_ = {inputs.queries().tokens, workload.query_heads, value_dim};
     attend(transpose_values);
-    if (!inputs.check(outputs_, F32::format, F32::format).acceptable()) {
+    if (!inputs.check({outputs_}, F32::format, F32::format).acceptable()) {
       throw Error("the Eigen baseline disagrees with the reference");
     }
   }

@@ -26,7 +26,8 @@ bool Advice::tied(std::size_t finalist) const {
   return std::ranges::count(ranks, ranks[finalist]) > 1;
 }
 
-Advice advise(const std::vector<Measurement>& finalists, double max_error) {
+Advice advise(const Results& results, double max_error) {
+  const std::vector<Measurement>& finalists = results.finalists;
   Advice advice;
   std::size_t leader = 0;
   double least_error = finalists.front().errors.total;
@@ -49,10 +50,10 @@ Advice advise(const std::vector<Measurement>& finalists, double max_error) {
   }
   advice.best = static_cast<std::size_t>(best - finalists.begin());
 
-  const auto plain = std::ranges::find_if(finalists, [&](const Measurement& one) {
-    return tiled_sides(one) == 0 && format_name(one.choice) == format_name(best->choice);
+  const auto plain = std::ranges::find_if(results.packed, [&](const Measurement& one) {
+    return format_name(one.choice) == format_name(best->choice);
   });
-  if (plain != finalists.end()) advice.best_plain = plain - finalists.begin();
+  if (plain != results.packed.end()) advice.best_plain = plain - results.packed.begin();
   return advice;
 }
 

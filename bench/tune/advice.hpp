@@ -8,20 +8,19 @@
 
 namespace kvattn::bench {
 
-/// Its numbers are indices of finalists.
 struct Advice {
   /// From 1. A finalist that is not clearly slower than the first of a rank shares that rank.
   std::vector<int> ranks;
-  /// The fastest within the error limit or, if none is within it, the fastest of the most accurate.
+  /// The fastest finalist within the error limit or, if none is within it, the fastest of the most
+  /// accurate.
   std::size_t best = 0;
   bool within_limit = true;
-  /// The fastest in the same formats whose keys and values are both plain arrays.
+  /// The fastest of `Results::packed` in the same formats.
   std::optional<std::size_t> best_plain;
 
   bool tied(std::size_t finalist) const;
 };
 
-/// The finalists are sorted, the fastest first.
-Advice advise(const std::vector<Measurement>& finalists, double max_error);
+Advice advise(const Results& results, double max_error);
 
 }  // namespace kvattn::bench

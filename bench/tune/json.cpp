@@ -56,6 +56,11 @@ std::string to_json(const Report& report) {
     entry["code"] = to_code(one.choice);
     finalists.push_back(entry);
   }
+  Json packed = Json::array();
+  for (const Measurement& one : results.packed) {
+    packed.push_back(measurement_json(one, settings.workload));
+    packed.back()["code"] = to_code(one.choice);
+  }
   Json screened = Json::array();
   for (const Screened& one : results.screened) {
     Json entry = measurement_json(one.measurement, results.screening_workload);
@@ -72,9 +77,10 @@ std::string to_json(const Report& report) {
       {"workload", workload_json(settings.workload)},
       {"max_error", settings.max_error},
       {"recommended", finalists[advice.best]},
-      {"best_plain", advice.best_plain ? finalists[*advice.best_plain] : Json()},
+      {"best_plain", advice.best_plain ? packed[*advice.best_plain] : Json()},
       {"interleaved", results.interleaved},
       {"finalists", finalists},
+      {"packed", packed},
       {"screening",
        {{"workload", workload_json(results.screening_workload)}, {"candidates", screened}}}};
   return all.dump(2, ' ', false, Json::error_handler_t::replace) + "\n";

@@ -27,6 +27,7 @@ void write_file(const std::string& path, const std::string& text, std::ios::open
 /// So that a wrong path costs no run. It leaves the file as it was.
 void check_writable(const std::string& path) {
   if (path.empty()) return;
+  if (path == "-") throw ArgumentError("--json and --svg take a file's name, not '-'");
   std::error_code ignored;
   const bool existed = std::filesystem::exists(std::filesystem::symlink_status(path, ignored));
   write_file(path, "", std::ios::app);
@@ -61,7 +62,7 @@ void tune(const Settings& settings) {
 
   const Results results = search(settings, available_memory(), show_progress);
   show_progress("");
-  const Report report{settings, results, advise(results.finalists, settings.max_error)};
+  const Report report{settings, results, advise(results, settings.max_error)};
   fmt::print("{}", to_table(report));
   std::fflush(stdout);
   if (!settings.json_path.empty()) write_file(settings.json_path, to_json(report), std::ios::out);

@@ -43,6 +43,9 @@ class Fields {
     for (const char* name : {"thinker_config", "text_config", "llm_config", "language_config"}) {
       if (given_.contains(name) && given_[name].is_object()) given_ = nlohmann::json(given_[name]);
     }
+    if (given_.contains("attn_config") && given_["attn_config"].is_object()) {
+      given_.update(nlohmann::json(given_["attn_config"]));
+    }
     if (given_.contains("model_type") && given_["model_type"].is_string()) {
       type_ = given_["model_type"].get<std::string>();
     }
@@ -66,7 +69,7 @@ class Fields {
     if (const std::optional<Index> number = count(names)) return *number;
     throw ArgumentError(
         fmt::format("it has none of {}; give the shape with --heads, --kv-heads "
-                    "and --head-dim instead",
+                    "and --head-dim, without --config",
                     fmt::join(names, ", ")));
   }
 
@@ -98,7 +101,9 @@ Index kv_heads(const Fields& fields, Index query_heads) {
   const bool counted = fields.flag("new_decoder_architecture") || fields.count({"n_head_kv"}) ||
                        fields.count({"num_key_value_heads"});
   if (fields.flag("multi_query") && !counted) return 1;
-  return fields.count({"num_key_value_heads", "num_kv_heads", "n_head_kv", "multi_query_group_num"})
+  return fields
+      .count({"num_key_value_heads", "num_kv_heads", "n_head_kv", "kv_n_heads",
+              "multi_query_group_num"})
       .value_or(query_heads);
 }
 

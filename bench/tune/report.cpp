@@ -75,15 +75,15 @@ std::string recommendation(const Report& report) {
           : fmt::format("// Recommended as the most accurate: no error is under {}.\n", limit);
   text += to_code(best.choice);
 
-  if (advice.best_plain && *advice.best_plain != advice.best) {
-    const Measurement& plain = finalists[*advice.best_plain];
+  if (advice.best_plain) {
+    const Measurement& plain = report.results.packed[*advice.best_plain];
     const std::string cost =
-        plain.step.slower_than(best.step)
+        plain.step.slower_than(best.step) || best.step.slower_than(plain.step)
             ? fmt::format("{:.2f}x the time", plain.step.median() / best.step.median())
             : "a tie";
-    text +=
-        fmt::format("\n// The best plain orders, for an engine that keeps its own memory: {}.\n{}",
-                    cost, to_code(plain.choice));
+    text += fmt::format(
+        "\n// The best plain orders, for store_view over your own packed arrays: {}.\n{}", cost,
+        to_code(plain.choice));
   }
   const Measurement& fastest = finalists.front();
   if (best.step.slower_than(fastest.step)) {

@@ -79,6 +79,10 @@ class Search {
         }
       }
     }
+    for (CacheChoice choice : std::vector(finalists)) {
+      choice.packed = !choice.keys.layout.tiled && !choice.values.layout.tiled;
+      if (choice.packed) finalists.push_back(choice);
+    }
     run_finals(finalists);
     return results_;
   }
@@ -186,7 +190,7 @@ class Search {
     const Workload& workload = settings_.workload;
     const int rounds = workload.queries == 1 ? 21 : 5;
     Inputs inputs(workload);
-    std::vector<Measurement>& finalists = results_.finalists;
+    std::vector<Measurement> finalists;
     while (finalists.size() < choices.size()) {
       std::vector<Candidate> heat = fill_heat(choices, finalists.size(), inputs, "Finals");
       results_.interleaved = heat.size() == choices.size();
@@ -207,6 +211,9 @@ class Search {
     }
     std::ranges::stable_sort(finalists, {},
                              [](const Measurement& one) { return one.step.median(); });
+    for (const Measurement& one : finalists) {
+      (one.choice.packed ? results_.packed : results_.finalists).push_back(one);
+    }
   }
 
   const Settings& settings_;

@@ -36,6 +36,7 @@ struct Results {
   Workload screening_workload;
   std::vector<Screened> screened;
   std::vector<Measurement> finalists;  // the fastest step first
+  std::vector<Measurement> packed;     // the plain ones again as packed arrays, in the same way
   bool interleaved = true;             // false if memory forced the finalists into several heats
 };
 

@@ -63,6 +63,15 @@ TEST_F(PlanTest, OneKvHeadUsesEveryThread) {
   EXPECT_EQ(plan_.threads(), 8);
 }
 
+TEST_F(PlanTest, TakesItsWorkAlongWhenMoved) {
+  plan_.prepare(view(), {{0}}, queries_, outputs_);
+  Plan moved = std::move(plan_);
+  EXPECT_EQ(plan_.threads(), 0);
+  plan_.work(0, 1);
+  moved.work(0, 1);
+  expect_same_bits(outputs_, subject_.attend(0, queries_));
+}
+
 TEST_F(PlanTest, ATinyCallTakesOneThread) {
   plan_.prepare(view(), {{1}}, queries_, outputs_, {}, 8);
   EXPECT_EQ(plan_.threads(), 1);

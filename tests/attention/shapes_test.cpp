@@ -38,8 +38,12 @@ TEST(Shapes, EachSideAloneSurvivesHarshInputs) {
       for (const bool keys : {true, false}) {
         SCOPED_TRACE(store.name() + (keys ? " keys" : " values"));
         const StoreChoice floats{F32::format};
-        Subject subject = make_subject(keys ? store : floats, keys ? floats : store, {{1, 128}, 4});
-        detail::attends_to_harsh_inputs(subject);
+        for (const Index dim : {std::max<Index>(16, group), Index{64}, Index{128}}) {
+          SCOPED_TRACE(dim);
+          Subject subject =
+              make_subject(keys ? store : floats, keys ? floats : store, {{1, dim}, 4});
+          detail::attends_to_harsh_inputs(subject);
+        }
       }
     }
   }

@@ -32,27 +32,28 @@ TEST(Samples, AreSlowerOnlyByAMarginAndInMostRounds) {
 }
 
 TEST(Advice, CallsATieATieAndThenPrefersTiled) {
-  const Advice advice =
-      advise({finalist({F16::format, plain}, 1, 1e-4), finalist({F16::format}, 1.01, 1e-4),
-              finalist({F32::format}, 2, 1e-7)},
-             0.02);
+  Results results;
+  results.finalists = {finalist({F16::format, plain}, 1, 1e-4), finalist({F16::format}, 1.01, 1e-4),
+                       finalist({F32::format}, 2, 1e-7)};
+  const Advice advice = advise(results, 0.02);
   EXPECT_THAT(advice.ranks, ElementsAre(1, 1, 3));
   EXPECT_TRUE(advice.tied(0));
   EXPECT_FALSE(advice.tied(2));
   EXPECT_EQ(advice.best, 1);
-  EXPECT_EQ(advice.best_plain, 0);
+  EXPECT_FALSE(advice.best_plain);
 }
 
 TEST(Advice, TakesTheFastestWithinTheErrorLimit) {
-  const std::vector<Measurement> finalists = {
-      finalist({U4<32>::format}, 1, 0.1), finalist({U4<32>::format, plain}, 1.5, 0.1),
-      finalist({U8<32>::format}, 2, 0.007), finalist({U8<32>::format, plain}, 3, 0.007)};
-  EXPECT_EQ(advise(finalists, 0.2).best, 0);
-  EXPECT_EQ(advise(finalists, 0.02).best, 2);
-  EXPECT_EQ(advise(finalists, 0.02).best_plain, 3);
-  EXPECT_TRUE(advise(finalists, 0.02).within_limit);
-  EXPECT_EQ(advise(finalists, 0).best, 2);
-  EXPECT_FALSE(advise(finalists, 0).within_limit);
+  Results results;
+  results.finalists = {finalist({U4<32>::format}, 1, 0.1), finalist({U8<32>::format}, 2, 0.007)};
+  results.packed = {finalist({U4<32>::format, plain}, 1.5, 0.1),
+                    finalist({U8<32>::format, plain}, 3, 0.007)};
+  EXPECT_EQ(advise(results, 0.2).best, 0);
+  EXPECT_EQ(advise(results, 0.02).best, 1);
+  EXPECT_EQ(advise(results, 0.02).best_plain, 1);
+  EXPECT_TRUE(advise(results, 0.02).within_limit);
+  EXPECT_EQ(advise(results, 0).best, 1);
+  EXPECT_FALSE(advise(results, 0).within_limit);
 }
 
 }  // namespace

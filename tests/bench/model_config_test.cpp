@@ -56,6 +56,11 @@ TEST(ModelConfig, TakesTheTextModelAndItsDefaults) {
             "8/4 x 256+256 @ 8192");
 }
 
+TEST(ModelConfig, LooksIntoAnAttentionConfig) {
+  EXPECT_EQ(shape_in(R"({"d_model": 6144, "n_heads": 48, "attn_config": {"kv_n_heads": 8}})"),
+            "48/8 x 128+128 @ 8192");
+}
+
 TEST(ModelConfig, AcceptsWhatEditorsAndPythonWrite) {
   const std::string text = "{\r\n\t\"n_embd\": 768.0,\r\n\"n_head\": 12, \"x\": -Infinity\r\n}\r\n";
   EXPECT_EQ(shape_in(text), "12/12 x 64+64 @ 8192");

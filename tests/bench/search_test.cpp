@@ -39,6 +39,7 @@ TEST(Search, CoversEveryLayoutOfEachSideWithoutEveryPair) {
     EXPECT_EQ(covered.size(), 50);
     EXPECT_EQ(results.screened.size(), batch == 1 ? 14 : 50);
     EXPECT_LE(results.finalists.size(), 5);
+    EXPECT_FALSE(results.packed.empty());
     EXPECT_TRUE(std::ranges::is_sorted(results.finalists, {},
                                        [](const Measurement& one) { return one.step.median(); }));
   }
@@ -62,14 +63,14 @@ TEST(Search, ChecksCandidatesAgainstTheReference) {
   const Workload workload = small_run(1).workload;
   Inputs inputs(workload);
   const Tensor zeros(1, workload.query_heads, workload.shape.value_dim, 0);
-  EXPECT_FALSE(inputs.check(zeros, U4<32>::format, U4<32>::format).acceptable());
+  EXPECT_FALSE(inputs.check({zeros}, U4<32>::format, U4<32>::format).acceptable());
 }
 
 TEST(Report, SaysTheSameInTextJsonAndChart) {
   Settings settings = small_run(1);
   settings.layouts = {Order<0, 2, 3, 1>::layout};
   const Results results = quiet_search(settings);
-  const Report report{settings, results, advise(results.finalists, settings.max_error)};
+  const Report report{settings, results, advise(results, settings.max_error)};
   const std::string code =
       "using Keys = kvattn::Store<kvattn::U8<32>, kvattn::Order<0, 2, 3, 1>>;\n"
       "using Values = kvattn::Store<kvattn::F16, kvattn::Order<0, 2, 3, 1>>;\n";

@@ -22,6 +22,7 @@ TEST(DenseCache, HoldsExactlyItsCapacity) {
   EXPECT_TRUE(cache.can_append(0, 1));
   EXPECT_FALSE(cache.can_append(0, 2));
   EXPECT_FALSE(cache.can_append({{1, 1}, {0, 2}}));
+  expect_refused("twice", [&] { cache.can_append({{1, 6}, {0, 1}, {1, 6}}); });
   expect_refused<CapacityError>("2 tokens to sequence 0; it holds 9 and its capacity is 10",
                                 [&] { cache.append(0, two, two); });
   cache.append({{0}, {1}}, two, two);

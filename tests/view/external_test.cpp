@@ -173,6 +173,42 @@ TEST(ExternalView, TakesScalesWithStridesOfTheirOwn) {
   EXPECT_EQ(kernels_for({store, store}), "dim-innermost/i16 dim-innermost/i16");
 }
 
+static_assert(detail::may_hold<const std::uint16_t, Precision::bf16>());
+static_assert(detail::may_hold<std::byte, Precision::f32>());
+static_assert(!detail::may_hold<float, Precision::f16>());
+static_assert(!detail::may_hold<const Half, Precision::bf16>());
+static_assert(!detail::may_hold<std::int32_t, Precision::u8>());
+
+TEST(ExternalView, ReadsButDoesNotWriteWhatIsSharedOrConst) {
+  std::int8_t codes[8] = {4, 4, 4, 4, 4, 4, 4, 4};
+  Half scale(0.5F);
+  using Keys = Store<S8<8>, HeadMajor>;
+  const std::pair<const char*, detail::WritableStoreView> flawed[] = {
+      {"const scales", store_view<Keys>(codes, {1, 1, 1, 8}, {}, {&std::as_const(scale)})},
+      {"strides overlap",
+       store_view<Keys>(codes, {1, 1, 2, 8}, {0, 0, 0, 1}, {&scale, {}, {0, 0, 0, 0}})}};
+  for (const auto& [cause, store] : flawed) {
+    const WritableCacheView view{store, store};
+    Tensor row(1, 1, 8);
+    expect_refused(cause, [&] { write(view, 0, 0, row, row); });
+    attend(view, 0, Tensor(1, 1, 8), row);
+    EXPECT_NEAR(row.data[7], 2, 1e-4);
+  }
+  Half halves[128];
+  const auto crossed = store_view<F16, HeadMajor>(halves, {1, 2, 2, 8}, {0, 8, 8, 1});
+  const Tensor heads(1, 2, 8);
+  expect_refused("keys have strides that overlap", [&] {
+    write({crossed, crossed}, 0, 0, heads, heads);
+  });
+}
+
+TEST(ExternalView, WithoutTokensNeedsNoMemory) {
+  const auto store = store_view<F16, HeadMajor>(static_cast<Half*>(nullptr), {1, 1, 0, 8});
+  Tensor output(1, 1, 8, 7);
+  attend(CacheView{store, store}, 0, Tensor(1, 1, 8), output, {.causal = false});
+  EXPECT_EQ(output.data[7], 0);
+}
+
 TEST(ExternalView, RefusesWhatDoesNotFit) {
   Half data[256];
   const auto view = [&](const Axes& lengths, const detail::OptionalAxes& strides = {}) {
@@ -186,7 +222,9 @@ TEST(ExternalView, RefusesWhatDoesNotFit) {
   expect_refused("data are null", [] {
     store_view<F16, HeadMajor>(static_cast<Half*>(nullptr), {1, 1, 1, 8});
   });
-  expect_refused("scales are null", [&] { store_view<S8<8>, HeadMajor>(data, {1, 1, 1, 8}); });
+  expect_refused("scales are null", [&] {
+    store_view<S8<8>, HeadMajor>(static_cast<void*>(data), {1, 1, 1, 8});
+  });
   expect_refused("no values", [&] { use({good}); });
   expect_refused("must agree", [&] { use({good, view({2, 1, 5, 8})}); });
   const Index lengths[] = {5, 1, 1};

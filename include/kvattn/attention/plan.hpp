@@ -39,7 +39,7 @@ class Plan {
   /// Does share `thread` of `thread_count`. Call it once for each share, at once or in any order;
   /// the outputs are complete when all calls have returned, and the plan can then run again.
   void work(int thread, int thread_count) noexcept {
-    const int shares = thread_count < threads_ ? thread_count : threads_;
+    const int shares = thread_count < threads() ? thread_count : threads();
     if (thread < 0 || thread >= shares) return;
     const detail::Schedule& parts = problem_.schedule;
     const detail::Worker worker(problem_, scratch_, workspace(scratch_.size * thread));
@@ -55,7 +55,7 @@ class Plan {
   }
 
   /// How many threads get work: fewer than were offered, if the call is too small to pay for them.
-  int threads() const { return threads_; }
+  int threads() const { return workspace_.data() == nullptr ? 0 : threads_; }
 
   /// The memory that it keeps for scratch and partial results.
   Index workspace_bytes() const { return workspace_.bytes(); }

@@ -98,7 +98,7 @@ class Worker {
     softmax.clear();
     const std::span<const Burst> bursts = problem_.prefetch.bursts();
     Blocks blocks[2];  // this tile's and the next one's, by turns
-    locate(here, blocks[0]);
+    if (here.tokens > 0) locate(here, blocks[0]);
     for (std::size_t turn = 0; here.tokens > 0; turn ^= 1) {
       const Index tokens = here.take(tile_tokens).tokens;
       if (here.tokens > 0 || !bursts.empty()) {

@@ -7,9 +7,6 @@
 #include <kvattn/view/read.hpp>
 #include <kvattn/view/write.hpp>
 
-#include <span>
-#include <utility>
-
 namespace kvattn {
 
 struct DenseSize {
@@ -33,7 +30,6 @@ class AnyDenseCache {
     const Stores stores(keys, values, shape_, size);
     memory_ = detail::Memory(stores.bytes(), size.huge_pages);
     lengths_.zero(size.sequences);
-    named_.zero(size.sequences);
     destinations_.reset(size.sequences);
     view_ = {stores.keys.view_at(memory_.data()),
              stores.values.view_at(memory_.data() + stores.keys.bytes()), lengths_.span()};
@@ -59,9 +55,11 @@ class AnyDenseCache {
   /// Valid until the cache is next changed.
   CacheView view() const { return sequences() == 0 ? CacheView{} : view_.view(); }
 
-  /// Whether every request's sequence has room for its `queries` more tokens.
+  /// Whether every request's sequence has room for its `queries` more tokens. Throws ArgumentError
+  /// for a batch that no room would help.
   bool can_append(detail::Batch batch) const {
     detail::count_rows(batch);
+    detail::check_distinct(batch);
     for (const Request& request : batch) {
       if (!has_room(request)) return false;
     }
@@ -123,17 +121,13 @@ class AnyDenseCache {
   }
 
   void find_destinations(detail::Batch batch) {
-    ++appends_;
+    detail::check_distinct(batch);
     destinations_.reset(sequences());
     for (const Request& request : batch) {
       if (!has_room(request)) {
         detail::fail<CapacityError>({"cannot append ", request.queries, " tokens to sequence ",
                                      request.sequence, "; it holds ", length(request.sequence),
                                      " and its capacity is ", capacity()});
-      }
-      if (std::exchange(named_[request.sequence], appends_) == appends_) {
-        detail::fail({"the batch names sequence ", request.sequence,
-                      " twice; an append takes one request for each sequence"});
       }
       destinations_.add({request.sequence, length(request.sequence), request.queries});
     }
@@ -143,10 +137,7 @@ class AnyDenseCache {
   detail::Memory memory_;
   detail::Buffer<Index> lengths_;
   WritableCacheView view_;
-  // Kept between appends, so that none allocates.
-  detail::Buffer<detail::Destination> destinations_;
-  detail::Buffer<Index> named_;  // for each sequence, the last append that named it
-  Index appends_ = 0;
+  detail::Buffer<detail::Destination> destinations_;  // kept, so that no append allocates
 };
 
 /// The same cache, with its stores named as types. Construction reserves the storage and touches

@@ -56,11 +56,14 @@ namespace kvattn::inline KVATTN_ABI {
 /// How keys, or values, are kept: `Store<U8<32>, Order<0, 2, 1, 3>>`.
 template <detail::FormatType Format, detail::LayoutType Layout = Tiled>
 struct Store {
+  static constexpr detail::Format format = Format::format;
+  static constexpr detail::Layout layout = Layout::layout;
+
   template <detail::Side Side>
   static detail::StoreSpec spec() {
-    constexpr unsigned arrangement = detail::only(detail::direct_arrangement(Layout::layout));
-    return {Format::format, Layout::layout,
-            detail::find_kernels<Format::format.precision, detail::only(Side), arrangement>()};
+    constexpr unsigned arrangement = detail::only(detail::direct_arrangement(layout));
+    return {format, layout,
+            detail::find_kernels<format.precision, detail::only(Side), arrangement>()};
   }
 };
 

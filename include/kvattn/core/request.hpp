@@ -43,6 +43,22 @@ inline Shape resolved(Shape shape) {
   return shape;
 }
 
+/// Appends take one request for each sequence.
+inline void check_distinct(Batch batch) {
+  Index highest = -1;
+  for (const Request& request : batch) {
+    // A batch in rising order needs no search.
+    for (const Request* other = batch.data(); request.sequence <= highest && other != &request;
+         ++other) {
+      if (other->sequence == request.sequence) {
+        fail({"the batch names sequence ", request.sequence,
+              " twice; an append takes one request for each sequence"});
+      }
+    }
+    highest = greater(highest, request.sequence);
+  }
+}
+
 /// The rows of all requests together.
 inline Index count_rows(Batch batch) {
   Index total = 0;

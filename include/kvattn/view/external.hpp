@@ -15,6 +15,32 @@ struct OptionalAxes : std::optional<Axes> {
   OptionalAxes(Index a, Index b, Index c, Index d) : std::optional<Axes>(Axes{a, b, c, d}) {}
 };
 
+/// Whether a pointer to T may point to cells of precision P: T is void, a byte, that very type, or
+/// an engine's own type of the same size.
+template <class T, Precision P>
+constexpr bool may_hold() {
+  if constexpr (std::is_void_v<T>) {
+    return true;
+  } else if constexpr (Element<std::remove_cv_t<T>>) {
+    return precision_of<std::remove_cv_t<T>> == P;
+  } else {
+    return sizeof(T) == 1 || sizeof(T) == traits(P).cell_bytes();
+  }
+}
+
+/// A pointer to halves as an argument.
+struct HalfPointer {
+  const void* data = nullptr;
+  bool is_const = false;
+
+  HalfPointer() = default;
+  HalfPointer(std::nullptr_t) {}
+  template <class T>
+  HalfPointer(T* halves) : data(halves), is_const(std::is_const_v<T>) {
+    static_assert(may_hold<T, Precision::f16>(), "scales and offsets are f16");
+  }
+};
+
 }  // namespace kvattn::detail::inline KVATTN_ABI
 
 namespace kvattn::inline KVATTN_ABI {
@@ -22,8 +48,8 @@ namespace kvattn::inline KVATTN_ABI {
 /// The f16 scales and offsets of an integer format. Each is an array like the codes, with groups
 /// in place of dims.
 struct Scales {
-  const void* scales = nullptr;
-  const void* offsets = nullptr;      // for U8 and U4
+  detail::HalfPointer scales = {};
+  detail::HalfPointer offsets = {};   // for U8 and U4
   detail::OptionalAxes strides = {};  // in halves, for both; packed if left out
 };
 
@@ -52,18 +78,25 @@ inline Axes byte_strides(const Layout& layout, const Axes& lengths, Index size,
   return strides;
 }
 
-inline std::byte* plane_start(const char* name, const void* data, bool needed,
+inline std::byte* plane_start(const char* name, const void* data, bool needed, Index tokens,
                               Precision precision) {
-  if ((data != nullptr) != needed) {
+  if (needed ? data == nullptr && tokens > 0 : data != nullptr) {
     fail({"the view's ", name, needed ? " are null; " : " are given; ", traits(precision).name,
           needed ? " needs them" : " has none"});
   }
   return static_cast<std::byte*>(const_cast<void*>(data));
 }
 
-inline StoreView view_external(Format format, const Kernels* kernels, const Layout& layout,
-                               const void* data, const Axes& listed_lengths,
-                               const std::optional<Axes>& strides, const Scales& scales) {
+inline bool overlaps(const Axes& strides, const Axes& lengths) {
+  return !are_disjoint({{strides[0], lengths[0]},
+                        {strides[1], lengths[1]},
+                        {strides[2], lengths[2]},
+                        {strides[3], lengths[3]}});
+}
+
+inline WritableStoreView view_external(Format format, const Kernels* kernels, const Layout& layout,
+                                       const void* data, const Axes& listed_lengths,
+                                       const std::optional<Axes>& strides, const Scales& scales) {
   const Precision precision = format.precision;
   Axes lengths = by_axis(layout, listed_lengths);
   const Index dim = lengths[dim_axis];
@@ -74,24 +107,29 @@ inline StoreView view_external(Format format, const Kernels* kernels, const Layo
   const Index group = group_size("the view's codes", format, dim);
 
   lengths[dim_axis] = dim / traits(precision).per_cell();
-  Addressing addressing =
-      address_cells(precision, dim, group,
-                    byte_strides(layout, lengths, traits(precision).cell_bytes(), strides));
+  const Axes cells = byte_strides(layout, lengths, traits(precision).cell_bytes(), strides);
+  Addressing addressing = address_cells(precision, dim, group, cells);
+  const char* flaw = overlaps(cells, lengths) ? "strides that overlap" : nullptr;
   lengths[dim_axis] = dim / group;
-  const Axes steps = traits(precision).scaled
-                         ? byte_strides(layout, lengths, scale_bytes, scales.strides)
-                         : Axes{};
+  Axes steps{};
+  if (traits(precision).scaled) {
+    steps = byte_strides(layout, lengths, scale_bytes, scales.strides);
+    if (overlaps(steps, lengths)) flaw = "scales whose strides overlap";
+    if (scales.scales.is_const || scales.offsets.is_const) flaw = "const scales or offsets";
+  }
   addressing.scales = {steps[slot_axis], block_tokens * steps[token_axis], steps[head_axis]};
   addressing.geometry.scale_token_stride = steps[token_axis];
   addressing.geometry.scale_group_stride = steps[dim_axis];
 
-  Planes planes = {plane_start("data", data, true, precision),
-                   plane_start("scales", scales.scales, traits(precision).scaled, precision),
-                   plane_start("offsets", scales.offsets, traits(precision).offset, precision)};
+  const Index tokens = lengths[token_axis];
+  Planes planes = {
+      plane_start("data", data, true, tokens, precision),
+      plane_start("scales", scales.scales.data, traits(precision).scaled, tokens, precision),
+      plane_start("offsets", scales.offsets.data, traits(precision).offset, tokens, precision)};
   if (planes.scales == nullptr) planes.scales = planes.codes;
   if (planes.offsets == nullptr) planes.offsets = planes.scales;
-  return {precision,           kernels,           planes, addressing, lengths[slot_axis],
-          lengths[token_axis], lengths[head_axis]};
+  return {{precision, kernels, planes, addressing, lengths[slot_axis], tokens, lengths[head_axis]},
+          flaw};
 }
 
 }  // namespace kvattn::detail::inline KVATTN_ABI
@@ -100,22 +138,21 @@ namespace kvattn::inline KVATTN_ABI {
 
 /// Views an array of keys or values. `AxisOrder` says which axis each of the `lengths` and
 /// `strides` stands for; the strides alone say how memory lies. They count elements, or bytes for
-/// 4-bit codes, which have one byte for each two dims. Unless `data` is const the view is
-/// writable, and its scales must be too. Throws ArgumentError.
-template <detail::FormatType Format, detail::LayoutType AxisOrder, class Data>
+/// 4-bit codes, which have one byte for each two dims. A `Store` may stand for both the format and
+/// the order. Unless `data` is const the view is writable. Throws ArgumentError.
+template <detail::FormatType Format, detail::LayoutType AxisOrder = Format, class Data>
 auto store_view(Data* data, const Axes& lengths, const detail::OptionalAxes& strides = {},
                 const Scales& scales = {}) {
   static_assert(!AxisOrder::layout.tiled,
                 "a view of the caller's memory takes an Order, not Tiled");
+  static_assert(detail::may_hold<Data, Format::format.precision>(),
+                "the data's type is not the format's; pass void* to overrule that");
   constexpr unsigned plain = ~detail::only(detail::Arrangement::tiled);
   const auto* kernels = detail::find_kernels<Format::format.precision, detail::every, plain>();
-  const detail::StoreView view = detail::view_external(Format::format, kernels, AxisOrder::layout,
-                                                       data, lengths, strides, scales);
-  if constexpr (std::is_const_v<Data>) {
-    return view;
-  } else {
-    return detail::WritableStoreView{view};
-  }
+  using View =
+      std::conditional_t<std::is_const_v<Data>, detail::StoreView, detail::WritableStoreView>;
+  return View{detail::view_external(Format::format, kernels, AxisOrder::layout, data, lengths,
+                                    strides, scales)};
 }
 
 }  // namespace kvattn::inline KVATTN_ABI

@@ -42,7 +42,9 @@ struct StoreView {
   }
 };
 
-/// The same, known to be writable.
-struct WritableStoreView : StoreView {};
+/// The same, over codes that are not const.
+struct WritableStoreView : StoreView {
+  const char* flaw = nullptr;  // what it has that forbids writing after all
+};
 
 }  // namespace kvattn::detail::inline KVATTN_ABI

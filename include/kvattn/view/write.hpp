@@ -110,6 +110,11 @@ namespace kvattn::inline KVATTN_ABI {
 inline void write(const WritableCacheView& view, Index sequence, Index first, const ConstRows& keys,
                   const ConstRows& values, detail::ExecutorRef executor = {}) {
   detail::check_view(view);
+  if (view.keys.flaw != nullptr || view.values.flaw != nullptr) {
+    const bool in_keys = view.keys.flaw != nullptr;
+    detail::fail({"cannot write to the view; its ", in_keys ? "keys" : "values", " have ",
+                  in_keys ? view.keys.flaw : view.values.flaw});
+  }
   detail::check_sequence(sequence, view.keys.slots);
   detail::check_range("the number of tokens to write", keys.tokens, 0, view.keys.tokens);
   detail::check_range("first", first, 0, view.keys.tokens - keys.tokens);

@@ -1,0 +1,47 @@
+#include "common/packed_cache.hpp"
+
+#include <kvattn/view/external.hpp>
+
+namespace kvattn::bench {
+namespace {
+
+/// Allocates the codes, scales and offsets one after another. `extents` are by axis.
+detail::WritableStoreView pack(const StoreChoice& store, const Axes& extents,
+                               detail::Memory& memory) {
+  const detail::PrecisionTraits format = detail::traits(store.format.precision);
+  const Index dim = extents[detail::dim_axis];
+  const Index values = extents[0] * extents[1] * extents[2] * dim;
+  const Index code_bytes = detail::round_up(values * format.bits / 8, detail::cache_line);
+  const Index scale_bytes = values / detail::group_size("heads", store.format, dim) * 2;
+  memory = detail::Memory(code_bytes + 2 * scale_bytes, /*huge_pages=*/true);
+
+  Scales scales;
+  if (format.scaled) scales.scales = memory.data() + code_bytes;
+  if (format.offset) scales.offsets = memory.data() + code_bytes + scale_bytes;
+  Axes lengths{};
+  for (std::size_t i = 0; i < 4; ++i) lengths[i] = extents[store.layout.order[i]];
+  return detail::view_external(store.format, store.spec().kernels, store.layout, memory.data(),
+                               lengths, {}, scales);
+}
+
+}  // namespace
+
+PackedCache::PackedCache(const StoreChoice& keys, const StoreChoice& values, const Shape& shape,
+                         const DenseSize& size) {
+  lengths_.zero(size.sequences);
+  view_ = {pack(keys, {size.sequences, size.capacity, shape.heads, shape.key_dim}, keys_),
+           pack(values, {size.sequences, size.capacity, shape.heads, shape.value_dim}, values_),
+           lengths_.span()};
+}
+
+void PackedCache::append(detail::Batch batch, const ConstRows& keys, const ConstRows& values,
+                         detail::ExecutorRef executor) {
+  destinations_.reset(std::ssize(batch));
+  for (const Request& request : batch) {
+    destinations_.add({request.sequence, lengths_[request.sequence], request.queries});
+    lengths_[request.sequence] += request.queries;
+  }
+  detail::Writer(view_, keys, values, keys.tokens, executor).write(destinations_.span());
+}
+
+}  // namespace kvattn::bench
