@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <functional>
 #include <string>
+#include <vector>
 
 #include "common/candidate.hpp"
 #include "common/read_limit.hpp"
@@ -63,19 +64,29 @@ void against_eigen(benchmark::State& state, const Setup& setup, int threads) {
   state.counters["copying_over_ours"] = copying.over(ours.measurement().attention);
 }
 
-/// Reports the time per byte over that of `base`, as `counter`.
+/// Reports the time per byte over that of `base`, as `counter`. A smaller base is run in several
+/// layers, one after another, so that both sides read about as much from a cold start.
 void against_base(benchmark::State& state, const Setup& setup, const Setup& base,
                   const std::string& counter, int threads) {
   Inputs inputs(setup.workload);
   Inputs base_inputs(base.workload);
   Candidate ours(setup.choice(), inputs, threads);
-  Candidate theirs(base.choice(), base_inputs, threads);
+  std::vector<Candidate> layers;
+  do {
+    layers.emplace_back(base.choice(), base_inputs, threads);
+  } while (std::ssize(layers) < setup.bytes() / base.bytes());
   ReadLimit evictor(0, base.workload.cold, threads);
+  Samples theirs;
   run_rounds(state, setup, ours, threads, [&] {
     evictor.finish_round(0);
-    theirs.sample();
+    double seconds = 0;
+    for (Candidate& layer : layers) {
+      layer.sample();
+      seconds += layer.measurement().attention.last();
+    }
+    theirs.add(seconds / static_cast<double>(layers.size()));
   });
-  state.counters[counter] = ours.measurement().attention.over(theirs.measurement().attention) *
+  state.counters[counter] = ours.measurement().attention.over(theirs) *
                             static_cast<double>(base.bytes()) / static_cast<double>(setup.bytes());
 }
 

@@ -44,6 +44,7 @@ class TileSource {
     gathers_scales_ = traits(store.precision).scaled && geometry.scale_token_stride != scale_bytes;
     geometry_ = geometry;
     if (gathers_scales_) geometry_.scale_group_stride = block_tokens * scale_bytes;
+    if (direct_->rounded_bytes != nullptr) rounded_bytes_ = direct_->rounded_bytes(geometry_);
   }
 
   Index dim() const { return store_.geometry().dim; }
@@ -55,12 +56,13 @@ class TileSource {
            direct_->dot;
   }
 
-  Index rounded_bytes(Index rows) const {
-    return direct_->prepare != nullptr ? direct_->rounded_bytes(geometry_, rows) : 0;
-  }
+  Index rounded_bytes(Index rows) const { return ceil_div(rows, panel_rows) * rounded_bytes_; }
 
-  void prepare(const Queries& queries) const {
-    if (direct_->prepare != nullptr) direct_->prepare(geometry_, queries);
+  /// For keys, once for many tiles.
+  void prepare(Panel queries, Index rows) const {
+    for (; rounded_bytes_ > 0 && rows > 0; advance(queries, rows)) {
+      direct_->prepare[lesser(rows, panel_rows) - 1](geometry_, queries);
+    }
   }
 
   /// Finds a tile's blocks. Those past its tokens repeat the last.
@@ -76,24 +78,50 @@ class TileSource {
     });
   }
 
-  /// Calls `use(kernels, geometry, run, first)` for one or two runs that make up the tile, where
-  /// `first` counts from its start. `scratch` has room for 64 rows of floats.
-  template <class Use>
-  KVATTN_INLINE void visit(const Tile& tile, float* scratch, Use use) const {
-    const Index direct = direct_tokens(tile.tokens);
-    Planes blocks[tile_blocks];
-    if (direct > 0) {
-      if (gathers_scales_) gather_scales(tile, direct, scratch, blocks);
-      use(*direct_, geometry_, Tile{direct, gathers_scales_ ? blocks : tile.blocks, tile.ahead}, 0);
-    }
-    if (direct < tile.tokens) {
-      decode(tile, direct, scratch, blocks);
-      use(*floats_, decoded_, Tile{tile.tokens - direct, blocks, tile.ahead}, direct);
+  /// Scores a tile of keys, or mixes one of values, for any number of `rows`. `scratch` has room
+  /// for 64 rows of floats.
+  KVATTN_INLINE void apply(const Tile& tile, const Panel& panel, Index rows, float* scratch) const {
+    if (direct_tokens(tile.tokens) == tile.tokens && !gathers_scales_) [[likely]] {
+      run(*direct_, geometry_, tile, panel, rows);
+    } else {
+      apply_through(scratch, tile, panel, rows);
     }
   }
 
  private:
   static constexpr TileKernels no_kernels = {};
+
+  KVATTN_INLINE void advance(Panel& panel, Index& rows) const {
+    panel = {panel.rows + panel_rows * panel.stride, panel.stride,
+             panel.scores + panel_rows * tile_tokens, panel.rounded + rounded_bytes_};
+    rows -= panel_rows;
+  }
+
+  KVATTN_INLINE void run(const TileKernels& kernels, const Geometry& geometry, const Tile& tile,
+                         const Panel& first, Index rows) const {
+    kernels.run[lesser(rows, panel_rows) - 1](geometry, tile, first);
+    for (Panel panel = first; rows > panel_rows;) {
+      advance(panel, rows);
+      kernels.run[lesser(rows, panel_rows) - 1](geometry, tile, panel);
+    }
+  }
+
+  /// The direct kernels take what they can, and the rest is decoded.
+  [[gnu::noinline]] void apply_through(float* scratch, const Tile& tile, Panel panel,
+                                       Index rows) const {
+    const Index direct = direct_tokens(tile.tokens);
+    Planes blocks[tile_blocks];
+    if (direct > 0) {
+      if (gathers_scales_) gather_scales(tile, direct, scratch, blocks);
+      run(*direct_, geometry_, {direct, gathers_scales_ ? blocks : tile.blocks, tile.ahead}, panel,
+          rows);
+    }
+    if (direct < tile.tokens) {
+      decode(tile, direct, scratch, blocks);
+      panel.scores += direct;
+      run(*floats_, decoded_, {tile.tokens - direct, blocks, tile.ahead}, panel, rows);
+    }
+  }
 
   /// The caller's memory may end with the last token, in the middle of a block.
   Index direct_tokens(Index tokens) const {
@@ -103,8 +131,7 @@ class TileSource {
   }
 
   /// Kernels want each group's scales for a block side by side, and its offsets too.
-  [[gnu::noinline]] void gather_scales(const Tile& tile, Index tokens, float* scratch,
-                                       Planes* blocks) const {
+  void gather_scales(const Tile& tile, Index tokens, float* scratch, Planes* blocks) const {
     const Geometry& from = store_.geometry();
     auto* to = reinterpret_cast<std::byte*>(scratch);
     const auto gather = [&](const std::byte* plane) {
@@ -122,8 +149,7 @@ class TileSource {
     }
   }
 
-  [[gnu::noinline]] void decode(const Tile& tile, Index first, float* scratch,
-                                Planes* blocks) const {
+  void decode(const Tile& tile, Index first, float* scratch, Planes* blocks) const {
     for (Index t = first; t < tile.tokens; ++t) {
       const Row row = float_row(scratch + (t - first) * dim());
       store_.kernels->decode(store_.geometry(),
@@ -136,6 +162,7 @@ class TileSource {
   const TileKernels* direct_ = &no_kernels;
   Geometry geometry_ = {};  // as the direct kernels see it
   bool gathers_scales_ = false;
+  Index rounded_bytes_ = 0;              // for each panel
   const TileKernels* floats_ = nullptr;  // for what is decoded
   Geometry decoded_ = {};
 };

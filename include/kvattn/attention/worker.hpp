@@ -46,9 +46,8 @@ class Worker {
  public:
   Worker(const Problem& problem, const ScratchMap& map, float* scratch)
       : problem_(problem),
-        queries_{{scratch, problem.group, map.query_stride},
+        queries_{scratch, map.query_stride, scratch + map.scores,
                  reinterpret_cast<std::byte*>(scratch + map.rounded)},
-        scores_(scratch + map.scores),
         softmax_(scratch + map.softmax),
         spare_(scratch + map.spare),
         decoded_(scratch + map.decoded) {}
@@ -61,10 +60,9 @@ class Worker {
     const Index dim = problem_.keys.dim();
     for (Index row = 0; row < problem_.group; ++row) {
       const Row from = row_at(problem_.queries, part.row, part.head * problem_.group + row);
-      float* const to = queries_.values.data + row * queries_.values.stride;
-      load_row(from, dim, problem_.scale, to);
+      load_row(from, dim, problem_.scale, queries_.rows + row * queries_.stride);
     }
-    problem_.keys.prepare(queries_);
+    problem_.keys.prepare(queries_, problem_.group);
   }
 
   /// Attends over one part. `following` is where this thread will go next.
@@ -96,6 +94,7 @@ class Worker {
   [[gnu::noinline]] void attend_stretch(Cursor here, const Cursor& following,
                                         const Softmax& softmax) const {
     softmax.clear();
+    const Panel outputs = softmax.panel(queries_.scores);
     const std::span<const Burst> bursts = problem_.prefetch.bursts();
     Blocks blocks[2];  // this tile's and the next one's, by turns
     if (here.tokens > 0) locate(here, blocks[0]);
@@ -105,8 +104,10 @@ class Worker {
         locate(here.tokens > 0 ? here : following, blocks[turn ^ 1]);
       }
       Lookahead ahead{bursts.data(), bursts.data() + bursts.size(), blocks[turn ^ 1]};
-      attend_tile({tokens, blocks[turn], &ahead}, {tokens, blocks[turn] + tile_blocks, &ahead},
-                  softmax);
+      problem_.keys.apply({tokens, blocks[turn], &ahead}, queries_, problem_.group, decoded_);
+      softmax.weigh(queries_.scores, tokens);
+      problem_.values.apply({tokens, blocks[turn] + tile_blocks, &ahead}, outputs, problem_.group,
+                            decoded_);
       while (ahead.next != ahead.end) prefetch_bursts(ahead);
     }
   }
@@ -116,24 +117,8 @@ class Worker {
     problem_.values.locate(at, blocks + tile_blocks);
   }
 
-  KVATTN_INLINE void attend_tile(const Tile& keys, const Tile& values,
-                                 const Softmax& softmax) const {
-    problem_.keys.visit(
-        keys, decoded_,
-        [&](const TileKernels& kernels, const Geometry& geometry, const Tile& run, Index first) {
-          kernels.score(geometry, run, queries_, scores_ + first);
-        });
-    softmax.weigh(scores_, keys.tokens);
-    problem_.values.visit(
-        values, decoded_,
-        [&](const TileKernels& kernels, const Geometry& geometry, const Tile& run, Index first) {
-          kernels.mix(geometry, run, scores_ + first, softmax.outputs());
-        });
-  }
-
   const Problem& problem_;
-  Queries queries_;
-  float* scores_;
+  Panel queries_;
   float* softmax_;
   float* spare_;
   float* decoded_;

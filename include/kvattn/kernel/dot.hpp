@@ -92,7 +92,9 @@ struct ByteDot {
 /// The factors of a span between the two passes that round them.
 struct alignas(cache_line) Unrounded {
   float values[panel_rows][span_length];
-  float inverse[lanes];  // of each row's unit
+  // One lane for each row:
+  float inverse[lanes];     // of its unit
+  float magnitudes[lanes];  // their sum, if the factors are signed
 };
 
 /// Up to four rows of up to 64 factors, rounded against each row's largest magnitude.
@@ -115,9 +117,10 @@ struct alignas(cache_line) Span {
     const Ints floor = simd::as_ints(simd::splat(0x1p-100F));  // keeps the inverse finite
     Ints tops[R];
     Floats terms[R];
+    Floats magnitudes[R];
     for_cells<R, 1>([&](int r, int) KVATTN_LAMBDA {
       tops[r] = floor;
-      terms[r] = simd::zero();
+      terms[r] = magnitudes[r] = simd::zero();
     });
     for (Index first = 0; first < length; first += block_tokens) {
       for_cells<1, block_tokens / lanes>([&](int, int v) KVATTN_LAMBDA {
@@ -127,6 +130,7 @@ struct alignas(cache_line) Span {
           Floats factor = x * by.scale;
           simd::store(to.values[r] + first + v * lanes, factor);
           tops[r] = simd::max(tops[r], Signed ? simd::magnitude(factor) : simd::as_ints(factor));
+          if (Signed) magnitudes[r] = magnitudes[r] + simd::as_floats(simd::magnitude(factor));
           terms[r] = simd::fma(x, by.middle, terms[r]);
         });
       });
@@ -139,6 +143,7 @@ struct alignas(cache_line) Span {
     simd::store(to.inverse, simd::splat(Dot::largest_factor) / top);
     simd::store(unit, top * simd::splat(1 / Dot::largest_factor));
     simd::store(extra, fold_rows(terms, simd::add_floats));
+    if (Signed) simd::store(to.magnitudes, fold_rows(magnitudes, simd::add_floats));
   }
 
   /// The second pass, for codes around `Centre`.

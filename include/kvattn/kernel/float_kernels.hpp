@@ -12,40 +12,106 @@ namespace kvattn::detail::inline KVATTN_ABI {
 template <Precision P>
 class FloatKernels {
  public:
+  // A trailing `count`, where there is one, is the number of cells in a partial vector.
+
   /// For token-innermost keys.
-  static void score_across(const Geometry& geometry, const Tile& tile, const Queries& queries,
-                           float* scores) {
-    for_row_panels(queries.values.rows, [&](auto rows, Index row) KVATTN_LAMBDA {
-      score_across_rows<rows>(geometry, tile, row_of(queries.values, row), queries.values.stride,
-                              scores + row * tile_tokens);
+  template <int R>
+  static void score_across(const Geometry& geometry, const Tile& tile, const Panel& panel) {
+    const float* const queries = panel.rows;
+    float* const scores = panel.scores;
+    const Index row_stride = panel.stride;
+    constexpr int per_block = block_tokens / lanes;
+    const Index stride = geometry.column_stride;
+    const Index dim = geometry.dim;
+    const Index readable =
+        geometry.whole_blocks ? round_up(tile.tokens, block_tokens) : tile.tokens;
+    cover<R>(readable, [&]<int N>(Constant<N>, Index token, auto... count) KVATTN_LAMBDA {
+      const std::byte* cells[N];
+      for_cells<1, N>([&](int, int n) KVATTN_LAMBDA {
+        cells[n] = tile.blocks[block_of(token) + to_size(n / per_block)].codes +
+                   within_block(token) * Cells::size + n % per_block * vector_bytes;
+      });
+      Sums<R, N> sums;
+      for_steps<N * vector_bytes>(tile, dim, [&](Index d) KVATTN_LAMBDA {
+        sums.add([&](int r) KVATTN_LAMBDA { return simd::splat(queries[r * row_stride + d]); },
+                 [&](int n) KVATTN_LAMBDA { return Cells::load(cells[n] + d * stride, count...); });
+      });
+      for_cells<R, N>([&](int r, int n) KVATTN_LAMBDA {
+        simd::store(scores + r * tile_tokens + token + n * lanes, sums.at[r][n]);
+      });
     });
   }
 
   /// For dim-innermost values.
-  static void mix_across(const Geometry& geometry, const Tile& tile, const float* weights,
-                         const Matrix& outputs) {
-    for_row_panels(outputs.rows, [&](auto rows, Index row) KVATTN_LAMBDA {
-      mix_across_rows<rows>(geometry, tile, weights + row * tile_tokens, row_of(outputs, row),
-                            outputs.stride);
+  template <int R>
+  static void mix_across(const Geometry& geometry, const Tile& tile, const Panel& panel) {
+    const float* const weights = panel.scores;
+    float* const outputs = panel.rows;
+    const Index row_stride = panel.stride;
+    const Index stride = geometry.token_stride;
+    const Index tokens = tile.tokens;
+    cover<R>(geometry.dim, [&]<int N>(Constant<N>, Index dim, auto... count) KVATTN_LAMBDA {
+      Sums<R, N> sums;
+      for (Index first = 0; first < tokens; first += block_tokens) {
+        const std::byte* const start = tile.blocks[block_of(first)].codes + dim * Cells::size;
+        const auto step = [&](Index t) KVATTN_LAMBDA {
+          sums.add([&](int r)
+                       KVATTN_LAMBDA { return simd::splat(weights[r * tile_tokens + first + t]); },
+                   [&](int n) KVATTN_LAMBDA {
+                     return Cells::load(start + t * stride + n * vector_bytes, count...);
+                   });
+        };
+        for_steps<N * vector_bytes>(tile, lesser(block_tokens, tokens - first), step);
+      }
+      for_cells<R, N>([&](int r, int n) KVATTN_LAMBDA {
+        add_to(outputs + r * row_stride + dim + n * lanes, sums.at[r][n]);
+      });
     });
   }
 
   /// For dim-innermost keys.
-  static void score_along(const Geometry& geometry, const Tile& tile, const Queries& queries,
-                          float* scores) {
-    for_row_panels(queries.values.rows, [&](auto rows, Index row) KVATTN_LAMBDA {
-      score_along_rows<rows>(geometry, tile, row_of(queries.values, row), queries.values.stride,
-                             scores + row * tile_tokens);
-    });
+  template <int R>
+  static void score_along(const Geometry& geometry, const Tile& tile, const Panel& panel) {
+    const float* const queries = panel.rows;
+    float* const scores = panel.scores;
+    const Index row_stride = panel.stride;
+    constexpr int count = panel_width(R);
+    Index step = 0;
+    for (Index token = 0; token < tile.tokens; token += count) {
+      const Index first = within_block(token);
+      Index lines[count];
+      find_lines(lines, first, first + tile.tokens - token, geometry.token_stride);
+      Sums<R, count> sums;
+      const std::byte* const start = tile.blocks[block_of(token)].codes;
+      for (Index d = 0; d < geometry.dim; d += block_tokens) {
+        keep_pace<count * block_tokens * Cells::size>(tile, step++);
+        add_along(sums, start + d * Cells::size, lines, geometry.dim - d, queries + d, row_stride);
+      }
+      sums.fold([&](int r, int n, float total)
+                    KVATTN_LAMBDA { scores[r * tile_tokens + token + n] = total; });
+    }
   }
 
   /// For token-innermost values.
-  static void mix_along(const Geometry& geometry, const Tile& tile, const float* weights,
-                        const Matrix& outputs) {
-    for_row_panels(outputs.rows, [&](auto rows, Index row) KVATTN_LAMBDA {
-      mix_along_rows<rows>(geometry, tile, weights + row * tile_tokens, row_of(outputs, row),
-                           outputs.stride);
-    });
+  template <int R>
+  static void mix_along(const Geometry& geometry, const Tile& tile, const Panel& panel) {
+    const float* const weights = panel.scores;
+    float* const outputs = panel.rows;
+    const Index row_stride = panel.stride;
+    constexpr int count = panel_width(R);
+    Index step = 0;
+    for (Index dim = 0; dim < geometry.dim; dim += count) {
+      Index lines[count];
+      find_lines(lines, dim, geometry.dim, geometry.column_stride);
+      Sums<R, count> sums;
+      for (Index first = 0; first < tile.tokens; first += block_tokens) {
+        keep_pace<count * block_tokens * Cells::size>(tile, step++);
+        add_along(sums, tile.blocks[block_of(first)].codes, lines, tile.tokens - first,
+                  weights + first, tile_tokens);
+      }
+      sums.fold([&](int r, int n, float total)
+                    KVATTN_LAMBDA { outputs[r * row_stride + dim + n] += total; });
+    }
   }
 
  private:
@@ -53,8 +119,8 @@ class FloatKernels {
   static constexpr Index vector_bytes = lanes * Cells::size;
 
   /// Covers `length` results with panels that have enough sums to hide a multiply-add's latency.
-  template <int R, class Panel>
-  KVATTN_INLINE static void cover(Index length, Panel panel) {
+  template <int R, class Use>
+  KVATTN_INLINE static void cover(Index length, Use panel) {
     constexpr int most = R == 1 ? lesser(8, tile_tokens / lanes) : panel_width(R);
     Index first = for_vector_panels<most, lesser(2, block_tokens / lanes)>(0, length, panel);
     for (; first < length; first += lanes) {
@@ -100,59 +166,6 @@ class FloatKernels {
     }
   };
 
-  // A trailing `count`, where there is one, is the number of cells in a partial vector.
-
-  template <int R>
-  [[gnu::noinline]] static void score_across_rows(const Geometry& geometry, const Tile& tile,
-                                                  const float* queries, Index row_stride,
-                                                  float* scores) {
-    constexpr int per_block = block_tokens / lanes;
-    const Index stride = geometry.column_stride;
-    const Index dim = geometry.dim;
-    const Index readable =
-        geometry.whole_blocks ? round_up(tile.tokens, block_tokens) : tile.tokens;
-    cover<R>(readable, [&]<int N>(Constant<N>, Index token, auto... count) KVATTN_LAMBDA {
-      const std::byte* cells[N];
-      for_cells<1, N>([&](int, int n) KVATTN_LAMBDA {
-        cells[n] = tile.blocks[block_of(token) + to_size(n / per_block)].codes +
-                   within_block(token) * Cells::size + n % per_block * vector_bytes;
-      });
-      Sums<R, N> sums;
-      for_steps<N * vector_bytes>(tile, dim, [&](Index d) KVATTN_LAMBDA {
-        sums.add([&](int r) KVATTN_LAMBDA { return simd::splat(queries[r * row_stride + d]); },
-                 [&](int n) KVATTN_LAMBDA { return Cells::load(cells[n] + d * stride, count...); });
-      });
-      for_cells<R, N>([&](int r, int n) KVATTN_LAMBDA {
-        simd::store(scores + r * tile_tokens + token + n * lanes, sums.at[r][n]);
-      });
-    });
-  }
-
-  template <int R>
-  [[gnu::noinline]] static void mix_across_rows(const Geometry& geometry, const Tile& tile,
-                                                const float* weights, float* outputs,
-                                                Index row_stride) {
-    const Index stride = geometry.token_stride;
-    const Index tokens = tile.tokens;
-    cover<R>(geometry.dim, [&]<int N>(Constant<N>, Index dim, auto... count) KVATTN_LAMBDA {
-      Sums<R, N> sums;
-      for (Index first = 0; first < tokens; first += block_tokens) {
-        const std::byte* const start = tile.blocks[block_of(first)].codes + dim * Cells::size;
-        const auto step = [&](Index t) KVATTN_LAMBDA {
-          sums.add([&](int r)
-                       KVATTN_LAMBDA { return simd::splat(weights[r * tile_tokens + first + t]); },
-                   [&](int n) KVATTN_LAMBDA {
-                     return Cells::load(start + t * stride + n * vector_bytes, count...);
-                   });
-        };
-        for_steps<N * vector_bytes>(tile, lesser(block_tokens, tokens - first), step);
-      }
-      for_cells<R, N>([&](int r, int n) KVATTN_LAMBDA {
-        add_to(outputs + r * row_stride + dim + n * lanes, sums.at[r][n]);
-      });
-    });
-  }
-
   /// Adds the products of up to 16 adjacent cells of each of N lines with as many of each row.
   template <int R, int N>
   KVATTN_INLINE static void add_along(Sums<R, N>& sums, const std::byte* start,
@@ -176,47 +189,6 @@ class FloatKernels {
   KVATTN_INLINE static void find_lines(Index (&lines)[N], Index first, Index end, Index stride) {
     for_cells<1, N>([&](int, int n)
                         KVATTN_LAMBDA { lines[n] = lesser(first + n, end - 1) * stride; });
-  }
-
-  template <int R>
-  [[gnu::noinline]] static void score_along_rows(const Geometry& geometry, const Tile& tile,
-                                                 const float* queries, Index row_stride,
-                                                 float* scores) {
-    constexpr int count = panel_width(R);
-    Index step = 0;
-    for (Index token = 0; token < tile.tokens; token += count) {
-      const Index first = within_block(token);
-      Index lines[count];
-      find_lines(lines, first, first + tile.tokens - token, geometry.token_stride);
-      Sums<R, count> sums;
-      const std::byte* const start = tile.blocks[block_of(token)].codes;
-      for (Index d = 0; d < geometry.dim; d += block_tokens) {
-        keep_pace<count * block_tokens * Cells::size>(tile, step++);
-        add_along(sums, start + d * Cells::size, lines, geometry.dim - d, queries + d, row_stride);
-      }
-      sums.fold([&](int r, int n, float total)
-                    KVATTN_LAMBDA { scores[r * tile_tokens + token + n] = total; });
-    }
-  }
-
-  template <int R>
-  [[gnu::noinline]] static void mix_along_rows(const Geometry& geometry, const Tile& tile,
-                                               const float* weights, float* outputs,
-                                               Index row_stride) {
-    constexpr int count = panel_width(R);
-    Index step = 0;
-    for (Index dim = 0; dim < geometry.dim; dim += count) {
-      Index lines[count];
-      find_lines(lines, dim, geometry.dim, geometry.column_stride);
-      Sums<R, count> sums;
-      for (Index first = 0; first < tile.tokens; first += block_tokens) {
-        keep_pace<count * block_tokens * Cells::size>(tile, step++);
-        add_along(sums, tile.blocks[block_of(first)].codes, lines, tile.tokens - first,
-                  weights + first, tile_tokens);
-      }
-      sums.fold([&](int r, int n, float total)
-                    KVATTN_LAMBDA { outputs[r * row_stride + dim + n] += total; });
-    }
   }
 };
 

@@ -65,19 +65,15 @@ class IntegerMix {
     return geometry.arrangement == Arrangement::tiled || geometry.columns % lanes == 0;
   }
 
-  static void mix(const Geometry& geometry, const Tile& tile, const float* weights,
-                  const Matrix& outputs) {
+  template <int R>
+  static void mix(const Geometry& geometry, const Tile& tile, const Panel& panel) {
     constexpr Index together = RoundedWeights<P>::together;
-    for_row_panels(outputs.rows, [&](auto rows, Index row) KVATTN_LAMBDA {
-      for (Index first = 0; first < geometry.groups; first += together) {
-        const Index count = lesser(together, geometry.groups - first);
-        Span<Dot> spans[together];
-        RoundedWeights<P>::template round<rows>(geometry, tile, first, count,
-                                                weights + row * tile_tokens, spans);
-        add_groups<rows>(geometry, tile, first, {spans, to_size(count)}, row_of(outputs, row),
-                         outputs.stride);
-      }
-    });
+    for (Index first = 0; first < geometry.groups; first += together) {
+      const Index count = lesser(together, geometry.groups - first);
+      Span<Dot> spans[together];
+      RoundedWeights<P>::template round<R>(geometry, tile, first, count, panel.scores, spans);
+      add_groups<R>(geometry, tile, first, {spans, to_size(count)}, panel.rows, panel.stride);
+    }
   }
 
  private:
@@ -86,22 +82,26 @@ class IntegerMix {
 
   /// For the groups from `first` on, one for each span.
   template <int R>
-  [[gnu::noinline]] static void add_groups(const Geometry& geometry, const Tile& tile, Index first,
-                                           std::span<const Span<Dot>> spans, float* outputs,
-                                           Index row_stride) {
+  KVATTN_INLINE static void add_groups(const Geometry& geometry, const Tile& tile, Index first,
+                                       std::span<const Span<Dot>> spans, float* outputs,
+                                       Index row_stride) {
     const Index columns = geometry.columns;
     const Index lane_stride = Reader::lane_stride(geometry.column_stride);
     const Index stride = geometry.token_stride;
-    const Index blocks = ceil_div(tile.tokens, block_tokens);
+    const Index tokens = tile.tokens;
     Index at = first * geometry.group_stride;
     outputs += first * geometry.group;
     for (const Span<Dot>& span : spans) {
       const auto panel = [&]<int N>(Constant<N>, Index column, auto... count) KVATTN_LAMBDA {
         IntegerSums<Dot, R, N * per_cell> sums(span);
-        for_steps<N * lanes * block_tokens>(tile, blocks, [&](Index b) KVATTN_LAMBDA {
-          multiply<N>(sums, b * block_tokens, tile.blocks[b].codes + at + column * lane_stride,
-                      lane_stride, stride);
-        });
+        for_steps<N * lanes * block_tokens>(
+            tile, ceil_div(tokens, block_tokens), [&](Index b) KVATTN_LAMBDA {
+              // With more rows, a loop of fixed length is the faster.
+              const Index used =
+                  R == 1 ? lesser(block_tokens, tokens - b * block_tokens) : block_tokens;
+              multiply<N>(sums, b * block_tokens, used,
+                          tile.blocks[b].codes + at + column * lane_stride, lane_stride, stride);
+            });
         add_outputs<R, N>(sums, span, outputs + column, row_stride, columns, count...);
       };
       const Index rest = for_vector_panels<panel_width(R) / per_cell>(0, columns, panel);
@@ -113,11 +113,12 @@ class IntegerMix {
     }
   }
 
-  /// Sums over a block, whose weights start at `first`.
+  /// Sums over the first `tokens` of a block, whose weights start at `first`.
   template <int N, class Sums>
-  KVATTN_INLINE static void multiply(Sums& sums, Index first, const std::byte* cells,
+  KVATTN_INLINE static void multiply(Sums& sums, Index first, Index tokens, const std::byte* cells,
                                      Index lane_stride, Index stride) {
-    for (Index token = 0; token < block_tokens; token += 4 * Reader::steps) {
+    if (tokens < 1) __builtin_unreachable();
+    for (Index token = 0; token < tokens; token += 4 * Reader::steps) {
       Ints quads[N][Reader::steps];
       for_cells<1, N>([&](int, int n) KVATTN_LAMBDA {
         Reader::load(cells + token * stride + n * lanes * lane_stride, lane_stride, stride,

@@ -27,39 +27,37 @@ class RoundedQueries {
     Index high_factors;  // where those of the high nibbles start
     Index cells_at;      // bytes into a block's codes
     Index scales_at;
-    bool last;  // of its panel of rows
+    bool last;
   };
 
-  static Index bytes(const Geometry& geometry, Index rows) {
+  static Index bytes(const Geometry& geometry) {
     const Index spans = geometry.groups * ceil_div(geometry.columns, span_columns);
-    return (refines ? 2 : 1) * spans * ceil_div(rows, panel_rows) * Index{sizeof(Piece)};
+    return (refines ? 2 : 1) * spans * Index{sizeof(Piece)};
   }
 
-  /// The pieces lie as [panel of rows][group][span within the group]. One that rounds too coarsely
-  /// is followed by another, for what it left over.
-  static void prepare(const Geometry& geometry, const Queries& queries) {
-    auto* next = reinterpret_cast<Piece*>(queries.rounded);
-    const Matrix values = queries.values;
-    for (Index row = 0; row < values.rows; row += panel_rows) {
-      const Index rows = lesser(values.rows - row, panel_rows);
-      for (Index group = 0; group < geometry.groups; ++group) {
-        for (Index first = 0; first < geometry.columns; first += span_columns) {
-          Piece& piece = *new (next++) Piece;
-          piece.columns = lesser(geometry.columns - first, span_columns);
-          piece.high_factors = round_up(piece.columns, lanes);
-          piece.cells_at = group * geometry.group_stride + first * geometry.column_stride;
-          piece.scales_at = group * geometry.scale_group_stride;
-          piece.last = false;
-          Unrounded unrounded;
-          round({row_of(values, row) + group * geometry.group + first, rows, values.stride},
-                geometry.columns, piece, unrounded);
-          if (refines && has_outliers(piece, rows, unrounded)) {
-            round_remainder(*new (next++) Piece(piece), rows, unrounded);
-          }
+  /// Makes a piece for each span of each group. One that rounds too coarsely is followed by
+  /// another, for what it left over.
+  template <int R>
+  static void prepare(const Geometry& geometry, const Panel& panel) {
+    auto* next = reinterpret_cast<Piece*>(panel.rounded);
+    for (Index group = 0; group < geometry.groups; ++group) {
+      for (Index first = 0; first < geometry.columns; first += span_columns) {
+        Piece& piece = *new (next++) Piece;
+        piece.columns = lesser(geometry.columns - first, span_columns);
+        piece.high_factors = round_up(piece.columns, lanes);
+        piece.cells_at = group * geometry.group_stride + first * geometry.column_stride;
+        piece.scales_at = group * geometry.scale_group_stride;
+        piece.last = false;
+        Unrounded unrounded;
+        round<R>(panel.rows + group * geometry.group + first, panel.stride, geometry.columns, piece,
+                 unrounded);
+        if constexpr (refines) {
+          if (has_outliers(piece, R, unrounded))
+            round_remainder<R>(*new (next++) Piece(piece), unrounded);
         }
       }
-      next[-1].last = true;
     }
+    next[-1].last = true;
   }
 
  private:
@@ -71,26 +69,23 @@ class RoundedQueries {
   }
 
   /// The dims of the high nibbles lie `high_dims` after those of the low ones.
-  [[gnu::noinline]] static void round(const Matrix& queries, Index high_dims, Piece& piece,
-                                      Unrounded& unrounded) {
+  template <int R>
+  static void round(const float* queries, Index stride, Index high_dims, Piece& piece,
+                    Unrounded& unrounded) {
     const Index columns = piece.columns;
     const Index high = piece.high_factors;
-    const float* const data = queries.data;
-    const Index stride = queries.stride;
     const auto query = [&](int r, Index i) KVATTN_LAMBDA {
       const Index column = per_cell == 2 && i >= high ? i - high : i;
       const Index dim = column < i ? high_dims + column : column;
-      return simd::keep_first(simd::load_floats(data + r * stride + dim), columns - column,
+      return simd::keep_first(simd::load_floats(queries + r * stride + dim), columns - column,
                               simd::zero());
     };
     const auto unscaled = [](Index, Index) KVATTN_LAMBDA {
       return Scaling{simd::splat(1.0F), simd::splat(1.0F)};
     };
     const Index length = length_of(piece);
-    with_rows(queries.rows, [&](auto rows) KVATTN_LAMBDA {
-      piece.span.template measure<rows, true>(length, query, unscaled, unrounded);
-      piece.span.template round<rows, traits(P).centre()>(length, unrounded);
-    });
+    piece.span.template measure<R, true>(length, query, unscaled, unrounded);
+    piece.span.template round<R, traits(P).centre()>(length, unrounded);
   }
 
   /// Whether, in some row, the factors average under an eighth of the largest, not counting two
@@ -100,26 +95,23 @@ class RoundedQueries {
   static bool has_outliers(const Piece& piece, Index rows, const Unrounded& unrounded) {
     const auto others = static_cast<float>(per_cell * piece.columns - 2);
     for (Index r = 0; r < rows; ++r) {
-      Floats sum = simd::zero();
-      for (Index i = 0; i < length_of(piece); i += lanes) {
-        sum = sum + simd::as_floats(simd::magnitude(simd::load_floats(unrounded.values[r] + i)));
-      }
-      const float total = simd::reduce(sum, simd::add_floats) * unrounded.inverse[r];
+      const float total = unrounded.magnitudes[r] * unrounded.inverse[r];
       if (total > 0 && total < (2 + others / 8) * Dot::largest_factor) return true;
     }
     return false;
   }
 
   /// Turns a copy of a piece into one for its rounding errors.
-  [[gnu::noinline]] static void round_remainder(Piece& piece, Index rows, Unrounded& unrounded) {
-    for (Index r = 0; r < rows; ++r) {
+  template <int R>
+  static void round_remainder(Piece& piece, Unrounded& unrounded) {
+    for (Index r = 0; r < R; ++r) {
       for (Index i = 0; i < length_of(piece); i += lanes) {
         const Floats x = simd::load_floats(unrounded.values[r] + i);
         const Floats rounded = simd::nearest(x * simd::splat(unrounded.inverse[r]));
         simd::store(unrounded.values[r] + i, x - rounded * simd::splat(piece.span.unit[r]));
       }
     }
-    round({unrounded.values[0], rows, span_length}, piece.high_factors, piece, unrounded);
+    round<R>(unrounded.values[0], span_length, piece.high_factors, piece, unrounded);
     simd::store(piece.span.extra, simd::zero());  // the first piece has all of that
   }
 };
@@ -129,29 +121,13 @@ class IntegerScore {
  public:
   static bool fits(const Geometry& geometry) { return geometry.columns % run == 0; }
 
-  static void score(const Geometry& geometry, const Tile& tile, const Queries& queries,
-                    float* scores) {
-    const auto* pieces = reinterpret_cast<const Piece*>(queries.rounded);
-    for_row_panels(queries.values.rows, [&](auto rows, Index row) KVATTN_LAMBDA {
-      pieces = score_rows<rows>(geometry, tile, pieces, scores + row * tile_tokens);
-    });
-  }
-
- private:
-  using Rounded = RoundedQueries<P>;
-  using Dot = typename Rounded::Dot;
-  using Piece = typename Rounded::Piece;
-  static constexpr int per_block = block_tokens / lanes;
-  static constexpr Index run = 4 * Reader::steps;  // the columns in one step
-
-  /// Returns the end of its pieces.
   template <int R>
-  [[gnu::noinline]] static const Piece* score_rows(const Geometry& geometry, const Tile& tile,
-                                                   const Piece* pieces, float* scores) {
-    const Piece* piece = pieces;
+  static void score(const Geometry& geometry, const Tile& tile, const Panel& panel) {
+    const auto* const pieces = reinterpret_cast<const Piece*>(panel.rounded);
+    float* const scores = panel.scores;
     const Index lane_stride = Reader::lane_stride(geometry.token_stride);
     const Index stride = Reader::key_stride(geometry.column_stride);
-    const auto panel = [&]<int N>(Constant<N>, Index token) KVATTN_LAMBDA {
+    const auto score_vectors = [&]<int N>(Constant<N>, Index token) KVATTN_LAMBDA {
       // Where each vector's tokens start. Those past the tile repeat its last block.
       Planes starts[N];
       for_cells<1, N>([&](int, int n) KVATTN_LAMBDA {
@@ -164,7 +140,7 @@ class IntegerScore {
       for_cells<R, N>([&](int r, int n) KVATTN_LAMBDA {
         simd::store(scores + r * tile_tokens + token + n * lanes, simd::zero());
       });
-      piece = pieces;
+      const Piece* piece = pieces;
       do {
         IntegerSums<Dot, R, N> sums(piece->span);
         multiply(sums, tile, *piece, starts, lane_stride, stride);
@@ -172,9 +148,16 @@ class IntegerScore {
       } while (!piece++->last);
     };
     constexpr int least = lesser(panel_width(R), 2 * per_block);
-    for_vector_panels<panel_width(R), least>(0, round_up(tile.tokens, least * lanes), panel);
-    return piece;
+    for_vector_panels<panel_width(R), least>(0, round_up(tile.tokens, least * lanes),
+                                             score_vectors);
   }
+
+ private:
+  using Rounded = RoundedQueries<P>;
+  using Dot = typename Rounded::Dot;
+  using Piece = typename Rounded::Piece;
+  static constexpr int per_block = block_tokens / lanes;
+  static constexpr Index run = 4 * Reader::steps;  // the columns in one step
 
   template <int R, int N>
   KVATTN_INLINE static void multiply(IntegerSums<Dot, R, N>& sums, const Tile& tile,

@@ -12,9 +12,6 @@ using simd::Floats;
 using simd::Ints;
 using simd::lanes;
 
-/// The most query rows that share one pass over a tile.
-inline constexpr int panel_rows = 4;
-
 /// How many vectors of sums a panel may hold; the other registers are for operands.
 inline constexpr int panel_sums = simd::registers / 2;
 
@@ -24,27 +21,10 @@ constexpr int panel_width(int rows) { return rows * 4 <= panel_sums ? 4 : 2; }
 template <int N>
 using Constant = std::integral_constant<int, N>;
 
-/// Calls `panel(Constant<R>)` for R = `rows`, which is from 1 to 4.
-template <class Panel>
-KVATTN_INLINE void with_rows(Index rows, Panel panel) {
-  if (rows == 4) return panel(Constant<4>{});
-  if (rows == 1) return panel(Constant<1>{});
-  return rows == 2 ? panel(Constant<2>{}) : panel(Constant<3>{});
-}
-
-/// Calls `panel(Constant<R>, first)` for each run of R rows.
-template <class Panel>
-KVATTN_INLINE void for_row_panels(Index rows, Panel panel) {
-  for (Index first = 0; first < rows; first += panel_rows) {
-    with_rows(lesser(rows - first, panel_rows),
-              [&](auto count) KVATTN_LAMBDA { panel(count, first); });
-  }
-}
-
 /// Covers [first, end) with `panel(Constant<N>, start)`, each for N vectors. N is `Most` while that
 /// fits, and then halves, down to `Least`. Returns where the last panel ended.
-template <int Most, int Least = 1, class Panel>
-KVATTN_INLINE Index for_vector_panels(Index first, Index end, Panel panel) {
+template <int Most, int Least = 1, class Use>
+KVATTN_INLINE Index for_vector_panels(Index first, Index end, Use panel) {
   for (; first + Most * lanes <= end; first += Most * lanes) panel(Constant<Most>{}, first);
   if constexpr (Most > Least) return for_vector_panels<Most / 2, Least>(first, end, panel);
   return first;
@@ -104,10 +84,6 @@ KVATTN_INLINE void for_steps(const Tile& tile, Index count, Step step) {
     keep_pace<Bytes>(tile, i);
     step(i);
   }
-}
-
-KVATTN_INLINE float* row_of(const Matrix& matrix, Index row) {
-  return matrix.data + row * matrix.stride;
 }
 
 KVATTN_INLINE void add_to(float* sum, Floats x) { simd::store(sum, simd::load_floats(sum) + x); }

@@ -22,16 +22,17 @@ class Softmax {
   static constexpr Index row_floats(Index dim) { return round_up(padded(dim) + lanes + 1, 16); }
 
   Softmax(float* memory, Index rows, Index dim)
-      : outputs_{memory, rows, row_floats(dim)}, sums_at_(padded(dim)) {}
+      : memory_(memory), rows_(rows), row_floats_(row_floats(dim)), sums_at_(padded(dim)) {}
 
-  const Matrix& outputs() const { return outputs_; }
-  float* output(Index row) const { return outputs_.data + row * outputs_.stride; }
+  /// For mixing values into the outputs.
+  Panel panel(float* weights) const { return {memory_, row_floats_, weights, nullptr}; }
+  float* output(Index row) const { return memory_ + row * row_floats_; }
   float sum(Index row) const {
     return simd::reduce(simd::load_floats(sums(row)), simd::add_floats);
   }
 
   void clear() const {
-    for (Index row = 0; row < outputs_.rows; ++row) {
+    for (Index row = 0; row < rows_; ++row) {
       float* const last = sums(row);
       for (float* at = output(row); at <= last; at += lanes) simd::store(at, simd::zero());
       maximum(row) = initial_maximum;
@@ -44,14 +45,14 @@ class Softmax {
     const Index end = round_up(tokens, stride);
     const Softmax state = *this;  // a copy, which the stores cannot alias
     if (tokens < end) state.hide(tokens, end, scores);
-    for (Index row = 0; row < state.outputs_.rows; ++row) {
+    for (Index row = 0; row < state.rows_; ++row) {
       state.weigh_row(row, scores + row * tile_tokens, end);
     }
   }
 
   /// Takes in the tokens of `other`.
   void merge(const Softmax& other) const {
-    for (Index row = 0; row < outputs_.rows; ++row) {
+    for (Index row = 0; row < rows_; ++row) {
       if (other.maximum(row) > maximum(row)) raise_maximum(row, other.maximum(row));
       const Floats factor = simd::exp2(other.maximum(row) - maximum(row));
       for (Index i = 0; i <= sums_at_; i += lanes) {
@@ -82,7 +83,7 @@ class Softmax {
 
   /// Hides from `first` to `end`, which is in the same stride.
   KVATTN_INLINE void hide(Index first, Index end, float* scores) const {
-    for (Index row = 0; row < outputs_.rows; ++row, scores += tile_tokens) {
+    for (Index row = 0; row < rows_; ++row, scores += tile_tokens) {
       for (Index t = first & -lanes; t < end; t += lanes) {
         simd::store(scores + t, simd::keep_first(simd::load_floats(scores + t), first - t,
                                                  simd::splat(hidden_score)));
@@ -115,7 +116,9 @@ class Softmax {
     add_to(sum, total);
   }
 
-  Matrix outputs_;
+  float* memory_;
+  Index rows_;
+  Index row_floats_;
   Index sums_at_;
 };
 

@@ -7,6 +7,7 @@
 #include <kvattn/kernel/integer_score.hpp>
 
 #include <type_traits>
+#include <utility>
 
 namespace kvattn::detail::inline KVATTN_ABI {
 
@@ -15,35 +16,35 @@ template <Arrangement A, Arrangement Summed>
 using ReaderFor = std::conditional_t<A == Arrangement::tiled, TiledReader,
                                      std::conditional_t<A == Summed, AlongReader, AcrossReader>>;
 
-template <Precision P, Arrangement A>
-constexpr TileKernels key_kernels() {
+template <Precision P, Arrangement A, int... R>
+constexpr TileKernels key_kernels(std::integer_sequence<int, R...>) {
   if constexpr (traits(P).scaled) {
     using Score = IntegerScore<P, ReaderFor<A, Arrangement::dim_innermost>>;
     return {.dot = RoundedQueries<P>::Dot::name,
             .reads_whole_blocks = true,
             .fits = Score::fits,
             .rounded_bytes = RoundedQueries<P>::bytes,
-            .prepare = RoundedQueries<P>::prepare,
-            .score = Score::score};
+            .prepare = {RoundedQueries<P>::template prepare<R>...},
+            .run = {Score::template score<R>...}};
   } else if constexpr (A == Arrangement::dim_innermost) {
-    return {.dot = "f32", .score = FloatKernels<P>::score_along};
+    return {.dot = "f32", .run = {FloatKernels<P>::template score_along<R>...}};
   } else {
-    return {.dot = "f32", .score = FloatKernels<P>::score_across};
+    return {.dot = "f32", .run = {FloatKernels<P>::template score_across<R>...}};
   }
 }
 
-template <Precision P, Arrangement A>
-constexpr TileKernels value_kernels() {
+template <Precision P, Arrangement A, int... R>
+constexpr TileKernels value_kernels(std::integer_sequence<int, R...>) {
   if constexpr (traits(P).scaled) {
     using Mix = IntegerMix<P, ReaderFor<A, Arrangement::token_innermost>>;
     return {.dot = RoundedWeights<P>::Dot::name,
             .reads_whole_blocks = true,
             .fits = Mix::fits,
-            .mix = Mix::mix};
+            .run = {Mix::template mix<R>...}};
   } else if constexpr (A == Arrangement::token_innermost) {
-    return {.dot = "f32", .mix = FloatKernels<P>::mix_along};
+    return {.dot = "f32", .run = {FloatKernels<P>::template mix_along<R>...}};
   } else {
-    return {.dot = "f32", .mix = FloatKernels<P>::mix_across};
+    return {.dot = "f32", .run = {FloatKernels<P>::template mix_across<R>...}};
   }
 }
 
@@ -61,9 +62,11 @@ constexpr Kernels make_kernels() {
   Kernels kernels{lanes, Codec::encode, Codec::decode, {}, {}};
   const auto add = [&]<Arrangement A>() {
     if constexpr ((Arrangements & only(A)) != 0) {
+      constexpr std::integer_sequence<int, 1, 2, 3, panel_rows> rows;
       constexpr int i = static_cast<int>(A);
-      if constexpr ((Sides & only(Side::keys)) != 0) kernels.keys[i] = key_kernels<P, A>();
-      if constexpr ((Sides & only(Side::values)) != 0) kernels.values[i] = value_kernels<P, A>();
+      if constexpr ((Sides & only(Side::keys)) != 0) kernels.keys[i] = key_kernels<P, A>(rows);
+      if constexpr ((Sides & only(Side::values)) != 0)
+        kernels.values[i] = value_kernels<P, A>(rows);
     }
   };
   add.template operator()<Arrangement::tiled>();

@@ -42,33 +42,33 @@ struct Tile {
   Lookahead* ahead;
 };
 
-/// Rows of floats, one for each query head. Each is padded with at least one vector.
-struct Matrix {
-  float* data;
-  Index rows;
+/// The most query heads that share one pass over a tile.
+inline constexpr int panel_rows = 4;
+
+/// A row for each of some query heads of one KV head.
+struct Panel {
+  /// Queries for keys, scaled so that scores come out in base 2, and outputs for values. Each row
+  /// is padded with at least one vector, of zeros for queries.
+  float* rows;
   Index stride;
+  float* scores;       // [row][64]; for values, they have become weights
+  std::byte* rounded;  // what `prepare` made of the queries
 };
 
-struct Queries {
-  Matrix values;       // scaled, so that scores come out in base 2; the padding is zero
-  std::byte* rounded;  // what `prepare` made of them
-};
-
-/// The attention kernels for one precision, side and arrangement. Scores and weights are [row][64].
-/// They need the scales of a group's tokens side by side.
+/// The attention kernels for one precision, side and arrangement. Each array has one for every
+/// number of rows, from 1. They need the scales of a group's tokens side by side.
 struct TileKernels {
   const char* dot = nullptr;  // the type of their products; null if there are no kernels
   /// Whether they read all of a block, even if only some of its tokens are in the tile.
   bool reads_whole_blocks = false;
   /// Whether they can read a store; null if they can read any.
   bool (*fits)(const Geometry&) = nullptr;
-  /// Sizes and fills `Queries::rounded`, once for many tiles; null if they do not round.
-  Index (*rounded_bytes)(const Geometry&, Index rows) = nullptr;
-  void (*prepare)(const Geometry&, const Queries&) = nullptr;
-  /// For keys: writes the scores of the tile's tokens. The scores after those may be anything.
-  void (*score)(const Geometry&, const Tile&, const Queries&, float* scores) = nullptr;
-  /// For values: sums weight times value over the tile's tokens, and adds that to `outputs`.
-  void (*mix)(const Geometry&, const Tile&, const float* weights, const Matrix& outputs) = nullptr;
+  /// These size and fill `Panel::rounded`, once for many tiles; null if they do not round.
+  Index (*rounded_bytes)(const Geometry&) = nullptr;
+  void (*prepare[panel_rows])(const Geometry&, const Panel&) = {};
+  /// Keys write the scores of the tile's tokens, and anything after those. Values sum weight times
+  /// value over the tile's tokens, and add that to the outputs.
+  void (*run[panel_rows])(const Geometry&, const Tile&, const Panel&) = {};
 };
 
 /// The kernels for one precision.
