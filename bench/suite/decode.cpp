@@ -44,6 +44,8 @@ void run_rounds(benchmark::State& state, const Setup& setup, Candidate& ours, in
   const double seconds = ours.measurement().attention.median();
   state.counters["median_us"] = seconds * 1e6;
   state.counters["append_us"] = ours.measurement().append.median() * 1e6;
+  state.SetLabel(ours.measurement().key_kernels + " " + ours.measurement().value_kernels);
+  if (setup.workload.queries > 1) return;  // which is not bound by memory
   state.counters["GB/s"] = static_cast<double>(setup.bytes()) / seconds / 1e9;
   state.counters["of_read_limit"] = limit.seconds(setup.bytes()) / seconds;
 }
@@ -55,10 +57,18 @@ void against_eigen(benchmark::State& state, const Setup& setup, int threads) {
   ReadLimit evictor(0, setup.workload.cold, threads);
   Samples gemm;
   Samples copying;
-  run_rounds(state, setup, ours, threads, [&] {
-    gemm.take(setup.workload.cold, [&] { baseline.attend(false); });
+  const auto sample = [&](Samples& samples, bool transpose_values) {
+    const bool cold = setup.workload.cold;
+    Samples tries;
     evictor.finish_round(0);
-    copying.take(setup.workload.cold, [&] { baseline.attend(true); });
+    tries.take(cold, [&] { baseline.attend(transpose_values, threads); });
+    // kvattn runs small calls inline, so the baseline may too.
+    if (tries.last() < 1e-3) tries.take(cold, [&] { baseline.attend(transpose_values, 1); });
+    samples.add(tries.least());
+  };
+  run_rounds(state, setup, ours, threads, [&] {
+    sample(gemm, false);
+    sample(copying, true);
   });
   state.counters["gemm_over_ours"] = gemm.over(ours.measurement().attention);
   state.counters["copying_over_ours"] = copying.over(ours.measurement().attention);
@@ -111,7 +121,9 @@ void register_decode_benchmarks(int threads) {
         [=](benchmark::State& state) { against_base(state, setup, base, counter, threads); });
   };
   for (const Workload& workload : workloads()) {
-    for (const Precision precision : measured) {
+    // F32 is what the baselines read.
+    for (const Precision precision :
+         {Precision::f32, Precision::f16, Precision::u8, Precision::u4}) {
       const Setup setup{workload, precision};
       add("workload/" + workload.name, setup,
           [=](benchmark::State& state) { against_eigen(state, setup, threads); });

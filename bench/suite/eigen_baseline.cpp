@@ -59,7 +59,7 @@ EigenBaseline::EigenBaseline(Inputs& inputs, int threads) : inputs_(&inputs), th
   }
   for (const bool transpose_values : {false, true}) {
     outputs_ = {inputs.queries().tokens, workload.query_heads, value_dim};
-    attend(transpose_values);
+    attend(transpose_values, threads);
     if (!inputs.check({outputs_}, F32::format, F32::format).acceptable()) {
       throw Error("the Eigen baseline disagrees with the reference");
     }
@@ -72,12 +72,12 @@ float* EigenBaseline::keys(Index sequence, Index head) const {
          (sequence * workload.shape.heads + head) * head_floats(workload);
 }
 
-void EigenBaseline::attend(bool transpose_values) {
+void EigenBaseline::attend(bool transpose_values, int threads) {
   const Index heads = inputs_->workload().shape.heads;
   const Index all = inputs_->workload().batch * heads;
-  detail::ExecutorRef(OpenMP{threads_}).run(threads_, [&](int thread) {
+  detail::ExecutorRef(OpenMP{threads_}).run(threads, [&](int thread) {
     float* const scratch = reinterpret_cast<float*>(scratch_.data()) + thread * scratch_floats_;
-    for (Index i = all * thread / threads_; i < all * (thread + 1) / threads_; ++i) {
+    for (Index i = all * thread / threads; i < all * (thread + 1) / threads; ++i) {
       attend_head(i / heads, i % heads, transpose_values, scratch);
     }
   });

@@ -14,8 +14,9 @@ class EigenBaseline {
   /// Fills its arrays, and checks both variants. Throws Error if one disagrees with the reference.
   EigenBaseline(Inputs& inputs, int threads);
 
-  /// With `transpose_values`, each step first copies V into [dim][token] form.
-  void attend(bool transpose_values);
+  /// With `transpose_values`, each step first copies V into [dim][token] form. `threads` is at most
+  /// the number that it was made for.
+  void attend(bool transpose_values, int threads);
 
  private:
   void attend_head(Index sequence, Index head, bool transpose_values, float* scratch);

@@ -101,13 +101,34 @@ TEST_P(KnownFault, BeamsLoseCrossAttention) {
   expect_outputs({3, 3, 3, 3, 3}, Tensor(5, 1, 32), std::vector<Request>(5), /*causal=*/false);
 }
 
-TEST_P(KnownFault, IntegerSumsSaturate) {
-  // Every code and every factor is at its extreme, with one sign.
-  Tokens tokens{{64, 1, 32, 1}, {64, 1, 32, 15}};
-  for (Index t = 0; t < 64; ++t) tokens.keys.at(t, 0, t % 32) = 0;
-  fill(tokens);
-  expect_outputs({15}, filled({1}));
-  expect_outputs({15}, filled({-1}));
+/// Tokens of 64 dims, which are all `rest` but for the first.
+Tensor extremes(Index tokens, float first, float rest) {
+  Tensor tensor(tokens, 1, 64, rest);
+  for (Index t = 0; t < tokens; ++t) tensor.at(t, 0, 0) = first;
+  return tensor;
+}
+
+// In both, a whole span of factors is at its limit, and meets codes at one end of their range.
+
+TEST_P(KnownFault, IntegerScoresSaturate) {
+  const StoreChoice store{{GetParam().format.precision, 64}, GetParam().layout};
+  AnyDenseCache cache = make_cache(store, {F32::format}, {1, 64, 1}, {.capacity = 2});
+  cache.append(0, extremes(1, 7, -8), Tensor(1, 1, 1, 0));
+  cache.append(0, extremes(1, -8, 7), Tensor(1, 1, 1, 1));
+  for (const float sign : {1.0F, -1.0F}) {
+    Tensor output(1, 1, 1);
+    attend(cache, 0, Tensor(1, 1, 64, sign), output, {.scale = 1.0F / 930});  // scores 1 apart
+    EXPECT_NEAR(output.data[0], 1 / (1 + std::exp(-sign)), 2e-3);
+  }
+}
+
+TEST_P(KnownFault, IntegerOutputsSaturate) {
+  AnyDenseCache cache = make_cache({F32::format}, GetParam(), {1, 1, 64}, {.capacity = 64});
+  cache.append(0, Tensor(64, 1, 1), extremes(64, -8, 7));
+  Tensor output(1, 1, 64);
+  attend(cache, 0, Tensor(1, 1, 1), output);
+  EXPECT_NEAR(output.data[0], -8, 0.04);  // half a step of S8
+  EXPECT_NEAR(output.data[1], 7, 0.04);
 }
 
 INSTANTIATE_TEST_SUITE_P(Stores, KnownFault, ::testing::ValuesIn(stores()),

@@ -110,8 +110,8 @@ struct alignas(cache_line) Span {
 
   /// The first pass, over whole blocks. A factor is `value(r, block + i)` times the scale of
   /// `scaling(block, i)`, and a term the same times its middle. If factors are `Signed`, a NaN or
-  /// an infinity ends up in the unit; else the terms must carry it. Nothing here is const, because
-  /// g++ would then move the vectors through memory, in halves.
+  /// an infinity ends up in the unit; else the terms must carry it. The `Scaling` is not const,
+  /// because g++ would then move it through memory, in halves.
   template <int R, bool Signed, class Value, class Scale>
   KVATTN_INLINE void measure(Index length, Value value, Scale scaling, Unrounded& to) {
     const Ints floor = simd::as_ints(simd::splat(0x1p-100F));  // keeps the inverse finite
@@ -153,9 +153,9 @@ struct alignas(cache_line) Span {
     for_cells<R, 1>([&](int r, int) KVATTN_LAMBDA {
       const Floats inverse = simd::splat(from.inverse[r]);
       Ints sum = simd::splat(0);
-      for_cells<1, span_length / (4 * lanes)>([&](int, int quarter) KVATTN_LAMBDA {
-        const Index i = quarter * (4 * lanes);
-        if (quarter > 0 && i >= length) return;
+      for_cells<1, span_length / (4 * lanes)>([&](int, int pack) KVATTN_LAMBDA {
+        const Index i = pack * (4 * lanes);
+        if (pack > 0 && i >= length) return;
         const auto rounded = [&](int v) KVATTN_LAMBDA {
           return simd::to_ints(simd::load_floats(from.values[r] + i + v * lanes) * inverse);
         };

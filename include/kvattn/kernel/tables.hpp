@@ -62,7 +62,8 @@ constexpr Kernels make_kernels() {
   Kernels kernels{lanes, Codec::encode, Codec::decode, {}, {}};
   const auto add = [&]<Arrangement A>() {
     if constexpr ((Arrangements & only(A)) != 0) {
-      constexpr std::integer_sequence<int, 1, 2, 3, panel_rows> rows;
+      constexpr std::integer_sequence<int, 1, 2, 3, 4> rows;
+      static_assert(rows.size() == panel_rows);
       constexpr int i = static_cast<int>(A);
       if constexpr ((Sides & only(Side::keys)) != 0) kernels.keys[i] = key_kernels<P, A>(rows);
       if constexpr ((Sides & only(Side::values)) != 0)

@@ -48,7 +48,7 @@ inline constexpr int panel_rows = 4;
 /// A row for each of some query heads of one KV head.
 struct Panel {
   /// Queries for keys, scaled so that scores come out in base 2, and outputs for values. Each row
-  /// is padded with at least one vector, of zeros for queries.
+  /// is padded with at least one vector. A query is zero to the end of its last vector only.
   float* rows;
   Index stride;
   float* scores;       // [row][64]; for values, they have become weights
@@ -66,8 +66,8 @@ struct TileKernels {
   /// These size and fill `Panel::rounded`, once for many tiles; null if they do not round.
   Index (*rounded_bytes)(const Geometry&) = nullptr;
   void (*prepare[panel_rows])(const Geometry&, const Panel&) = {};
-  /// Keys write the scores of the tile's tokens, and anything after those. Values sum weight times
-  /// value over the tile's tokens, and add that to the outputs.
+  /// Keys write the scores of the tile's tokens, and may write garbage after them. Values sum
+  /// weight times value over the tile's tokens, and add that to the outputs.
   void (*run[panel_rows])(const Geometry&, const Tile&, const Panel&) = {};
 };
 

@@ -1,7 +1,7 @@
 // The vector operations for any CPU, on the compiler's own vector types.
 //
 // This file is also the contract: every other instruction set defines the same names, with the
-// same meaning. No pointer need be aligned.
+// same meaning. No pointer need be aligned. What is narrowed or packed must fit its new type.
 #pragma once
 
 #include <kvattn/core/half.hpp>
@@ -12,7 +12,7 @@
 namespace kvattn::detail::inline KVATTN_ABI::simd {
 
 inline constexpr const char* isa_name = "generic";
-inline constexpr Index lanes = 4;  // divides 16
+inline constexpr Index lanes = 4;  // 4, 8 or 16
 inline constexpr int registers = 16;
 
 // Floats and Ints have the arithmetic and bitwise operators, lane by lane.
@@ -93,7 +93,7 @@ KVATTN_INLINE Ints to_ints(Floats x) {
 }
 KVATTN_INLINE Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
 
-/// Between lanes and their low 16 bits, unsigned.
+/// Between lanes and unsigned 16-bit numbers.
 KVATTN_INLINE Ints widen(Words x) { return __builtin_convertvector(x, Ints); }
 KVATTN_INLINE Words narrow(Ints x) { return __builtin_convertvector(x, Words); }
 

@@ -67,7 +67,7 @@ KVATTN_INLINE float reduce(Floats x, Op op) {
   return folded[0];
 }
 
-/// 2^x for x below 127, within 2e-7; exactly 1 at 0, and 0 below -126.5. Minus infinity gives NaN,
+/// 2^x for x below 127, within 3e-7; exactly 1 at 0, and 0 below -126.5. Minus infinity gives NaN,
 /// as NaN does, so that an infinite key cannot pass for an unimportant one. It works on N vectors
 /// in step, because each alone is one long chain of dependent operations.
 template <int N>
