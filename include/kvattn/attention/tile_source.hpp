@@ -28,17 +28,15 @@ class TileSource {
  public:
   TileSource() = default;
 
-  TileSource(const StoreView& store, Side side, Arithmetic arithmetic) : store_(store) {
+  TileSource(const StoreView& store, Side side, Arithmetic arithmetic)
+      : store_(store), floats_(decoded_kernels(side)) {
     const Geometry& geometry = store.geometry();
     const Index row = geometry.dim * Index{sizeof(float)};
     decoded_ = address_cells(Precision::f32, geometry.dim, geometry.dim, {0, row, 0, sizeof(float)})
                    .geometry;
-    const auto table = [&](const Kernels* kernels, Arrangement arrangement) {
-      return (side == Side::keys ? kernels->keys : kernels->values) + static_cast<int>(arrangement);
-    };
-    floats_ = table(find_kernels<Precision::f32, every, only(Arrangement::dim_innermost)>(),
-                    Arrangement::dim_innermost);
-    const TileKernels* const direct = table(store.kernels, geometry.arrangement);
+    const TileKernels* const direct =
+        (side == Side::keys ? store.kernels->keys : store.kernels->values) +
+        static_cast<int>(geometry.arrangement);
     if (arithmetic == Arithmetic::exact || direct->dot == nullptr) return;
     if (direct->fits == nullptr || direct->fits(geometry)) direct_ = direct;
     gathers_scales_ = traits(store.precision).scaled && geometry.scale_token_stride != scale_bytes;

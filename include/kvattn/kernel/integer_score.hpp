@@ -52,8 +52,9 @@ class RoundedQueries {
         round<R>(panel.rows + group * geometry.group + first, panel.stride, geometry.columns, piece,
                  unrounded);
         if constexpr (refines) {
-          if (has_outliers(piece, R, unrounded))
+          if (has_outliers(piece, R, unrounded)) {
             round_remainder<R>(*new (next++) Piece(piece), unrounded);
+          }
         }
       }
     }

@@ -44,10 +44,11 @@ KVATTN_INLINE void for_cells(Cell cell) {
 template <int R, class Vector, class Op>
 KVATTN_INLINE Ints fold_rows(const Vector (&rows)[R], Op op) {
   const auto bits = [&](int r) KVATTN_LAMBDA {
-    if constexpr (std::is_same_v<Vector, Ints>)
+    if constexpr (std::is_same_v<Vector, Ints>) {
       return rows[r % R];
-    else
+    } else {
       return simd::as_ints(rows[r % R]);
+    }
   };
   return simd::fold({bits(0), bits(1), bits(2), bits(3)}, op);
 }

@@ -48,6 +48,27 @@ constexpr TileKernels value_kernels(std::integer_sequence<int, R...>) {
   }
 }
 
+/// A kernel for R rows, from the one for a single row.
+template <int R, auto Kernel>
+void row_by_row(const Geometry& geometry, const Tile& tile, const Panel& panel) {
+  for (Index r = 0; r < R; ++r) {
+    Kernel(geometry, tile,
+           {panel.rows + r * panel.stride, panel.stride, panel.scores + r * tile_tokens, nullptr});
+  }
+}
+
+template <auto One, auto Four>
+inline constexpr TileKernels two_kernels = {
+    .dot = "f32", .run = {One, row_by_row<2, One>, row_by_row<3, One>, Four}};
+
+/// For tiles that were decoded. Every program has these and decoding takes most of their time, so
+/// they are kept few.
+inline const TileKernels* decoded_kernels(Side side) {
+  using Float = FloatKernels<Precision::f32>;
+  return side == Side::keys ? &two_kernels<Float::score_along<1>, Float::score_along<4>>
+                            : &two_kernels<Float::mix_across<1>, Float::mix_across<4>>;
+}
+
 /// Sets of sides and of arrangements, as bits.
 template <class Enum>
 constexpr unsigned only(Enum member) {
@@ -62,12 +83,13 @@ constexpr Kernels make_kernels() {
   Kernels kernels{lanes, Codec::encode, Codec::decode, {}, {}};
   const auto add = [&]<Arrangement A>() {
     if constexpr ((Arrangements & only(A)) != 0) {
-      constexpr std::integer_sequence<int, 1, 2, 3, 4> rows;
-      static_assert(rows.size() == panel_rows);
+      using Counts = std::integer_sequence<int, 1, 2, 3, 4>;
+      static_assert(Counts::size() == panel_rows);
       constexpr int i = static_cast<int>(A);
-      if constexpr ((Sides & only(Side::keys)) != 0) kernels.keys[i] = key_kernels<P, A>(rows);
-      if constexpr ((Sides & only(Side::values)) != 0)
-        kernels.values[i] = value_kernels<P, A>(rows);
+      if constexpr ((Sides & only(Side::keys)) != 0) kernels.keys[i] = key_kernels<P, A>(Counts{});
+      if constexpr ((Sides & only(Side::values)) != 0) {
+        kernels.values[i] = value_kernels<P, A>(Counts{});
+      }
     }
   };
   add.template operator()<Arrangement::tiled>();
