@@ -40,6 +40,11 @@ struct Measurement {
   std::string key_kernels;
   std::string value_kernels;
   double read_seconds = 0;  // the read limit; 0 if it was not measured
+
+  double gigabytes_per_second(const Workload& workload) const {
+    return static_cast<double>(choice.bytes_read(workload)) / attention.median() / 1e9;
+  }
+  double share_of_read_limit() const { return read_seconds / attention.median(); }
 };
 
 class Candidate {

@@ -31,14 +31,13 @@ Json store_json(const StoreChoice& store, const std::string& kernels) {
 }
 
 Json measurement_json(const Measurement& one, const Workload& workload) {
-  const double seconds = one.attention.median();
   return {{"keys", store_json(one.choice.keys, one.key_kernels)},
           {"values", store_json(one.choice.values, one.value_kernels)},
           {"rounds", one.step.size()},
           {"append_us", one.append.median() * 1e6},
-          {"attention_us", seconds * 1e6},
+          {"attention_us", one.attention.median() * 1e6},
           {"step_us", one.step.median() * 1e6},
-          {"gb_per_s", static_cast<double>(one.choice.bytes_read(workload)) / seconds / 1e9},
+          {"gb_per_s", one.gigabytes_per_second(workload)},
           {"bytes_per_token", one.choice.bytes_per_token(workload.shape)},
           {"error", one.errors.total},
           {"arithmetic_error", one.errors.arithmetic}};
@@ -51,7 +50,7 @@ std::string to_json(const Report& report) {
   Json finalists = Json::array();
   for (const Measurement& one : results.finalists) {
     Json entry = measurement_json(one, settings.workload);
-    entry["share_of_read_limit"] = one.read_seconds / one.attention.median();
+    entry["share_of_read_limit"] = one.share_of_read_limit();
     entry["rank"] = advice.ranks[finalists.size()];
     entry["code"] = to_code(one.choice);
     finalists.push_back(entry);

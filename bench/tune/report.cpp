@@ -26,14 +26,13 @@ std::string finalist_rows(const Report& report) {
                                  "attention", "GB/s", "limit", "B/token", "error");
   for (std::size_t i = 0; i < report.results.finalists.size(); ++i) {
     const Measurement& one = report.results.finalists[i];
-    const double seconds = one.attention.median();
-    const auto bytes = static_cast<double>(one.choice.bytes_read(workload));
     text += fmt::format(
         columns, fmt::format("{}{}", report.advice.ranks[i], report.advice.tied(i) ? '=' : ' '),
         format_name(one.choice), width, detail::to_text(one.choice.keys.layout),
         detail::to_text(one.choice.values.layout), show_time(one.append.median()),
-        show_time(seconds), fmt::format("{:.1f}", bytes / seconds / 1e9),
-        fmt::format("{:.0f}%", 100 * one.read_seconds / seconds),
+        show_time(one.attention.median()),
+        fmt::format("{:.1f}", one.gigabytes_per_second(workload)),
+        fmt::format("{:.0f}%", 100 * one.share_of_read_limit()),
         one.choice.bytes_per_token(workload.shape), fmt::format("{:.1e}", one.errors.total));
   }
   text +=

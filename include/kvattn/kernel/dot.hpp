@@ -94,7 +94,7 @@ struct alignas(cache_line) Unrounded {
   float values[panel_rows][span_length];
   // One lane for each row:
   float inverse[lanes];     // of its unit
-  float magnitudes[lanes];  // their sum, if the factors are signed
+  float magnitudes[lanes];  // their sum, if it was asked for
 };
 
 /// Up to four rows of up to 64 factors, rounded against each row's largest magnitude.
@@ -112,7 +112,7 @@ struct alignas(cache_line) Span {
   /// `scaling(block, i)`, and a term the same times its middle. If factors are `Signed`, a NaN or
   /// an infinity ends up in the unit; else the terms must carry it. The `Scaling` is not const,
   /// because g++ would then move it through memory, in halves.
-  template <int R, bool Signed, class Value, class Scale>
+  template <int R, bool Signed, bool SumMagnitudes = false, class Value, class Scale>
   KVATTN_INLINE void measure(Index length, Value value, Scale scaling, Unrounded& to) {
     const Ints floor = simd::as_ints(simd::splat(0x1p-100F));  // keeps the inverse finite
     Ints tops[R];
@@ -130,7 +130,7 @@ struct alignas(cache_line) Span {
           Floats factor = x * by.scale;
           simd::store(to.values[r] + first + v * lanes, factor);
           tops[r] = simd::max(tops[r], Signed ? simd::magnitude(factor) : simd::as_ints(factor));
-          if (Signed) magnitudes[r] = magnitudes[r] + simd::as_floats(simd::magnitude(factor));
+          if (SumMagnitudes) magnitudes[r] += simd::as_floats(simd::magnitude(factor));
           terms[r] = simd::fma(x, by.middle, terms[r]);
         });
       });
@@ -143,7 +143,7 @@ struct alignas(cache_line) Span {
     simd::store(to.inverse, simd::splat(Dot::largest_factor) / top);
     simd::store(unit, top * simd::splat(1 / Dot::largest_factor));
     simd::store(extra, fold_rows(terms, simd::add_floats));
-    if (Signed) simd::store(to.magnitudes, fold_rows(magnitudes, simd::add_floats));
+    if (SumMagnitudes) simd::store(to.magnitudes, fold_rows(magnitudes, simd::add_floats));
   }
 
   /// The second pass, for codes around `Centre`.

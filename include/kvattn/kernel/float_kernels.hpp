@@ -122,10 +122,7 @@ class FloatKernels {
   template <int R, class Use>
   KVATTN_INLINE static void cover(Index length, Use panel) {
     constexpr int most = R == 1 ? lesser(8, tile_tokens / lanes) : panel_width(R);
-    Index first = for_vector_panels<most, lesser(2, block_tokens / lanes)>(0, length, panel);
-    for (; first < length; first += lanes) {
-      panel(Constant<1>{}, first, lesser(length - first, lanes));
-    }
+    cover_with_panels<most, lesser(2, block_tokens / lanes)>(length, panel);
   }
 
   template <int R, int N>

@@ -104,12 +104,11 @@ class IntegerMix {
             });
         add_outputs<R, N>(sums, span, outputs + column, row_stride, columns, count...);
       };
-      // With `Tiled`, single vectors are mostly left to the panel that can mask them.
-      constexpr bool tiled = std::is_same_v<Reader, TiledReader>;
       constexpr int most = panel_width(R) / per_cell;
-      Index rest = for_vector_panels < most, tiled ? lesser(most, 2) : 1 > (0, columns, panel);
-      if constexpr (tiled) {
-        for (; rest < columns; rest += lanes) panel(Constant<1>{}, rest, columns - rest);
+      if constexpr (std::is_same_v<Reader, TiledReader>) {
+        cover_with_panels<most, lesser(most, 2)>(columns, panel);
+      } else {
+        for_vector_panels<most>(0, columns, panel);
       }
       at += geometry.group_stride;
       outputs += per_cell * columns;

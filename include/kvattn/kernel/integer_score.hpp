@@ -85,7 +85,7 @@ class RoundedQueries {
       return Scaling{simd::splat(1.0F), simd::splat(1.0F)};
     };
     const Index length = length_of(piece);
-    piece.span.template measure<R, true>(length, query, unscaled, unrounded);
+    piece.span.template measure<R, true, refines>(length, query, unscaled, unrounded);
     piece.span.template round<R, traits(P).centre()>(length, unrounded);
   }
 

@@ -30,6 +30,15 @@ KVATTN_INLINE Index for_vector_panels(Index first, Index end, Use panel) {
   return first;
 }
 
+/// Covers all of [0, end): the rest with `panel(Constant<1>, start, count)`, each for the first
+/// `count` lanes of one vector.
+template <int Most, int Least, class Use>
+KVATTN_INLINE void cover_with_panels(Index end, Use panel) {
+  for (Index first = for_vector_panels<Most, Least>(0, end, panel); first < end; first += lanes) {
+    panel(Constant<1>{}, first, lesser(end - first, lanes));
+  }
+}
+
 /// Calls `cell(r, n)` for each cell of an R x N panel, unrolled.
 template <int R, int N, class Cell>
 KVATTN_INLINE void for_cells(Cell cell) {

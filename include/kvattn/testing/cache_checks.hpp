@@ -83,7 +83,6 @@ inline void batch_append_equals_single_appends(Subject& subject) {
 }
 
 inline void truncated_tokens_leave_no_trace(Subject& subject) {
-  subject.reset(2, 140);
   const Tensor queries = subject.new_queries(1);
   for (const Index kept : {1, 13, 66}) {
     Tokens stale = subject.new_tokens(140 - kept);
