@@ -26,6 +26,10 @@ target_link_libraries(kvattn_program INTERFACE kvattn::kvattn OpenMP::OpenMP_CXX
 target_compile_options(kvattn_program INTERFACE -Wall -Wextra -Wconversion -Wshadow -Wpedantic
                        $<$<BOOL:${KVATTN_WERROR}>:-Werror> $<$<CONFIG:Release>:-O2>)
 
+# For code whose speed does not matter. Link it last, so that its flag wins.
+add_library(kvattn_quick_build INTERFACE)
+target_compile_options(kvattn_quick_build INTERFACE $<$<CONFIG:Release>:-Og>)
+
 # The x86 instruction sets that have kernels of their own: the flags of each, as CPU features.
 set(kvattn_features_avx2 avx2 fma f16c)
 set(kvattn_features_avx2_vnni ${kvattn_features_avx2} avxvnni)

@@ -14,19 +14,17 @@ add_library(kvattn_test_support OBJECT support/allocations.cpp)
 target_include_directories(kvattn_test_support PUBLIC .)
 target_link_libraries(kvattn_test_support PUBLIC kvattn_program kvattn::testing GTest::gtest_main)
 
+# These depend on the instruction set, and run for each.
 set(library_tests
     attention/known_faults_test.cpp
     attention/plan_test.cpp
     attention/shapes_test.cpp
-    cache/dense_cache_test.cpp
-    cache/memory_test.cpp
+    cache/page_pool_test.cpp
     core/half_test.cpp
-    core/rows_test.cpp
     format/format_test.cpp
-    layout/placement_test.cpp
+    prompt/bytes_test.cpp
     simd/simd_test.cpp
     testing/conformance_test.cpp
-    testing/reference_test.cpp
     view/external_test.cpp)
 
 foreach(isa IN LISTS isas)
@@ -41,6 +39,28 @@ foreach(isa IN LISTS isas)
   add_test(NAME library.${isa} COMMAND kvattn-tests-${isa} --gtest_brief=1)
 endforeach()
 
+# These do not, and run for the last. Optimizing them would cost more time than it saves.
+add_executable(kvattn-tests-caches
+    cache/config_test.cpp
+    cache/copy_sequence_test.cpp
+    cache/dense_cache_test.cpp
+    cache/memory_test.cpp
+    cache/paged_cache_test.cpp
+    cache/random_operations_test.cpp
+    cache/window_test.cpp
+    core/rows_test.cpp
+    layout/placement_test.cpp
+    prompt/damage_test.cpp
+    prompt/prompt_test.cpp
+    prompt/saving_test.cpp
+    testing/reference_test.cpp)
+target_link_libraries(kvattn-tests-caches PRIVATE kvattn_test_support)
+kvattn_link_kernels(kvattn-tests-caches ${flags})
+set_target_properties(kvattn-tests-caches PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+target_link_libraries(kvattn-tests-caches PRIVATE kvattn_quick_build)
+add_test(NAME caches COMMAND kvattn-tests-caches --gtest_brief=1)
+
+add_subdirectory(fuzz)
 if(NOT best_isa STREQUAL generic AND NOT KVATTN_TEST_ISAS STREQUAL best)
   add_subdirectory(linking)
 endif()

@@ -21,8 +21,15 @@ void extend(Tensor& tensor, const ConstRows& packed) {
   tensor.tokens += packed.tokens;
 }
 
-std::variant<AnyDenseCache, PackedCache> empty_cache(const CacheChoice& choice,
-                                                     const Workload& workload) {
+Candidate::Cache empty_cache(const CacheChoice& choice, const Workload& workload) {
+  if (choice.page_size > 0) {
+    const Index pages = workload.batch * detail::ceil_div(workload.room(), choice.page_size);
+    AnyPagedCache cache = make_paged_cache(to_config(choice.keys, choice.values), workload.shape,
+                                           {pages, choice.page_size});
+    shuffle_free_pages(cache);
+    for (Index sequence = 0; sequence < workload.batch; ++sequence) cache.create(sequence);
+    return cache;
+  }
   const DenseSize size{workload.batch, workload.room()};
   if (choice.packed) return PackedCache(choice.keys, choice.values, workload.shape, size);
   return make_cache(choice.keys, choice.values, workload.shape, size);
@@ -40,12 +47,15 @@ Index CacheChoice::bytes_read(const Workload& workload) const {
 }
 
 Index CacheChoice::bytes(const Workload& workload) const {
-  return AnyDenseCache::bytes_for(keys.spec(), values.spec(), workload.shape,
-                                  {workload.batch, workload.room()});
+  return dense_cache_bytes(to_config(keys, values), workload.shape,
+                           {workload.batch, workload.room()});
 }
 
 Candidate::Candidate(const CacheChoice& choice, Inputs& inputs, int threads)
-    : inputs_(&inputs), threads_{threads}, cache_(empty_cache(choice, inputs.workload())) {
+    : Candidate(choice, inputs, threads, empty_cache(choice, inputs.workload())) {}
+
+Candidate::Candidate(const CacheChoice& choice, Inputs& inputs, int threads, Cache cache)
+    : inputs_(&inputs), threads_{threads}, cache_(std::move(cache)) {
   const Workload& workload = inputs.workload();
   const Shape& shape = workload.shape;
   newest_ = {{0, shape.heads, shape.key_dim}, {0, shape.heads, shape.value_dim}};

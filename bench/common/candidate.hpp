@@ -15,6 +15,7 @@ struct CacheChoice {
   StoreChoice keys;
   StoreChoice values;
   bool packed = false;  // in a `PackedCache`, for plain orders
+  Index page_size = 0;  // in shuffled pages of this size; 0 for none
 
   const StoreChoice& of(detail::Side side) const {
     return side == detail::Side::keys ? keys : values;
@@ -49,8 +50,12 @@ struct Measurement {
 
 class Candidate {
  public:
+  using Cache = std::variant<AnyDenseCache, AnyPagedCache, PackedCache>;
+
   /// Fills the cache and takes a step. Throws Error if that disagrees with the reference.
   Candidate(const CacheChoice& choice, Inputs& inputs, int threads);
+  /// The same, in an empty cache that the caller made for that choice.
+  Candidate(const CacheChoice& choice, Inputs& inputs, int threads, Cache cache);
 
   /// Times one step: appending each sequence's last tokens again, and attention.
   void sample();
@@ -65,7 +70,7 @@ class Candidate {
 
   const Inputs* inputs_;
   OpenMP threads_;
-  std::variant<AnyDenseCache, PackedCache> cache_;
+  Cache cache_;
   std::vector<Request> batch_;
   Tokens newest_;
   Tensor outputs_;

@@ -59,6 +59,13 @@ Index available_memory() {
 
 Index resident_memory() { return find_number("/proc/self/smaps_rollup", "Rss").value_or(0) * 1024; }
 
+Index peak_memory() { return find_number("/proc/self/status", "VmHWM").value_or(0) * 1024; }
+
+Index reset_peak_memory() {
+  std::ofstream("/proc/self/clear_refs") << "5";
+  return peak_memory();
+}
+
 Index cold_bytes() {
   const Index last_level =
       find_number("/sys/devices/system/cpu/cpu0/cache/index3/size").value_or(0) * 1024;

@@ -17,6 +17,10 @@ Index available_memory();
 
 Index resident_memory();
 
+/// The most that was resident since `reset_peak_memory`, which returns what is now.
+Index peak_memory();
+Index reset_peak_memory();
+
 /// How much must be read before what came earlier has left the CPU's caches.
 Index cold_bytes();
 

@@ -36,12 +36,8 @@ PackedCache::PackedCache(const StoreChoice& keys, const StoreChoice& values, con
 
 void PackedCache::append(detail::Batch batch, const ConstRows& keys, const ConstRows& values,
                          detail::ExecutorRef executor) {
-  destinations_.reset(std::ssize(batch));
-  for (const Request& request : batch) {
-    destinations_.add({request.sequence, lengths_[request.sequence], request.queries});
-    lengths_[request.sequence] += request.queries;
-  }
-  detail::Writer(view_, keys, values, keys.tokens, executor).write(destinations_.span());
+  for (const Request& request : batch) lengths_[request.sequence] += request.queries;
+  write(view_, batch, keys, values, executor);
 }
 
 }  // namespace kvattn::bench

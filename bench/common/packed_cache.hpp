@@ -21,7 +21,6 @@ class PackedCache {
   detail::Memory keys_;
   detail::Memory values_;
   detail::Buffer<Index> lengths_;
-  detail::Buffer<detail::Destination> destinations_;
   WritableCacheView view_;
 };
 

@@ -1,7 +1,3 @@
 #include "common/stores.hpp"
 
-namespace kvattn::bench {
-
-detail::StoreSpec StoreChoice::spec() const { return detail::store_spec(format, layout); }
-
-}  // namespace kvattn::bench
+template const kvattn::detail::Kernels* kvattn::detail::any_kernels<void>(kvattn::Precision);

@@ -21,11 +21,12 @@ struct Setup {
   Workload workload;
   Precision precision;
   Layout layout = Tiled::layout;
+  Index page_size = 0;
 
   CacheChoice choice() const {
     const StoreChoice store{{precision, detail::default_group(precision, workload.shape.key_dim)},
                             layout};
-    return {store, store};
+    return {store, store, false, page_size};
   }
   Index bytes() const { return choice().bytes_read(workload); }
 };
@@ -100,6 +101,22 @@ void against_base(benchmark::State& state, const Setup& setup, const Setup& base
                             static_cast<double>(base.bytes()) / static_cast<double>(setup.bytes());
 }
 
+/// A cache from a run-time configuration, against its twin of type `Typed`.
+template <class Typed>
+void against_twin(benchmark::State& state, const Setup& setup, int threads) {
+  const Workload& workload = setup.workload;
+  Inputs inputs(workload);
+  Candidate ours(setup.choice(), inputs, threads);
+  Candidate twin(setup.choice(), inputs, threads,
+                 Typed(workload.shape, {workload.batch, workload.room()}));
+  ReadLimit evictor(0, workload.cold, threads);
+  run_rounds(state, setup, ours, threads, [&] {
+    evictor.finish_round(0);
+    twin.sample();
+  });
+  state.counters["step_over_typed"] = ours.measurement().step.over(twin.measurement().step);
+}
+
 void add(const std::string& name, const Setup& setup,
          const std::function<void(benchmark::State&)>& run) {
   const std::string format = detail::to_text(setup.choice().keys.format);
@@ -145,6 +162,19 @@ void register_decode_benchmarks(int threads) {
       compare("order/llama2-7b/" + detail::to_text(layout), {base.workload, precision, layout},
               base, "over_tiled");
     }
+  }
+  for (const char* model : {"llama3-8b", "llama2-7b", "whisper-cross"}) {
+    for (const Precision precision : measured) {
+      const Setup base{find_workload(model), precision};
+      compare(fmt::format("paged/{}", model), {base.workload, precision, Tiled{}, 64}, base,
+              "over_dense");
+    }
+  }
+  for (const char* model : {"llama3-8b", "whisper-self"}) {
+    const Setup setup{find_workload(model), Precision::u8};
+    add(fmt::format("run_time/{}", model), setup, [=](benchmark::State& state) {
+      against_twin<DenseCache<Store<U8<32>>>>(state, setup, threads);
+    });
   }
   for (const Precision precision : measured) {
     Setup base{find_workload("llama3-8b"), precision};

@@ -5,50 +5,22 @@
 
 #include <algorithm>
 #include <cctype>
-#include <charconv>
-#include <map>
 #include <set>
 
 namespace kvattn::bench {
 namespace {
 
-std::string lower_without(std::string text, std::string_view dropped) {
-  std::erase_if(text, [&](char c) { return dropped.find(c) != std::string_view::npos; });
-  for (char& c : text) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
-  return text;
-}
-
-Precision parse_precision(const std::string& name) {
-  std::map<std::string, Precision> known = {{"fp32", Precision::f32},
-                                            {"fp16", Precision::f16},
-                                            {"int8", Precision::s8},
-                                            {"int4", Precision::s4}};
-  std::vector<std::string> names;
-  for (const Precision precision : detail::all_precisions) {
-    known[names.emplace_back(detail::traits(precision).name)] = precision;
-  }
-  if (known.contains(name)) return known[name];
-  throw ArgumentError(
-      fmt::format("there is no format '{}'; the formats are {}", name, fmt::join(names, ", ")));
-}
+using detail::lower_without;
 
 Format parse_format(const std::string& text, const char* side, Index dim) {
   const std::size_t mark = text.find_first_of(":<");
-  Format format{parse_precision(text.substr(0, mark))};
+  Format format{detail::parse_precision(text.substr(0, mark))};
   format.group = detail::default_group(format.precision, dim);
   if (mark != std::string::npos) {
-    const std::string group = lower_without(text.substr(mark + 1), ">");
-    const char* const end = group.data() + group.size();
     if (!detail::traits(format.precision).scaled) {
       throw ArgumentError(fmt::format("'{}' has a group size; only integer formats do", text));
     }
-    if (group == "head" || group == "wholehead") {
-      format.group = WholeHead;
-    } else if (const auto [stop, error] = std::from_chars(group.data(), end, format.group);
-               error != std::errc{} || stop != end || format.group < 1) {
-      throw ArgumentError(
-          fmt::format("the group size in '{}' must be a positive number, or 'head'", text));
-    }
+    format.group = detail::parse_group(lower_without(text.substr(mark + 1), ">"));
   }
   detail::group_size(side, format, dim);
   return format;
@@ -83,27 +55,22 @@ std::vector<FormatPair> parse_formats(const std::vector<std::string>& items, con
 }
 
 std::vector<Layout> parse_layouts(const std::vector<std::string>& items) {
-  std::vector<Layout> all = detail::all_layouts();
-  const auto spelling = [](const Layout& layout) {
-    return lower_without(detail::to_text(layout), ",");
-  };
+  std::vector<Layout> all = all_layouts();
   std::set<std::string> named;
   for (const std::string& item : items) {
     std::string rest = lower_without(item, ",; ");
     if (rest == "all") return all;
+    const bool alone = rest.size() < 8;  // a mistake is then shown as it was typed
+    if (alone) rest = lower_without(item, ";");
     do {
-      const auto next = std::ranges::find_if(
-          all, [&](const Layout& layout) { return rest.starts_with(spelling(layout)); });
-      if (next == all.end()) {
-        throw ArgumentError(
-            fmt::format("there is no layout '{}'; a layout is 'tiled', or the axes "
-                        "0 to 3 in some order, like 0,2,3,1",
-                        item));
-      }
-      rest.erase(0, named.insert(spelling(*next)).first->size());
+      std::size_t size = rest.starts_with("tiled") ? 5 : 4;
+      if (alone) size = rest.size();
+      named.insert(detail::to_text(detail::parse_layout(rest.substr(0, size))));
+      rest.erase(0, size);
     } while (!rest.empty());
   }
-  std::erase_if(all, [&](const Layout& layout) { return !named.contains(spelling(layout)); });
+  std::erase_if(all,
+                [&](const Layout& layout) { return !named.contains(detail::to_text(layout)); });
   return all;
 }
 
@@ -116,6 +83,10 @@ std::string format_name(const CacheChoice& choice) {
 std::string to_code(const CacheChoice& choice) {
   return fmt::format("using Keys = {};\nusing Values = {};\n", to_code(choice.keys),
                      to_code(choice.values));
+}
+
+std::string to_config_text(const CacheChoice& choice) {
+  return to_config(choice.keys, choice.values).to_string();
 }
 
 }  // namespace kvattn::bench

@@ -21,4 +21,7 @@ std::string format_name(const CacheChoice& choice);
 /// The `using` lines for an engine.
 std::string to_code(const CacheChoice& choice);
 
+/// The same for `CacheConfig::parse`.
+std::string to_config_text(const CacheChoice& choice);
+
 }  // namespace kvattn::bench

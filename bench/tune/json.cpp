@@ -53,6 +53,7 @@ std::string to_json(const Report& report) {
     entry["share_of_read_limit"] = one.share_of_read_limit();
     entry["rank"] = advice.ranks[finalists.size()];
     entry["code"] = to_code(one.choice);
+    entry["config"] = to_config_text(one.choice);
     finalists.push_back(entry);
   }
   Json packed = Json::array();

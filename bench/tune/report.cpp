@@ -73,6 +73,7 @@ std::string recommendation(const Report& report) {
                         limit)
           : fmt::format("// Recommended as the most accurate: no error is under {}.\n", limit);
   text += to_code(best.choice);
+  text += fmt::format("// Or, for CacheConfig::parse:\n// {}\n", to_config_text(best.choice));
 
   if (advice.best_plain) {
     const Measurement& plain = report.results.packed[*advice.best_plain];

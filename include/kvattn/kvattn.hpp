@@ -2,5 +2,8 @@
 #pragma once
 
 #include <kvattn/attention/attend.hpp>
-#include <kvattn/cache/dense_cache.hpp>
+#include <kvattn/cache/copy_sequence.hpp>
+#include <kvattn/cache/make_cache.hpp>
+#include <kvattn/prompt/load.hpp>
+#include <kvattn/prompt/save.hpp>
 #include <kvattn/view/external.hpp>

@@ -1,5 +1,6 @@
-// Faults that attention libraries have shipped. Those that need the caller's memory are with the
-// tests of views, and the conformance suite has the dependence on threads and batches.
+// Faults that attention libraries have shipped. Those that need the caller's memory, forks,
+// rollbacks or files are with the tests of those, and the conformance suite has the dependence on
+// threads and batches.
 #include <cmath>
 
 #include "support/subjects.hpp"
@@ -7,45 +8,45 @@
 namespace kvattn::tests {
 namespace {
 
-/// A token for each number, whose every dim is that number.
-Tensor filled(const std::vector<float>& numbers, Index heads = 1) {
-  Tensor tensor(std::ssize(numbers) / heads, heads, 32);
-  for (std::size_t i = 0; i < tensor.data.size(); ++i) tensor.data[i] = numbers[i / 32];
-  return tensor;
-}
-
-class KnownFault : public ::testing::TestWithParam<StoreChoice> {
+/// A store, and a page size or 0 for a dense cache.
+class KnownFault : public ::testing::TestWithParam<std::tuple<StoreChoice, Index>> {
  protected:
+  static const StoreChoice& store() { return std::get<0>(GetParam()); }
+  static Index page_size() { return std::get<1>(GetParam()); }
+
   void fill(const Tensor& values, Index capacity = 0) {
     fill({Tensor(values.tokens, values.heads, 32), values}, capacity);
   }
 
   void fill(const Tokens& tokens, Index capacity = 0) {
-    cache_.emplace(make_cache(GetParam(), GetParam(), {tokens.keys.heads, 32},
-                              {.capacity = std::max(capacity, tokens.size())}));
-    cache_->append(0, tokens.keys, tokens.values);
+    const detail::CacheMaker make =
+        page_size() == 0 ? detail::erase_maker(maker(store(), store()))
+                         : detail::erase_maker(paged_maker(store(), store(), page_size()));
+    cache_ = make({tokens.keys.heads, 32}, 1, std::max(capacity, tokens.size()));
+    cache_->append({{0, tokens.size()}}, tokens.keys, tokens.values, {});
   }
 
   /// Expects each output row to be filled with its number. Storing may move a value by a part in a
   /// thousand, or in 256 as bf16; the faults are far larger.
   void expect_outputs(const std::vector<float>& expected, const Tensor& queries,
-                      const std::vector<Request>& batch = {}, bool causal = true) {
+                      const std::vector<Request>& batch = {}, Options options = {}) {
+    options.scale = 1;
     Tensor outputs = queries;
     attend(*cache_, batch.empty() ? std::vector<Request>{{0, queries.tokens}} : batch, queries,
-           outputs, {.scale = 1, .causal = causal});
+           outputs, options);
     for (std::size_t i = 0; i < outputs.data.size(); ++i) {
       const float right = expected.at(i / 32);
       ASSERT_NEAR(outputs.data[i], right, right * 2e-3) << "row " << i / 32;
     }
   }
 
-  std::optional<AnyDenseCache> cache_;
+  std::unique_ptr<detail::TestedCache> cache_;
 };
 
 TEST_P(KnownFault, EmptySoftmax) {
   fill(filled({1, 3}));
   cache_->truncate(0, 0);
-  expect_outputs({0}, filled({0}), {}, /*causal=*/false);
+  expect_outputs({0}, filled({0}), {}, {.causal = false});
 }
 
 TEST_P(KnownFault, PaddingAttended) {
@@ -67,6 +68,11 @@ TEST_P(KnownFault, ZeroRange) {
     for (const float x : side.row(1, 0)) EXPECT_NEAR(x, 100, 0.1);
   }
   expect_outputs({50}, filled({0}));
+}
+
+TEST_P(KnownFault, WindowOffByOne) {
+  fill(filled({0, 1, 2, 3, 4}));
+  expect_outputs({3}, filled({0}), {}, {.window = 3});
 }
 
 TEST_P(KnownFault, CausalAlignment) {
@@ -98,7 +104,7 @@ TEST_P(KnownFault, LayoutMixedUp) {
 
 TEST_P(KnownFault, BeamsLoseCrossAttention) {
   fill(filled({2, 4}));
-  expect_outputs({3, 3, 3, 3, 3}, Tensor(5, 1, 32), std::vector<Request>(5), /*causal=*/false);
+  expect_outputs({3, 3, 3, 3, 3}, Tensor(5, 1, 32), std::vector<Request>(5), {.causal = false});
 }
 
 /// Tokens of 64 dims, which are all `rest` but for the first.
@@ -111,8 +117,8 @@ Tensor extremes(Index tokens, float first, float rest) {
 // In both, a whole span of factors is at its limit, and meets codes at one end of their range.
 
 TEST_P(KnownFault, IntegerScoresSaturate) {
-  const StoreChoice store{{GetParam().format.precision, 64}, GetParam().layout};
-  AnyDenseCache cache = make_cache(store, {F32::format}, {1, 64, 1}, {.capacity = 2});
+  const StoreChoice keys{{store().format.precision, 64}, store().layout};
+  AnyDenseCache cache = make_cache(keys, {F32::format}, {1, 64, 1}, {.capacity = 2});
   cache.append(0, extremes(1, 7, -8), Tensor(1, 1, 1, 0));
   cache.append(0, extremes(1, -8, 7), Tensor(1, 1, 1, 1));
   for (const float sign : {1.0F, -1.0F}) {
@@ -123,7 +129,7 @@ TEST_P(KnownFault, IntegerScoresSaturate) {
 }
 
 TEST_P(KnownFault, IntegerOutputsSaturate) {
-  AnyDenseCache cache = make_cache({F32::format}, GetParam(), {1, 1, 64}, {.capacity = 64});
+  AnyDenseCache cache = make_cache({F32::format}, store(), {1, 1, 64}, {.capacity = 64});
   cache.append(0, Tensor(64, 1, 1), extremes(64, -8, 7));
   Tensor output(1, 1, 64);
   attend(cache, 0, Tensor(1, 1, 1), output);
@@ -131,8 +137,11 @@ TEST_P(KnownFault, IntegerOutputsSaturate) {
   EXPECT_NEAR(output.data[1], 7, 0.04);
 }
 
-INSTANTIATE_TEST_SUITE_P(Stores, KnownFault, ::testing::ValuesIn(stores()),
-                         [](const auto& test) { return identifier(test.param); });
+INSTANTIATE_TEST_SUITE_P(
+    Stores, KnownFault, ::testing::Combine(::testing::ValuesIn(stores()), ::testing::Values(0, 16)),
+    [](const auto& test) {
+      return identifier(std::get<0>(test.param)) + (std::get<1>(test.param) == 0 ? "" : "_paged");
+    });
 
 TEST(KnownFaults, LongSumsDrift) {
   constexpr Index length = 1000000;

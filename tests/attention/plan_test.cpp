@@ -20,7 +20,7 @@ TEST(Plan, ChoosesDirectKernelsWhereDimOrTokenIsInnermost) {
       {Precision::s8, {"i16", "i16"}},   {Precision::u4, {"i8", "i8"}},
       {Precision::s4, {"i8", "i16"}}};
   const std::string by_innermost[] = {"", "token-innermost/", "", "dim-innermost/"};
-  for (const StoreChoice& store : stores(detail::all_layouts())) {
+  for (const StoreChoice& store : stores(all_layouts())) {
     const std::string path = store.layout.tiled ? "tiled/" : by_innermost[store.layout.order[3]];
     const auto& [keys, values] = products.at(store.format.precision);
     std::string expected = path;

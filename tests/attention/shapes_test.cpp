@@ -11,7 +11,7 @@ void expect_stores_and_attends(Subject& subject, Index length) {
 }
 
 TEST(Shapes, EveryFormatInEveryLayout) {
-  for (const StoreChoice& store : stores(detail::all_layouts())) {
+  for (const StoreChoice& store : stores(all_layouts())) {
     SCOPED_TRACE(store.name());
     Subject subject = make_subject(store, store, {{2, 64, 96}, 10});
     expect_stores_and_attends(subject, 149);
@@ -63,7 +63,7 @@ TEST(Shapes, EveryLengthOfATile) {
 }
 
 StoreChoice random_store(Random& random, Index dim) {
-  const std::vector<Layout> layouts = detail::all_layouts();
+  const std::vector<Layout> layouts = all_layouts();
   const Layout layout = layouts[to_size(random.between(0, 2) == 0 ? 0 : random.between(1, 24))];
   while (true) {
     const Precision precision = detail::all_precisions[random.between(0, 6)];

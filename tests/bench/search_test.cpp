@@ -19,7 +19,7 @@ Settings small_run(Index batch) {
   Settings settings;
   settings.workload = {"a<b", batch, 4, {2, 32, 32}, 70, 0, /*cold=*/false};
   settings.formats = {{U8<32>::format, F16::format}};
-  settings.layouts = detail::all_layouts();
+  settings.layouts = all_layouts();
   return settings;
 }
 
@@ -78,6 +78,10 @@ TEST(Report, SaysTheSameInTextJsonAndChart) {
 
   const nlohmann::json best = nlohmann::json::parse(to_json(report)).at("recommended");
   EXPECT_EQ(best.at("code"), code);
+  const std::string config = best.at("config");
+  EXPECT_THAT(to_table(report), HasSubstr(config));
+  EXPECT_EQ(CacheConfig::parse(config),
+            CacheConfig::parse("key_cache_precision=u8, kv_cache_layout=0231").resolve({1, 32}));
   EXPECT_EQ(best.at("bytes_per_token"), 2 * (32 + 4 + 64));
   EXPECT_EQ(best.at("keys").at("kernels"), "token-innermost/i16");
 

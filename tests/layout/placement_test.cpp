@@ -7,7 +7,7 @@ namespace {
 
 TEST(Layout, ThereAreTwentyFive) {
   std::set<std::string> names;
-  for (const Layout& layout : detail::all_layouts()) names.insert(detail::to_text(layout));
+  for (const Layout& layout : all_layouts()) names.insert(detail::to_text(layout));
   EXPECT_EQ(names.size(), 25);
   EXPECT_TRUE(names.contains("tiled") && names.contains("0,2,3,1"));
 }
@@ -39,7 +39,7 @@ TEST(Layout, EveryCellAndScaleHasAPlaceOfItsOwn) {
   constexpr Index tokens = 19;
   constexpr Index heads = 3;
   for (const Index group : {6, 16}) {
-    for (const StoreChoice& store : stores(detail::all_layouts(), group)) {
+    for (const StoreChoice& store : stores(all_layouts(), group)) {
       for (const detail::Side side : {detail::Side::keys, detail::Side::values}) {
         const detail::PlacedStore placed(store.spec(), side, slots, tokens, heads, 3 * group);
         std::vector<std::byte> memory(to_size(placed.bytes()));
@@ -54,11 +54,11 @@ TEST(Layout, EveryCellAndScaleHasAPlaceOfItsOwn) {
 }
 
 TEST(Layout, AnOrderListsTheAxesOutermostFirst) {
-  for (const Layout& layout : detail::all_layouts()) {
+  for (const Layout& layout : all_layouts()) {
     if (layout.tiled) continue;
-    const Axes lengths = {2, 16, 3, 5};
+    const Axes lengths = {2, 16, 3, 6};  // a slot is then a whole number of cache lines
     const detail::Addressing at =
-        detail::place(Precision::f16, layout, detail::Side::keys, {2, 16, 3, 5, 5}).addressing;
+        detail::place(Precision::f16, layout, detail::Side::keys, {2, 16, 3, 6, 6}).addressing;
     const Axes strides = {at.codes.slot, at.geometry.token_stride, at.codes.head,
                           at.geometry.column_stride};
     Index packed = 2;
@@ -69,11 +69,11 @@ TEST(Layout, AnOrderListsTheAxesOutermostFirst) {
 }
 
 TEST(Layout, PaddingCostsLittle) {
-  for (const StoreChoice& store : stores(detail::all_layouts())) {
+  for (const StoreChoice& store : stores(all_layouts())) {
     const detail::PrecisionTraits format = detail::traits(store.format.precision);
     const Index group_bytes = 4 * format.bits + (format.scaled ? 2 : 0) + (format.offset ? 2 : 0);
     const Index least = Index{2} * 4 * 4096 * 8 * (128 / 32) * group_bytes;
-    const Index bytes = AnyDenseCache::bytes_for(store.spec(), store.spec(), {8, 128}, {4, 4096});
+    const Index bytes = dense_cache_bytes(to_config(store, store), {8, 128}, {4, 4096});
     EXPECT_GE(bytes, least) << store.name();
     EXPECT_LE(bytes, least + least / 25) << store.name();
   }

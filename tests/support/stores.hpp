@@ -9,10 +9,12 @@
 
 namespace kvattn::tests {
 
+using bench::all_layouts;
 using bench::Format;
 using bench::Layout;
 using bench::make_cache;
 using bench::StoreChoice;
+using bench::to_config;
 
 /// One layout for each way in which a store is read.
 inline constexpr Layout typical_layouts[] = {Tiled::layout, Order<0, 2, 1, 3>::layout,

@@ -24,6 +24,36 @@ inline auto maker(const StoreChoice& keys, const StoreChoice& values) {
   };
 }
 
+/// Its sequences take their pages in no simple order.
+inline auto paged_maker(const StoreChoice& keys, const StoreChoice& values, Index page_size) {
+  return [=](const Shape& shape, Index sequences, Index capacity) {
+    AnyPagedCache cache = make_paged_cache(to_config(keys, values), shape,
+                                           detail::pages_for(sequences, capacity, page_size));
+    bench::shuffle_free_pages(cache);
+    return detail::with_sequences(std::move(cache), sequences);
+  };
+}
+
+/// A token for each number, whose every dim is that number.
+inline Tensor filled(const std::vector<float>& numbers, Index heads = 1) {
+  Tensor tensor(std::ssize(numbers) / heads, heads, 32);
+  for (std::size_t i = 0; i < tensor.data.size(); ++i) tensor.data[i] = numbers[i / 32];
+  return tensor;
+}
+
+/// What a cache or a view holds of some tokens.
+inline Tokens stored(const CacheView& view, Index sequence, detail::Range range) {
+  Tokens tokens{{range.size(), view.keys.heads, view.keys.geometry().dim},
+                {range.size(), view.keys.heads, view.values.geometry().dim}};
+  read(view, sequence, range.first, tokens.keys, tokens.values);
+  return tokens;
+}
+
+template <class Cache>
+void append(Cache& cache, Index sequence, const Tokens& tokens) {
+  cache.append(sequence, tokens.keys, tokens.values);
+}
+
 inline Subject make_subject(const StoreChoice& keys, const StoreChoice& values,
                             const testing::Layer& layer, detail::ExecutorRef executor = {}) {
   return {detail::erase_maker(maker(keys, values)), layer, executor};

@@ -16,6 +16,12 @@ bool register_stores() {
     testing::register_conformance("Conformance_odd_" + identifier(store), maker(store, store),
                                   {{{1, 80}, 2}, {{2, 6}, 6}}, OpenMP{2});
   }
+  Index page_size = 16;
+  for (const StoreChoice& store : stores(std::array{Tiled::layout, Order<1, 2, 0, 3>::layout})) {
+    testing::register_conformance("Conformance_paged_" + identifier(store),
+                                  paged_maker(store, store, page_size), {{{2, 32}, 6}}, Threads{2});
+    page_size = page_size == 128 ? 16 : 2 * page_size;
+  }
   return true;
 }
 

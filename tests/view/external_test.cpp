@@ -99,7 +99,7 @@ void expect_view_acts_as_a_cache(const StoreChoice& store, Index dim, Index capa
 
 TEST(ExternalView, ReadsNothingPastItsLengthOrItsMemory) {
   for (const auto& [dim, group] : {std::pair{64, 32}, {6, 6}, {40, 8}}) {
-    for (const StoreChoice& store : stores(detail::all_layouts(), group)) {
+    for (const StoreChoice& store : stores(all_layouts(), group)) {
       if (store.layout.tiled) continue;
       SCOPED_TRACE(store.name());
       expect_view_acts_as_a_cache(store, dim, 40, 13);
@@ -109,26 +109,39 @@ TEST(ExternalView, ReadsNothingPastItsLengthOrItsMemory) {
   }
 }
 
-TEST(ExternalView, ABadVisibleTokenGivesNoNumber) {
+/// Overwrites a value of head 0, or else its scale.
+void spoil(const detail::StoreView& store, Index position, float bad) {
+  const detail::Planes token = store.token_at(0, position, 0);
+  detail::convert_row(detail::float_row(&bad),
+                      detail::traits(store.precision).scaled
+                          ? detail::Row{token.scales, Precision::f16, 2}
+                          : detail::Row{token.codes, store.precision, 4},
+                      1);
+}
+
+TEST(ExternalView, ABadTokenGivesNoNumberIfVisibleAndHasNoEffectIfHidden) {
   for (const StoreChoice& store : stores()) {
     if (store.layout.tiled) continue;
     for (const float bad : {detail::not_a_number, detail::infinity, -detail::infinity}) {
       for (const bool in_keys : {true, false}) {
-        const OwnStore keys(store, 80, 32);
-        const OwnStore values(store, 80, 32);
-        const Tokens tokens = Random(4).tokens(80, {2, 32});
+        SCOPED_TRACE(::testing::Message() << store.name() << " " << in_keys << " " << bad);
+        const OwnStore keys(store, 60, 32);
+        const OwnStore values(store, 60, 32);
+        const Tokens tokens = Random(4).tokens(60, {2, 32});
         write({keys.view, values.view}, 0, 0, tokens.keys, tokens.values);
-        const detail::Planes token = (in_keys ? keys : values).view.token_at(0, 20, 0);
-        const bool scaled = detail::traits(store.format.precision).scaled;
-        float source = bad;
-        detail::convert_row(detail::float_row(&source),
-                            scaled ? detail::Row{token.scales, Precision::f16, 2}
-                                   : detail::Row{token.codes, store.format.precision, 4},
-                            1);
-        Tensor outputs(1, 2, 32);
-        attend(CacheView{keys.view, values.view}, 0, Tensor(1, 2, 32, 1), outputs);
-        EXPECT_FALSE(std::isfinite(outputs.at(0, 0, 0))) << store.name() << in_keys << bad;
-        EXPECT_TRUE(std::isfinite(outputs.at(0, 1, 0))) << store.name();
+        const auto answer = [&](Index window) {
+          Tensor outputs(1, 2, 32);
+          attend(CacheView{keys.view, values.view}, 0, Tensor(1, 2, 32, 1), outputs,
+                 {.window = window});
+          return outputs;
+        };
+        const Tensor expected = answer(39);
+        spoil((in_keys ? keys : values).view, 20, bad);
+        expect_same_bits(answer(39), expected);
+        for (const Index window : {40, 60}) {
+          EXPECT_FALSE(std::isfinite(answer(window).at(0, 0, 0)));
+          EXPECT_TRUE(std::isfinite(answer(window).at(0, 1, 0)));
+        }
       }
     }
   }

@@ -1,6 +1,8 @@
 // The settings of an attention call.
 #pragma once
 
+#include <kvattn/core/index.hpp>
+
 #include <optional>
 
 namespace kvattn {
@@ -18,6 +20,10 @@ struct Options {
   /// The queries are the sequence's last tokens, and none sees a later one. If false, as for
   /// cross-attention, each sees every token.
   bool causal = true;
+  /// The visible keys up to and including the query's own: by default the cache's window, or all.
+  std::optional<Index> window = {};
+  /// The keys at the start that stay visible outside the window: by default the cache's.
+  std::optional<Index> keep_first = {};
   Arithmetic arithmetic = Arithmetic::fast;
 };
 

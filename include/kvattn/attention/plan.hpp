@@ -26,8 +26,10 @@ class Plan {
     set_scale(options, queries.dim);
     problem_.keys = {view.keys, detail::Side::keys, options.arithmetic};
     problem_.values = {view.values, detail::Side::values, options.arithmetic};
+    problem_.arithmetic = options.arithmetic;
     problem_.schedule.reset(view.keys.heads, queries.tokens);
-    for (const Request& request : batch) schedule(view, request, options.causal);
+    const detail::Window window(options, view.ledger.retention);
+    for (const Request& request : batch) schedule(view, request, window, options.causal);
     problem_.prefetch.reset(view.keys, view.values, problem_.schedule.tokens());
     reserve(threads);
     const Index products = detail::checked_product(problem_.schedule.tokens(),
@@ -48,7 +50,7 @@ class Plan {
     progress_.take_parts(thread, shares, parts.parts(), [&](Index number) {
       const detail::Part part = number == last_number + 1 ? parts.after(last) : parts.part(number);
       if (part.row != last.row || part.head != last.head) worker.load_queries(part);
-      work_on(worker, part, parts.start_of(parts.after(part)));
+      work_on(worker, part);
       last = part;
       last_number = number;
     });
@@ -88,16 +90,20 @@ class Plan {
     problem_.scale = scale * 1.44269504F;
   }
 
-  void schedule(const CacheView& view, const Request& request, bool causal) {
-    const Index length = detail::length_of(view, request.sequence);
+  void schedule(const CacheView& view, const Request& request, const detail::Window& window,
+                bool causal) {
+    const detail::SequenceMap sequence = detail::find_sequence(view, request.sequence);
+    const Index length = sequence.extent.length;
     if (causal && request.queries > length) {
       detail::fail(
           {"sequence ", request.sequence, " has ", length, " tokens for ", request.queries,
            " causal queries; append the queries' own tokens first, or set causal to false"});
     }
-    for (Index later = request.queries; later-- > 0;) {
-      problem_.schedule.add(request.sequence, causal ? length - later : length, request.queries,
-                            view.keys.tokens);
+    for (Index position = length - request.queries; position < length; ++position) {
+      const detail::Seen seen = window.apply({0, causal ? position + 1 : length}, position);
+      detail::check_held(view, sequence, seen.kept);
+      detail::check_held(view, sequence, seen.recent);
+      problem_.schedule.add(sequence, seen, request.queries, sequence.room);
     }
   }
 
@@ -118,8 +124,7 @@ class Plan {
     return reinterpret_cast<float*>(workspace_.data()) + offset;
   }
 
-  void work_on(const detail::Worker& worker, const detail::Part& part,
-               const detail::Cursor& following) {
+  void work_on(const detail::Worker& worker, const detail::Part& part) {
     const detail::Job& job = problem_.schedule.job(part);
     const auto partial = [&](Index index) {
       const Index slot = job.first_partial + part.head * job.parts + index;
@@ -128,7 +133,7 @@ class Plan {
                  : detail::Softmax(workspace(partials_start_ + slot * problem_.softmax_floats()),
                                    problem_.group, problem_.values.dim());
     };
-    worker.attend(part, following, partial(part.index));
+    worker.attend(part, partial(part.index));
     if (job.parts > 1) {
       // Whoever finishes last merges, always in the same order.
       if (!progress_.finishes_head(part.row * problem_.schedule.heads() + part.head, job.parts)) {

@@ -1,20 +1,20 @@
 // Cuts a batch into parts, which threads can take in any order.
 //
-// Where a sequence is cut depends only on its length and the number of KV heads and queries. That
-// is why a result has the same bits for any number of threads and in any batch.
+// Where a sequence is cut depends only on the keys that it sees and the number of KV heads and
+// queries. That is why a result has the same bits for any number of threads and in any batch.
 #pragma once
 
-#include <kvattn/attention/tile_source.hpp>
+#include <kvattn/attention/sight.hpp>
 #include <kvattn/core/buffer.hpp>
 
 namespace kvattn::detail::inline KVATTN_ABI {
 
 /// One query row: the same parts for each KV head.
 struct Job {
-  Index sequence;
-  Index tokens;  // that it sees
+  SequenceMap sequence;
+  Seen seen;
   Index parts;
-  Index part_tokens;    // a multiple of 64; the last part may have fewer
+  Index part_tiles;     // the last part may have fewer
   Index first_partial;  // where its parts leave their results, if it has more than one
   Index first_part;     // in a count over all jobs and heads
 };
@@ -33,13 +33,13 @@ class Schedule {
     parts_ = partials_ = tokens_ = 0;
   }
 
-  /// Adds a row that sees `tokens`, from a request of `queries` rows. Room for partial results is
-  /// counted for the full `capacity`, so that the workspace does not grow with the sequence.
-  void add(Index sequence, Index tokens, Index queries, Index capacity) {
-    const Index most = count_parts(tokens, queries);
-    const Index part_tokens = round_up(greater(1, ceil_div(tokens, most)), tile_tokens);
-    const Index parts = greater(1, ceil_div(tokens, part_tokens));
-    jobs_.add({sequence, tokens, parts, part_tokens, partials_, parts_});
+  /// Adds a row from a request of `queries` rows. Room for partial results is counted for the most
+  /// keys that it could see, so that the workspace does not grow with the sequence.
+  void add(const SequenceMap& sequence, const Seen& seen, Index queries, Index capacity) {
+    const Index tokens = seen.size();
+    const Index part_tiles = greater(1, ceil_div(seen.tiles(), count_parts(tokens, queries)));
+    const Index parts = greater(1, ceil_div(seen.tiles(), part_tiles));
+    jobs_.add({sequence, seen, parts, part_tiles, partials_, parts_});
     const Index room = count_parts(capacity, queries);
     if (room > 1) partials_ += heads_ * room;
     parts_ += heads_ * parts;
@@ -53,10 +53,10 @@ class Schedule {
   Index tokens() const { return tokens_; }
   const Job& job(const Part& part) const { return jobs_[part.row]; }
 
-  Cursor start_of(const Part& part) const {
-    const Index position = part.index * job(part).part_tokens;
-    return {job(part).sequence, part.head, position,
-            lesser(job(part).part_tokens, job(part).tokens - position)};
+  Seen keys_of(const Part& part) const {
+    const Job& whole = job(part);
+    if (whole.parts == 1) return whole.seen;
+    return whole.seen.slice(part.index * whole.part_tiles, whole.part_tiles);
   }
 
   /// Parts are numbered by row, then head, then index.

@@ -8,19 +8,16 @@
 
 namespace kvattn::detail::inline KVATTN_ABI {
 
-/// Where a tile starts.
+/// Some keys of one head. A tile starts with the block of the first, and ends at a multiple of 64.
 struct Cursor {
-  Index sequence;
+  const SequenceMap* sequence;
   Index head;
-  Index position;  // a multiple of 64
-  Index tokens;    // from there to the end of what is seen
+  Range keys;
 
-  /// Moves past up to `most` tokens, and returns those.
-  Cursor take(Index most) {
-    const Cursor taken{sequence, head, position, lesser(most, tokens)};
-    position += taken.tokens;
-    tokens -= taken.tokens;
-    return taken;
+  /// The positions of the first tile.
+  Range tile() const {
+    return {round_down(keys.first, block_tokens),
+            lesser(keys.end, round_down(keys.first, tile_tokens) + tile_tokens)};
   }
 };
 
@@ -28,7 +25,7 @@ class TileSource {
  public:
   TileSource() = default;
 
-  TileSource(const StoreView& store, Side side, Arithmetic arithmetic)
+  [[gnu::noinline]] TileSource(const StoreView& store, Side side, Arithmetic arithmetic)
       : store_(store), floats_(decoded_kernels(side)) {
     const Geometry& geometry = store.geometry();
     const Index row = geometry.dim * Index{sizeof(float)};
@@ -45,6 +42,7 @@ class TileSource {
     if (direct_->rounded_bytes != nullptr) rounded_bytes_ = direct_->rounded_bytes(geometry_);
   }
 
+  const StoreView& store() const { return store_; }
   Index dim() const { return store_.geometry().dim; }
 
   std::string name() const {
@@ -64,16 +62,21 @@ class TileSource {
   }
 
   /// Finds a tile's blocks. Those past its tokens repeat the last.
-  void locate(Cursor at, Planes* blocks) const {
-    Planes block = store_.block_at(at.sequence, at.position / block_tokens, at.head);
+  void locate(const Cursor& at, Planes* blocks) const {
+    const Range tile = at.tile();
     const Index codes = store_.addressing.codes.block;
     const Index scales = store_.addressing.scales.block;
-    for_cells<1, tile_blocks>([&](int, int b) KVATTN_LAMBDA {
-      if (b > 0 && b * block_tokens < at.tokens) {
+    Planes block = {};
+    for (Index b = 0; b < tile_blocks; ++b) {
+      const Index position = tile.first + b * block_tokens;
+      if (b == 0 || (position < tile.end && at.sequence->within_slot(position) == 0)) {
+        const Spot spot = at.sequence->at(position);
+        block = store_.block_at(spot.slot, static_cast<Index>(block_of(spot.token)), at.head);
+      } else if (position < tile.end) {
         block = {block.codes + codes, block.scales + scales, block.offsets + scales};
       }
       blocks[b] = block;
-    });
+    }
   }
 
   /// Scores a tile of keys, or mixes one of values, for any number of `rows`. `scratch` has room

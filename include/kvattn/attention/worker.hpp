@@ -3,6 +3,7 @@
 
 #include <kvattn/attention/prefetch.hpp>
 #include <kvattn/attention/schedule.hpp>
+#include <kvattn/attention/tile_source.hpp>
 #include <kvattn/kernel/softmax.hpp>
 
 namespace kvattn::detail::inline KVATTN_ABI {
@@ -15,6 +16,7 @@ struct Problem {
   Rows outputs = {};
   Index group = 0;  // query heads for each KV head
   float scale = 0;  // times log2(e)
+  Arithmetic arithmetic = Arithmetic::fast;
   Schedule schedule;
   PrefetchPlan prefetch;
 
@@ -29,6 +31,7 @@ struct ScratchMap {
   Index softmax = 0;
   Index spare = 0;
   Index decoded = 0;
+  Index clean = 0;
   Index size = 0;
 
   ScratchMap() = default;
@@ -39,7 +42,8 @@ struct ScratchMap {
         softmax(scores + problem.group * tile_tokens),
         spare(softmax + problem.softmax_floats()),
         decoded(spare + problem.softmax_floats()),
-        size(decoded + tile_tokens * greater(problem.keys.dim(), problem.values.dim())) {}
+        clean(decoded + tile_tokens * greater(problem.keys.dim(), problem.values.dim())),
+        size(clean + guard_bytes(problem.values.dim()) / Index{sizeof(float)}) {}
 };
 
 class Worker {
@@ -50,7 +54,8 @@ class Worker {
                  reinterpret_cast<std::byte*>(scratch + map.rounded)},
         softmax_(scratch + map.softmax),
         spare_(scratch + map.spare),
-        decoded_(scratch + map.decoded) {}
+        decoded_(scratch + map.decoded),
+        clean_(reinterpret_cast<std::byte*>(scratch + map.clean)) {}
 
   /// For a part whose result no other thread needs.
   Softmax own_softmax() const { return {softmax_, problem_.group, problem_.values.dim()}; }
@@ -65,13 +70,15 @@ class Worker {
     problem_.keys.prepare(queries_, problem_.group);
   }
 
-  /// Attends over one part. `following` is where this thread will go next.
-  void attend(const Part& part, const Cursor& following, const Softmax& softmax) const {
+  void attend(const Part& part, const Softmax& softmax) const {
     const Softmax spare(spare_, problem_.group, problem_.values.dim());
-    Cursor rest = problem_.schedule.start_of(part);
-    for (bool first = true; first || rest.tokens > 0; first = false) {
-      const Cursor stretch = rest.take(longest_stretch);
-      attend_stretch(stretch, rest.tokens > 0 ? rest : following, first ? softmax : spare);
+    const SequenceMap* const sequence = &problem_.schedule.job(part).sequence;
+    Seen rest = problem_.schedule.keys_of(part);
+    for (bool first = true; first || !rest.empty(); first = false) {
+      const Cursor stretch{sequence, part.head, rest.take(longest_stretch)};
+      const Cursor following =
+          rest.empty() ? after(part) : Cursor{sequence, part.head, rest.front()};
+      attend_stretch(stretch, following, first ? softmax : spare);
       if (!first) softmax.merge(spare);
     }
   }
@@ -89,7 +96,15 @@ class Worker {
   using Blocks = Planes[2 * tile_blocks];  // the keys', then the values'
 
   /// A float sum drifts as terms pile up, so a longer part is summed in two levels.
-  static constexpr Index longest_stretch = 128 * tile_tokens;
+  static constexpr Index longest_stretch = 128;  // tiles
+
+  /// Where this thread will most likely go next, if that is worth prefetching.
+  Cursor after(const Part& part) const {
+    if (problem_.prefetch.bursts().empty()) return {};
+    const Part next = problem_.schedule.after(part);
+    return {&problem_.schedule.job(next).sequence, next.head,
+            problem_.schedule.keys_of(next).front()};
+  }
 
   [[gnu::noinline]] void attend_stretch(Cursor here, const Cursor& following,
                                         const Softmax& softmax) const {
@@ -97,19 +112,49 @@ class Worker {
     const Panel outputs = softmax.panel(queries_.scores);
     const std::span<const Burst> bursts = problem_.prefetch.bursts();
     Blocks blocks[2];  // this tile's and the next one's, by turns
-    if (here.tokens > 0) locate(here, blocks[0]);
-    for (std::size_t turn = 0; here.tokens > 0; turn ^= 1) {
-      const Index tokens = here.take(tile_tokens).tokens;
-      if (here.tokens > 0 || !bursts.empty()) {
-        locate(here.tokens > 0 ? here : following, blocks[turn ^ 1]);
+    if (!here.keys.empty()) locate(here, blocks[0]);
+    for (std::size_t turn = 0; !here.keys.empty(); turn ^= 1) {
+      const Range tile = here.tile();
+      const Index unseen = std::exchange(here.keys.first, tile.end) - tile.first;
+      const Cursor& next = here.keys.empty() ? following : here;
+      Lookahead ahead{bursts.data(), bursts.data(), blocks[turn ^ 1]};
+      if (!next.keys.empty()) {
+        locate(next, blocks[turn ^ 1]);
+        ahead.end += bursts.size();
       }
-      Lookahead ahead{bursts.data(), bursts.data() + bursts.size(), blocks[turn ^ 1]};
-      problem_.keys.apply({tokens, blocks[turn], &ahead}, queries_, problem_.group, decoded_);
-      softmax.weigh(queries_.scores, tokens);
-      problem_.values.apply({tokens, blocks[turn] + tile_blocks, &ahead}, outputs, problem_.group,
-                            decoded_);
+      const Tile values{tile.size(), blocks[turn] + tile_blocks, &ahead};
+      problem_.keys.apply({tile.size(), blocks[turn], &ahead}, queries_, problem_.group, decoded_);
+      if (unseen > 0) [[unlikely]] {
+        for (Index row = 0; row < problem_.group; ++row) {
+          hide_scores(queries_.scores + row * tile_tokens, {0, unseen});
+        }
+      }
+      if (unseen == 0 || !mix_clean_copy(values, softmax)) {
+        softmax.weigh(queries_.scores, tile.size());
+        problem_.values.apply(values, outputs, problem_.group, decoded_);
+      }
       while (ahead.next != ahead.end) prefetch_bursts(ahead);
     }
+  }
+
+  /// For a tile with hidden tokens. Does nothing, and returns false, if all its values are finite.
+  [[gnu::cold, gnu::noinline]] bool mix_clean_copy(const Tile& tile, const Softmax& softmax) const {
+    const StoreView& store = problem_.values.store();
+    StoreView copy;
+    const std::uint64_t bad = store.guard == nullptr ? 0 : store.guard(store, tile, clean_, copy);
+    if (bad == 0) return false;
+    for (Index i = 0; i < problem_.group * tile_tokens; ++i) {
+      float& score = queries_.scores[i];
+      // A row that does see such a token must not come out as a plausible number.
+      if ((bad >> (i % tile_tokens) & 1) != 0 && score != hidden_score) score = spoiled_score;
+    }
+    softmax.weigh(queries_.scores, tile.tokens);
+    Planes blocks[tile_blocks];
+    for (Index b = 0; b < tile_blocks; ++b) blocks[b] = copy.block_at(0, b, 0);
+    TileSource(copy, Side::values, problem_.arithmetic)
+        .apply({tile.tokens, blocks, tile.ahead}, softmax.panel(queries_.scores), problem_.group,
+               decoded_);
+    return true;
   }
 
   [[gnu::noinline]] void locate(const Cursor& at, Blocks& blocks) const {
@@ -122,6 +167,7 @@ class Worker {
   float* softmax_;
   float* spare_;
   float* decoded_;
+  std::byte* clean_;
 };
 
 }  // namespace kvattn::detail::inline KVATTN_ABI

@@ -1,9 +1,7 @@
 // A cache that gives each sequence a slot of fixed capacity.
 #pragma once
 
-#include <kvattn/cache/store.hpp>
-#include <kvattn/core/buffer.hpp>
-#include <kvattn/core/memory.hpp>
+#include <kvattn/cache/storage.hpp>
 #include <kvattn/view/read.hpp>
 #include <kvattn/view/write.hpp>
 
@@ -18,64 +16,62 @@ struct DenseSize {
 
 }  // namespace kvattn
 
+namespace kvattn::detail::inline KVATTN_ABI {
+
+class Replacement;
+
+inline PlacedLayer place_dense(const StoreSpec& keys, const StoreSpec& values, const Shape& shape,
+                               const DenseSize& size) {
+  check_range("size.sequences", size.sequences, 1);
+  check_range("size.capacity", size.capacity, 1);
+  return {keys, values, shape, size.sequences, size.capacity};
+}
+
+}  // namespace kvattn::detail::inline KVATTN_ABI
+
 namespace kvattn::inline KVATTN_ABI {
 
 /// One layer's cache, whose formats and layouts are run-time values. Sequences are numbered from 0
 /// and start empty. Any call that throws has changed nothing. It can be moved, but not copied.
-class AnyDenseCache {
+class AnyDenseCache : public detail::Storage {
  public:
   AnyDenseCache(const detail::StoreSpec& keys, const detail::StoreSpec& values, const Shape& shape,
                 const DenseSize& size)
-      : shape_(detail::resolved(shape)) {
-    const Stores stores(keys, values, shape_, size);
-    memory_ = detail::Memory(stores.bytes(), size.huge_pages);
+      : Storage(detail::place_dense(keys, values, shape, size), size.huge_pages) {
     lengths_.zero(size.sequences);
-    destinations_.reset(size.sequences);
-    view_ = {stores.keys.view_at(memory_.data()),
-             stores.values.view_at(memory_.data() + stores.keys.bytes()), lengths_.span()};
+    freed_.zero(size.sequences);
   }
 
-  static Index bytes_for(const detail::StoreSpec& keys, const detail::StoreSpec& values,
-                         const Shape& shape, const DenseSize& size) {
-    return Stores(keys, values, detail::resolved(shape), size).bytes();
-  }
-
-  /// The storage that it takes when full.
-  Index bytes() const { return memory_.bytes(); }
-  /// With `value_dim` filled in.
-  const Shape& shape() const { return shape_; }
   Index sequences() const { return lengths_.size(); }
-  Index capacity() const { return view_.keys.tokens; }
-
-  Index length(Index sequence) const {
-    detail::check_sequence(sequence, sequences());
-    return lengths_[sequence];
-  }
+  Index capacity() const { return keys().tokens; }
+  Index length(Index sequence) const { return extent(sequence).length; }
 
   /// Valid until the cache is next changed.
-  CacheView view() const { return sequences() == 0 ? CacheView{} : view_.view(); }
+  CacheView view() const { return view_with(lengths_.span(), {.freed = freed_.span()}); }
 
   /// Whether every request's sequence has room for its `queries` more tokens. Throws ArgumentError
   /// for a batch that no room would help.
   bool can_append(detail::Batch batch) const {
-    detail::count_rows(batch);
-    detail::check_distinct(batch);
-    for (const Request& request : batch) {
-      if (!has_room(request)) return false;
-    }
-    return true;
+    detail::count_appended_rows(batch);
+    return first_without_room(batch) == nullptr;
   }
   bool can_append(Index sequence, Index tokens) const { return can_append({{sequence, tokens}}); }
 
   /// Appends each request's `queries` rows to its sequence, which the batch may name only once.
   /// Keys and values are [rows of all requests][heads][dim]. Throws CapacityError if a sequence
   /// lacks room, and ArgumentError for a wrong shape or a value that the format cannot hold.
-  void append(detail::Batch batch, const ConstRows& keys, const ConstRows& values,
-              detail::ExecutorRef executor = {}) {
-    const Index tokens = detail::count_rows(batch);
-    find_destinations(batch);
-    detail::Writer(view_, keys, values, tokens, executor).write(destinations_.span());
+  [[gnu::noinline]] void append(detail::Batch batch, const ConstRows& keys, const ConstRows& values,
+                                detail::ExecutorRef executor = {}) {
+    const Index tokens = detail::count_appended_rows(batch);
+    if (const Request* const full = first_without_room(batch)) {
+      detail::fail<CapacityError>({"cannot append ", full->queries, " tokens to sequence ",
+                                   full->sequence, "; it holds ", length(full->sequence),
+                                   " and its capacity is ", capacity()});
+    }
+    const CacheView stores = view();
+    const detail::Writer writer(stores, keys, values, tokens, executor);
     for (const Request& request : batch) lengths_[request.sequence] += request.queries;
+    writer.write(stores, batch);
   }
 
   /// Appends all the rows to one sequence.
@@ -84,10 +80,13 @@ class AnyDenseCache {
     append({{sequence, keys.tokens}}, keys, values, executor);
   }
 
+  bool can_truncate(Index sequence, Index length) const {
+    return detail::can_truncate(extent(sequence), {}, length);
+  }
+
   /// Keeps a sequence's first `length` tokens; 0 frees the sequence for another use.
   void truncate(Index sequence, Index length) {
-    detail::check_range("the length to truncate to", length, 0, this->length(sequence));
-    lengths_[sequence] = length;
+    set_extent(sequence, detail::truncated(extent(sequence), {}, length));
   }
 
   /// Fills the rows with what is stored from position `first` on, dequantized.
@@ -96,48 +95,29 @@ class AnyDenseCache {
   }
 
  private:
-  struct Stores {
-    detail::PlacedStore keys;
-    detail::PlacedStore values;
+  friend detail::Replacement;
 
-    Stores(const detail::StoreSpec& key_spec, const detail::StoreSpec& value_spec,
-           const Shape& shape, const DenseSize& size)
-        : keys(key_spec, detail::Side::keys, checked(size).sequences, checked(size).capacity,
-               shape.heads, shape.key_dim),
-          values(value_spec, detail::Side::values, size.sequences, size.capacity, shape.heads,
-                 shape.value_dim) {}
-
-    Index bytes() const { return keys.bytes() + values.bytes(); }
-  };
-
-  static const DenseSize& checked(const DenseSize& size) {
-    detail::check_range("size.sequences", size.sequences, 1);
-    detail::check_range("size.capacity", size.capacity, 1);
-    return size;
+  detail::Extent extent(Index sequence) const {
+    detail::check_sequence(sequence, sequences());
+    return {lengths_[sequence], freed_[sequence]};
   }
 
-  bool has_room(const Request& request) const {
-    return request.queries <= capacity() - length(request.sequence);
+  void set_extent(Index sequence, const detail::Extent& extent) {
+    lengths_[sequence] = extent.length;
+    freed_[sequence] = extent.freed;
   }
 
-  void find_destinations(detail::Batch batch) {
-    detail::check_distinct(batch);
-    destinations_.reset(sequences());
+  const Request* first_without_room(detail::Batch batch) const {
+    const Request* full = nullptr;
     for (const Request& request : batch) {
-      if (!has_room(request)) {
-        detail::fail<CapacityError>({"cannot append ", request.queries, " tokens to sequence ",
-                                     request.sequence, "; it holds ", length(request.sequence),
-                                     " and its capacity is ", capacity()});
-      }
-      destinations_.add({request.sequence, length(request.sequence), request.queries});
+      const bool fits = request.queries <= capacity() - length(request.sequence);
+      if (!fits && full == nullptr) full = &request;
     }
+    return full;
   }
 
-  Shape shape_;
-  detail::Memory memory_;
   detail::Buffer<Index> lengths_;
-  WritableCacheView view_;
-  detail::Buffer<detail::Destination> destinations_;  // kept, so that no append allocates
+  detail::Buffer<detail::Range> freed_;  // by the window of a cache that the sequence came from
 };
 
 /// The same cache, with its stores named as types. Construction reserves the storage and touches
@@ -147,16 +127,12 @@ template <detail::StoreType Keys, detail::StoreType Values = Keys>
 class DenseCache : public AnyDenseCache {
  public:
   DenseCache(const Shape& shape, const DenseSize& size)
-      : AnyDenseCache(keys(), values(), shape, size) {}
+      : AnyDenseCache(Keys::key_spec(), Values::value_spec(), shape, size) {}
 
   /// What `bytes()` would be, without making the cache.
   static Index bytes_for(const Shape& shape, const DenseSize& size) {
-    return AnyDenseCache::bytes_for(keys(), values(), shape, size);
+    return detail::place_dense(Keys::key_spec(), Values::value_spec(), shape, size).bytes();
   }
-
- private:
-  static detail::StoreSpec keys() { return Keys::template spec<detail::Side::keys>(); }
-  static detail::StoreSpec values() { return Values::template spec<detail::Side::values>(); }
 };
 
 }  // namespace kvattn::inline KVATTN_ABI

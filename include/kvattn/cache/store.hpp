@@ -1,53 +1,22 @@
 // A store's format and layout, as a type and as a run-time value.
 #pragma once
 
-#include <kvattn/view/store_view.hpp>
+#include <kvattn/view/placed_store.hpp>
 
 namespace kvattn::detail::inline KVATTN_ABI {
 
-struct StoreSpec {
-  Format format;
-  Layout layout;
-  const Kernels* kernels;
-};
-
 template <class T>
-concept StoreType = std::same_as<decltype(T::template spec<Side::keys>()), StoreSpec>;
+concept StoreType = std::same_as<decltype(T::key_spec()), StoreSpec>;
 
-/// For a format chosen at run time. Calling it compiles the kernels of every precision; it is a
-/// template so that merely including it does not.
-template <Precision P = Precision::f32>
-StoreSpec store_spec(Format format, const Layout& layout) {
-  if constexpr (P != Precision::s4) {
-    if (format.precision != P) {
-      return store_spec<Precision{static_cast<int>(P) + 1}>(format, layout);
-    }
+/// For a precision that is chosen at run time. Calling it compiles the kernels of all of them;
+/// `Deferred`, which is void, sees to it that merely including it does not.
+template <class Deferred, int P = 0>
+const Kernels* any_kernels(Precision precision) {
+  if constexpr (P + 1 < std::ssize(precision_table)) {
+    if (precision != Precision{P}) return any_kernels<Deferred, P + 1>(precision);
   }
-  return {format, layout, find_kernels<P>()};
+  return find_kernels<Precision{P}>();
 }
-
-/// A store that is placed, but has no memory yet.
-class PlacedStore {
- public:
-  PlacedStore(const StoreSpec& spec, Side side, Index slots, Index tokens, Index heads, Index dim) {
-    const Index group = group_size(side == Side::keys ? "keys" : "values", spec.format, dim);
-    const Precision precision = spec.format.precision;
-    placement_ = place(precision, spec.layout, side, {slots, tokens, heads, dim, group});
-    view_ = {precision, spec.kernels, {}, placement_.addressing, slots, tokens, heads};
-  }
-
-  Index bytes() const { return placement_.bytes; }
-
-  WritableStoreView view_at(std::byte* start) const {
-    WritableStoreView view{view_};
-    view.planes = {start, start + placement_.scales_start, start + placement_.offsets_start};
-    return view;
-  }
-
- private:
-  Placement placement_;
-  StoreView view_;
-};
 
 }  // namespace kvattn::detail::inline KVATTN_ABI
 
@@ -59,6 +28,10 @@ struct Store {
   static constexpr detail::Format format = Format::format;
   static constexpr detail::Layout layout = Layout::layout;
 
+  static detail::StoreSpec key_spec() { return spec<detail::Side::keys>(); }
+  static detail::StoreSpec value_spec() { return spec<detail::Side::values>(); }
+
+ private:
   template <detail::Side Side>
   static detail::StoreSpec spec() {
     constexpr unsigned arrangement = detail::only(detail::direct_arrangement(layout));

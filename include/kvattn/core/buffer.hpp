@@ -7,6 +7,7 @@
 #include <kvattn/core/error.hpp>
 
 #include <cstddef>
+#include <cstring>
 #include <new>
 #include <span>
 #include <type_traits>
@@ -29,10 +30,15 @@ class Buffer {
     if (data_ != nullptr) ::operator delete(data_, alignment);
   }
 
-  /// Empties it, and makes room for `most` values. Throws CapacityError if the system refuses.
+  /// Makes room for `most` values in all. Throws CapacityError if the system refuses.
+  void reserve(Index most) {
+    if (most > room_) grow(greater(most, 2 * room_));
+  }
+
+  /// The same, and empties it.
   void reset(Index most) {
     size_ = 0;
-    if (most > room_) grow(greater(most, 2 * room_));
+    reserve(most);
   }
 
   /// The same, and then fills it with zeros.
@@ -43,6 +49,12 @@ class Buffer {
 
   /// There must be room.
   void add(const T& value) { new (data_ + size_++) T(value); }
+
+  void erase(Range range) {
+    if (range.empty()) return;
+    std::memmove(data_ + range.first, data_ + range.end, to_size(size_ - range.end) * sizeof(T));
+    size_ -= range.size();
+  }
 
   Index size() const { return size_; }
   T& operator[](Index i) const { return data_[i]; }
@@ -62,6 +74,8 @@ class Buffer {
     Buffer larger;
     larger.data_ = static_cast<T*>(::operator new(to_size(bytes), alignment, std::nothrow));
     if (larger.data_ == nullptr) refuse_memory(bytes);
+    if (size_ > 0) std::memcpy(static_cast<void*>(larger.data_), data_, to_size(size_) * sizeof(T));
+    larger.size_ = size_;
     larger.room_ = room;
     swap(larger);
   }

@@ -30,6 +30,12 @@ class CapacityError : public Error {
   using Error::Error;
 };
 
+/// A file cannot be written or read, is damaged, or does not fit the caches.
+class FileError : public Error {
+ public:
+  using Error::Error;
+};
+
 }  // namespace kvattn
 
 namespace kvattn::detail::inline KVATTN_ABI {
@@ -38,6 +44,7 @@ namespace kvattn::detail::inline KVATTN_ABI {
 class Piece {
  public:
   Piece(const char* text) : kind_(Kind::text), text_(text) {}
+  Piece(const std::string& text) : Piece(text.c_str()) {}
   template <std::integral Integer>
   Piece(Integer number) : kind_(Kind::integer), integer_(static_cast<Index>(number)) {}
   Piece(float number) : kind_(Kind::real), real_(number) {}
@@ -62,11 +69,16 @@ class Piece {
   };
 };
 
+[[gnu::cold, gnu::noinline]] inline std::string join(std::initializer_list<Piece> pieces) {
+  std::string text;
+  for (const Piece& piece : pieces) piece.append_to(text);
+  return text;
+}
+
 /// Throws the message or, with exceptions off, prints it and aborts.
 template <class Kind = ArgumentError>
 [[noreturn, gnu::cold, gnu::noinline]] void fail(std::initializer_list<Piece> pieces) {
-  std::string message = "kvattn: ";
-  for (const Piece& piece : pieces) piece.append_to(message);
+  const std::string message = join({"kvattn: ", join(pieces)});
 #ifdef __cpp_exceptions
   throw Kind(message.c_str());
 #else

@@ -23,8 +23,21 @@ KVATTN_INLINE constexpr Index ceil_div(Index n, Index step) {
                             static_cast<std::uint64_t>(step));
 }
 KVATTN_INLINE constexpr Index round_up(Index n, Index step) { return ceil_div(n, step) * step; }
+KVATTN_INLINE constexpr Index round_down(Index n, Index power_of_two) { return n & -power_of_two; }
 KVATTN_INLINE constexpr Index lesser(Index a, Index b) { return a < b ? a : b; }
 KVATTN_INLINE constexpr Index greater(Index a, Index b) { return a < b ? b : a; }
 KVATTN_INLINE constexpr std::size_t to_size(Index n) { return static_cast<std::size_t>(n); }
+
+/// From `first` up to, but not including, `end`. It is empty unless `end` is the greater.
+struct Range {
+  Index first = 0;
+  Index end = 0;
+
+  constexpr bool empty() const { return end <= first; }
+  constexpr Index size() const { return greater(0, end - first); }
+  constexpr Range within(Range other) const {
+    return {greater(first, other.first), lesser(end, other.end)};
+  }
+};
 
 }  // namespace kvattn::detail::inline KVATTN_ABI

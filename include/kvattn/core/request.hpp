@@ -26,14 +26,16 @@ struct Request {
 
 namespace kvattn::detail::inline KVATTN_ABI {
 
-/// A batch as an argument: a vector, an array, a span or a braced list of requests.
-class Batch : public std::span<const Request> {
+/// A list as an argument: a vector, an array, a span or values in braces.
+template <class T>
+class List : public std::span<const T> {
  public:
-  template <std::convertible_to<std::span<const Request>> Range>
-  Batch(const Range& requests) : std::span<const Request>(requests) {}
-  Batch(std::initializer_list<Request> requests)
-      : std::span<const Request>(requests.begin(), requests.size()) {}
+  template <std::convertible_to<std::span<const T>> Values>
+  List(const Values& values) : std::span<const T>(values) {}
+  List(std::initializer_list<T> values) : std::span<const T>(values.begin(), values.size()) {}
 };
+
+using Batch = List<Request>;
 
 inline Shape resolved(Shape shape) {
   if (shape.value_dim == 0) shape.value_dim = shape.key_dim;
@@ -43,19 +45,18 @@ inline Shape resolved(Shape shape) {
   return shape;
 }
 
-/// Appends take one request for each sequence.
-inline void check_distinct(Batch batch) {
-  Index highest = -1;
-  for (const Request& request : batch) {
-    // A batch in rising order needs no search.
-    for (const Request* other = batch.data(); request.sequence <= highest && other != &request;
-         ++other) {
-      if (other->sequence == request.sequence) {
-        fail({"the batch names sequence ", request.sequence,
-              " twice; an append takes one request for each sequence"});
+/// Throws if two of the items have the same `sequence(item)`.
+template <class T, class Sequence>
+void check_distinct(const char* name, List<T> items, Sequence sequence) {
+  Index highest = INT64_MIN;
+  for (const T& item : items) {
+    // A list in rising order needs no search.
+    for (const T* other = items.data(); sequence(item) <= highest && other != &item; ++other) {
+      if (sequence(*other) == sequence(item)) {
+        fail({name, " names sequence ", sequence(item), " twice; it may change each only once"});
       }
     }
-    highest = greater(highest, request.sequence);
+    highest = greater(highest, sequence(item));
   }
 }
 
@@ -68,6 +69,12 @@ inline Index count_rows(Batch batch) {
     check_range("the number of rows in the batch", total, 0);
   }
   return total;
+}
+
+/// The same for an append, which takes one request for each sequence.
+inline Index count_appended_rows(Batch batch) {
+  check_distinct("the batch", batch, [](const Request& request) { return request.sequence; });
+  return count_rows(batch);
 }
 
 }  // namespace kvattn::detail::inline KVATTN_ABI

@@ -19,6 +19,8 @@ namespace kvattn::detail {
 struct Format {
   Precision precision = Precision::f16;
   Index group = WholeHead;
+
+  bool operator==(const Format&) const = default;
 };
 
 template <Precision P, Index Group>

@@ -9,6 +9,16 @@ namespace kvattn::detail::inline KVATTN_ABI {
 // so far below any maximum, even the initial one, that its weight is exactly zero.
 inline constexpr float initial_maximum = -1e38F;
 inline constexpr float hidden_score = -2e38F;
+inline constexpr float spoiled_score = __builtin_bit_cast(float, 0x7fc00000);
+
+/// Hides some of a tile's scores in one row, by selection: what they were does not matter.
+KVATTN_INLINE void hide_scores(float* scores, Range hidden) {
+  for (Index t = round_down(hidden.first, lanes); t < hidden.end; t += lanes) {
+    const Floats x = simd::load_floats(scores + t);
+    const Floats rest = simd::keep_first(simd::splat(hidden_score), hidden.end - t, x);
+    simd::store(scores + t, simd::keep_first(x, hidden.first - t, rest));
+  }
+}
 
 /// How far a score may lie above the running maximum. Floats lose nothing by weights of up to 2^8,
 /// and the outputs then seldom need rescaling.
@@ -44,8 +54,8 @@ class Softmax {
   [[gnu::noinline]] void weigh(float* scores, Index tokens) const {
     const Index end = round_up(tokens, stride);
     const Softmax state = *this;  // a copy, which the stores cannot alias
-    if (tokens < end) state.hide(tokens, end, scores);
     for (Index row = 0; row < state.rows_; ++row) {
+      if (tokens < end) hide_scores(scores + row * tile_tokens, {tokens, end});
       state.weigh_row(row, scores + row * tile_tokens, end);
     }
   }
@@ -78,16 +88,6 @@ class Softmax {
     float* const values = output(row);
     for (Index i = 0; i <= sums_at_; i += lanes) {
       simd::store(values + i, simd::load_floats(values + i) * factor);
-    }
-  }
-
-  /// Hides from `first` to `end`, which is in the same stride.
-  KVATTN_INLINE void hide(Index first, Index end, float* scores) const {
-    for (Index row = 0; row < rows_; ++row, scores += tile_tokens) {
-      for (Index t = first & -lanes; t < end; t += lanes) {
-        simd::store(scores + t, simd::keep_first(simd::load_floats(scores + t), first - t,
-                                                 simd::splat(hidden_score)));
-      }
     }
   }
 

@@ -20,7 +20,9 @@ enum Axis : std::size_t { slot_axis, token_axis, head_axis, dim_axis };
 /// A layout as a run-time value.
 struct Layout {
   bool tiled = true;
-  std::array<std::size_t, 4> order = {};  // outermost first; unused if tiled
+  std::array<std::size_t, 4> order = {};  // outermost first; zeros if tiled
+
+  bool operator==(const Layout&) const = default;
 };
 
 }  // namespace kvattn::detail
@@ -30,6 +32,7 @@ namespace kvattn {
 /// The kernels' own layout: blocks of 16 tokens, with the same bytes on every CPU.
 struct Tiled {
   static constexpr detail::Layout layout{};
+  constexpr operator detail::Layout() const { return layout; }
 };
 
 /// A plain array whose axes are listed outermost first: 0 slot, 1 token, 2 head, 3 dim.
@@ -38,6 +41,7 @@ struct Order {
   static_assert(A < 4 && B < 4 && C < 4 && D < 4 && (1 << A | 1 << B | 1 << C | 1 << D) == 15,
                 "an Order names each of the axes 0, 1, 2 and 3 once");
   static constexpr detail::Layout layout{false, {A, B, C, D}};
+  constexpr operator detail::Layout() const { return layout; }
 };
 
 }  // namespace kvattn
@@ -46,5 +50,10 @@ namespace kvattn::detail::inline KVATTN_ABI {
 
 template <class T>
 concept LayoutType = std::same_as<decltype(T::layout), const Layout>;
+
+/// Whether each slot is one run of bytes.
+constexpr bool is_slot_outermost(const Layout& layout) {
+  return layout.tiled || layout.order[0] == slot_axis;
+}
 
 }  // namespace kvattn::detail::inline KVATTN_ABI

@@ -6,6 +6,8 @@
 #include <kvattn/layout/geometry.hpp>
 #include <kvattn/layout/layout.hpp>
 
+#include <utility>
+
 namespace kvattn::detail {
 
 /// All that locates a store's cells and scales, given the start of each plane.
@@ -84,29 +86,44 @@ inline BlockStrides stack_blocks(Index block_bytes, const StoreExtents& extents)
   return {.slot = checked_product(head, extents.heads), .block = block_bytes, .head = head};
 }
 
-/// A block holds its codes, then its scales, then its offsets. Keys are [column][token] and values
-/// [token][column]; integer codes keep each four of the outer axis together.
-inline Placement place_tiled(Precision precision, Side side, const StoreExtents& extents) {
+/// Keys are [column][token] and values [token][column]; integer codes keep each four of the outer
+/// axis together.
+inline Geometry tiled_geometry(Precision precision, Side side, Index dim, Index group) {
   const bool scaled = traits(precision).scaled;
   const Index cell = traits(precision).cell_bytes();
-  Geometry geometry = head_geometry(precision, extents.dim, extents.group);
+  Geometry geometry = head_geometry(precision, dim, group);
   geometry.arrangement = Arrangement::tiled;
-  Index columns = geometry.groups * geometry.columns;
-  Index trailer = block_scale_bytes(precision, geometry.groups);
   if (side == Side::keys) {
     geometry.quads = scaled ? Quads::columns : Quads::none;
     geometry.token_stride = scaled ? 4 : cell;
     geometry.column_stride = block_tokens * cell;
-    if (scaled) columns = round_up(columns, 4);
   } else {
     geometry.quads = scaled ? Quads::tokens : Quads::none;
-    geometry.token_stride = columns * cell;
+    geometry.token_stride = checked_product(geometry.groups * geometry.columns, cell);
     geometry.column_stride = scaled ? 4 : cell;
-    // A vector that starts in the last column must still end within the block.
-    if (scaled && geometry.columns % 16 != 0) trailer = greater(trailer, cache_line);
   }
-  geometry.group_stride = geometry.columns * geometry.column_stride;
-  const Index code_bytes = checked_product(columns, block_tokens * cell);
+  geometry.group_stride = checked_product(geometry.columns, geometry.column_stride);
+  geometry.scale_token_stride = scaled ? scale_bytes : 0;
+  geometry.scale_group_stride = block_tokens * scale_bytes;
+  return geometry;
+}
+
+/// The bytes of such a block's codes.
+inline Index tiled_code_bytes(Precision precision, const Geometry& geometry) {
+  const Index columns = geometry.groups * geometry.columns;
+  return (geometry.quads == Quads::columns ? round_up(columns, 4) : columns) * block_tokens *
+         traits(precision).cell_bytes();
+}
+
+/// A block holds its codes, then its scales, then its offsets.
+inline Placement place_tiled(Precision precision, Side side, const StoreExtents& extents) {
+  const Geometry geometry = tiled_geometry(precision, side, extents.dim, extents.group);
+  Index trailer = block_scale_bytes(precision, geometry.groups);
+  if (geometry.quads == Quads::tokens && geometry.columns % 16 != 0) {
+    // A vector that starts in the last column must still end within the block.
+    trailer = greater(trailer, cache_line);
+  }
+  const Index code_bytes = tiled_code_bytes(precision, geometry);
   const BlockStrides strides = stack_blocks(round_up(code_bytes + trailer, cache_line), extents);
   return {.addressing = {geometry, strides, strides},
           .scales_start = code_bytes,
@@ -129,24 +146,29 @@ inline Placement place_ordered(Precision precision, const Layout& layout,
   Addressing addressing = address_cells(precision, extents.dim, extents.group, strides);
   addressing.scales =
       stack_blocks(block_scale_bytes(precision, addressing.geometry.groups), extents);
+  addressing.geometry.scale_token_stride = traits(precision).scaled ? scale_bytes : 0;
+  addressing.geometry.scale_group_stride = block_tokens * scale_bytes;
   const Index scales_start = round_up(bytes, cache_line);
   return {.addressing = addressing,
           .scales_start = scales_start,
           .bytes = scales_start + checked_product(addressing.scales.slot, extents.slots)};
 }
 
-inline Placement place(Precision precision, const Layout& layout, Side side,
-                       const StoreExtents& extents) {
+/// If the slot axis is outermost, each slot is complete in itself, scales and all, and its size
+/// does not depend on how many there are. That is what makes it a page for any allocator.
+[[gnu::noinline]] inline Placement place(Precision precision, const Layout& layout, Side side,
+                                         StoreExtents extents) {
+  const Index runs = is_slot_outermost(layout) ? std::exchange(extents.slots, 1) : 1;
   Placement placement = layout.tiled ? place_tiled(precision, side, extents)
                                      : place_ordered(precision, layout, extents);
-  Geometry& geometry = placement.addressing.geometry;
-  geometry.whole_blocks = true;
+  Addressing& addressing = placement.addressing;
+  const Index run_bytes = round_up(placement.bytes, cache_line);
+  if (is_slot_outermost(layout)) addressing.codes.slot = addressing.scales.slot = run_bytes;
+  placement.bytes = checked_product(run_bytes, runs);
+  addressing.geometry.whole_blocks = true;
   if (!traits(precision).scaled) placement.scales_start = 0;
-  geometry.scale_token_stride = traits(precision).scaled ? scale_bytes : 0;
-  geometry.scale_group_stride = block_tokens * scale_bytes;
-  const Index scales = traits(precision).offset ? geometry.groups * geometry.scale_group_stride : 0;
-  placement.offsets_start = placement.scales_start + scales;
-  placement.bytes = round_up(placement.bytes, cache_line);
+  const Index scales = addressing.geometry.groups * addressing.geometry.scale_group_stride;
+  placement.offsets_start = placement.scales_start + (traits(precision).offset ? scales : 0);
   return placement;
 }
 

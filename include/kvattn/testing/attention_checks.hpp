@@ -45,6 +45,23 @@ inline void obeys_scale_and_causality(Subject& subject) {
   subject.expect_accurate(0, subject.new_queries(70), {.scale = -usual / 2, .causal = false});
 }
 
+inline void obeys_windows(Subject& subject) {
+  subject.reset(1, 700);
+  subject.append(0, subject.new_tokens(700));
+  for (const auto& [window, keep_first] :
+       {std::pair{1, 0}, {7, 3}, {64, 0}, {300, 70}, {690, 4}, {900, 0}}) {
+    SCOPED_TRACE("window " + std::to_string(window));
+    for (const Index queries : {Index{1}, subject.enough_queries() + 16}) {
+      Accuracy accuracy;
+      const Options options{.window = window, .keep_first = keep_first};
+      for (Index rows = 0; rows < subject.enough_queries(); rows += queries) {
+        subject.measure(accuracy, 0, subject.new_queries(queries), options);
+      }
+      subject.expect_accurate(accuracy);
+    }
+  }
+}
+
 inline void attends_to_a_ragged_batch(Subject& subject) {
   subject.reset(4, 600);
   subject.append({{0, 600}, {1, 1}, {3, 77}}, subject.new_tokens(678));

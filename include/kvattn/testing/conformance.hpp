@@ -27,6 +27,7 @@ inline constexpr Check conformance_checks[] = {
     {"AttendsToHarshInputs", attends_to_harsh_inputs},
     {"ExactArithmeticAddsNoError", exact_arithmetic_adds_no_error},
     {"ObeysScaleAndCausality", obeys_scale_and_causality},
+    {"ObeysWindows", obeys_windows},
     {"AttendsToARaggedBatch", attends_to_a_ragged_batch},
     {"SameBitsOnAnyThreads", same_bits_on_any_threads},
     {"ABadQueryGivesNoNumber", a_bad_query_gives_no_number}};
@@ -37,6 +38,19 @@ CacheMaker erase_maker(Make make) {
   return [make](const Shape& shape, Index sequences, Index capacity) {
     return std::make_unique<TestedCacheOf<Cache>>(make, shape, sequences, capacity);
   };
+}
+
+inline PagedSize pages_for(Index sequences, Index capacity, Index page_size = 64) {
+  return {.pages = sequences * ceil_div(capacity, page_size),
+          .page_size = page_size,
+          .huge_pages = false};
+}
+
+/// Creates the sequences that a dense cache would have.
+template <class Paged>
+Paged with_sequences(Paged cache, Index sequences) {
+  for (Index sequence = 0; sequence < sequences; ++sequence) cache.create(sequence);
+  return cache;
 }
 
 class ConformanceTest : public ::testing::Test {
@@ -88,12 +102,17 @@ bool register_conformance(const std::string& suite, Make make, const std::vector
   return true;
 }
 
-/// The same for a `DenseCache` type.
+/// The same for a `DenseCache` or `PagedCache` type.
 template <class Cache, Executor E = Serial>
 bool register_conformance(const std::string& suite, const std::vector<Layer>& layers,
                           E&& executor = {}) {
   const auto make = [](const Shape& shape, Index sequences, Index capacity) {
-    return Cache(shape, DenseSize{.sequences = sequences, .capacity = capacity});
+    if constexpr (std::derived_from<Cache, AnyPagedCache>) {
+      return detail::with_sequences(Cache(shape, detail::pages_for(sequences, capacity)),
+                                    sequences);
+    } else {
+      return Cache(shape, DenseSize{.sequences = sequences, .capacity = capacity});
+    }
   };
   return register_conformance(suite, make, layers, std::forward<E>(executor));
 }

@@ -19,6 +19,16 @@ inline Eigen::MatrixXd head_matrix(const Tensor& tensor, Index head) {
       .cast<double>();
 }
 
+inline std::vector<Index> visible_keys(Index length, Index position, const Options& options) {
+  std::vector<Index> keys;
+  for (Index key = 0; key < length; ++key) {
+    const bool too_old = options.window && position - key >= *options.window &&
+                         key >= options.keep_first.value_or(0);
+    if (!too_old && !(options.causal && key > position)) keys.push_back(key);
+  }
+  return keys;
+}
+
 /// The outputs, as [query][head][dim].
 inline std::vector<double> reference_attention(const Tensor& queries, const Tokens& tokens,
                                                const Options& options = {}) {
@@ -33,14 +43,18 @@ inline std::vector<double> reference_attention(const Tensor& queries, const Toke
     for (Index head = kv_head * group; head < (kv_head + 1) * group; ++head) {
       const Eigen::MatrixXd head_queries = head_matrix(queries, head);
       for (Index i = 0; i < queries.tokens; ++i) {
-        const Index seen = tokens.size() - (options.causal ? queries.tokens - 1 - i : 0);
-        if (seen <= 0) continue;
-        Eigen::VectorXd scores = keys.leftCols(seen).transpose().lazyProduct(head_queries.col(i));
-        scores *= scale;
+        const std::vector<Index> seen =
+            visible_keys(tokens.size(), tokens.size() - queries.tokens + i, options);
+        if (seen.empty()) continue;
+        Eigen::VectorXd scores(seen.size());
+        for (Index t = 0; t < scores.size(); ++t) {
+          scores[t] = scale * keys.col(seen[to_size(t)]).dot(head_queries.col(i));
+        }
         const Eigen::VectorXd weights = (scores.array() - scores.maxCoeff()).exp();
         Eigen::Map<Eigen::VectorXd> output(&outputs[to_size((i * queries.heads + head) * dim)],
                                            dim);
-        for (Index t = 0; t < seen; ++t) output += weights[t] * values.col(t);
+        for (Index t = 0; t < scores.size(); ++t)
+          output += weights[t] * values.col(seen[to_size(t)]);
         output /= weights.sum();
       }
     }

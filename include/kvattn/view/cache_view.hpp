@@ -2,18 +2,44 @@
 #pragma once
 
 #include <kvattn/core/request.hpp>
+#include <kvattn/view/sequence.hpp>
 #include <kvattn/view/store_view.hpp>
 
 #include <span>
 
+namespace kvattn::detail::inline KVATTN_ABI {
+
+/// What an owning cache adds to its view.
+struct Ledger {
+  std::span<const Range> freed = {};  // of each dense sequence
+  bool paged = false;
+  std::span<const NamedSequence> sequences = {};
+  Retention retention = {};
+};
+
+}  // namespace kvattn::detail::inline KVATTN_ABI
+
 namespace kvattn::inline KVATTN_ABI {
 
-/// Keys and values, from `store_view` or from a cache's `view()`. It owns nothing.
+/// An engine's own lists of each sequence's pages. Give either `stride` or `begins`. An entry that
+/// no request reaches may hold anything.
+struct BlockTables {
+  std::span<const std::int32_t> entries = {};
+  /// The entries for each sequence, if all have as many.
+  Index stride = 0;
+  /// Or else where each sequence's entries begin, and then where the last one's end.
+  std::span<const std::int32_t> begins = {};
+};
+
+/// Keys and values, from `store_view`, `paged_view` or a cache's `view()`. It owns nothing.
 struct CacheView {
   detail::StoreView keys = {};
   detail::StoreView values = {};
   /// The tokens in each sequence. Left empty, every sequence is as long as the token axis.
   std::span<const Index> lengths = {};
+  /// With these a slot is a page, and without them a sequence.
+  BlockTables tables = {};
+  detail::Ledger ledger = {};
 
   const CacheView& view() const { return *this; }
 };
@@ -23,8 +49,9 @@ struct WritableCacheView {
   detail::WritableStoreView keys = {};
   detail::WritableStoreView values = {};
   std::span<const Index> lengths = {};
+  BlockTables tables = {};
 
-  CacheView view() const { return {keys, values, lengths}; }
+  CacheView view() const { return {keys, values, lengths, tables}; }
   operator CacheView() const { return view(); }
 };
 
@@ -37,6 +64,29 @@ template <class T>
 concept Viewable = requires(const T& cache) {
   { cache.view() } -> std::convertible_to<CacheView>;
 };
+
+inline bool has_tables(const CacheView& view) {
+  return view.keys.needs_tables || !view.tables.entries.empty() || view.tables.stride != 0 ||
+         !view.tables.begins.empty();
+}
+
+[[gnu::cold]] inline void check_tables(const CacheView& view) {
+  const BlockTables& tables = view.tables;
+  const Index sequences = std::ssize(view.lengths);
+  check_page_size("the view's token axis", view.keys.tokens);
+  check_range("tables.stride", tables.stride, 0);
+  if ((tables.stride == 0) == tables.begins.empty()) {
+    fail({"the view's tables must have entries, and either a stride or begins"});
+  }
+  if (tables.stride == 0 && std::ssize(tables.begins) != sequences + 1) {
+    fail({"the view has ", tables.begins.size(), " begins for ", sequences,
+          " lengths; it must have one more"});
+  }
+  if (sequences > 0 && tables.stride > std::ssize(tables.entries) / sequences) {
+    fail({"the view's block tables have ", tables.entries.size(), " entries; they must have ",
+          tables.stride, ", the stride, for each of its ", sequences, " lengths"});
+  }
+}
 
 inline void check_view(const CacheView& view) {
   const StoreView& keys = view.keys;
@@ -54,9 +104,10 @@ inline void check_view(const CacheView& view) {
           " (slots x tokens x heads) and its values ", values.slots, " x ", values.tokens, " x ",
           values.heads, "; they must agree"});
   }
+  if (has_tables(view)) return check_tables(view);
   if (!view.lengths.empty() && std::ssize(view.lengths) != keys.slots) {
-    fail({"the view has ", view.lengths.size(), " lengths; it must have one for each of its ",
-          keys.slots, " slots, or none"});
+    fail({"the view has ", view.lengths.size(), " lengths; it must have block tables, or one for ",
+          "each of its ", keys.slots, " slots, or none"});
   }
 }
 
@@ -67,12 +118,56 @@ inline void check_sequence(Index sequence, Index sequences) {
   }
 }
 
-inline Index length_of(const CacheView& view, Index sequence) {
-  check_sequence(sequence, view.keys.slots);
-  if (view.lengths.empty()) return view.keys.tokens;
-  const Index length = view.lengths[to_size(sequence)];
-  check_range("the sequence's length in the view", length, 0, view.keys.tokens);
-  return length;
+inline Range entries_of(const BlockTables& tables, Index sequence) {
+  if (tables.stride > 0) return {sequence * tables.stride, (sequence + 1) * tables.stride};
+  const Range range{tables.begins[to_size(sequence)], tables.begins[to_size(sequence + 1)]};
+  if (range.first < 0 || range.end < range.first || range.end > std::ssize(tables.entries)) {
+    fail({"tables.begins gives sequence ", sequence, " the entries from ", range.first, " to ",
+          range.end, "; they must rise, and lie within the ", tables.entries.size(), " entries"});
+  }
+  return range;
+}
+
+/// For a view that passed `check_view`.
+[[gnu::noinline]] inline SequenceMap find_sequence(const CacheView& view, Index sequence) {
+  const Index tokens = view.keys.tokens;
+  if (view.ledger.paged) {
+    const NamedSequence& named = view.ledger.sequences[find_named(view.ledger.sequences, sequence)];
+    return {sequence,
+            named.extent,
+            view.keys.slots * tokens,
+            named.pages.span().data(),
+            tokens,
+            named.extent.freed_pages(tokens)};
+  }
+  SequenceMap map{sequence, {tokens}, tokens};
+  check_sequence(sequence, has_tables(view) ? std::ssize(view.lengths) : view.keys.slots);
+  if (has_tables(view)) {
+    const Range entries = entries_of(view.tables, sequence);
+    map = {
+        sequence, {}, entries.size() * tokens, view.tables.entries.data() + entries.first, tokens};
+  }
+  if (!view.lengths.empty()) map.extent.length = view.lengths[to_size(sequence)];
+  if (!view.ledger.freed.empty()) map.extent.freed = view.ledger.freed[to_size(sequence)];
+  check_range("the sequence's length in the view", map.extent.length, 0, map.room);
+  return map;
+}
+
+/// Throws if some of these positions, which lie within the sequence's room, have no memory.
+[[gnu::noinline]] inline void check_held(const CacheView& view, const SequenceMap& sequence,
+                                         Range tokens) {
+  const Range freed = sequence.extent.freed;
+  if (!tokens.within(freed).empty()) {
+    fail({"tokens ", tokens.first, " to ", tokens.end - 1, " of sequence ", sequence.id,
+          " are asked for, but a sliding window has freed ", freed.first, " to ", freed.end - 1});
+  }
+  if (tokens.empty() || !has_tables(view)) return;
+  for (Index i = sequence.page_index(tokens.first); i <= sequence.page_index(tokens.end - 1); ++i) {
+    if (sequence.pages[i] < 0 || sequence.pages[i] >= view.keys.slots) {
+      fail({"entry ", i, " of sequence ", sequence.id, "'s block table is ", sequence.pages[i],
+            "; it must be 0 or more, and below ", view.keys.slots, ", the number of pages"});
+    }
+  }
 }
 
 }  // namespace kvattn::detail::inline KVATTN_ABI

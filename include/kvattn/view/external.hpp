@@ -1,7 +1,7 @@
 // Views of a store that lies in the caller's own memory.
 #pragma once
 
-#include <kvattn/view/store_view.hpp>
+#include <kvattn/view/guard.hpp>
 
 #include <optional>
 #include <type_traits>
@@ -128,7 +128,8 @@ inline WritableStoreView view_external(Format format, const Kernels* kernels, co
       plane_start("offsets", scales.offsets.data, traits(precision).offset, tokens, precision)};
   if (planes.scales == nullptr) planes.scales = planes.codes;
   if (planes.offsets == nullptr) planes.offsets = planes.scales;
-  return {{precision, kernels, planes, addressing, lengths[slot_axis], tokens, lengths[head_axis]},
+  return {{precision, kernels, planes, addressing, lengths[slot_axis], tokens, lengths[head_axis],
+           guard_tile},
           flaw};
 }
 

@@ -5,10 +5,12 @@
 
 namespace kvattn::detail::inline KVATTN_ABI {
 
-inline void read_store(const StoreView& store, Index sequence, Index first, const Rows& to) {
+inline void read_store(const StoreView& store, const SequenceMap& sequence, Index first,
+                       const Rows& to) {
   for (Index token = 0; token < to.tokens; ++token) {
+    const Spot spot = sequence.at(first + token);
     for (Index head = 0; head < to.heads; ++head) {
-      store.kernels->decode(store.geometry(), store.token_at(sequence, first + token, head),
+      store.kernels->decode(store.geometry(), store.token_at(spot.slot, spot.token, head),
                             row_at(to, token, head));
     }
   }
@@ -23,7 +25,8 @@ namespace kvattn::inline KVATTN_ABI {
 inline void read(const CacheView& view, Index sequence, Index first, const Rows& keys,
                  const Rows& values) {
   detail::check_view(view);
-  const Index length = detail::length_of(view, sequence);
+  const detail::SequenceMap map = detail::find_sequence(view, sequence);
+  const Index length = map.extent.length;
   detail::check_output_rows("keys", keys, keys.tokens, view.keys.heads, view.keys.geometry().dim);
   detail::check_output_rows("values", values, keys.tokens, view.keys.heads,
                             view.values.geometry().dim);
@@ -31,8 +34,9 @@ inline void read(const CacheView& view, Index sequence, Index first, const Rows&
     detail::fail({"cannot read ", keys.tokens, " tokens from position ", first, "; sequence ",
                   sequence, " holds ", length});
   }
-  detail::read_store(view.keys, sequence, first, keys);
-  detail::read_store(view.values, sequence, first, values);
+  detail::check_held(view, map, {first, first + keys.tokens});
+  detail::read_store(view.keys, map, first, keys);
+  detail::read_store(view.values, map, first, values);
 }
 
 }  // namespace kvattn::inline KVATTN_ABI

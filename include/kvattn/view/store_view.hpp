@@ -15,6 +15,16 @@ const Kernels* find_kernels() {
   return &kernels;
 }
 
+struct StoreView;
+
+/// Finds the tokens of a tile of values that are not finite, as bits. If there are any, it makes
+/// `copy` a store of one tile in `scratch`, with zeros in their place.
+using Guard = std::uint64_t (*)(const StoreView& store, const Tile& tile, std::byte* scratch,
+                                StoreView& copy);
+
+/// The most scratch that a guard takes. The worst case is an f16 scale and offset for each code.
+constexpr Index guard_bytes(Index dim) { return (6 * dim + 16) * tile_tokens; }
+
 struct StoreView {
   Precision precision = Precision::f32;
   const Kernels* kernels = nullptr;
@@ -23,7 +33,11 @@ struct StoreView {
   Index slots = 0;
   Index tokens = 0;  // in each slot
   Index heads = 0;
+  Guard guard = nullptr;      // for the caller's memory; a cache's own holds only finite numbers
+  bool needs_tables = false;  // its slots are the caller's pages
 
+  /// With the group size as a number.
+  Format format() const { return {precision, geometry().group}; }
   const Geometry& geometry() const { return addressing.geometry; }
 
   Planes block_at(Index slot, Index block, Index head) const {

@@ -5,15 +5,9 @@
 #include <kvattn/view/cache_view.hpp>
 
 #include <atomic>
+#include <optional>
 
 namespace kvattn::detail::inline KVATTN_ABI {
-
-/// Where one request's rows go.
-struct Destination {
-  Index sequence;
-  Index first;  // position
-  Index tokens;
-};
 
 /// Throws for the first value that the format cannot hold.
 [[gnu::cold]] inline void refuse_values(const char* name, const ConstRows& rows,
@@ -35,27 +29,34 @@ struct Destination {
 /// Writes checked rows, cut into shares of consecutive (token, head) pairs.
 class Writer {
  public:
-  Writer(const WritableCacheView& view, const ConstRows& keys, const ConstRows& values,
-         Index tokens, ExecutorRef executor)
-      : view_(view), keys_(keys), values_(values), executor_(executor) {
+  Writer(const CacheView& view, const ConstRows& keys, const ConstRows& values, Index tokens,
+         ExecutorRef executor)
+      : keys_(keys), values_(values), executor_(executor) {
     check_rows("keys", keys, tokens, view.keys.heads, view.keys.geometry().dim);
     check_rows("values", values, tokens, view.keys.heads, view.values.geometry().dim);
     pairs_ = checked_product(tokens, keys.heads);
     shares_ = useful_threads(executor.threads(), checked_product(pairs_, keys.dim + values.dim),
                              least_values_per_thread);
-    check_values();
+    check_values(view.keys.precision, view.values.precision);
   }
 
-  /// `destinations` take the rows in order. It cannot fail.
-  void write(std::span<const Destination> destinations) const {
+  /// The requests take the rows in order, from position `first` on or else as their sequences' last
+  /// tokens. `view` must hold those positions; it then cannot fail.
+  void write(const CacheView& view, Batch batch, std::optional<Index> first = {}) const {
     executor_.run(shares_, [&](int share) {
-      Index row = 0;  // the first of *to
-      const Destination* to = destinations.data();
+      const Request* next = batch.data();
+      Index end = 0;  // of the rows of the requests before that
+      SequenceMap sequence;
+      Index shift = 0;  // from a row to its position
       for_pairs(share, [&](Index token, Index head) {
-        for (; token >= row + to->tokens; ++to) row += to->tokens;
-        const Index position = to->first + token - row;
-        encode(view_.keys, row_at(keys_, token, head), to->sequence, position, head);
-        encode(view_.values, row_at(values_, token, head), to->sequence, position, head);
+        if (token >= end) {
+          while (token >= end) end += next++->queries;
+          sequence = find_sequence(view, next[-1].sequence);
+          shift = (first ? *first + next[-1].queries : sequence.extent.length) - end;
+        }
+        const Spot spot = sequence.at(token + shift);
+        encode(view.keys, row_at(keys_, token, head), spot, head);
+        encode(view.values, row_at(values_, token, head), spot, head);
       });
     });
   }
@@ -71,9 +72,9 @@ class Writer {
     }
   }
 
-  void check_values() const {
-    const float key_limit = largest_value(view_.keys.precision);
-    const float value_limit = largest_value(view_.values.precision);
+  void check_values(Precision key_precision, Precision value_precision) const {
+    const float key_limit = largest_value(key_precision);
+    const float value_limit = largest_value(value_precision);
     std::atomic<bool> bad = false;
     executor_.run(shares_, [&](int share) {
       for_pairs(share, [&](Index token, Index head) {
@@ -84,22 +85,30 @@ class Writer {
       });
     });
     if (!bad.load(std::memory_order_relaxed)) return;
-    refuse_values("keys", keys_, view_.keys.precision);
-    refuse_values("values", values_, view_.values.precision);
+    refuse_values("keys", keys_, key_precision);
+    refuse_values("values", values_, value_precision);
   }
 
-  static void encode(const StoreView& store, const Row& row, Index sequence, Index position,
-                     Index head) {
-    store.kernels->encode(store.geometry(), row, store.token_at(sequence, position, head));
+  static void encode(const StoreView& store, const Row& row, Spot spot, Index head) {
+    store.kernels->encode(store.geometry(), row, store.token_at(spot.slot, spot.token, head));
   }
 
-  const WritableCacheView& view_;
   const ConstRows& keys_;
   const ConstRows& values_;
   ExecutorRef executor_;
   Index pairs_ = 0;
   int shares_ = 1;
 };
+
+inline CacheView checked_for_writing(const WritableCacheView& view) {
+  check_view(view);
+  if (view.keys.flaw != nullptr || view.values.flaw != nullptr) {
+    const bool in_keys = view.keys.flaw != nullptr;
+    fail({"cannot write to the view; its ", in_keys ? "keys" : "values", " have ",
+          in_keys ? view.keys.flaw : view.values.flaw});
+  }
+  return view;
+}
 
 }  // namespace kvattn::detail::inline KVATTN_ABI
 
@@ -109,17 +118,31 @@ namespace kvattn::inline KVATTN_ABI {
 /// lengths are the caller's to update. Throws ArgumentError, having written nothing.
 inline void write(const WritableCacheView& view, Index sequence, Index first, const ConstRows& keys,
                   const ConstRows& values, detail::ExecutorRef executor = {}) {
-  detail::check_view(view);
-  if (view.keys.flaw != nullptr || view.values.flaw != nullptr) {
-    const bool in_keys = view.keys.flaw != nullptr;
-    detail::fail({"cannot write to the view; its ", in_keys ? "keys" : "values", " have ",
-                  in_keys ? view.keys.flaw : view.values.flaw});
+  const CacheView whole = detail::checked_for_writing(view);
+  const detail::SequenceMap map = detail::find_sequence(whole, sequence);
+  detail::check_range("the number of tokens to write", keys.tokens, 0, map.room);
+  detail::check_range("first", first, 0, map.room - keys.tokens);
+  detail::check_held(whole, map, {first, first + keys.tokens});
+  detail::Writer(whole, keys, values, keys.tokens, executor)
+      .write(whole, {{sequence, keys.tokens}}, first);
+}
+
+/// Encodes each request's `queries` rows as the last tokens of its sequence: the view's lengths
+/// count them already, as they must for attention. Throws ArgumentError, having written nothing.
+inline void write(const WritableCacheView& view, detail::Batch batch, const ConstRows& keys,
+                  const ConstRows& values, detail::ExecutorRef executor = {}) {
+  const CacheView whole = detail::checked_for_writing(view);
+  const Index tokens = detail::count_appended_rows(batch);
+  for (const Request& request : batch) {
+    const detail::SequenceMap map = detail::find_sequence(whole, request.sequence);
+    const Index length = map.extent.length;
+    if (request.queries > length) {
+      detail::fail({"sequence ", request.sequence, " has a length of ", length, " for ",
+                    request.queries, " new tokens; add them to the view's lengths first"});
+    }
+    detail::check_held(whole, map, {length - request.queries, length});
   }
-  detail::check_sequence(sequence, view.keys.slots);
-  detail::check_range("the number of tokens to write", keys.tokens, 0, view.keys.tokens);
-  detail::check_range("first", first, 0, view.keys.tokens - keys.tokens);
-  const detail::Destination destination{sequence, first, keys.tokens};
-  detail::Writer(view, keys, values, keys.tokens, executor).write({&destination, 1});
+  detail::Writer(whole, keys, values, tokens, executor).write(whole, batch);
 }
 
 }  // namespace kvattn::inline KVATTN_ABI

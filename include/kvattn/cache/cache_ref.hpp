@@ -1,0 +1,103 @@
+// Any owning cache as an argument, and the one way to replace a sequence in it.
+#pragma once
+
+#include <kvattn/cache/dense_cache.hpp>
+#include <kvattn/cache/paged_cache.hpp>
+
+#include <string>
+
+namespace kvattn::inline KVATTN_ABI {
+
+/// Refers to a dense or a paged cache, which must outlive it. One to a const cache only reads.
+class CacheRef {
+ public:
+  CacheRef(AnyDenseCache& cache) : dense_(&cache), writable_(true) {}
+  CacheRef(AnyPagedCache& cache) : paged_(&cache), writable_(true) {}
+  CacheRef(const AnyDenseCache& cache) : dense_(&cache) {}
+  CacheRef(const AnyPagedCache& cache) : paged_(&cache) {}
+  CacheRef(const AnyDenseCache&&) = delete;
+  CacheRef(const AnyPagedCache&&) = delete;
+
+  CacheView view() const { return dense_ != nullptr ? dense_->view() : paged_->view(); }
+
+ private:
+  friend detail::Replacement;
+
+  const AnyDenseCache* dense_ = nullptr;
+  const AnyPagedCache* paged_ = nullptr;
+  bool writable_ = false;
+};
+
+}  // namespace kvattn::inline KVATTN_ABI
+
+namespace kvattn::detail::inline KVATTN_ABI {
+
+/// Other tokens for a sequence, in steps, so that many layers can change together or not at all.
+class Replacement {
+ public:
+  /// `offered` must meet the cache's retention. A window takes only what it needs of it.
+  Replacement(const CacheRef& cache, Index sequence, const Extent& offered)
+      : dense_(const_cast<AnyDenseCache*>(cache.dense_)),
+        paged_(const_cast<AnyPagedCache*>(cache.paged_)),
+        sequence_(sequence),
+        extent_(paged_ != nullptr ? paged_->table_.trimmed(offered) : offered) {}
+
+  /// Throws unless the cache can be written, and has the sequence.
+  static CacheView view_for_writing(const CacheRef& cache, Index sequence) {
+    const CacheView view = cache.view();
+    check_view(view);
+    find_sequence(view, sequence);
+    if (!cache.writable_) fail({"the cache to write to is const; refer to one that is not"});
+    return view;
+  }
+
+  const Extent& extent() const { return extent_; }
+
+  /// Why there is no room, or "".
+  std::string shortage() const {
+    if (dense_ != nullptr) {
+      if (extent_.length <= dense_->capacity()) return "";
+      return join({extent_.length, " tokens do not fit in a capacity of ", dense_->capacity()});
+    }
+    const Index needed = extent_.held_pages(paged_->page_size());
+    const Index available = paged_->table_.pages_for_replacing(sequence_);
+    if (needed <= available) return "";
+    return join({extent_.length, " tokens need ", needed, " pages, and ", available, " of ",
+                 paged_->pages(), " are available"});
+  }
+
+  /// The last step that can fail.
+  void prepare() const {
+    if (paged_ != nullptr) paged_->table_.prepare_to_replace(sequence_, extent_);
+  }
+
+  /// The caller must then write every token that the extent holds.
+  void commit() const { set(extent_); }
+
+  /// For when it could not.
+  void abandon() const { set({}); }
+
+ private:
+  void set(const Extent& extent) const {
+    if (dense_ != nullptr) return dense_->set_extent(sequence_, extent);
+    paged_->table_.replace(sequence_, extent);
+  }
+
+  AnyDenseCache* dense_;
+  AnyPagedCache* paged_;
+  Index sequence_;
+  Extent extent_;
+};
+
+inline std::string describe_shape(Index heads, Index key_dim, Index value_dim) {
+  return join({heads, " heads with keys of ", key_dim, " and values of ", value_dim});
+}
+
+/// For an extent that does not meet a retention.
+inline std::string describe_lack(const Extent& extent, const Retention& retention) {
+  return join({"tokens ", extent.freed.first, " to ", extent.freed.end - 1, " of ", extent.length,
+               " were freed, and the cache needs the last ", retention.window, " and the first ",
+               retention.keep_first});
+}
+
+}  // namespace kvattn::detail::inline KVATTN_ABI

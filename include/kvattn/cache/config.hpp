@@ -1,0 +1,133 @@
+// A cache's formats and layouts as settings, and which of them takes precedence.
+#pragma once
+
+#include <kvattn/core/request.hpp>
+#include <kvattn/format/format_text.hpp>
+#include <kvattn/layout/layout_text.hpp>
+#include <kvattn/view/placed_store.hpp>
+
+#include <iosfwd>
+#include <optional>
+
+namespace kvattn::inline KVATTN_ABI {
+
+/// Each setting may be left out. Those for keys or values override the `kv_` hints. With none at
+/// all, a cache is f16 and `Tiled`.
+struct CacheConfig {
+  /// The hint u4 means u8 keys, u4 values and groups of 32, as keys suffer more from few bits.
+  std::optional<Precision> kv_cache_precision = {};
+  std::optional<Precision> key_cache_precision = {};
+  std::optional<Precision> value_cache_precision = {};
+  /// `WholeHead`, or a divisor of the head size. Left out, it is 32, 16 or the head: what fits.
+  std::optional<Index> key_cache_group_size = {};
+  std::optional<Index> value_cache_group_size = {};
+  /// `Tiled{}`, or an order such as `Order<0, 2, 1, 3>{}`.
+  std::optional<detail::Layout> kv_cache_layout = {};
+  std::optional<detail::Layout> key_cache_layout = {};
+  std::optional<detail::Layout> value_cache_layout = {};
+
+  /// From `name=value` settings, with commas, semicolons or line ends between them. The names are
+  /// those of the fields. Throws ArgumentError.
+  static CacheConfig parse(std::string_view text);
+
+  /// The settings that are not left out, as `parse` reads them.
+  std::string to_string() const;
+
+  /// Puts these settings over the model's, and spells out for keys and for values what a cache of
+  /// this shape gets. A group size that does not fit is an ArgumentError if it is one of these
+  /// settings, and is adjusted if it is the model's.
+  CacheConfig resolve(const CacheConfig& model_defaults, const Shape& shape) const;
+  CacheConfig resolve(const Shape& shape) const { return resolve({}, shape); }
+
+  bool operator==(const CacheConfig&) const = default;
+
+  template <class Traits>
+  friend std::basic_ostream<char, Traits>& operator<<(std::basic_ostream<char, Traits>& stream,
+                                                      const CacheConfig& config) {
+    return stream << config.to_string();
+  }
+};
+
+}  // namespace kvattn::inline KVATTN_ABI
+
+namespace kvattn::detail::inline KVATTN_ABI {
+
+/// Calls `visit(name, field)` for each setting of a `CacheConfig`.
+template <class Config, class Visit>
+void for_settings(Config& config, Visit visit) {
+  visit("kv_cache_precision", config.kv_cache_precision);
+  visit("key_cache_precision", config.key_cache_precision);
+  visit("value_cache_precision", config.value_cache_precision);
+  visit("key_cache_group_size", config.key_cache_group_size);
+  visit("value_cache_group_size", config.value_cache_group_size);
+  visit("kv_cache_layout", config.kv_cache_layout);
+  visit("key_cache_layout", config.key_cache_layout);
+  visit("value_cache_layout", config.value_cache_layout);
+}
+
+/// What one config says of keys, or of values, with its hints applied.
+struct SideSettings {
+  std::optional<Precision> precision;
+  std::optional<Index> group;
+  std::optional<Layout> layout;
+  std::optional<Index> wanted_group;  // that, or else the one that a hint implies
+
+  SideSettings(const CacheConfig& config, Side side)
+      : precision(side == Side::keys ? config.key_cache_precision : config.value_cache_precision),
+        group(side == Side::keys ? config.key_cache_group_size : config.value_cache_group_size),
+        layout(side == Side::keys ? config.key_cache_layout : config.value_cache_layout),
+        wanted_group(group) {
+    const bool u4 = config.kv_cache_precision == Precision::u4;
+    if (!precision)
+      precision = u4 && side == Side::keys ? Precision::u8 : config.kv_cache_precision;
+    if (!layout) layout = config.kv_cache_layout;
+    if (!group && u4) wanted_group = 32;
+  }
+};
+
+/// The result has no kernels yet.
+inline StoreSpec choose_store(const CacheConfig& config, const CacheConfig& model_defaults,
+                              Side side, Index dim) {
+  const SideSettings own(config, side);
+  const SideSettings model(model_defaults, side);
+  const Precision precision = own.precision.value_or(model.precision.value_or(Precision::f16));
+  const Index per_cell = traits(precision).per_cell();
+  Index group = own.wanted_group.value_or(model.wanted_group.value_or(0));
+  if (group != WholeHead && (group < 1 || dim % group != 0 || group % per_cell != 0)) {
+    if (own.group) {
+      fail({side == Side::keys ? "key" : "value", "_cache_group_size is ", group, "; it must ",
+            per_cell > 1 ? "be even and " : "", "divide the head size, ", dim});
+    }
+    group = default_group(precision, dim);
+  }
+  const Format format{precision, traits(precision).scaled ? group : WholeHead};
+  group_size(side == Side::keys ? "keys" : "values", format, dim);
+  return {format, own.layout.value_or(model.layout.value_or(Tiled::layout)), nullptr};
+}
+
+inline CacheConfig to_config(const StoreSpec& keys, const StoreSpec& values) {
+  const auto group = [](Format format) {
+    return traits(format.precision).scaled ? std::optional(format.group) : std::nullopt;
+  };
+  return {.key_cache_precision = keys.format.precision,
+          .value_cache_precision = values.format.precision,
+          .key_cache_group_size = group(keys.format),
+          .value_cache_group_size = group(values.format),
+          .key_cache_layout = keys.layout,
+          .value_cache_layout = values.layout};
+}
+
+}  // namespace kvattn::detail::inline KVATTN_ABI
+
+namespace kvattn::inline KVATTN_ABI {
+
+inline CacheConfig CacheConfig::resolve(const CacheConfig& model_defaults,
+                                        const Shape& shape) const {
+  using detail::Side;
+  const Shape whole = detail::resolved(shape);
+  const auto keys = detail::choose_store(*this, model_defaults, Side::keys, whole.key_dim);
+  return to_config(keys,
+                   detail::choose_store(*this, model_defaults, Side::values, whole.value_dim));
+}
+
+}  // namespace kvattn::inline KVATTN_ABI

@@ -1,0 +1,87 @@
+// A `CacheConfig` from and to text.
+#pragma once
+
+#include <kvattn/cache/config.hpp>
+
+namespace kvattn::detail::inline KVATTN_ABI {
+
+/// What may surround a name or a value.
+inline constexpr std::string_view padding = " \t\"'";
+
+inline void parse_value(std::string_view text, std::optional<Precision>& to) {
+  to = parse_precision(text);
+}
+inline void parse_value(std::string_view text, std::optional<Index>& to) { to = parse_group(text); }
+inline void parse_value(std::string_view text, std::optional<Layout>& to) {
+  to = parse_layout(text);
+}
+
+inline std::string value_text(Precision precision) { return traits(precision).name; }
+inline std::string value_text(Index group) { return group_text(group); }
+inline std::string value_text(const Layout& layout) { return to_text(layout); }
+
+/// Takes one `name=value` from the start of a list with commas. An order has commas of its own.
+inline std::string_view take_setting(std::string_view& list) {
+  const std::string_view whole = list;
+  std::size_t size = take_until(list, ",").size();
+  while (parse_count(trimmed(list, padding).substr(0, 1)) >= 0) {
+    size += 1 + take_until(list, ",").size();
+  }
+  return trimmed(whole.substr(0, size), padding);
+}
+
+inline void apply_setting(CacheConfig& config, std::string_view setting) {
+  if (setting.find('=') == std::string_view::npos) {
+    fail({"the setting ", quoted(setting), " is not name=value, as in kv_cache_precision=u8"});
+  }
+  const std::string_view name = trimmed(take_until(setting, "="), padding);
+  std::string known;
+  bool found = false;
+  for_settings(config, [&](const char* field_name, auto& field) {
+    known.append(known.empty() ? "" : ", ").append(field_name);
+    if (name != field_name) return;
+    const auto earlier = field;
+    parse_value(trimmed(setting, padding), field);
+    if (earlier && earlier != field) {
+      fail({field_name, " is set to ", value_text(*earlier), " and to ", value_text(*field),
+            "; keep one"});
+    }
+    found = true;
+  });
+  if (!found) fail({"there is no setting ", quoted(name), "; the settings are ", known});
+}
+
+}  // namespace kvattn::detail::inline KVATTN_ABI
+
+namespace kvattn::inline KVATTN_ABI {
+
+inline CacheConfig CacheConfig::parse(std::string_view text) {
+  constexpr std::string_view byte_order_mark = "\xef\xbb\xbf";
+  if (text.starts_with(byte_order_mark)) text.remove_prefix(byte_order_mark.size());
+  if (text.find('\0') != std::string_view::npos) {
+    detail::fail({"the configuration holds zero bytes; it must be text in UTF-8, not UTF-16"});
+  }
+  const std::string plain = detail::lower_without(text, "");
+  CacheConfig config;
+  for (std::string_view lines = plain; !lines.empty();) {
+    std::string_view commented = detail::take_until(lines, "\r\n");
+    for (std::string_view line = detail::take_until(commented, "#"); !line.empty();) {
+      for (std::string_view list = detail::take_until(line, ";"); !list.empty();) {
+        const std::string_view setting = detail::take_setting(list);
+        if (!setting.empty()) detail::apply_setting(config, setting);
+      }
+    }
+  }
+  return config;
+}
+
+inline std::string CacheConfig::to_string() const {
+  std::string text;
+  detail::for_settings(*this, [&](const char* name, const auto& field) {
+    if (field)
+      text += detail::join({text.empty() ? "" : "; ", name, "=", detail::value_text(*field)});
+  });
+  return text;
+}
+
+}  // namespace kvattn::inline KVATTN_ABI

@@ -1,0 +1,248 @@
+// The bookkeeping of a paged cache: which pages each sequence has. It never touches a token.
+//
+// Each operation checks and allocates first, and changes things only once it cannot fail.
+#pragma once
+
+#include <kvattn/cache/page_counts.hpp>
+#include <kvattn/cache/storage.hpp>
+
+#include <cstdlib>
+#include <vector>
+
+namespace kvattn::detail::inline KVATTN_ABI {
+
+class PageTable {
+ public:
+  PageTable(Index pages, Index page_size, const Retention& retention)
+      : counts_(pages), pages_(pages), page_size_(page_size), retention_(retention) {}
+
+  const PageCounts& counts() const { return counts_; }
+  const Retention& retention() const { return retention_; }
+  std::span<const NamedSequence> sequences() const { return sequences_; }
+  const Extent& extent(Index id) const { return find(id).extent; }
+
+  bool contains(Index id) const {
+    const std::size_t place = place_of(sequences_, id);
+    return place < sequences_.size() && sequences_[place].id == id;
+  }
+
+  void create(Index id, Index entries = 0) {
+    if (contains(id)) fail({"sequence ", id, " is live already; release it, or pick another id"});
+    NamedSequence sequence;
+    sequence.id = id;
+    sequence.pages.reserve(entries_for(entries));
+    sequences_.insert(sequences_.begin() + static_cast<Index>(place_of(sequences_, id)),
+                      std::move(sequence));
+  }
+
+  void release(Index id) {
+    truncate(id, 0);
+    sequences_.erase(sequences_.begin() + static_cast<Index>(find_named(sequences_, id)));
+  }
+
+  void fork(Index from, Index to) {
+    create(to, find(from).pages.size());
+    share(find(to), find(from));
+  }
+
+  void reorder(List<Index> ids, List<Index> parents) {
+    if (ids.size() != parents.size()) {
+      fail({"reorder has ", parents.size(), " parents for ", ids.size(),
+            " sequences; it takes one for each"});
+    }
+    check_distinct("reorder", ids, [](Index id) { return id; });
+    if (spares_.size() < ids.size()) spares_.resize(ids.size());
+    for (std::size_t i = 0; i < ids.size(); ++i) {
+      find(ids[i]);
+      spares_[i].pages.reserve(entries_for(find(parents[i]).pages.size()));
+    }
+    // All copies are made before any sequence changes, as one may be the parent of another.
+    for (std::size_t i = 0; i < ids.size(); ++i) {
+      if (ids[i] != parents[i]) share(spares_[i], find(parents[i]));
+    }
+    for (std::size_t i = 0; i < ids.size(); ++i) {
+      if (ids[i] == parents[i]) continue;
+      spares_[i].id = ids[i];
+      std::swap(find(ids[i]), spares_[i]);
+      drop(spares_[i], {0, spares_[i].pages.size()});
+    }
+  }
+
+  void truncate(Index id, Index length) {
+    NamedSequence& sequence = find(id);
+    sequence.extent = truncated(sequence.extent, retention_, length);
+    drop(sequence, {sequence.extent.held_pages(page_size_), sequence.pages.size()});
+  }
+
+  void trim(Index id) {
+    NamedSequence& sequence = find(id);
+    expire(sequence, trimmed(sequence.extent));
+  }
+
+  /// Without the whole pages that no query and no rollback within the slack can need.
+  Extent trimmed(const Extent& extent) const {
+    return expired(extent, extent.length - retention_.slack);
+  }
+
+  /// By how many an append would lower the number of free pages, or 0 if it would not.
+  Index pages_needed(Batch batch) const {
+    // Count a write into a page as taking a new one and letting go of the old. A page comes back
+    // if all of its holders let go of it.
+    Index needed = most_pages_needed(batch);
+    Buffer<Page> shared;
+    const auto let_go = [&](Page page) {
+      if (counts_.holders(page) == 1) {
+        --needed;
+      } else {
+        shared.reserve(shared.size() + 1);
+        shared.add(page);
+      }
+    };
+    for (const Request& request : batch) {
+      if (request.queries == 0) continue;
+      const NamedSequence& sequence = find(request.sequence);
+      const Range old = entries_between(sequence.extent, before_append(sequence, request));
+      for (Index i = old.first; i < old.end; ++i) let_go(sequence.pages[i]);
+      if (sequence.extent.length % page_size_ != 0) let_go(last_page(sequence));
+    }
+    return greater(0, needed - count_unheld(shared));
+  }
+
+  bool can_append(Batch batch) const {
+    return most_pages_needed(batch) <= counts_.free() || pages_needed(batch) <= counts_.free();
+  }
+
+  /// Lengthens the sequences of a batch for which `can_append`. `copy(to, from, tokens)` fills the
+  /// page that takes the place of a shared one.
+  template <class Copy>
+  void append(Batch batch, Copy copy) {
+    for (const Request& request : batch) {
+      Buffer<Page>& pages = find(request.sequence).pages;
+      pages.reserve(lesser(pages_, pages.size() + ceil_div(request.queries, page_size_)));
+    }
+    for (const Request& request : batch) {
+      NamedSequence& sequence = find(request.sequence);
+      if (request.queries > 0) expire(sequence, before_append(sequence, request));
+    }
+    for (const Request& request : batch) {
+      NamedSequence& sequence = find(request.sequence);
+      const Index used = sequence.extent.length % page_size_;
+      if (request.queries > 0 && used > 0 && counts_.holders(last_page(sequence)) > 1) {
+        const Page shared = std::exchange(last_page(sequence), counts_.take());
+        copy(last_page(sequence), shared, used);
+        counts_.let_go(shared);
+      }
+      sequence.extent.length += request.queries;
+      fill(sequence);
+    }
+  }
+
+  /// The pages that could take a sequence's place: the free ones, and those that it alone holds.
+  Index pages_for_replacing(Index id) const {
+    Index pages = counts_.free();
+    for (const Page page : find(id).pages.span()) pages += counts_.holders(page) == 1 ? 1 : 0;
+    return pages;
+  }
+
+  void prepare_to_replace(Index id, const Extent& extent) {
+    find(id).pages.reserve(extent.held_pages(page_size_));
+  }
+
+  /// Gives a sequence pages of its own for `extent`. After the two calls above, it cannot fail.
+  void replace(Index id, const Extent& extent) {
+    truncate(id, 0);
+    find(id).extent = extent;
+    fill(find(id));
+  }
+
+ private:
+  /// A table starts this long, so that appends seldom allocate: 128k tokens in pages of 64.
+  Index entries_for(Index least) const { return greater(least, lesser(pages_, 2048)); }
+
+  const NamedSequence& find(Index id) const { return sequences_[find_named(sequences_, id)]; }
+  NamedSequence& find(Index id) { return sequences_[find_named(sequences_, id)]; }
+
+  static Page& last_page(const NamedSequence& sequence) {
+    return sequence.pages[sequence.pages.size() - 1];
+  }
+
+  /// The pages that a batch writes to.
+  Index most_pages_needed(Batch batch) const {
+    Index pages = 0;
+    for (const Request& request : batch) {
+      const Index used = extent(request.sequence).length % page_size_;
+      if (request.queries > 0) pages += ceil_div(used + request.queries, page_size_);
+    }
+    return pages;
+  }
+
+  /// How many pages are in the list once for each of their holders.
+  Index count_unheld(Buffer<Page>& list) const {
+    if (list.size() == 0) return 0;
+    std::qsort(&list[0], to_size(list.size()), sizeof(Page), [](const void* a, const void* b) {
+      return *static_cast<const Page*>(a) - *static_cast<const Page*>(b);
+    });
+    Index count = 0;
+    for (Index i = 0; i < list.size(); ++i) {
+      const Index last = i + counts_.holders(list[i]) - 1;
+      if (last < list.size() && list[last] == list[i]) ++count;
+    }
+    return count;
+  }
+
+  /// Without the whole pages that are out of sight at every length from `shortest` up.
+  Extent expired(Extent extent, Index shortest) const {
+    Range freed{round_up(retention_.keep_first, page_size_),
+                round_down(shortest - retention_.window, page_size_)};
+    if (retention_.window == 0 || freed.empty()) return extent;
+    if (!extent.freed.empty()) {
+      freed = {lesser(freed.first, extent.freed.first), greater(freed.end, extent.freed.end)};
+    }
+    return {extent.length, freed};
+  }
+
+  /// An append can always be undone, and that also keeps what its first query sees.
+  Extent before_append(const NamedSequence& sequence, const Request& request) const {
+    const Index length = sequence.extent.length;
+    return expired(sequence.extent, lesser(length, length + request.queries - retention_.slack));
+  }
+
+  /// The entries of a table that go when more tokens are freed.
+  Range entries_between(const Extent& before, const Extent& after) const {
+    const Range freed = after.freed_pages(page_size_);
+    return {freed.first, freed.first + freed.size() - before.freed_pages(page_size_).size()};
+  }
+
+  void expire(NamedSequence& sequence, const Extent& after) {
+    drop(sequence, entries_between(sequence.extent, after));
+    sequence.extent = after;
+  }
+
+  void drop(NamedSequence& sequence, Range entries) {
+    for (Index i = entries.end; i-- > entries.first;) counts_.let_go(sequence.pages[i]);
+    sequence.pages.erase(entries);
+  }
+
+  void fill(NamedSequence& sequence) {
+    const Index pages = sequence.extent.held_pages(page_size_);
+    while (sequence.pages.size() < pages) sequence.pages.add(counts_.take());
+  }
+
+  /// Makes `to`, which is empty and has room, hold the pages of `from` too.
+  void share(NamedSequence& to, const NamedSequence& from) {
+    to.extent = from.extent;
+    for (const Page page : from.pages.span()) {
+      counts_.hold(page);
+      to.pages.add(page);
+    }
+  }
+
+  PageCounts counts_;
+  Index pages_;
+  Index page_size_;
+  Retention retention_;
+  std::vector<NamedSequence> sequences_;  // sorted by id
+  std::vector<NamedSequence> spares_;     // without pages; kept, so that no reorder allocates
+};
+
+}  // namespace kvattn::detail::inline KVATTN_ABI

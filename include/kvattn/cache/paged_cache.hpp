@@ -1,0 +1,170 @@
+// A cache whose sequences take pages from one pool, and can share them.
+#pragma once
+
+#include <kvattn/cache/page_table.hpp>
+#include <kvattn/view/copy.hpp>
+#include <kvattn/view/read.hpp>
+#include <kvattn/view/write.hpp>
+
+namespace kvattn {
+
+struct PagedSize {
+  Index pages = 0;
+  Index page_size = 64;  // tokens: a power of two, from 16
+  /// For a sliding-window layer: how many of its last tokens a sequence needs. 0 keeps them all.
+  Index window = 0;
+  Index keep_first = 0;  // tokens at the start that a window never frees
+  Index slack = 0;       // tokens that can always be rolled back, in spite of a window
+  /// Faster to read, but memory then becomes resident in steps of 2 MiB.
+  bool huge_pages = true;
+};
+
+}  // namespace kvattn
+
+namespace kvattn::detail::inline KVATTN_ABI {
+
+class Replacement;
+
+inline PlacedLayer place_paged(const StoreSpec& keys, const StoreSpec& values, const Shape& shape,
+                               const PagedSize& size) {
+  check_range("size.pages", size.pages, 1, INT32_MAX);
+  check_page_size("size.page_size", size.page_size);
+  check_range("size.window", size.window, 0);
+  check_range("size.keep_first", size.keep_first, 0);
+  check_range("size.slack", size.slack, 0);
+  return {keys, values, shape, size.pages, size.page_size};
+}
+
+}  // namespace kvattn::detail::inline KVATTN_ABI
+
+namespace kvattn::inline KVATTN_ABI {
+
+/// One layer's paged cache, whose formats and layouts are run-time values. The caller names the
+/// sequences, and an id that is not live is an ArgumentError. Any call that throws has changed
+/// nothing. It can be moved, but not copied.
+class AnyPagedCache : public detail::Storage {
+ public:
+  AnyPagedCache(const detail::StoreSpec& keys, const detail::StoreSpec& values, const Shape& shape,
+                const PagedSize& size)
+      : Storage(detail::place_paged(keys, values, shape, size), size.huge_pages),
+        table_(size.pages, size.page_size, {size.window, size.keep_first, size.slack}) {}
+
+  Index pages() const { return keys().slots; }
+  Index page_size() const { return keys().tokens; }
+  Index free_pages() const { return table_.counts().free(); }
+  /// Those that more than one sequence holds.
+  Index shared_pages() const { return table_.counts().shared(); }
+
+  /// How many are live.
+  Index sequences() const { return std::ssize(table_.sequences()); }
+  bool contains(Index sequence) const { return table_.contains(sequence); }
+  /// With the tokens that a window has freed.
+  Index length(Index sequence) const { return table_.extent(sequence).length; }
+
+  /// Valid until the cache is next changed.
+  CacheView view() const {
+    return view_with({}, {{}, true, table_.sequences(), table_.retention()});
+  }
+
+  /// Starts an empty sequence, under any id that is not live.
+  void create(Index sequence) { table_.create(sequence); }
+  void release(Index sequence) { table_.release(sequence); }
+
+  /// Starts `to` as a copy of `from`. They share pages, until an append writes to one.
+  void fork(Index from, Index to) { table_.fork(from, to); }
+
+  /// Makes each of `sequences` a fork of its parent, all at once, as a beam search does after a
+  /// step. Parents are ids too, of any live sequences.
+  void reorder(detail::List<Index> sequences, detail::List<Index> parents) {
+    table_.reorder(sequences, parents);
+  }
+
+  /// The free pages that an append would use up: new ones and copies of shared ones, less those
+  /// that it frees first. Throws ArgumentError for a batch that no room would help.
+  Index pages_needed(detail::Batch batch) const {
+    detail::count_appended_rows(batch);
+    return table_.pages_needed(batch);
+  }
+  Index pages_needed(Index sequence, Index tokens) const {
+    return pages_needed({{sequence, tokens}});
+  }
+
+  bool can_append(detail::Batch batch) const {
+    detail::count_appended_rows(batch);
+    return table_.can_append(batch);
+  }
+  bool can_append(Index sequence, Index tokens) const { return can_append({{sequence, tokens}}); }
+
+  /// Appends each request's `queries` rows to its sequence, which the batch may name only once.
+  /// Keys and values are [rows of all requests][heads][dim]. Throws CapacityError if the pages run
+  /// out, and ArgumentError for a wrong shape or a value that the format cannot hold.
+  void append(detail::Batch batch, const ConstRows& keys, const ConstRows& values,
+              detail::ExecutorRef executor = {}) {
+    const Index tokens = detail::count_appended_rows(batch);
+    if (!table_.can_append(batch)) {
+      detail::fail<CapacityError>({"cannot append ", tokens, " tokens; they need ",
+                                   table_.pages_needed(batch), " pages, and ", free_pages(), " of ",
+                                   pages(), " are free"});
+    }
+    const CacheView stores = view();
+    const detail::Writer writer(stores, keys, values, tokens, executor);
+    table_.append(batch, [this](Index to, Index from, Index used) { copy_page(to, from, used); });
+    writer.write(stores, batch);
+  }
+
+  /// Appends all the rows to one sequence.
+  void append(Index sequence, const ConstRows& keys, const ConstRows& values,
+              detail::ExecutorRef executor = {}) {
+    append({{sequence, keys.tokens}}, keys, values, executor);
+  }
+
+  /// False if the sequence is shorter, or if its window would reach tokens that were freed.
+  bool can_truncate(Index sequence, Index length) const {
+    return detail::can_truncate(table_.extent(sequence), table_.retention(), length);
+  }
+
+  /// Keeps a sequence's first `length` tokens. It needs no free page.
+  void truncate(Index sequence, Index length) { table_.truncate(sequence, length); }
+
+  /// Frees all that the window and the slack do not need. An append keeps more: what its own
+  /// queries see, and what undoing it would take.
+  void trim(Index sequence) { table_.trim(sequence); }
+
+  /// Fills the rows with what is stored from position `first` on, dequantized.
+  void read(Index sequence, Index first, const Rows& keys, const Rows& values) const {
+    kvattn::read(view(), sequence, first, keys, values);
+  }
+
+ private:
+  friend detail::Replacement;
+
+  void copy_page(Index to, Index from, Index tokens) const {
+    for (const detail::StoreView* const store : {&keys(), &values()}) {
+      for (Index head = 0; head < store->heads; ++head) {
+        for (Index t = 0; t < tokens; t += detail::block_tokens) {
+          // A whole block is the quicker copy, and what lies past the length does no harm.
+          detail::copy_block({*store, to, t, head}, {*store, from, t, head}, detail::block_tokens);
+        }
+      }
+    }
+  }
+
+  detail::PageTable table_;
+};
+
+/// The same cache, with its stores named as types. Construction reserves the storage and touches
+/// none of it. Throws ArgumentError for a shape that the formats cannot hold, and CapacityError if
+/// the system refuses the memory.
+template <detail::StoreType Keys, detail::StoreType Values = Keys>
+class PagedCache : public AnyPagedCache {
+ public:
+  PagedCache(const Shape& shape, const PagedSize& size)
+      : AnyPagedCache(Keys::key_spec(), Values::value_spec(), shape, size) {}
+
+  /// What `bytes()` would be, without making the cache.
+  static Index bytes_for(const Shape& shape, const PagedSize& size) {
+    return detail::place_paged(Keys::key_spec(), Values::value_spec(), shape, size).bytes();
+  }
+};
+
+}  // namespace kvattn::inline KVATTN_ABI

@@ -1,0 +1,70 @@
+// The memory of an owning cache, dense or paged: keys, then values.
+#pragma once
+
+#include <kvattn/cache/store.hpp>
+#include <kvattn/core/memory.hpp>
+#include <kvattn/view/cache_view.hpp>
+
+namespace kvattn::detail::inline KVATTN_ABI {
+
+/// Both stores of a layer, with `slots` of `tokens` each. Every size query asks this.
+struct PlacedLayer {
+  Shape shape;
+  PlacedStore keys;
+  PlacedStore values;
+
+  PlacedLayer(const StoreSpec& key_spec, const StoreSpec& value_spec, const Shape& given,
+              Index slots, Index tokens)
+      : shape(resolved(given)),
+        keys(key_spec, Side::keys, slots, tokens, shape.heads, shape.key_dim),
+        values(value_spec, Side::values, slots, tokens, shape.heads, shape.value_dim) {}
+
+  Index bytes() const { return keys.bytes() + values.bytes(); }
+};
+
+class Storage {
+ public:
+  /// The storage that it takes when full.
+  Index bytes() const { return memory_.bytes(); }
+  /// With `value_dim` filled in.
+  const Shape& shape() const { return shape_; }
+
+ protected:
+  Storage(const PlacedLayer& layer, bool huge_pages)
+      : shape_(layer.shape),
+        memory_(layer.bytes(), huge_pages),
+        keys_(layer.keys.view_at(memory_.data())),
+        values_(layer.values.view_at(memory_.data() + layer.keys.bytes())) {}
+
+  /// A cache that was moved from has no stores.
+  CacheView view_with(std::span<const Index> lengths, const Ledger& ledger) const {
+    if (memory_.data() == nullptr) return {};
+    return {keys_, values_, lengths, {}, ledger};
+  }
+
+  const StoreView& keys() const { return keys_; }
+  const StoreView& values() const { return values_; }
+
+ private:
+  Shape shape_;
+  Memory memory_;
+  StoreView keys_;
+  StoreView values_;
+};
+
+inline bool can_truncate(const Extent& extent, const Retention& retention, Index length) {
+  return length >= 0 && length <= extent.length && retention.is_met_by(extent.prefix(length));
+}
+
+/// Throws unless `can_truncate`.
+inline Extent truncated(const Extent& extent, const Retention& retention, Index length) {
+  check_range("the length to truncate to", length, 0, extent.length);
+  if (!can_truncate(extent, retention, length)) {
+    fail({"cannot truncate to ", length, " tokens, as a sliding window has freed ",
+          extent.freed.first, " to ", extent.freed.end - 1, "; the length must be at most ",
+          extent.freed.first, " or at least ", extent.freed.end + retention.window});
+  }
+  return extent.prefix(length);
+}
+
+}  // namespace kvattn::detail::inline KVATTN_ABI

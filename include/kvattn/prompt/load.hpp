@@ -1,0 +1,282 @@
+// Loads a prompt file: one pass that checks all of it, then one that copies.
+#pragma once
+
+#include <kvattn/cache/cache_ref.hpp>
+#include <kvattn/prompt/file.hpp>
+#include <kvattn/prompt/options.hpp>
+#include <kvattn/prompt/records.hpp>
+#include <kvattn/prompt/section.hpp>
+
+namespace kvattn::detail::inline KVATTN_ABI {
+
+/// A step that finds a fault notes the cause and returns false, so that a program without
+/// exceptions can ask first.
+class Loader {
+ public:
+  /// Throws ArgumentError for layers that no file could load into.
+  Loader(List<CacheRef> layers, Index sequence, const LoadOptions& options)
+      : layers_(layers), sequence_(sequence), options_(options) {
+    check_range("the number of layers", std::ssize(layers), 1);
+    views_.reset(std::ssize(layers));
+    for (Index i = 0; i < std::ssize(layers); ++i) {
+      views_.add(Replacement::view_for_writing(layers[to_size(i)], sequence));
+      for (Index other = 0; other < i; ++other) {
+        if (views_[other].keys.planes.codes != views_[i].keys.planes.codes) continue;
+        fail({"layers ", other, " and ", i, " are the same cache; list each cache once"});
+      }
+    }
+  }
+
+  bool check(const std::string& path) {
+    if (!file_.open(path)) return refuse({file_.error()});
+    return read_preamble() && read_description() && check_layers() && check_size() &&
+           check_body() && choose_tokens();
+  }
+
+  PromptInfo load(const std::string& path) {
+    if (!check(path)) raise(path);
+    for (const Replacement& replacement : replacements_.span()) replacement.prepare();
+    for (const Replacement& replacement : replacements_.span()) replacement.commit();
+    if (!copy_body() || !file_.is_unchanged()) {
+      for (const Replacement& replacement : replacements_.span()) replacement.abandon();
+      refuse({file_.error(), "; the sequence is now empty in every layer"});
+      raise(path);
+    }
+    return std::move(info_);
+  }
+
+ private:
+  bool refuse(std::initializer_list<Piece> cause) {
+    cause_ = join(cause);
+    return false;
+  }
+
+  [[noreturn]] void raise(const std::string& path) const {
+    if (lacks_room_) fail<CapacityError>({"cannot load '", path, "': ", cause_});
+    fail<FileError>({"cannot load '", path, "': ", cause_});
+  }
+
+  /// Reads on, and adds to the checksum of the present part.
+  bool read(std::span<std::byte> to) {
+    if (std::ssize(to) > file_.size() - offset_) return refuse({"it is cut short"});
+    if (!file_.read(offset_, to)) return refuse({file_.error()});
+    offset_ += std::ssize(to);
+    checksum_.add(to);
+    return true;
+  }
+
+  template <class T>
+  bool read(T* first, Index count = 1) {
+    return read(std::as_writable_bytes(std::span(first, to_size(count))));
+  }
+
+  bool end_part(const char* name) {
+    const std::uint64_t computed = checksum_.value();
+    std::uint64_t stored = 0;
+    if (!read(&stored)) return false;
+    checksum_ = {};
+    return stored == computed || refuse({"it is damaged: the checksum of its ", name, " is wrong"});
+  }
+
+  bool read_preamble() {
+    if (file_.size() == 0) return refuse({"it is empty"});
+    const Index known = lesser(file_.size(), sizeof preamble_);
+    if (!read(reinterpret_cast<char*>(&preamble_), known)) return false;
+    if (std::memcmp(preamble_.magic, prompt_magic, to_size(lesser(known, 8))) != 0) {
+      return refuse({"it is not a kvattn prompt file"});
+    }
+    if (!end_part("preamble")) return false;
+    if (preamble_.version != prompt_version) {
+      return refuse({"it has format version ", preamble_.version, ", and this release reads only ",
+                     prompt_version});
+    }
+    const Index rest = file_.size() - offset_;
+    if (preamble_.layers < 1 || preamble_.ids < 0 || preamble_.model_bytes < 0 ||
+        preamble_.model_bytes > longest_model_name) {
+      return refuse({"it is damaged: its preamble has impossible sizes"});
+    }
+    if (preamble_.layers > rest / Index{sizeof(LayerRecord)} || preamble_.ids > rest / 4) {
+      return refuse({"it is cut short"});
+    }
+    return true;
+  }
+
+  /// Nothing is allocated for the records or the ids until their checksum is seen to be right.
+  bool read_description() {
+    const Index start = offset_;
+    const Index record_bytes = preamble_.layers * Index{sizeof(LayerRecord)};
+    std::byte piece[4096];
+    for (Index rest = record_bytes + 4 * preamble_.ids; rest > 0; rest -= Index{sizeof piece}) {
+      if (!read(piece, lesser(rest, sizeof piece))) return false;
+    }
+    info_.model.resize(to_size(preamble_.model_bytes));
+    if (!read(info_.model.data(), preamble_.model_bytes) || !end_part("description")) return false;
+    if (!options_.model.empty() && options_.model != info_.model) {
+      return refuse(
+          {"it is for the model ", quoted(info_.model), ", not ", quoted(options_.model)});
+    }
+    if (preamble_.layers != views_.size()) {
+      return refuse({"it has ", preamble_.layers, " layers, and there are ", views_.size(),
+                     " caches to load into"});
+    }
+    records_.zero(preamble_.layers);
+    info_.tokens.resize(to_size(preamble_.ids));
+    body_ = offset_;
+    const auto records = std::span(&records_[0], to_size(records_.size()));
+    return (file_.read(start, std::as_writable_bytes(records)) &&
+            file_.read(start + record_bytes, std::as_writable_bytes(std::span(info_.tokens)))) ||
+           refuse({file_.error()});
+  }
+
+  bool check_layers() {
+    for (Index i = 0; i < records_.size(); ++i) {
+      const LayerRecord& saved = records_[i];
+      const LayerRecord own = LayerRecord::of(views_[i], {});
+      const auto shape = [](const LayerRecord& layer) {
+        return describe_shape(layer.heads, layer.keys.dim, layer.values.dim);
+      };
+      if (!saved.is_sound()) return refuse({"it is damaged: layer ", i, " has impossible sizes"});
+      if (shape(saved) != shape(own)) {
+        return refuse(
+            {"layer ", i, " has another shape: ", shape(saved), ", and the cache ", shape(own)});
+      }
+      if (saved.keys != own.keys || saved.values != own.values) {
+        return refuse({"layer ", i, " has another format: keys ", saved.keys.format_name(),
+                       " and values ", saved.values.format_name(), ", and the cache ",
+                       own.keys.format_name(), " and ", own.values.format_name()});
+      }
+    }
+    return true;
+  }
+
+  /// Calls `use(layer, section, where it starts)` for each, while that returns true.
+  template <class Use>
+  bool for_sections(Use use) const {
+    Index start = body_;
+    for (Index i = 0; i < records_.size(); ++i) {
+      for (const Section& section : sections_of(views_[i], records_[i].extent)) {
+        if (!use(i, section, start)) return false;
+        start = lesser(start + section.bytes(), largest_size);
+      }
+    }
+    return true;
+  }
+
+  bool check_size() {
+    Index size = 0;
+    for_sections([&](Index, const Section& section, Index start) {
+      size = start + section.bytes() + checksum_bytes;
+      buffer_.reset(section.chunk_bytes());
+      return true;
+    });
+    return size == file_.size() ||
+           refuse({file_.size() < size ? "it is cut short" : "it is damaged", ": it has ",
+                   file_.size(), " bytes, and its description calls for ", size});
+  }
+
+  bool check_body() {
+    bool sound = true;
+    const bool whole = for_sections([&](Index, const Section& section, Index) {
+      return for_chunks(section, {0, section.bytes()}, buffer_,
+                        [&](Index, std::span<std::byte> chunk) {
+                          if (!read(chunk)) return false;
+                          sound = sound && section.is_sound(chunk);
+                          return true;
+                        });
+    });
+    if (!whole || !end_part("keys and values")) return false;
+    if (!sound) return refuse({"it is damaged: it holds numbers that no cache can"});
+    return file_.is_unchanged() || refuse({file_.error()});
+  }
+
+  /// The longest prefix that the ids share, and that every layer can go on from.
+  Index matched_tokens() const {
+    const std::span<const std::int32_t> ids = *options_.match;
+    std::size_t same = 0;
+    while (same < ids.size() && same < info_.tokens.size() && ids[same] == info_.tokens[same])
+      ++same;
+    auto shared = static_cast<Index>(same);
+    for (Index i = 0; i < records_.size(); ++i) {
+      const Extent& saved = records_[i].extent;
+      Retention needed = views_[i].ledger.retention;
+      if (needed.window == 0) needed = {records_[i].window};
+      if (shared >= saved.length || needed.is_met_by(saved.prefix(shared))) continue;
+      shared = saved.freed.first;
+      i = -1;  // the earlier layers may have freed that place
+    }
+    return shared;
+  }
+
+  bool choose_tokens() {
+    const Index most = options_.match ? matched_tokens() : largest_size;
+    replacements_.reset(records_.size());
+    for (Index i = 0; i < records_.size(); ++i) {
+      const Extent extent = records_[i].extent.prefix(lesser(most, records_[i].extent.length));
+      const Retention& retention = views_[i].ledger.retention;
+      if (!retention.is_met_by(extent)) {
+        return refuse(
+            {"layer ", i, " has too narrow a window: ", describe_lack(extent, retention)});
+      }
+      replacements_.add({layers_[to_size(i)], sequence_, extent});
+      if (const std::string shortage = replacements_[i].shortage(); !shortage.empty()) {
+        lacks_room_ = true;
+        return refuse({"in layer ", i, ", ", shortage});
+      }
+      info_.length = greater(info_.length, extent.length);
+    }
+    if (preamble_.ids > 0) info_.length = lesser(info_.length, preamble_.ids);
+    return true;
+  }
+
+  bool copy_body() {
+    return for_sections([&](Index layer, const Section& section, Index start) {
+      const SequenceMap map = find_sequence(views_[layer], sequence_);
+      const auto copy = [&](Index at, std::span<std::byte> chunk) {
+        if (!file_.read(start + at, chunk)) return false;
+        section.load(map, at, chunk);
+        return true;
+      };
+      const auto [first, last] = map.extent.held();
+      return for_chunks(section, section.bytes_of(first), buffer_, copy) &&
+             for_chunks(section, section.bytes_of(last), buffer_, copy);
+    });
+  }
+
+  List<CacheRef> layers_;
+  Index sequence_;
+  LoadOptions options_;
+  Buffer<CacheView> views_;
+
+  InputFile file_;
+  Index offset_ = 0;
+  Checksum checksum_;
+  Buffer<std::byte> buffer_;
+  std::string cause_;
+  bool lacks_room_ = false;
+
+  Preamble preamble_ = {};
+  Buffer<LayerRecord> records_;
+  Index body_ = 0;  // where it starts
+  Buffer<Replacement> replacements_;
+  PromptInfo info_;
+};
+
+}  // namespace kvattn::detail::inline KVATTN_ABI
+
+namespace kvattn::inline KVATTN_ABI {
+
+/// Replaces `sequence` of every layer with what a file holds. The caches need the file's shapes and
+/// formats, but may have any layout, container and size. Throws FileError for a file that is
+/// damaged or does not fit them, and CapacityError for lack of room; no layer has then changed.
+inline PromptInfo load_prompt(const std::string& path, detail::List<CacheRef> layers,
+                              Index sequence, const LoadOptions& options = {}) {
+  return detail::Loader(layers, sequence, options).load(path);
+}
+
+/// Whether that would succeed. It reads the whole file.
+inline bool can_load_prompt(const std::string& path, detail::List<CacheRef> layers, Index sequence,
+                            const LoadOptions& options = {}) {
+  return detail::Loader(layers, sequence, options).check(path);
+}
+
+}  // namespace kvattn::inline KVATTN_ABI

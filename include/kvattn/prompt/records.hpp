@@ -1,0 +1,71 @@
+// The fixed parts of a prompt file, as docs/prompt-files.md specifies them.
+#pragma once
+
+#include <kvattn/format/format_text.hpp>
+#include <kvattn/prompt/checksum.hpp>
+#include <kvattn/view/cache_view.hpp>
+
+namespace kvattn::detail::inline KVATTN_ABI {
+
+inline constexpr char prompt_magic[] = "\x89KVATTN\n";
+inline constexpr Index prompt_version = 1;
+inline constexpr Index longest_model_name = 4096;
+inline constexpr Index checksum_bytes = 8;
+
+template <class T>
+std::span<const std::byte> bytes_of(const T& record) {
+  static_assert(std::has_unique_object_representations_v<T>);
+  return std::as_bytes(std::span(&record, 1));
+}
+
+/// Every version starts with these 40 bytes and their checksum.
+struct Preamble {
+  char magic[8];
+  Index version;
+  Index layers;
+  Index model_bytes;
+  Index ids;
+};
+
+struct StoreRecord {
+  Index dim;
+  Index precision;  // as `Precision` numbers them
+  Index group;
+
+  static StoreRecord of(const StoreView& store) {
+    return {store.geometry().dim, static_cast<Index>(store.precision), store.geometry().group};
+  }
+  bool operator==(const StoreRecord&) const = default;
+
+  std::string format_name() const {
+    if (precision < 0 || precision >= std::ssize(all_precisions)) return "in an unknown format";
+    return to_text(Format{all_precisions[precision], group});
+  }
+};
+
+struct LayerRecord {
+  Index heads;
+  StoreRecord keys;
+  StoreRecord values;
+  Extent extent;
+  Index window;  // of the cache that it came from; 0 for none
+
+  static LayerRecord of(const CacheView& view, const Extent& extent) {
+    return {view.keys.heads, StoreRecord::of(view.keys), StoreRecord::of(view.values), extent,
+            view.ledger.retention.window};
+  }
+
+  /// Whether its tokens are those of some sequence.
+  bool is_sound() const {
+    const auto [first, end] = extent.freed;
+    if (extent.length < 0 || extent.length > largest_size) return false;
+    if (window < 0 || window > largest_size) return false;
+    if (first == 0 && end == 0) return true;
+    return first >= 0 && first < end && end <= extent.length - window &&
+           within_block(first | end) == 0;
+  }
+};
+
+static_assert(sizeof(Preamble) == 40 && sizeof(LayerRecord) == 88);
+
+}  // namespace kvattn::detail::inline KVATTN_ABI

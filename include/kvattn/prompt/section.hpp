@@ -1,0 +1,131 @@
+// The keys, or the values, of one layer as a prompt file holds them.
+//
+// They are a list of blocks, by position and then by head, each as `Tiled` has it but unpadded. So
+// the default layout saves and loads by plain copies. They pass through memory in small chunks.
+#pragma once
+
+#include <kvattn/view/cache_view.hpp>
+#include <kvattn/view/copy.hpp>
+
+namespace kvattn::detail::inline KVATTN_ABI {
+
+class Section {
+ public:
+  /// `saved` is what the file holds.
+  Section(const StoreView& store, Side side, const Extent& saved) : store_(store), saved_(saved) {
+    const Geometry& geometry = store.geometry();
+    file_.precision = store.precision;
+    file_.addressing.geometry = tiled_geometry(store.precision, side, geometry.dim, geometry.group);
+    code_bytes_ = tiled_code_bytes(store.precision, file_.geometry());
+    block_bytes_ = code_bytes_ + block_scale_bytes(store.precision, geometry.groups);
+  }
+
+  /// Or more than any file has.
+  Index bytes() const {
+    const Index blocks = saved_.held_pages(block_tokens);
+    const Index each = block_bytes_ * store_.heads;
+    return blocks > largest_size / each ? largest_size : blocks * each;
+  }
+
+  /// Small enough to stay in the CPU's cache between the system call and the copy.
+  Index chunk_bytes() const { return greater(1, (Index{128} << 10) / block_bytes_) * block_bytes_; }
+
+  /// The bytes that hold some tokens. Those start at a block, and include no freed one.
+  Range bytes_of(Range tokens) const {
+    if (tokens.empty()) return {};
+    const Index skipped = tokens.first < saved_.freed.first ? 0 : saved_.freed.size();
+    const Index each = block_bytes_ * store_.heads;
+    return {(tokens.first - skipped) / block_tokens * each,
+            ceil_div(tokens.end - skipped, block_tokens) * each};
+  }
+
+  /// Fills a chunk that lies `offset` bytes into the section.
+  void save(const SequenceMap& sequence, Index offset, std::span<std::byte> chunk) const {
+    for_blocks(sequence, offset, chunk, [&](const BlockOf& file, const BlockOf& own, Index tokens) {
+      // What lies past the length may be another sequence's, and stays out of the file.
+      if (tokens < block_tokens || store_.geometry().arrangement != Arrangement::tiled) {
+        std::memset(file.planes.codes, 0, to_size(block_bytes_));
+      }
+      copy_block(file, own, tokens);
+    });
+  }
+
+  void load(const SequenceMap& sequence, Index offset, std::span<std::byte> chunk) const {
+    for_blocks(sequence, offset, chunk, [](const BlockOf& file, const BlockOf& own, Index tokens) {
+      copy_block(own, file, tokens);
+    });
+  }
+
+  /// Whether a chunk holds only what a cache can: finite numbers, and with an offset no negative
+  /// scale. Attention relies on that.
+  bool is_sound(std::span<std::byte> chunk) const {
+    const PrecisionTraits format = traits(store_.precision);
+    if (!format.scaled) {
+      return is_within({chunk.data(), store_.precision, format.cell_bytes()},
+                       std::ssize(chunk) / format.cell_bytes(), largest_value(store_.precision));
+    }
+    const Index halves = (block_bytes_ - code_bytes_) / scale_bytes;
+    for (Index at = code_bytes_; at < std::ssize(chunk); at += block_bytes_) {
+      std::byte* const scales = chunk.data() + at;
+      if (!is_within({scales, Precision::f16, scale_bytes}, halves, 65504) ||
+          (format.offset && has_sign(scales, halves / 2))) {
+        return false;
+      }
+    }
+    return true;
+  }
+
+ private:
+  /// For a multiple of four halves.
+  static bool has_sign(const std::byte* halves, Index count) {
+    std::uint64_t all = 0;
+    for (Index i = 0; i < count; i += 4) {
+      std::uint64_t four = 0;
+      std::memcpy(&four, halves + i * scale_bytes, sizeof four);
+      all |= four;
+    }
+    return (all & 0x8000800080008000) != 0;
+  }
+
+  /// Calls `use(the file's block, the store's, tokens from its first to the sequence's end)`.
+  template <class Use>
+  void for_blocks(const SequenceMap& sequence, Index offset, std::span<std::byte> chunk,
+                  Use use) const {
+    const Index scales = traits(store_.precision).scaled ? code_bytes_ : 0;
+    const Index offsets = traits(store_.precision).offset ? (code_bytes_ + block_bytes_) / 2 : 0;
+    for (Index at = 0; at < std::ssize(chunk); at += block_bytes_) {
+      const Index block = (offset + at) / block_bytes_;
+      Index position = block / store_.heads * block_tokens;
+      if (position >= saved_.freed.first) position += saved_.freed.size();
+      const Spot spot = sequence.at(position);
+      std::byte* const start = chunk.data() + at;
+      use(BlockOf(file_, {start, start + scales, start + offsets}),
+          BlockOf(store_, spot.slot, spot.token, block % store_.heads),
+          sequence.extent.length - position);
+    }
+  }
+
+  StoreView store_;
+  StoreView file_;  // only its geometry is set
+  Extent saved_;
+  Index code_bytes_ = 0;
+  Index block_bytes_ = 0;
+};
+
+/// Calls `use(offset, chunk)` for each chunk of some bytes of a section, while that returns true.
+template <class Use>
+bool for_chunks(const Section& section, Range bytes, const Buffer<std::byte>& buffer, Use use) {
+  for (Index at = bytes.first; at < bytes.end; at += section.chunk_bytes()) {
+    if (!use(at, std::span(&buffer[0], to_size(lesser(section.chunk_bytes(), bytes.end - at))))) {
+      return false;
+    }
+  }
+  return true;
+}
+
+/// Both sections of a layer, in the file's order.
+inline std::array<Section, 2> sections_of(const CacheView& view, const Extent& saved) {
+  return {Section(view.keys, Side::keys, saved), Section(view.values, Side::values, saved)};
+}
+
+}  // namespace kvattn::detail::inline KVATTN_ABI

@@ -1,0 +1,52 @@
+// Keeps what hidden tokens hold out of a result, when the memory is the caller's.
+//
+// A hidden token has a weight of zero, but zero times NaN is NaN. So a tile that has both is mixed
+// from a clean copy. The copy is arranged as the store is, so that the same kernels give the same
+// bits. Only a program that views its own memory compiles this.
+#pragma once
+
+#include <kvattn/view/copy.hpp>
+#include <kvattn/view/placed_store.hpp>
+
+namespace kvattn::detail::inline KVATTN_ABI {
+
+inline bool token_is_finite(const StoreView& store, const Planes& token) {
+  const Geometry& geometry = store.geometry();
+  const float limit = largest_value(Precision::f32);
+  if (!traits(store.precision).scaled) {
+    return is_within({token.codes, store.precision, geometry.column_stride}, geometry.dim, limit);
+  }
+  const auto halves = [&](std::byte* first) {
+    return is_within({first, Precision::f16, geometry.scale_group_stride}, geometry.groups, limit);
+  };
+  return halves(token.scales) && (!traits(store.precision).offset || halves(token.offsets));
+}
+
+/// The `Guard` of every such store.
+inline std::uint64_t guard_tile(const StoreView& store, const Tile& tile, std::byte* scratch,
+                                StoreView& copy) {
+  std::uint64_t bad = 0;
+  for (Index t = 0; t < tile.tokens; ++t) {
+    const Planes token = store.token_in(tile.blocks[block_of(t)], within_block(t));
+    if (!token_is_finite(store, token)) bad |= std::uint64_t{1} << t;
+  }
+  if (bad == 0) return 0;
+
+  const Geometry& geometry = store.geometry();
+  Layout layout = Order<0, 2, 1, 3>::layout;
+  if (geometry.arrangement == Arrangement::tiled) layout = Tiled::layout;
+  if (geometry.arrangement == Arrangement::token_innermost) layout = Order<0, 2, 3, 1>::layout;
+  const PlacedStore placed({store.format(), layout, store.kernels}, Side::values, 1, tile_tokens, 1,
+                           geometry.dim);
+  std::memset(scratch, 0, to_size(placed.bytes()));
+  copy = placed.view_at(scratch);
+  copy.addressing.geometry.arrangement = geometry.arrangement;
+  copy.addressing.geometry.whole_blocks = geometry.whole_blocks;
+  for (Index t = 0; t < tile.tokens; ++t) {
+    if ((bad >> t & 1) != 0) continue;
+    copy_token({copy, 0, t, 0}, {store, tile.blocks[block_of(t)]}, within_block(t));
+  }
+  return bad;
+}
+
+}  // namespace kvattn::detail::inline KVATTN_ABI

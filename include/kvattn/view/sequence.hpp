@@ -1,0 +1,110 @@
+// Which tokens a sequence holds, and the map from their positions to the slots of a store.
+#pragma once
+
+#include <kvattn/core/buffer.hpp>
+
+#include <array>
+#include <cstdint>
+#include <span>
+
+namespace kvattn::detail::inline KVATTN_ABI {
+
+using Page = std::int32_t;
+
+/// The tokens of a sequence.
+struct Extent {
+  Index length = 0;
+  Range freed = {};  // by a sliding window: whole blocks, or {0, 0}
+
+  std::array<Range, 2> held() const { return {{{0, freed.first}, {freed.end, length}}}; }
+
+  /// Its first `tokens`. That is a sequence only if they do not end among the freed ones.
+  Extent prefix(Index tokens) const { return {tokens, tokens <= freed.first ? Range{} : freed}; }
+
+  /// The pages that hold freed tokens only. A table leaves them out, and so stays short.
+  Range freed_pages(Index page_size) const {
+    return {ceil_div(freed.first, page_size), freed.end / page_size};
+  }
+  Index held_pages(Index page_size) const {
+    return ceil_div(length, page_size) - freed_pages(page_size).size();
+  }
+};
+
+/// What a cache promises to keep of each sequence.
+struct Retention {
+  Index window = 0;  // 0 means everything
+  Index keep_first = 0;
+  Index slack = 0;
+
+  /// Whether a sequence has all that its last token sees through this window. Without a window, a
+  /// cache takes a sequence with freed tokens too, and attention must then name the window.
+  bool is_met_by(const Extent& extent) const {
+    return extent.freed.empty() || (extent.freed.end <= extent.length - window &&
+                                    (window == 0 || extent.freed.first >= keep_first));
+  }
+};
+
+/// A sequence of a paged cache.
+struct NamedSequence {
+  Index id = 0;
+  Extent extent;
+  Buffer<Page> pages;
+};
+
+/// Where `id` is in a list that is sorted by id, or where it belongs.
+inline std::size_t place_of(std::span<const NamedSequence> sequences, Index id) {
+  std::size_t first = 0;
+  for (std::size_t end = sequences.size(); first < end;) {
+    const std::size_t middle = (first + end) / 2;
+    if (sequences[middle].id < id) {
+      first = middle + 1;
+    } else {
+      end = middle;
+    }
+  }
+  return first;
+}
+
+inline std::size_t find_named(std::span<const NamedSequence> sequences, Index id) {
+  const std::size_t place = place_of(sequences, id);
+  if (place == sequences.size() || sequences[place].id != id) {
+    fail({"sequence ", id, " is not live; make it with create or fork first"});
+  }
+  return place;
+}
+
+/// A token's place in a store.
+struct Spot {
+  Index slot;
+  Index token;
+};
+
+/// A sequence of any container.
+struct SequenceMap {
+  Index id = 0;  // and its slot, if it has no pages
+  Extent extent = {};
+  Index room = 0;  // the most tokens that it can hold in this view
+  const Page* pages = nullptr;
+  Index page_size = 0;  // a power of two, or 0 without pages
+  Range freed_pages = {};
+
+  Index page_index(Index position) const { return position >> __builtin_ctzll(to_size(page_size)); }
+  /// Without pages, that is the position itself.
+  Index within_slot(Index position) const { return position & (page_size - 1); }
+
+  /// The position must be held.
+  Spot at(Index position) const {
+    if (page_size == 0) return {id, position};
+    const Index page = page_index(position);
+    return {pages[page < freed_pages.first ? page : page - freed_pages.size()],
+            within_slot(position)};
+  }
+};
+
+inline void check_page_size(const char* name, Index page_size) {
+  if (page_size < 16 || page_size > 65536 || (page_size & (page_size - 1)) != 0) {
+    fail({name, " is ", page_size, "; a page holds a power of two of tokens, from 16 to 65536"});
+  }
+}
+
+}  // namespace kvattn::detail::inline KVATTN_ABI
