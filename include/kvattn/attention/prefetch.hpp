@@ -13,6 +13,16 @@
 
 namespace kvattn::detail::inline KVATTN_ABI {
 
+/// Asks for a line from the start, the middle and the end of a tile's keys and of its values. A
+/// tile in another page misses the TLB, and side by side those misses overlap.
+KVATTN_INLINE void touch_pages(const Planes (&blocks)[2 * tile_blocks]) {
+  for (const Planes* const store : {blocks, blocks + tile_blocks}) {
+    simd::prefetch(store[0].codes, 0);
+    simd::prefetch(store[tile_blocks / 2].codes, 0);
+    simd::prefetch(store[tile_blocks - 1].offsets, 0);
+  }
+}
+
 class PrefetchPlan {
  public:
   /// `tokens` is the total that each head reads. What is small enough to stay in the CPU's caches

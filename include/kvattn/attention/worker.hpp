@@ -121,6 +121,7 @@ class Worker {
       if (!next.keys.empty()) {
         locate(next, blocks[turn ^ 1]);
         ahead.end += bursts.size();
+        if (!bursts.empty()) touch_pages(blocks[turn ^ 1]);
       }
       const Tile values{tile.size(), blocks[turn] + tile_blocks, &ahead};
       problem_.keys.apply({tile.size(), blocks[turn], &ahead}, queries_, problem_.group, decoded_);

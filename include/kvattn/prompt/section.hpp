@@ -60,31 +60,37 @@ class Section {
   /// scale. Attention relies on that.
   bool is_sound(std::span<std::byte> chunk) const {
     const PrecisionTraits format = traits(store_.precision);
+    constexpr std::uint32_t halves = 0x7c007c00;
     if (!format.scaled) {
-      return is_within({chunk.data(), store_.precision, format.cell_bytes()},
-                       std::ssize(chunk) / format.cell_bytes(), largest_value(store_.precision));
+      constexpr std::uint32_t exponents[] = {0x7f800000, halves, 0x7f807f80};  // by precision
+      return are_sound(chunk, exponents[static_cast<int>(store_.precision)], false);
     }
-    const Index halves = (block_bytes_ - code_bytes_) / scale_bytes;
-    for (Index at = code_bytes_; at < std::ssize(chunk); at += block_bytes_) {
-      std::byte* const scales = chunk.data() + at;
-      if (!is_within({scales, Precision::f16, scale_bytes}, halves, 65504) ||
-          (format.offset && has_sign(scales, halves / 2))) {
+    const std::size_t plane = to_size(file_.geometry().groups * block_tokens * scale_bytes);
+    for (std::size_t at = to_size(code_bytes_); at < chunk.size(); at += to_size(block_bytes_)) {
+      if (!are_sound(chunk.subspan(at, plane), halves, format.offset)) return false;
+      if (format.offset && !are_sound(chunk.subspan(at + plane, plane), halves, false))
         return false;
-      }
     }
     return true;
   }
 
  private:
-  /// For a multiple of four halves.
-  static bool has_sign(const std::byte* halves, Index count) {
-    std::uint64_t all = 0;
-    for (Index i = 0; i < count; i += 4) {
-      std::uint64_t four = 0;
-      std::memcpy(&four, halves + i * scale_bytes, sizeof four);
-      all |= four;
+  /// For a multiple of 32 bytes of floats, which have the `exponents` bits in each 32. Adding one
+  /// to an exponent carries into the sign's place only for infinity and NaN.
+  static bool are_sound(std::span<const std::byte> floats, std::uint32_t exponents, bool positive) {
+    const std::uint32_t ones = exponents & ~(exponents << 1);
+    const std::uint32_t signs = exponents + ones;
+    const std::uint32_t forbidden = positive ? signs : 0;
+    using Words = std::uint32_t __attribute__((vector_size(32)));
+    Words found = {};
+    for (std::size_t at = 0; at < floats.size(); at += sizeof found) {
+      Words words;
+      std::memcpy(&words, &floats[at], sizeof words);
+      found |= ((words & exponents) + ones) | (words & forbidden);
     }
-    return (all & 0x8000800080008000) != 0;
+    std::uint32_t all = 0;
+    for (int i = 0; i < 8; ++i) all |= found[i];
+    return (all & signs) == 0;
   }
 
   /// Calls `use(the file's block, the store's, tokens from its first to the sequence's end)`.

@@ -18,45 +18,55 @@ struct BlockOf {
       : BlockOf(owner, owner.block_at(slot, token / block_tokens, head)) {}
 };
 
-/// One token's cells. Every fourth column is equally far from the last, in quads or not.
-template <Index Size>
-void copy_columns(const Geometry& to_layout, std::byte* to, const Geometry& from_layout,
-                  const std::byte* from) {
+/// The cells of `Tokens` tokens, 1 or an aligned 4, as squares of four columns: within such a
+/// square, and from one to the next, every layout has constant strides.
+template <Index Size, int Tokens>
+void copy_codes(const Geometry& a, std::byte* to, const Geometry& b, const std::byte* from) {
   const auto abut = [](const Geometry& g) { return g.group_stride == g.columns * g.column_stride; };
-  const Index runs = abut(to_layout) && abut(from_layout) ? 1 : to_layout.groups;
-  const Index columns = to_layout.columns * to_layout.groups / runs;
-  const Index to_step = 4 * to_layout.column_stride;
-  const Index from_step = 4 * from_layout.column_stride;
-  const auto in_fours = [](const Geometry& g) {
-    return g.quads == Quads::columns || g.column_stride == Size;
-  };
-  const bool fours = in_fours(to_layout) && in_fours(from_layout) && columns % 4 == 0;
+  const Index runs = abut(a) && abut(b) ? 1 : a.groups;
+  const Index columns = a.columns * a.groups / runs;
+  const Index to_token = token_offset(a, 1);
+  const Index from_token = token_offset(b, 1);
+  const Index to_column = column_offset(a, 0, 1);
+  const Index from_column = column_offset(b, 0, 1);
+  const Index to_square = 4 * a.column_stride;
+  const Index from_square = 4 * b.column_stride;
   for (Index run = 0; run < runs; ++run) {
-    for (Index i = 0; i < lesser(fours ? 1 : 4, columns); ++i) {
-      std::byte* const target = to + column_offset(to_layout, run, i);
-      const std::byte* const source = from + column_offset(from_layout, run, i);
-      if (fours) {
-        copy_cells<4 * Size>(target, to_step, source, from_step, columns / 4);
+    std::byte* target = to + column_offset(a, run, 0);
+    const std::byte* source = from + column_offset(b, run, 0);
+    const auto copy = [&](int t, Index c, Index cells) KVATTN_LAMBDA {
+      std::memcpy(target + t * to_token + c * to_column, source + t * from_token + c * from_column,
+                  to_size(cells * Size));
+    };
+    for (Index rest = columns;; rest -= 4, target += to_square, source += from_square) {
+      if (rest < 4) {
+        for (Index c = 0; c < rest; ++c) for_cells<Tokens, 1>([&](int t, int) { copy(t, c, 1); });
+      } else if (to_column == Size && from_column == Size) {
+        for_cells<Tokens, 1>([&](int t, int) KVATTN_LAMBDA { copy(t, 0, 4); });
       } else {
-        copy_cells<Size>(target, to_step, source, from_step, ceil_div(columns - i, 4));
+        for_cells<Tokens, 4>([&](int t, int c) KVATTN_LAMBDA { copy(t, c, 1); });
       }
+      if (rest <= 4) break;  // the pointers may not move past the store
     }
   }
 }
 
-inline void copy_token(const BlockOf& to, const BlockOf& from, Index token) {
+template <int Tokens>
+void copy_tokens(const BlockOf& to, const BlockOf& from, Index first) {
   const Geometry& a = to.store.geometry();
   const Geometry& b = from.store.geometry();
-  const Planes target = to.store.token_in(to.planes, token);
-  const Planes source = from.store.token_in(from.planes, token);
+  const Planes target = to.store.token_in(to.planes, first);
+  const Planes source = from.store.token_in(from.planes, first);
   const PrecisionTraits format = traits(to.store.precision);
-  const auto copy = format.cell_bytes() == 1   ? copy_columns<1>
-                    : format.cell_bytes() == 2 ? copy_columns<2>
-                                               : copy_columns<4>;
-  copy(a, target.codes, b, source.codes);
+  if (format.cell_bytes() == 1) copy_codes<1, Tokens>(a, target.codes, b, source.codes);
+  if (format.cell_bytes() == 2) copy_codes<2, Tokens>(a, target.codes, b, source.codes);
+  if (format.cell_bytes() == 4) copy_codes<4, Tokens>(a, target.codes, b, source.codes);
   const auto copy_plane = [&](std::byte* Planes::*plane) {
-    copy_cells<scale_bytes>(target.*plane, a.scale_group_stride, source.*plane,
-                            b.scale_group_stride, a.groups);
+    for (Index group = 0; group < a.groups; ++group) {
+      copy_cells<scale_bytes>(target.*plane + group * a.scale_group_stride, a.scale_token_stride,
+                              source.*plane + group * b.scale_group_stride, b.scale_token_stride,
+                              Tokens);
+    }
   };
   if (format.scaled) copy_plane(&Planes::scales);
   if (format.offset) copy_plane(&Planes::offsets);
@@ -74,7 +84,10 @@ inline void copy_block(const BlockOf& to, const BlockOf& from, Index tokens) {
                         block_scale_bytes(precision, geometry.groups)));
     return;
   }
-  for (Index token = 0; token < lesser(tokens, block_tokens); ++token) copy_token(to, from, token);
+  const Index end = lesser(tokens, block_tokens);
+  Index token = 0;
+  for (; token + 4 <= end; token += 4) copy_tokens<4>(to, from, token);
+  for (; token < end; ++token) copy_tokens<1>(to, from, token);
 }
 
 }  // namespace kvattn::detail::inline KVATTN_ABI

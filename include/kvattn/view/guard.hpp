@@ -44,7 +44,7 @@ inline std::uint64_t guard_tile(const StoreView& store, const Tile& tile, std::b
   copy.addressing.geometry.whole_blocks = geometry.whole_blocks;
   for (Index t = 0; t < tile.tokens; ++t) {
     if ((bad >> t & 1) != 0) continue;
-    copy_token({copy, 0, t, 0}, {store, tile.blocks[block_of(t)]}, within_block(t));
+    copy_tokens<1>({copy, 0, t, 0}, {store, tile.blocks[block_of(t)]}, within_block(t));
   }
   return bad;
 }
