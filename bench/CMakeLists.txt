@@ -32,7 +32,7 @@ endif()
 if(KVATTN_BUILD_BENCHMARKS)
   kvattn_dependency(benchmark)
   add_executable(kvattn-bench suite/costs.cpp suite/decode.cpp suite/eigen_baseline.cpp
-                 suite/main.cpp suite/prompts.cpp)
+                 suite/features.cpp suite/main.cpp suite/prompts.cpp suite/rounds.cpp)
   target_link_libraries(kvattn-bench PRIVATE kvattn_bench_common benchmark::benchmark)
   set(compile ${CMAKE_CXX_COMPILER} ${kvattn_user_flags} -O2 ${kvattn_cpu_flags} ${OpenMP_CXX_FLAGS}
       -c ${PROJECT_SOURCE_DIR}/examples/decode.cpp -o ${PROJECT_BINARY_DIR}/decode.o)

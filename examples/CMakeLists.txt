@@ -1,4 +1,4 @@
-foreach(example decode own_memory paged)
+foreach(example decode own_memory paged shared_prefix two_caches)
   add_executable(example-${example} ${example}.cpp)
   target_link_libraries(example-${example} PRIVATE kvattn_program kvattn_quick_build)
   target_compile_options(example-${example} PRIVATE ${kvattn_native_flag})

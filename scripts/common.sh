@@ -36,10 +36,10 @@ install_missing() {
     apt-get install -qq -y --no-install-recommends "${missing[@]}" >/dev/null
 }
 
-# With KVATTN_WERROR=ON in the environment, warnings are errors.
+# With KVATTN_WERROR=ON in the environment, warnings are errors. KVATTN_ONNX_CASES is passed on too.
 configure_preset() {
-  (cd "$root" && cmake --preset "$1" --log-level=NOTICE "-DKVATTN_WERROR=${KVATTN_WERROR:-OFF}") \
-    >/dev/null
+  (cd "$root" && cmake --preset "$1" --log-level=NOTICE --no-warn-unused-cli \
+    "-DKVATTN_WERROR=${KVATTN_WERROR:-OFF}" "-DKVATTN_ONNX_CASES=${KVATTN_ONNX_CASES:-}") >/dev/null
 }
 
 # Builds a preset in build/PRESET. It reports on stderr, which leaves stdout to the program that

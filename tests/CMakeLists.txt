@@ -18,6 +18,7 @@ target_link_libraries(kvattn_test_support PUBLIC kvattn_program kvattn::testing 
 set(library_tests
     attention/known_faults_test.cpp
     attention/plan_test.cpp
+    attention/property_test.cpp
     attention/shapes_test.cpp
     cache/page_pool_test.cpp
     core/half_test.cpp
@@ -41,6 +42,8 @@ endforeach()
 
 # These do not, and run for the last. Optimizing them would cost more time than it saves.
 add_executable(kvattn-tests-caches
+    attention/features_test.cpp
+    attention/latent_test.cpp
     cache/config_test.cpp
     cache/copy_sequence_test.cpp
     cache/dense_cache_test.cpp
@@ -59,6 +62,16 @@ kvattn_link_kernels(kvattn-tests-caches ${flags})
 set_target_properties(kvattn-tests-caches PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 target_link_libraries(kvattn-tests-caches PRIVATE kvattn_quick_build)
 add_test(NAME caches COMMAND kvattn-tests-caches --gtest_brief=1)
+
+set(KVATTN_ONNX_CASES "" CACHE PATH "A folder of ONNX Attention test cases; see docs/testing.md")
+kvattn_dependency(nlohmann_json)
+add_executable(kvattn-tests-onnx attention/onnx_test.cpp)
+target_link_libraries(kvattn-tests-onnx PRIVATE kvattn_test_support nlohmann_json::nlohmann_json)
+kvattn_link_kernels(kvattn-tests-onnx ${flags})
+target_link_libraries(kvattn-tests-onnx PRIVATE kvattn_quick_build)
+target_compile_definitions(kvattn-tests-onnx PRIVATE KVATTN_ONNX_CASES="${KVATTN_ONNX_CASES}")
+add_test(NAME onnx COMMAND kvattn-tests-onnx)
+set_tests_properties(onnx PROPERTIES SKIP_REGULAR_EXPRESSION "skipped: ")
 
 add_subdirectory(fuzz)
 if(NOT best_isa STREQUAL generic AND NOT KVATTN_TEST_ISAS STREQUAL best)

@@ -38,12 +38,12 @@ Candidate::Cache empty_cache(const CacheChoice& choice, const Workload& workload
 }  // namespace
 
 Index CacheChoice::bytes_per_token(const Shape& shape) const {
-  return shape.heads *
-         (head_bytes(keys.format, shape.key_dim) + head_bytes(values.format, shape.value_dim));
+  const Index value_bytes = values.shared ? 0 : head_bytes(values.format, shape.value_dim);
+  return shape.heads * (head_bytes(keys.format, shape.key_dim) + value_bytes);
 }
 
 Index CacheChoice::bytes_read(const Workload& workload) const {
-  return bytes_per_token(workload.shape) * workload.tokens * workload.batch;
+  return bytes_per_token(workload.shape) * workload.visible() * workload.batch;
 }
 
 Index CacheChoice::bytes(const Workload& workload) const {
@@ -55,7 +55,10 @@ Candidate::Candidate(const CacheChoice& choice, Inputs& inputs, int threads)
     : Candidate(choice, inputs, threads, empty_cache(choice, inputs.workload())) {}
 
 Candidate::Candidate(const CacheChoice& choice, Inputs& inputs, int threads, Cache cache)
-    : inputs_(&inputs), threads_{threads}, cache_(std::move(cache)) {
+    : inputs_(&inputs),
+      options_(inputs.options(inputs.workload().query_heads)),
+      threads_{threads},
+      cache_(std::move(cache)) {
   const Workload& workload = inputs.workload();
   const Shape& shape = workload.shape;
   newest_ = {{0, shape.heads, shape.key_dim}, {0, shape.heads, shape.value_dim}};
@@ -81,7 +84,7 @@ Candidate::Candidate(const CacheChoice& choice, Inputs& inputs, int threads, Cac
   }
 
   Plan plan;
-  plan.prepare(view(), batch_, inputs.queries(), outputs_);
+  plan.prepare(view(), batch_, inputs.queries(), outputs_, options_);
   measurement_.choice = choice;
   measurement_.key_kernels = plan.key_kernels();
   measurement_.value_kernels = plan.value_kernels();
@@ -111,7 +114,8 @@ void Candidate::append() {
 }
 
 void Candidate::append(detail::Batch batch, const ConstRows& keys, const ConstRows& values) {
-  std::visit([&](auto& cache) { cache.append(batch, keys, values, threads_); }, cache_);
+  const ConstRows own = inputs_->workload().latent ? ConstRows{} : values;
+  std::visit([&](auto& cache) { cache.append(batch, keys, own, threads_); }, cache_);
 }
 
 CacheView Candidate::view() const {
@@ -119,7 +123,7 @@ CacheView Candidate::view() const {
 }
 
 void Candidate::attend(const Tensor& queries) {
-  kvattn::attend(view(), batch_, queries, outputs_, threads_);
+  kvattn::attend(view(), batch_, queries, outputs_, options_, threads_);
 }
 
 }  // namespace kvattn::bench

@@ -69,6 +69,7 @@ class Candidate {
   void attend(const Tensor& queries);
 
   const Inputs* inputs_;
+  Options options_;
   OpenMP threads_;
   Cache cache_;
   std::vector<Request> batch_;

@@ -34,7 +34,8 @@ Tensor unroll(const Tensor& pool, Index period, Index sequence, Index head, Inde
 
 }  // namespace
 
-Inputs::Inputs(const Workload& workload) : workload_(workload) {
+Inputs::Inputs(const Workload& workload)
+    : workload_(workload), sinks_(detail::to_size(workload.query_heads), 5) {
   detail::Random random(1);
   pool_ = random.tokens(pool_tokens, workload.shape);
   wrap(pool_.keys, key_period);
@@ -47,6 +48,14 @@ Inputs::Inputs(const Workload& workload) : workload_(workload) {
       rows += checked.tokens * checked.heads;
     }
   }
+}
+
+Options Inputs::options(Index heads) const {
+  Options result{.softcap = workload_.softcap};
+  if (workload_.latent) result.scale = 1 / std::sqrt(static_cast<float>(workload_.shape.key_dim));
+  if (workload_.window > 0) result.window = workload_.window;
+  if (workload_.sinks) result.sinks = std::span(sinks_).first(detail::to_size(heads));
+  return result;
 }
 
 Index Inputs::memory_for(const Workload& workload) {
@@ -97,16 +106,22 @@ const std::vector<double>& Inputs::answers(Format keys, Format values) {
   std::vector<double>& result = answers_[detail::to_text(keys) + detail::to_text(values)];
   if (!result.empty()) return result;
 
-  AnyDenseCache cache = make_cache({keys}, {values}, workload_.shape, {.capacity = pool_tokens});
-  cache.append(0, pool_.keys, pool_.values);
+  const bool latent = workload_.latent;
+  const Layout layout = Order<0, 1, 2, 3>{};
+  AnyDenseCache cache = make_cache({keys, layout}, {values, layout, latent}, workload_.shape,
+                                   {.capacity = pool_tokens});
+  cache.append(0, pool_.keys, latent ? ConstRows{} : pool_.values);
   Tokens stored = pool_;
   cache.read(0, 0, stored.keys, stored.values);
   for (const Tensor& set : query_sets_) {
     for (const Spot spot : spots()) {
       const Tokens tokens{
           unroll(stored.keys, key_period, spot.sequence, spot.head, workload_.tokens),
-          unroll(stored.values, value_period, spot.sequence, spot.head, workload_.tokens)};
-      const std::vector<double> part = detail::reference_attention(rows_at(set, spot), tokens);
+          unroll(stored.values, latent ? key_period : value_period, spot.sequence, spot.head,
+                 workload_.tokens)};
+      const Tensor queries = rows_at(set, spot);
+      const std::vector<double> part =
+          detail::reference_attention(queries, tokens, options(queries.heads));
       result.insert(result.end(), part.begin(), part.end());
     }
   }
@@ -122,7 +137,7 @@ Errors Inputs::check(const std::vector<Tensor>& outputs, Format keys, Format val
     return std::vector<double>(all.begin(), all.begin() + std::ssize(checked.data));
   };
   detail::Accuracy accuracy;
-  accuracy.add(checked, first_of(answers(F32::format, F32::format)),
+  accuracy.add(checked.data, first_of(answers(F32::format, F32::format)),
                first_of(answers(keys, values)));
   return {accuracy.total.value(), accuracy.arithmetic.value(),
           accuracy.allowed(keys.precision, values.precision)};

@@ -1,6 +1,7 @@
 // A workload's N(0, 1) keys, values and queries, and the right answers for them.
 #pragma once
 
+#include <kvattn/attention/options.hpp>
 #include <kvattn/testing/tensor.hpp>
 
 #include <map>
@@ -32,6 +33,8 @@ class Inputs {
   static Index memory_for(const Workload& workload);
 
   const Workload& workload() const { return workload_; }
+  /// For so many query heads, which all have the same sink.
+  Options options(Index heads) const;
   const Tensor& queries() const { return query_sets_.front(); }
   /// Those, and as many more as it takes to check 16 rows: the accuracy rules are statistical.
   const std::vector<Tensor>& query_sets() const { return query_sets_; }
@@ -59,6 +62,7 @@ class Inputs {
   /// Keys and values repeat, so that long contexts need little memory, but with different periods,
   /// so that no pair of them does.
   Tokens pool_;
+  std::vector<float> sinks_;
   std::vector<Tensor> query_sets_;
   std::map<std::string, std::vector<double>> answers_;
 };

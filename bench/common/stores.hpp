@@ -18,15 +18,16 @@ using detail::Layout;
 struct StoreChoice {
   Format format;
   Layout layout = Tiled::layout;
+  bool shared = false;  // values within the keys, whose format and layout these are
 
   detail::StoreSpec spec() const {
-    return {format, layout, detail::any_kernels<void>(format.precision)};
+    return {format, layout, detail::any_kernels<void>(format.precision), shared};
   }
   std::string name() const { return detail::to_text(format) + " " + detail::to_text(layout); }
 };
 
 inline CacheConfig to_config(const StoreChoice& keys, const StoreChoice& values) {
-  return detail::to_config(keys.spec(), values.spec());
+  return detail::to_config({keys.spec(), values.spec()});
 }
 
 inline AnyDenseCache make_cache(const StoreChoice& keys, const StoreChoice& values,
@@ -39,11 +40,13 @@ inline void shuffle_free_pages(AnyPagedCache& cache) {
   const Shape& shape = cache.shape();
   const float zero = 0;
   const RowStrides repeated{0, 0, 0};
+  const ConstRows values = cache.view().values.is_shared()
+                               ? ConstRows{}
+                               : rows(&zero, 1, shape.heads, shape.value_dim, repeated);
   std::vector<Index> ids;
   for (Index id = 0; id < cache.pages(); ++id) {
     cache.create(ids.emplace_back(id));
-    cache.append(id, rows(&zero, 1, shape.heads, shape.key_dim, repeated),
-                 rows(&zero, 1, shape.heads, shape.value_dim, repeated));
+    cache.append(id, rows(&zero, 1, shape.heads, shape.key_dim, repeated), values);
   }
   std::shuffle(ids.begin(), ids.end(), std::minstd_rand(ids.size()));
   for (const Index id : ids) cache.release(id);

@@ -17,9 +17,14 @@ struct Workload {
   Index capacity = 0;  // 0 means tokens
   /// Whether the cache has left the CPU's caches between steps, as it has when other layers run.
   bool cold = true;
-  Index queries = 1;  // for each sequence
+  Index queries = 1;    // for each sequence
+  bool latent = false;  // values are shared with the keys
+  Index window = 0;     // 0 for none, like the next
+  float softcap = 0;
+  bool sinks = false;
 
   Index room() const { return detail::greater(capacity, tokens); }
+  Index visible() const { return window > 0 ? detail::lesser(window, tokens) : tokens; }
 };
 
 std::span<const Workload> workloads();

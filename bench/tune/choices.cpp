@@ -80,8 +80,8 @@ std::string format_name(const CacheChoice& choice) {
   return keys == values ? keys : keys + "/" + values;
 }
 
-std::string to_code(const CacheChoice& choice) {
-  return fmt::format("using Keys = {};\nusing Values = {};\n", to_code(choice.keys),
+std::string to_code(const CacheChoice& choice, const std::string& prefix) {
+  return fmt::format("using {0}Keys = {1};\nusing {0}Values = {2};\n", prefix, to_code(choice.keys),
                      to_code(choice.values));
 }
 

@@ -18,8 +18,8 @@ std::vector<Layout> parse_layouts(const std::vector<std::string>& items);
 /// "u8:32", or "u8:32/u4:32" if keys and values differ.
 std::string format_name(const CacheChoice& choice);
 
-/// The `using` lines for an engine.
-std::string to_code(const CacheChoice& choice);
+/// The `using` lines for an engine, whose names start with `prefix`.
+std::string to_code(const CacheChoice& choice, const std::string& prefix = "");
 
 /// The same for `CacheConfig::parse`.
 std::string to_config_text(const CacheChoice& choice);

@@ -43,10 +43,8 @@ Json measurement_json(const Measurement& one, const Workload& workload) {
           {"arithmetic_error", one.errors.arithmetic}};
 }
 
-}  // namespace
-
-std::string to_json(const Report& report) {
-  const auto& [settings, results, advice] = report;
+Json search_json(const Report& report) {
+  const auto& [settings, results, advice, prefill] = report;
   Json finalists = Json::array();
   for (const Measurement& one : results.finalists) {
     Json entry = measurement_json(one, settings.workload);
@@ -72,17 +70,23 @@ std::string to_json(const Report& report) {
     }
     screened.push_back(entry);
   }
-  const Json all = {
-      {"machine", {{"cpu", cpu_name()}, {"isa", isa()}, {"threads", settings.threads}}},
-      {"workload", workload_json(settings.workload)},
-      {"max_error", settings.max_error},
-      {"recommended", finalists[advice.best]},
-      {"best_plain", advice.best_plain ? packed[*advice.best_plain] : Json()},
-      {"interleaved", results.interleaved},
-      {"finalists", finalists},
-      {"packed", packed},
-      {"screening",
-       {{"workload", workload_json(results.screening_workload)}, {"candidates", screened}}}};
+  return {{"machine", {{"cpu", cpu_name()}, {"isa", isa()}, {"threads", settings.threads}}},
+          {"workload", workload_json(settings.workload)},
+          {"max_error", settings.max_error},
+          {"recommended", finalists[advice.best]},
+          {"best_plain", advice.best_plain ? packed[*advice.best_plain] : Json()},
+          {"interleaved", results.interleaved},
+          {"finalists", finalists},
+          {"packed", packed},
+          {"screening",
+           {{"workload", workload_json(results.screening_workload)}, {"candidates", screened}}}};
+}
+
+}  // namespace
+
+std::string to_json(const Report& report) {
+  Json all = search_json(report);
+  if (report.prefill) all["prefill"] = search_json(*report.prefill);
   return all.dump(2, ' ', false, Json::error_handler_t::replace) + "\n";
 }
 

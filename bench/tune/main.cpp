@@ -50,6 +50,12 @@ void warn_about_the_build() {
 #endif
 }
 
+Report run(const Settings& settings) {
+  const Results results = search(settings, available_memory(), show_progress);
+  show_progress("");
+  return {settings, results, advise(results, settings.max_error)};
+}
+
 void tune(const Settings& settings) {
   if (!settings.json_path.empty() && settings.json_path == settings.svg_path) {
     throw ArgumentError("--json and --svg name the same file");
@@ -60,9 +66,11 @@ void tune(const Settings& settings) {
   fmt::print("{}\n{}\n\n", describe_workload(settings), describe_machine(settings));
   std::fflush(stdout);
 
-  const Results results = search(settings, available_memory(), show_progress);
-  show_progress("");
-  const Report report{settings, results, advise(results, settings.max_error)};
+  Report report = run(settings);
+  if (settings.workload.queries == 1) {
+    const CacheChoice& best = report.results.finalists[report.advice.best].choice;
+    report.prefill = std::make_shared<Report>(run(prefill_settings(settings, best)));
+  }
   fmt::print("{}", to_table(report));
   std::fflush(stdout);
   if (!settings.json_path.empty()) write_file(settings.json_path, to_json(report), std::ios::out);

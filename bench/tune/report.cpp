@@ -62,6 +62,20 @@ std::string screening_rows(const Results& results) {
   return text + "\n";
 }
 
+std::string spell(const CacheChoice& choice, const std::string& prefix = "") {
+  return fmt::format("{}// Or, for CacheConfig::parse:\n// {}\n", to_code(choice, prefix),
+                     to_config_text(choice));
+}
+
+std::string prefill_recommendation(const Report& prefill) {
+  const Measurement& best = prefill.results.finalists[prefill.advice.best];
+  const Workload& workload = prefill.settings.workload;
+  return fmt::format(
+      "\n// For a separate prefill cache: the last {} of {} take {}, and {} to append.\n{}",
+      workload.queries, plural(workload.tokens, "token"), show_time(best.attention.median()),
+      show_time(best.append.median()), spell(best.choice, "Prefill"));
+}
+
 std::string recommendation(const Report& report) {
   const Advice& advice = report.advice;
   const std::vector<Measurement>& finalists = report.results.finalists;
@@ -69,11 +83,12 @@ std::string recommendation(const Report& report) {
   const double limit = report.settings.max_error;
   std::string text =
       advice.within_limit
-          ? fmt::format("// Recommended: nothing with an error under {} is clearly faster.\n",
-                        limit)
+          ? fmt::format(
+                "// Recommended for {}: nothing with an error under {} is clearly faster.\n",
+                report.settings.workload.queries == 1 ? "decoding" : "prefill", limit)
           : fmt::format("// Recommended as the most accurate: no error is under {}.\n", limit);
-  text += to_code(best.choice);
-  text += fmt::format("// Or, for CacheConfig::parse:\n// {}\n", to_config_text(best.choice));
+  text += spell(best.choice);
+  if (report.prefill) text += prefill_recommendation(*report.prefill);
 
   if (advice.best_plain) {
     const Measurement& plain = report.results.packed[*advice.best_plain];

@@ -1,6 +1,7 @@
 // The tuner's three outputs: text for a terminal, JSON, and a chart.
 #pragma once
 
+#include <memory>
 #include <string>
 
 #include "tune/advice.hpp"
@@ -11,6 +12,8 @@ struct Report {
   Settings settings;
   Results results;
   Advice advice;
+  /// The same search for a prefill cache in the recommended formats, if this one was for decoding.
+  std::shared_ptr<const Report> prefill = {};
 };
 
 /// One line on the workload, and one on the machine.

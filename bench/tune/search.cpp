@@ -188,7 +188,7 @@ class Search {
 
   void run_finals(const std::vector<CacheChoice>& choices) {
     const Workload& workload = settings_.workload;
-    const int rounds = workload.queries == 1 ? 21 : 5;
+    const int rounds = workload.queries == 1 ? 21 : 7;
     Inputs inputs(workload);
     std::vector<Measurement> finalists;
     while (finalists.size() < choices.size()) {
@@ -224,6 +224,17 @@ class Search {
 };
 
 }  // namespace
+
+Settings prefill_settings(Settings settings, const CacheChoice& choice) {
+  Workload& workload = settings.workload;
+  workload = shrink(workload);
+  workload.batch = std::min<Index>(workload.batch, 2);
+  workload.tokens = std::min<Index>(workload.tokens, 1024);
+  workload.queries = std::min<Index>(workload.tokens, 128 / workload.batch);
+  workload.cold = false;
+  settings.formats = {{choice.keys.format, choice.values.format}};
+  return settings;
+}
 
 Results search(const Settings& settings, Index memory, const ShowProgress& show) {
   const Index largest = largest_cache(settings);

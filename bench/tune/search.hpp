@@ -14,4 +14,7 @@ using ShowProgress = std::function<void(const std::string&)>;
 /// Uses at most `memory` bytes. Throws CapacityError, before it allocates, if they are too few.
 Results search(const Settings& settings, Index memory, const ShowProgress& show);
 
+/// What to search for a prefill cache: a chunk of a prompt, in the formats of `choice`.
+Settings prefill_settings(Settings settings, const CacheChoice& choice);
+
 }  // namespace kvattn::bench

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <kvattn/attention/attend.hpp>
+#include <kvattn/attention/merge.hpp>
 #include <kvattn/cache/copy_sequence.hpp>
 #include <kvattn/cache/make_cache.hpp>
 #include <kvattn/prompt/load.hpp>

@@ -19,10 +19,8 @@ class KnownFault : public ::testing::TestWithParam<std::tuple<StoreChoice, Index
   }
 
   void fill(const Tokens& tokens, Index capacity = 0) {
-    const detail::CacheMaker make =
-        page_size() == 0 ? detail::erase_maker(maker(store(), store()))
-                         : detail::erase_maker(paged_maker(store(), store(), page_size()));
-    cache_ = make({tokens.keys.heads, 32}, 1, std::max(capacity, tokens.size()));
+    cache_ = any_maker(store(), store(), page_size())({tokens.keys.heads, 32}, 1,
+                                                      std::max(capacity, tokens.size()));
     cache_->append({{0, tokens.size()}}, tokens.keys, tokens.values, {});
   }
 
@@ -45,8 +43,38 @@ class KnownFault : public ::testing::TestWithParam<std::tuple<StoreChoice, Index
 
 TEST_P(KnownFault, EmptySoftmax) {
   fill(filled({1, 3}));
+  const bool hidden[] = {false, false};
+  float lse = 0;
+  expect_outputs({0}, filled({0}), {{.bias = bias(hidden, 1, 1, 2)}}, {.lse = {&lse, 1}});
+  EXPECT_EQ(lse, -detail::infinity);
+  const float sink = 1.5;
+  expect_outputs({0}, filled({0}), {{.end_key = 0}}, {.sinks = {&sink, 1}, .lse = {&lse, 1}});
+  EXPECT_FLOAT_EQ(lse, sink);
   cache_->truncate(0, 0);
   expect_outputs({0}, filled({0}), {}, {.causal = false});
+}
+
+TEST_P(KnownFault, SoftcapAfterMask) {
+  fill(filled({0, 100}));
+  const float mask[] = {0, -detail::infinity};
+  expect_outputs({0}, filled({0}), {{.bias = bias(mask, 1, 1, 2)}}, {.softcap = 2});
+}
+
+TEST_P(KnownFault, LogBase) {
+  fill(filled({0, 4, 4, 4}));
+  Tensor parts(2, 1, 32);
+  float lse[2] = {};
+  attend(cache_->view(), {{.end_key = 1}, {.first_key = 1}}, Tensor(2, 1, 32), parts, {.lse = lse});
+  EXPECT_NEAR(lse[1], std::log(3), 1e-6);
+  Tensor output(1, 1, 32);
+  merge({{parts.slice(0, 1), {lse, 1}}, {parts.slice(1, 1), {lse + 1, 1}}}, output);
+  EXPECT_NEAR(output.data[0], 3, 6e-3);
+}
+
+TEST_P(KnownFault, AlibiIgnored) {
+  fill(filled({0, 1}));
+  const float slope = 0.25;
+  expect_outputs({0.5622F}, filled({0}), {}, {.alibi_slopes = {&slope, 1}});
 }
 
 TEST_P(KnownFault, PaddingAttended) {
@@ -147,11 +175,25 @@ TEST(KnownFaults, LongSumsDrift) {
   constexpr Index length = 1000000;
   AnyDenseCache cache = make_cache({F32::format}, {F32::format}, {1, 4}, {.capacity = length});
   cache.append(0, Tensor(length, 1, 4), Tensor(length, 1, 4, 0.1F));
-  for (const Index queries : {1, 64}) {  // a request of 64 is not split into parts
+  for (const Index queries : {1, 64}) {
     Tensor outputs(queries, 1, 4);
     attend(cache, 0, Tensor(queries, 1, 4), outputs);
     for (const float x : outputs.data) ASSERT_NEAR(x, 0.1, 1e-6) << queries << " queries";
   }
+}
+
+TEST(KnownFaults, LongSumsDriftInOnePart) {
+  // With 32 heads and 33 queries, a request is not split. All heads read the same memory.
+  constexpr Index length = 1000000;
+  std::vector<float> tenths(length, 0.1F);
+  const auto store = detail::view_external(F32::format, StoreChoice{F32::format}.spec().kernels,
+                                           Order<0, 1, 2, 3>{}, tenths.data(), {1, length, 32, 1},
+                                           Axes{0, 1, 0, 1}, {});
+  std::array<bool, 32> sees = {true};  // the other heads skip every tile, which is quicker
+  Tensor outputs(33, 32, 1);
+  attend(CacheView{store, store}, {{.queries = 33, .bias = bias(sees.data(), 1, 32, 1)}},
+         Tensor(33, 32, 1), outputs);
+  EXPECT_NEAR(outputs.data[0], 0.1, 1e-6);
 }
 
 TEST(KnownFaults, KeyOutliers) {

@@ -62,18 +62,6 @@ TEST(Shapes, EveryLengthOfATile) {
   }
 }
 
-StoreChoice random_store(Random& random, Index dim) {
-  const std::vector<Layout> layouts = all_layouts();
-  const Layout layout = layouts[to_size(random.between(0, 2) == 0 ? 0 : random.between(1, 24))];
-  while (true) {
-    const Precision precision = detail::all_precisions[random.between(0, 6)];
-    const Index group = random.between(1, dim);
-    if (dim % group == 0 && group % detail::traits(precision).per_cell() == 0) {
-      return {{precision, group}, layout};
-    }
-  }
-}
-
 TEST(Shapes, SeededRandomOnes) {
   Random random(2024);
   constexpr Index usual_dims[] = {6, 32, 48, 64, 80, 96, 128, 192, 256};

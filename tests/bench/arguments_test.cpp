@@ -68,7 +68,7 @@ TEST(Arguments, NameTheCauseOfEachMistake) {
       {"--batch 99999999999999999999", "--batch is"},
       {"--tokens 100 --capacity 99", "at least the 100 tokens"},
       {"--max-error nan", "--max-error"},
-      {"--formats fp8", "the formats are f32"},
+      {"--formats fp8", "the precisions are f32"},
       {"--formats f16:32", "only integer formats"},
       {"--formats u8:0", "positive number"},
       {"--formats u8:48", "must divide their head size, 128"},

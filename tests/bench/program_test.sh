@@ -9,10 +9,12 @@ cd "$folder"
 
 "$tuner" --heads 2 --head-dim 6 --tokens 40 --hot --formats u8 --json out.json --svg out.svg >table
 grep -q '"recommended"' out.json
+grep -q '"prefill"' out.json
 grep -q '</svg>' out.svg
 {
   echo '#include <kvattn/kvattn.hpp>'
-  grep -m2 '^using ' table
+  grep -m4 '^using ' table
+  echo 'kvattn::DenseCache<PrefillKeys, PrefillValues>* prefill;'
   echo 'kvattn::DenseCache<Keys, Values>* cache;'
 } >engine.cpp
 "${@:2}" -fsyntax-only engine.cpp

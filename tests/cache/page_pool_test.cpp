@@ -77,6 +77,23 @@ TEST(PagePool, ChecksTheEntriesThatARequestReachesAndNoOthers) {
   EXPECT_EQ(output.data[0], 3);
 }
 
+TEST(PagePool, ACopyTakesOnlyWhatAWindowNeedsAndACacheMayHold) {
+  const CacheConfig config{.kv_cache_precision = Precision::u8};
+  EnginePool pool(config, {1, 32}, 3, 16);
+  const std::int32_t entries[] = {-1, -1, -1, 0, 1, 2};
+  const Index length = 90;
+  pool.view.lengths = {&length, 1};
+  pool.view.tables = {entries, 6};
+  const Tokens tokens = Random(1).tokens(42, {1, 32});
+  write(pool.view, 0, 48, tokens.keys, tokens.values);
+  AnyPagedCache cache = detail::with_sequences(make_paged_cache(config, {1, 32}, {2, 64, 32}), 1);
+  copy_sequence(pool.view, 0, cache, 0);
+  expect_same_bits(stored(cache.view(), 0, {48, 90}), stored(pool.view, 0, {48, 90}));
+  EXPECT_FALSE(cache.can_truncate(0, 60));
+  pool.view.keys.token_at(2, 0, 0).scales[1] |= std::byte{0x80};
+  expect_refused("must not be negative", [&] { copy_sequence(pool.view, 0, cache, 0); });
+}
+
 TEST(PagePool, RefusesTablesThatDoNotFit) {
   EnginePool pool({}, {1, 32}, 2, 16);
   const std::int32_t entries[] = {0, 1};

@@ -117,6 +117,24 @@ TEST(PagedCache, RunningOutChangesNothing) {
   EXPECT_EQ(cache.length(2), 0);
 }
 
+TEST(PagedCache, AnAppendIsUndoneIfTheExecutorThrows) {
+  struct Failing {
+    int runs = 0;
+    static int threads() { return 2; }
+    void run(int count, Task task) {
+      if (++runs == 2) throw CapacityError("no thread");
+      Serial::run(count, task);
+    }
+  };
+  AnyPagedCache paged = detail::with_sequences(small_pool(64), 1);
+  AnyDenseCache dense = make_dense_cache({}, {1, 32}, {1, 1024});
+  const Tensor tokens(1024, 1, 32);
+  expect_refused<CapacityError>("no thread", [&] { paged.append(0, tokens, tokens, Failing{}); });
+  expect_refused<CapacityError>("no thread", [&] { dense.append(0, tokens, tokens, Failing{}); });
+  EXPECT_EQ(paged.length(0) + dense.length(0), 0);
+  EXPECT_EQ(paged.free_pages(), 64);
+}
+
 TEST(PagedCache, RefusesIdsThatAreNotLiveOrAreTaken) {
   AnyPagedCache cache = small_pool(2);
   cache.create(1);
@@ -135,6 +153,10 @@ TEST(PagedCache, RefusesIdsThatAreNotLiveOrAreTaken) {
   expect_refused("sequence 1 is live already", [&] { cache.create(1); });
   expect_refused("sequence 1 is live already", [&] { cache.fork(1, 1); });
   EXPECT_EQ(cache.sequences(), 1);
+  CacheView view = cache.view();
+  const Index length = 0;
+  view.lengths = {&length, 1};
+  expect_refused("takes no lengths", [&] { stored(view, 1, {}); });
 }
 
 TEST(PagedCache, RefusesImpossibleSizes) {

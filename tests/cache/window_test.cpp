@@ -85,17 +85,24 @@ TEST(Window, AnAppendCanBeUndoneUntilItIsTrimmed) {
   EXPECT_FLOAT_EQ(layer.mean(), 484.5);
 }
 
+TEST(Window, TrimmingLetsTheLastTokenBeComputedAgain) {
+  Windowed layer({.pages = 8, .page_size = 16, .window = 64});
+  layer.count_on(128);
+  layer.cache.trim(0);
+  EXPECT_TRUE(layer.cache.can_truncate(0, 127));
+}
+
 TEST(Window, WhatWasFreedIsAnErrorToAskFor) {
-  Windowed layer({.pages = 20, .page_size = 16, .window = 20, .keep_first = 4});
+  Windowed layer({.pages = 20, .page_size = 16, .window = 19, .keep_first = 4});
   layer.count_on(10);
-  expect_refused("keeps only 20 and 4", [&] { layer.mean(1, 0, {.window = 21}); });
-  expect_refused("keeps only 20 and 4", [&] { layer.mean(1, 0, {.keep_first = 5}); });
+  expect_refused("keeps only 19 and 4", [&] { layer.mean(1, 0, {.window = 21}); });
+  expect_refused("keeps only 19 and 4", [&] { layer.mean(1, 0, {.keep_first = 5}); });
   expect_refused("options.window is 0", [&] { layer.mean(1, 0, {.window = 0}); });
   layer.count_on(90);
   layer.cache.trim(0);
   expect_refused("has freed 16 to 79", [&] { stored(layer.cache.view(), 0, {15, 17}); });
-  expect_refused("has freed 16 to 79", [&] { layer.mean(2); });
-  expect_refused("at most 16 or at least 100", [&] { layer.cache.truncate(0, 99); });
+  expect_refused("has freed 16 to 79", [&] { layer.mean(3); });
+  expect_refused("at most 16 or at least 99", [&] { layer.cache.truncate(0, 98); });
   EXPECT_FLOAT_EQ(layer.mean(2, 0, {.window = 3, .keep_first = 0}), 97);
   EXPECT_EQ(stored(layer.cache.view(), 0, {80, 81}).values.data[0], 80);
   layer.cache.truncate(0, 16);

@@ -119,6 +119,22 @@ TEST_F(SavedModel, MatchLoadsThePrefixThatEveryLayerCanGoOnFrom) {
   EXPECT_EQ(load_prompt(path_, saved_.layers, 1, {.match = Ids{}}).length, 0);
 }
 
+TEST_F(SavedModel, MatchTakesNoRiskWithAWindowThatIsNoLongerKnown) {
+  Model unbounded({20, 16});
+  load_prompt(path_, unbounded.layers, 1);
+  save_prompt(path_, unbounded.layers, 1, {.tokens = ids_});
+  EXPECT_EQ(load_prompt(path_, unbounded.layers, 1, {.match = counting_ids(150)}).length, 16);
+}
+
+TEST_F(SavedModel, TheLengthIsWhatTheCachesHoldWhateverIdsWereSaved) {
+  for (const auto& [ids, length] : {std::pair{9, 9}, {30, 200}, {201, 200}, {0, 200}}) {
+    save_prompt(path_, saved_.layers, 1, {.tokens = counting_ids(ids)});
+    EXPECT_EQ(load_prompt(path_, saved_.layers, 1).length, length) << ids;
+  }
+  expect_refused<FileError>("no ids",
+                            [&] { load_prompt(path_, saved_.layers, 1, {.match = ids_}); });
+}
+
 TEST_F(SavedModel, LoadingLeavesAForkAlone) {
   const Tokens before = stored(saved_.windowed.view(), 1, {150, 200});
   saved_.windowed.fork(1, 5);

@@ -32,6 +32,15 @@ TEST(Simd, Exp2IsAccurate) {
   EXPECT_TRUE(std::isnan(first_lane(simd::exp2(detail::not_a_number))));
 }
 
+TEST(Simd, TanhIsAccurate) {
+  for (int i = -40000; i < 40000; ++i) {
+    const float x = std::exp(static_cast<float>(i) / 1000);
+    ASSERT_NEAR(first_lane(simd::tanh(simd::splat(-x))) / std::tanh(static_cast<double>(x)), -1,
+                5e-7)
+        << x;
+  }
+}
+
 TEST(Simd, ConversionsAgreeWithTheScalarOnes) {
   for (std::uint64_t bits = 0; bits <= UINT32_MAX; bits += 0x1001) {
     const auto x = __builtin_bit_cast(float, static_cast<std::uint32_t>(bits));

@@ -34,6 +34,13 @@ inline auto paged_maker(const StoreChoice& keys, const StoreChoice& values, Inde
   };
 }
 
+/// Dense if the page size is 0.
+inline detail::CacheMaker any_maker(const StoreChoice& keys, const StoreChoice& values,
+                                    Index page_size) {
+  return page_size == 0 ? detail::erase_maker(maker(keys, values))
+                        : detail::erase_maker(paged_maker(keys, values, page_size));
+}
+
 /// A token for each number, whose every dim is that number.
 inline Tensor filled(const std::vector<float>& numbers, Index heads = 1) {
   Tensor tensor(std::ssize(numbers) / heads, heads, 32);
@@ -52,6 +59,18 @@ inline Tokens stored(const CacheView& view, Index sequence, detail::Range range)
 template <class Cache>
 void append(Cache& cache, Index sequence, const Tokens& tokens) {
   cache.append(sequence, tokens.keys, tokens.values);
+}
+
+inline StoreChoice random_store(Random& random, Index dim) {
+  const std::vector<Layout> layouts = all_layouts();
+  const Layout layout = layouts[to_size(random.between(0, 2) == 0 ? 0 : random.between(1, 24))];
+  while (true) {
+    const Precision precision = detail::all_precisions[random.between(0, 6)];
+    const Index group = random.between(1, dim);
+    if (dim % group == 0 && group % detail::traits(precision).per_cell() == 0) {
+      return {{precision, group}, layout};
+    }
+  }
 }
 
 inline Subject make_subject(const StoreChoice& keys, const StoreChoice& values,

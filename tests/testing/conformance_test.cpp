@@ -16,6 +16,10 @@ bool register_stores() {
     testing::register_conformance("Conformance_odd_" + identifier(store), maker(store, store),
                                   {{{1, 80}, 2}, {{2, 6}, 6}}, OpenMP{2});
   }
+  const StoreChoice latent{U8<16>::format, Order<0, 1, 2, 3>{}};
+  testing::register_conformance("Conformance_latent",
+                                maker(latent, {latent.format, latent.layout, true}),
+                                {{{1, 80, 64}, 16}}, Threads{2});
   Index page_size = 16;
   for (const StoreChoice& store : stores(std::array{Tiled::layout, Order<1, 2, 0, 3>::layout})) {
     testing::register_conformance("Conformance_paged_" + identifier(store),

@@ -27,6 +27,19 @@ TEST(Reference, NeighbouringQueryHeadsShareAKvHead) {
             std::vector({1.0, 1.0, 2.0, 2.0}));
 }
 
+TEST(Reference, CapsThenSlopesThenAddsTheBiasAndASink) {
+  const float slope = 0.25;
+  const float sink = 0;
+  const float added[] = {0.5, -detail::infinity};
+  const Tokens tokens{column({2, 0}), column({1, 9})};
+  const detail::Reference answer(column({1}), tokens,
+                                 {.softcap = 2, .alibi_slopes = {&slope, 1}, .sinks = {&sink, 1}},
+                                 {.bias = bias(added, 1, 1, 2)});
+  const double weight = std::exp(2 * std::tanh(1.0) - 0.25 + 0.5);
+  EXPECT_NEAR(answer.outputs[0], weight / (weight + 1), 1e-12);
+  EXPECT_NEAR(answer.lse[0].value_or(0), std::log(weight + 1), 1e-12);
+}
+
 TEST(Reference, ANanIsAnEnormousError) {
   detail::RelativeError error;
   error.add(std::vector({3.0F, 4.5F}), std::vector({3.0, 4.0}));

@@ -147,6 +147,45 @@ TEST(ExternalView, ABadTokenGivesNoNumberIfVisibleAndHasNoEffectIfHidden) {
   }
 }
 
+TEST(ExternalView, ABadTokenSpoilsOnlyTheRowsThatSeeIt) {
+  for (const StoreChoice& store : stores()) {
+    if (store.layout.tiled) continue;
+    SCOPED_TRACE(store.name());
+    const OwnStore keys(store, 100, 32);
+    const OwnStore values(store, 100, 32);
+    const Tokens tokens = Random(4).tokens(100, {2, 32});
+    write({keys.view, values.view}, 0, 0, tokens.keys, tokens.values);
+    bool mask[100];
+    std::ranges::fill(mask, true);
+    mask[30] = false;
+    const auto answer = [&] {
+      Tensor outputs(20, 2, 32);
+      attend(CacheView{keys.view, values.view}, {{.queries = 20, .bias = bias(mask, 1, 1, 100)}},
+             Tensor(20, 2, 32, 1), outputs, {.softcap = 9});
+      return outputs;
+    };
+    const Tensor expected = answer();
+    for (const OwnStore* const side : {&keys, &values}) spoil(side->view, 30, detail::not_a_number);
+    spoil(values.view, 90, detail::infinity);
+    expect_same_bits(answer().slice(0, 10), expected.slice(0, 10));
+    EXPECT_FALSE(std::isfinite(answer().at(10, 0, 0)));
+  }
+}
+
+TEST(ExternalView, TilesThatAreWhollyHiddenAreNotRead) {
+  // The second of two tiles lies in a page that faults.
+  const Guarded memory(Index{64} * 32 * 2);
+  std::memset(memory.data(), 0, std::size_t{64} * 32 * 2);
+  const auto store = store_view<F16, HeadMajor>(memory.data(), {1, 1, 128, 32});
+  bool mask[128] = {true};
+  for (const Request& request :
+       {Request{.bias = bias(mask, 1, 1, 128)}, {.position = 63}, {.end_key = 64}}) {
+    Tensor output(1, 1, 32, 7);
+    attend(CacheView{store, store}, {request}, Tensor(1, 1, 32), output);
+    EXPECT_EQ(output.data[0], 0);
+  }
+}
+
 TEST(ExternalView, ReachesTokensBeyondFourGibibytes) {
   constexpr Index stride = (Index{1} << 31) + 64;  // in halves
   void* const memory = mmap(nullptr, to_size(4 * stride + 4096), PROT_READ | PROT_WRITE,

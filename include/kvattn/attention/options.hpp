@@ -4,6 +4,7 @@
 #include <kvattn/core/index.hpp>
 
 #include <optional>
+#include <span>
 
 namespace kvattn {
 
@@ -14,16 +15,27 @@ enum class Arithmetic {
   exact
 };
 
+/// A score is scaled, then capped; then ALiBi and the request's bias are added.
 struct Options {
   /// Multiplies each score; 1 / sqrt(key_dim) if left out.
   std::optional<float> scale = {};
-  /// The queries are the sequence's last tokens, and none sees a later one. If false, as for
-  /// cross-attention, each sees every token.
+  /// No query sees a key after its own position. False is for encoders and cross-attention.
   bool causal = true;
   /// The visible keys up to and including the query's own: by default the cache's window, or all.
   std::optional<Index> window = {};
+  /// The visible keys after the query's own, where it is not causal: by default all.
+  std::optional<Index> lookahead = {};
   /// The keys at the start that stay visible outside the window: by default the cache's.
   std::optional<Index> keep_first = {};
+  /// Above 0, a score becomes softcap * tanh(score / softcap).
+  float softcap = 0;
+  /// One for each query head, or none: adds -slope * |position - key|.
+  std::span<const float> alibi_slopes = {};
+  /// One for each query head, or none: a score that takes its share of the weight, and has no
+  /// value.
+  std::span<const float> sinks = {};
+  /// If not empty, gets the natural log of each softmax's sum, as [row][query head], for `merge`.
+  std::span<float> lse = {};
   Arithmetic arithmetic = Arithmetic::fast;
 };
 

@@ -11,7 +11,7 @@
 namespace kvattn::inline KVATTN_ABI {
 
 /// One attention call, for an engine that brings its own threads. Reuse it: its workspace only
-/// grows. It refers to the cache's memory and to the rows, and is void once the cache changes.
+/// grows. It refers to the cache and to the caller's arrays, and is void once the cache changes.
 class Plan {
  public:
   /// Queries are [rows of all requests][query heads][key_dim], and outputs the same with
@@ -23,19 +23,23 @@ class Plan {
     detail::check_view(view);
     detail::check_range("threads", threads, 1);
     set_rows(view, detail::count_rows(batch), queries, outputs);
-    set_scale(options, queries.dim);
+    set_options(options, view.values.is_shared());
     problem_.keys = {view.keys, detail::Side::keys, options.arithmetic};
     problem_.values = {view.values, detail::Side::values, options.arithmetic};
-    problem_.arithmetic = options.arithmetic;
-    problem_.schedule.reset(view.keys.heads, queries.tokens);
-    const detail::Window window(options, view.ledger.retention);
-    for (const Request& request : batch) schedule(view, request, window, options.causal);
-    problem_.prefetch.reset(view.keys, view.values, problem_.schedule.tokens());
+    detail::Schedule& schedule = problem_.schedule;
+    schedule.reset(view.keys.heads, queries.heads / view.keys.heads, std::ssize(batch));
+    const auto sight = detail::Sight::of(options, view.ledger.retention);
+    Index row = 0;
+    for (const Request& request : batch) {
+      schedule.add(detail::check_request(view, request, row, queries.heads, sight, options.causal));
+      row += request.queries;
+    }
+    problem_.prefetch.reset(view.keys, view.values, schedule.tokens());
     reserve(threads);
-    const Index products = detail::checked_product(problem_.schedule.tokens(),
-                                                   queries.heads * (queries.dim + outputs.dim));
-    threads_ = detail::useful_threads(detail::useful_threads(threads, problem_.schedule.parts(), 1),
-                                      products, least_products_per_thread);
+    const Index least_pairs =
+        detail::ceil_div(least_products_per_thread, view.keys.heads * (queries.dim + outputs.dim));
+    threads_ = detail::useful_threads(detail::useful_threads(threads, schedule.parts(), 1),
+                                      schedule.pairs(), least_pairs);
   }
 
   /// Does share `thread` of `thread_count`. Call it once for each share, at once or in any order;
@@ -45,11 +49,11 @@ class Plan {
     if (thread < 0 || thread >= shares) return;
     const detail::Schedule& parts = problem_.schedule;
     const detail::Worker worker(problem_, scratch_, workspace(scratch_.size * thread));
-    detail::Part last{-1, 0, 0};
+    detail::Part last{nullptr, 0, 0};
     Index last_number = -2;
     progress_.take_parts(thread, shares, parts.parts(), [&](Index number) {
       const detail::Part part = number == last_number + 1 ? parts.after(last) : parts.part(number);
-      if (part.row != last.row || part.head != last.head) worker.load_queries(part);
+      if (part.job != last.job || part.head != last.head) worker.load_queries(part);
       work_on(worker, part);
       last = part;
       last_number = number;
@@ -67,6 +71,14 @@ class Plan {
   std::string key_kernels() const { return problem_.keys.name(); }
   std::string value_kernels() const { return problem_.values.name(); }
 
+  /// For a request of the batch: "gemv" if it is one query, whose heads read each tile once, and
+  /// "gemm" if its rows are cut into blocks that each do.
+  std::string blocking(Index request) const {
+    const auto requests = problem_.schedule.requests();
+    detail::check_range("request", request, 0, std::ssize(requests) - 1);
+    return problem_.schedule.is_gemv(requests[detail::to_size(request)]) ? "gemv" : "gemm";
+  }
+
  private:
   static constexpr Index least_products_per_thread = 32768;
 
@@ -76,69 +88,85 @@ class Plan {
                     view.keys.heads, ", the number of KV heads"});
     }
     detail::check_rows("queries", queries, rows, queries.heads, view.keys.geometry().dim);
-    detail::check_output_rows("outputs", outputs, rows, queries.heads, view.values.geometry().dim);
+    detail::check_output_rows("outputs", outputs, rows, queries.heads, view.values.dim());
     problem_.queries = queries;
     problem_.outputs = outputs;
-    problem_.group = queries.heads / view.keys.heads;
   }
 
-  void set_scale(const Options& options, Index dim) {
-    float scale = options.scale ? *options.scale : 1 / __builtin_sqrtf(static_cast<float>(dim));
-    if (!detail::is_within(detail::float_row(&scale), 1, 1e38F)) {
-      detail::fail({"options.scale is ", scale, "; it must be finite, and within 1e38 of zero"});
-    }
-    problem_.scale = scale * 1.44269504F;
-  }
-
-  void schedule(const CacheView& view, const Request& request, const detail::Window& window,
-                bool causal) {
-    const detail::SequenceMap sequence = detail::find_sequence(view, request.sequence);
-    const Index length = sequence.extent.length;
-    if (causal && request.queries > length) {
+  void set_options(const Options& options, bool shared) {
+    const ConstRows& queries = problem_.queries;
+    if (shared && !options.scale) {
       detail::fail(
-          {"sequence ", request.sequence, " has ", length, " tokens for ", request.queries,
-           " causal queries; append the queries' own tokens first, or set causal to false"});
+          {"options.scale is missing; values that are shared with the keys need it, as a "
+           "model's scale does not follow from the latent head size"});
     }
-    for (Index position = length - request.queries; position < length; ++position) {
-      const detail::Seen seen = window.apply({0, causal ? position + 1 : length}, position);
-      detail::check_held(view, sequence, seen.kept);
-      detail::check_held(view, sequence, seen.recent);
-      problem_.schedule.add(sequence, seen, request.queries, sequence.room);
+    const float scale =
+        options.scale ? *options.scale : 1 / __builtin_sqrtf(static_cast<float>(queries.dim));
+    check_number("options.scale", scale, -1e38F, 1e38F);
+    if (__builtin_bit_cast(unsigned, options.softcap) << 1 != 0) {
+      check_number("options.softcap, if it is not 0,", options.softcap, 1e-30F, 1e30F);
     }
+    if (!options.alibi_slopes.empty() || !options.sinks.empty()) check_heads(options);
+    if (!options.lse.empty()) {
+      detail::check_range("the size of options.lse", std::ssize(options.lse),
+                          detail::checked_product(queries.tokens, queries.heads));
+    }
+    problem_.options = options;
+    problem_.scale = scale * detail::log2_e;
+  }
+
+  [[gnu::cold]] void check_heads(const Options& options) const {
+    const Index heads = problem_.queries.heads;
+    for (const auto& [name, each] : {std::pair("options.alibi_slopes", options.alibi_slopes),
+                                     std::pair("options.sinks", options.sinks)}) {
+      if (each.empty() || std::ssize(each) == heads) continue;
+      detail::fail({name, " has ", each.size(), " entries; it must have one for each of the ",
+                    heads, " query heads, or none"});
+    }
+    for (const float slope : options.alibi_slopes)
+      check_number("an ALiBi slope", slope, -1e18F, 1e18F);
+    for (const float sink : options.sinks) {
+      if (!detail::is_minus_infinity(sink)) check_number("a sink", sink, -0x1.fffffep127F, 1e38F);
+    }
+  }
+
+  [[gnu::noinline]] static void check_number(const char* name, float value, float least,
+                                             float most) {
+    const bool finite = (__builtin_bit_cast(int, value) & INT32_MAX) < detail::infinity_bits;
+    if (finite && value >= least && value <= most) return;
+    detail::fail({name, " is ", value, "; it must be from ", least, " to ", most});
   }
 
   /// The workspace holds each thread's scratch, then the partial results.
   void reserve(int threads) {
-    scratch_ = detail::ScratchMap(problem_);
+    scratch_ = detail::ScratchMap(problem_, problem_.schedule.most_rows());
     partials_start_ = detail::checked_product(scratch_.size, threads);
-    const Index partials =
-        detail::checked_product(problem_.schedule.partials(), problem_.softmax_floats());
+    const Index partials = detail::checked_product(problem_.schedule.partial_rows(), row_floats());
     const Index bytes = detail::checked_product(partials_start_ + partials, sizeof(float));
     if (bytes > workspace_.bytes()) {
       workspace_ = detail::Memory(detail::greater(bytes, 2 * workspace_.bytes()), false);
     }
-    progress_.reset(threads, problem_.schedule.rows() * problem_.schedule.heads());
+    progress_.reset(threads, problem_.schedule.jobs() * problem_.schedule.heads());
   }
 
   float* workspace(Index offset) const {
     return reinterpret_cast<float*>(workspace_.data()) + offset;
   }
 
+  Index row_floats() const { return detail::Softmax::row_floats(problem_.values.dim()); }
+
   void work_on(const detail::Worker& worker, const detail::Part& part) {
-    const detail::Job& job = problem_.schedule.job(part);
+    const detail::Job& job = *part.job;
     const auto partial = [&](Index index) {
-      const Index slot = job.first_partial + part.head * job.parts + index;
-      return job.parts == 1
-                 ? worker.own_softmax()
-                 : detail::Softmax(workspace(partials_start_ + slot * problem_.softmax_floats()),
-                                   problem_.group, problem_.values.dim());
+      const Index row = job.first_partial + (part.head * job.parts + index) * job.rows;
+      return detail::Softmax(
+          job.parts == 1 ? worker.own_softmax() : workspace(partials_start_ + row * row_floats()),
+          job.rows, problem_.values.dim());
     };
     worker.attend(part, partial(part.index));
     if (job.parts > 1) {
       // Whoever finishes last merges, always in the same order.
-      if (!progress_.finishes_head(part.row * problem_.schedule.heads() + part.head, job.parts)) {
-        return;
-      }
+      if (!progress_.finishes_head(problem_.schedule.head_number(part), job.parts)) return;
       for (Index index = 1; index < job.parts; ++index) partial(0).merge(partial(index));
     }
     worker.write_outputs(part, partial(0));

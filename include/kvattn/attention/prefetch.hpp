@@ -38,7 +38,7 @@ class PrefetchPlan {
     strided_ = false;
     add_store(keys, 0);
     const Index key_bursts = streams_.size();
-    add_store(values, tile_blocks);
+    if (!values.is_shared()) add_store(values, tile_blocks);
     // Two long runs at once are faster than one, but scattered lines do better a store at a time.
     interleave(strided_ ? streams_.size() : key_bursts);
   }

@@ -1,95 +1,136 @@
 // Cuts a batch into parts, which threads can take in any order.
 //
-// Where a sequence is cut depends only on the keys that it sees and the number of KV heads and
-// queries. That is why a result has the same bits for any number of threads and in any batch.
+// Where a request is cut depends only on that request and the number of heads. That is why a result
+// has the same bits for any number of threads and in any batch.
 #pragma once
 
-#include <kvattn/attention/sight.hpp>
+#include <kvattn/attention/checked_request.hpp>
 #include <kvattn/core/buffer.hpp>
 
 namespace kvattn::detail::inline KVATTN_ABI {
 
-/// One query row: the same parts for each KV head.
+/// Rows that pass over each tile together; the same job is done for each KV head. A request has a
+/// row for each query and each query head of a KV head, by query.
 struct Job {
-  SequenceMap sequence;
-  Seen seen;
+  const CheckedRequest* request;
+  Index query;  // of its first row, in the request
+  Index head;   // of its first row, among those of a KV head
+  Index rows;
+  Seen seen;    // by any row
+  Seen common;  // by all of them
   Index parts;
   Index part_tiles;     // the last part may have fewer
-  Index first_partial;  // where its parts leave their results, if it has more than one
+  Index first_partial;  // the row where its parts leave their results, if it has more than one
   Index first_part;     // in a count over all jobs and heads
 };
 
 struct Part {
-  Index row;  // the job's index
+  const Job* job;
   Index head;
   Index index;
+
+  Seen keys() const {
+    return job->parts == 1 ? job->seen : job->seen.slice(index * job->part_tiles, job->part_tiles);
+  }
 };
 
 class Schedule {
  public:
-  void reset(Index heads, Index rows) {
-    jobs_.reset(rows);
+  /// `group` is the number of query heads for each KV head.
+  void reset(Index heads, Index group, Index requests) {
+    requests_.reset(requests);
+    jobs_.reset(0);
     heads_ = heads;
-    parts_ = partials_ = tokens_ = 0;
+    group_ = group;
+    parts_ = partials_ = tokens_ = pairs_ = most_rows_ = 0;
   }
 
-  /// Adds a row from a request of `queries` rows. Room for partial results is counted for the most
-  /// keys that it could see, so that the workspace does not grow with the sequence.
-  void add(const SequenceMap& sequence, const Seen& seen, Index queries, Index capacity) {
-    const Index tokens = seen.size();
-    const Index part_tiles = greater(1, ceil_div(seen.tiles(), count_parts(tokens, queries)));
-    const Index parts = greater(1, ceil_div(seen.tiles(), part_tiles));
-    jobs_.add({sequence, seen, parts, part_tiles, partials_, parts_});
-    const Index room = count_parts(capacity, queries);
-    if (room > 1) partials_ += heads_ * room;
-    parts_ += heads_ * parts;
-    tokens_ += tokens;
+  void add(const CheckedRequest& checked) {
+    requests_.add(checked);
+    const CheckedRequest& request = requests_[requests_.size() - 1];
+    const Index rows = checked_product(request.queries, group_);
+    const Index jobs = ceil_div(rows, block_rows);
+    jobs_.reserve(jobs_.size() + jobs);
+    for (Index first = 0; first < rows; first += block_rows) {
+      add_job(request, {first, lesser(first + block_rows, rows)}, jobs);
+    }
   }
 
   Index heads() const { return heads_; }
-  Index rows() const { return jobs_.size(); }
+  Index group() const { return group_; }
+  std::span<const CheckedRequest> requests() const { return requests_.span(); }
+  Index jobs() const { return jobs_.size(); }
   Index parts() const { return parts_; }
-  Index partials() const { return partials_; }
-  Index tokens() const { return tokens_; }
-  const Job& job(const Part& part) const { return jobs_[part.row]; }
+  Index partial_rows() const { return partials_; }
+  Index most_rows() const { return most_rows_; }  // in a job
+  Index tokens() const { return tokens_; }        // that are read, for each head
+  Index pairs() const { return pairs_; }          // of a row and a key, for each head
 
-  Seen keys_of(const Part& part) const {
-    const Job& whole = job(part);
-    if (whole.parts == 1) return whole.seen;
-    return whole.seen.slice(part.index * whole.part_tiles, whole.part_tiles);
+  bool is_gemv(const CheckedRequest& request) const {
+    return request.queries <= 1 && group_ <= block_rows;
   }
 
-  /// Parts are numbered by row, then head, then index.
+  /// Counts the pairs of a job and a head.
+  Index head_number(const Part& part) const { return (part.job - &jobs_[0]) * heads_ + part.head; }
+
+  /// Parts are numbered by job, then head, then index.
   Part part(Index number) const {
-    Index row = 0;
-    for (Index end = rows(); end - row > 1;) {
-      const Index middle = (row + end) / 2;
-      (jobs_[middle].first_part <= number ? row : end) = middle;
+    Index first = 0;
+    for (Index end = jobs(); end - first > 1;) {
+      const Index middle = (first + end) / 2;
+      (jobs_[middle].first_part <= number ? first : end) = middle;
     }
-    const Job& job = jobs_[row];
-    return {row, (number - job.first_part) / job.parts, (number - job.first_part) % job.parts};
+    const Job& job = jobs_[first];
+    return {&job, (number - job.first_part) / job.parts, (number - job.first_part) % job.parts};
   }
 
   /// The part with the next number; after the last, the first.
   Part after(const Part& part) const {
-    if (part.index + 1 < job(part).parts) return {part.row, part.head, part.index + 1};
-    if (part.head + 1 < heads_) return {part.row, part.head + 1, 0};
-    return {part.row + 1 < rows() ? part.row + 1 : 0, 0, 0};
+    if (part.index + 1 < part.job->parts) return {part.job, part.head, part.index + 1};
+    if (part.head + 1 < heads_) return {part.job, part.head + 1, 0};
+    return {part.job == &jobs_[jobs() - 1] ? &jobs_[0] : part.job + 1, 0, 0};
   }
 
  private:
-  /// A part has a fixed cost, so parts are short only where few heads must feed many threads. The
-  /// limit of 64 bounds the workspace.
-  Index count_parts(Index tokens, Index queries) const {
-    const Index length = greater(256, lesser(128 * heads_, 1024));
-    return greater(1, lesser(ceil_div(tokens, length), 64 / queries));
+  /// Enough that reading a tile costs nothing beside the arithmetic, and few enough that their
+  /// queries and sums stay near. It is a whole number of panels, wide or not.
+  static constexpr Index block_rows = 48;
+
+  void add_job(const CheckedRequest& request, Range rows, Index jobs) {
+    const Range queries{rows.first / group_, (rows.end - 1) / group_ + 1};
+    const Seen seen = request.sight.by_any(queries);
+    const Index most = count_parts(seen.size(), request.queries, jobs);
+    const Index part_tiles = greater(1, ceil_div(seen.tiles(), most));
+    const Index parts = greater(1, ceil_div(seen.tiles(), part_tiles));
+    jobs_.add({&request, queries.first, rows.first % group_, rows.size(), seen,
+               request.sight.by_all(queries), parts, part_tiles, partials_, parts_});
+    // Room is counted for a full sequence, so that the workspace does not grow with it.
+    const Index room = count_parts(request.sequence.room, request.queries, jobs);
+    if (room > 1) partials_ += heads_ * room * rows.size();
+    parts_ += heads_ * parts;
+    tokens_ += seen.size();
+    pairs_ = lesser(pairs_ + seen.size() * rows.size(), largest_size);
+    most_rows_ = greater(most_rows_, rows.size());
   }
 
+  /// A part has a fixed cost, so parts are short only where few heads must feed many threads. The
+  /// limit on their number bounds the workspace.
+  Index count_parts(Index tokens, Index queries, Index jobs) const {
+    if (tokens <= 256) return 1;
+    const Index length = greater(256, lesser(128 * heads_ * jobs, 1024));
+    const Index limit = greater(64 / queries, ceil_div(32, heads_ * jobs));
+    return lesser(ceil_div(tokens, length), limit);
+  }
+
+  Buffer<CheckedRequest> requests_;
   Buffer<Job> jobs_;
   Index heads_ = 0;
+  Index group_ = 0;
   Index parts_ = 0;
   Index partials_ = 0;
   Index tokens_ = 0;
+  Index pairs_ = 0;
+  Index most_rows_ = 0;
 };
 
 }  // namespace kvattn::detail::inline KVATTN_ABI

@@ -26,6 +26,13 @@ struct Seen {
   Index size() const { return kept.size() + recent.size(); }
   Index tiles() const { return count_tiles(kept) + count_tiles(recent); }
   Range front() const { return kept.empty() ? recent : kept; }
+  /// From the first key to the last.
+  Range span() const { return {front().first, recent.empty() ? kept.end : recent.end}; }
+
+  bool covers(Range keys) const {
+    return (keys.first >= recent.first && keys.end <= recent.end) ||
+           (keys.first >= kept.first && keys.end <= kept.end);
+  }
 
   Seen slice(Index first_tile, Index tiles) const {
     return {in_tiles(kept, first_tile, tiles),
@@ -41,32 +48,45 @@ struct Seen {
   }
 };
 
-/// The window of a call.
-struct Window {
-  Index size = largest_size;
+struct Sight {
+  Index window = everything;
+  Index lookahead = everything;  // 0 if causal
   Index keep_first = 0;
+  Index position = 0;  // of the first query
+  Range keys = {};
 
-  Window() = default;
+  /// More than any distance between a query and a key.
+  static constexpr Index everything = 4 * largest_size;
 
-  /// Throws if that is more than the cache promises to keep, even while it happens to have it.
-  Window(const Options& options, const Retention& kept) {
-    const bool bounded = kept.window > 0;
-    size = options.window.value_or(bounded ? kept.window : largest_size);
-    keep_first = options.keep_first.value_or(kept.keep_first);
-    check_range("options.window", size, 1, INT64_MAX);
-    check_range("options.keep_first", keep_first, 0, INT64_MAX);
-    if (bounded && (size > kept.window || keep_first > kept.keep_first)) {
-      fail({"the options ask for a window of ", size, " and the first ", keep_first,
+  /// What the options say. Throws if that is more than the cache promises to keep, even while it
+  /// happens to have it.
+  static Sight of(const Options& options, const Retention& kept) {
+    const auto given = [](const char* name, std::optional<Index> option, Index least, Index usual) {
+      if (option) check_range(name, *option, least, INT64_MAX);
+      return lesser(option.value_or(usual), everything);
+    };
+    const Sight sight{
+        given("options.window", options.window, 1, kept.window > 0 ? kept.window : everything),
+        given("options.lookahead", options.lookahead, 0, everything),
+        given("options.keep_first", options.keep_first, 0, kept.keep_first)};
+    if (kept.window > 0 && (sight.window > kept.window || sight.keep_first > kept.keep_first)) {
+      fail({"the options ask for a window of ", sight.window, " and the first ", sight.keep_first,
             " tokens; the cache keeps only ", kept.window, " and ", kept.keep_first});
     }
-    size = lesser(size, largest_size);
+    return sight;
   }
 
-  /// What a query at `position` sees of some keys.
-  Seen apply(Range keys, Index position) const {
-    const Index first = greater(keys.first, position - size + 1);
-    if (first <= keep_first) return {{}, keys};
-    return {keys.within({0, keep_first}), {first, keys.end}};
+  /// What at least one of some queries sees, and what each of them does.
+  Seen by_any(Range queries) const { return between(queries.first, queries.end - 1); }
+  Seen by_all(Range queries) const { return between(queries.end - 1, queries.first); }
+
+ private:
+  /// From the start of one query's window to the end of another's.
+  Seen between(Index opening, Index closing) const {
+    const Index end = lesser(keys.end, position + closing + lookahead + 1);
+    const Index first = greater(keys.first, position + opening - window + 1);
+    if (first <= keep_first) return {{}, {keys.first, end}};
+    return {{keys.first, lesser(keep_first, end)}, {first, end}};
   }
 };
 

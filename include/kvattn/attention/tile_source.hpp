@@ -56,7 +56,7 @@ class TileSource {
 
   /// For keys, once for many tiles.
   void prepare(Panel queries, Index rows) const {
-    for (; rounded_bytes_ > 0 && rows > 0; advance(queries, rows)) {
+    for (; rounded_bytes_ > 0 && rows > 0; rows -= panel_rows, advance(queries, panel_rows)) {
       direct_->prepare[lesser(rows, panel_rows) - 1](geometry_, queries);
     }
   }
@@ -92,18 +92,26 @@ class TileSource {
  private:
   static constexpr TileKernels no_kernels = {};
 
-  KVATTN_INLINE void advance(Panel& panel, Index& rows) const {
-    panel = {panel.rows + panel_rows * panel.stride, panel.stride,
-             panel.scores + panel_rows * tile_tokens, panel.rounded + rounded_bytes_};
-    rows -= panel_rows;
+  KVATTN_INLINE void advance(Panel& panel, Index rows) const {
+    panel = {panel.rows + rows * panel.stride, panel.stride, panel.scores + rows * tile_tokens,
+             panel.rounded + rounded_bytes_};
   }
 
   KVATTN_INLINE void run(const TileKernels& kernels, const Geometry& geometry, const Tile& tile,
-                         const Panel& first, Index rows) const {
-    kernels.run[lesser(rows, panel_rows) - 1](geometry, tile, first);
-    for (Panel panel = first; rows > panel_rows;) {
-      advance(panel, rows);
-      kernels.run[lesser(rows, panel_rows) - 1](geometry, tile, panel);
+                         const Panel& panel, Index rows) const {
+    if (rows <= panel_rows) return kernels.run[rows - 1](geometry, tile, panel);
+    run_block(kernels, geometry, tile, panel, rows);
+  }
+
+  /// Wide panels, unless that would leave one or two rows by themselves.
+  [[gnu::noinline]] void run_block(const TileKernels& kernels, const Geometry& geometry,
+                                   const Tile& tile, Panel panel, Index rows) const {
+    while (true) {
+      const bool wide = kernels.run_wide != nullptr && (rows == wide_rows || rows > wide_rows + 2);
+      const Index taken = wide ? wide_rows : lesser(rows, panel_rows);
+      (wide ? kernels.run_wide : kernels.run[taken - 1])(geometry, tile, panel);
+      if ((rows -= taken) == 0) return;
+      advance(panel, taken);
     }
   }
 

@@ -1,27 +1,9 @@
 // One thread's work: the walk over tiles that is attention itself.
 #pragma once
 
-#include <kvattn/attention/prefetch.hpp>
-#include <kvattn/attention/schedule.hpp>
-#include <kvattn/attention/tile_source.hpp>
-#include <kvattn/kernel/softmax.hpp>
+#include <kvattn/attention/score_rules.hpp>
 
 namespace kvattn::detail::inline KVATTN_ABI {
-
-/// What a plan has checked and chosen, and all its threads share.
-struct Problem {
-  TileSource keys;
-  TileSource values;
-  ConstRows queries = {};
-  Rows outputs = {};
-  Index group = 0;  // query heads for each KV head
-  float scale = 0;  // times log2(e)
-  Arithmetic arithmetic = Arithmetic::fast;
-  Schedule schedule;
-  PrefetchPlan prefetch;
-
-  Index softmax_floats() const { return checked_product(group, Softmax::row_floats(values.dim())); }
-};
 
 /// Where each of a thread's buffers starts, in floats.
 struct ScratchMap {
@@ -35,14 +17,15 @@ struct ScratchMap {
   Index size = 0;
 
   ScratchMap() = default;
-  explicit ScratchMap(const Problem& problem)
+  ScratchMap(const Problem& problem, Index rows)
       : query_stride(round_up(problem.keys.dim() + lanes, 16)),
-        rounded(checked_product(problem.group, query_stride)),
-        scores(rounded + problem.keys.rounded_bytes(problem.group) / Index{sizeof(float)}),
-        softmax(scores + problem.group * tile_tokens),
-        spare(softmax + problem.softmax_floats()),
-        decoded(spare + problem.softmax_floats()),
-        clean(decoded + tile_tokens * greater(problem.keys.dim(), problem.values.dim())),
+        rounded(rows * query_stride),
+        scores(rounded + problem.keys.rounded_bytes(rows) / Index{sizeof(float)}),
+        softmax(scores + rows * tile_tokens),
+        spare(softmax + rows * Softmax::row_floats(problem.values.dim())),
+        decoded(2 * spare - softmax),
+        clean(decoded +
+              checked_product(tile_tokens, greater(problem.keys.dim(), problem.values.dim()))),
         size(clean + guard_bytes(problem.values.dim()) / Index{sizeof(float)}) {}
 };
 
@@ -58,93 +41,104 @@ class Worker {
         clean_(reinterpret_cast<std::byte*>(scratch + map.clean)) {}
 
   /// For a part whose result no other thread needs.
-  Softmax own_softmax() const { return {softmax_, problem_.group, problem_.values.dim()}; }
+  float* own_softmax() const { return softmax_; }
 
   /// Rounding the queries once serves all the parts of a head that this thread takes.
   void load_queries(const Part& part) const {
-    const Index dim = problem_.keys.dim();
-    for (Index row = 0; row < problem_.group; ++row) {
-      const Row from = row_at(problem_.queries, part.row, part.head * problem_.group + row);
-      load_row(from, dim, problem_.scale, queries_.rows + row * queries_.stride);
+    const Index first_row = part.job->request->first_row;
+    for (const PartRow row : PartRows(part, problem_.schedule.group())) {
+      load_row(row_at(problem_.queries, first_row + row.query, row.head), problem_.keys.dim(),
+               problem_.scale, queries_.rows + row.number * queries_.stride);
     }
-    problem_.keys.prepare(queries_, problem_.group);
+    problem_.keys.prepare(queries_, part.job->rows);
   }
 
   void attend(const Part& part, const Softmax& softmax) const {
-    const Softmax spare(spare_, problem_.group, problem_.values.dim());
-    const SequenceMap* const sequence = &problem_.schedule.job(part).sequence;
-    Seen rest = problem_.schedule.keys_of(part);
-    for (bool first = true; first || !rest.empty(); first = false) {
-      const Cursor stretch{sequence, part.head, rest.take(longest_stretch)};
-      const Cursor following =
-          rest.empty() ? after(part) : Cursor{sequence, part.head, rest.front()};
-      attend_stretch(stretch, following, first ? softmax : spare);
-      if (!first) softmax.merge(spare);
+    Seen rest = part.keys();
+    Range stretch = rest.take(longest_stretch);
+    attend_stretch(part, stretch, rest, softmax);
+    while (!rest.empty()) {
+      const Softmax spare(spare_, part.job->rows, problem_.values.dim());
+      stretch = rest.take(longest_stretch);
+      attend_stretch(part, stretch, rest, spare);
+      softmax.merge(spare);
     }
   }
 
   /// Divides by the sum of the weights. A row that saw no key has none, and gives zeros.
   void write_outputs(const Part& part, const Softmax& softmax) const {
-    for (Index row = 0; row < problem_.group; ++row) {
-      const float sum = softmax.sum(row);
-      store_row(softmax.output(row), problem_.values.dim(), sum == 0 ? 0 : 1 / sum,
-                row_at(problem_.outputs, part.row, part.head * problem_.group + row));
+    const ScoreRules rules(problem_, part);
+    const Index first_row = part.job->request->first_row;
+    for (const PartRow row : PartRows(part, problem_.schedule.group())) {
+      const float sum = softmax.sum(row.number);
+      float factor = sum == 0 ? 0 : 1 / sum;
+      if (rules.needs_finish()) factor = rules.finish(row, softmax.maximum(row.number), sum);
+      store_row(softmax.output(row.number), problem_.outputs.dim, factor,
+                row_at(problem_.outputs, first_row + row.query, row.head));
     }
   }
 
  private:
   using Blocks = Planes[2 * tile_blocks];  // the keys', then the values'
 
-  /// A float sum drifts as terms pile up, so a longer part is summed in two levels.
-  static constexpr Index longest_stretch = 128;  // tiles
+  /// A float sum drifts as terms pile up, so a part with more tiles is summed in two levels.
+  static constexpr Index longest_stretch = 128;
 
-  /// Where this thread will most likely go next, if that is worth prefetching.
-  Cursor after(const Part& part) const {
-    if (problem_.prefetch.bursts().empty()) return {};
-    const Part next = problem_.schedule.after(part);
-    return {&problem_.schedule.job(next).sequence, next.head,
-            problem_.schedule.keys_of(next).front()};
-  }
-
-  [[gnu::noinline]] void attend_stretch(Cursor here, const Cursor& following,
+  /// `rest` is what comes after it in the part.
+  [[gnu::noinline]] void attend_stretch(const Part& part, Range stretch, const Seen& rest,
                                         const Softmax& softmax) const {
-    softmax.clear();
+    const ScoreRules rules(problem_, part);
+    const Job& job = *part.job;
+    const bool plain = !rules.touches_all();
     const Panel outputs = softmax.panel(queries_.scores);
-    const std::span<const Burst> bursts = problem_.prefetch.bursts();
+    Cursor here{&job.request->sequence, part.head, stretch};
     Blocks blocks[2];  // this tile's and the next one's, by turns
+    softmax.clear();
+    if (job.request->has_bias()) rules.skip_hidden(here);
     if (!here.keys.empty()) locate(here, blocks[0]);
     for (std::size_t turn = 0; !here.keys.empty(); turn ^= 1) {
       const Range tile = here.tile();
-      const Index unseen = std::exchange(here.keys.first, tile.end) - tile.first;
-      const Cursor& next = here.keys.empty() ? following : here;
-      Lookahead ahead{bursts.data(), bursts.data(), blocks[turn ^ 1]};
-      if (!next.keys.empty()) {
-        locate(next, blocks[turn ^ 1]);
-        ahead.end += bursts.size();
-        if (!bursts.empty()) touch_pages(blocks[turn ^ 1]);
-      }
+      const Index first = std::exchange(here.keys.first, tile.end);
+      if (job.request->has_bias()) rules.skip_hidden(here);
+      Lookahead ahead = look_ahead(part, here, rest, blocks[turn ^ 1]);
+      problem_.keys.apply({tile.size(), blocks[turn], &ahead}, queries_, job.rows, decoded_);
+      const bool hides =
+          !(plain && job.common.covers(tile)) && rules.apply(queries_.scores, tile, first);
       const Tile values{tile.size(), blocks[turn] + tile_blocks, &ahead};
-      problem_.keys.apply({tile.size(), blocks[turn], &ahead}, queries_, problem_.group, decoded_);
-      if (unseen > 0) [[unlikely]] {
-        for (Index row = 0; row < problem_.group; ++row) {
-          hide_scores(queries_.scores + row * tile_tokens, {0, unseen});
-        }
-      }
-      if (unseen == 0 || !mix_clean_copy(values, softmax)) {
+      if (!hides || problem_.values.store().guard == nullptr ||
+          !mix_clean_copy(values, job.rows, softmax)) {
         softmax.weigh(queries_.scores, tile.size());
-        problem_.values.apply(values, outputs, problem_.group, decoded_);
+        problem_.values.apply(values, outputs, job.rows, decoded_);
       }
       while (ahead.next != ahead.end) prefetch_bursts(ahead);
     }
   }
 
+  /// Locates the next tile. At the end of a stretch, that is where this thread will most likely go.
+  KVATTN_INLINE Lookahead look_ahead(const Part& part, Cursor next, const Seen& rest,
+                                     Blocks& blocks) const {
+    const std::span<const Burst> bursts = problem_.prefetch.bursts();
+    if (next.keys.empty() && !bursts.empty()) next = following(part, rest);
+    if (next.keys.empty()) return {nullptr, nullptr, blocks};
+    locate(next, blocks);
+    if (!bursts.empty()) touch_pages(blocks);
+    return {bursts.data(), bursts.data() + bursts.size(), blocks};
+  }
+
+  [[gnu::noinline]] Cursor following(const Part& part, const Seen& rest) const {
+    if (!rest.empty()) return {&part.job->request->sequence, part.head, rest.front()};
+    const Part next = problem_.schedule.after(part);
+    return {&next.job->request->sequence, next.head, next.keys().front()};
+  }
+
   /// For a tile with hidden tokens. Does nothing, and returns false, if all its values are finite.
-  [[gnu::cold, gnu::noinline]] bool mix_clean_copy(const Tile& tile, const Softmax& softmax) const {
+  [[gnu::cold, gnu::noinline]] bool mix_clean_copy(const Tile& tile, Index rows,
+                                                   const Softmax& softmax) const {
     const StoreView& store = problem_.values.store();
     StoreView copy;
-    const std::uint64_t bad = store.guard == nullptr ? 0 : store.guard(store, tile, clean_, copy);
+    const std::uint64_t bad = store.guard(store, tile, clean_, copy);
     if (bad == 0) return false;
-    for (Index i = 0; i < problem_.group * tile_tokens; ++i) {
+    for (Index i = 0; i < rows * tile_tokens; ++i) {
       float& score = queries_.scores[i];
       // A row that does see such a token must not come out as a plausible number.
       if ((bad >> (i % tile_tokens) & 1) != 0 && score != hidden_score) score = spoiled_score;
@@ -152,9 +146,8 @@ class Worker {
     softmax.weigh(queries_.scores, tile.tokens);
     Planes blocks[tile_blocks];
     for (Index b = 0; b < tile_blocks; ++b) blocks[b] = copy.block_at(0, b, 0);
-    TileSource(copy, Side::values, problem_.arithmetic)
-        .apply({tile.tokens, blocks, tile.ahead}, softmax.panel(queries_.scores), problem_.group,
-               decoded_);
+    TileSource(copy, Side::values, problem_.options.arithmetic)
+        .apply({tile.tokens, blocks, tile.ahead}, softmax.panel(queries_.scores), rows, decoded_);
     return true;
   }
 

@@ -40,7 +40,7 @@ class Replacement {
       : dense_(const_cast<AnyDenseCache*>(cache.dense_)),
         paged_(const_cast<AnyPagedCache*>(cache.paged_)),
         sequence_(sequence),
-        extent_(paged_ != nullptr ? paged_->table_.trimmed(offered) : offered) {}
+        extent_(paged_ != nullptr ? paged_->table_.needed_of(offered) : offered) {}
 
   /// Throws unless the cache can be written, and has the sequence.
   static CacheView view_for_writing(const CacheRef& cache, Index sequence) {

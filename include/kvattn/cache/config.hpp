@@ -5,6 +5,7 @@
 #include <kvattn/format/format_text.hpp>
 #include <kvattn/layout/layout_text.hpp>
 #include <kvattn/view/placed_store.hpp>
+#include <kvattn/view/shared.hpp>
 
 #include <iosfwd>
 #include <optional>
@@ -25,6 +26,8 @@ struct CacheConfig {
   std::optional<detail::Layout> kv_cache_layout = {};
   std::optional<detail::Layout> key_cache_layout = {};
   std::optional<detail::Layout> value_cache_layout = {};
+  /// As `SharedWithKeys`. The keys' layout then defaults to 0,2,1,3, and values have no settings.
+  std::optional<bool> values_shared_with_keys = {};
 
   /// From `name=value` settings, with commas, semicolons or line ends between them. The names are
   /// those of the fields. Throws ArgumentError.
@@ -63,6 +66,7 @@ void for_settings(Config& config, Visit visit) {
   visit("kv_cache_layout", config.kv_cache_layout);
   visit("key_cache_layout", config.key_cache_layout);
   visit("value_cache_layout", config.value_cache_layout);
+  visit("values_shared_with_keys", config.values_shared_with_keys);
 }
 
 /// What one config says of keys, or of values, with its hints applied.
@@ -85,9 +89,8 @@ struct SideSettings {
   }
 };
 
-/// The result has no kernels yet.
 inline StoreSpec choose_store(const CacheConfig& config, const CacheConfig& model_defaults,
-                              Side side, Index dim) {
+                              Side side, Index dim, const Layout& usual) {
   const SideSettings own(config, side);
   const SideSettings model(model_defaults, side);
   const Precision precision = own.precision.value_or(model.precision.value_or(Precision::f16));
@@ -102,19 +105,45 @@ inline StoreSpec choose_store(const CacheConfig& config, const CacheConfig& mode
   }
   const Format format{precision, traits(precision).scaled ? group : WholeHead};
   group_size(side == Side::keys ? "keys" : "values", format, dim);
-  return {format, own.layout.value_or(model.layout.value_or(Tiled::layout)), nullptr};
+  return {format, own.layout.value_or(model.layout.value_or(usual)), nullptr};
 }
 
-inline CacheConfig to_config(const StoreSpec& keys, const StoreSpec& values) {
-  const auto group = [](Format format) {
-    return traits(format.precision).scaled ? std::optional(format.group) : std::nullopt;
-  };
-  return {.key_cache_precision = keys.format.precision,
-          .value_cache_precision = values.format.precision,
-          .key_cache_group_size = group(keys.format),
-          .value_cache_group_size = group(values.format),
-          .key_cache_layout = keys.layout,
-          .value_cache_layout = values.layout};
+/// What a config comes to for a shape. The stores have no kernels yet, which will do for a size.
+struct ConfiguredStores {
+  StoreSpec keys;
+  StoreSpec values;
+};
+
+inline ConfiguredStores choose_stores(const CacheConfig& config, const CacheConfig& model,
+                                      const Shape& given) {
+  const Shape shape = resolved(given);
+  if (!config.values_shared_with_keys.value_or(model.values_shared_with_keys.value_or(false))) {
+    return {choose_store(config, model, Side::keys, shape.key_dim, Tiled{}),
+            choose_store(config, model, Side::values, shape.value_dim, Tiled{})};
+  }
+  if (config.value_cache_precision || config.value_cache_group_size || config.value_cache_layout) {
+    fail({"values_shared_with_keys is true; leave out the settings that start with value_cache"});
+  }
+  const StoreSpec keys =
+      choose_store(config, model, Side::keys, shape.key_dim, Order<0, 2, 1, 3>{});
+  check_sharing(is_dim_innermost(keys.layout), shape.key_dim, shape.value_dim);
+  return {keys, {keys.format, keys.layout, nullptr, true}};
+}
+
+inline CacheConfig to_config(const ConfiguredStores& stores) {
+  CacheConfig config;
+  const auto& [keys, values] = stores;
+  config.key_cache_precision = keys.format.precision;
+  if (traits(keys.format.precision).scaled) config.key_cache_group_size = keys.format.group;
+  config.key_cache_layout = keys.layout;
+  if (values.shared) {
+    config.values_shared_with_keys = true;
+    return config;
+  }
+  config.value_cache_precision = values.format.precision;
+  if (traits(values.format.precision).scaled) config.value_cache_group_size = values.format.group;
+  config.value_cache_layout = values.layout;
+  return config;
 }
 
 }  // namespace kvattn::detail::inline KVATTN_ABI
@@ -123,11 +152,7 @@ namespace kvattn::inline KVATTN_ABI {
 
 inline CacheConfig CacheConfig::resolve(const CacheConfig& model_defaults,
                                         const Shape& shape) const {
-  using detail::Side;
-  const Shape whole = detail::resolved(shape);
-  const auto keys = detail::choose_store(*this, model_defaults, Side::keys, whole.key_dim);
-  return to_config(keys,
-                   detail::choose_store(*this, model_defaults, Side::values, whole.value_dim));
+  return to_config(detail::choose_stores(*this, model_defaults, shape));
 }
 
 }  // namespace kvattn::inline KVATTN_ABI

@@ -16,6 +16,13 @@ inline void parse_value(std::string_view text, std::optional<Layout>& to) {
   to = parse_layout(text);
 }
 
+inline void parse_value(std::string_view text, std::optional<bool>& to) {
+  to = text == "true" || text == "yes" || text == "on" || text == "1";
+  if (*to || text == "false" || text == "no" || text == "off" || text == "0") return;
+  fail({"the value ", in_quotes(text), " must be true or false"});
+}
+
+inline std::string value_text(bool flag) { return flag ? "true" : "false"; }
 inline std::string value_text(Precision precision) { return traits(precision).name; }
 inline std::string value_text(Index group) { return group_text(group); }
 inline std::string value_text(const Layout& layout) { return to_text(layout); }
@@ -32,7 +39,7 @@ inline std::string_view take_setting(std::string_view& list) {
 
 inline void apply_setting(CacheConfig& config, std::string_view setting) {
   if (setting.find('=') == std::string_view::npos) {
-    fail({"the setting ", quoted(setting), " is not name=value, as in kv_cache_precision=u8"});
+    fail({"the setting ", in_quotes(setting), " is not name=value, as in kv_cache_precision=u8"});
   }
   const std::string_view name = trimmed(take_until(setting, "="), padding);
   std::string known;
@@ -48,7 +55,7 @@ inline void apply_setting(CacheConfig& config, std::string_view setting) {
     }
     found = true;
   });
-  if (!found) fail({"there is no setting ", quoted(name), "; the settings are ", known});
+  if (!found) fail({"there is no setting ", in_quotes(name), "; the settings are ", known});
 }
 
 }  // namespace kvattn::detail::inline KVATTN_ABI

@@ -1,9 +1,7 @@
 // A cache that gives each sequence a slot of fixed capacity.
 #pragma once
 
-#include <kvattn/cache/storage.hpp>
-#include <kvattn/view/read.hpp>
-#include <kvattn/view/write.hpp>
+#include <kvattn/cache/cache_calls.hpp>
 
 namespace kvattn {
 
@@ -33,11 +31,14 @@ namespace kvattn::inline KVATTN_ABI {
 
 /// One layer's cache, whose formats and layouts are run-time values. Sequences are numbered from 0
 /// and start empty. Any call that throws has changed nothing. It can be moved, but not copied.
-class AnyDenseCache : public detail::Storage {
+class AnyDenseCache : public detail::CacheCalls<AnyDenseCache> {
  public:
+  using CacheCalls::append;
+  using CacheCalls::can_append;
+
   AnyDenseCache(const detail::StoreSpec& keys, const detail::StoreSpec& values, const Shape& shape,
                 const DenseSize& size)
-      : Storage(detail::place_dense(keys, values, shape, size), size.huge_pages) {
+      : CacheCalls(detail::place_dense(keys, values, shape, size), size.huge_pages) {
     lengths_.zero(size.sequences);
     freed_.zero(size.sequences);
   }
@@ -55,7 +56,6 @@ class AnyDenseCache : public detail::Storage {
     detail::count_appended_rows(batch);
     return first_without_room(batch) == nullptr;
   }
-  bool can_append(Index sequence, Index tokens) const { return can_append({{sequence, tokens}}); }
 
   /// Appends each request's `queries` rows to its sequence, which the batch may name only once.
   /// Keys and values are [rows of all requests][heads][dim]. Throws CapacityError if a sequence
@@ -71,13 +71,7 @@ class AnyDenseCache : public detail::Storage {
     const CacheView stores = view();
     const detail::Writer writer(stores, keys, values, tokens, executor);
     for (const Request& request : batch) lengths_[request.sequence] += request.queries;
-    writer.write(stores, batch);
-  }
-
-  /// Appends all the rows to one sequence.
-  void append(Index sequence, const ConstRows& keys, const ConstRows& values,
-              detail::ExecutorRef executor = {}) {
-    append({{sequence, keys.tokens}}, keys, values, executor);
+    write_or_undo(writer, stores, batch);
   }
 
   bool can_truncate(Index sequence, Index length) const {
@@ -87,11 +81,6 @@ class AnyDenseCache : public detail::Storage {
   /// Keeps a sequence's first `length` tokens; 0 frees the sequence for another use.
   void truncate(Index sequence, Index length) {
     set_extent(sequence, detail::truncated(extent(sequence), {}, length));
-  }
-
-  /// Fills the rows with what is stored from position `first` on, dequantized.
-  void read(Index sequence, Index first, const Rows& keys, const Rows& values) const {
-    kvattn::read(view(), sequence, first, keys, values);
   }
 
  private:
@@ -123,15 +112,16 @@ class AnyDenseCache : public detail::Storage {
 /// The same cache, with its stores named as types. Construction reserves the storage and touches
 /// none of it. Throws ArgumentError for a shape that the formats cannot hold, and CapacityError if
 /// the system refuses the memory.
-template <detail::StoreType Keys, detail::StoreType Values = Keys>
+template <detail::StoreType Keys, detail::ValueStoreType Values = Keys>
 class DenseCache : public AnyDenseCache {
  public:
   DenseCache(const Shape& shape, const DenseSize& size)
-      : AnyDenseCache(Keys::key_spec(), Values::value_spec(), shape, size) {}
+      : AnyDenseCache(Keys::key_spec(), detail::value_spec<Keys, Values>(), shape, size) {}
 
   /// What `bytes()` would be, without making the cache.
   static Index bytes_for(const Shape& shape, const DenseSize& size) {
-    return detail::place_dense(Keys::key_spec(), Values::value_spec(), shape, size).bytes();
+    return detail::place_dense(Keys::key_spec(), detail::value_spec<Keys, Values>(), shape, size)
+        .bytes();
   }
 };
 

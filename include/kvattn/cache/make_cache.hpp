@@ -10,22 +10,13 @@
 
 namespace kvattn::detail::inline KVATTN_ABI {
 
-struct ConfiguredStores {
-  StoreSpec keys;
-  StoreSpec values;
-
-  /// Without kernels, which will do for a size.
-  ConfiguredStores(const CacheConfig& config, const Shape& shape)
-      : keys(choose_store(config, {}, Side::keys, resolved(shape).key_dim)),
-        values(choose_store(config, {}, Side::values, resolved(shape).value_dim)) {}
-
-  template <class Deferred>
-  ConfiguredStores with_kernels() {
-    keys.kernels = any_kernels<Deferred>(keys.format.precision);
-    values.kernels = any_kernels<Deferred>(values.format.precision);
-    return *this;
-  }
-};
+template <class Deferred>
+ConfiguredStores stores_with_kernels(const CacheConfig& config, const Shape& shape) {
+  ConfiguredStores stores = choose_stores(config, {}, shape);
+  stores.keys.kernels = any_kernels<Deferred>(stores.keys.format.precision);
+  stores.values.kernels = any_kernels<Deferred>(stores.values.format.precision);
+  return stores;
+}
 
 }  // namespace kvattn::detail::inline KVATTN_ABI
 
@@ -36,39 +27,39 @@ namespace kvattn::inline KVATTN_ABI {
 template <class Deferred = void>
 AnyDenseCache make_dense_cache(const CacheConfig& config, const Shape& shape,
                                const DenseSize& size) {
-  const auto stores = detail::ConfiguredStores(config, shape).with_kernels<Deferred>();
+  const auto stores = detail::stores_with_kernels<Deferred>(config, shape);
   return {stores.keys, stores.values, shape, size};
 }
 
 template <class Deferred = void>
 AnyPagedCache make_paged_cache(const CacheConfig& config, const Shape& shape,
                                const PagedSize& size) {
-  const auto stores = detail::ConfiguredStores(config, shape).with_kernels<Deferred>();
+  const auto stores = detail::stores_with_kernels<Deferred>(config, shape);
   return {stores.keys, stores.values, shape, size};
 }
 
 /// What `bytes()` of those caches would be.
 inline Index dense_cache_bytes(const CacheConfig& config, const Shape& shape,
                                const DenseSize& size) {
-  const detail::ConfiguredStores stores(config, shape);
+  const auto stores = detail::choose_stores(config, {}, shape);
   return detail::place_dense(stores.keys, stores.values, shape, size).bytes();
 }
 
 inline Index paged_cache_bytes(const CacheConfig& config, const Shape& shape,
                                const PagedSize& size) {
-  const detail::ConfiguredStores stores(config, shape);
+  const auto stores = detail::choose_stores(config, {}, shape);
   return detail::place_paged(stores.keys, stores.values, shape, size).bytes();
 }
 
 /// As the typed `page_bytes` and `paged_view`.
 inline PageBytes page_bytes(const CacheConfig& config, const Shape& shape, Index page_size) {
-  const detail::ConfiguredStores stores(config, shape);
+  const auto stores = detail::choose_stores(config, {}, shape);
   return detail::bytes_of_page(stores.keys, stores.values, shape, page_size);
 }
 
 template <class Deferred = void>
 WritableCacheView paged_view(const CacheConfig& config, const Shape& shape, const PagePool& pool) {
-  const auto stores = detail::ConfiguredStores(config, shape).with_kernels<Deferred>();
+  const auto stores = detail::stores_with_kernels<Deferred>(config, shape);
   return detail::view_pool(stores.keys, stores.values, shape, pool);
 }
 

@@ -15,8 +15,8 @@ struct PageBytes {
 
 /// The caller's memory for one layer's pages. It need not be initialized.
 struct PagePool {
-  std::span<std::byte> keys = {};  // from the first page's start to the last one's end, or beyond
-  std::span<std::byte> values = {};
+  std::span<std::byte> keys = {};    // from the first page's start to the last one's end, or beyond
+  std::span<std::byte> values = {};  // unused if they are `SharedWithKeys`
   Index pages = 0;
   Index page_size = 64;
   /// The bytes from one page to the next, in both spans, if pages do not abut.
@@ -35,7 +35,7 @@ inline PageBytes bytes_of_page(const StoreSpec& keys, const StoreSpec& values, c
   }
   check_page_size("page_size", page_size);
   const PlacedLayer page = place_paged(keys, values, shape, {1, page_size});
-  return {page.keys.bytes(), page.values.bytes(), cache_line};
+  return {page.keys.bytes(), page.value_bytes(), cache_line};
 }
 
 inline Index address_of(const void* pointer) {
@@ -74,6 +74,11 @@ inline WritableCacheView view_pool(const StoreSpec& keys, const StoreSpec& value
   const PlacedLayer layer = place_paged(keys, values, shape, {pool.pages, pool.page_size});
   WritableCacheView view;
   const Range key_span = view_pages("keys", layer.keys, pool.keys, pool, view.keys);
+  if (layer.shared) {
+    view.values = shared_with_keys(view.keys, layer.shape.value_dim);
+    view.values.kernels = values.kernels;
+    return view;
+  }
   const Range value_span = view_pages("values", layer.values, pool.values, pool, view.values);
   if (!key_span.within(value_span).empty()) {
     // That is sound only if the pages take turns.
@@ -93,16 +98,17 @@ namespace kvattn::inline KVATTN_ABI {
 
 /// The size of a page, exactly as a `PagedCache` has it. Both layouts must have the slot axis
 /// outermost, as `Tiled` does. Throws ArgumentError.
-template <detail::StoreType Keys, detail::StoreType Values = Keys>
+template <detail::StoreType Keys, detail::ValueStoreType Values = Keys>
 PageBytes page_bytes(const Shape& shape, Index page_size) {
-  return detail::bytes_of_page(Keys::key_spec(), Values::value_spec(), shape, page_size);
+  return detail::bytes_of_page(Keys::key_spec(), detail::value_spec<Keys, Values>(), shape,
+                               page_size);
 }
 
 /// Views such pages. Set the view's `lengths` and `tables` before each step. Throws ArgumentError
 /// if the pool is too small or misaligned.
-template <detail::StoreType Keys, detail::StoreType Values = Keys>
+template <detail::StoreType Keys, detail::ValueStoreType Values = Keys>
 WritableCacheView paged_view(const Shape& shape, const PagePool& pool) {
-  return detail::view_pool(Keys::key_spec(), Values::value_spec(), shape, pool);
+  return detail::view_pool(Keys::key_spec(), detail::value_spec<Keys, Values>(), shape, pool);
 }
 
 }  // namespace kvattn::inline KVATTN_ABI

@@ -76,12 +76,15 @@ class PageTable {
 
   void trim(Index id) {
     NamedSequence& sequence = find(id);
-    expire(sequence, trimmed(sequence.extent));
+    // The last token can always be computed again, as an engine does that needs its logits.
+    const Index shortest = sequence.extent.length - greater(retention_.slack, 1);
+    expire(sequence, expired(sequence.extent, shortest, page_size_));
   }
 
-  /// Without the whole pages that no query and no rollback within the slack can need.
-  Extent trimmed(const Extent& extent) const {
-    return expired(extent, extent.length - retention_.slack);
+  /// All that it takes of another cache's sequence. Whole blocks, and not whole pages, are left
+  /// out, because the source may have smaller pages, and have let go of those.
+  Extent needed_of(const Extent& extent) const {
+    return expired(extent, extent.length - retention_.slack, block_tokens);
   }
 
   /// By how many an append would lower the number of free pages, or 0 if it would not.
@@ -190,10 +193,10 @@ class PageTable {
     return count;
   }
 
-  /// Without the whole pages that are out of sight at every length from `shortest` up.
-  Extent expired(Extent extent, Index shortest) const {
-    Range freed{round_up(retention_.keep_first, page_size_),
-                round_down(shortest - retention_.window, page_size_)};
+  /// Without the whole `unit`s of tokens that are out of sight at every length from `shortest` up.
+  Extent expired(Extent extent, Index shortest, Index unit) const {
+    Range freed{round_up(retention_.keep_first, unit),
+                round_down(shortest - retention_.window, unit)};
     if (retention_.window == 0 || freed.empty()) return extent;
     if (!extent.freed.empty()) {
       freed = {lesser(freed.first, extent.freed.first), greater(freed.end, extent.freed.end)};
@@ -204,7 +207,8 @@ class PageTable {
   /// An append can always be undone, and that also keeps what its first query sees.
   Extent before_append(const NamedSequence& sequence, const Request& request) const {
     const Index length = sequence.extent.length;
-    return expired(sequence.extent, lesser(length, length + request.queries - retention_.slack));
+    return expired(sequence.extent, lesser(length, length + request.queries - retention_.slack),
+                   page_size_);
   }
 
   /// The entries of a table that go when more tokens are freed.

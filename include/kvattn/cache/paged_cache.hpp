@@ -1,10 +1,9 @@
 // A cache whose sequences take pages from one pool, and can share them.
 #pragma once
 
+#include <kvattn/cache/cache_calls.hpp>
 #include <kvattn/cache/page_table.hpp>
 #include <kvattn/view/copy.hpp>
-#include <kvattn/view/read.hpp>
-#include <kvattn/view/write.hpp>
 
 namespace kvattn {
 
@@ -42,15 +41,21 @@ namespace kvattn::inline KVATTN_ABI {
 /// One layer's paged cache, whose formats and layouts are run-time values. The caller names the
 /// sequences, and an id that is not live is an ArgumentError. Any call that throws has changed
 /// nothing. It can be moved, but not copied.
-class AnyPagedCache : public detail::Storage {
+class AnyPagedCache : public detail::CacheCalls<AnyPagedCache> {
  public:
+  using CacheCalls::append;
+  using CacheCalls::can_append;
+
   AnyPagedCache(const detail::StoreSpec& keys, const detail::StoreSpec& values, const Shape& shape,
                 const PagedSize& size)
-      : Storage(detail::place_paged(keys, values, shape, size), size.huge_pages),
+      : CacheCalls(detail::place_paged(keys, values, shape, size), size.huge_pages),
         table_(size.pages, size.page_size, {size.window, size.keep_first, size.slack}) {}
 
   Index pages() const { return keys().slots; }
   Index page_size() const { return keys().tokens; }
+  Index window() const { return table_.retention().window; }
+  Index keep_first() const { return table_.retention().keep_first; }
+  Index slack() const { return table_.retention().slack; }
   Index free_pages() const { return table_.counts().free(); }
   /// Those that more than one sequence holds.
   Index shared_pages() const { return table_.counts().shared(); }
@@ -93,7 +98,6 @@ class AnyPagedCache : public detail::Storage {
     detail::count_appended_rows(batch);
     return table_.can_append(batch);
   }
-  bool can_append(Index sequence, Index tokens) const { return can_append({{sequence, tokens}}); }
 
   /// Appends each request's `queries` rows to its sequence, which the batch may name only once.
   /// Keys and values are [rows of all requests][heads][dim]. Throws CapacityError if the pages run
@@ -109,13 +113,7 @@ class AnyPagedCache : public detail::Storage {
     const CacheView stores = view();
     const detail::Writer writer(stores, keys, values, tokens, executor);
     table_.append(batch, [this](Index to, Index from, Index used) { copy_page(to, from, used); });
-    writer.write(stores, batch);
-  }
-
-  /// Appends all the rows to one sequence.
-  void append(Index sequence, const ConstRows& keys, const ConstRows& values,
-              detail::ExecutorRef executor = {}) {
-    append({{sequence, keys.tokens}}, keys, values, executor);
+    write_or_undo(writer, stores, batch);
   }
 
   /// False if the sequence is shorter, or if its window would reach tokens that were freed.
@@ -130,17 +128,12 @@ class AnyPagedCache : public detail::Storage {
   /// queries see, and what undoing it would take.
   void trim(Index sequence) { table_.trim(sequence); }
 
-  /// Fills the rows with what is stored from position `first` on, dequantized.
-  void read(Index sequence, Index first, const Rows& keys, const Rows& values) const {
-    kvattn::read(view(), sequence, first, keys, values);
-  }
-
  private:
   friend detail::Replacement;
 
   void copy_page(Index to, Index from, Index tokens) const {
     for (const detail::StoreView* const store : {&keys(), &values()}) {
-      for (Index head = 0; head < store->heads; ++head) {
+      for (Index head = 0; head < store->heads && !store->is_shared(); ++head) {
         for (Index t = 0; t < tokens; t += detail::block_tokens) {
           // A whole block is the quicker copy, and what lies past the length does no harm.
           detail::copy_block({*store, to, t, head}, {*store, from, t, head}, detail::block_tokens);
@@ -155,15 +148,16 @@ class AnyPagedCache : public detail::Storage {
 /// The same cache, with its stores named as types. Construction reserves the storage and touches
 /// none of it. Throws ArgumentError for a shape that the formats cannot hold, and CapacityError if
 /// the system refuses the memory.
-template <detail::StoreType Keys, detail::StoreType Values = Keys>
+template <detail::StoreType Keys, detail::ValueStoreType Values = Keys>
 class PagedCache : public AnyPagedCache {
  public:
   PagedCache(const Shape& shape, const PagedSize& size)
-      : AnyPagedCache(Keys::key_spec(), Values::value_spec(), shape, size) {}
+      : AnyPagedCache(Keys::key_spec(), detail::value_spec<Keys, Values>(), shape, size) {}
 
   /// What `bytes()` would be, without making the cache.
   static Index bytes_for(const Shape& shape, const PagedSize& size) {
-    return detail::place_paged(Keys::key_spec(), Values::value_spec(), shape, size).bytes();
+    return detail::place_paged(Keys::key_spec(), detail::value_spec<Keys, Values>(), shape, size)
+        .bytes();
   }
 };
 

@@ -4,6 +4,7 @@
 #include <kvattn/cache/store.hpp>
 #include <kvattn/core/memory.hpp>
 #include <kvattn/view/cache_view.hpp>
+#include <kvattn/view/shared.hpp>
 
 namespace kvattn::detail::inline KVATTN_ABI {
 
@@ -12,14 +13,25 @@ struct PlacedLayer {
   Shape shape;
   PlacedStore keys;
   PlacedStore values;
+  bool shared;
 
   PlacedLayer(const StoreSpec& key_spec, const StoreSpec& value_spec, const Shape& given,
               Index slots, Index tokens)
       : shape(resolved(given)),
         keys(key_spec, Side::keys, slots, tokens, shape.heads, shape.key_dim),
-        values(value_spec, Side::values, slots, tokens, shape.heads, shape.value_dim) {}
+        values(value_spec, Side::values, slots, tokens, shape.heads,
+               value_spec.shared ? shape.key_dim : shape.value_dim),
+        shared(value_spec.shared) {
+    if (shared) check_sharing(is_dim_innermost(key_spec.layout), shape.key_dim, shape.value_dim);
+  }
 
-  Index bytes() const { return keys.bytes() + values.bytes(); }
+  Index value_bytes() const { return shared ? 0 : values.bytes(); }
+  Index bytes() const { return keys.bytes() + value_bytes(); }
+
+  WritableStoreView values_at(std::byte* key_start, std::byte* value_start) const {
+    if (!shared) return values.view_at(value_start);
+    return shared_with_keys(values.view_at(key_start), shape.value_dim);
+  }
 };
 
 class Storage {
@@ -34,7 +46,7 @@ class Storage {
       : shape_(layer.shape),
         memory_(layer.bytes(), huge_pages),
         keys_(layer.keys.view_at(memory_.data())),
-        values_(layer.values.view_at(memory_.data() + layer.keys.bytes())) {}
+        values_(layer.values_at(memory_.data(), memory_.data() + layer.keys.bytes())) {}
 
   /// A cache that was moved from has no stores.
   CacheView view_with(std::span<const Index> lengths, const Ledger& ledger) const {

@@ -3,10 +3,34 @@
 
 #include <kvattn/view/placed_store.hpp>
 
+namespace kvattn {
+
+/// In place of the values' store, for MLA: they are the first `value_dim` dims of the keys.
+struct SharedWithKeys {};
+
+}  // namespace kvattn
+
 namespace kvattn::detail::inline KVATTN_ABI {
 
 template <class T>
 concept StoreType = std::same_as<decltype(T::key_spec()), StoreSpec>;
+
+template <class T>
+concept ValueStoreType = StoreType<T> || std::same_as<T, SharedWithKeys>;
+
+template <StoreType Keys, ValueStoreType Values>
+StoreSpec value_spec() {
+  if constexpr (StoreType<Values>) {
+    return Values::value_spec();
+  } else {
+    static_assert(
+        is_dim_innermost(Keys::layout),
+        "SharedWithKeys needs keys in an Order that ends in 3, such as Order<0, 2, 1, 3>");
+    StoreSpec spec = Keys::value_spec();
+    spec.shared = true;
+    return spec;
+  }
+}
 
 /// For a precision that is chosen at run time. Calling it compiles the kernels of all of them;
 /// `Deferred`, which is void, sees to it that merely including it does not.

@@ -1,7 +1,7 @@
 // A model's shape and a batch's requests: what caches and attention both speak of.
 #pragma once
 
-#include <kvattn/core/error.hpp>
+#include <kvattn/core/bias.hpp>
 
 #include <concepts>
 #include <initializer_list>
@@ -20,6 +20,18 @@ struct Shape {
 struct Request {
   Index sequence = 0;
   Index queries = 1;  // its rows in the batch: tokens to append, or queries to answer
+
+  // Only attention reads the rest.
+
+  /// That of the first query, which may be negative: by default the length less the queries.
+  std::optional<Index> position = {};
+  Bias bias = {};
+  /// No query sees a key outside these.
+  Index first_key = 0;
+  std::optional<Index> end_key = {};
+  /// Overrides the options.
+  std::optional<bool> causal = {};
+  Weights weights = {};
 };
 
 }  // namespace kvattn

@@ -66,6 +66,8 @@ inline Row row_at(const ConstRows& rows, Index token, Index head) {
           rows.dim_stride * size};
 }
 
+inline bool is_left_out(const ConstRows& rows) { return rows.data == nullptr && rows.heads == 0; }
+
 inline void check_rows(const char* name, const ConstRows& rows, Index tokens, Index heads,
                        Index dim) {
   if (rows.tokens != tokens || rows.heads != heads || rows.dim != dim) {

@@ -43,7 +43,7 @@ inline Index parse_count(std::string_view digits) {
 }
 
 /// Text from outside, made fit for a message: in quotes, short, and without control characters.
-inline std::string quoted(std::string_view text) {
+inline std::string in_quotes(std::string_view text) {
   constexpr std::size_t longest = 120;
   std::string result = "'";
   for (const char c : text.substr(0, longest)) {

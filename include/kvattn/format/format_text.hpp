@@ -34,13 +34,14 @@ inline Precision parse_precision(std::string_view text) {
     }
     known.append(known.empty() ? "" : ", ").append(traits(precision).name);
   }
-  fail({"there is no precision ", quoted(text), "; the precisions are ", known});
+  fail({"there is no precision ", in_quotes(text), "; the precisions are ", known});
 }
 
 inline Index parse_group(std::string_view text) {
   if (text == "head" || text == "wholehead") return WholeHead;
   const Index group = parse_count(text);
-  if (group < 1) fail({"the group size ", quoted(text), " must be a positive number, or 'head'"});
+  if (group < 1)
+    fail({"the group size ", in_quotes(text), " must be a positive number, or 'head'"});
   return group;
 }
 

@@ -106,7 +106,7 @@ KVATTN_INLINE void for_vectors(const Row& row, Index dim, Use use) {
 }
 
 /// From a row, times `factor`, to floats that are padded with zeros to whole vectors.
-KVATTN_INLINE void load_row(Row from, Index dim, float factor, float* to) {
+[[gnu::noinline]] inline void load_row(Row from, Index dim, float factor, float* to) {
   for_vectors(from, dim, [&](auto cells, Index d, Index stride, Index n) KVATTN_LAMBDA {
     simd::store(to + d, cells.gather(from.data + d * stride, stride, n) * simd::splat(factor));
   });

@@ -12,11 +12,8 @@ using simd::Floats;
 using simd::Ints;
 using simd::lanes;
 
-/// How many vectors of sums a panel may hold; the other registers are for operands.
-inline constexpr int panel_sums = simd::registers / 2;
-
-/// The vectors in each row of such a panel.
-constexpr int panel_width(int rows) { return rows * 4 <= panel_sums ? 4 : 2; }
+/// The vectors of sums in each row of a panel. The other registers are for operands.
+constexpr int panel_width(int rows) { return rows <= 2 || simd::registers >= 32 ? 4 : 2; }
 
 template <int N>
 using Constant = std::integral_constant<int, N>;

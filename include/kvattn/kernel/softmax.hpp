@@ -1,24 +1,9 @@
 // Online softmax in base 2: the state that a run of tiles builds up, and how two states merge.
 #pragma once
 
-#include <kvattn/kernel/panels.hpp>
+#include <kvattn/kernel/scores.hpp>
 
 namespace kvattn::detail::inline KVATTN_ABI {
-
-// Both are finite, because an infinite score means bad input, and must give NaN. A hidden score is
-// so far below any maximum, even the initial one, that its weight is exactly zero.
-inline constexpr float initial_maximum = -1e38F;
-inline constexpr float hidden_score = -2e38F;
-inline constexpr float spoiled_score = __builtin_bit_cast(float, 0x7fc00000);
-
-/// Hides some of a tile's scores in one row, by selection: what they were does not matter.
-KVATTN_INLINE void hide_scores(float* scores, Range hidden) {
-  for (Index t = round_down(hidden.first, lanes); t < hidden.end; t += lanes) {
-    const Floats x = simd::load_floats(scores + t);
-    const Floats rest = simd::keep_first(simd::splat(hidden_score), hidden.end - t, x);
-    simd::store(scores + t, simd::keep_first(x, hidden.first - t, rest));
-  }
-}
 
 /// How far a score may lie above the running maximum. Floats lose nothing by weights of up to 2^8,
 /// and the outputs then seldom need rescaling.
@@ -37,6 +22,7 @@ class Softmax {
   /// For mixing values into the outputs.
   Panel panel(float* weights) const { return {memory_, row_floats_, weights, nullptr}; }
   float* output(Index row) const { return memory_ + row * row_floats_; }
+  float& maximum(Index row) const { return sums(row)[lanes]; }
   float sum(Index row) const {
     return simd::reduce(simd::load_floats(sums(row)), simd::add_floats);
   }
@@ -61,7 +47,7 @@ class Softmax {
   }
 
   /// Takes in the tokens of `other`.
-  void merge(const Softmax& other) const {
+  [[gnu::noinline]] void merge(const Softmax& other) const {
     for (Index row = 0; row < rows_; ++row) {
       if (other.maximum(row) > maximum(row)) raise_maximum(row, other.maximum(row));
       const Floats factor = simd::exp2(other.maximum(row) - maximum(row));
@@ -76,7 +62,6 @@ class Softmax {
 
   static constexpr Index padded(Index dim) { return round_up(dim, lanes) + lanes; }
   float* sums(Index row) const { return output(row) + sums_at_; }
-  float& maximum(Index row) const { return sums(row)[lanes]; }
 
   KVATTN_INLINE void raise_maximum(Index row, float candidate) const {
     if (maximum(row) != initial_maximum) rescale(row, maximum(row) - candidate);

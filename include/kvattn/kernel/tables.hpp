@@ -27,9 +27,13 @@ constexpr TileKernels key_kernels(std::integer_sequence<int, R...>) {
             .prepare = {RoundedQueries<P>::template prepare<R>...},
             .run = {Score::template score<R>...}};
   } else if constexpr (A == Arrangement::dim_innermost) {
-    return {.dot = "f32", .run = {FloatKernels<P>::template score_along<R>...}};
+    return {.dot = "f32",
+            .run = {FloatKernels<P>::template score_along<R>...},
+            .run_wide = FloatKernels<P>::template score_along<wide_rows>};
   } else {
-    return {.dot = "f32", .run = {FloatKernels<P>::template score_across<R>...}};
+    return {.dot = "f32",
+            .run = {FloatKernels<P>::template score_across<R>...},
+            .run_wide = FloatKernels<P>::template score_across<wide_rows>};
   }
 }
 
@@ -42,9 +46,13 @@ constexpr TileKernels value_kernels(std::integer_sequence<int, R...>) {
             .fits = Mix::fits,
             .run = {Mix::template mix<R>...}};
   } else if constexpr (A == Arrangement::token_innermost) {
-    return {.dot = "f32", .run = {FloatKernels<P>::template mix_along<R>...}};
+    return {.dot = "f32",
+            .run = {FloatKernels<P>::template mix_along<R>...},
+            .run_wide = FloatKernels<P>::template mix_along<wide_rows>};
   } else {
-    return {.dot = "f32", .run = {FloatKernels<P>::template mix_across<R>...}};
+    return {.dot = "f32",
+            .run = {FloatKernels<P>::template mix_across<R>...},
+            .run_wide = FloatKernels<P>::template mix_across<wide_rows>};
   }
 }
 

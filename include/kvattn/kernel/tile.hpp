@@ -42,10 +42,12 @@ struct Tile {
   Lookahead* ahead;
 };
 
-/// The most query heads that share one pass over a tile.
+/// The most rows that share one pass over a tile, and the rows of a wide panel, which fills more of
+/// the registers with sums.
 inline constexpr int panel_rows = 4;
+inline constexpr int wide_rows = 6;
 
-/// A row for each of some query heads of one KV head.
+/// Some rows that read one KV head: query heads, of one query or of several.
 struct Panel {
   /// Queries for keys, scaled so that scores come out in base 2, and outputs for values. Each row
   /// is padded with at least one vector. A query is zero to the end of its last vector only.
@@ -69,6 +71,8 @@ struct TileKernels {
   /// Keys write the scores of the tile's tokens, and may write garbage after them. Values sum
   /// weight times value over the tile's tokens, and add that to the outputs.
   void (*run[panel_rows])(const Geometry&, const Tile&, const Panel&) = {};
+  /// The same for a wide panel; null if there is none, as for kernels that round.
+  void (*run_wide)(const Geometry&, const Tile&, const Panel&) = nullptr;
 };
 
 /// The kernels for one precision.

@@ -51,6 +51,10 @@ namespace kvattn::detail::inline KVATTN_ABI {
 template <class T>
 concept LayoutType = std::same_as<decltype(T::layout), const Layout>;
 
+constexpr bool is_dim_innermost(const Layout& layout) {
+  return !layout.tiled && layout.order[3] == dim_axis;
+}
+
 /// Whether each slot is one run of bytes.
 constexpr bool is_slot_outermost(const Layout& layout) {
   return layout.tiled || layout.order[0] == slot_axis;

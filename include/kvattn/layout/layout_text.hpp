@@ -26,7 +26,7 @@ inline Layout parse_layout(std::string_view text) {
   for (std::size_t axis = 0; axis < 4; ++axis) {
     const std::size_t at = axes.find(static_cast<char>('0' + axis));
     if (axes.size() != 4 || at == std::string_view::npos) {
-      fail({"there is no layout ", quoted(text),
+      fail({"there is no layout ", in_quotes(text),
             "; a layout is 'tiled', or the axes 0 to 3 in some order, like 0,2,3,1"});
     }
     layout.order[at] = axis;

@@ -113,7 +113,7 @@ class Loader {
     if (!read(info_.model.data(), preamble_.model_bytes) || !end_part("description")) return false;
     if (!options_.model.empty() && options_.model != info_.model) {
       return refuse(
-          {"it is for the model ", quoted(info_.model), ", not ", quoted(options_.model)});
+          {"it is for the model ", in_quotes(info_.model), ", not ", in_quotes(options_.model)});
     }
     if (preamble_.layers != views_.size()) {
       return refuse({"it has ", preamble_.layers, " layers, and there are ", views_.size(),
@@ -144,6 +144,10 @@ class Loader {
         return refuse({"layer ", i, " has another format: keys ", saved.keys.format_name(),
                        " and values ", saved.values.format_name(), ", and the cache ",
                        own.keys.format_name(), " and ", own.values.format_name()});
+      }
+      if (const Retention& kept = views_[i].ledger.retention; !kept.is_met_by(saved.extent)) {
+        return refuse(
+            {"layer ", i, " has too narrow a window: ", describe_lack(saved.extent, kept)});
       }
     }
     return true;
@@ -200,6 +204,7 @@ class Loader {
       const Extent& saved = records_[i].extent;
       Retention needed = views_[i].ledger.retention;
       if (needed.window == 0) needed = {records_[i].window};
+      if (needed.window == 0) needed = {saved.length - saved.freed.end};  // for all that is known
       if (shared >= saved.length || needed.is_met_by(saved.prefix(shared))) continue;
       shared = saved.freed.first;
       i = -1;  // the earlier layers may have freed that place
@@ -209,22 +214,22 @@ class Loader {
 
   bool choose_tokens() {
     const Index most = options_.match ? matched_tokens() : largest_size;
+    bool follows_ids = false;
     replacements_.reset(records_.size());
     for (Index i = 0; i < records_.size(); ++i) {
       const Extent extent = records_[i].extent.prefix(lesser(most, records_[i].extent.length));
-      const Retention& retention = views_[i].ledger.retention;
-      if (!retention.is_met_by(extent)) {
-        return refuse(
-            {"layer ", i, " has too narrow a window: ", describe_lack(extent, retention)});
-      }
       replacements_.add({layers_[to_size(i)], sequence_, extent});
       if (const std::string shortage = replacements_[i].shortage(); !shortage.empty()) {
         lacks_room_ = true;
         return refuse({"in layer ", i, ", ", shortage});
       }
+      if (options_.match && preamble_.ids == 0 && records_[i].extent.length > 0) {
+        return refuse({"it has no ids to match; save it with options.tokens"});
+      }
       info_.length = greater(info_.length, extent.length);
+      follows_ids = follows_ids || (preamble_.ids > 0 && extent.length == preamble_.ids);
     }
-    if (preamble_.ids > 0) info_.length = lesser(info_.length, preamble_.ids);
+    if (follows_ids) info_.length = preamble_.ids;
     return true;
   }
 

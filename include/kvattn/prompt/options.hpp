@@ -26,8 +26,8 @@ struct LoadOptions {
 };
 
 struct PromptInfo {
-  /// The tokens that need not be computed again: the longest layer's, but no more than there are
-  /// ids, if the file has any.
+  /// The tokens that were loaded. If layers differ, it is the number of saved ids where a layer
+  /// has as many tokens, and else the longest layer's.
   Index length = 0;
   std::string model = {};
   std::vector<std::int32_t> tokens = {};  // all the saved ids, matched or not

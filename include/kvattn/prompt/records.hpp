@@ -32,12 +32,16 @@ struct StoreRecord {
   Index precision;  // as `Precision` numbers them
   Index group;
 
+  static constexpr Index shared = -1;  // as the precision of values that lie within the keys
+
   static StoreRecord of(const StoreView& store) {
+    if (store.is_shared()) return {store.dim(), shared, 0};
     return {store.geometry().dim, static_cast<Index>(store.precision), store.geometry().group};
   }
   bool operator==(const StoreRecord&) const = default;
 
   std::string format_name() const {
+    if (precision == shared) return "shared with the keys";
     if (precision < 0 || precision >= std::ssize(all_precisions)) return "in an unknown format";
     return to_text(Format{all_precisions[precision], group});
   }

@@ -22,6 +22,7 @@ class Section {
 
   /// Or more than any file has.
   Index bytes() const {
+    if (store_.is_shared()) return 0;
     const Index blocks = saved_.held_pages(block_tokens);
     const Index each = block_bytes_ * store_.heads;
     return blocks > largest_size / each ? largest_size : blocks * each;
@@ -32,7 +33,7 @@ class Section {
 
   /// The bytes that hold some tokens. Those start at a block, and include no freed one.
   Range bytes_of(Range tokens) const {
-    if (tokens.empty()) return {};
+    if (tokens.empty() || store_.is_shared()) return {};
     const Index skipped = tokens.first < saved_.freed.first ? 0 : saved_.freed.size();
     const Index each = block_bytes_ * store_.heads;
     return {(tokens.first - skipped) / block_tokens * each,
@@ -43,9 +44,7 @@ class Section {
   void save(const SequenceMap& sequence, Index offset, std::span<std::byte> chunk) const {
     for_blocks(sequence, offset, chunk, [&](const BlockOf& file, const BlockOf& own, Index tokens) {
       // What lies past the length may be another sequence's, and stays out of the file.
-      if (tokens < block_tokens || store_.geometry().arrangement != Arrangement::tiled) {
-        std::memset(file.planes.codes, 0, to_size(block_bytes_));
-      }
+      std::memset(file.planes.codes, 0, to_size(block_bytes_));
       copy_block(file, own, tokens);
     });
   }

@@ -27,6 +27,10 @@ KVATTN_INLINE Floats keep_first(Floats x, Index n, Floats fill) {
   return _mm256_blendv_ps(fill, x, _mm256_castsi256_ps(lanes_below(n)));
 }
 
+KVATTN_INLINE Floats select_less(Ints a, Ints b, Floats x, Floats y) {
+  return _mm256_blendv_ps(y, x, _mm256_castsi256_ps(_mm256_cmpgt_epi32(b, a)));
+}
+
 KVATTN_INLINE Floats load_floats(const void* from, Index n) {
   return _mm256_maskload_ps(static_cast<const float*>(from), lanes_below(n));
 }

@@ -25,6 +25,10 @@ KVATTN_INLINE Floats keep_first(Floats x, Index n, Floats fill) {
   return _mm512_mask_blend_ps(lanes_below(n), fill, x);
 }
 
+KVATTN_INLINE Floats select_less(Ints a, Ints b, Floats x, Floats y) {
+  return _mm512_mask_blend_ps(_mm512_cmplt_epi32_mask(a, b), y, x);
+}
+
 KVATTN_INLINE Floats load_floats(const void* from, Index n) {
   return _mm512_maskz_loadu_ps(lanes_below(n), from);
 }

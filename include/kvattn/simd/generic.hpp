@@ -76,6 +76,9 @@ KVATTN_INLINE Floats keep_first(Floats x, Index n, Floats fill) {
   return Ints{0, 1, 2, 3} < splat(static_cast<std::int32_t>(n)) ? x : fill;
 }
 
+/// The lanes where a < b from `x`, and the others from `y`.
+KVATTN_INLINE Floats select_less(Ints a, Ints b, Floats x, Floats y) { return a < b ? x : y; }
+
 /// The nearest whole number, ties to even.
 KVATTN_INLINE Floats nearest(Floats x) {
   const Ints sign = as_ints(x) & splat(INT32_MIN);

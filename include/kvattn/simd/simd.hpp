@@ -98,4 +98,21 @@ KVATTN_INLINE Floats exp2(float x) {
   return result[0];
 }
 
+/// Within a relative 5e-7, for x that is not NaN. It is x times a ratio of polynomials in x^2, with
+/// the least largest error up to 8.5, from where on tanh is 1 as near as a float can tell.
+KVATTN_INLINE Floats tanh(Floats x) {
+  constexpr float above[] = {2.12993901e-5F, 3.53707891e-3F, 0.134158598F, 1.0F};
+  constexpr float below[] = {3.35377296e-4F, 2.60344924e-2F, 0.46749186F, 1.0F};
+  x = min(max(x, splat(-8.5F)), splat(8.5F));
+  const Floats square = x * x;
+  Floats numerator = splat(1.43330321e-8F);
+  Floats denominator = splat(8.17189147e-7F);
+  KVATTN_UNROLL
+  for (int i = 0; i < 4; ++i) {
+    numerator = fma(numerator, square, splat(above[i]));
+    denominator = fma(denominator, square, splat(below[i]));
+  }
+  return x * numerator / denominator;
+}
+
 }  // namespace kvattn::detail::inline KVATTN_ABI::simd

@@ -12,10 +12,11 @@ namespace kvattn::detail::inline KVATTN_ABI {
 /// Relative L2 error, pooled over any number of outputs.
 class RelativeError {
  public:
-  template <class Number>
-  void add(const std::vector<Number>& got, std::span<const double> expected) {
-    for (std::size_t i = 0; i < expected.size(); ++i) {
-      const double difference = static_cast<double>(got.at(i)) - expected[i];
+  template <class Numbers>
+  void add(const Numbers& got, std::span<const double> expected) {
+    if (std::size(got) < expected.size()) squared_error_ = 1e300;
+    for (std::size_t i = 0; i < std::min(std::size(got), expected.size()); ++i) {
+      const double difference = static_cast<double>(got[i]) - expected[i];
       squared_error_ += difference * difference;
       squared_norm_ += expected[i] * expected[i];
     }
@@ -42,15 +43,15 @@ struct Accuracy {
 
   void add(const Tensor& outputs, const Tensor& queries, const Tokens& original,
            const Tokens& stored, const Options& options = {}) {
-    add(outputs, reference_attention(queries, original, options),
+    add(outputs.data, reference_attention(queries, original, options),
         reference_attention(queries, stored, options));
   }
 
-  void add(const Tensor& outputs, const std::vector<double>& ideal,
-           const std::vector<double>& expected) {
+  void add(std::span<const float> outputs, std::span<const double> ideal,
+           std::span<const double> expected) {
     storage.add(expected, ideal);
-    arithmetic.add(outputs.data, expected);
-    total.add(outputs.data, ideal);
+    arithmetic.add(outputs, expected);
+    total.add(outputs, ideal);
   }
 
   /// The most that `arithmetic` may be.

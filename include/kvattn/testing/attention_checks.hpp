@@ -92,14 +92,15 @@ inline void same_bits_on_any_threads(Subject& subject) {
   const Tensor queries = subject.new_queries(2);
   const Tensor query = queries.slice(1, 1);
   Tensor serial = subject.new_outputs(1);
-  attend(subject.cache().view(), 1, query, serial);
+  attend(subject.cache().view(), 1, query, serial, subject.completed());
   expect_same_bits(subject.attend(1, query), serial);
   expect_same_bits(subject.attend({{0}, {1}}, queries).slice(1, 1), serial);
 
   Plan plan;
   for (const int threads : {1, 2, 3, 7}) {
     Tensor outputs = subject.new_outputs(2);
-    plan.prepare(subject.cache().view(), {{0}, {1}}, queries, outputs, {}, threads);
+    plan.prepare(subject.cache().view(), {{0}, {1}}, queries, outputs, subject.completed(),
+                 threads);
     for (int thread = threads; thread-- > 0;) plan.work(thread, threads);
     expect_same_bits(outputs.slice(1, 1), serial);
   }

@@ -51,6 +51,7 @@ inline void expect_holds_what_was_appended(Subject& subject, Index sequence) {
   const Tokens stored = subject.stored(sequence);
   const CacheView view = subject.cache().view();
   expect_within_rounding(view.keys, stored.keys, subject.appended(sequence).keys);
+  if (subject.shares_values()) return;
   expect_within_rounding(view.values, stored.values, subject.appended(sequence).values);
 }
 
@@ -173,7 +174,7 @@ void expect_rows_act_as_floats(Subject& subject, Index dim_stride) {
 
   Embedded<T> queries(subject.new_queries(2), dim_stride);
   Embedded<T> outputs(subject.new_outputs(2), dim_stride);
-  attend(subject.cache().view(), 0, queries.view(), outputs, {}, subject.executor);
+  attend(subject.cache().view(), 0, queries.view(), outputs, subject.completed(), subject.executor);
   expect_rounded(outputs, subject.attend(0, queries.tensor()));
 }
 
@@ -198,17 +199,18 @@ inline void bad_input_changes_nothing(Subject& subject) {
     Tokens bad = good;
     bad.keys.data.back() = value;
     expect_refused("keys hold", [&] { append(bad); });
+    if (subject.shares_values()) continue;
     bad = good;
     bad.values.at(2, 0, 0) = value;
     expect_refused("at token 2, head 0, dim 0", [&] { append(bad); });
+    expect_refused("values are", [&] { append({good.keys, good.values.slice(0, 3)}); });
   }
   const Precision precision = subject.cache().view().values.precision;
   if (precision != Precision::f32 && precision != Precision::bf16) {
     Tokens bad = good;
-    bad.values.data.back() = -65505;
+    (subject.shares_values() ? bad.keys : bad.values).data.back() = -65505;
     expect_refused("65504", [&] { append(bad); });
   }
-  expect_refused("values are", [&] { append({good.keys, good.values.slice(0, 3)}); });
   expect_refused("keys are", [&] {
     append({Tensor(4, subject.shape.heads, subject.shape.key_dim + 1), good.values});
   });

@@ -4,6 +4,7 @@
 #include <kvattn/kvattn.hpp>
 #include <kvattn/testing/attention_checks.hpp>
 #include <kvattn/testing/cache_checks.hpp>
+#include <kvattn/testing/feature_checks.hpp>
 
 #include <memory>
 #include <string>
@@ -28,6 +29,8 @@ inline constexpr Check conformance_checks[] = {
     {"ExactArithmeticAddsNoError", exact_arithmetic_adds_no_error},
     {"ObeysScaleAndCausality", obeys_scale_and_causality},
     {"ObeysWindows", obeys_windows},
+    {"CombinesFeatures", combines_features},
+    {"MergesPartialResults", merges_partial_results},
     {"AttendsToARaggedBatch", attends_to_a_ragged_batch},
     {"SameBitsOnAnyThreads", same_bits_on_any_threads},
     {"ABadQueryGivesNoNumber", a_bad_query_gives_no_number}};

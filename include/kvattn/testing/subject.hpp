@@ -42,7 +42,8 @@ class TestedCacheOf : public TestedCache {
 
   void append(Batch batch, const ConstRows& keys, const ConstRows& values,
               ExecutorRef executor) override {
-    cache_.append(std::span<const Request>(batch), keys, values, executor);
+    const bool shared = view().values.is_shared();
+    cache_.append(std::span<const Request>(batch), keys, shared ? ConstRows{} : values, executor);
   }
   Index length(Index sequence) const override { return cache_.length(sequence); }
   void truncate(Index sequence, Index length) override { cache_.truncate(sequence, length); }
@@ -85,8 +86,21 @@ class Subject {
   /// Filled with a number that no right answer has, in case some are not written.
   Tensor new_outputs(Index count) const { return {count, query_heads, shape.value_dim, 1e30F}; }
 
-  void append(Batch batch, const Tokens& tokens) {
+  bool shares_values() const { return cache_->view().values.is_shared(); }
+
+  /// With the scale, which a cache that shares its values must be told.
+  Options completed(Options options = {}) const {
+    if (shares_values() && !options.scale)
+      options.scale = 1 / std::sqrt(static_cast<float>(shape.key_dim));
+    return options;
+  }
+
+  void append(Batch batch, Tokens tokens) {
     cache_->append(batch, tokens.keys, tokens.values, executor);
+    for (Index i = 0; shares_values() && i < tokens.size() * shape.heads; ++i) {
+      std::copy_n(tokens.keys.data.begin() + i * shape.key_dim, shape.value_dim,
+                  tokens.values.data.begin() + i * shape.value_dim);
+    }
     Index first = 0;
     for (const Request& request : batch) {
       appended_[to_size(request.sequence)].extend(tokens.slice(first, request.queries));
@@ -111,7 +125,7 @@ class Subject {
 
   Tensor attend(Batch batch, const Tensor& queries, const Options& options = {}) const {
     Tensor outputs = new_outputs(queries.tokens);
-    kvattn::attend(cache_->view(), batch, queries, outputs, options, executor);
+    kvattn::attend(cache_->view(), batch, queries, outputs, completed(options), executor);
     return outputs;
   }
   Tensor attend(Index sequence, const Tensor& queries, const Options& options = {}) const {

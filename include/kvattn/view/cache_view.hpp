@@ -104,6 +104,12 @@ inline void check_view(const CacheView& view) {
           " (slots x tokens x heads) and its values ", values.slots, " x ", values.tokens, " x ",
           values.heads, "; they must agree"});
   }
+  if (keys.is_shared() || (values.is_shared() && values.planes.codes != keys.planes.codes)) {
+    fail({"only a view's values may come from shared_with_keys, and only of its own keys"});
+  }
+  if (view.ledger.paged && (!view.lengths.empty() || has_tables(view))) {
+    fail({"a paged cache's view takes no lengths or tables; limit a request with end_key"});
+  }
   if (has_tables(view)) return check_tables(view);
   if (!view.lengths.empty() && std::ssize(view.lengths) != keys.slots) {
     fail({"the view has ", view.lengths.size(), " lengths; it must have block tables, or one for ",

@@ -19,35 +19,28 @@ struct BlockOf {
 };
 
 /// The cells of `Tokens` tokens, 1 or an aligned 4, as squares of four columns: within such a
-/// square, and from one to the next, every layout has constant strides.
+/// square, and from one to the next, every layout has constant strides, as its groups abut.
 template <Index Size, int Tokens>
 void copy_codes(const Geometry& a, std::byte* to, const Geometry& b, const std::byte* from) {
-  const auto abut = [](const Geometry& g) { return g.group_stride == g.columns * g.column_stride; };
-  const Index runs = abut(a) && abut(b) ? 1 : a.groups;
-  const Index columns = a.columns * a.groups / runs;
   const Index to_token = token_offset(a, 1);
   const Index from_token = token_offset(b, 1);
   const Index to_column = column_offset(a, 0, 1);
   const Index from_column = column_offset(b, 0, 1);
   const Index to_square = 4 * a.column_stride;
   const Index from_square = 4 * b.column_stride;
-  for (Index run = 0; run < runs; ++run) {
-    std::byte* target = to + column_offset(a, run, 0);
-    const std::byte* source = from + column_offset(b, run, 0);
-    const auto copy = [&](int t, Index c, Index cells) KVATTN_LAMBDA {
-      std::memcpy(target + t * to_token + c * to_column, source + t * from_token + c * from_column,
-                  to_size(cells * Size));
-    };
-    for (Index rest = columns;; rest -= 4, target += to_square, source += from_square) {
-      if (rest < 4) {
-        for (Index c = 0; c < rest; ++c) for_cells<Tokens, 1>([&](int t, int) { copy(t, c, 1); });
-      } else if (to_column == Size && from_column == Size) {
-        for_cells<Tokens, 1>([&](int t, int) KVATTN_LAMBDA { copy(t, 0, 4); });
-      } else {
-        for_cells<Tokens, 4>([&](int t, int c) KVATTN_LAMBDA { copy(t, c, 1); });
-      }
-      if (rest <= 4) break;  // the pointers may not move past the store
+  const auto copy = [&](int t, Index c, Index cells) KVATTN_LAMBDA {
+    std::memcpy(to + t * to_token + c * to_column, from + t * from_token + c * from_column,
+                to_size(cells * Size));
+  };
+  for (Index rest = a.groups * a.columns;; rest -= 4, to += to_square, from += from_square) {
+    if (rest < 4) {
+      for (Index c = 0; c < rest; ++c) for_cells<Tokens, 1>([&](int t, int) { copy(t, c, 1); });
+    } else if (to_column == Size && from_column == Size) {
+      for_cells<Tokens, 1>([&](int t, int) KVATTN_LAMBDA { copy(t, 0, 4); });
+    } else {
+      for_cells<Tokens, 4>([&](int t, int c) KVATTN_LAMBDA { copy(t, c, 1); });
     }
+    if (rest <= 4) break;  // the pointers may not move past the store
   }
 }
 
@@ -76,7 +69,10 @@ void copy_tokens(const BlockOf& to, const BlockOf& from, Index first) {
 /// values.
 inline void copy_block(const BlockOf& to, const BlockOf& from, Index tokens) {
   const Geometry& geometry = to.store.geometry();
-  if (tokens >= block_tokens && geometry.arrangement == Arrangement::tiled &&
+  // Unused cells stay as they are: in a cache and in a file, zero.
+  const bool padded =
+      geometry.quads == Quads::columns && geometry.groups * geometry.columns % 4 != 0;
+  if (tokens >= block_tokens && !padded && geometry.arrangement == Arrangement::tiled &&
       from.store.geometry().arrangement == Arrangement::tiled) {
     const Precision precision = to.store.precision;
     std::memcpy(to.planes.codes, from.planes.codes,

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <kvattn/view/guard.hpp>
+#include <kvattn/view/shared.hpp>
 
 #include <optional>
 #include <type_traits>

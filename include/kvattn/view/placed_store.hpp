@@ -10,6 +10,7 @@ struct StoreSpec {
   Format format;
   Layout layout;
   const Kernels* kernels;
+  bool shared = false;  // values that lie within the keys, whose format and layout these are
 };
 
 class PlacedStore {

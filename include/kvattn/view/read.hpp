@@ -7,11 +7,15 @@ namespace kvattn::detail::inline KVATTN_ABI {
 
 inline void read_store(const StoreView& store, const SequenceMap& sequence, Index first,
                        const Rows& to) {
+  Buffer<float> whole;  // for shared values that end within a group
+  if (to.dim < store.geometry().dim) whole.zero(store.geometry().dim);
   for (Index token = 0; token < to.tokens; ++token) {
     const Spot spot = sequence.at(first + token);
     for (Index head = 0; head < to.heads; ++head) {
+      const Row row = row_at(to, token, head);
       store.kernels->decode(store.geometry(), store.token_at(spot.slot, spot.token, head),
-                            row_at(to, token, head));
+                            whole.size() > 0 ? float_row(&whole[0]) : row);
+      if (whole.size() > 0) convert_row(float_row(&whole[0]), row, to.dim);
     }
   }
 }
@@ -20,23 +24,25 @@ inline void read_store(const StoreView& store, const SequenceMap& sequence, Inde
 
 namespace kvattn::inline KVATTN_ABI {
 
-/// Fills [tokens][heads][dim] keys and values from a sequence, from position `first` on. Throws
-/// ArgumentError.
+/// Fills [tokens][heads][dim] keys and values from a sequence, from position `first` on. The values
+/// may be left out. Throws ArgumentError.
 inline void read(const CacheView& view, Index sequence, Index first, const Rows& keys,
-                 const Rows& values) {
+                 const Rows& values = {}) {
   detail::check_view(view);
   const detail::SequenceMap map = detail::find_sequence(view, sequence);
   const Index length = map.extent.length;
   detail::check_output_rows("keys", keys, keys.tokens, view.keys.heads, view.keys.geometry().dim);
-  detail::check_output_rows("values", values, keys.tokens, view.keys.heads,
-                            view.values.geometry().dim);
+  const bool with_values = !detail::is_left_out(values);
+  if (with_values) {
+    detail::check_output_rows("values", values, keys.tokens, view.keys.heads, view.values.dim());
+  }
   if (first < 0 || first > length - keys.tokens) {
     detail::fail({"cannot read ", keys.tokens, " tokens from position ", first, "; sequence ",
                   sequence, " holds ", length});
   }
   detail::check_held(view, map, {first, first + keys.tokens});
   detail::read_store(view.keys, map, first, keys);
-  detail::read_store(view.values, map, first, values);
+  if (with_values) detail::read_store(view.values, map, first, values);
 }
 
 }  // namespace kvattn::inline KVATTN_ABI

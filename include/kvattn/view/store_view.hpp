@@ -35,7 +35,11 @@ struct StoreView {
   Index heads = 0;
   Guard guard = nullptr;      // for the caller's memory; a cache's own holds only finite numbers
   bool needs_tables = false;  // its slots are the caller's pages
+  Index shared_dim = 0;       // for values that are this many dims of the keys
 
+  bool is_shared() const { return shared_dim > 0; }
+  /// As the caller sees it. For shared values, the geometry rounds it up to whole groups.
+  Index dim() const { return is_shared() ? shared_dim : geometry().dim; }
   /// With the group size as a number.
   Format format() const { return {precision, geometry().group}; }
   const Geometry& geometry() const { return addressing.geometry; }

@@ -33,7 +33,13 @@ class Writer {
          ExecutorRef executor)
       : keys_(keys), values_(values), executor_(executor) {
     check_rows("keys", keys, tokens, view.keys.heads, view.keys.geometry().dim);
-    check_rows("values", values, tokens, view.keys.heads, view.values.geometry().dim);
+    if (view.values.is_shared() != is_left_out(values)) {
+      fail({is_left_out(values) ? "values are missing; only those shared with the keys may be"
+                                : "values are given, but this cache's are shared with its keys; "
+                                  "pass the keys alone"});
+    }
+    if (!is_left_out(values))
+      check_rows("values", values, tokens, view.keys.heads, view.values.dim());
     pairs_ = checked_product(tokens, keys.heads);
     shares_ = useful_threads(executor.threads(), checked_product(pairs_, keys.dim + values.dim),
                              least_values_per_thread);
@@ -56,7 +62,7 @@ class Writer {
         }
         const Spot spot = sequence.at(token + shift);
         encode(view.keys, row_at(keys_, token, head), spot, head);
-        encode(view.values, row_at(values_, token, head), spot, head);
+        if (!view.values.is_shared()) encode(view.values, row_at(values_, token, head), spot, head);
       });
     });
   }
@@ -117,7 +123,7 @@ namespace kvattn::inline KVATTN_ABI {
 /// Encodes [tokens][heads][dim] keys and values into a sequence, from position `first` on. The
 /// lengths are the caller's to update. Throws ArgumentError, having written nothing.
 inline void write(const WritableCacheView& view, Index sequence, Index first, const ConstRows& keys,
-                  const ConstRows& values, detail::ExecutorRef executor = {}) {
+                  const ConstRows& values = {}, detail::ExecutorRef executor = {}) {
   const CacheView whole = detail::checked_for_writing(view);
   const detail::SequenceMap map = detail::find_sequence(whole, sequence);
   detail::check_range("the number of tokens to write", keys.tokens, 0, map.room);
@@ -130,7 +136,7 @@ inline void write(const WritableCacheView& view, Index sequence, Index first, co
 /// Encodes each request's `queries` rows as the last tokens of its sequence: the view's lengths
 /// count them already, as they must for attention. Throws ArgumentError, having written nothing.
 inline void write(const WritableCacheView& view, detail::Batch batch, const ConstRows& keys,
-                  const ConstRows& values, detail::ExecutorRef executor = {}) {
+                  const ConstRows& values = {}, detail::ExecutorRef executor = {}) {
   const CacheView whole = detail::checked_for_writing(view);
   const Index tokens = detail::count_appended_rows(batch);
   for (const Request& request : batch) {

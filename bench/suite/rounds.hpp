@@ -1,0 +1,39 @@
+// How the attention benchmarks run. An iteration is a round in which every side runs once; the time
+// shown is kvattn's mean, and the counters come from medians.
+#pragma once
+
+#include <benchmark/benchmark.h>
+
+#include <functional>
+#include <string>
+
+#include "common/candidate.hpp"
+
+namespace kvattn::bench {
+
+inline constexpr Precision measured_precisions[] = {Precision::f16, Precision::u8, Precision::u4};
+
+/// What one benchmark times.
+struct Setup {
+  Workload workload;
+  Precision precision;
+  Layout layout = Tiled::layout;
+  Index page_size = 0;
+
+  CacheChoice choice() const;
+  Index bytes() const { return choice().bytes_read(workload); }
+};
+
+/// Times `ours` and the read limit by turns with `others`, and reports on the first two.
+void run_rounds(benchmark::State& state, const Setup& setup, Candidate& ours, int threads,
+                const std::function<void()>& others);
+
+/// Registers a benchmark as "name/format".
+void add_benchmark(const std::string& name, const Setup& setup,
+                   const std::function<void(benchmark::State&)>& run);
+
+/// Registers one that reports, as `counter`, the time per byte over that of `base`.
+void add_comparison(const std::string& name, const Setup& setup, const Setup& base,
+                    const std::string& counter, int threads);
+
+}  // namespace kvattn::bench

@@ -1,0 +1,62 @@
+// Views of the caller's arrays that have an entry for each key: a bias going in, weights coming
+// out.
+#pragma once
+
+#include <kvattn/core/rows.hpp>
+
+#include <span>
+
+namespace kvattn {
+
+/// Distances in elements. One that is left out is that of a packed array.
+struct BiasStrides {
+  std::optional<Index> query = {};
+  std::optional<Index> head = {};
+  Index key = 1;
+};
+
+/// What is added to one request's scores, as [query][head][key]. Make one with `bias`.
+struct Bias {
+  ConstRows array = {};  // with queries as its tokens, and keys as its dim; no data means no bias
+  bool boolean = false;  // it holds bool, whatever its precision says
+  /// The position of the array's first key. Earlier keys get no bias.
+  Index first_key = 0;
+
+  /// The same array, starting at another key.
+  Bias starting_at(Index key) const { return {array, boolean, key}; }
+};
+
+/// Room for one request's weights after softmax, packed as [query][chosen head][key].
+struct Weights {
+  std::span<float> data = {};
+  std::span<const Index> heads = {};  // query heads, in any order; none means no weights
+  Index keys = 0;                     // in each row
+  Index first_key = 0;                // the position of a row's first key
+};
+
+}  // namespace kvattn
+
+namespace kvattn::inline KVATTN_ABI {
+
+/// Views untyped memory as [queries][heads][keys] elements of type T: `bias<Half>(pointer, ...)`.
+/// An extent of 1 broadcasts. Minus infinity, or false, hides a key.
+template <class T>
+Bias bias(const void* data, Index queries, Index heads, Index keys,
+          const BiasStrides& strides = {}) {
+  constexpr bool boolean = std::same_as<T, bool>;
+  static_assert(boolean || detail::Element<T>, "a bias holds float, Half, BFloat16 or bool");
+  if (data == nullptr && queries > 0 && keys > 0) {
+    detail::fail({"the bias is null; it must point to memory"});
+  }
+  return {rows<std::conditional_t<boolean, float, T>>(data, queries, heads, keys,
+                                                      {strides.query, strides.head, strides.key}),
+          boolean};
+}
+
+/// The same for float, Half, BFloat16 or bool memory. Nothing is copied.
+template <class T>
+Bias bias(const T* data, Index queries, Index heads, Index keys, const BiasStrides& strides = {}) {
+  return bias<T>(static_cast<const void*>(data), queries, heads, keys, strides);
+}
+
+}  // namespace kvattn::inline KVATTN_ABI

@@ -1,0 +1,116 @@
+// What may happen to a row of a tile's scores before the softmax. Scores are in base 2.
+//
+// The functions work on whole vectors, and so may also change what lies past the tile's tokens.
+#pragma once
+
+#include <kvattn/kernel/cells.hpp>
+
+namespace kvattn::detail::inline KVATTN_ABI {
+
+inline constexpr float log2_e = 1.44269504F;
+
+// These three are finite, because an infinite score means bad input, and must give NaN. A hidden
+// score is so far below any maximum, even the initial one, that its weight is exactly zero.
+inline constexpr float lowest_bias = -5e37F;
+inline constexpr float initial_maximum = -1e38F;
+inline constexpr float hidden_score = -2e38F;
+inline constexpr float spoiled_score = __builtin_bit_cast(float, 0x7fc00000);
+
+inline constexpr std::int32_t infinity_bits = 0x7f800000;
+inline constexpr float minus_infinity = __builtin_bit_cast(float, INT32_MIN | infinity_bits);
+
+/// By the bits, because -ffast-math takes every number to be finite.
+inline bool is_minus_infinity(float x) {
+  return __builtin_bit_cast(std::int32_t, x) == (INT32_MIN | infinity_bits);
+}
+
+/// By selection: what the scores were does not matter.
+KVATTN_INLINE void hide_scores(float* scores, Range hidden) {
+  for (Index t = round_down(hidden.first, lanes); t < hidden.end; t += lanes) {
+    const Floats x = simd::load_floats(scores + t);
+    const Floats rest = simd::keep_first(simd::splat(hidden_score), hidden.end - t, x);
+    simd::store(scores + t, simd::keep_first(x, hidden.first - t, rest));
+  }
+}
+
+/// cap * tanh(score / cap). An infinite score stays so, and does not pass for the cap.
+inline void cap_scores(float* scores, Index tokens, float cap) {
+  const Floats inverse = simd::splat(1 / cap);
+  for (Index t = 0; t < tokens; t += lanes) {
+    const Floats x = simd::load_floats(scores + t);
+    const Floats capped = simd::tanh(x * inverse) * simd::splat(cap);
+    simd::store(scores + t,
+                simd::select_less(simd::magnitude(x), simd::splat(infinity_bits), capped, x));
+  }
+}
+
+/// Subtracts slope * |distance + t| from score t.
+inline void slope_scores(float* scores, Index tokens, float slope, Index distance) {
+  static constexpr float steps[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  for (Index t = 0; t < tokens; t += lanes) {
+    const Floats away = simd::splat(static_cast<float>(distance + t)) + simd::load_floats(steps);
+    const Floats x = simd::load_floats(scores + t);
+    simd::store(scores + t,
+                simd::fma(simd::as_floats(simd::magnitude(away)), simd::splat(-slope), x));
+  }
+}
+
+/// For a negative float its magnitude's bits, and for any other a negative number.
+KVATTN_INLINE Ints depth_of(Floats x) { return simd::as_ints(x) ^ simd::splat(INT32_MIN); }
+
+/// Adds a bias in natural units. Minus infinity hides. The lowest finite floats, which many masks
+/// use, stay finite.
+inline void bias_scores(float* scores, Index tokens, const float* bias) {
+  constexpr float lowest = lowest_bias / log2_e;
+  for (Index t = 0; t < tokens; t += lanes) {
+    const Floats given = simd::load_floats(bias + t);
+    const Ints depth = depth_of(given);
+    const Floats kept =
+        simd::select_less(depth_of(simd::splat(lowest)), depth, simd::splat(lowest), given);
+    const Floats sum = simd::fma(kept, simd::splat(log2_e), simd::load_floats(scores + t));
+    const Ints infinite = simd::splat(infinity_bits);
+    const Floats hidden = simd::select_less(infinite, depth, given, simd::splat(hidden_score));
+    simd::store(scores + t, simd::select_less(depth, infinite, sum, hidden));
+  }
+}
+
+/// Turns `count` bools into a bias, and writes zeros to the end of the last vector.
+inline void load_mask(const std::byte* mask, Index stride, Index count, float* bias) {
+  for (Index t = 0; t < count; t += lanes) {
+    std::byte gathered[lanes];
+    const bool whole = stride == 1 && count - t >= lanes;
+    if (!whole) {
+      std::memset(gathered, 1, sizeof gathered);
+      copy_cells<1>(gathered, 1, mask + t * stride, stride, lesser(count - t, lanes));
+    }
+    simd::store(bias + t,
+                simd::select_less(simd::splat(0), simd::load_bytes(whole ? mask + t : gathered),
+                                  simd::zero(), simd::splat(minus_infinity)));
+  }
+}
+
+/// How many keys a tile's bias hides.
+inline Index count_hidden(const float* bias) {
+  Floats count = simd::zero();
+  for (Index t = 0; t < tile_tokens; t += lanes) {
+    // This is zero for minus infinity, and positive for all else.
+    const Ints other =
+        simd::as_ints(simd::load_floats(bias + t)) ^ simd::as_ints(simd::splat(minus_infinity));
+    const Ints folded = simd::magnitude(simd::as_floats(other)) | simd::shift_right(other, 31);
+    count = count + simd::select_less(folded, simd::splat(1), simd::splat(1.0F), simd::zero());
+  }
+  return static_cast<Index>(simd::reduce(count, simd::add_floats));
+}
+
+/// Turns scores into factor * 2^(score - maximum), in the caller's memory and no further.
+inline void exponentiate(float* scores, Index count, float maximum, float factor) {
+  using Cells = FloatCells<Precision::f32>;
+  for (Index t = 0; t < count; t += lanes) {
+    std::byte* const at = float_row(scores + t).data;
+    Floats x[1] = {Cells::gather(at, Cells::size, count - t) - simd::splat(maximum)};
+    simd::exp2(x);
+    Cells::scatter(at, Cells::size, count - t, x[0] * simd::splat(factor));
+  }
+}
+
+}  // namespace kvattn::detail::inline KVATTN_ABI
