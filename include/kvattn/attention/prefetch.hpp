@@ -13,10 +13,12 @@
 
 namespace kvattn::detail::inline KVATTN_ABI {
 
-/// Asks for a line from the start, the middle and the end of a tile's keys and of its values. A
-/// tile in another page misses the TLB, and side by side those misses overlap.
-KVATTN_INLINE void touch_pages(const Planes (&blocks)[2 * tile_blocks]) {
-  for (const Planes* const store : {blocks, blocks + tile_blocks}) {
+/// For a tile of which `located` blocks are known: makes the others repeat the last, as bursts name
+/// all four. It also asks for a line from the start, the middle and the end of the keys and of the
+/// values. A tile in another page misses the TLB, and side by side those misses overlap.
+KVATTN_INLINE void prepare_prefetch(Planes (&blocks)[2 * tile_blocks], Index located) {
+  for (Planes* const store : {blocks, blocks + tile_blocks}) {
+    for (Index b = located; b < tile_blocks; ++b) store[b] = store[located - 1];
     simd::prefetch(store[0].codes, 0);
     simd::prefetch(store[tile_blocks / 2].codes, 0);
     simd::prefetch(store[tile_blocks - 1].offsets, 0);

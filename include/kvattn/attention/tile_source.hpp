@@ -61,21 +61,13 @@ class TileSource {
     }
   }
 
-  /// Finds a tile's blocks. Those past its tokens repeat the last.
-  void locate(const Cursor& at, Planes* blocks) const {
-    const Range tile = at.tile();
+  /// Finds the blocks of `tokens` that lie in one slot.
+  KVATTN_INLINE void locate(Spot first, Index head, Index tokens, Planes* blocks) const {
+    Planes block = store_.block_at(first.slot, static_cast<Index>(block_of(first.token)), head);
     const Index codes = store_.addressing.codes.block;
     const Index scales = store_.addressing.scales.block;
-    Planes block = {};
-    for (Index b = 0; b < tile_blocks; ++b) {
-      const Index position = tile.first + b * block_tokens;
-      if (b == 0 || (position < tile.end && at.sequence->within_slot(position) == 0)) {
-        const Spot spot = at.sequence->at(position);
-        block = store_.block_at(spot.slot, static_cast<Index>(block_of(spot.token)), at.head);
-      } else if (position < tile.end) {
-        block = {block.codes + codes, block.scales + scales, block.offsets + scales};
-      }
-      blocks[b] = block;
+    for (blocks[0] = block; (tokens -= block_tokens) > 0; *++blocks = block) {
+      block = {block.codes + codes, block.scales + scales, block.offsets + scales};
     }
   }
 

@@ -121,7 +121,7 @@ class Worker {
     if (next.keys.empty() && !bursts.empty()) next = following(part, rest);
     if (next.keys.empty()) return {nullptr, nullptr, blocks};
     locate(next, blocks);
-    if (!bursts.empty()) touch_pages(blocks);
+    if (!bursts.empty()) prepare_prefetch(blocks, ceil_div(next.tile().size(), block_tokens));
     return {bursts.data(), bursts.data() + bursts.size(), blocks};
   }
 
@@ -152,8 +152,17 @@ class Worker {
   }
 
   [[gnu::noinline]] void locate(const Cursor& at, Blocks& blocks) const {
-    problem_.keys.locate(at, blocks);
-    problem_.values.locate(at, blocks + tile_blocks);
+    const SequenceMap& sequence = *at.sequence;
+    Planes* keys = blocks;
+    for (Range rest = at.tile(); !rest.empty();) {
+      Index tokens = rest.end - rest.first;
+      const Spot spot = sequence.at(rest.first);
+      if (sequence.page_size > 0) tokens = lesser(tokens, sequence.page_size - spot.token);
+      problem_.keys.locate(spot, at.head, tokens, keys);
+      problem_.values.locate(spot, at.head, tokens, keys + tile_blocks);
+      keys += block_of(tokens);
+      rest.first += tokens;
+    }
   }
 
   const Problem& problem_;

@@ -36,8 +36,8 @@ class AnyDenseCache : public detail::CacheCalls<AnyDenseCache> {
   using CacheCalls::append;
   using CacheCalls::can_append;
 
-  AnyDenseCache(const detail::StoreSpec& keys, const detail::StoreSpec& values, const Shape& shape,
-                const DenseSize& size)
+  [[gnu::cold]] AnyDenseCache(const detail::StoreSpec& keys, const detail::StoreSpec& values,
+                              const Shape& shape, const DenseSize& size)
       : CacheCalls(detail::place_dense(keys, values, shape, size), size.huge_pages) {
     lengths_.zero(size.sequences);
     freed_.zero(size.sequences);

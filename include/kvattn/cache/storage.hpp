@@ -15,8 +15,8 @@ struct PlacedLayer {
   PlacedStore values;
   bool shared;
 
-  PlacedLayer(const StoreSpec& key_spec, const StoreSpec& value_spec, const Shape& given,
-              Index slots, Index tokens)
+  [[gnu::cold]] PlacedLayer(const StoreSpec& key_spec, const StoreSpec& value_spec,
+                            const Shape& given, Index slots, Index tokens)
       : shape(resolved(given)),
         keys(key_spec, Side::keys, slots, tokens, shape.heads, shape.key_dim),
         values(value_spec, Side::values, slots, tokens, shape.heads,

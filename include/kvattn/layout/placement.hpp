@@ -156,8 +156,8 @@ inline Placement place_ordered(Precision precision, const Layout& layout,
 
 /// If the slot axis is outermost, each slot is complete in itself, scales and all, and its size
 /// does not depend on how many there are. That is what makes it a page for any allocator.
-[[gnu::noinline]] inline Placement place(Precision precision, const Layout& layout, Side side,
-                                         StoreExtents extents) {
+[[gnu::cold]] inline Placement place(Precision precision, const Layout& layout, Side side,
+                                     StoreExtents extents) {
   const Index runs = is_slot_outermost(layout) ? std::exchange(extents.slots, 1) : 1;
   Placement placement = layout.tiled ? place_tiled(precision, side, extents)
                                      : place_ordered(precision, layout, extents);

@@ -15,8 +15,8 @@ struct StoreSpec {
 
 class PlacedStore {
  public:
-  [[gnu::noinline]] PlacedStore(const StoreSpec& spec, Side side, Index slots, Index tokens,
-                                Index heads, Index dim) {
+  [[gnu::cold, gnu::noinline]] PlacedStore(const StoreSpec& spec, Side side, Index slots,
+                                           Index tokens, Index heads, Index dim) {
     const Index group = group_size(side == Side::keys ? "keys" : "values", spec.format, dim);
     const Precision precision = spec.format.precision;
     placement_ = place(precision, spec.layout, side, {slots, tokens, heads, dim, group});

@@ -89,15 +89,13 @@ struct SequenceMap {
   Range freed_pages = {};
 
   Index page_index(Index position) const { return position >> __builtin_ctzll(to_size(page_size)); }
-  /// Without pages, that is the position itself.
-  Index within_slot(Index position) const { return position & (page_size - 1); }
 
   /// The position must be held.
   Spot at(Index position) const {
     if (page_size == 0) return {id, position};
     const Index page = page_index(position);
     return {pages[page < freed_pages.first ? page : page - freed_pages.size()],
-            within_slot(position)};
+            position & (page_size - 1)};
   }
 };
 
