@@ -34,7 +34,8 @@ int main() try {
     decode.append(0, token, token);
     // The query lies past the prompt's end. Saying where keeps windows and ALiBi right.
     attend(prefill, {{.position = prompt + step}}, query, result, {.lse = lse});
-    attend(decode, 0, query, newer, {.lse = newer_lse});
+    // This cache counts from its own start, so with a window it must keep no first tokens.
+    attend(decode, 0, query, newer, {.keep_first = 0, .lse = newer_lse});
     merge({{result, lse}, {newer, newer_lse}}, result);
   }
 

@@ -63,6 +63,37 @@ TEST_F(PlanTest, OneKvHeadUsesEveryThread) {
   EXPECT_EQ(plan_.threads(), 8);
 }
 
+TEST_F(PlanTest, TheWorkspaceDoesNotGrowWithTheBatch) {
+  const auto workspace = [&](Index requests) {
+    const Tensor queries = subject_.new_queries(requests);
+    Tensor outputs = subject_.new_outputs(requests);
+    Plan plan;
+    plan.prepare(view(), std::vector<Request>(to_size(requests)), queries, outputs, {}, 2);
+    return plan.workspace_bytes();
+  };
+  EXPECT_EQ(workspace(2000), workspace(200));
+}
+
+TEST_F(PlanTest, AHeadHasTheSameBitsOnOneThreadAsSpreadOverMany) {
+  const Tensor queries = subject_.new_queries(70);
+  Tensor outputs = subject_.new_outputs(70);
+  attend(view(), std::vector<Request>(70), queries, outputs, Threads{2});
+  attend(view(), 0, queries.slice(69, 1), outputs_, Threads{5});
+  expect_same_bits(outputs.slice(69, 1), outputs_);
+}
+
+TEST_F(PlanTest, RequestsMayNotShareTheirWeights) {
+  const Index heads[] = {1};
+  std::vector<float> room(6);
+  const auto from = [&](std::size_t first) {
+    return Request{.sequence = 1, .weights = {std::span(room).subspan(first), heads, 3}};
+  };
+  const Tensor queries = subject_.new_queries(2);
+  expect_refused("requests 0 and 1 overlap", [&] { subject_.attend({from(0), from(2)}, queries); });
+  subject_.attend({from(0), from(3)}, queries);
+  EXPECT_NEAR(room[0] + room[1] + room[2], 1, 1e-5);
+}
+
 TEST_F(PlanTest, TakesItsWorkAlongWhenMoved) {
   plan_.prepare(view(), {{0}}, queries_, outputs_);
   Plan moved = std::move(plan_);
@@ -128,6 +159,9 @@ TEST_F(PlanTest, BadArgumentsAreNamedAndNothingIsWritten) {
   refused("queries have 0 heads", {0}, Tensor(1, 0, 64));
   refused("queries are null", {0}, rows(static_cast<const float*>(nullptr), 1, 8, 64));
   refused("options.scale is nan", {0}, queries_, {.scale = detail::not_a_number});
+  refused("options.window is 0; it must be at least 1, or left out", {0}, queries_, {.window = 0});
+  refused("the bias is null", {.bias = {rows(static_cast<const float*>(nullptr), 1, 1, 5000)}},
+          queries_);
   refused("threads is 0", {0}, queries_, {}, 0);
 }
 

@@ -20,6 +20,7 @@ struct CheckedRequest {
 [[gnu::cold]] inline Bias checked_bias(Bias bias, Index queries, Index heads, Range seen) {
   ConstRows& array = bias.array;
   check_range("bias.first_key", bias.first_key, 0);
+  if (array.data == nullptr && array.dim != 0) fail({"the bias is null; it must point to memory"});
   if ((array.tokens != 1 && array.tokens != queries) ||
       (array.heads != 1 && array.heads != heads)) {
     fail({"the bias is for ", array.tokens, " queries and ", array.heads, " heads; it must be for ",
@@ -55,6 +56,23 @@ struct CheckedRequest {
   const Index rows = checked_product(queries, std::ssize(weights.heads));
   check_range("the size of weights.data", std::ssize(weights.data),
               checked_product(rows, weights.keys));
+}
+
+/// Threads would race for an array that two requests wrote to.
+[[gnu::noinline]] inline void check_weights_apart(Batch batch) {
+  const auto used = [](const Request& request) {
+    const Weights& weights = request.weights;
+    const Index first = address_of(weights.data.data());
+    const Index floats = request.queries * std::ssize(weights.heads) * weights.keys;
+    return Range{first, first + floats * Index{sizeof(float)}};
+  };
+  for (const Request& one : batch) {
+    for (const Request* other = batch.data(); !used(one).empty() && other != &one; ++other) {
+      if (used(one).within(used(*other)).empty()) continue;
+      fail({"the weights of requests ", other - batch.data(), " and ", &one - batch.data(),
+            " overlap; each needs memory of its own"});
+    }
+  }
 }
 
 /// `sight` has what the options say; `heads` are query heads.

@@ -34,6 +34,8 @@ class Plan {
       schedule.add(detail::check_request(view, request, row, queries.heads, sight, options.causal));
       row += request.queries;
     }
+    if (batch.size() > 1) detail::check_weights_apart(batch);
+    schedule.spread(threads);
     problem_.prefetch.reset(view.keys, view.values, schedule.tokens());
     reserve(threads);
     const Index least_pairs =
@@ -53,8 +55,12 @@ class Plan {
     Index last_number = -2;
     progress_.take_parts(thread, shares, parts.parts(), [&](Index number) {
       const detail::Part part = number == last_number + 1 ? parts.after(last) : parts.part(number);
-      if (part.job != last.job || part.head != last.head) worker.load_queries(part);
-      work_on(worker, part);
+      if (part.job->spread) {
+        if (part.job != last.job || part.head != last.head) worker.load_queries(part);
+        share_head(worker, part);
+      } else if (part.index == 0) {
+        worker.do_head(part);
+      }
       last = part;
       last_number = number;
     });
@@ -123,8 +129,9 @@ class Plan {
       detail::fail({name, " has ", each.size(), " entries; it must have one for each of the ",
                     heads, " query heads, or none"});
     }
-    for (const float slope : options.alibi_slopes)
+    for (const float slope : options.alibi_slopes) {
       check_number("an ALiBi slope", slope, -1e18F, 1e18F);
+    }
     for (const float sink : options.sinks) {
       if (!detail::is_minus_infinity(sink)) check_number("a sink", sink, -0x1.fffffep127F, 1e38F);
     }
@@ -155,20 +162,17 @@ class Plan {
 
   Index row_floats() const { return detail::Softmax::row_floats(problem_.values.dim()); }
 
-  void work_on(const detail::Worker& worker, const detail::Part& part) {
+  void share_head(const detail::Worker& worker, const detail::Part& part) {
     const detail::Job& job = *part.job;
     const auto partial = [&](Index index) {
       const Index row = job.first_partial + (part.head * job.parts + index) * job.rows;
-      return detail::Softmax(
-          job.parts == 1 ? worker.own_softmax() : workspace(partials_start_ + row * row_floats()),
-          job.rows, problem_.values.dim());
+      return detail::Softmax(workspace(partials_start_ + row * row_floats()), job.rows,
+                             problem_.values.dim());
     };
     worker.attend(part, partial(part.index));
-    if (job.parts > 1) {
-      // Whoever finishes last merges, always in the same order.
-      if (!progress_.finishes_head(problem_.schedule.head_number(part), job.parts)) return;
-      for (Index index = 1; index < job.parts; ++index) partial(0).merge(partial(index));
-    }
+    // Whoever finishes last merges, always in the same order.
+    if (!progress_.finishes_head(problem_.schedule.head_number(part), job.parts)) return;
+    for (Index index = 1; index < job.parts; ++index) partial(0).merge(partial(index));
     worker.write_outputs(part, partial(0));
   }
 

@@ -61,7 +61,7 @@ class PrefetchPlan {
     const Geometry& geometry = store.geometry();
     const PrecisionTraits format = traits(store.precision);
     const auto add = [&](std::byte* Planes::*plane, const BlockStrides& strides, Region region) {
-      const auto start = static_cast<Index>(reinterpret_cast<std::uintptr_t>(store.planes.*plane));
+      const Index start = address_of(store.planes.*plane);
       const bool aligned = (start | strides.slot | strides.head | region.stride) % cache_line == 0;
       add_plane(first_block, plane, region, strides.block, aligned);
     };

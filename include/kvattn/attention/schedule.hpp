@@ -19,9 +19,12 @@ struct Job {
   Seen seen;    // by any row
   Seen common;  // by all of them
   Index parts;
-  Index part_tiles;     // the last part may have fewer
-  Index first_partial;  // the row where its parts leave their results, if it has more than one
-  Index first_part;     // in a count over all jobs and heads
+  Index part_tiles;  // the last part may have fewer
+  Index first_part;  // in a count over all jobs and heads
+  /// Whether threads may share the parts of a head. If not, one thread does and merges them in
+  /// turn, which gives the same bits and keeps nothing.
+  bool spread = false;
+  Index first_partial = 0;  // the row where spread parts leave their results
 };
 
 struct Part {
@@ -53,6 +56,21 @@ class Schedule {
     jobs_.reserve(jobs_.size() + jobs);
     for (Index first = 0; first < rows; first += block_rows) {
       add_job(request, {first, lesser(first + block_rows, rows)}, jobs);
+    }
+  }
+
+  /// After the last `add`. A job is spread only if a head of it is much of a thread's work. So few
+  /// are, and the partial results do not grow with the batch.
+  void spread(int threads) {
+    const Index shares = threads > 1 ? Index{16} * threads : 0;
+    partials_ = lesser(partials_, shares * most_parts * most_rows_);
+    if (partials_ == 0) return;
+    const Index least = ceil_div(pairs_, shares) * heads_;
+    for (Index i = 0, row = 0; i < jobs(); ++i) {
+      Job& job = jobs_[i];
+      job.spread = job.parts > 1 && job.seen.size() * job.rows >= least;
+      job.first_partial = row;
+      if (job.spread) row += heads_ * job.parts * job.rows;
     }
   }
 
@@ -95,6 +113,7 @@ class Schedule {
   /// Enough that reading a tile costs nothing beside the arithmetic, and few enough that their
   /// queries and sums stay near. It is a whole number of panels, wide or not.
   static constexpr Index block_rows = 48;
+  static constexpr Index most_parts = 64;
 
   void add_job(const CheckedRequest& request, Range rows, Index jobs) {
     const Range queries{rows.first / group_, (rows.end - 1) / group_ + 1};
@@ -103,7 +122,7 @@ class Schedule {
     const Index part_tiles = greater(1, ceil_div(seen.tiles(), most));
     const Index parts = greater(1, ceil_div(seen.tiles(), part_tiles));
     jobs_.add({&request, queries.first, rows.first % group_, rows.size(), seen,
-               request.sight.by_all(queries), parts, part_tiles, partials_, parts_});
+               request.sight.by_all(queries), parts, part_tiles, parts_});
     // Room is counted for a full sequence, so that the workspace does not grow with it.
     const Index room = count_parts(request.sequence.room, request.queries, jobs);
     if (room > 1) partials_ += heads_ * room * rows.size();
@@ -118,7 +137,7 @@ class Schedule {
   Index count_parts(Index tokens, Index queries, Index jobs) const {
     if (tokens <= 256) return 1;
     const Index length = greater(256, lesser(128 * heads_ * jobs, 1024));
-    const Index limit = greater(64 / queries, ceil_div(32, heads_ * jobs));
+    const Index limit = greater(most_parts / queries, ceil_div(32, heads_ * jobs));
     return lesser(ceil_div(tokens, length), limit);
   }
 

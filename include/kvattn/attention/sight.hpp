@@ -65,6 +65,7 @@ struct Sight {
       if (option) check_range(name, *option, least, INT64_MAX);
       return lesser(option.value_or(usual), everything);
     };
+    if (options.window == 0) fail({"options.window is 0; it must be at least 1, or left out"});
     const Sight sight{
         given("options.window", options.window, 1, kept.window > 0 ? kept.window : everything),
         given("options.lookahead", options.lookahead, 0, everything),

@@ -10,8 +10,7 @@ struct ScratchMap {
   Index query_stride = 0;
   Index rounded = 0;
   Index scores = 0;
-  Index softmax = 0;
-  Index spare = 0;
+  Index softmax = 0;  // three of them: for a head, a part and a stretch
   Index decoded = 0;
   Index clean = 0;
   Index size = 0;
@@ -22,8 +21,7 @@ struct ScratchMap {
         rounded(rows * query_stride),
         scores(rounded + problem.keys.rounded_bytes(rows) / Index{sizeof(float)}),
         softmax(scores + rows * tile_tokens),
-        spare(softmax + rows * Softmax::row_floats(problem.values.dim())),
-        decoded(2 * spare - softmax),
+        decoded(softmax + 3 * rows * Softmax::row_floats(problem.values.dim())),
         clean(decoded +
               checked_product(tile_tokens, greater(problem.keys.dim(), problem.values.dim()))),
         size(clean + guard_bytes(problem.values.dim()) / Index{sizeof(float)}) {}
@@ -36,12 +34,20 @@ class Worker {
         queries_{scratch, map.query_stride, scratch + map.scores,
                  reinterpret_cast<std::byte*>(scratch + map.rounded)},
         softmax_(scratch + map.softmax),
-        spare_(scratch + map.spare),
         decoded_(scratch + map.decoded),
         clean_(reinterpret_cast<std::byte*>(scratch + map.clean)) {}
 
-  /// For a part whose result no other thread needs.
-  float* own_softmax() const { return softmax_; }
+  /// All the parts of a head, from its first.
+  void do_head(Part part) const {
+    const Softmax total = own_softmax(0, part);
+    load_queries(part);
+    attend(part, total);
+    while (++part.index < part.job->parts) {
+      attend(part, own_softmax(1, part));
+      total.merge(own_softmax(1, part));
+    }
+    write_outputs(part, total);
+  }
 
   /// Rounding the queries once serves all the parts of a head that this thread takes.
   void load_queries(const Part& part) const {
@@ -58,7 +64,7 @@ class Worker {
     Range stretch = rest.take(longest_stretch);
     attend_stretch(part, stretch, rest, softmax);
     while (!rest.empty()) {
-      const Softmax spare(spare_, part.job->rows, problem_.values.dim());
+      const Softmax spare = own_softmax(2, part);
       stretch = rest.take(longest_stretch);
       attend_stretch(part, stretch, rest, spare);
       softmax.merge(spare);
@@ -83,6 +89,11 @@ class Worker {
 
   /// A float sum drifts as terms pile up, so a part with more tiles is summed in two levels.
   static constexpr Index longest_stretch = 128;
+
+  Softmax own_softmax(Index which, const Part& part) const {
+    const Index dim = problem_.values.dim();
+    return {softmax_ + which * part.job->rows * Softmax::row_floats(dim), part.job->rows, dim};
+  }
 
   /// `rest` is what comes after it in the part.
   [[gnu::noinline]] void attend_stretch(const Part& part, Range stretch, const Seen& rest,
@@ -168,7 +179,6 @@ class Worker {
   const Problem& problem_;
   Panel queries_;
   float* softmax_;
-  float* spare_;
   float* decoded_;
   std::byte* clean_;
 };

@@ -38,10 +38,6 @@ inline PageBytes bytes_of_page(const StoreSpec& keys, const StoreSpec& values, c
   return {page.keys.bytes(), page.value_bytes(), cache_line};
 }
 
-inline Index address_of(const void* pointer) {
-  return static_cast<Index>(reinterpret_cast<std::uintptr_t>(pointer));
-}
-
 /// Returns the addresses that the pages span.
 inline Range view_pages(const char* name, const PlacedStore& placed, std::span<std::byte> memory,
                         const PagePool& pool, WritableStoreView& view) {

@@ -28,6 +28,10 @@ KVATTN_INLINE constexpr Index lesser(Index a, Index b) { return a < b ? a : b; }
 KVATTN_INLINE constexpr Index greater(Index a, Index b) { return a < b ? b : a; }
 KVATTN_INLINE constexpr std::size_t to_size(Index n) { return static_cast<std::size_t>(n); }
 
+KVATTN_INLINE Index address_of(const void* pointer) {
+  return static_cast<Index>(reinterpret_cast<std::uintptr_t>(pointer));
+}
+
 /// From `first` up to, but not including, `end`. It is empty unless `end` is the greater.
 struct Range {
   Index first = 0;

@@ -23,7 +23,7 @@ class Memory {
     void* const start =
         mmap(nullptr, mapped, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (start == MAP_FAILED) refuse_memory(bytes);  // NOLINT(performance-no-int-to-ptr): its macro
-    const auto address = static_cast<Index>(reinterpret_cast<std::uintptr_t>(start));
+    const Index address = address_of(start);
     mapping_ = {start, mapped,
                 static_cast<std::byte*>(start) + (round_up(address, alignment) - address), bytes};
 #ifdef MADV_HUGEPAGE

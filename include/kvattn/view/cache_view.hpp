@@ -104,7 +104,8 @@ inline void check_view(const CacheView& view) {
           " (slots x tokens x heads) and its values ", values.slots, " x ", values.tokens, " x ",
           values.heads, "; they must agree"});
   }
-  if (keys.is_shared() || (values.is_shared() && values.planes.codes != keys.planes.codes)) {
+  const bool own = values.planes.codes == keys.planes.codes && values.dim() <= keys.dim();
+  if (keys.is_shared() || (values.is_shared() && !own)) {
     fail({"only a view's values may come from shared_with_keys, and only of its own keys"});
   }
   if (view.ledger.paged && (!view.lengths.empty() || has_tables(view))) {
