@@ -10,9 +10,9 @@ namespace kvattn::bench {
 namespace {
 
 Index head_bytes(Format format, Index dim) {
-  const Index groups = dim / detail::group_size("heads", format, dim);
+  const Index rows = detail::count_scale_rows("heads", format, dim);
   return dim * detail::traits(format.precision).bits / 8 +
-         detail::block_scale_bytes(format.precision, groups) / detail::block_tokens;
+         detail::block_scale_bytes(format.precision, rows) / detail::block_tokens;
 }
 
 void extend(Tensor& tensor, const ConstRows& packed) {

@@ -64,7 +64,7 @@ Index Inputs::memory_for(const Workload& workload) {
   const Index pools = checked_product(3 * pool_tokens, workload.shape.heads);
   const Index steps =
       checked_product(checked_product(workload.batch, workload.queries), 4 * workload.query_heads);
-  return checked_product(pools + steps + 3 * workload.tokens, 4 * dims);
+  return checked_product(pools + steps + 4 * workload.tokens, 4 * dims);
 }
 
 ConstRows Inputs::keys(Index sequence, Index first, Index count) const {
@@ -102,29 +102,35 @@ Tensor Inputs::rows_at(const Tensor& rows, Spot spot) const {
   return result;
 }
 
+/// All the tokens of one head, as the formats keep them.
+Tokens Inputs::stored_at(Spot spot, Format keys, Format values) const {
+  const bool latent = workload_.latent;
+  const Layout layout = Order<0, 1, 2, 3>{};
+  AnyDenseCache cache = make_cache({keys, layout}, {values, layout, latent},
+                                   {1, workload_.shape.key_dim, workload_.shape.value_dim},
+                                   {.capacity = workload_.tokens});
+  Tokens tokens{unroll(pool_.keys, key_period, spot.sequence, spot.head, workload_.tokens),
+                unroll(pool_.values, value_period, spot.sequence, spot.head, workload_.tokens)};
+  cache.append(0, tokens.keys, latent ? ConstRows{} : tokens.values);
+  cache.read(0, 0, tokens.keys, tokens.values);
+  return tokens;
+}
+
 const std::vector<double>& Inputs::answers(Format keys, Format values) {
   std::vector<double>& result = answers_[detail::to_text(keys) + detail::to_text(values)];
   if (!result.empty()) return result;
 
-  const bool latent = workload_.latent;
-  const Layout layout = Order<0, 1, 2, 3>{};
-  AnyDenseCache cache = make_cache({keys, layout}, {values, layout, latent}, workload_.shape,
-                                   {.capacity = pool_tokens});
-  cache.append(0, pool_.keys, latent ? ConstRows{} : pool_.values);
-  Tokens stored = pool_;
-  cache.read(0, 0, stored.keys, stored.values);
-  for (const Tensor& set : query_sets_) {
-    for (const Spot spot : spots()) {
-      const Tokens tokens{
-          unroll(stored.keys, key_period, spot.sequence, spot.head, workload_.tokens),
-          unroll(stored.values, latent ? key_period : value_period, spot.sequence, spot.head,
-                 workload_.tokens)};
-      const Tensor queries = rows_at(set, spot);
+  std::vector<std::vector<double>> by_set(query_sets_.size());
+  for (const Spot spot : spots()) {
+    const Tokens tokens = stored_at(spot, keys, values);
+    for (std::size_t set = 0; set < by_set.size(); ++set) {
+      const Tensor queries = rows_at(query_sets_[set], spot);
       const std::vector<double> part =
           detail::reference_attention(queries, tokens, options(queries.heads));
-      result.insert(result.end(), part.begin(), part.end());
+      by_set[set].insert(by_set[set].end(), part.begin(), part.end());
     }
   }
+  for (const std::vector<double>& set : by_set) result.insert(result.end(), set.begin(), set.end());
   return result;
 }
 

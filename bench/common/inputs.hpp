@@ -56,6 +56,7 @@ class Inputs {
   };
   std::vector<Spot> spots() const;
   Tensor rows_at(const Tensor& rows, Spot spot) const;
+  Tokens stored_at(Spot spot, Format keys, Format values) const;
   const std::vector<double>& answers(Format keys, Format values);
 
   Workload workload_;

@@ -17,7 +17,7 @@ void read_streams(const std::byte* first, Index stream_bytes, Index streams, boo
   for (Index at = 0; at < stream_bytes; at += detail::cache_line) {
     for (Index stream = 0; stream < streams; ++stream) {
       const std::byte* const line = first + stream * stream_bytes + at;
-      if (prefetch) simd::prefetch(line, 4096);
+      if (prefetch) simd::prefetch(detail::address_of(line) + 4096);
       KVATTN_UNROLL
       for (Index i = 0; i < detail::cache_line; i += 4 * simd::lanes) {
         all = all | simd::load_ints(line + i);

@@ -9,6 +9,8 @@
 #include <vector>
 
 extern template const kvattn::detail::Kernels* kvattn::detail::any_kernels<void>(kvattn::Precision);
+extern template const kvattn::detail::ChannelKernels* kvattn::detail::any_channel_kernels<void>(
+    kvattn::detail::Format);
 
 namespace kvattn::bench {
 
@@ -21,7 +23,8 @@ struct StoreChoice {
   bool shared = false;  // values within the keys, whose format and layout these are
 
   detail::StoreSpec spec() const {
-    return {format, layout, detail::any_kernels<void>(format.precision), shared};
+    return {format, layout, detail::any_kernels<void>(format.precision), shared,
+            detail::any_channel_kernels<void>(format)};
   }
   std::string name() const { return detail::to_text(format) + " " + detail::to_text(layout); }
 };

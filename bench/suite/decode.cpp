@@ -86,6 +86,12 @@ void register_decode_benchmarks(int threads) {
                      "over_dense", threads);
     }
   }
+  for (const Precision precision : {Precision::u8, Precision::u4}) {
+    const Setup base{find_workload("llama3-8b"), precision};
+    Setup setup = base;
+    setup.by_channel = true;
+    add_comparison("by_channel/llama3-8b", setup, base, "over_per_token", threads);
+  }
   for (const char* model : {"llama3-8b", "whisper-self"}) {
     const Setup setup{find_workload(model), Precision::u8};
     add_benchmark(fmt::format("run_time/{}", model), setup, [=](benchmark::State& state) {

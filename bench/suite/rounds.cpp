@@ -31,15 +31,18 @@ void against_base(benchmark::State& state, const Setup& setup, const Setup& base
     }
     theirs.add(seconds / static_cast<double>(layers.size()));
   });
-  state.counters[counter] = ours.measurement().attention.over(theirs) *
-                            static_cast<double>(base.bytes()) / static_cast<double>(setup.bytes());
+  // Where only the formats differ, the times are compared as they are.
+  const double sizes =
+      setup.by_channel ? 1 : static_cast<double>(base.bytes()) / static_cast<double>(setup.bytes());
+  state.counters[counter] = ours.measurement().attention.over(theirs) * sizes;
 }
 
 }  // namespace
 
 CacheChoice Setup::choice() const {
   const Format format{precision, detail::default_group(precision, workload.shape.key_dim)};
-  return {{format, layout}, {format, layout, workload.latent}, false, page_size};
+  const Format keys{precision, by_channel ? ByChannel : format.group};
+  return {{keys, layout}, {format, layout, workload.latent}, false, page_size};
 }
 
 void run_rounds(benchmark::State& state, const Setup& setup, Candidate& ours, int threads,

@@ -19,6 +19,7 @@ struct Setup {
   Precision precision;
   Layout layout = Tiled::layout;
   Index page_size = 0;
+  bool by_channel = false;  // the keys
 
   CacheChoice choice() const;
   Index bytes() const { return choice().bytes_read(workload); }

@@ -71,8 +71,8 @@ void declare(CLI::App& app, Flags& flags, Settings& settings) {
   count("--batch", flags.batch, "The number of sequences");
   count("--threads", flags.threads, "Default: one for each core", 1024);
   app.add_option("--formats", flags.formats,
-                 "Of f32, f16, bf16, u8, s8, u4 and s4. u8:64 or u8:head sets the group size, and "
-                 "u8/u4 is for keys/values. Default: f16 u8 u4")
+                 "Of f32, f16, bf16, u8, s8, u4 and s4. u8:64 or u8:head sets the group size, "
+                 "u4:channel has by-channel keys, and u8/u4 is for keys/values. Default: f16 u8 u4")
       ->type_name("FORMAT")
       ->delimiter(',');
   app.add_option("--layouts", flags.layouts, "Such as: tiled 0,2,3,1 1,2,0,3. Default: all 25")

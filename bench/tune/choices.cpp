@@ -31,7 +31,8 @@ std::string to_code(const StoreChoice& store) {
   for (char& c : format) c = static_cast<char>(std::toupper(c));
   if (detail::traits(store.format.precision).scaled) {
     const Index group = store.format.group;
-    format += group == WholeHead ? "<kvattn::WholeHead>" : fmt::format("<{}>", group);
+    const char* const name = group == WholeHead ? "<kvattn::WholeHead>" : "<kvattn::ByChannel>";
+    format += group < 0 ? name : fmt::format("<{}>", group);
   }
   const std::string layout =
       store.layout.tiled ? "Tiled" : fmt::format("Order<{}>", fmt::join(store.layout.order, ", "));
@@ -47,8 +48,12 @@ std::vector<FormatPair> parse_formats(const std::vector<std::string>& items, con
     const std::string text = lower_without(item, " ");
     const std::size_t slash = text.find('/');
     const std::string values = slash == std::string::npos ? text : text.substr(slash + 1);
-    const FormatPair pair{parse_format(text.substr(0, slash), "keys", shape.key_dim),
-                          parse_format(values, "values", shape.value_dim)};
+    FormatPair pair{parse_format(text.substr(0, slash), "keys", shape.key_dim),
+                    parse_format(values, "values", shape.value_dim)};
+    if (detail::is_by_channel(pair.values)) {
+      if (slash != std::string::npos) detail::refuse_channels("values");
+      pair.values.group = detail::default_group(pair.values.precision, shape.value_dim);
+    }
     if (seen.insert(format_name({{pair.keys}, {pair.values}})).second) pairs.push_back(pair);
   }
   return pairs;

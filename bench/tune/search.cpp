@@ -80,7 +80,8 @@ class Search {
       }
     }
     for (CacheChoice choice : std::vector(finalists)) {
-      choice.packed = !choice.keys.layout.tiled && !choice.values.layout.tiled;
+      choice.packed = !choice.keys.layout.tiled && !choice.values.layout.tiled &&
+                      !detail::is_by_channel(choice.keys.format);
       if (choice.packed) finalists.push_back(choice);
     }
     run_finals(finalists);

@@ -53,6 +53,8 @@ TEST(Arguments, DefaultGroupsFitTheHead) {
 TEST(Arguments, TakeFormatsAndLayoutsAsPeopleWriteThem) {
   EXPECT_EQ(formats_in("--formats FP16,f16 U8<64> int8 u8/u4:head"),
             "f16 u8:64 s8:32 u8:32/u4:head ");
+  EXPECT_EQ(formats_in("--formats u4:channel U8<ByChannel>/u4"),
+            "u4:channel/u4:32 u8:channel/u4:32 ");
   EXPECT_EQ(layouts_in("--layouts 1,2,0,3 Tiled,0231 1203"), "tiled 0,2,3,1 1,2,0,3 ");
 }
 

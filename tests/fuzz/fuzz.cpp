@@ -4,6 +4,7 @@
 // inputs are edits to a sound file whose checksums are then mended.
 #include <kvattn/kvattn.hpp>
 
+#include <cmath>
 #include <cstdlib>
 #include <string>
 #include <vector>
@@ -31,10 +32,9 @@ void fuzz_config(const std::string& text) {
 
 /// Two layers that hold the same tokens.
 struct Layers {
-  using Keys = Store<U4<2>>;
   using Values = Store<F16, Order<0, 2, 3, 1>>;
-  DenseCache<Keys, Values> dense{{1, 2}, {1, 90, false}};
-  PagedCache<Keys, Values> paged{{1, 2}, {6, 16, 8, 1, 0, false}};
+  DenseCache<Store<U4<ByChannel>>, Values> dense{{1, 2}, {1, 90, false}};
+  PagedCache<Store<U4<2>>, Values> paged{{1, 2}, {6, 16, 8, 1, 0, false}};
 
   explicit Layers(Index length) {
     const std::vector<float> ones(static_cast<std::size_t>(2 * length), 1);
@@ -78,7 +78,10 @@ void fuzz_prompt(unsigned mode, const std::string& input) {
   const float query[2] = {};
   float output[2] = {};
   attend(layers.paged, 0, rows(query, 1, 1, 2), rows(output, 1, 1, 2), {.causal = false});
-  require(output[0] - output[0] == 0);  // NOLINT(misc-redundant-expression): not for NaN or inf
+  require(std::isfinite(output[0]));
+  attend(layers.dense, 0, rows(query, 1, 1, 2), rows(output, 1, 1, 2),
+         {.causal = false, .window = 1});
+  require(std::isfinite(output[0]));
   layers.paged.release(0);
   require(layers.paged.free_pages() == 6);
 }

@@ -58,7 +58,7 @@ TEST(Layout, AnOrderListsTheAxesOutermostFirst) {
     if (layout.tiled) continue;
     const Axes lengths = {2, 16, 3, 6};  // a slot is then a whole number of cache lines
     const detail::Addressing at =
-        detail::place(Precision::f16, layout, detail::Side::keys, {2, 16, 3, 6, 6}).addressing;
+        detail::place(Precision::f16, layout, detail::Side::keys, {2, 16, 3, 6, 6, 1}).addressing;
     const Axes strides = {at.codes.slot, at.geometry.token_stride, at.codes.head,
                           at.geometry.column_stride};
     Index packed = 2;

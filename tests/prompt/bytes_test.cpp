@@ -71,8 +71,9 @@ TEST(PromptFile, HoldsWhatTheManualSays) {
     const auto code = static_cast<Index>(store.format.precision);
     const Index group = format.scaled ? 6 : 18;
     std::vector<Index> numbers;
-    for (std::size_t at = 8; at < 136; at += at == 32 ? 16 : 8)
+    for (std::size_t at = 8; at < 136; at += at == 32 ? 16 : 8) {
       numbers.push_back(number_at(file, at));
+    }
     EXPECT_EQ(numbers,
               (std::vector<Index>{1, 1, 3, 2, 2, 18, code, group, 18, code, group, 21, 0, 0, 0}));
     EXPECT_EQ(file.substr(136, 11), std::string("\5\0\0\0\6\0\0\0abc", 11));
@@ -95,6 +96,41 @@ TEST(PromptFile, HoldsWhatTheManualSays) {
     }
     EXPECT_EQ(section + 8, file.data() + file.size());
   }
+}
+
+TEST(PromptFile, HoldsByChannelKeysAsTheManualSays) {
+  const Folder folder;
+  const Tokens tokens = Random(10).tokens(133, {1, 80});
+  AnyDenseCache cache = make_cache({U8<ByChannel>::format}, {F32::format}, {1, 80}, {1, 133});
+  append(cache, 0, tokens);
+  save_prompt(folder / "a", {cache}, 0);
+  const std::string file = read_file(folder / "a");
+  EXPECT_EQ(number_at(file, 48 + 3 * 8), -2);
+
+  constexpr Index codes = Index{16} * 80;
+  constexpr Index block = codes + Index{2} * 2 * 32;
+  const char* const body = &file[144];
+  const Tensor held = stored(cache.view(), 0, {0, 133}).keys;
+  for (Index i = 0; i < Index{128} * 80; ++i) {
+    const Index t = i / 80;
+    const Index d = i % 80;
+    const auto number = [&](Index plane) {
+      const char* const halves = body + (t / 64 * 4 + d / 16 % 4) * block + codes + plane * 64;
+      Half result;
+      std::memcpy(&result.bits, halves + 2 * (d / 64 * 16 + d % 16), 2);
+      return static_cast<float>(result);
+    };
+    const auto code =
+        static_cast<unsigned char>(body[t / 16 * block + 64 * (d / 4) + 4 * (t % 16) + d % 4]);
+    ASSERT_EQ(static_cast<float>(code) * number(0) + number(1), held.at(t, 0, d));
+  }
+  const char* const tail = body + 8 * block;
+  for (Index i = Index{64} * 80; i < Index{133} * 80; ++i) {
+    ASSERT_EQ(value_in_block(tail + (i / 80 - 64) / 16 * 2 * codes, Precision::f16, true, 80, 80,
+                             i / 80 % 16, i % 80),
+              static_cast<float>(Half(tokens.keys.data[to_size(i)])));
+  }
+  EXPECT_EQ(tail + codes * 5 * 2 + codes * 9 * 4 + 8, file.data() + file.size());
 }
 
 static_assert(static_cast<int>(Precision::f32) == 0 && static_cast<int>(Precision::f16) == 1 &&

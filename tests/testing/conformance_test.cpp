@@ -29,7 +29,23 @@ bool register_stores() {
   return true;
 }
 
-[[maybe_unused]] const bool registered = register_stores();
+bool register_channels() {
+  for (const Format format : {U8<ByChannel>::format, U4<ByChannel>::format}) {
+    const StoreChoice values{{format.precision, WholeHead}};
+    for (const Layout& layout : typical_layouts) {
+      const StoreChoice keys{format, layout};
+      std::vector<testing::Layer> layers = {{{2, 64}, 8}};
+      if (layout.tiled) layers.insert(layers.end(), {{{1, 80}, 1}, {{2, 6}, 6}});
+      testing::register_conformance("Conformance_" + identifier(keys), maker(keys, values), layers,
+                                    Threads{3});
+    }
+    testing::register_conformance("Conformance_paged_" + identifier({format}),
+                                  paged_maker({format}, values, 64), {{{2, 32}, 6}}, Threads{2});
+  }
+  return true;
+}
+
+[[maybe_unused]] const bool registered = register_stores() && register_channels();
 
 /// The names of the checks that fail with an executor.
 std::vector<std::string> failing_checks(detail::ExecutorRef executor) {

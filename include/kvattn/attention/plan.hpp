@@ -26,6 +26,7 @@ class Plan {
     set_options(options, view.values.is_shared());
     problem_.keys = {view.keys, detail::Side::keys, options.arithmetic};
     problem_.values = {view.values, detail::Side::values, options.arithmetic};
+    if (view.keys.is_by_channel()) problem_.channels = {view.keys, options.arithmetic};
     detail::Schedule& schedule = problem_.schedule;
     schedule.reset(view.keys.heads, queries.heads / view.keys.heads, std::ssize(batch));
     const auto sight = detail::Sight::of(options, view.ledger.retention);

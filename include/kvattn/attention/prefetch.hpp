@@ -13,16 +13,15 @@
 
 namespace kvattn::detail::inline KVATTN_ABI {
 
-/// For a tile of which `located` blocks are known: makes the others repeat the last, as bursts name
-/// all four. It also asks for a line from the start, the middle and the end of the keys and of the
-/// values. A tile in another page misses the TLB, and side by side those misses overlap.
-KVATTN_INLINE void prepare_prefetch(Planes (&blocks)[2 * tile_blocks], Index located) {
-  for (Planes* const store : {blocks, blocks + tile_blocks}) {
-    for (Index b = located; b < tile_blocks; ++b) store[b] = store[located - 1];
-    simd::prefetch(store[0].codes, 0);
-    simd::prefetch(store[tile_blocks / 2].codes, 0);
-    simd::prefetch(store[tile_blocks - 1].offsets, 0);
-  }
+/// Asks for a line from the start, the middle and the end of a tile's keys and of its values. A
+/// tile in another page misses the TLB, and side by side those misses overlap.
+KVATTN_INLINE void touch_tile(const Planes (&blocks)[2 * tile_blocks]) {
+  for_cells<2, 1>([&](int side, int) KVATTN_LAMBDA {
+    const Planes* const store = blocks + side * tile_blocks;
+    simd::prefetch(address_of(store[0].codes));
+    simd::prefetch(address_of(store[tile_blocks / 2].codes));
+    simd::prefetch(address_of(store[tile_blocks - 1].offsets));
+  });
 }
 
 class PrefetchPlan {
@@ -49,6 +48,7 @@ class PrefetchPlan {
 
  private:
   static constexpr Index least_values = Index{1} << 17;
+  static constexpr Index block_step = sizeof(Planes);
 
   /// What a block takes up in one plane: rows that are `stride` apart, each of `bytes`.
   struct Region {
@@ -63,7 +63,8 @@ class PrefetchPlan {
     const auto add = [&](std::byte* Planes::*plane, const BlockStrides& strides, Region region) {
       const Index start = address_of(store.planes.*plane);
       const bool aligned = (start | strides.slot | strides.head | region.stride) % cache_line == 0;
-      add_plane(first_block, plane, region, strides.block, aligned);
+      const Index within = address_of(&(store.planes.*plane)) - address_of(&store.planes);
+      add_plane(first_block * block_step + within, region, strides.block, aligned);
     };
     const BlockStrides& codes = store.addressing.codes;
     const Index columns = geometry.groups * geometry.columns;
@@ -79,31 +80,30 @@ class PrefetchPlan {
     }
     const Region scales =
         geometry.scale_token_stride == scale_bytes
-            ? Region{geometry.groups, geometry.scale_group_stride, block_tokens * scale_bytes}
+            ? Region{geometry.scale_rows, geometry.scale_group_stride, block_tokens * scale_bytes}
             : Region{block_tokens, geometry.scale_token_stride, geometry.groups * scale_bytes};
     if (format.scaled) add(&Planes::scales, store.addressing.scales, scales);
     if (format.offset) add(&Planes::offsets, store.addressing.scales, scales);
   }
 
-  void add_plane(Index first_block, std::byte* Planes::*plane, Region region, Index block_stride,
-                 bool aligned) {
+  void add_plane(Index plane, Region region, Index block_stride, bool aligned) {
     if (region.stride <= region.bytes) {
       region = {1, 0, (region.rows - 1) * region.stride + region.bytes};
     }
     strided_ = strided_ || region.rows > 1;
     if (!aligned && region.rows > 1) region.bytes += cache_line - 1;
     if (region.rows == 1 || region.bytes >= burst_lines * cache_line) {
-      add_along_rows(first_block, plane, region);
+      add_along_rows(plane, region);
     } else {
-      add_down_rows(first_block, plane, region, block_stride);
+      add_down_rows(plane, region, block_stride);
     }
   }
 
-  void add_along_rows(Index first_block, std::byte* Planes::*plane, Region region) {
+  void add_along_rows(Index plane, Region region) {
     for (Index b = 0; b < tile_blocks; ++b) {
       for (Index row = 0; row < region.rows; ++row) {
         for (Index at = 0; at < region.bytes; at += burst_lines * cache_line) {
-          add_burst({first_block + b, plane, row * region.stride + at, cache_line});
+          add_burst({plane + b * block_step, row * region.stride + at, cache_line});
         }
       }
     }
@@ -111,13 +111,12 @@ class PrefetchPlan {
 
   /// Short rows go a line at a time, down the whole tile: two neighbours in a row would set the CPU
   /// fetching further ones, which nobody needs.
-  void add_down_rows(Index first_block, std::byte* Planes::*plane, Region region,
-                     Index block_stride) {
+  void add_down_rows(Index plane, Region region, Index block_stride) {
     for (Index at = 0; at < region.bytes; at += cache_line) {
       for (Index b = 0; b < tile_blocks; ++b) {
         if (b * block_stride % cache_line >= region.bytes) continue;  // it shares earlier lines
         for (Index row = 0; row < region.rows; row += burst_lines) {
-          add_burst({first_block + b, plane, row * region.stride + at, region.stride});
+          add_burst({plane + b * block_step, row * region.stride + at, region.stride});
         }
       }
     }

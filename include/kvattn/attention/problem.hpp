@@ -1,9 +1,9 @@
 // What a plan has checked and chosen, and all its threads share.
 #pragma once
 
+#include <kvattn/attention/channel_scores.hpp>
 #include <kvattn/attention/prefetch.hpp>
 #include <kvattn/attention/schedule.hpp>
-#include <kvattn/attention/tile_source.hpp>
 
 namespace kvattn::detail::inline KVATTN_ABI {
 
@@ -16,6 +16,7 @@ struct Problem {
   float scale = 0;  // times log2(e)
   Schedule schedule;
   PrefetchPlan prefetch;
+  ChannelScores channels;  // if the keys are by channel
 };
 
 /// A row of a part: one query head of one query.

@@ -61,14 +61,18 @@ class TileSource {
     }
   }
 
-  /// Finds the blocks of `tokens` that lie in one slot.
-  KVATTN_INLINE void locate(Spot first, Index head, Index tokens, Planes* blocks) const {
+  /// Finds `count` blocks that lie in one slot. Up to `Room`, the last of them is repeated.
+  template <int Room>
+  KVATTN_INLINE void locate(Spot first, Index head, Index count, Planes* blocks) const {
     Planes block = store_.block_at(first.slot, static_cast<Index>(block_of(first.token)), head);
     const Index codes = store_.addressing.codes.block;
     const Index scales = store_.addressing.scales.block;
-    for (blocks[0] = block; (tokens -= block_tokens) > 0; *++blocks = block) {
-      block = {block.codes + codes, block.scales + scales, block.offsets + scales};
-    }
+    for_cells<Room, 1>([&](int b, int) KVATTN_LAMBDA {
+      if (b > 0 && b < count) {
+        block = {block.codes + codes, block.scales + scales, block.offsets + scales};
+      }
+      blocks[b] = {block.codes, block.scales, block.offsets};
+    });
   }
 
   /// Scores a tile of keys, or mixes one of values, for any number of `rows`. `scratch` has room

@@ -13,6 +13,7 @@ struct ScratchMap {
   Index softmax = 0;  // three of them: for a head, a part and a stretch
   Index decoded = 0;
   Index clean = 0;
+  Index channels = 0;
   Index size = 0;
 
   ScratchMap() = default;
@@ -24,7 +25,10 @@ struct ScratchMap {
         decoded(softmax + 3 * rows * Softmax::row_floats(problem.values.dim())),
         clean(decoded +
               checked_product(tile_tokens, greater(problem.keys.dim(), problem.values.dim()))),
-        size(clean + guard_bytes(problem.values.dim()) / Index{sizeof(float)}) {}
+        channels(clean + (problem.values.store().guard == nullptr
+                              ? 0
+                              : guard_bytes(problem.values.dim()) / Index{sizeof(float)})),
+        size(channels + ChannelScores::scratch_floats(rows, query_stride)) {}
 };
 
 class Worker {
@@ -35,15 +39,16 @@ class Worker {
                  reinterpret_cast<std::byte*>(scratch + map.rounded)},
         softmax_(scratch + map.softmax),
         decoded_(scratch + map.decoded),
-        clean_(reinterpret_cast<std::byte*>(scratch + map.clean)) {}
+        clean_(reinterpret_cast<std::byte*>(scratch + map.clean)),
+        channels_(scratch + map.channels) {}
 
   /// All the parts of a head, from its first.
-  void do_head(Part part) const {
+  void do_head(const Part& part) const {
     const Softmax total = own_softmax(0, part);
     load_queries(part);
     attend(part, total);
-    while (++part.index < part.job->parts) {
-      attend(part, own_softmax(1, part));
+    for (Index index = 1; index < part.job->parts; ++index) {
+      attend({part.job, part.head, index}, own_softmax(1, part));
       total.merge(own_softmax(1, part));
     }
     write_outputs(part, total);
@@ -56,7 +61,7 @@ class Worker {
       load_row(row_at(problem_.queries, first_row + row.query, row.head), problem_.keys.dim(),
                problem_.scale, queries_.rows + row.number * queries_.stride);
     }
-    problem_.keys.prepare(queries_, part.job->rows);
+    if (!problem_.keys.store().is_by_channel()) problem_.keys.prepare(queries_, part.job->rows);
   }
 
   void attend(const Part& part, const Softmax& softmax) const {
@@ -106,13 +111,13 @@ class Worker {
     Blocks blocks[2];  // this tile's and the next one's, by turns
     softmax.clear();
     if (job.request->has_bias()) rules.skip_hidden(here);
-    if (!here.keys.empty()) locate(here, blocks[0]);
+    locate(here, blocks[0]);
     for (std::size_t turn = 0; !here.keys.empty(); turn ^= 1) {
       const Range tile = here.tile();
       const Index first = std::exchange(here.keys.first, tile.end);
       if (job.request->has_bias()) rules.skip_hidden(here);
       Lookahead ahead = look_ahead(part, here, rest, blocks[turn ^ 1]);
-      problem_.keys.apply({tile.size(), blocks[turn], &ahead}, queries_, job.rows, decoded_);
+      score({here.sequence, here.head, tile}, {tile.size(), blocks[turn], &ahead}, job.rows);
       const bool hides =
           !(plain && job.common.covers(tile)) && rules.apply(queries_.scores, tile, first);
       const Tile values{tile.size(), blocks[turn] + tile_blocks, &ahead};
@@ -125,14 +130,23 @@ class Worker {
     }
   }
 
+  KVATTN_INLINE void score(const Cursor& at, const Tile& tile, Index rows) const {
+    if (problem_.keys.store().is_by_channel()) {
+      problem_.channels.apply(problem_.keys, at, tile, queries_, rows, {channels_, decoded_});
+    } else {
+      problem_.keys.apply(tile, queries_, rows, decoded_);
+    }
+  }
+
   /// Locates the next tile. At the end of a stretch, that is where this thread will most likely go.
-  KVATTN_INLINE Lookahead look_ahead(const Part& part, Cursor next, const Seen& rest,
+  KVATTN_INLINE Lookahead look_ahead(const Part& part, const Cursor& next, const Seen& rest,
                                      Blocks& blocks) const {
     const std::span<const Burst> bursts = problem_.prefetch.bursts();
-    if (next.keys.empty() && !bursts.empty()) next = following(part, rest);
-    if (next.keys.empty()) return {nullptr, nullptr, blocks};
-    locate(next, blocks);
-    if (!bursts.empty()) prepare_prefetch(blocks, ceil_div(next.tile().size(), block_tokens));
+    if (next.keys.empty() && bursts.empty()) return {nullptr, nullptr, blocks};
+    const bool found =
+        next.keys.empty() ? locate(following(part, rest), blocks) : locate(next, blocks);
+    if (!found || bursts.empty()) return {nullptr, nullptr, blocks};
+    touch_tile(blocks);
     return {bursts.data(), bursts.data() + bursts.size(), blocks};
   }
 
@@ -162,18 +176,27 @@ class Worker {
     return true;
   }
 
-  [[gnu::noinline]] void locate(const Cursor& at, Blocks& blocks) const {
+  /// Finds the first tile, if there is one. Blocks past its end repeat its last.
+  [[gnu::noinline]] bool locate(const Cursor& at, Blocks& blocks) const {
+    if (at.keys.empty()) return false;
     const SequenceMap& sequence = *at.sequence;
-    Planes* keys = blocks;
-    for (Range rest = at.tile(); !rest.empty();) {
-      Index tokens = rest.end - rest.first;
-      const Spot spot = sequence.at(rest.first);
-      if (sequence.page_size > 0) tokens = lesser(tokens, sequence.page_size - spot.token);
-      problem_.keys.locate(spot, at.head, tokens, keys);
-      problem_.values.locate(spot, at.head, tokens, keys + tile_blocks);
-      keys += block_of(tokens);
-      rest.first += tokens;
+    const Range tile = at.tile();
+    const Index count = ceil_div(tile.end - tile.first, block_tokens);
+    if (sequence.page_size == 0 || sequence.page_size >= tile_tokens) {
+      locate<tile_blocks>(sequence.at(tile.first), at.head, count, blocks);
+      return true;
     }
+    for (Index b = 0; b < tile_blocks; ++b) {
+      locate<1>(sequence.at(tile.first + lesser(b, count - 1) * block_tokens), at.head, 1,
+                blocks + b);
+    }
+    return true;
+  }
+
+  template <int Room>
+  KVATTN_INLINE void locate(Spot first, Index head, Index count, Planes* keys) const {
+    problem_.keys.locate<Room>(first, head, count, keys);
+    problem_.values.locate<Room>(first, head, count, keys + tile_blocks);
   }
 
   const Problem& problem_;
@@ -181,6 +204,7 @@ class Worker {
   float* softmax_;
   float* decoded_;
   std::byte* clean_;
+  float* channels_;
 };
 
 }  // namespace kvattn::detail::inline KVATTN_ABI

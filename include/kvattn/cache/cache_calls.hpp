@@ -7,7 +7,8 @@
 
 namespace kvattn::detail::inline KVATTN_ABI {
 
-/// `Cache` has `view`, and an `append` and a `can_append` for batches.
+/// `Cache` has `view` and `extent`, an `append` and a `can_append` for batches, and `cut`, which
+/// changes a length and nothing that is stored.
 template <class Cache>
 class CacheCalls : public Storage {
  public:
@@ -29,6 +30,15 @@ class CacheCalls : public Storage {
     return static_cast<const Cache*>(this)->can_append({{sequence, tokens}});
   }
 
+  /// Keeps a sequence's first `length` tokens. It needs no room.
+  void truncate(Index sequence, Index length) {
+    Cache& cache = *static_cast<Cache*>(this);
+    const Extent before = cache.extent(sequence);
+    cache.cut(sequence, length);
+    if (!keys().is_by_channel()) return;
+    ChannelKeys(keys(), find_sequence(cache.view(), sequence)).refill_tail(before);
+  }
+
   /// Fills the rows with what is stored from position `first` on, dequantized.
   void read(Index sequence, Index first, const Rows& keys, const Rows& values = {}) const {
     kvattn::read(static_cast<const Cache*>(this)->view(), sequence, first, keys, values);
@@ -43,8 +53,9 @@ class CacheCalls : public Storage {
       Cache& cache;
       std::span<const Request> requests;
       ~Undo() {  // NOLINT(bugprone-exception-escape): an append can always be undone
-        for (const Request& r : requests)
-          cache.truncate(r.sequence, cache.length(r.sequence) - r.queries);
+        for (const Request& request : requests) {
+          cache.cut(request.sequence, cache.length(request.sequence) - request.queries);
+        }
       }
     } undo{*static_cast<Cache*>(this), batch};
     writer.write(view, batch);

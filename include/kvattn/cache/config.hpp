@@ -19,7 +19,8 @@ struct CacheConfig {
   std::optional<Precision> kv_cache_precision = {};
   std::optional<Precision> key_cache_precision = {};
   std::optional<Precision> value_cache_precision = {};
-  /// `WholeHead`, or a divisor of the head size. Left out, it is 32, 16 or the head: what fits.
+  /// A divisor of the head size, `WholeHead` or, for u8 and u4 keys, `ByChannel`. Left out, it is
+  /// 32, 16 or the head: what fits.
   std::optional<Index> key_cache_group_size = {};
   std::optional<Index> value_cache_group_size = {};
   /// `Tiled{}`, or an order such as `Order<0, 2, 1, 3>{}`.
@@ -82,8 +83,9 @@ struct SideSettings {
         layout(side == Side::keys ? config.key_cache_layout : config.value_cache_layout),
         wanted_group(group) {
     const bool u4 = config.kv_cache_precision == Precision::u4;
-    if (!precision)
+    if (!precision) {
       precision = u4 && side == Side::keys ? Precision::u8 : config.kv_cache_precision;
+    }
     if (!layout) layout = config.kv_cache_layout;
     if (!group && u4) wanted_group = 32;
   }
@@ -96,7 +98,13 @@ inline StoreSpec choose_store(const CacheConfig& config, const CacheConfig& mode
   const Precision precision = own.precision.value_or(model.precision.value_or(Precision::f16));
   const Index per_cell = traits(precision).per_cell();
   Index group = own.wanted_group.value_or(model.wanted_group.value_or(0));
-  if (group != WholeHead && (group < 1 || dim % group != 0 || group % per_cell != 0)) {
+  if (group == ByChannel) {
+    // The user's own is checked below. With a float format, no group size means anything.
+    if (own.group && side == Side::values) refuse_channels("values");
+    if (!own.group && (side == Side::values || !traits(precision).offset)) {
+      group = default_group(precision, dim);
+    }
+  } else if (group != WholeHead && (group < 1 || dim % group != 0 || group % per_cell != 0)) {
     if (own.group) {
       fail({side == Side::keys ? "key" : "value", "_cache_group_size is ", group, "; it must ",
             per_cell > 1 ? "be even and " : "", "divide the head size, ", dim});
@@ -126,6 +134,7 @@ inline ConfiguredStores choose_stores(const CacheConfig& config, const CacheConf
   }
   const StoreSpec keys =
       choose_store(config, model, Side::keys, shape.key_dim, Order<0, 2, 1, 3>{});
+  if (is_by_channel(keys.format)) refuse_channels("values");
   check_sharing(is_dim_innermost(keys.layout), shape.key_dim, shape.value_dim);
   return {keys, {keys.format, keys.layout, nullptr, true}};
 }

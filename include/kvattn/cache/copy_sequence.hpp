@@ -26,7 +26,8 @@ class SequenceCopy {
     if (const std::string cause = shortage(); !cause.empty()) {
       fail<CapacityError>({"cannot copy sequence ", source_.id, "; ", cause});
     }
-    row_.zero(greater(from_.keys.geometry().dim, from_.values.geometry().dim));
+    rows_.zero((to_.keys.is_by_channel() ? tile_tokens : 1) *
+               greater(from_.keys.geometry().dim, from_.values.geometry().dim));
     for (const Range tokens : replacement_.extent().held()) {
       check_values("keys", to_.keys, from_.keys, tokens);
       if (!to_.values.is_shared()) check_values("values", to_.values, from_.values, tokens);
@@ -35,9 +36,10 @@ class SequenceCopy {
     replacement_.commit();
     const SequenceMap target = find_sequence(to_, target_);
     for (const Range tokens : replacement_.extent().held()) {
-      copy(to_.keys, target, from_.keys, tokens);
+      if (!to_.keys.is_by_channel()) copy(to_.keys, target, from_.keys, tokens);
       if (!to_.values.is_shared()) copy(to_.values, target, from_.values, tokens);
     }
+    if (to_.keys.is_by_channel()) copy_channels(target);
   }
 
  private:
@@ -57,6 +59,11 @@ class SequenceCopy {
       fail(
           {"cannot copy sequence ", source, "; ", describe_lack(map.extent, to_.ledger.retention)});
     }
+    const Range freed = map.extent.freed;
+    if (to_.keys.is_by_channel() && (freed.first | freed.end) % tile_tokens != 0) {
+      fail({"cannot copy sequence ", source, " to by-channel keys; its window has freed tokens ",
+            freed.first, " to ", freed.end - 1, ", and they must be whole tiles of ", tile_tokens});
+    }
     return map;
   }
 
@@ -68,10 +75,9 @@ class SequenceCopy {
     return from_.keys.planes.codes == to_.keys.planes.codes && source_.id == target_;
   }
 
-  Row decode(const StoreView& store, Index position, Index head) const {
-    const Spot spot = source_.at(position);
-    const Row row = float_row(&row_[0]);
-    store.kernels->decode(store.geometry(), store.token_at(spot.slot, spot.token, head), row);
+  Row decode(const StoreView& store, Index position, Index head, Index into = 0) const {
+    const Row row = float_row(&rows_[into * store.geometry().dim]);
+    read_row(store, source_, position, head, row);
     return row;
   }
 
@@ -121,12 +127,38 @@ class SequenceCopy {
     }
   }
 
+  void copy_channels(const SequenceMap& target) const {
+    const ChannelKeys keys(to_.keys, target);
+    const bool exact = keeps_bits(to_.keys, from_.keys);
+    for (const Range held : target.extent.held()) {
+      const Range tiles = held.within({0, finished_tokens(target.extent.length)});
+      if (exact) copy(to_.keys, target, from_.keys, tiles);
+      for (Index head = 0; head < to_.keys.heads; ++head) {
+        for (Index first = tiles.first; !exact && first < tiles.end; first += tile_tokens) {
+          keys.finish_tile(first, head,
+                           [&](Index t) { return decode(from_.keys, t, head, t - first); });
+        }
+      }
+    }
+    copy_tail(keys, in_tail(target.extent));
+  }
+
+  void copy_tail(const ChannelKeys& to, Range tokens) const {
+    const ChannelKeys from(from_.keys, source_);
+    for (Index t = tokens.first; t < tokens.end; ++t) {
+      for (Index head = 0; head < to_.keys.heads; ++head) {
+        to.keep(t, head,
+                from_.keys.is_by_channel() ? from.tail_row(t, head) : decode(from_.keys, t, head));
+      }
+    }
+  }
+
   CacheView from_;
   CacheView to_;
   SequenceMap source_;
   Index target_;
   Replacement replacement_;
-  Buffer<float> row_;
+  Buffer<float> rows_;
 };
 
 }  // namespace kvattn::detail::inline KVATTN_ABI

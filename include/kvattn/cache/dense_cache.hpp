@@ -38,17 +38,23 @@ class AnyDenseCache : public detail::CacheCalls<AnyDenseCache> {
 
   [[gnu::cold]] AnyDenseCache(const detail::StoreSpec& keys, const detail::StoreSpec& values,
                               const Shape& shape, const DenseSize& size)
-      : CacheCalls(detail::place_dense(keys, values, shape, size), size.huge_pages) {
+      : CacheCalls(detail::place_dense(keys, values, shape, size), size.sequences,
+                   size.huge_pages) {
     lengths_.zero(size.sequences);
     freed_.zero(size.sequences);
   }
 
+  /// The storage that it takes when full.
+  Index bytes() const { return memory_bytes(); }
   Index sequences() const { return lengths_.size(); }
   Index capacity() const { return keys().tokens; }
   Index length(Index sequence) const { return extent(sequence).length; }
 
   /// Valid until the cache is next changed.
-  CacheView view() const { return view_with(lengths_.span(), {.freed = freed_.span()}); }
+  CacheView view() const {
+    return view_with(lengths_.span(),
+                     {.freed = freed_.span(), .tails = tails(), .own_lengths = lengths_.data()});
+  }
 
   /// Whether every request's sequence has room for its `queries` more tokens. Throws ArgumentError
   /// for a batch that no room would help.
@@ -78,13 +84,13 @@ class AnyDenseCache : public detail::CacheCalls<AnyDenseCache> {
     return detail::can_truncate(extent(sequence), {}, length);
   }
 
-  /// Keeps a sequence's first `length` tokens; 0 frees the sequence for another use.
-  void truncate(Index sequence, Index length) {
+ private:
+  friend CacheCalls;
+  friend detail::Replacement;
+
+  void cut(Index sequence, Index length) {
     set_extent(sequence, detail::truncated(extent(sequence), {}, length));
   }
-
- private:
-  friend detail::Replacement;
 
   detail::Extent extent(Index sequence) const {
     detail::check_sequence(sequence, sequences());
@@ -121,7 +127,7 @@ class DenseCache : public AnyDenseCache {
   /// What `bytes()` would be, without making the cache.
   static Index bytes_for(const Shape& shape, const DenseSize& size) {
     return detail::place_dense(Keys::key_spec(), detail::value_spec<Keys, Values>(), shape, size)
-        .bytes();
+        .bytes(size.sequences);
   }
 };
 

@@ -14,6 +14,7 @@ template <class Deferred>
 ConfiguredStores stores_with_kernels(const CacheConfig& config, const Shape& shape) {
   ConfiguredStores stores = choose_stores(config, {}, shape);
   stores.keys.kernels = any_kernels<Deferred>(stores.keys.format.precision);
+  stores.keys.channels = any_channel_kernels<Deferred>(stores.keys.format);
   stores.values.kernels = any_kernels<Deferred>(stores.values.format.precision);
   return stores;
 }
@@ -42,13 +43,13 @@ AnyPagedCache make_paged_cache(const CacheConfig& config, const Shape& shape,
 inline Index dense_cache_bytes(const CacheConfig& config, const Shape& shape,
                                const DenseSize& size) {
   const auto stores = detail::choose_stores(config, {}, shape);
-  return detail::place_dense(stores.keys, stores.values, shape, size).bytes();
+  return detail::place_dense(stores.keys, stores.values, shape, size).bytes(size.sequences);
 }
 
 inline Index paged_cache_bytes(const CacheConfig& config, const Shape& shape,
                                const PagedSize& size) {
   const auto stores = detail::choose_stores(config, {}, shape);
-  return detail::place_paged(stores.keys, stores.values, shape, size).bytes();
+  return detail::place_paged(stores.keys, stores.values, shape, size).bytes(size.sequences);
 }
 
 /// As the typed `page_bytes` and `paged_view`.

@@ -1,4 +1,4 @@
-// The bookkeeping of a paged cache: which pages each sequence has. It never touches a token.
+// The bookkeeping of a paged cache: which pages, and which tail, each sequence has.
 //
 // Each operation checks and allocates first, and changes things only once it cannot fail.
 #pragma once
@@ -13,11 +13,16 @@ namespace kvattn::detail::inline KVATTN_ABI {
 
 class PageTable {
  public:
-  PageTable(Index pages, Index page_size, const Retention& retention)
-      : counts_(pages), pages_(pages), page_size_(page_size), retention_(retention) {}
+  PageTable(Index pages, Index page_size, const Retention& retention, Index tail_bytes)
+      : counts_(pages),
+        pages_(pages),
+        page_size_(page_size),
+        tail_bytes_(tail_bytes),
+        retention_(retention) {}
 
   const PageCounts& counts() const { return counts_; }
   const Retention& retention() const { return retention_; }
+  Index tail_bytes() const { return tail_bytes_; }
   std::span<const NamedSequence> sequences() const { return sequences_; }
   const Extent& extent(Index id) const { return find(id).extent; }
 
@@ -30,7 +35,7 @@ class PageTable {
     if (contains(id)) fail({"sequence ", id, " is live already; release it, or pick another id"});
     NamedSequence sequence;
     sequence.id = id;
-    sequence.pages.reserve(entries_for(entries));
+    reserve(sequence, entries);
     sequences_.insert(sequences_.begin() + static_cast<Index>(place_of(sequences_, id)),
                       std::move(sequence));
   }
@@ -54,7 +59,7 @@ class PageTable {
     if (spares_.size() < ids.size()) spares_.resize(ids.size());
     for (std::size_t i = 0; i < ids.size(); ++i) {
       find(ids[i]);
-      spares_[i].pages.reserve(entries_for(find(parents[i]).pages.size()));
+      reserve(spares_[i], find(parents[i]).pages.size());
     }
     // All copies are made before any sequence changes, as one may be the parent of another.
     for (std::size_t i = 0; i < ids.size(); ++i) {
@@ -84,7 +89,8 @@ class PageTable {
   /// All that it takes of another cache's sequence. Whole blocks, and not whole pages, are left
   /// out, because the source may have smaller pages, and have let go of those.
   Extent needed_of(const Extent& extent) const {
-    return expired(extent, extent.length - retention_.slack, block_tokens);
+    return expired(extent, extent.length - retention_.slack,
+                   tail_bytes_ > 0 ? tile_tokens : block_tokens);
   }
 
   /// By how many an append would lower the number of free pages, or 0 if it would not.
@@ -159,8 +165,11 @@ class PageTable {
   }
 
  private:
-  /// A table starts this long, so that appends seldom allocate: 128k tokens in pages of 64.
-  Index entries_for(Index least) const { return greater(least, lesser(pages_, 2048)); }
+  /// A table starts long, so that appends seldom allocate: 128k tokens in pages of 64.
+  void reserve(NamedSequence& sequence, Index entries) const {
+    sequence.pages.reserve(greater(entries, lesser(pages_, 2048)));
+    sequence.tail.reserve(tail_bytes_);
+  }
 
   const NamedSequence& find(Index id) const { return sequences_[find_named(sequences_, id)]; }
   NamedSequence& find(Index id) { return sequences_[find_named(sequences_, id)]; }
@@ -235,6 +244,10 @@ class PageTable {
   /// Makes `to`, which is empty and has room, hold the pages of `from` too.
   void share(NamedSequence& to, const NamedSequence& from) {
     to.extent = from.extent;
+    if (tail_bytes_ > 0) {
+      const Index used = tail_bytes_ / tail_tokens * lesser(from.extent.length, tail_tokens);
+      std::memcpy(to.tail.data(), from.tail.data(), to_size(used));
+    }
     for (const Page page : from.pages.span()) {
       counts_.hold(page);
       to.pages.add(page);
@@ -244,6 +257,7 @@ class PageTable {
   PageCounts counts_;
   Index pages_;
   Index page_size_;
+  Index tail_bytes_;
   Retention retention_;
   std::vector<NamedSequence> sequences_;  // sorted by id
   std::vector<NamedSequence> spares_;     // without pages; kept, so that no reorder allocates

@@ -16,6 +16,9 @@ struct PagedSize {
   Index slack = 0;       // tokens that can always be rolled back, in spite of a window
   /// Faster to read, but memory then becomes resident in steps of 2 MiB.
   bool huge_pages = true;
+  /// The live sequences that the size queries count, as by-channel keys give each a tail outside
+  /// the pages. It is no limit.
+  Index sequences = 1;
 };
 
 }  // namespace kvattn
@@ -31,6 +34,11 @@ inline PlacedLayer place_paged(const StoreSpec& keys, const StoreSpec& values, c
   check_range("size.window", size.window, 0);
   check_range("size.keep_first", size.keep_first, 0);
   check_range("size.slack", size.slack, 0);
+  check_range("size.sequences", size.sequences, 0);
+  if (is_by_channel(keys.format) && size.page_size < tile_tokens) {
+    fail({"size.page_size is ", size.page_size, "; by-channel keys need pages of ", tile_tokens,
+          " tokens or more"});
+  }
   return {keys, values, shape, size.pages, size.page_size};
 }
 
@@ -48,9 +56,12 @@ class AnyPagedCache : public detail::CacheCalls<AnyPagedCache> {
 
   AnyPagedCache(const detail::StoreSpec& keys, const detail::StoreSpec& values, const Shape& shape,
                 const PagedSize& size)
-      : CacheCalls(detail::place_paged(keys, values, shape, size), size.huge_pages),
-        table_(size.pages, size.page_size, {size.window, size.keep_first, size.slack}) {}
+      : AnyPagedCache(detail::place_paged(keys, values, shape, size), size) {}
 
+  /// The storage that it takes when full, with `size.sequences` sequences or those that are live.
+  Index bytes() const {
+    return memory_bytes() + table_.tail_bytes() * detail::greater(counted_tails_, sequences());
+  }
   Index pages() const { return keys().slots; }
   Index page_size() const { return keys().tokens; }
   Index window() const { return table_.retention().window; }
@@ -121,15 +132,21 @@ class AnyPagedCache : public detail::CacheCalls<AnyPagedCache> {
     return detail::can_truncate(table_.extent(sequence), table_.retention(), length);
   }
 
-  /// Keeps a sequence's first `length` tokens. It needs no free page.
-  void truncate(Index sequence, Index length) { table_.truncate(sequence, length); }
-
   /// Frees all that the window and the slack do not need. An append keeps more: what its own
   /// queries see, and what undoing it would take.
   void trim(Index sequence) { table_.trim(sequence); }
 
  private:
+  friend CacheCalls;
   friend detail::Replacement;
+
+  AnyPagedCache(const detail::PlacedLayer& layer, const PagedSize& size)
+      : CacheCalls(layer, 0, size.huge_pages),
+        table_(size.pages, size.page_size, {size.window, size.keep_first, size.slack}, layer.tail),
+        counted_tails_(size.sequences) {}
+
+  detail::Extent extent(Index sequence) const { return table_.extent(sequence); }
+  void cut(Index sequence, Index length) { table_.truncate(sequence, length); }
 
   void copy_page(Index to, Index from, Index tokens) const {
     for (const detail::StoreView* const store : {&keys(), &values()}) {
@@ -143,6 +160,7 @@ class AnyPagedCache : public detail::CacheCalls<AnyPagedCache> {
   }
 
   detail::PageTable table_;
+  Index counted_tails_;
 };
 
 /// The same cache, with its stores named as types. Construction reserves the storage and touches
@@ -157,7 +175,7 @@ class PagedCache : public AnyPagedCache {
   /// What `bytes()` would be, without making the cache.
   static Index bytes_for(const Shape& shape, const PagedSize& size) {
     return detail::place_paged(Keys::key_spec(), detail::value_spec<Keys, Values>(), shape, size)
-        .bytes();
+        .bytes(size.sequences);
   }
 };
 

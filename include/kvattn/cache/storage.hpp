@@ -1,9 +1,9 @@
-// The memory of an owning cache, dense or paged: keys, then values.
+// The memory of an owning cache, dense or paged: keys, then values, then any tails.
 #pragma once
 
 #include <kvattn/cache/store.hpp>
 #include <kvattn/core/memory.hpp>
-#include <kvattn/view/cache_view.hpp>
+#include <kvattn/view/channels.hpp>
 #include <kvattn/view/shared.hpp>
 
 namespace kvattn::detail::inline KVATTN_ABI {
@@ -14,6 +14,7 @@ struct PlacedLayer {
   PlacedStore keys;
   PlacedStore values;
   bool shared;
+  Index tail;  // the bytes that each sequence has to itself
 
   [[gnu::cold]] PlacedLayer(const StoreSpec& key_spec, const StoreSpec& value_spec,
                             const Shape& given, Index slots, Index tokens)
@@ -21,12 +22,15 @@ struct PlacedLayer {
         keys(key_spec, Side::keys, slots, tokens, shape.heads, shape.key_dim),
         values(value_spec, Side::values, slots, tokens, shape.heads,
                value_spec.shared ? shape.key_dim : shape.value_dim),
-        shared(value_spec.shared) {
+        shared(value_spec.shared),
+        tail(is_by_channel(key_spec.format) ? tail_bytes(shape.heads, shape.key_dim) : 0) {
     if (shared) check_sharing(is_dim_innermost(key_spec.layout), shape.key_dim, shape.value_dim);
   }
 
   Index value_bytes() const { return shared ? 0 : values.bytes(); }
-  Index bytes() const { return keys.bytes() + value_bytes(); }
+  Index bytes(Index tails) const {
+    return keys.bytes() + value_bytes() + checked_product(tail, tails);
+  }
 
   WritableStoreView values_at(std::byte* key_start, std::byte* value_start) const {
     if (!shared) return values.view_at(value_start);
@@ -36,15 +40,14 @@ struct PlacedLayer {
 
 class Storage {
  public:
-  /// The storage that it takes when full.
-  Index bytes() const { return memory_.bytes(); }
   /// With `value_dim` filled in.
   const Shape& shape() const { return shape_; }
 
  protected:
-  Storage(const PlacedLayer& layer, bool huge_pages)
+  Storage(const PlacedLayer& layer, Index tails, bool huge_pages)
       : shape_(layer.shape),
-        memory_(layer.bytes(), huge_pages),
+        memory_(layer.bytes(tails), huge_pages),
+        tails_(memory_.data() + layer.bytes(0), to_size(layer.tail * tails)),
         keys_(layer.keys.view_at(memory_.data())),
         values_(layer.values_at(memory_.data(), memory_.data() + layer.keys.bytes())) {}
 
@@ -54,12 +57,15 @@ class Storage {
     return {keys_, values_, lengths, {}, ledger};
   }
 
+  Index memory_bytes() const { return memory_.bytes(); }
+  std::span<std::byte> tails() const { return tails_; }
   const StoreView& keys() const { return keys_; }
   const StoreView& values() const { return values_; }
 
  private:
   Shape shape_;
   Memory memory_;
+  std::span<std::byte> tails_;
   StoreView keys_;
   StoreView values_;
 };

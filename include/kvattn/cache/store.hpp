@@ -21,11 +21,14 @@ concept ValueStoreType = StoreType<T> || std::same_as<T, SharedWithKeys>;
 template <StoreType Keys, ValueStoreType Values>
 StoreSpec value_spec() {
   if constexpr (StoreType<Values>) {
+    static_assert(!is_by_channel(Values::format),
+                  "ByChannel is for keys; name the values' store too, such as Store<U4<32>>");
     return Values::value_spec();
   } else {
     static_assert(
         is_dim_innermost(Keys::layout),
         "SharedWithKeys needs keys in an Order that ends in 3, such as Order<0, 2, 1, 3>");
+    static_assert(!is_by_channel(Keys::format), "SharedWithKeys cannot have ByChannel keys");
     StoreSpec spec = Keys::value_spec();
     spec.shared = true;
     return spec;
@@ -40,6 +43,13 @@ const Kernels* any_kernels(Precision precision) {
     if (precision != Precision{P}) return any_kernels<Deferred, P + 1>(precision);
   }
   return find_kernels<Precision{P}>();
+}
+
+/// Null unless the format is by channel.
+template <class Deferred, Precision Narrow = Precision::u4, Precision Wide = Precision::u8>
+const ChannelKernels* any_channel_kernels(Format format) {
+  if (!is_by_channel(format)) return nullptr;
+  return format.precision == Narrow ? find_channel_kernels<Narrow>() : find_channel_kernels<Wide>();
 }
 
 }  // namespace kvattn::detail::inline KVATTN_ABI
@@ -59,8 +69,12 @@ struct Store {
   template <detail::Side Side>
   static detail::StoreSpec spec() {
     constexpr unsigned arrangement = detail::only(detail::direct_arrangement(layout));
-    return {format, layout,
-            detail::find_kernels<format.precision, detail::only(Side), arrangement>()};
+    detail::StoreSpec result{
+        format, layout, detail::find_kernels<format.precision, detail::only(Side), arrangement>()};
+    if constexpr (detail::is_by_channel(format)) {
+      result.channels = detail::find_channel_kernels<format.precision>();
+    }
+    return result;
   }
 };
 

@@ -57,6 +57,7 @@ class Buffer {
   }
 
   Index size() const { return size_; }
+  T* data() const { return data_; }
   T& operator[](Index i) const { return data_[i]; }
   std::span<const T> span() const { return {data_, to_size(size_)}; }
 

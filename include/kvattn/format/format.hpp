@@ -11,6 +11,10 @@ namespace kvattn {
 /// As a group size: one scale for all dims of a head.
 inline constexpr Index WholeHead = -1;
 
+/// As a group size, for `U8` or `U4` keys: a scale and offset for each dim of 64 tokens, so that
+/// channels which are large or biased cost the others nothing. The newest tokens stay in f16.
+inline constexpr Index ByChannel = -2;
+
 }  // namespace kvattn
 
 namespace kvattn::detail {
@@ -25,9 +29,9 @@ struct Format {
 
 template <Precision P, Index Group>
 struct FormatTag {
-  static_assert(Group > 0 || Group == WholeHead, "a group size is positive, or WholeHead");
-  static_assert(Group == WholeHead || Group % traits(P).per_cell() == 0,
-                "a 4-bit group size must be even");
+  static_assert(Group > 0 || Group == WholeHead || (Group == ByChannel && traits(P).offset),
+                "a group size is positive, WholeHead or, for U8 and U4, ByChannel");
+  static_assert(Group < 0 || Group % traits(P).per_cell() == 0, "a 4-bit group size must be even");
   static constexpr Format format{P, Group};
 };
 
@@ -60,9 +64,21 @@ namespace kvattn::detail::inline KVATTN_ABI {
 template <class T>
 concept FormatType = std::same_as<decltype(T::format), const Format>;
 
-/// The dims in each group of a head of `dim`. Throws if the format cannot hold such a head.
+KVATTN_INLINE constexpr bool is_by_channel(Format format) { return format.group == ByChannel; }
+
+[[noreturn]] inline void refuse_channels(const char* what) {
+  fail({what, " cannot be by channel; that is for the keys of a dense or paged cache, with values ",
+        "of their own"});
+}
+
+/// The dims in each group of a head of `dim`. Throws if the format cannot hold such a head. The
+/// codes of a by-channel format lie as if the head were one group.
 inline Index group_size(const char* name, Format format, Index dim) {
-  const bool grouped = traits(format.precision).scaled && format.group != WholeHead;
+  if (is_by_channel(format) && !traits(format.precision).offset) {
+    fail({name, " are ", traits(format.precision).name, "; only u8 and u4 can be by channel"});
+  }
+  const bool grouped =
+      traits(format.precision).scaled && format.group != WholeHead && !is_by_channel(format);
   const Index group = grouped ? format.group : dim;
   if (group < 1 || dim % group != 0) {
     fail({name, " have a group size of ", group, "; it must divide their head size, ", dim});

@@ -1,4 +1,4 @@
-// Formats as text: "f16", "u8:32", "s4:head".
+// Formats as text: "f16", "u8:32", "s4:head", "u4:channel".
 #pragma once
 
 #include <kvattn/core/text.hpp>
@@ -10,7 +10,10 @@ inline constexpr Precision all_precisions[] = {Precision::f32, Precision::f16, P
                                                Precision::u8,  Precision::s8,  Precision::u4,
                                                Precision::s4};
 
-inline std::string group_text(Index group) { return group == WholeHead ? "head" : join({group}); }
+inline std::string group_text(Index group) {
+  if (group == ByChannel) return "channel";
+  return group == WholeHead ? "head" : join({group});
+}
 
 inline std::string to_text(Format format) {
   const char* const name = traits(format.precision).name;
@@ -39,9 +42,13 @@ inline Precision parse_precision(std::string_view text) {
 
 inline Index parse_group(std::string_view text) {
   if (text == "head" || text == "wholehead") return WholeHead;
+  if (text == "channel" || text == "bychannel" || text == "by_channel" || text == "by-channel") {
+    return ByChannel;
+  }
   const Index group = parse_count(text);
-  if (group < 1)
-    fail({"the group size ", in_quotes(text), " must be a positive number, or 'head'"});
+  if (group < 1) {
+    fail({"the group size ", in_quotes(text), " must be a positive number, 'head' or 'channel'"});
+  }
   return group;
 }
 

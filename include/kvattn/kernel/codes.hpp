@@ -15,7 +15,7 @@ struct TiledReader {
   KVATTN_INLINE static Index lane_stride(Index) { return 4; }
   KVATTN_INLINE static Index key_stride(Index) { return block_tokens; }
   KVATTN_INLINE static void load(const std::byte* from, Index, Index, Ints (&quads)[steps]) {
-    quads[0] = simd::load_ints(from);
+    quads[0] = simd::held(simd::load_ints(from));
   }
 };
 

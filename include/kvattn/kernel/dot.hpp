@@ -194,6 +194,11 @@ class IntegerSums {
     return simd::to_floats(Dot::total(sums_[r][n]));
   }
 
+  /// That of the high nibbles, from the sums of whole cells and of their low nibbles.
+  KVATTN_INLINE Floats high_total(int r, int whole, int low) const {
+    return simd::to_floats(((sums_[r][whole] - sums_[r][low]) >> 4) + simd::splat(span_.start[r]));
+  }
+
  private:
   const Span<Dot>& span_;
   Ints sums_[R][N];

@@ -25,19 +25,30 @@ class FloatKernels {
     const Index dim = geometry.dim;
     const Index readable =
         geometry.whole_blocks ? round_up(tile.tokens, block_tokens) : tile.tokens;
-    cover<R>(readable, [&]<int N>(Constant<N>, Index token, auto... count) KVATTN_LAMBDA {
+    cover_with_panels<panel_width(R), 2>(readable, [&]<int N>(Constant<N>, Index token,
+                                                              auto... count) KVATTN_LAMBDA {
       const std::byte* cells[N];
       for_cells<1, N>([&](int, int n) KVATTN_LAMBDA {
         cells[n] = tile.blocks[block_of(token) + to_size(n / per_block)].codes +
                    within_block(token) * Cells::size + n % per_block * vector_bytes;
       });
-      Sums<R, N> sums;
-      for_steps<N * vector_bytes>(tile, dim, [&](Index d) KVATTN_LAMBDA {
-        sums.add([&](int r) KVATTN_LAMBDA { return simd::splat(queries[r * row_stride + d]); },
-                 [&](int n) KVATTN_LAMBDA { return Cells::load(cells[n] + d * stride, count...); });
-      });
+      // One row has too few sums to hide a multiply-add's latency, so its dims take two by turns.
+      constexpr int turns = R == 1 ? 2 : 1;
+      Sums<R, N> sums[turns];
+      const auto add = [&](int turn, Index d) KVATTN_LAMBDA {
+        sums[turn].add(
+            [&](int r) KVATTN_LAMBDA { return simd::splat(queries[r * row_stride + d]); },
+            [&](int n) KVATTN_LAMBDA { return Cells::load(cells[n] + d * stride, count...); });
+      };
+      if (dim >= turns) {
+        for_steps<turns * N * vector_bytes>(tile, dim / turns, [&](Index i) KVATTN_LAMBDA {
+          for_cells<1, turns>([&](int, int turn) KVATTN_LAMBDA { add(turn, i * turns + turn); });
+        });
+      }
+      if (dim % turns != 0) add(0, dim - 1);
       for_cells<R, N>([&](int r, int n) KVATTN_LAMBDA {
-        simd::store(scores + r * tile_tokens + token + n * lanes, sums.at[r][n]);
+        simd::store(scores + r * tile_tokens + token + n * lanes,
+                    turns == 1 ? sums[0].at[r][n] : sums[0].at[r][n] + sums[turns - 1].at[r][n]);
       });
     });
   }
@@ -50,7 +61,9 @@ class FloatKernels {
     const Index row_stride = panel.stride;
     const Index stride = geometry.token_stride;
     const Index tokens = tile.tokens;
-    cover<R>(geometry.dim, [&]<int N>(Constant<N>, Index dim, auto... count) KVATTN_LAMBDA {
+    constexpr int most = R == 1 ? lesser(8, tile_tokens / lanes) : panel_width(R);
+    cover_with_panels<most, 2>(geometry.dim, [&]<int N>(Constant<N>, Index dim,
+                                                        auto... count) KVATTN_LAMBDA {
       Sums<R, N> sums;
       for (Index first = 0; first < tokens; first += block_tokens) {
         const std::byte* const start = tile.blocks[block_of(first)].codes + dim * Cells::size;
@@ -117,13 +130,6 @@ class FloatKernels {
  private:
   using Cells = FloatCells<P>;
   static constexpr Index vector_bytes = lanes * Cells::size;
-
-  /// Covers `length` results with panels that have enough sums to hide a multiply-add's latency.
-  template <int R, class Use>
-  KVATTN_INLINE static void cover(Index length, Use panel) {
-    constexpr int most = R == 1 ? lesser(8, tile_tokens / lanes) : panel_width(R);
-    cover_with_panels<most, lesser(2, block_tokens / lanes)>(length, panel);
-  }
 
   template <int R, int N>
   struct Sums {

@@ -79,6 +79,9 @@ class IntegerMix {
  private:
   using Dot = typename RoundedWeights<P>::Dot;
   static constexpr int per_cell = traits(P).per_cell();
+  /// Where byte products cannot overflow, the high nibbles are not unpacked: their sum follows from
+  /// that of the whole cells, less that of the low nibbles.
+  static constexpr bool whole_cells = std::is_same_v<Dot, ByteDot> && !simd::split_byte_sums;
 
   /// For the groups from `first` on, one for each span.
   template <int R>
@@ -96,11 +99,8 @@ class IntegerMix {
         IntegerSums<Dot, R, N * per_cell> sums(span);
         for_steps<N * lanes * block_tokens>(
             tile, ceil_div(tokens, block_tokens), [&](Index b) KVATTN_LAMBDA {
-              // With more rows, a loop of fixed length is the faster.
-              const Index used =
-                  R == 1 ? lesser(block_tokens, tokens - b * block_tokens) : block_tokens;
-              multiply<N>(sums, b * block_tokens, used,
-                          tile.blocks[b].codes + at + column * lane_stride, lane_stride, stride);
+              multiply<N>(sums, b * block_tokens, tile.blocks[b].codes + at + column * lane_stride,
+                          lane_stride, stride);
             });
         add_outputs<R, N>(sums, span, outputs + column, row_stride, columns, count...);
       };
@@ -115,12 +115,12 @@ class IntegerMix {
     }
   }
 
-  /// Sums over the first `tokens` of a block, whose weights start at `first`.
+  /// Sums over a block, whose weights start at `first`.
   template <int N, class Sums>
-  KVATTN_INLINE static void multiply(Sums& sums, Index first, Index tokens, const std::byte* cells,
+  KVATTN_INLINE static void multiply(Sums& sums, Index first, const std::byte* cells,
                                      Index lane_stride, Index stride) {
-    if (tokens < 1) __builtin_unreachable();
-    for (Index token = 0; token < tokens; token += 4 * Reader::steps) {
+    KVATTN_UNROLL
+    for (Index token = 0; token < block_tokens; token += 4 * Reader::steps) {
       Ints quads[N][Reader::steps];
       for_cells<1, N>([&](int, int n) KVATTN_LAMBDA {
         Reader::load(cells + token * stride + n * lanes * lane_stride, lane_stride, stride,
@@ -128,7 +128,9 @@ class IntegerMix {
       });
       for_cells<Reader::steps, 1>([&](int step, int) KVATTN_LAMBDA {
         sums.add(first + token + Index{4} * step, [&](int i) KVATTN_LAMBDA {
-          return unsigned_codes<P>(quads[i / per_cell][step], i % per_cell);
+          const Ints cells_of_lane = quads[i / per_cell][step];
+          return whole_cells && i % 2 == 1 ? cells_of_lane
+                                           : unsigned_codes<P>(cells_of_lane, i % per_cell);
         });
       });
     }
@@ -143,7 +145,9 @@ class IntegerMix {
       const Floats unit = simd::splat(span.unit[r]);
       const Floats middle = simd::splat(span.extra[r]);
       for_cells<N, per_cell>([&](int n, int part) KVATTN_LAMBDA {
-        Floats x = simd::fma(sums.total(r, n * per_cell + part), unit, middle);
+        const Floats total = whole_cells && part == 1 ? sums.high_total(r, 2 * n + 1, 2 * n)
+                                                      : sums.total(r, n * per_cell + part);
+        Floats x = simd::fma(total, unit, middle);
         if constexpr (sizeof...(count) > 0) x = simd::keep_first(x, count..., simd::zero());
         add_to(outputs + part * columns + n * lanes, x);
       });

@@ -63,13 +63,15 @@ KVATTN_INLINE Ints fold_rows(const Vector (&rows)[R], Op op) {
 template <int Count = 1>
 KVATTN_INLINE void prefetch_bursts(Lookahead& ahead) {
   const Burst* const bursts = ahead.next;
-  if (ahead.end - bursts < Count) return;
+  if (Count == 1 ? bursts == ahead.end : ahead.end - bursts < Count) return;
   ahead.next = bursts + Count;
   for (int b = 0; b < Count; ++b) {
     const Burst& burst = bursts[b];
-    const std::byte* const plane = ahead.blocks[burst.block].*burst.plane;
-    for_cells<1, burst_lines>(
-        [&](int, int i) KVATTN_LAMBDA { simd::prefetch(plane, burst.offset + i * burst.stride); });
+    const auto* const planes = reinterpret_cast<const std::byte*>(ahead.blocks);
+    const Index start =
+        address_of(*reinterpret_cast<std::byte* const*>(planes + burst.plane)) + burst.offset;
+    for_cells<1, burst_lines>([&](int, int i)
+                                  KVATTN_LAMBDA { simd::prefetch(start + i * burst.stride); });
   }
 }
 

@@ -39,10 +39,9 @@ class Softmax {
   /// the last token are zero, to the end of its block.
   [[gnu::noinline]] void weigh(float* scores, Index tokens) const {
     const Index end = round_up(tokens, stride);
-    const Softmax state = *this;  // a copy, which the stores cannot alias
-    for (Index row = 0; row < state.rows_; ++row) {
-      if (tokens < end) hide_scores(scores + row * tile_tokens, {tokens, end});
-      state.weigh_row(row, scores + row * tile_tokens, end);
+    for (Index row = 0; row < rows_; ++row, scores += tile_tokens) {
+      if (tokens < end) hide_scores_from(scores, tokens, end);
+      weigh_row(row, scores, end);
     }
   }
 
@@ -74,6 +73,13 @@ class Softmax {
     for (Index i = 0; i <= sums_at_; i += lanes) {
       simd::store(values + i, simd::load_floats(values + i) * factor);
     }
+  }
+
+  KVATTN_INLINE static void hide_scores_from(float* scores, Index tokens, Index end) {
+    Index t = round_down(tokens, lanes);
+    const Floats hidden = simd::splat(hidden_score);
+    simd::store(scores + t, simd::keep_first(simd::load_floats(scores + t), tokens - t, hidden));
+    while ((t += lanes) < end) simd::store(scores + t, hidden);
   }
 
   KVATTN_INLINE void weigh_row(Index row, float* scores, Index end) const {

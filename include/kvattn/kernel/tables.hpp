@@ -1,7 +1,7 @@
 // Gathers kernels into tables: one for each precision, side and arrangement.
 #pragma once
 
-#include <kvattn/kernel/codec.hpp>
+#include <kvattn/kernel/channels.hpp>
 #include <kvattn/kernel/float_kernels.hpp>
 #include <kvattn/kernel/integer_mix.hpp>
 #include <kvattn/kernel/integer_score.hpp>

@@ -6,9 +6,6 @@
 
 namespace kvattn::detail {
 
-inline constexpr Index tile_blocks = 4;
-inline constexpr Index tile_tokens = 64;
-
 /// Where a block, or one token of it, starts in each plane. A plane that the format lacks
 /// points somewhere in the store too, and is never used.
 struct Planes {
@@ -21,8 +18,7 @@ inline constexpr Index burst_lines = 4;
 
 /// Four cache lines of the next tile, from `offset` bytes into a plane of one of its blocks.
 struct Burst {
-  Index block;
-  std::byte* Planes::*plane;
+  Index plane;  // where that plane's pointer is, in bytes from the first block's `Planes`
   Index offset;
   Index stride;
 };
@@ -82,6 +78,16 @@ struct Kernels {
   void (*decode)(const Geometry&, const Planes& token, const Row& to);
   TileKernels keys[4];  // by Arrangement
   TileKernels values[4];
+};
+
+/// What by-channel keys need beside those. `blocks` are all four of a finished tile.
+struct ChannelKernels {
+  const Kernels* tail;  // for f16 keys with the dim innermost
+  void (*encode)(const Geometry&, const Row (&from)[tile_tokens], const Planes* blocks);
+  void (*decode)(const Geometry&, const Planes* blocks, Index token, const Row& to);
+  /// Multiplies `rows` queries by the scales, into `scaled`, and by the offsets, into a sum each.
+  void (*fold)(const Geometry&, const Planes* blocks, const Panel& queries, Index rows,
+               float* scaled, float* sums);
 };
 
 }  // namespace kvattn::detail

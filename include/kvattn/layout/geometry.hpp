@@ -28,6 +28,7 @@ struct Geometry {
   Index token_stride = 0;
   Index column_stride = 0;
   Index group_stride = 0;
+  Index scale_rows = 0;          // of 16 scales each: one for each group, or see `channel_place`
   Index scale_token_stride = 0;  // offsets lie as scales do
   Index scale_group_stride = 0;
 };
@@ -44,6 +45,8 @@ struct BlockStrides {
 namespace kvattn::detail::inline KVATTN_ABI {
 
 inline constexpr Index block_tokens = 16;
+inline constexpr Index tile_blocks = 4;
+inline constexpr Index tile_tokens = 64;
 inline constexpr Index scale_bytes = 2;
 
 KVATTN_INLINE constexpr Index block_offset(const BlockStrides& strides, Index slot, Index block,
@@ -66,6 +69,17 @@ KVATTN_INLINE constexpr Index column_offset(const Geometry& geometry, Index grou
   return geometry.quads == Quads::columns
              ? quad_offset(group * geometry.columns + column, geometry.column_stride)
              : group * geometry.group_stride + column * geometry.column_stride;
+}
+
+/// Where a by-channel tile keeps a dim's scale. Its four blocks take 16 dims each, by turns, in the
+/// place of their tokens' scales; so whatever moves blocks needs to know nothing of channels.
+struct ChannelPlace {
+  Index block;
+  Index offset;
+};
+
+KVATTN_INLINE constexpr ChannelPlace channel_place(Index dim) {
+  return {dim >> 4 & 3, ((dim >> 6) * block_tokens + (dim & 15)) * scale_bytes};
 }
 
 }  // namespace kvattn::detail::inline KVATTN_ABI

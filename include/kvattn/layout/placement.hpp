@@ -27,6 +27,7 @@ struct StoreExtents {
   Index heads;
   Index dim;
   Index group;
+  Index scale_rows;
 };
 
 /// A store within one piece of memory. Its codes come first.
@@ -56,7 +57,8 @@ inline Geometry head_geometry(Precision precision, Index dim, Index group) {
   return {.dim = dim,
           .group = group,
           .groups = dim / group,
-          .columns = group / traits(precision).per_cell()};
+          .columns = group / traits(precision).per_cell(),
+          .scale_rows = dim / group};
 }
 
 /// Addresses a plain array of cells, whose byte `strides` are indexed by axis.
@@ -74,10 +76,10 @@ inline Addressing address_cells(Precision precision, Index dim, Index group, con
       geometry, {strides[slot_axis], block_tokens * strides[token_axis], strides[head_axis]}, {}};
 }
 
-/// The bytes of a block's scales and offsets: each is [group][token].
-inline Index block_scale_bytes(Precision precision, Index groups) {
+/// The bytes of a block's scales and offsets: each is [row][token].
+inline Index block_scale_bytes(Precision precision, Index rows) {
   const Index planes = (traits(precision).scaled ? 1 : 0) + (traits(precision).offset ? 1 : 0);
-  return checked_product(groups, planes * block_tokens * scale_bytes);
+  return checked_product(rows, planes * block_tokens * scale_bytes);
 }
 
 /// Strides for [slot][head][block].
@@ -118,7 +120,7 @@ inline Index tiled_code_bytes(Precision precision, const Geometry& geometry) {
 /// A block holds its codes, then its scales, then its offsets.
 inline Placement place_tiled(Precision precision, Side side, const StoreExtents& extents) {
   const Geometry geometry = tiled_geometry(precision, side, extents.dim, extents.group);
-  Index trailer = block_scale_bytes(precision, geometry.groups);
+  Index trailer = block_scale_bytes(precision, extents.scale_rows);
   if (geometry.quads == Quads::tokens && geometry.columns % 16 != 0) {
     // A vector that starts in the last column must still end within the block.
     trailer = greater(trailer, cache_line);
@@ -144,8 +146,7 @@ inline Placement place_ordered(Precision precision, const Layout& layout,
     bytes = checked_product(strides[axis], lengths[axis]);
   }
   Addressing addressing = address_cells(precision, extents.dim, extents.group, strides);
-  addressing.scales =
-      stack_blocks(block_scale_bytes(precision, addressing.geometry.groups), extents);
+  addressing.scales = stack_blocks(block_scale_bytes(precision, extents.scale_rows), extents);
   addressing.geometry.scale_token_stride = traits(precision).scaled ? scale_bytes : 0;
   addressing.geometry.scale_group_stride = block_tokens * scale_bytes;
   const Index scales_start = round_up(bytes, cache_line);
@@ -166,8 +167,9 @@ inline Placement place_ordered(Precision precision, const Layout& layout,
   if (is_slot_outermost(layout)) addressing.codes.slot = addressing.scales.slot = run_bytes;
   placement.bytes = checked_product(run_bytes, runs);
   addressing.geometry.whole_blocks = true;
+  addressing.geometry.scale_rows = extents.scale_rows;
   if (!traits(precision).scaled) placement.scales_start = 0;
-  const Index scales = addressing.geometry.groups * addressing.geometry.scale_group_stride;
+  const Index scales = extents.scale_rows * addressing.geometry.scale_group_stride;
   placement.offsets_start = placement.scales_start + (traits(precision).offset ? scales : 0);
   return placement;
 }

@@ -42,6 +42,11 @@ class Loader {
       refuse({file_.error(), "; the sequence is now empty in every layer"});
       raise(path);
     }
+    for (Index i = 0; i < views_.size(); ++i) {
+      if (!views_[i].keys.is_by_channel()) continue;
+      ChannelKeys(views_[i].keys, find_sequence(views_[i], sequence_))
+          .refill_tail(records_[i].extent);
+    }
     return std::move(info_);
   }
 
@@ -158,7 +163,8 @@ class Loader {
   bool for_sections(Use use) const {
     Index start = body_;
     for (Index i = 0; i < records_.size(); ++i) {
-      for (const Section& section : sections_of(views_[i], records_[i].extent)) {
+      const SequenceMap map = find_sequence(views_[i], sequence_);
+      for (const Section& section : sections_of(views_[i], map, records_[i].extent)) {
         if (!use(i, section, start)) return false;
         start = lesser(start + section.bytes(), largest_size);
       }
@@ -193,21 +199,29 @@ class Loader {
     return file_.is_unchanged() || refuse({file_.error()});
   }
 
+  /// The most tokens, up to `wanted`, that a layer can go on from without loss.
+  Index usable_prefix(Index layer, Index wanted) const {
+    const Extent& saved = records_[layer].extent;
+    if (wanted >= saved.length) return wanted;
+    if (views_[layer].keys.is_by_channel() && wanted < in_tail(saved).first) {
+      wanted = finished_tokens(wanted);
+    }
+    Retention needed = views_[layer].ledger.retention;
+    if (needed.window == 0) needed = {records_[layer].window};
+    if (needed.window == 0) needed = {saved.length - saved.freed.end};  // for all that is known
+    return needed.is_met_by(saved.prefix(wanted)) ? wanted : saved.freed.first;
+  }
+
   /// The longest prefix that the ids share, and that every layer can go on from.
   Index matched_tokens() const {
     const std::span<const std::int32_t> ids = *options_.match;
-    std::size_t same = 0;
-    while (same < ids.size() && same < info_.tokens.size() && ids[same] == info_.tokens[same])
-      ++same;
-    auto shared = static_cast<Index>(same);
+    const Index most = lesser(std::ssize(ids), std::ssize(info_.tokens));
+    Index shared = 0;
+    while (shared < most && ids[to_size(shared)] == info_.tokens[to_size(shared)]) ++shared;
     for (Index i = 0; i < records_.size(); ++i) {
-      const Extent& saved = records_[i].extent;
-      Retention needed = views_[i].ledger.retention;
-      if (needed.window == 0) needed = {records_[i].window};
-      if (needed.window == 0) needed = {saved.length - saved.freed.end};  // for all that is known
-      if (shared >= saved.length || needed.is_met_by(saved.prefix(shared))) continue;
-      shared = saved.freed.first;
-      i = -1;  // the earlier layers may have freed that place
+      const Index usable = usable_prefix(i, shared);
+      if (usable < shared) i = -1;  // the earlier layers may not be able to stop there
+      shared = usable;
     }
     return shared;
   }

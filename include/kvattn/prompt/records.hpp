@@ -36,7 +36,7 @@ struct StoreRecord {
 
   static StoreRecord of(const StoreView& store) {
     if (store.is_shared()) return {store.dim(), shared, 0};
-    return {store.geometry().dim, static_cast<Index>(store.precision), store.geometry().group};
+    return {store.geometry().dim, static_cast<Index>(store.precision), store.format().group};
   }
   bool operator==(const StoreRecord&) const = default;
 
@@ -66,7 +66,7 @@ struct LayerRecord {
     if (window < 0 || window > largest_size) return false;
     if (first == 0 && end == 0) return true;
     return first >= 0 && first < end && end <= extent.length - window &&
-           within_block(first | end) == 0;
+           (first | end) % (keys.group == ByChannel ? tile_tokens : block_tokens) == 0;
   }
 };
 

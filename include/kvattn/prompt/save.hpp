@@ -72,7 +72,9 @@ inline void save_prompt(const std::string& path, detail::List<CacheRef> layers, 
   for (const CacheRef& layer : layers) {
     const CacheView view = layer.view();
     const detail::SequenceMap map = detail::find_sequence(view, sequence);
-    for (const detail::Section& section : sections_of(view, map.extent)) saver.write(section, map);
+    for (const detail::Section& section : sections_of(view, map, map.extent)) {
+      saver.write(section, map);
+    }
   }
   saver.end_part();
   saver.commit();

@@ -1,23 +1,34 @@
-// The keys, or the values, of one layer as a prompt file holds them.
+// The keys, the values or the tail of one layer as a prompt file holds them.
 //
 // They are a list of blocks, by position and then by head, each as `Tiled` has it but unpadded. So
 // the default layout saves and loads by plain copies. They pass through memory in small chunks.
 #pragma once
 
-#include <kvattn/view/cache_view.hpp>
+#include <kvattn/view/channels.hpp>
 #include <kvattn/view/copy.hpp>
 
 namespace kvattn::detail::inline KVATTN_ABI {
 
 class Section {
  public:
-  /// `saved` is what the file holds.
-  Section(const StoreView& store, Side side, const Extent& saved) : store_(store), saved_(saved) {
+  /// `saved` is what the file holds: positions from `start` on, which it counts from 0.
+  Section(const StoreView& store, Side side, const Extent& saved, Index start = 0)
+      : store_(store), saved_(saved), start_(start) {
     const Geometry& geometry = store.geometry();
     file_.precision = store.precision;
     file_.addressing.geometry = tiled_geometry(store.precision, side, geometry.dim, geometry.group);
+    file_.addressing.geometry.scale_rows = geometry.scale_rows;
     code_bytes_ = tiled_code_bytes(store.precision, file_.geometry());
-    block_bytes_ = code_bytes_ + block_scale_bytes(store.precision, geometry.groups);
+    block_bytes_ = code_bytes_ + block_scale_bytes(store.precision, geometry.scale_rows);
+  }
+
+  /// That of by-channel `keys`, and for others an empty one.
+  static Section of_tail(const StoreView& keys, std::byte* tail, const Extent& saved) {
+    if (!keys.is_by_channel()) return {keys, Side::keys, {}};
+    const Range tokens = in_tail(saved);
+    Section section(tail_store(keys, tail), Side::keys, {tokens.size()}, tokens.first);
+    section.is_tail_ = true;
+    return section;
   }
 
   /// Or more than any file has.
@@ -31,8 +42,10 @@ class Section {
   /// Small enough to stay in the CPU's cache between the system call and the copy.
   Index chunk_bytes() const { return greater(1, (Index{128} << 10) / block_bytes_) * block_bytes_; }
 
-  /// The bytes that hold some tokens. Those start at a block, and include no freed one.
+  /// The bytes that hold what it has of some tokens. Those start at a block, and include no freed
+  /// one.
   Range bytes_of(Range tokens) const {
+    tokens = Range{tokens.first - start_, tokens.end - start_}.within({0, saved_.length});
     if (tokens.empty() || store_.is_shared()) return {};
     const Index skipped = tokens.first < saved_.freed.first ? 0 : saved_.freed.size();
     const Index each = block_bytes_ * store_.heads;
@@ -64,11 +77,12 @@ class Section {
       constexpr std::uint32_t exponents[] = {0x7f800000, halves, 0x7f807f80};  // by precision
       return are_sound(chunk, exponents[static_cast<int>(store_.precision)], false);
     }
-    const std::size_t plane = to_size(file_.geometry().groups * block_tokens * scale_bytes);
+    const std::size_t plane = to_size(file_.geometry().scale_rows * block_tokens * scale_bytes);
     for (std::size_t at = to_size(code_bytes_); at < chunk.size(); at += to_size(block_bytes_)) {
       if (!are_sound(chunk.subspan(at, plane), halves, format.offset)) return false;
-      if (format.offset && !are_sound(chunk.subspan(at + plane, plane), halves, false))
+      if (format.offset && !are_sound(chunk.subspan(at + plane, plane), halves, false)) {
         return false;
+      }
     }
     return true;
   }
@@ -100,9 +114,9 @@ class Section {
     const Index offsets = traits(store_.precision).offset ? (code_bytes_ + block_bytes_) / 2 : 0;
     for (Index at = 0; at < std::ssize(chunk); at += block_bytes_) {
       const Index block = (offset + at) / block_bytes_;
-      Index position = block / store_.heads * block_tokens;
+      Index position = start_ + block / store_.heads * block_tokens;
       if (position >= saved_.freed.first) position += saved_.freed.size();
-      const Spot spot = sequence.at(position);
+      const Spot spot = is_tail_ ? tail_spot(position) : sequence.at(position);
       std::byte* const start = chunk.data() + at;
       use(BlockOf(file_, {start, start + scales, start + offsets}),
           BlockOf(store_, spot.slot, spot.token, block % store_.heads),
@@ -113,6 +127,8 @@ class Section {
   StoreView store_;
   StoreView file_;  // only its geometry is set
   Extent saved_;
+  Index start_;
+  bool is_tail_ = false;
   Index code_bytes_ = 0;
   Index block_bytes_ = 0;
 };
@@ -128,9 +144,13 @@ bool for_chunks(const Section& section, Range bytes, const Buffer<std::byte>& bu
   return true;
 }
 
-/// Both sections of a layer, in the file's order.
-inline std::array<Section, 2> sections_of(const CacheView& view, const Extent& saved) {
-  return {Section(view.keys, Side::keys, saved), Section(view.values, Side::values, saved)};
+/// The sections of a layer, in the file's order, for one of its sequences.
+inline std::array<Section, 3> sections_of(const CacheView& view, const SequenceMap& sequence,
+                                          const Extent& saved) {
+  const Extent coded =
+      view.keys.is_by_channel() ? saved.prefix(finished_tokens(saved.length)) : saved;
+  return {Section(view.keys, Side::keys, coded), Section::of_tail(view.keys, sequence.tail, saved),
+          Section(view.values, Side::values, saved)};
 }
 
 }  // namespace kvattn::detail::inline KVATTN_ABI

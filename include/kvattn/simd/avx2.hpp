@@ -109,10 +109,10 @@ KVATTN_INLINE Ints sum_words(Ints x) { return _mm256_madd_epi16(x, _mm256_set1_e
 #ifdef __AVXVNNI__
 inline constexpr bool split_byte_sums = false;
 KVATTN_INLINE Ints dot_words(Ints sum, Ints a, Ints b) {
-  return _mm256_dpwssd_avx_epi32(sum, a, b);
+  KVATTN_ADD_PRODUCTS("%{vex%} vpdpwssd", "x", sum, a, b);
 }
 KVATTN_INLINE Ints dot_bytes(Ints sum, Ints codes, Ints factors) {
-  return _mm256_dpbusd_avx_epi32(sum, codes, factors);
+  KVATTN_ADD_PRODUCTS("%{vex%} vpdpbusd", "x", sum, codes, factors);
 }
 #else
 inline constexpr bool split_byte_sums = true;

@@ -108,9 +108,11 @@ KVATTN_INLINE Ints sum_words(Ints x) { return _mm512_madd_epi16(x, _mm512_set1_e
 
 #ifdef __AVX512VNNI__
 inline constexpr bool split_byte_sums = false;
-KVATTN_INLINE Ints dot_words(Ints sum, Ints a, Ints b) { return _mm512_dpwssd_epi32(sum, a, b); }
+KVATTN_INLINE Ints dot_words(Ints sum, Ints a, Ints b) {
+  KVATTN_ADD_PRODUCTS("vpdpwssd", "v", sum, a, b);
+}
 KVATTN_INLINE Ints dot_bytes(Ints sum, Ints codes, Ints factors) {
-  return _mm512_dpbusd_epi32(sum, codes, factors);
+  KVATTN_ADD_PRODUCTS("vpdpbusd", "v", sum, codes, factors);
 }
 #else
 inline constexpr bool split_byte_sums = true;

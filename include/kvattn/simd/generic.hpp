@@ -54,6 +54,9 @@ KVATTN_INLINE void store_bytes(void* to, Ints x) {
   std::memcpy(to, &bytes, sizeof bytes);
 }
 
+/// The same vector. It hints that a load is worth a register.
+KVATTN_INLINE Ints held(Ints x) { return x; }
+
 KVATTN_INLINE Ints as_ints(Floats x) { return __builtin_bit_cast(Ints, x); }
 KVATTN_INLINE Floats as_floats(Ints x) { return __builtin_bit_cast(Floats, x); }
 
@@ -151,8 +154,8 @@ KVATTN_INLINE Ints dot_words(Ints sum, Ints a, Ints b) {
   return sum + (shift_left(a, 16) >> 16) * (shift_left(b, 16) >> 16) + (a >> 16) * (b >> 16);
 }
 
-/// Adds to each lane the dot product of four codes below 16 and four int8. If `split_byte_sums`,
-/// a lane holds two int16 sums instead, one for each pair of bytes, and they wrap around.
+/// Adds to each lane the dot product of four uint8 codes and four int8. If `split_byte_sums`, codes
+/// must be below 16, and a lane holds an int16 sum for each pair of bytes, which wraps around.
 inline constexpr bool split_byte_sums = false;
 KVATTN_INLINE Ints dot_bytes(Ints sum, Ints codes, Ints factors) {
   for (int shift = 0; shift < 32; shift += 8) {

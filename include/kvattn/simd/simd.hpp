@@ -25,11 +25,9 @@ namespace kvattn::detail::inline KVATTN_ABI::simd {
 
 KVATTN_INLINE Floats zero() { return splat(0.0F); }
 
-/// Asks for a line that will be read soon. The address need not be valid.
-KVATTN_INLINE void prefetch(const std::byte* near, Index distance) {
-  const std::uintptr_t address =
-      reinterpret_cast<std::uintptr_t>(near) + static_cast<std::uintptr_t>(distance);
-  // NOLINTNEXTLINE(performance-no-int-to-ptr): pointer arithmetic may not leave its array
+/// Asks for a line that will be read soon. The address need not be valid, so it is a number.
+KVATTN_INLINE void prefetch(Index address) {
+  // NOLINTNEXTLINE(performance-no-int-to-ptr)
   __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
 }
 

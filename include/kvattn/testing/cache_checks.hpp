@@ -33,13 +33,30 @@ inline float allowed_rounding(Precision precision, std::span<const float> group,
   return outward(largest / 8) / (clipped ? 1.0F : 2.0F) + noise;
 }
 
+/// The values that share a scale with element `i`. There are none in a by-channel tail.
+inline std::vector<float> group_of(const StoreView& store, const Tensor& tensor, Index i) {
+  if (!store.is_by_channel()) {
+    const Index size = traits(store.precision).scaled ? store.geometry().group : 1;
+    const auto first = tensor.data.begin() + (i - i % size);
+    return {first, first + size};
+  }
+  const Index row = tensor.heads * tensor.dim;
+  const Index first = round_down(i / row, tile_tokens);
+  std::vector<float> channel;
+  for (Index t = first; first + tile_tokens <= tensor.tokens && t < first + tile_tokens; ++t) {
+    channel.push_back(static_cast<float>(Half(tensor.data[to_size(t * row + i % row)])));
+  }
+  return channel;
+}
+
 inline void expect_within_rounding(const StoreView& store, const Tensor& stored,
                                    const Tensor& original) {
   ASSERT_EQ(stored.tokens, original.tokens);
-  const std::size_t size = to_size(traits(store.precision).scaled ? store.geometry().group : 1);
   for (std::size_t i = 0; i < original.data.size(); ++i) {
-    const auto group = std::span(original.data).subspan(i - i % size, size);
-    const float allowed = allowed_rounding(store.precision, group, original.data[i]);
+    const float value = original.data[i];
+    const std::vector<float> group = group_of(store, original, static_cast<Index>(i));
+    float allowed = group.empty() ? 0 : allowed_rounding(store.precision, group, value);
+    if (store.is_by_channel()) allowed += allowed_rounding(Precision::f16, {&value, 1}, value);
     if (!(std::abs(stored.data[i] - original.data[i]) <= allowed)) {
       FAIL() << "element " << i << " was " << original.data[i] << " and reads back as "
              << stored.data[i] << ", more than " << allowed << " away";
@@ -86,11 +103,13 @@ inline void batch_append_equals_single_appends(Subject& subject) {
 inline void truncated_tokens_leave_no_trace(Subject& subject) {
   const Tensor queries = subject.new_queries(1);
   for (const Index kept : {1, 13, 66}) {
-    Tokens stale = subject.new_tokens(140 - kept);
+    subject.reset(2, 140);
+    // By-channel keys promise that for a rollback of up to 64 tokens.
+    const bool by_channel = subject.cache().view().keys.is_by_channel();
+    Tokens stale = subject.new_tokens(by_channel ? tile_tokens : 140 - kept);
     change_each(stale.keys, [](float& x, Index) { x *= 1e4F; });
     change_each(stale.values, [](float& x, Index) { x *= 1e4F; });
     const Tokens tokens = subject.new_tokens(kept + 1);
-    subject.reset(2, 140);
     subject.append(0, tokens);
     subject.append(1, tokens.slice(0, kept));
     subject.append(1, stale);

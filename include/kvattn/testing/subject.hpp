@@ -90,8 +90,9 @@ class Subject {
 
   /// With the scale, which a cache that shares its values must be told.
   Options completed(Options options = {}) const {
-    if (shares_values() && !options.scale)
+    if (shares_values() && !options.scale) {
       options.scale = 1 / std::sqrt(static_cast<float>(shape.key_dim));
+    }
     return options;
   }
 

@@ -15,6 +15,9 @@ struct Ledger {
   bool paged = false;
   std::span<const NamedSequence> sequences = {};
   Retention retention = {};
+  /// For by-channel keys: the tails of dense sequences, and the only lengths that go with them.
+  std::span<std::byte> tails = {};
+  const Index* own_lengths = nullptr;
 };
 
 }  // namespace kvattn::detail::inline KVATTN_ABI
@@ -88,6 +91,15 @@ inline bool has_tables(const CacheView& view) {
   }
 }
 
+[[gnu::cold]] inline void check_channels(const CacheView& view) {
+  if (view.values.is_by_channel()) refuse_channels("values");
+  if (view.ledger.paged) return;
+  if (view.ledger.tails.empty() || view.lengths.data() != view.ledger.own_lengths ||
+      has_tables(view)) {
+    fail({"by-channel keys need their cache's view as it is; limit a request with end_key"});
+  }
+}
+
 inline void check_view(const CacheView& view) {
   const StoreView& keys = view.keys;
   const StoreView& values = view.values;
@@ -111,6 +123,7 @@ inline void check_view(const CacheView& view) {
   if (view.ledger.paged && (!view.lengths.empty() || has_tables(view))) {
     fail({"a paged cache's view takes no lengths or tables; limit a request with end_key"});
   }
+  if (keys.is_by_channel() || values.is_by_channel()) check_channels(view);
   if (has_tables(view)) return check_tables(view);
   if (!view.lengths.empty() && std::ssize(view.lengths) != keys.slots) {
     fail({"the view has ", view.lengths.size(), " lengths; it must have block tables, or one for ",
@@ -145,7 +158,8 @@ inline Range entries_of(const BlockTables& tables, Index sequence) {
             view.keys.slots * tokens,
             named.pages.span().data(),
             tokens,
-            named.extent.freed_pages(tokens)};
+            named.extent.freed_pages(tokens),
+            named.tail.data()};
   }
   SequenceMap map{sequence, {tokens}, tokens};
   check_sequence(sequence, has_tables(view) ? std::ssize(view.lengths) : view.keys.slots);
@@ -156,6 +170,9 @@ inline Range entries_of(const BlockTables& tables, Index sequence) {
   }
   if (!view.lengths.empty()) map.extent.length = view.lengths[to_size(sequence)];
   if (!view.ledger.freed.empty()) map.extent.freed = view.ledger.freed[to_size(sequence)];
+  if (const std::span<std::byte> tails = view.ledger.tails; !tails.empty()) {
+    map.tail = tails.data() + sequence * (std::ssize(tails) / view.keys.slots);
+  }
   check_range("the sequence's length in the view", map.extent.length, 0, map.room);
   return map;
 }

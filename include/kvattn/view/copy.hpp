@@ -55,7 +55,7 @@ void copy_tokens(const BlockOf& to, const BlockOf& from, Index first) {
   if (format.cell_bytes() == 2) copy_codes<2, Tokens>(a, target.codes, b, source.codes);
   if (format.cell_bytes() == 4) copy_codes<4, Tokens>(a, target.codes, b, source.codes);
   const auto copy_plane = [&](std::byte* Planes::*plane) {
-    for (Index group = 0; group < a.groups; ++group) {
+    for (Index group = 0; group < a.scale_rows; ++group) {
       copy_cells<scale_bytes>(target.*plane + group * a.scale_group_stride, a.scale_token_stride,
                               source.*plane + group * b.scale_group_stride, b.scale_token_stride,
                               Tokens);
@@ -77,7 +77,7 @@ inline void copy_block(const BlockOf& to, const BlockOf& from, Index tokens) {
     const Precision precision = to.store.precision;
     std::memcpy(to.planes.codes, from.planes.codes,
                 to_size(tiled_code_bytes(precision, geometry) +
-                        block_scale_bytes(precision, geometry.groups)));
+                        block_scale_bytes(precision, geometry.scale_rows)));
     return;
   }
   const Index end = lesser(tokens, block_tokens);

@@ -147,6 +147,8 @@ auto store_view(Data* data, const Axes& lengths, const detail::OptionalAxes& str
                 const Scales& scales = {}) {
   static_assert(!AxisOrder::layout.tiled,
                 "a view of the caller's memory takes an Order, not Tiled");
+  static_assert(!detail::is_by_channel(Format::format),
+                "ByChannel keys need a DenseCache or a PagedCache, which keeps their f16 tail");
   static_assert(detail::may_hold<Data, Format::format.precision>(),
                 "the data's type is not the format's; pass void* to overrule that");
   constexpr unsigned plain = ~detail::only(detail::Arrangement::tiled);

@@ -11,16 +11,26 @@ struct StoreSpec {
   Layout layout;
   const Kernels* kernels;
   bool shared = false;  // values that lie within the keys, whose format and layout these are
+  const ChannelKernels* channels = nullptr;
 };
+
+inline Index count_scale_rows(const char* name, Format format, Index dim) {
+  const Index group = group_size(name, format, dim);
+  return is_by_channel(format) ? ceil_div(dim, tile_tokens) : dim / group;
+}
 
 class PlacedStore {
  public:
   [[gnu::cold, gnu::noinline]] PlacedStore(const StoreSpec& spec, Side side, Index slots,
                                            Index tokens, Index heads, Index dim) {
-    const Index group = group_size(side == Side::keys ? "keys" : "values", spec.format, dim);
+    if (side == Side::values && is_by_channel(spec.format)) refuse_channels("values");
+    const char* const name = side == Side::keys ? "keys" : "values";
     const Precision precision = spec.format.precision;
-    placement_ = place(precision, spec.layout, side, {slots, tokens, heads, dim, group});
+    placement_ = place(precision, spec.layout, side,
+                       {slots, tokens, heads, dim, group_size(name, spec.format, dim),
+                        count_scale_rows(name, spec.format, dim)});
     view_ = {precision, spec.kernels, {}, placement_.addressing, slots, tokens, heads};
+    view_.channels = spec.channels;
   }
 
   Index bytes() const { return placement_.bytes; }

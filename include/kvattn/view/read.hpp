@@ -1,20 +1,26 @@
 // Reads back through a view what is stored, dequantized.
 #pragma once
 
-#include <kvattn/view/cache_view.hpp>
+#include <kvattn/view/channels.hpp>
 
 namespace kvattn::detail::inline KVATTN_ABI {
+
+/// One head of a token that is held, with all the dims of the store's geometry.
+inline void read_row(const StoreView& store, const SequenceMap& sequence, Index position,
+                     Index head, const Row& to) {
+  if (store.is_by_channel()) return ChannelKeys(store, sequence).read(position, head, to);
+  const Spot spot = sequence.at(position);
+  store.kernels->decode(store.geometry(), store.token_at(spot.slot, spot.token, head), to);
+}
 
 inline void read_store(const StoreView& store, const SequenceMap& sequence, Index first,
                        const Rows& to) {
   Buffer<float> whole;  // for shared values that end within a group
   if (to.dim < store.geometry().dim) whole.zero(store.geometry().dim);
   for (Index token = 0; token < to.tokens; ++token) {
-    const Spot spot = sequence.at(first + token);
     for (Index head = 0; head < to.heads; ++head) {
       const Row row = row_at(to, token, head);
-      store.kernels->decode(store.geometry(), store.token_at(spot.slot, spot.token, head),
-                            whole.size() > 0 ? float_row(&whole[0]) : row);
+      read_row(store, sequence, first + token, head, whole.size() > 0 ? float_row(&whole[0]) : row);
       if (whole.size() > 0) convert_row(float_row(&whole[0]), row, to.dim);
     }
   }

@@ -14,7 +14,7 @@ using Page = std::int32_t;
 /// The tokens of a sequence.
 struct Extent {
   Index length = 0;
-  Range freed = {};  // by a sliding window: whole blocks, or {0, 0}
+  Range freed = {};  // by a sliding window: whole blocks, or tiles if by channel; or {0, 0}
 
   std::array<Range, 2> held() const { return {{{0, freed.first}, {freed.end, length}}}; }
 
@@ -49,6 +49,7 @@ struct NamedSequence {
   Index id = 0;
   Extent extent;
   Buffer<Page> pages;
+  Buffer<std::byte> tail;  // of by-channel keys
 };
 
 /// Where `id` is in a list that is sorted by id, or where it belongs.
@@ -87,6 +88,7 @@ struct SequenceMap {
   const Page* pages = nullptr;
   Index page_size = 0;  // a power of two, or 0 without pages
   Range freed_pages = {};
+  std::byte* tail = nullptr;  // of by-channel keys
 
   Index page_index(Index position) const { return position >> __builtin_ctzll(to_size(page_size)); }
 

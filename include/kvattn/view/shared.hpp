@@ -21,6 +21,7 @@ namespace kvattn::inline KVATTN_ABI {
 /// innermost. Throws ArgumentError.
 template <std::derived_from<detail::StoreView> View>
 View shared_with_keys(View keys, Index value_dim) {
+  if (keys.is_by_channel()) detail::refuse_channels("values");
   detail::Geometry& geometry = keys.addressing.geometry;
   detail::check_sharing(geometry.arrangement == detail::Arrangement::dim_innermost, geometry.dim,
                         value_dim);
@@ -31,6 +32,7 @@ View shared_with_keys(View keys, Index value_dim) {
   }
   geometry.groups = detail::ceil_div(value_dim, geometry.group);
   geometry.dim = geometry.groups * geometry.group;
+  geometry.scale_rows = geometry.groups;
   keys.shared_dim = value_dim;
   return keys;
 }

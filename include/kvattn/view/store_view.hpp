@@ -15,6 +15,14 @@ const Kernels* find_kernels() {
   return &kernels;
 }
 
+template <Precision P>
+const ChannelKernels* find_channel_kernels() {
+  static const ChannelKernels kernels{
+      find_kernels<Precision::f16, only(Side::keys), only(Arrangement::dim_innermost)>(),
+      ChannelCodec<P>::encode, ChannelCodec<P>::decode, fold_channels};
+  return &kernels;
+}
+
 struct StoreView;
 
 /// Finds the tokens of a tile of values that are not finite, as bits. If there are any, it makes
@@ -36,12 +44,14 @@ struct StoreView {
   Guard guard = nullptr;      // for the caller's memory; a cache's own holds only finite numbers
   bool needs_tables = false;  // its slots are the caller's pages
   Index shared_dim = 0;       // for values that are this many dims of the keys
+  const ChannelKernels* channels = nullptr;  // for by-channel keys
 
+  bool is_by_channel() const { return channels != nullptr; }
   bool is_shared() const { return shared_dim > 0; }
   /// As the caller sees it. For shared values, the geometry rounds it up to whole groups.
   Index dim() const { return is_shared() ? shared_dim : geometry().dim; }
-  /// With the group size as a number.
-  Format format() const { return {precision, geometry().group}; }
+  /// With `WholeHead` as a number.
+  Format format() const { return {precision, is_by_channel() ? ByChannel : geometry().group}; }
   const Geometry& geometry() const { return addressing.geometry; }
 
   Planes block_at(Index slot, Index block, Index head) const {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include <kvattn/core/executor.hpp>
-#include <kvattn/view/cache_view.hpp>
+#include <kvattn/view/channels.hpp>
 
 #include <atomic>
 #include <optional>
@@ -38,8 +38,9 @@ class Writer {
                                 : "values are given, but this cache's are shared with its keys; "
                                   "pass the keys alone"});
     }
-    if (!is_left_out(values))
+    if (!is_left_out(values)) {
       check_rows("values", values, tokens, view.keys.heads, view.values.dim());
+    }
     pairs_ = checked_product(tokens, keys.heads);
     shares_ = useful_threads(executor.threads(), checked_product(pairs_, keys.dim + values.dim),
                              least_values_per_thread);
@@ -61,10 +62,16 @@ class Writer {
           shift = (first ? *first + next[-1].queries : sequence.extent.length) - end;
         }
         const Spot spot = sequence.at(token + shift);
-        encode(view.keys, row_at(keys_, token, head), spot, head);
+        if (!view.keys.is_by_channel()) {
+          encode(view.keys, row_at(keys_, token, head), spot, head);
+        } else if ((token + shift + 1) % tile_tokens == 0) {
+          finish_tile({view.keys, sequence}, {end - next[-1].queries, token + 1}, shift, head);
+        }
         if (!view.values.is_shared()) encode(view.values, row_at(values_, token, head), spot, head);
       });
     });
+    // Last of all: tiles were finished from the old tails, and an executor that threw spared them.
+    if (view.keys.is_by_channel()) write_tails(view, batch);
   }
 
  private:
@@ -97,6 +104,29 @@ class Writer {
 
   static void encode(const StoreView& store, const Row& row, Spot spot, Index head) {
     store.kernels->encode(store.geometry(), row, store.token_at(spot.slot, spot.token, head));
+  }
+
+  /// The tile ends with a request's `rows` so far, and what comes before them is in the tail.
+  [[gnu::noinline]] void finish_tile(const ChannelKeys& keys, Range rows, Index shift,
+                                     Index head) const {
+    keys.finish_tile(rows.end + shift - tile_tokens, head, [&](Index position) {
+      const Index row = position - shift;
+      return row < rows.first ? keys.tail_row(position, head) : row_at(keys_, row, head);
+    });
+  }
+
+  [[gnu::noinline]] void write_tails(const CacheView& view, Batch batch) const {
+    Index end = 0;
+    for (const Request& request : batch) {
+      end += request.queries;
+      const SequenceMap sequence = find_sequence(view, request.sequence);
+      const Index length = sequence.extent.length;
+      for (Index t = greater(tail_start(length), length - request.queries); t < length; ++t) {
+        for (Index head = 0; head < keys_.heads; ++head) {
+          ChannelKeys(view.keys, sequence).keep(t, head, row_at(keys_, t + end - length, head));
+        }
+      }
+    }
   }
 
   const ConstRows& keys_;
