@@ -3,6 +3,7 @@ project(kvattn VERSION 0.0.0 DESCRIPTION "KV caches and attention kernels for CP
 
 option(KVATTN_BUILD_TUNER "Build kvattn-tune" ${PROJECT_IS_TOP_LEVEL})
 option(KVATTN_BUILD_BENCHMARKS "Build kvattn-bench" ${PROJECT_IS_TOP_LEVEL})
+option(KVATTN_BUILD_ENGINE "Build kvattn-engine" ${PROJECT_IS_TOP_LEVEL})
 option(KVATTN_BUILD_TESTS "Build the tests and the examples" ${PROJECT_IS_TOP_LEVEL})
 option(KVATTN_FETCH_TESTING "Download GoogleTest and Eigen for kvattn::testing if they are missing"
        ${KVATTN_BUILD_TESTS})
@@ -30,9 +31,12 @@ kvattn_dependency(Eigen3 FETCH ${KVATTN_FETCH_TESTING})
 kvattn_dependency(GTest FETCH ${KVATTN_FETCH_TESTING})
 target_link_libraries(kvattn_testing INTERFACE kvattn::kvattn Eigen3::Eigen GTest::gtest)
 
-if(KVATTN_BUILD_TUNER OR KVATTN_BUILD_BENCHMARKS OR KVATTN_BUILD_TESTS)
+if(KVATTN_BUILD_TUNER OR KVATTN_BUILD_BENCHMARKS OR KVATTN_BUILD_ENGINE OR KVATTN_BUILD_TESTS)
   include(cmake/Programs.cmake)
   add_subdirectory(bench)
+endif()
+if(KVATTN_BUILD_ENGINE)
+  add_subdirectory(examples/engine)
 endif()
 if(KVATTN_BUILD_TESTS)
   enable_testing()

@@ -7,8 +7,9 @@ jobs=$(getconf _NPROCESSORS_ONLN)
 # The packages that each kind of program needs.
 tuner_packages=(g++ make cmake libxsimd-dev libeigen3-dev libfmt-dev libcli11-dev
   nlohmann-json3-dev)
+engine_packages=("${tuner_packages[@]}" libicu-dev)
 # shellcheck disable=SC2034 # the other scripts use it
-all_packages=("${tuner_packages[@]}" libbenchmark-dev libgtest-dev libgmock-dev)
+all_packages=("${engine_packages[@]}" libbenchmark-dev libgtest-dev libgmock-dev)
 
 # Installs those of the named Debian packages that are missing. Elsewhere CMake finds or fetches.
 install_missing() {

@@ -44,6 +44,7 @@ endforeach()
 add_executable(kvattn-tests-caches
     attention/features_test.cpp
     attention/latent_test.cpp
+    cache/channels_test.cpp
     cache/config_test.cpp
     cache/copy_sequence_test.cpp
     cache/dense_cache_test.cpp
@@ -79,6 +80,9 @@ if(NOT best_isa STREQUAL generic AND NOT KVATTN_TEST_ISAS STREQUAL best)
 endif()
 if(KVATTN_BUILD_TUNER)
   add_subdirectory(bench)
+endif()
+if(TARGET kvattn_engine)
+  add_subdirectory(engine)
 endif()
 
 # Configuring fails if a target that the consumer links is missing.

@@ -1,0 +1,64 @@
+// A Hugging Face model folder: its config.json, and the tensors of its safetensors files.
+#pragma once
+
+#include <kvattn/kvattn.hpp>
+
+#include <Eigen/Core>
+
+#include <cstdint>
+#include <filesystem>
+#include <map>
+#include <string>
+#include <vector>
+
+namespace engine {
+
+using kvattn::Index;
+using Token = std::int32_t;
+using Weights = Eigen::Matrix<float, Eigen::Dynamic, Eigen::Dynamic, Eigen::RowMajor>;
+
+struct ModelConfig {
+  Index layers;
+  Index hidden;
+  Index intermediate;
+  Index query_heads;
+  Index kv_heads;
+  Index head_dim;
+  Index vocabulary;
+  Index longest_context;
+  float rope_base;
+  float norm_epsilon;
+  bool tied_embeddings;
+  std::vector<Token> end_tokens;
+};
+
+class Checkpoint {
+ public:
+  explicit Checkpoint(const std::filesystem::path& folder);
+
+  const ModelConfig& config() const { return config_; }
+  bool has(const std::string& name) const { return tensors_.contains(name); }
+
+  /// As float32. A vector has one column.
+  Weights read(const std::string& name, const std::vector<Index>& shape);
+
+  /// Changes with the settings, and with any tensor that has been read.
+  std::uint64_t fingerprint() const { return fingerprint_; }
+
+ private:
+  struct Tensor {
+    std::filesystem::path file;
+    std::string type;
+    std::vector<Index> shape;
+    Index start;
+    Index bytes;
+  };
+
+  void list_tensors(const std::filesystem::path& file);
+
+  ModelConfig config_;
+  std::map<std::string, Tensor> tensors_;
+  std::uint64_t fingerprint_ = 0;
+};
+
+}  // namespace engine

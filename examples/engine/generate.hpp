@@ -1,0 +1,33 @@
+// Greedy generation, which starts from a prompt file if there is one.
+#pragma once
+
+#include <functional>
+
+#include "model.hpp"
+
+namespace engine {
+
+struct Generation {
+  std::vector<Token> prompt;
+  Index most_tokens = 64;
+  kvattn::CacheConfig cache = {};
+  std::string prompt_file = {};
+  bool read_only = false;
+};
+
+struct GenerationReport {
+  Index loaded = 0;     // of the prompt's tokens, from the file
+  Index prefilled = 0;  // the others, but for the last, which is the first step of decoding
+  Index generated = 0;
+  double prompt_seconds = 0;
+  double decode_seconds = 0;
+  Index cache_tokens = 0;
+  Index cache_bytes = 0;
+};
+
+/// Calls `take` for each new token, with the logits that chose it. It stops after an end token, or
+/// when the context is full.
+GenerationReport generate(const Model& model, const Generation& job,
+                          const std::function<void(Token, const Matrix& logits)>& take);
+
+}  // namespace engine

@@ -1,0 +1,172 @@
+// kvattn-engine: the command line, and what it prints. See docs/engine.md.
+#include <CLI/CLI.hpp>
+
+#include <omp.h>
+
+#include <algorithm>
+#include <cstdio>
+#include <optional>
+
+#include "files.hpp"
+#include "generate.hpp"
+#include "measure.hpp"
+#include "tokenizer.hpp"
+
+namespace engine {
+namespace {
+
+struct Flags {
+  std::string model;
+  std::vector<std::string> caches;
+  int threads = omp_get_max_threads();
+  std::optional<Index> tokens;
+  std::string prompt = "The science of optics began when";
+  std::string prompt_from;
+  bool chat = false;
+  std::string prompt_cache;
+  bool prompt_cache_ro = false;
+  std::string logits;
+  std::string quality;
+  Index window = 2048;
+  std::string speed;
+};
+
+void declare(CLI::App& app, Flags& flags) {
+  const CLI::Range positive(1, 1 << 30);
+  app.add_option("--model", flags.model, "A Hugging Face model's folder")->required();
+  app.add_option("--cache", flags.caches, "Such as kv_cache_precision=u8. Default: f16");
+  app.add_option("--threads", flags.threads)->check(CLI::Range(1, 1024));
+  app.add_option("--tokens", flags.tokens, "To generate (64), or to use of a text (8192)")
+      ->check(positive);
+  auto* const prompt = app.add_option("--prompt", flags.prompt, "The text to continue");
+  auto* const file = app.add_option("--prompt-from", flags.prompt_from, "A file with that text");
+  file->excludes(prompt);
+  auto* const chat = app.add_flag("--chat", flags.chat, "Put the prompt as a user's question");
+  auto* const saved =
+      app.add_option("--prompt-cache", flags.prompt_cache, "A prompt file to load and to save");
+  app.add_flag("--prompt-cache-ro", flags.prompt_cache_ro, "Never write to it")->needs(saved);
+  auto* const logits = app.add_option("--logits", flags.logits, "A file for each step's logits");
+  auto* const quality =
+      app.add_option("--quality", flags.quality, "Compare each --cache with f32 on this text file")
+          ->excludes(prompt, file, chat, saved, logits);
+  app.add_option("--window", flags.window, "The context for --quality (2048)")
+      ->check(positive)
+      ->needs(quality);
+  app.add_option("--speed", flags.speed, "Time each --cache at the end of this text file")
+      ->excludes(prompt, file, chat, saved, logits, quality);
+}
+
+double mebibytes(Index bytes) { return static_cast<double>(bytes) / (1 << 20); }
+
+/// "40 tokens at 12.3 a second"
+std::string rate(Index tokens, double seconds) {
+  if (tokens == 0) return "0 tokens";
+  return fmt::format("{} tokens at {:.1f} a second", tokens, static_cast<double>(tokens) / seconds);
+}
+
+class Program {
+ public:
+  explicit Program(const Flags& flags)
+      : flags_(flags),
+        caches_(parse_caches(flags.caches)),
+        model_(flags.model),
+        tokenizer_(Path(flags.model) / "tokenizer.json") {}
+
+  void print_text() const {
+    if (caches_.size() > 1) fail("only --quality and --speed take more than one --cache");
+    std::string text = flags_.prompt_from.empty() ? flags_.prompt : read_file(flags_.prompt_from);
+    if (flags_.chat) text = "<|im_start|>user\n" + text + "<|im_end|>\n<|im_start|>assistant\n";
+    const Generation job{tokenizer_.encode(text), flags_.tokens.value_or(64), caches_[0],
+                         flags_.prompt_cache, flags_.prompt_cache_ro};
+    std::ofstream dump;
+    const GenerationReport report = generate(model_, job, [&](Token token, const Matrix& logits) {
+      if (std::ranges::count(model_.config().end_tokens, token) == 0) {
+        fmt::print("{}", tokenizer_.decode(token));
+        std::fflush(stdout);
+      }
+      if (flags_.logits.empty()) return;
+      if (!dump.is_open()) dump.open(flags_.logits, std::ios::binary);
+      dump.write(reinterpret_cast<const char*>(logits.data()), 4 * logits.size()).flush();
+      if (!dump) fail("cannot write {}", flags_.logits);
+    });
+    fmt::print("\n");
+    std::fflush(stdout);
+    fmt::print(stderr, "\nloaded:  {} tokens\nprefill: {}\ndecode:  {}\n", report.loaded,
+               rate(report.prefilled, report.prompt_seconds),
+               rate(report.generated, report.decode_seconds));
+    fmt::print(stderr, "cache:   {:.1f} MiB for {} tokens; {}\n", mebibytes(report.cache_bytes),
+               report.cache_tokens, job.cache.resolve(model_.cache_shape()).to_string());
+  }
+
+  void print_quality() const {
+    const Index window = std::min(flags_.window, model_.config().longest_context);
+    // One more, for the last to predict.
+    const std::vector<Token> text = first_tokens(flags_.quality, flags_.tokens.value_or(8192) + 1);
+    const std::vector<Quality> results = measure_quality(model_, text, window, caches_);
+    fmt::print("{} tokens, in windows of {}\n\n", text.size() - 1, window);
+    fmt::print(" bits  perplexity    change         KL  same top  cache\n");
+    for (const Quality& result : results) {
+      fmt::print("{:5.2f}  {:10.4f}  {:+7.3f}%  {:9.3e}  {:7.2f}%  {}\n", result.bits,
+                 result.perplexity, 100 * (result.perplexity / results[0].perplexity - 1),
+                 result.divergence, 100 * result.agreement, describe(result.cache));
+    }
+  }
+
+  void print_speed() const {
+    const Index most = std::min(flags_.tokens.value_or(8192), model_.config().longest_context);
+    const std::vector<Token> text = first_tokens(flags_.speed, most);
+    const std::vector<Speed> results = measure_speed(model_, text, caches_);
+    fmt::print("The last {} of {} tokens, on {} threads\n\ntokens/s       MiB  cache\n",
+               timed_steps, text.size(), flags_.threads);
+    for (const Speed& result : results) {
+      fmt::print("{:8.1f}  {:8.1f}  {}\n", result.tokens_per_second, mebibytes(result.cache_bytes),
+                 describe(result.cache));
+    }
+  }
+
+ private:
+  static std::vector<kvattn::CacheConfig> parse_caches(const std::vector<std::string>& texts) {
+    std::vector<kvattn::CacheConfig> caches(std::max<std::size_t>(1, texts.size()));
+    std::ranges::transform(texts, caches.begin(), kvattn::CacheConfig::parse);
+    return caches;
+  }
+
+  static std::string describe(const kvattn::CacheConfig& cache) {
+    return cache == kvattn::CacheConfig{} ? "the default, f16" : cache.to_string();
+  }
+
+  std::vector<Token> first_tokens(const Path& file, Index most) const {
+    const std::string text = read_file(file);
+    std::vector<Token> tokens = reading(file, [&] { return tokenizer_.encode(text); });
+    tokens.resize(std::min(tokens.size(), static_cast<std::size_t>(most)));
+    return tokens;
+  }
+
+  Flags flags_;
+  std::vector<kvattn::CacheConfig> caches_;
+  Model model_;
+  Tokenizer tokenizer_;
+};
+
+}  // namespace
+}  // namespace engine
+
+int main(int argc, char** argv) try {
+  CLI::App app("Runs a Llama or Qwen2 model on kvattn.", "kvattn-engine");
+  engine::Flags flags;
+  engine::declare(app, flags);
+  CLI11_PARSE(app, argc, argv)
+  omp_set_num_threads(flags.threads);
+  const engine::Program program(flags);
+  if (app.count("--quality") > 0) {
+    program.print_quality();
+  } else if (app.count("--speed") > 0) {
+    program.print_speed();
+  } else {
+    program.print_text();
+  }
+  return 0;
+} catch (const std::exception& error) {
+  std::fprintf(stderr, "kvattn-engine: %s\n", error.what());
+  return 1;
+}

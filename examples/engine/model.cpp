@@ -1,0 +1,156 @@
+#include "model.hpp"
+
+#include <omp.h>
+
+#include <cmath>
+
+#include "files.hpp"
+
+namespace engine {
+
+Model::Model(const Path& folder) {
+  Checkpoint checkpoint(folder);
+  config_ = checkpoint.config();
+  const Index hidden = config_.hidden;
+  const Index queries = config_.query_heads * config_.head_dim;
+  const Index keys = config_.kv_heads * config_.head_dim;
+  const Index wide = config_.intermediate;
+  embedding_ = stack(checkpoint, {{"model.embed_tokens", config_.vocabulary}}, hidden);
+  for (Index i = 0; i < config_.layers; ++i) {
+    const std::string layer = fmt::format("model.layers.{}.", i);
+    const std::string attention = layer + "self_attn.";
+    const std::string mlp = layer + "mlp.";
+    Layer& added = layers_.emplace_back();
+    added.attention_norm = checkpoint.read(layer + "input_layernorm.weight", {hidden});
+    added.qkv = stack(checkpoint,
+                      {{attention + "q_proj", queries},
+                       {attention + "k_proj", keys},
+                       {attention + "v_proj", keys}},
+                      hidden);
+    added.output = stack(checkpoint, {{attention + "o_proj", hidden}}, queries);
+    added.mlp_norm = checkpoint.read(layer + "post_attention_layernorm.weight", {hidden});
+    added.gate_and_up =
+        stack(checkpoint, {{mlp + "gate_proj", wide}, {mlp + "up_proj", wide}}, hidden);
+    added.down = stack(checkpoint, {{mlp + "down_proj", hidden}}, wide);
+  }
+  final_norm_ = checkpoint.read("model.norm.weight", {hidden});
+  if (!config_.tied_embeddings)
+    head_ = stack(checkpoint, {{"lm_head", config_.vocabulary}}, hidden);
+  name_ = fmt::format("weights {:016x}", checkpoint.fingerprint());
+}
+
+Matrix Model::run(std::span<const Token> tokens, Caches& caches, Feeding feeding) const {
+  Matrix x = embed(tokens);
+  const Eigen::ArrayXXf angles = rope_angles(caches[0].length(0), x.cols());
+  const Eigen::ArrayXXf cos = angles.cos();
+  const Eigen::ArrayXXf sin = angles.sin();
+  for (std::size_t i = 0; i < layers_.size(); ++i) {
+    const Layer& layer = layers_[i];
+    Matrix qkv = apply(layer.qkv, normalize(x, layer.attention_norm));
+    rotate(qkv, cos, sin);
+    x += apply(layer.output, attend(qkv, caches[i], feeding));
+    x += apply(layer.down, activate(apply(layer.gate_and_up, normalize(x, layer.mlp_norm))));
+  }
+  return normalize(x, final_norm_);
+}
+
+/// All that the model asks of kvattn. Queries, keys and values stay where the product left them.
+Matrix Model::attend(const Matrix& qkv, kvattn::AnyDenseCache& cache, Feeding feeding) const {
+  const Index heads = config_.query_heads;
+  const Index kv_heads = config_.kv_heads;
+  const Index dim = config_.head_dim;
+  Matrix outputs(heads * dim, qkv.cols());
+  const Index step = feeding == Feeding::together ? qkv.cols() : 1;
+  for (Index token = 0; token < qkv.cols(); token += step) {
+    const auto slice = [&](Index first_head, Index count) {
+      return kvattn::rows(&qkv(first_head * dim, token), step, count, dim, {.token = qkv.rows()});
+    };
+    cache.append(0, slice(heads, kv_heads), slice(heads + kv_heads, kv_heads), kvattn::OpenMP{});
+    kvattn::attend(cache, 0, slice(0, heads), kvattn::rows(&outputs(0, token), step, heads, dim),
+                   kvattn::OpenMP{});
+  }
+  return outputs;
+}
+
+void Model::prefill(std::span<const Token> tokens, Caches& caches) const {
+  constexpr std::size_t chunk = 512;
+  for (std::size_t first = 0; first < tokens.size(); first += chunk) {
+    run(tokens.subspan(first, std::min(chunk, tokens.size() - first)), caches);
+  }
+}
+
+Matrix Model::logits(const Matrix& states) const {
+  return apply(config_.tied_embeddings ? embedding_ : head_, states);
+}
+
+Model::Linear Model::stack(Checkpoint& checkpoint, const std::vector<Part>& parts, Index inputs) {
+  Linear all;
+  for (const auto& [name, outputs] : parts) {
+    const Weights weights = checkpoint.read(name + ".weight", {outputs, inputs});
+    all.weights.conservativeResize(all.weights.rows() + outputs, inputs);
+    all.weights.bottomRows(outputs) = weights;
+    all.bias.conservativeResizeLike(Eigen::VectorXf::Zero(all.weights.rows()));
+    if (checkpoint.has(name + ".bias")) {
+      all.bias.tail(outputs) = checkpoint.read(name + ".bias", {outputs});
+    }
+  }
+  return all;
+}
+
+/// Eigen would keep a single token's product on one thread, so the outputs are shared out here.
+Matrix Model::apply(const Linear& linear, const Matrix& x) {
+  Matrix y(linear.weights.rows(), x.cols());
+#pragma omp parallel
+  {
+    const Index first = y.rows() * omp_get_thread_num() / omp_get_num_threads();
+    const Index count = y.rows() * (omp_get_thread_num() + 1) / omp_get_num_threads() - first;
+    y.middleRows(first, count).colwise() = linear.bias.segment(first, count);
+    y.middleRows(first, count).noalias() += linear.weights.middleRows(first, count) * x;
+  }
+  return y;
+}
+
+Matrix Model::embed(std::span<const Token> tokens) const {
+  Matrix x(config_.hidden, std::ssize(tokens));
+  for (Index column = 0; const Token token : tokens) {
+    if (token < 0 || token >= config_.vocabulary) fail("the model has no token {}", token);
+    x.col(column++) = embedding_.weights.row(token).transpose();
+  }
+  return x;
+}
+
+Matrix Model::normalize(const Matrix& x, const Eigen::VectorXf& gains) const {
+  Matrix y(x.rows(), x.cols());
+  for (Index token = 0; token < x.cols(); ++token) {
+    const float mean_square = x.col(token).squaredNorm() / static_cast<float>(x.rows());
+    y.col(token) = gains.cwiseProduct(x.col(token) / std::sqrt(mean_square + config_.norm_epsilon));
+  }
+  return y;
+}
+
+/// [pair of dims][token], in float32 as the models were trained.
+Eigen::ArrayXXf Model::rope_angles(Index first, Index count) const {
+  const auto dim = static_cast<float>(config_.head_dim);
+  return Eigen::ArrayXXf::NullaryExpr(config_.head_dim / 2, count, [&](Index pair, Index token) {
+    const float frequency = 1 / std::pow(config_.rope_base, static_cast<float>(2 * pair) / dim);
+    return frequency * static_cast<float>(first + token);
+  });
+}
+
+void Model::rotate(Matrix& qkv, const Eigen::ArrayXXf& cos, const Eigen::ArrayXXf& sin) const {
+  const Index pairs = cos.rows();
+  for (Index head = 0; head < config_.query_heads + config_.kv_heads; ++head) {
+    auto low = qkv.middleRows(2 * pairs * head, pairs).array();
+    auto high = qkv.middleRows(2 * pairs * head + pairs, pairs).array();
+    const Eigen::ArrayXXf turned = low * cos - high * sin;
+    high = high * cos + low * sin;
+    low = turned;
+  }
+}
+
+Matrix Model::activate(const Matrix& gate_and_up) const {
+  const auto gate = gate_and_up.topRows(config_.intermediate).array();
+  return gate / (1 + (-gate).exp()) * gate_and_up.bottomRows(config_.intermediate).array();
+}
+
+}  // namespace engine

@@ -1,0 +1,82 @@
+// A Llama or Qwen2 model in float32, with Eigen for its products and kvattn for its attention.
+#pragma once
+
+#include <span>
+
+#include "checkpoint.hpp"
+
+namespace engine {
+
+/// Activations, with a column for each token.
+using Matrix = Eigen::MatrixXf;
+
+/// One for each layer. The text is their sequence 0.
+using Caches = std::vector<kvattn::AnyDenseCache>;
+
+Index bytes_of(const Caches& caches);
+
+enum class Feeding {
+  together,    // a layer appends all the tokens, and then attends for them all
+  one_by_one,  // each token sees the cache as it would in decoding
+};
+
+class Model {
+ public:
+  explicit Model(const std::filesystem::path& folder);
+
+  const ModelConfig& config() const { return config_; }
+  kvattn::Shape cache_shape() const { return {config_.kv_heads, config_.head_dim}; }
+
+  /// For prompt files. It is the same only for the same weights.
+  const std::string& name() const { return name_; }
+
+  Caches new_caches(const kvattn::CacheConfig& config, Index capacity) const;
+
+  /// Appends tokens to the caches, and returns their final states.
+  Matrix run(std::span<const Token> tokens, Caches& caches,
+             Feeding feeding = Feeding::together) const;
+
+  /// The same for any number of tokens, in chunks, and without the states.
+  void prefill(std::span<const Token> tokens, Caches& caches) const;
+
+  Matrix logits(const Matrix& states) const;
+
+ private:
+  struct Linear {
+    Weights weights;
+    Eigen::VectorXf bias;
+  };
+
+  struct Layer {
+    Eigen::VectorXf attention_norm;
+    Linear qkv;
+    Linear output;
+    Eigen::VectorXf mlp_norm;
+    Linear gate_and_up;
+    Linear down;
+  };
+
+  /// The outputs of a tensor that is stacked with others.
+  struct Part {
+    std::string name;
+    Index outputs;
+  };
+
+  static Linear stack(Checkpoint& checkpoint, const std::vector<Part>& parts, Index inputs);
+  static Matrix apply(const Linear& linear, const Matrix& x);
+  Matrix embed(std::span<const Token> tokens) const;
+  Matrix normalize(const Matrix& x, const Eigen::VectorXf& gains) const;
+  Eigen::ArrayXXf rope_angles(Index first, Index count) const;
+  void rotate(Matrix& qkv, const Eigen::ArrayXXf& cos, const Eigen::ArrayXXf& sin) const;
+  Matrix attend(const Matrix& qkv, kvattn::AnyDenseCache& cache, Feeding feeding) const;
+  Matrix activate(const Matrix& gate_and_up) const;
+
+  ModelConfig config_;
+  std::string name_;
+  Linear embedding_;
+  std::vector<Layer> layers_;
+  Eigen::VectorXf final_norm_;
+  Linear head_;  // empty if the embedding serves as it
+};
+
+}  // namespace engine

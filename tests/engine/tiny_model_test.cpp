@@ -1,0 +1,207 @@
+// The engine on a tiny model of random weights, which needs no download.
+#include <gmock/gmock.h>
+
+#include <kvattn/testing/inputs.hpp>
+
+#include "engine/files.hpp"
+#include "engine/generate.hpp"
+#include "engine/measure.hpp"
+#include "engine/tokenizer.hpp"
+#include "support/files.hpp"
+
+namespace engine {
+namespace {
+
+using kvattn::CacheConfig;
+using kvattn::tests::write_file;
+
+constexpr const char* by_channel = "key_cache_precision=u4; key_cache_group_size=channel";
+
+std::string random_safetensors(std::uint64_t seed) {
+  kvattn::detail::Random random(seed);
+  Json header;
+  std::string data;
+  const auto add = [&](const std::string& name, const std::vector<int>& shape) {
+    const std::vector<float> numbers = random.tensor(shape[0], 1, shape.back()).data;
+    const std::size_t first = data.size();
+    for (int i = 0; i < (shape.size() > 1 ? shape[0] * shape[1] : shape[0]); ++i) {
+      const float x = numbers[static_cast<std::size_t>(i)] / (shape.size() > 1 ? 2.0F : 1.0F);
+      data.append(reinterpret_cast<const char*>(&x), sizeof x);
+    }
+    header["model." + name] = {
+        {"dtype", "F32"}, {"shape", shape}, {"data_offsets", {first, data.size()}}};
+  };
+  add("embed_tokens.weight", {50, 32});
+  add("norm.weight", {32});
+  for (const std::string layer : {"layers.0.", "layers.1."}) {
+    for (const char* name : {"input", "post_attention"}) {
+      add(layer + name + "_layernorm.weight", {32});
+    }
+    for (const char* name : {"self_attn.q", "self_attn.o", "mlp.gate", "mlp.up", "mlp.down"}) {
+      add(layer + name + "_proj.weight", {32, 32});
+    }
+    for (const char* name : {"self_attn.k", "self_attn.v"}) {
+      add(layer + name + "_proj.weight", {16, 32});
+      add(layer + name + "_proj.bias", {16});
+    }
+  }
+  const std::string text = header.dump();
+  const std::uint64_t size = text.size();
+  return std::string(reinterpret_cast<const char*>(&size), sizeof size) + text + data;
+}
+
+template <class Call>
+void expect_error(const char* words, Call call) {
+  EXPECT_THAT(call, ::testing::ThrowsMessage<std::exception>(::testing::HasSubstr(words)));
+}
+
+class TinyModel : public ::testing::Test {
+ protected:
+  TinyModel() {
+    write_file(folder / "model.safetensors", random_safetensors(1));
+    kvattn::detail::Random random(2);
+    for (Token& token : text) token = static_cast<Token>(random.between(0, 49));
+  }
+
+  Model load(const Json& changes = Json::object()) const {
+    Json config = Json::parse(R"({"model_type": "qwen2", "hidden_size": 32, "vocab_size": 50,
+        "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "head_dim": null,
+        "num_key_value_heads": 1, "max_position_embeddings": 200, "tie_word_embeddings": true})");
+    config.update(changes);
+    write_file(folder / "config.json", config.dump());
+    return Model(folder / "");
+  }
+
+  /// The last step's logits depend on all that came before.
+  static std::pair<GenerationReport, Matrix> run(const Model& model, const Generation& job) {
+    Matrix last;
+    const GenerationReport report = generate(model, job, [&](Token, const Matrix& x) { last = x; });
+    return {report, last};
+  }
+
+  kvattn::tests::Folder folder;
+  std::vector<Token> text = std::vector<Token>(129);
+};
+
+TEST_F(TinyModel, ASecondRunFromAPromptFileIsTheSameAndComputesNoPrompt) {
+  const Model model = load();
+  for (const char* cache : {"kv_cache_precision=f16", "kv_cache_precision=u4", by_channel}) {
+    const Generation job{text, 8, CacheConfig::parse(cache), folder / cache};
+    const auto [first, first_logits] = run(model, job);
+    const auto [second, second_logits] = run(model, job);
+    EXPECT_EQ(first.prefilled, 128);
+    EXPECT_EQ(second.prefilled, 0);
+    EXPECT_EQ(second.loaded, 128);
+    EXPECT_EQ(second_logits, first_logits);
+  }
+}
+
+TEST_F(TinyModel, APromptFileChangesOnlyWhenItMay) {
+  const Model model = load();
+  Generation job{text, 1, {}, folder / "a.kv", true};
+  expect_error("a.kv", [&] { run(model, job); });
+  job.read_only = false;
+  run(model, job);
+  const std::string saved = read_file(job.prompt_file);
+
+  Generation other = job;
+  other.prompt[100] = (other.prompt[100] + 1) % 50;
+  other.read_only = true;
+  EXPECT_EQ(run(model, other).first.loaded, 100);
+  write_file(folder / "model.safetensors", random_safetensors(2));
+  expect_error("model", [&] { run(load(), job); });
+  job.cache = CacheConfig::parse(by_channel);
+  expect_error("u4:channel", [&] { run(model, job); });
+  EXPECT_TRUE(read_file(job.prompt_file) == saved);
+
+  other.read_only = false;
+  run(model, other);
+  EXPECT_EQ(run(model, other).first.loaded, 128);
+}
+
+TEST_F(TinyModel, StopsAtAnEndTokenOrTheLongestContext) {
+  EXPECT_EQ(run(load(), {text, 1000}).first.generated, 72);
+  Token first = 0;
+  run(load(), {text, 1}).second.col(0).maxCoeff(&first);
+  EXPECT_EQ(run(load({{"eos_token_id", {99, first}}}), {text, 1000}).first.generated, 1);
+  expect_error("takes 1 to 200", [&] { run(load(), {}); });
+}
+
+TEST_F(TinyModel, QualityIsThatOfDecoding) {
+  const Model model = load();
+  const CacheConfig configs[] = {{.kv_cache_precision = kvattn::Precision::f32},
+                                 CacheConfig::parse(by_channel)};
+  Eigen::ArrayXXf chances[2];
+  for (int i = 0; i < 2; ++i) {
+    chances[i].resize(50, 128);
+    Caches caches;
+    for (Index t = 0; t < 128; ++t) {
+      if (t % 100 == 0) caches = model.new_caches(configs[i], 100);
+      const Eigen::ArrayXf odds =
+          model.logits(model.run({text.data() + t, 1}, caches)).array().exp();
+      chances[i].col(t) = odds / odds.sum();
+    }
+  }
+  double surprise = 0;
+  double same = 0;
+  for (Index t = 0; t < 128; ++t) {
+    surprise -= std::log(chances[1](text[static_cast<std::size_t>(t + 1)], t));
+    Index top[2] = {};
+    for (int i = 0; i < 2; ++i) chances[i].col(t).maxCoeff(top + i);
+    same += top[0] == top[1] ? 1 : 0;
+  }
+  const double divergence = (chances[0] * (chances[0] / chances[1]).log()).sum() / 128;
+
+  const std::vector<Quality> results = measure_quality(model, text, 100, {configs + 1, 1});
+  EXPECT_EQ(results[0].divergence, 0);
+  EXPECT_EQ(results[0].agreement, 1);
+  EXPECT_GT(divergence, 1e-5);
+  EXPECT_NEAR(results[1].divergence / divergence, 1, 0.02);
+  EXPECT_NEAR(std::log(results[1].perplexity), surprise / 128, 1e-3);
+  EXPECT_EQ(results[1].agreement, same / 128);
+}
+
+TEST_F(TinyModel, SpeedCoversEachCache) {
+  const CacheConfig configs[] = {{}, {.kv_cache_precision = kvattn::Precision::f32}};
+  const std::vector<Speed> results = measure_speed(load(), text, configs);
+  ASSERT_EQ(results.size(), 2);
+  EXPECT_EQ(results[1].cache_bytes, 2 * dense_cache_bytes(configs[1], {1, 16}, {1, 129}));
+  expect_error("timing needs 64", [&] { measure_speed(load(), {}, configs); });
+}
+
+TEST_F(TinyModel, RefusesAModelThatItWouldRunWrongly) {
+  const std::pair<const char*, const char*> mistakes[] = {
+      {R"({"model_type": "gpt2"})", "not llama or qwen2"},
+      {R"({"rope_scaling": {"type": "linear"}})", "linear"},
+      {R"({"rope_parameters": {"rope_type": "yarn"}})", "yarn"},
+      {R"({"hidden_size": -1})", "hidden_size"},
+      {R"({"head_dim": 15})", "head_dim"},
+      {R"({"vocab_size": 51})", "config.json implies"},
+      {R"({"tie_word_embeddings": false})", "lacks the tensor lm_head"}};
+  for (const auto& mistake : mistakes) {
+    expect_error(mistake.second, [&] { load(Json::parse(mistake.first)); });
+  }
+  const std::string whole = random_safetensors(1);
+  for (const std::size_t size : {std::size_t{0}, std::size_t{100}, whole.size() - 1}) {
+    write_file(folder / "model.safetensors", whole.substr(0, size));
+    expect_error("cut short", [&] { load(); });
+  }
+}
+
+TEST(Tokenizer, MergesByRankWithinWords) {
+  const kvattn::tests::Folder folder;
+  write_file(folder / "t", R"({"normalizer": {"type": "NFC"}, "decoder": {"type": "ByteLevel"},
+      "added_tokens": [{"id": 20, "content": "<a"}, {"id": 21, "content": "<a>"}],
+      "pre_tokenizer": {"type": "Split", "behavior": "Isolated", "pattern": {"Regex": " "}},
+      "model": {"type": "BPE", "merges": ["b c", ["a", "b"], "c Ġ", "Ã ©"], "vocab":
+          {"a": 0, "b": 1, "c": 2, "Ġ": 3, "ab": 4, "bc": 5, "cĠ": 6, "Ã": 7, "©": 8, "Ã©": 9}}})");
+  const Tokenizer tokenizer(folder / "t");
+  EXPECT_THAT(tokenizer.encode("abc ab<a>c e\u0301<a"),
+              ::testing::ElementsAre(0, 5, 3, 4, 21, 2, 3, 9, 20));
+  EXPECT_EQ(tokenizer.decode(3) + tokenizer.decode(9) + tokenizer.decode(21), " é<a>");
+  expect_error("not UTF-8", [&] { tokenizer.encode("a\xff"); });
+  expect_error("0x64", [&] { tokenizer.encode("d"); });
+}
+
+}  // namespace
+}  // namespace engine
