@@ -9,8 +9,8 @@
 namespace kvattn::bench {
 namespace {
 
-/// A smaller base is run in several
-/// layers, one after another, so that both sides read about as much from a cold start.
+/// A smaller base is run in several layers, one after another, so that both sides read about as
+/// much from a cold start.
 void against_base(benchmark::State& state, const Setup& setup, const Setup& base,
                   const std::string& counter, int threads) {
   Inputs inputs(setup.workload);

@@ -119,7 +119,6 @@ class IntegerMix {
   template <int N, class Sums>
   KVATTN_INLINE static void multiply(Sums& sums, Index first, const std::byte* cells,
                                      Index lane_stride, Index stride) {
-    KVATTN_UNROLL
     for (Index token = 0; token < block_tokens; token += 4 * Reader::steps) {
       Ints quads[N][Reader::steps];
       for_cells<1, N>([&](int, int n) KVATTN_LAMBDA {
