@@ -72,7 +72,9 @@ TEST(Format, TheLargestValuesFit) {
 
 TEST(Format, GroupsMustFitTheHead) {
   const auto make = [](Format format, Index dim) {
-    return [=] { AnyDenseCache(StoreChoice{}.spec(), StoreChoice{format}.spec(), {1, 64, dim}, {1, 1}); };
+    return [=] {
+      AnyDenseCache(StoreChoice{}.spec(), StoreChoice{format}.spec(), {1, 64, dim}, {1, 1});
+    };
   };
   expect_refused("values have a group size of 64; it must divide their head size, 96",
                  make(U8<64>::format, 96));

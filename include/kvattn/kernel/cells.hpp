@@ -106,10 +106,9 @@ KVATTN_INLINE void for_vectors(const Row& row, Index dim, Use use) {
 }
 
 /// From a row, times `factor`, to floats that are padded with zeros to whole vectors.
-[[gnu::noinline]] inline void load_row(const Row& from, Index dim, float factor, float* to) {
-  const std::byte* const data = from.data;  // which the stores could otherwise alias
+[[gnu::noinline]] inline void load_row(Row from, Index dim, float factor, float* to) {
   for_vectors(from, dim, [&](auto cells, Index d, Index stride, Index n) KVATTN_LAMBDA {
-    simd::store(to + d, cells.gather(data + d * stride, stride, n) * simd::splat(factor));
+    simd::store(to + d, cells.gather(from.data + d * stride, stride, n) * simd::splat(factor));
   });
 }
 
