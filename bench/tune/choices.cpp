@@ -51,7 +51,7 @@ std::vector<FormatPair> parse_formats(const std::vector<std::string>& items, con
     FormatPair pair{parse_format(text.substr(0, slash), "keys", shape.key_dim),
                     parse_format(values, "values", shape.value_dim)};
     if (detail::is_by_channel(pair.values)) {
-      if (slash != std::string::npos) detail::refuse_channels("values");
+      if (slash != std::string::npos) detail::refuse_values_by_channel();
       pair.values.group = detail::default_group(pair.values.precision, shape.value_dim);
     }
     if (seen.insert(format_name({{pair.keys}, {pair.values}})).second) pairs.push_back(pair);

@@ -90,6 +90,7 @@ void Checkpoint::list_tensors(const Path& file) {
     if (name == "__metadata__") continue;
     const auto [first, end] = entry.at("data_offsets").get<std::array<Index, 2>>();
     if (first < 0 || end < first || end > rest - header_bytes) fail("it is cut short at {}", name);
+    if (has(name)) fail("{} is in {} too", name, tensors_[name].file.string());
     tensors_[name] = {file, entry.at("dtype"), entry.at("shape"), 8 + header_bytes + first,
                       end - first};
   }

@@ -13,13 +13,16 @@ void start(const Model& model, const Generation& job, Caches& caches, Generation
   const std::span<const Token> tokens = std::span(job.prompt).first(job.prompt.size() - 1);
   const std::vector<kvattn::CacheRef> layers(caches.begin(), caches.end());
   const std::string& file = job.prompt_file;
+  kvattn::PromptInfo saved;
   if (!file.empty() && (job.read_only || std::filesystem::exists(file))) {
-    report.loaded = load_prompt(file, layers, 0, {.model = model.name(), .match = tokens}).length;
+    saved = load_prompt(file, layers, 0, {.model = model.name(), .match = tokens});
   }
+  report.loaded = saved.length;
   report.prefilled = std::ssize(tokens) - report.loaded;
   report.prompt_seconds = seconds_for(
       [&] { model.prefill(tokens.subspan(static_cast<std::size_t>(report.loaded)), caches); });
-  if (!file.empty() && !job.read_only && report.prefilled > 0) {
+  const bool is_saved = std::ranges::mismatch(tokens, saved.tokens).in1 == tokens.end();
+  if (!file.empty() && !job.read_only && !is_saved) {
     save_prompt(file, layers, 0, {.model = model.name(), .tokens = tokens});
   }
 }

@@ -32,20 +32,23 @@ struct Flags {
 };
 
 void declare(CLI::App& app, Flags& flags) {
-  const CLI::Range positive(1, 1 << 30);
+  const CLI::Validator positive = CLI::Range(1, 1 << 30).description("");
   app.add_option("--model", flags.model, "A Hugging Face model's folder")->required();
-  app.add_option("--cache", flags.caches, "Such as kv_cache_precision=u8. Default: f16");
-  app.add_option("--threads", flags.threads)->check(CLI::Range(1, 1024));
+  app.add_option("--cache", flags.caches, "Such as kv_cache_precision=u8. Default: f16")
+      ->allow_extra_args(false);
+  app.add_option("--threads", flags.threads, "Default: one for each core")
+      ->check(CLI::Range(1, 1024).description(""));
   app.add_option("--tokens", flags.tokens, "To generate (64), or to use of a text (8192)")
       ->check(positive);
   auto* const prompt = app.add_option("--prompt", flags.prompt, "The text to continue");
   auto* const file = app.add_option("--prompt-from", flags.prompt_from, "A file with that text");
-  file->excludes(prompt);
+  file->excludes(prompt)->check(CLI::ExistingPath);
   auto* const chat = app.add_flag("--chat", flags.chat, "Put the prompt as a user's question");
   auto* const saved =
       app.add_option("--prompt-cache", flags.prompt_cache, "A prompt file to load and to save");
   app.add_flag("--prompt-cache-ro", flags.prompt_cache_ro, "Never write to it")->needs(saved);
-  auto* const logits = app.add_option("--logits", flags.logits, "A file for each step's logits");
+  auto* const logits = app.add_option("--logits", flags.logits, "A new file for each step's logits")
+                           ->check(CLI::NonexistentPath);
   auto* const quality =
       app.add_option("--quality", flags.quality, "Compare each --cache with f32 on this text file")
           ->excludes(prompt, file, chat, saved, logits);
@@ -85,7 +88,9 @@ class Program {
         std::fflush(stdout);
       }
       if (flags_.logits.empty()) return;
-      if (!dump.is_open()) dump.open(flags_.logits, std::ios::binary);
+      if (!dump.is_open() && !exists(Path(flags_.logits))) {
+        dump.open(flags_.logits, std::ios::binary);
+      }
       dump.write(reinterpret_cast<const char*>(logits.data()), 4 * logits.size()).flush();
       if (!dump) fail("cannot write {}", flags_.logits);
     });
@@ -95,7 +100,7 @@ class Program {
                rate(report.prefilled, report.prompt_seconds),
                rate(report.generated, report.decode_seconds));
     fmt::print(stderr, "cache:   {:.1f} MiB for {} tokens; {}\n", mebibytes(report.cache_bytes),
-               report.cache_tokens, job.cache.resolve(model_.cache_shape()).to_string());
+               report.cache_tokens, describe(job.cache));
   }
 
   void print_quality() const {
@@ -131,8 +136,9 @@ class Program {
     return caches;
   }
 
-  static std::string describe(const kvattn::CacheConfig& cache) {
-    return cache == kvattn::CacheConfig{} ? "the default, f16" : cache.to_string();
+  /// What a configuration comes to, which may not be what was meant.
+  std::string describe(const kvattn::CacheConfig& cache) const {
+    return cache.resolve(model_.cache_shape()).to_string();
   }
 
   std::vector<Token> first_tokens(const Path& file, Index most) const {
@@ -165,6 +171,7 @@ int main(int argc, char** argv) try {
   } else {
     program.print_text();
   }
+  if (std::fflush(stdout) != 0 || std::ferror(stdout) != 0) engine::fail("cannot write the output");
   return 0;
 } catch (const std::exception& error) {
   std::fprintf(stderr, "kvattn-engine: %s\n", error.what());

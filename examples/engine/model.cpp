@@ -34,8 +34,9 @@ Model::Model(const Path& folder) {
     added.down = stack(checkpoint, {{mlp + "down_proj", hidden}}, wide);
   }
   final_norm_ = checkpoint.read("model.norm.weight", {hidden});
-  if (!config_.tied_embeddings)
+  if (!config_.tied_embeddings) {
     head_ = stack(checkpoint, {{"lm_head", config_.vocabulary}}, hidden);
+  }
   name_ = fmt::format("weights {:016x}", checkpoint.fingerprint());
 }
 

@@ -2,6 +2,7 @@
 
 #include <unicode/normalizer2.h>
 
+#include <algorithm>
 #include <utility>
 
 #include "files.hpp"
@@ -135,7 +136,9 @@ void Tokenizer::read_splitters(const Json& step) {
 
 std::vector<Token> Tokenizer::encode(const std::string& text) const {
   const Text whole = Text::fromUTF8(text);
-  if (to_utf8(whole) != text) fail("the text is not UTF-8");
+  if (const auto odd = std::ranges::mismatch(text, to_utf8(whole)).in1; odd != text.end()) {
+    fail("the text is not UTF-8, at byte {}", odd - text.begin());
+  }
   std::vector<Text> pieces;
   split(whole, *special_pattern_, pieces);
   std::vector<Token> tokens;

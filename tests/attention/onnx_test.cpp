@@ -23,8 +23,9 @@ class OnnxCase {
     const Index count = extent("q", 1);
     const Index length = extent("k", 1);
     const StoreChoice store{F32::format, layout};
-    const auto cache = any_maker(store, store, page_size)(
-        {tokens.keys.heads, tokens.keys.dim, tokens.values.dim}, sequences, length);
+    const detail::CacheMaker make = any_maker(store, store, page_size);
+    const auto cache =
+        make({tokens.keys.heads, tokens.keys.dim, tokens.values.dim}, sequences, length);
 
     const std::vector<float> biases = numbers<float>("bias");
     const std::vector<std::int32_t> lengths = numbers<std::int32_t>("lengths");
@@ -60,10 +61,12 @@ class OnnxCase {
     Options result{.scale = std::stof(setting("scale")),
                    .causal = setting("causal") == "1",
                    .softcap = std::stof(setting("softcap"))};
-    if (const Index left = std::stoll(setting("left_window_size")); left >= 0)
+    if (const Index left = std::stoll(setting("left_window_size")); left >= 0) {
       result.window = left + 1;
-    if (const Index right = std::stoll(setting("right_window_size")); right >= 0)
+    }
+    if (const Index right = std::stoll(setting("right_window_size")); right >= 0) {
       result.lookahead = right;
+    }
     return result;
   }
 

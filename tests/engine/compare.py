@@ -34,11 +34,18 @@ AWKWARD_TEXTS = [
 
 def run_engine(engine: Path, folder: Path, prompt: str) -> tuple[str, torch.Tensor]:
     """The text, and each step's logits after one another."""
-    with tempfile.NamedTemporaryFile() as dump:
-        command = [str(engine), "--model", str(folder), "--cache", "kv_cache_precision=f32"]
-        command += ["--prompt", prompt, "--tokens", str(STEPS), "--logits", dump.name]
+    with tempfile.TemporaryDirectory() as scratch:
+        dump = Path(scratch) / "logits"
+        command = [
+            str(engine.resolve()),
+            "--model",
+            str(folder),
+            "--cache",
+            "kv_cache_precision=f32",
+        ]
+        command += ["--prompt", prompt, "--tokens", str(STEPS), "--logits", str(dump)]
         text = subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout
-        logits = torch.frombuffer(bytearray(dump.read()), dtype=torch.float32)
+        logits = torch.frombuffer(bytearray(dump.read_bytes()), dtype=torch.float32)
     return text.decode(errors="replace").removesuffix("\n"), logits
 
 

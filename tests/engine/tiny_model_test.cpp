@@ -96,6 +96,16 @@ TEST_F(TinyModel, ASecondRunFromAPromptFileIsTheSameAndComputesNoPrompt) {
   }
 }
 
+TEST_F(TinyModel, AShorterPromptLeavesALongerOnesFile) {
+  const Model model = load();
+  Generation job{text, 1, CacheConfig::parse(by_channel), folder / "a.kv"};
+  run(model, job);
+  const std::string saved = read_file(job.prompt_file);
+  job.prompt.resize(30);  // before the tail, so that it must be computed again
+  EXPECT_EQ(run(model, job).first.prefilled, 29);
+  EXPECT_TRUE(read_file(job.prompt_file) == saved);
+}
+
 TEST_F(TinyModel, APromptFileChangesOnlyWhenItMay) {
   const Model model = load();
   Generation job{text, 1, {}, folder / "a.kv", true};
@@ -182,6 +192,9 @@ TEST_F(TinyModel, RefusesAModelThatItWouldRunWrongly) {
     expect_error(mistake.second, [&] { load(Json::parse(mistake.first)); });
   }
   const std::string whole = random_safetensors(1);
+  write_file(folder / "old.safetensors", whole);
+  expect_error("old.safetensors", [&] { load(); });
+  std::filesystem::remove(folder / "old.safetensors");
   for (const std::size_t size : {std::size_t{0}, std::size_t{100}, whole.size() - 1}) {
     write_file(folder / "model.safetensors", whole.substr(0, size));
     expect_error("cut short", [&] { load(); });
@@ -199,7 +212,7 @@ TEST(Tokenizer, MergesByRankWithinWords) {
   EXPECT_THAT(tokenizer.encode("abc ab<a>c e\u0301<a"),
               ::testing::ElementsAre(0, 5, 3, 4, 21, 2, 3, 9, 20));
   EXPECT_EQ(tokenizer.decode(3) + tokenizer.decode(9) + tokenizer.decode(21), " é<a>");
-  expect_error("not UTF-8", [&] { tokenizer.encode("a\xff"); });
+  expect_error("not UTF-8, at byte 1", [&] { tokenizer.encode("a\xff"); });
   expect_error("0x64", [&] { tokenizer.encode("d"); });
 }
 

@@ -89,7 +89,9 @@ class Schedule {
   }
 
   /// Counts the pairs of a job and a head.
-  Index head_number(const Part& part) const { return (part.job - &jobs_[0]) * heads_ + part.head; }
+  Index head_number(const Part& part) const {
+    return (part.job - jobs_.data()) * heads_ + part.head;
+  }
 
   /// Parts are numbered by job, then head, then index.
   Part part(Index number) const {
@@ -106,7 +108,7 @@ class Schedule {
   Part after(const Part& part) const {
     if (part.index + 1 < part.job->parts) return {part.job, part.head, part.index + 1};
     if (part.head + 1 < heads_) return {part.job, part.head + 1, 0};
-    return {part.job == &jobs_[jobs() - 1] ? &jobs_[0] : part.job + 1, 0, 0};
+    return {part.job == &jobs_[jobs() - 1] ? jobs_.data() : part.job + 1, 0, 0};
   }
 
  private:

@@ -100,7 +100,7 @@ inline StoreSpec choose_store(const CacheConfig& config, const CacheConfig& mode
   Index group = own.wanted_group.value_or(model.wanted_group.value_or(0));
   if (group == ByChannel) {
     // The user's own is checked below. With a float format, no group size means anything.
-    if (own.group && side == Side::values) refuse_channels("values");
+    if (own.group && side == Side::values) refuse_values_by_channel();
     if (!own.group && (side == Side::values || !traits(precision).offset)) {
       group = default_group(precision, dim);
     }
@@ -134,7 +134,7 @@ inline ConfiguredStores choose_stores(const CacheConfig& config, const CacheConf
   }
   const StoreSpec keys =
       choose_store(config, model, Side::keys, shape.key_dim, Order<0, 2, 1, 3>{});
-  if (is_by_channel(keys.format)) refuse_channels("values");
+  if (is_by_channel(keys.format)) refuse_values_by_channel();
   check_sharing(is_dim_innermost(keys.layout), shape.key_dim, shape.value_dim);
   return {keys, {keys.format, keys.layout, nullptr, true}};
 }

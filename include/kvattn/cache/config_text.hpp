@@ -85,8 +85,9 @@ inline CacheConfig CacheConfig::parse(std::string_view text) {
 inline std::string CacheConfig::to_string() const {
   std::string text;
   detail::for_settings(*this, [&](const char* name, const auto& field) {
-    if (field)
+    if (field) {
       text += detail::join({text.empty() ? "" : "; ", name, "=", detail::value_text(*field)});
+    }
   });
   return text;
 }

@@ -191,7 +191,7 @@ class PageTable {
   /// How many pages are in the list once for each of their holders.
   Index count_unheld(Buffer<Page>& list) const {
     if (list.size() == 0) return 0;
-    std::qsort(&list[0], to_size(list.size()), sizeof(Page), [](const void* a, const void* b) {
+    std::qsort(list.data(), to_size(list.size()), sizeof(Page), [](const void* a, const void* b) {
       return *static_cast<const Page*>(a) - *static_cast<const Page*>(b);
     });
     Index count = 0;

@@ -66,9 +66,8 @@ concept FormatType = std::same_as<decltype(T::format), const Format>;
 
 KVATTN_INLINE constexpr bool is_by_channel(Format format) { return format.group == ByChannel; }
 
-[[noreturn]] inline void refuse_channels(const char* what) {
-  fail({what, " cannot be by channel; that is for the keys of a dense or paged cache, with values ",
-        "of their own"});
+[[noreturn]] inline void refuse_values_by_channel() {
+  fail({"values cannot be by channel; that is for keys that do not serve as values too"});
 }
 
 /// The dims in each group of a head of `dim`. Throws if the format cannot hold such a head. The

@@ -127,7 +127,7 @@ class Loader {
     records_.zero(preamble_.layers);
     info_.tokens.resize(to_size(preamble_.ids));
     body_ = offset_;
-    const auto records = std::span(&records_[0], to_size(records_.size()));
+    const auto records = std::span(records_.data(), to_size(records_.size()));
     return (file_.read(start, std::as_writable_bytes(records)) &&
             file_.read(start + record_bytes, std::as_writable_bytes(std::span(info_.tokens)))) ||
            refuse({file_.error()});

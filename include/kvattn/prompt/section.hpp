@@ -137,7 +137,8 @@ class Section {
 template <class Use>
 bool for_chunks(const Section& section, Range bytes, const Buffer<std::byte>& buffer, Use use) {
   for (Index at = bytes.first; at < bytes.end; at += section.chunk_bytes()) {
-    if (!use(at, std::span(&buffer[0], to_size(lesser(section.chunk_bytes(), bytes.end - at))))) {
+    if (!use(at,
+             std::span(buffer.data(), to_size(lesser(section.chunk_bytes(), bytes.end - at))))) {
       return false;
     }
   }

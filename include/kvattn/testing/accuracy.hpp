@@ -48,9 +48,9 @@ struct Accuracy {
   }
 
   void add(std::span<const float> outputs, std::span<const double> ideal,
-           std::span<const double> expected) {
-    storage.add(expected, ideal);
-    arithmetic.add(outputs, expected);
+           std::span<const double> of_stored) {
+    storage.add(of_stored, ideal);
+    arithmetic.add(outputs, of_stored);
     total.add(outputs, ideal);
   }
 

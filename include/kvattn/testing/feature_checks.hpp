@@ -18,8 +18,9 @@ struct FeatureAccuracy {
     outputs.add(got.data, ideal.outputs, expected.outputs);
     weights.add(got_weights, ideal.weights, expected.weights);
     for (std::size_t i = 0; i < got_weights.size(); ++i) {
-      if (expected.weights[i] == 0 && got_weights[i] != 0)
+      if (expected.weights[i] == 0 && got_weights[i] != 0) {
         FAIL() << "hidden weight " << i << " is not 0";
+      }
     }
     for (std::size_t i = 0; i < got_lse.size(); ++i) {
       ASSERT_EQ(is_minus_infinity(got_lse[i]), !expected.lse[i]) << "the lse of row " << i;

@@ -45,8 +45,9 @@ inline std::optional<double> bias_at(const Bias& bias, Index query, Index head, 
   float value = 0;
   if (array.precision == Precision::f32) value = static_cast<const float*>(array.data)[at];
   if (array.precision == Precision::f16) value = float{static_cast<const Half*>(array.data)[at]};
-  if (array.precision == Precision::bf16)
+  if (array.precision == Precision::bf16) {
     value = float{static_cast<const BFloat16*>(array.data)[at]};
+  }
   if (__builtin_bit_cast(std::uint32_t, value) == 0xff800000) return std::nullopt;
   return value;
 }

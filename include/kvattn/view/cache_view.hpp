@@ -92,7 +92,7 @@ inline bool has_tables(const CacheView& view) {
 }
 
 [[gnu::cold]] inline void check_channels(const CacheView& view) {
-  if (view.values.is_by_channel()) refuse_channels("values");
+  if (view.values.is_by_channel()) refuse_values_by_channel();
   if (view.ledger.paged) return;
   if (view.ledger.tails.empty() || view.lengths.data() != view.ledger.own_lengths ||
       has_tables(view)) {

@@ -23,7 +23,7 @@ class PlacedStore {
  public:
   [[gnu::cold, gnu::noinline]] PlacedStore(const StoreSpec& spec, Side side, Index slots,
                                            Index tokens, Index heads, Index dim) {
-    if (side == Side::values && is_by_channel(spec.format)) refuse_channels("values");
+    if (side == Side::values && is_by_channel(spec.format)) refuse_values_by_channel();
     const char* const name = side == Side::keys ? "keys" : "values";
     const Precision precision = spec.format.precision;
     placement_ = place(precision, spec.layout, side,

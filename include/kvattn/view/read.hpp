@@ -20,8 +20,9 @@ inline void read_store(const StoreView& store, const SequenceMap& sequence, Inde
   for (Index token = 0; token < to.tokens; ++token) {
     for (Index head = 0; head < to.heads; ++head) {
       const Row row = row_at(to, token, head);
-      read_row(store, sequence, first + token, head, whole.size() > 0 ? float_row(&whole[0]) : row);
-      if (whole.size() > 0) convert_row(float_row(&whole[0]), row, to.dim);
+      read_row(store, sequence, first + token, head,
+               whole.size() > 0 ? float_row(whole.data()) : row);
+      if (whole.size() > 0) convert_row(float_row(whole.data()), row, to.dim);
     }
   }
 }

@@ -21,7 +21,7 @@ namespace kvattn::inline KVATTN_ABI {
 /// innermost. Throws ArgumentError.
 template <std::derived_from<detail::StoreView> View>
 View shared_with_keys(View keys, Index value_dim) {
-  if (keys.is_by_channel()) detail::refuse_channels("values");
+  if (keys.is_by_channel()) detail::refuse_values_by_channel();
   detail::Geometry& geometry = keys.addressing.geometry;
   detail::check_sharing(geometry.arrangement == detail::Arrangement::dim_innermost, geometry.dim,
                         value_dim);
