@@ -37,7 +37,11 @@ foreach(isa IN LISTS isas)
   target_compile_definitions(kvattn-tests-${isa} PRIVATE KVATTN_EXPECTED_ISA="${expected_isa}")
   # As one file, so that the headers are read once.
   set_target_properties(kvattn-tests-${isa} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
-  add_test(NAME library.${isa} COMMAND kvattn-tests-${isa} --gtest_brief=1)
+  foreach(shard 0 1)  # they take longest, and so are spread over two cores
+    add_test(NAME library.${isa}.${shard} COMMAND kvattn-tests-${isa} --gtest_brief=1)
+    set_tests_properties(library.${isa}.${shard} PROPERTIES
+                         ENVIRONMENT "GTEST_TOTAL_SHARDS=2;GTEST_SHARD_INDEX=${shard}")
+  endforeach()
 endforeach()
 
 # These do not, and run for the last. Optimizing them would cost more time than it saves.
