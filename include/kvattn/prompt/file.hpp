@@ -5,6 +5,7 @@
 
 #include <fcntl.h>
 #include <sys/stat.h>
+#include <sys/uio.h>
 #include <unistd.h>
 
 #include <atomic>
@@ -65,6 +66,11 @@ class InputFile {
       offset += got;
     }
     return true;
+  }
+
+  /// One try at filling the targets in turn. Returns the bytes that it read, or -1.
+  Index scatter(Index offset, std::span<const iovec> targets) const {
+    return preadv(file_.number(), targets.data(), static_cast<int>(targets.size()), offset);
   }
 
   /// Whether nobody has written to it since it was opened.

@@ -251,9 +251,7 @@ class Loader {
     return for_sections([&](Index layer, const Section& section, Index start) {
       const SequenceMap map = find_sequence(views_[layer], sequence_);
       const auto copy = [&](Index at, std::span<std::byte> chunk) {
-        if (!file_.read(start + at, chunk)) return false;
-        section.load(map, at, chunk);
-        return true;
+        return section.load(file_, start + at, map, at, chunk);
       };
       const auto [first, last] = map.extent.held();
       return for_chunks(section, section.bytes_of(first), buffer_, copy) &&

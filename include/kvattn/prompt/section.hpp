@@ -4,6 +4,7 @@
 // the default layout saves and loads by plain copies. They pass through memory in small chunks.
 #pragma once
 
+#include <kvattn/prompt/file.hpp>
 #include <kvattn/view/channels.hpp>
 #include <kvattn/view/copy.hpp>
 
@@ -40,7 +41,9 @@ class Section {
   }
 
   /// Small enough to stay in the CPU's cache between the system call and the copy.
-  Index chunk_bytes() const { return greater(1, (Index{128} << 10) / block_bytes_) * block_bytes_; }
+  Index chunk_bytes() const {
+    return greater(1, lesser((Index{128} << 10) / block_bytes_, most_chunk_blocks)) * block_bytes_;
+  }
 
   /// The bytes that hold what it has of some tokens. Those start at a block, and include no freed
   /// one.
@@ -62,10 +65,25 @@ class Section {
     });
   }
 
-  void load(const SequenceMap& sequence, Index offset, std::span<std::byte> chunk) const {
+  /// Reads the chunk that lies at `place` in the file. Blocks that need no rearranging go straight
+  /// into the cache, and others through `chunk`.
+  bool load(InputFile& input, Index place, const SequenceMap& sequence, Index offset,
+            std::span<std::byte> chunk) const {
+    iovec targets[most_chunk_blocks];
+    std::size_t plain = 0;
+    for_blocks(sequence, offset, chunk, [&](const BlockOf& file, const BlockOf& own, Index tokens) {
+      if (is_plain_copy(own, file, tokens))
+        targets[plain++] = {own.planes.codes, to_size(block_bytes_)};
+    });
+    if (plain * to_size(block_bytes_) == chunk.size() &&
+        input.scatter(place, {targets, plain}) == std::ssize(chunk)) {
+      return true;
+    }
+    if (!input.read(place, chunk)) return false;
     for_blocks(sequence, offset, chunk, [](const BlockOf& file, const BlockOf& own, Index tokens) {
       copy_block(own, file, tokens);
     });
+    return true;
   }
 
   /// Whether a chunk holds only what a cache can: finite numbers, and with an offset no negative
@@ -88,6 +106,8 @@ class Section {
   }
 
  private:
+  static constexpr Index most_chunk_blocks = 512;  // within what one system call can scatter
+
   /// For a multiple of 32 bytes of floats, which have the `exponents` bits in each 32. Adding one
   /// to an exponent carries into the sign's place only for infinity and NaN.
   static bool are_sound(std::span<const std::byte> floats, std::uint32_t exponents, bool positive) {

@@ -65,15 +65,21 @@ void copy_tokens(const BlockOf& to, const BlockOf& from, Index first) {
   if (format.offset) copy_plane(&Planes::offsets);
 }
 
-/// Copies a block's first `tokens`, or all of it if those are more. Both stores hold keys, or both
-/// values.
-inline void copy_block(const BlockOf& to, const BlockOf& from, Index tokens) {
+/// Whether those tokens of a block are the same run of bytes in both stores.
+inline bool is_plain_copy(const BlockOf& to, const BlockOf& from, Index tokens) {
   const Geometry& geometry = to.store.geometry();
   // Unused cells stay as they are: in a cache and in a file, zero.
   const bool padded =
       geometry.quads == Quads::columns && geometry.groups * geometry.columns % 4 != 0;
-  if (tokens >= block_tokens && !padded && geometry.arrangement == Arrangement::tiled &&
-      from.store.geometry().arrangement == Arrangement::tiled) {
+  return tokens >= block_tokens && !padded && geometry.arrangement == Arrangement::tiled &&
+         from.store.geometry().arrangement == Arrangement::tiled;
+}
+
+/// Copies a block's first `tokens`, or all of it if those are more. Both stores hold keys, or both
+/// values.
+inline void copy_block(const BlockOf& to, const BlockOf& from, Index tokens) {
+  if (is_plain_copy(to, from, tokens)) {
+    const Geometry& geometry = to.store.geometry();
     const Precision precision = to.store.precision;
     std::memcpy(to.planes.codes, from.planes.codes,
                 to_size(tiled_code_bytes(precision, geometry) +
