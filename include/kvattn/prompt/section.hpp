@@ -72,8 +72,9 @@ class Section {
     iovec targets[most_chunk_blocks];
     std::size_t plain = 0;
     for_blocks(sequence, offset, chunk, [&](const BlockOf& file, const BlockOf& own, Index tokens) {
-      if (is_plain_copy(own, file, tokens))
+      if (is_plain_copy(own, file, tokens)) {
         targets[plain++] = {own.planes.codes, to_size(block_bytes_)};
+      }
     });
     if (plain * to_size(block_bytes_) == chunk.size() &&
         input.scatter(place, {targets, plain}) == std::ssize(chunk)) {
