@@ -36,13 +36,19 @@ class Plan {
       row += request.queries;
     }
     if (batch.size() > 1) detail::check_weights_apart(batch);
-    schedule.spread(threads);
-    problem_.prefetch.reset(view.keys, view.values, schedule.tokens());
-    reserve(threads);
     const Index least_pairs =
         detail::ceil_div(least_products_per_thread, view.keys.heads * (queries.dim + outputs.dim));
-    threads_ = detail::useful_threads(detail::useful_threads(threads, schedule.parts(), 1),
-                                      schedule.pairs(), least_pairs);
+    const int useful = detail::useful_threads(detail::useful_threads(threads, schedule.parts(), 1),
+                                              schedule.pairs(), least_pairs);
+    problem_.prefetch.reset(view.keys, view.values, schedule.tokens());
+    // The heads of a band share the fixed costs of a small call, and read near memory in one run.
+    if (problem_.prefetch.bursts().empty() || problem_.keys.has_near_heads() ||
+        problem_.values.has_near_heads()) {
+      schedule.join_heads(useful);
+    }
+    schedule.spread(threads);
+    reserve(threads);
+    threads_ = useful;
   }
 
   /// Does share `thread` of `thread_count`. Call it once for each share, at once or in any order;
@@ -52,15 +58,15 @@ class Plan {
     if (thread < 0 || thread >= shares) return;
     const detail::Schedule& parts = problem_.schedule;
     const detail::Worker worker(problem_, scratch_, workspace(scratch_.size * thread));
-    detail::Part last{nullptr, 0, 0};
+    detail::Part last{nullptr, 0, 0, 0};
     Index last_number = -2;
     progress_.take_parts(thread, shares, parts.parts(), [&](Index number) {
       const detail::Part part = number == last_number + 1 ? parts.after(last) : parts.part(number);
       if (part.job->spread) {
         if (part.job != last.job || part.head != last.head) worker.load_queries(part);
-        share_head(worker, part);
+        share_band(worker, part);
       } else if (part.index == 0) {
-        worker.do_head(part);
+        worker.do_band(part);
       }
       last = part;
       last_number = number;
@@ -147,7 +153,7 @@ class Plan {
 
   /// The workspace holds each thread's scratch, then the partial results.
   void reserve(int threads) {
-    scratch_ = detail::ScratchMap(problem_, problem_.schedule.most_rows());
+    scratch_ = detail::ScratchMap(problem_);
     partials_start_ = detail::checked_product(scratch_.size, threads);
     const Index partials = detail::checked_product(problem_.schedule.partial_rows(), row_floats());
     const Index bytes = detail::checked_product(partials_start_ + partials, sizeof(float));
@@ -163,16 +169,16 @@ class Plan {
 
   Index row_floats() const { return detail::Softmax::row_floats(problem_.values.dim()); }
 
-  void share_head(const detail::Worker& worker, const detail::Part& part) {
+  void share_band(const detail::Worker& worker, const detail::Part& part) {
     const detail::Job& job = *part.job;
     const auto partial = [&](Index index) {
-      const Index row = job.first_partial + (part.head * job.parts + index) * job.rows;
-      return detail::Softmax(workspace(partials_start_ + row * row_floats()), job.rows,
+      const Index row = job.first_partial + (part.head * job.parts + index * part.heads) * job.rows;
+      return detail::Softmax(workspace(partials_start_ + row * row_floats()), part.rows(),
                              problem_.values.dim());
     };
     worker.attend(part, partial(part.index));
     // Whoever finishes last merges, always in the same order.
-    if (!progress_.finishes_head(problem_.schedule.head_number(part), job.parts)) return;
+    if (!progress_.finishes_band(problem_.schedule.head_number(part), job.parts)) return;
     for (Index index = 1; index < job.parts; ++index) partial(0).merge(partial(index));
     worker.write_outputs(part, partial(0));
   }

@@ -30,9 +30,11 @@ struct PartRow {
 class PartRows {
  public:
   PartRows(const Part& part, Index group)
-      : row_{0, part.job->query, part.head * group + part.job->head},
-        rows_(part.job->rows),
-        heads_{part.head * group, (part.head + 1) * group} {}
+      : job_(*part.job),
+        row_{0, job_.query, part.head * group + job_.head},
+        rows_(part.rows()),
+        heads_{part.head * group, (part.head + 1) * group},
+        turn_(job_.rows) {}
 
   PartRows begin() const { return *this; }
   Index end() const { return rows_; }
@@ -40,14 +42,21 @@ class PartRows {
   bool operator!=(Index end) const { return row_.number != end; }
   PartRow operator*() const { return row_; }
   void operator++() {
-    ++row_.number;
-    if (++row_.head == heads_.end) row_ = {row_.number, row_.query + 1, heads_.first};
+    if (++row_.number == turn_) {
+      turn_ += job_.rows;
+      heads_ = {heads_.end, 2 * heads_.end - heads_.first};
+      row_ = {row_.number, job_.query, heads_.first + job_.head};
+    } else if (++row_.head == heads_.end) {
+      row_ = {row_.number, row_.query + 1, heads_.first};
+    }
   }
 
  private:
+  const Job& job_;
   PartRow row_;
   Index rows_;
-  Range heads_;
+  Range heads_;  // the query heads of the present KV head
+  Index turn_;   // the first row of the next KV head
 };
 
 }  // namespace kvattn::detail::inline KVATTN_ABI

@@ -39,8 +39,9 @@ class Progress {
     }
   }
 
-  /// Reports one of a head's `parts` as finished. The last caller sees all that the others wrote.
-  bool finishes_head(Index head, Index parts) { return finished_[head].is_last_of(parts); }
+  /// Reports one of the `parts` of the band that starts with `head` as finished. The last caller
+  /// sees all that the others wrote.
+  bool finishes_band(Index head, Index parts) { return finished_[head].is_last_of(parts); }
 
  private:
   struct Counter {
@@ -55,7 +56,7 @@ class Progress {
   struct alignas(cache_line) OwnLine : Counter {};
 
   Buffer<OwnLine> taken_;     // of each thread's run
-  Buffer<Counter> finished_;  // parts of each head; the last counts threads
+  Buffer<Counter> finished_;  // parts of each band; the last counts threads
 };
 
 }  // namespace kvattn::detail::inline KVATTN_ABI

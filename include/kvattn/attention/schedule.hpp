@@ -1,7 +1,8 @@
 // Cuts a batch into parts, which threads can take in any order.
 //
 // Where a request is cut depends only on that request and the number of heads. That is why a result
-// has the same bits for any number of threads and in any batch.
+// has the same bits for any number of threads and in any batch. A part takes a band of adjacent
+// heads through each tile; as heads never meet, the band's width changes no bit either.
 #pragma once
 
 #include <kvattn/attention/checked_request.hpp>
@@ -20,8 +21,8 @@ struct Job {
   Seen common;  // by all of them
   Index parts;
   Index part_tiles;  // the last part may have fewer
-  Index first_part;  // in a count over all jobs and heads
-  /// Whether threads may share the parts of a head. If not, one thread does and merges them in
+  Index first_part;  // in a count over all jobs, for one band
+  /// Whether threads may share the parts of a band. If not, one thread does and merges them in
   /// turn, which gives the same bits and keeps nothing.
   bool spread = false;
   Index first_partial = 0;  // the row where spread parts leave their results
@@ -29,9 +30,11 @@ struct Job {
 
 struct Part {
   const Job* job;
-  Index head;
+  Index head;  // the first of its band
+  Index heads;
   Index index;
 
+  Index rows() const { return heads * job->rows; }  // by head
   Seen keys() const {
     return job->parts == 1 ? job->seen : job->seen.slice(index * job->part_tiles, job->part_tiles);
   }
@@ -43,9 +46,10 @@ class Schedule {
   void reset(Index heads, Index group, Index requests) {
     requests_.reset(requests);
     jobs_.reset(0);
-    heads_ = heads;
+    heads_ = bands_ = heads;
     group_ = group;
-    parts_ = partials_ = tokens_ = pairs_ = most_rows_ = 0;
+    band_ = most_rows_ = 1;
+    parts_ = partials_ = tokens_ = pairs_ = 0;
   }
 
   void add(const CheckedRequest& checked) {
@@ -59,13 +63,21 @@ class Schedule {
     }
   }
 
-  /// After the last `add`. A job is spread only if a head of it is much of a thread's work. So few
-  /// are, and the partial results do not grow with the batch.
+  /// After the last `add`. Makes the bands as wide as leaves the threads enough parts.
+  void join_heads(int threads) {
+    band_ = widest_band();
+    if (threads > 1) band_ = lesser(band_, greater(1, parts_ * heads_ / (Index{8} * threads)));
+    while (heads_ % band_ != 0) --band_;
+    bands_ = heads_ / band_;
+  }
+
+  /// Last of all. A job is spread only if a band of it is much of a thread's work. So few are, and
+  /// the partial results do not grow with the batch.
   void spread(int threads) {
     const Index shares = threads > 1 ? Index{16} * threads : 0;
-    partials_ = lesser(partials_, shares * most_parts * most_rows_);
+    partials_ = lesser(partials_, shares * most_parts * most_rows_ * widest_band());
     if (partials_ == 0) return;
-    const Index least = ceil_div(pairs_, shares) * heads_;
+    const Index least = ceil_div(pairs_, shares) * bands_;
     for (Index i = 0, row = 0; i < jobs(); ++i) {
       Job& job = jobs_[i];
       job.spread = job.parts > 1 && job.seen.size() * job.rows >= least;
@@ -78,7 +90,8 @@ class Schedule {
   Index group() const { return group_; }
   std::span<const CheckedRequest> requests() const { return requests_.span(); }
   Index jobs() const { return jobs_.size(); }
-  Index parts() const { return parts_; }
+  Index widest_band() const { return lesser(lesser(heads_, 16), block_rows / most_rows_); }
+  Index parts() const { return parts_ * bands_; }
   Index partial_rows() const { return partials_; }
   Index most_rows() const { return most_rows_; }  // in a job
   Index tokens() const { return tokens_; }        // that are read, for each head
@@ -93,22 +106,23 @@ class Schedule {
     return (part.job - jobs_.data()) * heads_ + part.head;
   }
 
-  /// Parts are numbered by job, then head, then index.
+  /// Parts are numbered by job, then band, then index.
   Part part(Index number) const {
     Index first = 0;
     for (Index end = jobs(); end - first > 1;) {
       const Index middle = (first + end) / 2;
-      (jobs_[middle].first_part <= number ? first : end) = middle;
+      (jobs_[middle].first_part * bands_ <= number ? first : end) = middle;
     }
     const Job& job = jobs_[first];
-    return {&job, (number - job.first_part) / job.parts, (number - job.first_part) % job.parts};
+    const Index within = number - job.first_part * bands_;
+    return {&job, within / job.parts * band_, band_, within % job.parts};
   }
 
   /// The part with the next number; after the last, the first.
   Part after(const Part& part) const {
-    if (part.index + 1 < part.job->parts) return {part.job, part.head, part.index + 1};
-    if (part.head + 1 < heads_) return {part.job, part.head + 1, 0};
-    return {part.job == &jobs_[jobs() - 1] ? jobs_.data() : part.job + 1, 0, 0};
+    if (part.index + 1 < part.job->parts) return {part.job, part.head, band_, part.index + 1};
+    if (part.head + band_ < heads_) return {part.job, part.head + band_, band_, 0};
+    return {part.job == &jobs_[jobs() - 1] ? jobs_.data() : part.job + 1, 0, band_, 0};
   }
 
  private:
@@ -128,7 +142,7 @@ class Schedule {
     // Room is counted for a full sequence, so that the workspace does not grow with it.
     const Index room = count_parts(request.sequence.room, request.queries, jobs);
     if (room > 1) partials_ += heads_ * room * rows.size();
-    parts_ += heads_ * parts;
+    parts_ += parts;
     tokens_ += seen.size();
     pairs_ = lesser(pairs_ + seen.size() * rows.size(), largest_size);
     most_rows_ = greater(most_rows_, rows.size());
@@ -147,7 +161,9 @@ class Schedule {
   Buffer<Job> jobs_;
   Index heads_ = 0;
   Index group_ = 0;
-  Index parts_ = 0;
+  Index band_ = 0;
+  Index bands_ = 0;
+  Index parts_ = 0;  // of one band
   Index partials_ = 0;
   Index tokens_ = 0;
   Index pairs_ = 0;

@@ -166,7 +166,7 @@ class ScoreRules {
   }
 
   const Options& options_;
-  const Part& part_;
+  Part part_;
   const CheckedRequest& request_;
   Index group_;
   Index query_heads_;

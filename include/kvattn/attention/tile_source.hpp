@@ -57,7 +57,7 @@ class TileSource {
   /// For keys, once for many tiles.
   void prepare(Panel queries, Index rows) const {
     for (; rounded_bytes_ > 0 && rows > 0; rows -= panel_rows, advance(queries, panel_rows)) {
-      direct_->prepare[lesser(rows, panel_rows) - 1](geometry_, queries);
+      direct_->prepare(geometry_, queries, lesser(rows, panel_rows));
     }
   }
 
@@ -72,6 +72,21 @@ class TileSource {
         block = {block.codes + codes, block.scales + scales, block.offsets + scales};
       }
       blocks[b] = {block.codes, block.scales, block.offsets};
+    });
+  }
+
+  /// Whether the next head's tile starts about where this head's ends, or sooner, as in a page.
+  bool has_near_heads() const {
+    return store_.addressing.codes.head <=
+           3 * tile_tokens * dim() * traits(store_.precision).bits / 8;
+  }
+
+  /// The same tile, in the next head.
+  KVATTN_INLINE void next_head(const Planes* from, Planes* to) const {
+    const Index codes = store_.addressing.codes.head;
+    const Index scales = store_.addressing.scales.head;
+    for_cells<tile_blocks, 1>([&](int b, int) KVATTN_LAMBDA {
+      to[b] = {from[b].codes + codes, from[b].scales + scales, from[b].offsets + scales};
     });
   }
 

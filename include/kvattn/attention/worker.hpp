@@ -10,25 +10,33 @@ struct ScratchMap {
   Index query_stride = 0;
   Index rounded = 0;
   Index scores = 0;
-  Index softmax = 0;  // three of them: for a head, a part and a stretch
+  Index softmax = 0;  // three of them: for a band, a part and a stretch
   Index decoded = 0;
   Index clean = 0;
   Index channels = 0;
   Index size = 0;
 
   ScratchMap() = default;
-  ScratchMap(const Problem& problem, Index rows)
-      : query_stride(round_up(problem.keys.dim() + lanes, 16)),
-        rounded(rows * query_stride),
-        scores(rounded + problem.keys.rounded_bytes(rows) / Index{sizeof(float)}),
-        softmax(scores + rows * tile_tokens),
-        decoded(softmax + 3 * rows * Softmax::row_floats(problem.values.dim())),
-        clean(decoded +
-              checked_product(tile_tokens, greater(problem.keys.dim(), problem.values.dim()))),
-        channels(clean + (problem.values.store().guard == nullptr
-                              ? 0
-                              : guard_bytes(problem.values.dim()) / Index{sizeof(float)})),
-        size(channels + ChannelScores::scratch_floats(rows, query_stride)) {}
+  /// There is room for the widest band, so that a growing sequence does not come to allocate.
+  explicit ScratchMap(const Problem& problem) {
+    const Index band = problem.schedule.widest_band();
+    const Index rows = problem.schedule.most_rows();
+    const Index key_dim = problem.keys.dim();
+    const Index value_dim = problem.values.dim();
+    query_stride = round_up(key_dim + lanes, 16);
+    rounded = band * rows * query_stride;
+    scores = rounded + band * problem.keys.rounded_bytes(rows) / Index{sizeof(float)};
+    softmax = scores + rows * tile_tokens;
+    decoded = softmax + 3 * band * rows * Softmax::row_floats(value_dim);
+    clean = channels = decoded + checked_product(tile_tokens, greater(key_dim, value_dim));
+    if (problem.values.store().guard != nullptr) {
+      channels += guard_bytes(value_dim) / Index{sizeof(float)};
+    }
+    size = channels;
+    if (problem.keys.store().is_by_channel()) {
+      size += ChannelScores::scratch_floats(rows, query_stride);
+    }
+  }
 };
 
 class Worker {
@@ -42,26 +50,29 @@ class Worker {
         clean_(reinterpret_cast<std::byte*>(scratch + map.clean)),
         channels_(scratch + map.channels) {}
 
-  /// All the parts of a head, from its first.
-  void do_head(const Part& part) const {
+  /// All the parts of a band, from its first.
+  void do_band(const Part& part) const {
     const Softmax total = own_softmax(0, part);
     load_queries(part);
     attend(part, total);
     for (Index index = 1; index < part.job->parts; ++index) {
-      attend({part.job, part.head, index}, own_softmax(1, part));
+      attend({part.job, part.head, part.heads, index}, own_softmax(1, part));
       total.merge(own_softmax(1, part));
     }
     write_outputs(part, total);
   }
 
-  /// Rounding the queries once serves all the parts of a head that this thread takes.
+  /// Rounding the queries once serves all the parts of a band that this thread takes.
   void load_queries(const Part& part) const {
     const Index first_row = part.job->request->first_row;
     for (const PartRow row : PartRows(part, problem_.schedule.group())) {
       load_row(row_at(problem_.queries, first_row + row.query, row.head), problem_.keys.dim(),
                problem_.scale, queries_.rows + row.number * queries_.stride);
     }
-    if (!problem_.keys.store().is_by_channel()) problem_.keys.prepare(queries_, part.job->rows);
+    if (problem_.keys.store().is_by_channel()) return;
+    for (Index head = 0; head < part.heads; ++head) {
+      problem_.keys.prepare(queries_of(head, part.job->rows), part.job->rows);
+    }
   }
 
   void attend(const Part& part, const Softmax& softmax) const {
@@ -97,45 +108,69 @@ class Worker {
 
   Softmax own_softmax(Index which, const Part& part) const {
     const Index dim = problem_.values.dim();
-    return {softmax_ + which * part.job->rows * Softmax::row_floats(dim), part.job->rows, dim};
+    return {softmax_ + which * part.rows() * Softmax::row_floats(dim), part.rows(), dim};
+  }
+
+  /// For a head of the band. All take turns with the same scores.
+  Panel queries_of(Index head, Index rows) const {
+    return {queries_.rows + head * rows * queries_.stride, queries_.stride, queries_.scores,
+            queries_.rounded + head * problem_.keys.rounded_bytes(rows)};
   }
 
   /// `rest` is what comes after it in the part.
-  [[gnu::noinline]] void attend_stretch(const Part& part, Range stretch, const Seen& rest,
-                                        const Softmax& softmax) const {
-    const ScoreRules rules(problem_, part);
+  KVATTN_KERNEL [[gnu::noinline]] void attend_stretch(const Part& part, Range stretch,
+                                                      const Seen& rest,
+                                                      const Softmax& softmax) const {
+    const ScoreRules band_rules(problem_, part);
     const Job& job = *part.job;
-    const bool plain = !rules.touches_all();
-    const Panel outputs = softmax.panel(queries_.scores);
+    const bool plain = !band_rules.touches_all();
     Cursor here{&job.request->sequence, part.head, stretch};
     Blocks blocks[2];  // this tile's and the next one's, by turns
     softmax.clear();
-    if (job.request->has_bias()) rules.skip_hidden(here);
+    if (job.request->has_bias()) band_rules.skip_hidden(here);
     locate(here, blocks[0]);
-    for (std::size_t turn = 0; !here.keys.empty(); turn ^= 1) {
+    for (std::size_t turn = 0; !here.keys.empty();) {
       const Range tile = here.tile();
       const Index first = std::exchange(here.keys.first, tile.end);
-      if (job.request->has_bias()) rules.skip_hidden(here);
-      Lookahead ahead = look_ahead(part, here, rest, blocks[turn ^ 1]);
-      score({here.sequence, here.head, tile}, {tile.size(), blocks[turn], &ahead}, job.rows);
-      const bool hides =
-          !(plain && job.common.covers(tile)) && rules.apply(queries_.scores, tile, first);
-      const Tile values{tile.size(), blocks[turn] + tile_blocks, &ahead};
-      if (!hides || problem_.values.store().guard == nullptr ||
-          !mix_clean_copy(values, job.rows, softmax)) {
-        softmax.weigh(queries_.scores, tile.size());
-        problem_.values.apply(values, outputs, job.rows, decoded_);
+      const bool has_rules = !plain || !job.common.covers(tile);
+      if (job.request->has_bias()) band_rules.skip_hidden(here);
+      for (Index head = 0; head < part.heads; ++head, turn ^= 1) {
+        Lookahead ahead = head + 1 < part.heads ? look_aside(blocks[turn], blocks[turn ^ 1])
+                                                : look_ahead(part, here, rest, blocks[turn ^ 1]);
+        score({here.sequence, part.head + head, tile}, {tile.size(), blocks[turn], &ahead},
+              queries_of(head, job.rows), job.rows);
+        const bool hides =
+            has_rules && ScoreRules(problem_, {&job, part.head + head, 1, part.index})
+                             .apply(queries_.scores, tile, first);
+        mix({tile.size(), blocks[turn] + tile_blocks, &ahead},
+            softmax.slice(head * job.rows, job.rows), hides);
+        while (ahead.next != ahead.end) prefetch_bursts(ahead);
       }
-      while (ahead.next != ahead.end) prefetch_bursts(ahead);
     }
   }
 
-  KVATTN_INLINE void score(const Cursor& at, const Tile& tile, Index rows) const {
+  KVATTN_INLINE void score(const Cursor& at, const Tile& tile, const Panel& queries,
+                           Index rows) const {
     if (problem_.keys.store().is_by_channel()) {
-      problem_.channels.apply(problem_.keys, at, tile, queries_, rows, {channels_, decoded_});
+      problem_.channels.apply(problem_.keys, at, tile, queries, rows, {channels_, decoded_});
     } else {
-      problem_.keys.apply(tile, queries_, rows, decoded_);
+      problem_.keys.apply(tile, queries, rows, decoded_);
     }
+  }
+
+  /// From the scores to the outputs. `hides` says whether some score may be hidden.
+  KVATTN_INLINE void mix(const Tile& tile, const Softmax& softmax, bool hides) const {
+    if (hides && problem_.values.store().guard != nullptr && mix_clean_copy(tile, softmax)) return;
+    softmax.weigh(queries_.scores, tile.tokens);
+    problem_.values.apply(tile, softmax.panel(queries_.scores), softmax.rows(), decoded_);
+  }
+
+  /// Locates the same tile in the band's next head.
+  KVATTN_INLINE Lookahead look_aside(const Blocks& here, Blocks& blocks) const {
+    problem_.keys.next_head(here, blocks);
+    problem_.values.next_head(here + tile_blocks, blocks + tile_blocks);
+    const std::span<const Burst> bursts = problem_.prefetch.bursts();
+    return {bursts.data(), bursts.data() + bursts.size(), blocks};
   }
 
   /// Locates the next tile. At the end of a stretch, that is where this thread will most likely go.
@@ -157,13 +192,12 @@ class Worker {
   }
 
   /// For a tile with hidden tokens. Does nothing, and returns false, if all its values are finite.
-  [[gnu::cold, gnu::noinline]] bool mix_clean_copy(const Tile& tile, Index rows,
-                                                   const Softmax& softmax) const {
+  [[gnu::cold, gnu::noinline]] bool mix_clean_copy(const Tile& tile, const Softmax& softmax) const {
     const StoreView& store = problem_.values.store();
     StoreView copy;
     const std::uint64_t bad = store.guard(store, tile, clean_, copy);
     if (bad == 0) return false;
-    for (Index i = 0; i < rows * tile_tokens; ++i) {
+    for (Index i = 0; i < softmax.rows() * tile_tokens; ++i) {
       float& score = queries_.scores[i];
       // A row that does see such a token must not come out as a plausible number.
       if ((bad >> (i % tile_tokens) & 1) != 0 && score != hidden_score) score = spoiled_score;
@@ -172,12 +206,13 @@ class Worker {
     Planes blocks[tile_blocks];
     for (Index b = 0; b < tile_blocks; ++b) blocks[b] = copy.block_at(0, b, 0);
     TileSource(copy, Side::values, problem_.options.arithmetic)
-        .apply({tile.tokens, blocks, tile.ahead}, softmax.panel(queries_.scores), rows, decoded_);
+        .apply({tile.tokens, blocks, tile.ahead}, softmax.panel(queries_.scores), softmax.rows(),
+               decoded_);
     return true;
   }
 
   /// Finds the first tile, if there is one. Blocks past its end repeat its last.
-  [[gnu::noinline]] bool locate(const Cursor& at, Blocks& blocks) const {
+  KVATTN_KERNEL [[gnu::noinline]] bool locate(const Cursor& at, Blocks& blocks) const {
     if (at.keys.empty()) return false;
     const SequenceMap& sequence = *at.sequence;
     const Range tile = at.tile();

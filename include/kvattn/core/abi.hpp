@@ -55,7 +55,16 @@
 
 // Inlined even at -O0: the function leaves no symbol behind, and vectors stay in registers.
 #define KVATTN_INLINE [[gnu::always_inline]] inline
+// A kernel is many layers of steps and lambdas, all of which must be inlined. g++ compiles a layer
+// anew for each one around it, unless it flattens them at once; clang flattens only the first.
+#define KVATTN_KERNEL [[gnu::flatten]]
+#ifdef __clang__
+#define KVATTN_STEP KVATTN_INLINE
 #define KVATTN_LAMBDA __attribute__((always_inline))
+#else
+#define KVATTN_STEP inline
+#define KVATTN_LAMBDA
+#endif
 // For loops over registers, which -O2 would leave in memory.
 #define KVATTN_UNROLL _Pragma("GCC unroll 16")
 

@@ -63,20 +63,20 @@ struct FloatCells {
 
 /// Calls `use(FloatCells<P>{})` for a precision that is known only at run time.
 template <class Use>
-KVATTN_INLINE auto with_cells(Precision precision, Use use) {
+KVATTN_STEP auto with_cells(Precision precision, Use use) {
   if (precision == Precision::f32) return use(FloatCells<Precision::f32>{});
   if (precision == Precision::f16) return use(FloatCells<Precision::f16>{});
   return use(FloatCells<Precision::bf16>{});
 }
 
 /// Up to a vector of the dims from `first` to `end`. Other lanes are zero.
-KVATTN_INLINE Floats load_dims(const Row& row, Index first, Index end) {
+KVATTN_STEP Floats load_dims(const Row& row, Index first, Index end) {
   return with_cells(row.precision, [&](auto cells) KVATTN_LAMBDA {
     return cells.gather(row.data + first * row.stride, row.stride, end - first);
   });
 }
 
-KVATTN_INLINE void store_dims(const Row& row, Index first, Index end, Floats x) {
+KVATTN_STEP void store_dims(const Row& row, Index first, Index end, Floats x) {
   with_cells(row.precision, [&](auto cells) KVATTN_LAMBDA {
     cells.scatter(row.data + first * row.stride, row.stride, end - first, x);
   });
@@ -87,14 +87,14 @@ KVATTN_INLINE Row float_row(float* data) {
 }
 
 /// Copies `dim` values, converting them.
-inline void convert_row(Row from, Row to, Index dim) {
+KVATTN_KERNEL inline void convert_row(Row from, Row to, Index dim) {
   for (Index d = 0; d < dim; d += lanes) store_dims(to, d, dim, load_dims(from, d, dim));
 }
 
 /// Calls `use(cells, d, stride, n)` for each vector of a row, where n is what is left from dim d
 /// on. For whole vectors of adjacent cells, the last two are constants.
 template <class Use>
-KVATTN_INLINE void for_vectors(const Row& row, Index dim, Use use) {
+KVATTN_STEP void for_vectors(const Row& row, Index dim, Use use) {
   const Index stride = row.stride;
   with_cells(row.precision, [&](auto cells) KVATTN_LAMBDA {
     Index d = 0;
@@ -106,14 +106,14 @@ KVATTN_INLINE void for_vectors(const Row& row, Index dim, Use use) {
 }
 
 /// From a row, times `factor`, to floats that are padded with zeros to whole vectors.
-[[gnu::noinline]] inline void load_row(Row from, Index dim, float factor, float* to) {
+KVATTN_KERNEL [[gnu::noinline]] inline void load_row(Row from, Index dim, float factor, float* to) {
   for_vectors(from, dim, [&](auto cells, Index d, Index stride, Index n) KVATTN_LAMBDA {
     simd::store(to + d, cells.gather(from.data + d * stride, stride, n) * simd::splat(factor));
   });
 }
 
 /// From such floats, times `factor`, to a row.
-KVATTN_INLINE void store_row(const float* from, Index dim, float factor, Row to) {
+KVATTN_KERNEL inline void store_row(const float* from, Index dim, float factor, Row to) {
   for_vectors(to, dim, [&](auto cells, Index d, Index stride, Index n) KVATTN_LAMBDA {
     cells.scatter(to.data + d * stride, stride, n,
                   simd::load_floats(from + d) * simd::splat(factor));
@@ -121,7 +121,7 @@ KVATTN_INLINE void store_row(const float* from, Index dim, float factor, Row to)
 }
 
 /// Whether every value is a number of at most this magnitude.
-inline bool is_within(const Row& row, Index dim, float limit) {
+KVATTN_KERNEL inline bool is_within(const Row& row, Index dim, float limit) {
   Ints top = simd::splat(0);
   for_vectors(row, dim, [&](auto cells, Index d, Index stride, Index n) KVATTN_LAMBDA {
     top = simd::max(top, simd::magnitude(cells.gather(row.data + d * stride, stride, n)));

@@ -30,8 +30,9 @@ KVATTN_INLINE Steps load_channels(const Planes* blocks, Range dims) {
           FloatCells<Precision::f16>::load(blocks[at.block].offsets + at.offset)};
 }
 
-inline void fold_channels(const Geometry& geometry, const Planes* blocks, const Panel& queries,
-                          Index rows, float* scaled, float* sums) {
+KVATTN_KERNEL inline void fold_channels(const Geometry& geometry, const Planes* blocks,
+                                        const Panel& queries, Index rows, float* scaled,
+                                        float* sums) {
   const Index dim = geometry.dim;
   const Index stride = queries.stride;
   const float* const unscaled = queries.rows;
@@ -57,7 +58,8 @@ class ChannelCodec {
  public:
   /// Values are rounded to f16 first, as those are that waited in the tail. So the codes do not
   /// depend on how the tokens were split among appends.
-  static void encode(const Geometry& layout, const Row (&from)[tile_tokens], const Planes* blocks) {
+  KVATTN_KERNEL static void encode(const Geometry& layout, const Row (&from)[tile_tokens],
+                                   const Planes* blocks) {
     const Geometry geometry = layout;  // a copy, which the stores below cannot alias
     for (Index column = 0; column < geometry.columns; column += lanes) {
       const CodeCells<P> cells(geometry, 0, column);
@@ -80,7 +82,8 @@ class ChannelCodec {
     }
   }
 
-  static void decode(const Geometry& layout, const Planes* blocks, Index token, const Row& to) {
+  KVATTN_KERNEL static void decode(const Geometry& layout, const Planes* blocks, Index token,
+                                   const Row& to) {
     const Geometry geometry = layout;
     for (Index column = 0; column < geometry.columns; column += lanes) {
       const CodeCells<P> cells(geometry, 0, column);

@@ -31,18 +31,18 @@ class CodeCells {
  public:
   static constexpr int per_cell = traits(P).per_cell();
 
-  KVATTN_INLINE CodeCells(const Geometry& geometry, Index group, Index column)
+  KVATTN_STEP CodeCells(const Geometry& geometry, Index group, Index column)
       : geometry_(geometry), group_(group), column_(column) {}
 
   /// From the first dim of the low nibbles, or the high ones, to the last of them in the group.
-  KVATTN_INLINE Range dims(int part) const {
+  KVATTN_STEP Range dims(int part) const {
     const Index start = group_ * geometry_.group + part * geometry_.columns;
     return {start + column_, start + geometry_.columns};
   }
 
   /// Stores `values(part)` in `steps(part)`.
   template <class Values, class StepsOf>
-  KVATTN_INLINE void encode(Values values, StepsOf steps, std::byte* codes) const {
+  KVATTN_STEP void encode(Values values, StepsOf steps, std::byte* codes) const {
     Ints cells = simd::splat(flip);
     for (int part = 0; part < per_cell; ++part) {
       const Steps by = steps(part);
@@ -59,7 +59,7 @@ class CodeCells {
   }
 
   template <class StepsOf>
-  KVATTN_INLINE void decode(const std::byte* codes, StepsOf steps, const Row& to) const {
+  KVATTN_STEP void decode(const std::byte* codes, StepsOf steps, const Row& to) const {
     std::byte bytes[lanes] = {};
     for_runs([&](auto size, Index lane, Index at)
                  KVATTN_LAMBDA { std::memcpy(bytes + lane, codes + at, size); });
@@ -78,7 +78,7 @@ class CodeCells {
   static constexpr int zero_code = traits(P).offset ? 0 : traits(P).centre();
   static constexpr int flip = P == Precision::s8 ? 0x80 : 0;
 
-  KVATTN_INLINE static Ints quantize(Floats steps) {
+  KVATTN_STEP static Ints quantize(Floats steps) {
     steps = simd::max(steps, simd::splat(float{-zero_code}));
     steps = simd::min(steps, simd::splat(float{top_code - zero_code}));
     return simd::to_ints(steps) + simd::splat(zero_code);
@@ -86,7 +86,7 @@ class CodeCells {
 
   /// Calls `run(Constant<N>, lane, offset)` for runs of N adjacent cells that cover the vector.
   template <class Run>
-  KVATTN_INLINE void for_runs(Run run) const {
+  KVATTN_STEP void for_runs(Run run) const {
     const Index n = lesser(geometry_.columns - column_, lanes);
     if (geometry_.quads == Quads::columns && geometry_.columns % 4 == 0) {
       for (Index i = 0; i < n; i += 4) {
@@ -109,7 +109,7 @@ class CodeCells {
 template <Precision P>
 class IntegerCodec {
  public:
-  static void encode(const Geometry& layout, const Row& from, const Planes& token) {
+  KVATTN_KERNEL static void encode(const Geometry& layout, const Row& from, const Planes& token) {
     const Geometry geometry = layout;  // a copy, which the stores below cannot alias
     for (Index group = 0; group < geometry.groups; ++group) {
       const Index first = group * geometry.group;
@@ -130,7 +130,7 @@ class IntegerCodec {
     }
   }
 
-  static void decode(const Geometry& layout, const Planes& token, const Row& to) {
+  KVATTN_KERNEL static void decode(const Geometry& layout, const Planes& token, const Row& to) {
     const Geometry geometry = layout;
     for (Index group = 0; group < geometry.groups; ++group) {
       const Index at = group * geometry.scale_group_stride;
@@ -145,7 +145,7 @@ class IntegerCodec {
  private:
   struct SameSteps {
     const Steps& steps;
-    KVATTN_INLINE Steps operator()(int) const { return steps; }
+    KVATTN_STEP Steps operator()(int) const { return steps; }
   };
 
   static GroupScale fit_group(const Row& row, Index first, Index end) {
@@ -164,7 +164,7 @@ class IntegerCodec {
     return fit_scale<P>(-folded[0], folded[1]);
   }
 
-  KVATTN_INLINE static Floats load_half(const std::byte* from) {
+  KVATTN_STEP static Floats load_half(const std::byte* from) {
     Half half;
     std::memcpy(&half.bits, from, scale_bytes);
     return simd::splat(static_cast<float>(half));

@@ -12,9 +12,9 @@ namespace kvattn::detail::inline KVATTN_ABI {
 /// The quads are stored as they are needed.
 struct TiledReader {
   static constexpr int steps = 1;
-  KVATTN_INLINE static Index lane_stride(Index) { return 4; }
-  KVATTN_INLINE static Index key_stride(Index) { return block_tokens; }
-  KVATTN_INLINE static void load(const std::byte* from, Index, Index, Ints (&quads)[steps]) {
+  KVATTN_STEP static Index lane_stride(Index) { return 4; }
+  KVATTN_STEP static Index key_stride(Index) { return block_tokens; }
+  KVATTN_STEP static void load(const std::byte* from, Index, Index, Ints (&quads)[steps]) {
     quads[0] = simd::held(simd::load_ints(from));
   }
 };
@@ -22,9 +22,9 @@ struct TiledReader {
 /// The summed axis is innermost, so each lane has a line of its own.
 struct AlongReader {
   static constexpr int steps = 4;
-  KVATTN_INLINE static Index lane_stride(Index stride) { return stride; }
-  KVATTN_INLINE static Index key_stride(Index) { return 1; }
-  KVATTN_INLINE static void load(const std::byte* from, Index stride, Index, Ints (&quads)[steps]) {
+  KVATTN_STEP static Index lane_stride(Index stride) { return stride; }
+  KVATTN_STEP static Index key_stride(Index) { return 1; }
+  KVATTN_STEP static void load(const std::byte* from, Index stride, Index, Ints (&quads)[steps]) {
     simd::load_transposed(from, stride, quads);
   }
 };
@@ -32,16 +32,16 @@ struct AlongReader {
 /// The lanes' axis is innermost, so each cell of a quad has a line of its own.
 struct AcrossReader {
   static constexpr int steps = 1;
-  KVATTN_INLINE static Index lane_stride(Index) { return 1; }
-  KVATTN_INLINE static Index key_stride(Index stride) { return stride; }
-  KVATTN_INLINE static void load(const std::byte* from, Index, Index stride, Ints (&quads)[steps]) {
+  KVATTN_STEP static Index lane_stride(Index) { return 1; }
+  KVATTN_STEP static Index key_stride(Index stride) { return stride; }
+  KVATTN_STEP static void load(const std::byte* from, Index, Index stride, Ints (&quads)[steps]) {
     quads[0] = simd::load_interleaved(from, stride);
   }
 };
 
 /// The unsigned codes in quads of cells: the low nibbles for part 0, the high ones for part 1.
 template <Precision P>
-KVATTN_INLINE Ints unsigned_codes(Ints cells, int part) {
+KVATTN_STEP Ints unsigned_codes(Ints cells, int part) {
   if constexpr (P == Precision::s8) {
     return cells ^ simd::splat(static_cast<std::int32_t>(0x80808080));
   }
@@ -57,7 +57,7 @@ struct Scaling {
 
 /// From adjacent halves, `at` bytes into a block's scales and offsets.
 template <Precision P>
-KVATTN_INLINE Scaling load_scaling(const Planes& block, Index at) {
+KVATTN_STEP Scaling load_scaling(const Planes& block, Index at) {
   using Halves = FloatCells<Precision::f16>;
   const Floats scale = Halves::load(block.scales + at);
   if constexpr (!traits(P).offset) return {scale, simd::zero()};

@@ -15,7 +15,7 @@ namespace kvattn::detail::inline KVATTN_ABI {
 /// split byte sum reaches at most 32 * 127 * 8, and so fits in an int16.
 inline constexpr Index span_length = 64;
 
-KVATTN_INLINE Ints splat_quad(const std::byte* from) {
+KVATTN_STEP Ints splat_quad(const std::byte* from) {
   std::int32_t quad = 0;
   std::memcpy(&quad, from, sizeof quad);
   return simd::splat(quad);
@@ -32,19 +32,19 @@ struct WordDot {
     Ints odd;
   };
 
-  KVATTN_INLINE static Operand codes(Ints quads) {
+  KVATTN_STEP static Operand codes(Ints quads) {
     return {simd::even_bytes(quads), simd::odd_bytes(quads)};
   }
-  KVATTN_INLINE static Operand factors(const std::byte* four) {
+  KVATTN_STEP static Operand factors(const std::byte* four) {
     return {splat_quad(four), splat_quad(four + 4)};
   }
-  KVATTN_INLINE static Ints add(Ints sum, const Operand& a, const Operand& b) {
+  KVATTN_STEP static Ints add(Ints sum, const Operand& a, const Operand& b) {
     return simd::dot_words(simd::dot_words(sum, a.even, b.even), a.odd, b.odd);
   }
-  KVATTN_INLINE static Ints total(Ints sum) { return sum; }
+  KVATTN_STEP static Ints total(Ints sum) { return sum; }
 
   /// Stores factors, and adds `centre` times each of them to `sum`.
-  KVATTN_INLINE static Ints pack(const Ints (&x)[4], std::byte* to, int centre, Ints sum) {
+  KVATTN_STEP static Ints pack(const Ints (&x)[4], std::byte* to, int centre, Ints sum) {
     for_cells<1, 2>([&](int, int half) KVATTN_LAMBDA {
       const Ints words = simd::pack_words(x[2 * half], x[2 * half + 1]);
       simd::store(to + half * (4 * lanes), words);
@@ -54,7 +54,7 @@ struct WordDot {
   }
   /// Lane r is minus all lanes of sums[r].
   template <int R>
-  KVATTN_INLINE static Ints negated_totals(const Ints (&sums)[R]) {
+  KVATTN_STEP static Ints negated_totals(const Ints (&sums)[R]) {
     return simd::splat(0) - fold_rows(sums, simd::add_ints);
   }
 };
@@ -67,22 +67,20 @@ struct ByteDot {
 
   using Operand = Ints;
 
-  KVATTN_INLINE static Operand codes(Ints quads) { return quads; }
-  KVATTN_INLINE static Operand factors(const std::byte* four) { return splat_quad(four); }
-  KVATTN_INLINE static Ints add(Ints sum, Operand a, Operand b) {
-    return simd::dot_bytes(sum, a, b);
-  }
-  KVATTN_INLINE static Ints total(Ints sum) {
+  KVATTN_STEP static Operand codes(Ints quads) { return quads; }
+  KVATTN_STEP static Operand factors(const std::byte* four) { return splat_quad(four); }
+  KVATTN_STEP static Ints add(Ints sum, Operand a, Operand b) { return simd::dot_bytes(sum, a, b); }
+  KVATTN_STEP static Ints total(Ints sum) {
     return simd::split_byte_sums ? simd::sum_words(sum) : sum;
   }
 
-  KVATTN_INLINE static Ints pack(const Ints (&x)[4], std::byte* to, int centre, Ints sum) {
+  KVATTN_STEP static Ints pack(const Ints (&x)[4], std::byte* to, int centre, Ints sum) {
     const Ints bytes = simd::pack_bytes(x);
     simd::store(to, bytes);
     return add(sum, simd::splat(centre * 0x01010101), bytes);
   }
   template <int R>
-  KVATTN_INLINE static Ints negated_totals(const Ints (&sums)[R]) {
+  KVATTN_STEP static Ints negated_totals(const Ints (&sums)[R]) {
     if constexpr (!simd::split_byte_sums) return WordDot::negated_totals(sums);
     const auto add_words = [](Ints a, Ints b) KVATTN_LAMBDA { return simd::add_words(a, b); };
     return add_words(~fold_rows(sums, add_words), simd::splat(0x10001));
@@ -113,7 +111,7 @@ struct alignas(cache_line) Span {
   /// an infinity ends up in the unit; else the terms must carry it. The `Scaling` is not const,
   /// because g++ would then move it through memory, in halves.
   template <int R, bool Signed, bool SumMagnitudes = false, class Value, class Scale>
-  KVATTN_INLINE void measure(Index length, Value value, Scale scaling, Unrounded& to) {
+  KVATTN_STEP void measure(Index length, Value value, Scale scaling, Unrounded& to) {
     const Ints floor = simd::as_ints(simd::splat(0x1p-100F));  // keeps the inverse finite
     Ints tops[R];
     Floats terms[R];
@@ -148,7 +146,7 @@ struct alignas(cache_line) Span {
 
   /// The second pass, for codes around `Centre`.
   template <int R, int Centre>
-  KVATTN_INLINE void round(Index length, const Unrounded& from) {
+  KVATTN_STEP void round(Index length, const Unrounded& from) {
     Ints centres[R];
     for_cells<R, 1>([&](int r, int) KVATTN_LAMBDA {
       const Floats inverse = simd::splat(from.inverse[r]);
@@ -172,13 +170,13 @@ struct alignas(cache_line) Span {
 template <class Dot, int R, int N>
 class IntegerSums {
  public:
-  KVATTN_INLINE explicit IntegerSums(const Span<Dot>& span) : span_(span) {
+  KVATTN_STEP explicit IntegerSums(const Span<Dot>& span) : span_(span) {
     for_cells<R, N>([&](int r, int n) KVATTN_LAMBDA { sums_[r][n] = simd::splat(span.start[r]); });
   }
 
   /// Multiplies the quads `codes(n)` by the four factors from `first`.
   template <class Codes>
-  KVATTN_INLINE void add(Index first, Codes codes) {
+  KVATTN_STEP void add(Index first, Codes codes) {
     typename Dot::Operand operands[N];
     for_cells<1, N>([&](int, int n) KVATTN_LAMBDA { operands[n] = Dot::codes(codes(n)); });
     for_cells<R, 1>([&](int r, int) KVATTN_LAMBDA {
@@ -190,12 +188,10 @@ class IntegerSums {
   }
 
   /// In units of the row's factors.
-  KVATTN_INLINE Floats total(int r, int n) const {
-    return simd::to_floats(Dot::total(sums_[r][n]));
-  }
+  KVATTN_STEP Floats total(int r, int n) const { return simd::to_floats(Dot::total(sums_[r][n])); }
 
   /// That of the high nibbles, from the sums of whole cells and of their low nibbles.
-  KVATTN_INLINE Floats high_total(int r, int whole, int low) const {
+  KVATTN_STEP Floats high_total(int r, int whole, int low) const {
     return simd::to_floats(((sums_[r][whole] - sums_[r][low]) >> 4) + simd::splat(span_.start[r]));
   }
 

@@ -16,7 +16,8 @@ class FloatKernels {
 
   /// For token-innermost keys.
   template <int R>
-  static void score_across(const Geometry& geometry, const Tile& tile, const Panel& panel) {
+  KVATTN_KERNEL static void score_across(const Geometry& geometry, const Tile& tile,
+                                         const Panel& panel) {
     const float* const queries = panel.rows;
     float* const scores = panel.scores;
     const Index row_stride = panel.stride;
@@ -55,7 +56,8 @@ class FloatKernels {
 
   /// For dim-innermost values.
   template <int R>
-  static void mix_across(const Geometry& geometry, const Tile& tile, const Panel& panel) {
+  KVATTN_KERNEL static void mix_across(const Geometry& geometry, const Tile& tile,
+                                       const Panel& panel) {
     const float* const weights = panel.scores;
     float* const outputs = panel.rows;
     const Index row_stride = panel.stride;
@@ -84,7 +86,8 @@ class FloatKernels {
 
   /// For dim-innermost keys.
   template <int R>
-  static void score_along(const Geometry& geometry, const Tile& tile, const Panel& panel) {
+  KVATTN_KERNEL static void score_along(const Geometry& geometry, const Tile& tile,
+                                        const Panel& panel) {
     const float* const queries = panel.rows;
     float* const scores = panel.scores;
     const Index row_stride = panel.stride;
@@ -107,7 +110,8 @@ class FloatKernels {
 
   /// For token-innermost values.
   template <int R>
-  static void mix_along(const Geometry& geometry, const Tile& tile, const Panel& panel) {
+  KVATTN_KERNEL static void mix_along(const Geometry& geometry, const Tile& tile,
+                                      const Panel& panel) {
     const float* const weights = panel.scores;
     float* const outputs = panel.rows;
     const Index row_stride = panel.stride;
@@ -135,13 +139,13 @@ class FloatKernels {
   struct Sums {
     Floats at[R][N];
 
-    KVATTN_INLINE Sums() {
+    KVATTN_STEP Sums() {
       for_cells<R, N>([&](int r, int n) KVATTN_LAMBDA { at[r][n] = simd::zero(); });
     }
 
     /// Adds factor(r) * cells(n) to every sum.
     template <class Factor, class Load>
-    KVATTN_INLINE void add(Factor factor, Load load) {
+    KVATTN_STEP void add(Factor factor, Load load) {
       Floats cells[N];
       for_cells<1, N>([&](int, int n) KVATTN_LAMBDA { cells[n] = load(n); });
       for_cells<R, 1>([&](int r, int) KVATTN_LAMBDA {
@@ -153,7 +157,7 @@ class FloatKernels {
 
     /// Calls `use(r, n, total)` with the total of each sum's lanes.
     template <class Use>
-    KVATTN_INLINE void fold(Use use) const {
+    KVATTN_STEP void fold(Use use) const {
       KVATTN_UNROLL
       for (int first = 0; first < R * N; first += 4) {
         const auto sum = [&](int i) KVATTN_LAMBDA {
@@ -171,9 +175,9 @@ class FloatKernels {
 
   /// Adds the products of up to 16 adjacent cells of each of N lines with as many of each row.
   template <int R, int N>
-  KVATTN_INLINE static void add_along(Sums<R, N>& sums, const std::byte* start,
-                                      const Index (&lines)[N], Index count, const float* rows,
-                                      Index row_stride) {
+  KVATTN_STEP static void add_along(Sums<R, N>& sums, const std::byte* start,
+                                    const Index (&lines)[N], Index count, const float* rows,
+                                    Index row_stride) {
     const auto step = [&](Index i, auto... n) KVATTN_LAMBDA {
       sums.add([&](int r) KVATTN_LAMBDA { return simd::load_floats(rows + r * row_stride + i); },
                [&](int line) KVATTN_LAMBDA {
@@ -189,7 +193,7 @@ class FloatKernels {
 
   /// Offsets of the N lines from `first`. Those beyond `end` repeat the last, and go unused.
   template <int N>
-  KVATTN_INLINE static void find_lines(Index (&lines)[N], Index first, Index end, Index stride) {
+  KVATTN_STEP static void find_lines(Index (&lines)[N], Index first, Index end, Index stride) {
     for_cells<1, N>([&](int, int n)
                         KVATTN_LAMBDA { lines[n] = lesser(first + n, end - 1) * stride; });
   }

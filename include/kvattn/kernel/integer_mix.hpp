@@ -24,8 +24,9 @@ struct RoundedWeights {
 
   /// Makes a span for each of `count` groups, from `first` on.
   template <int R>
-  [[gnu::noinline]] static void round(const Geometry& geometry, const Tile& tile, Index first,
-                                      Index count, const float* weights, Span<Dot>* spans) {
+  KVATTN_KERNEL [[gnu::noinline]] static void round(const Geometry& geometry, const Tile& tile,
+                                                    Index first, Index count, const float* weights,
+                                                    Span<Dot>* spans) {
     const Index tokens = tile.tokens;
     const Index length = round_up(tokens, block_tokens);
     const Planes* const blocks = tile.blocks;
@@ -66,7 +67,7 @@ class IntegerMix {
   }
 
   template <int R>
-  static void mix(const Geometry& geometry, const Tile& tile, const Panel& panel) {
+  KVATTN_KERNEL static void mix(const Geometry& geometry, const Tile& tile, const Panel& panel) {
     constexpr Index together = RoundedWeights<P>::together;
     for (Index first = 0; first < geometry.groups; first += together) {
       const Index count = lesser(together, geometry.groups - first);
@@ -85,9 +86,9 @@ class IntegerMix {
 
   /// For the groups from `first` on, one for each span.
   template <int R>
-  KVATTN_INLINE static void add_groups(const Geometry& geometry, const Tile& tile, Index first,
-                                       std::span<const Span<Dot>> spans, float* outputs,
-                                       Index row_stride) {
+  KVATTN_STEP static void add_groups(const Geometry& geometry, const Tile& tile, Index first,
+                                     std::span<const Span<Dot>> spans, float* outputs,
+                                     Index row_stride) {
     const Index columns = geometry.columns;
     const Index lane_stride = Reader::lane_stride(geometry.column_stride);
     const Index stride = geometry.token_stride;
@@ -117,8 +118,8 @@ class IntegerMix {
 
   /// Sums over a block, whose weights start at `first`.
   template <int N, class Sums>
-  KVATTN_INLINE static void multiply(Sums& sums, Index first, const std::byte* cells,
-                                     Index lane_stride, Index stride) {
+  KVATTN_STEP static void multiply(Sums& sums, Index first, const std::byte* cells,
+                                   Index lane_stride, Index stride) {
     for (Index token = 0; token < block_tokens; token += 4 * Reader::steps) {
       Ints quads[N][Reader::steps];
       for_cells<1, N>([&](int, int n) KVATTN_LAMBDA {
@@ -138,8 +139,8 @@ class IntegerMix {
   /// The dims of the high nibbles lie `columns` after those of the low ones. A `count`, if there is
   /// one, is the number of lanes that belong to the group.
   template <int R, int N, class Sums, class... Count>
-  KVATTN_INLINE static void add_outputs(const Sums& sums, const Span<Dot>& span, float* outputs,
-                                        Index row_stride, Index columns, Count... count) {
+  KVATTN_STEP static void add_outputs(const Sums& sums, const Span<Dot>& span, float* outputs,
+                                      Index row_stride, Index columns, Count... count) {
     for_cells<R, 1>([&](int r, int) KVATTN_LAMBDA {
       const Floats unit = simd::splat(span.unit[r]);
       const Floats middle = simd::splat(span.extra[r]);

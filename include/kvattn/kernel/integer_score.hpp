@@ -37,8 +37,7 @@ class RoundedQueries {
 
   /// Makes a piece for each span of each group. One that rounds too coarsely is followed by
   /// another, for what it left over.
-  template <int R>
-  static void prepare(const Geometry& geometry, const Panel& panel) {
+  static void prepare(const Geometry& geometry, const Panel& panel, Index rows) {
     auto* next = reinterpret_cast<Piece*>(panel.rounded);
     for (Index group = 0; group < geometry.groups; ++group) {
       for (Index first = 0; first < geometry.columns; first += span_columns) {
@@ -49,11 +48,11 @@ class RoundedQueries {
         piece.scales_at = group * geometry.scale_group_stride;
         piece.last = false;
         Unrounded unrounded;
-        round<R>(panel.rows + group * geometry.group + first, panel.stride, geometry.columns, piece,
-                 unrounded);
+        round({panel.rows + group * geometry.group + first, panel.stride, rows, geometry.columns},
+              piece, unrounded);
         if constexpr (refines) {
-          if (has_outliers(piece, R, unrounded)) {
-            round_remainder<R>(*new (next++) Piece(piece), unrounded);
+          if (has_outliers(piece, rows, unrounded)) {
+            round_remainder(*new (next++) Piece(piece), rows, unrounded);
           }
         }
       }
@@ -65,21 +64,32 @@ class RoundedQueries {
   static constexpr Index span_columns = span_length / per_cell;
   static constexpr bool refines = std::is_same_v<Dot, ByteDot>;
 
-  KVATTN_INLINE static Index length_of(const Piece& piece) {
+  KVATTN_STEP static Index length_of(const Piece& piece) {
     return round_up(per_cell * piece.high_factors, block_tokens);
   }
 
-  /// The dims of the high nibbles lie `high_dims` after those of the low ones.
+  struct Source {
+    const float* queries;
+    Index stride;
+    Index rows;
+    Index high_dims;  // from the dims of the low nibbles to those of the high ones
+  };
+
+  /// Two or three rows are rounded as four, of which the last are repeats: that is less to compile.
+  static void round(const Source& from, Piece& piece, Unrounded& unrounded) {
+    if (from.rows == 1) return round_rows<1>(from, piece, unrounded);
+    round_rows<panel_rows>(from, piece, unrounded);
+  }
+
   template <int R>
-  static void round(const float* queries, Index stride, Index high_dims, Piece& piece,
-                    Unrounded& unrounded) {
+  KVATTN_KERNEL static void round_rows(const Source& from, Piece& piece, Unrounded& unrounded) {
     const Index columns = piece.columns;
     const Index high = piece.high_factors;
     const auto query = [&](int r, Index i) KVATTN_LAMBDA {
       const Index column = per_cell == 2 && i >= high ? i - high : i;
-      const Index dim = column < i ? high_dims + column : column;
-      return simd::keep_first(simd::load_floats(queries + r * stride + dim), columns - column,
-                              simd::zero());
+      const Index dim = column < i ? from.high_dims + column : column;
+      const float* const row = from.queries + (r < 2 ? r : lesser(r, from.rows - 1)) * from.stride;
+      return simd::keep_first(simd::load_floats(row + dim), columns - column, simd::zero());
     };
     const auto unscaled = [](Index, Index) KVATTN_LAMBDA {
       return Scaling{simd::splat(1.0F), simd::splat(1.0F)};
@@ -103,16 +113,15 @@ class RoundedQueries {
   }
 
   /// Turns a copy of a piece into one for its rounding errors.
-  template <int R>
-  static void round_remainder(Piece& piece, Unrounded& unrounded) {
-    for (Index r = 0; r < R; ++r) {
+  static void round_remainder(Piece& piece, Index rows, Unrounded& unrounded) {
+    for (Index r = 0; r < rows; ++r) {
       for (Index i = 0; i < length_of(piece); i += lanes) {
         const Floats x = simd::load_floats(unrounded.values[r] + i);
         const Floats rounded = simd::nearest(x * simd::splat(unrounded.inverse[r]));
         simd::store(unrounded.values[r] + i, x - rounded * simd::splat(piece.span.unit[r]));
       }
     }
-    round<R>(unrounded.values[0], span_length, piece.high_factors, piece, unrounded);
+    round({unrounded.values[0], span_length, rows, piece.high_factors}, piece, unrounded);
     simd::store(piece.span.extra, simd::zero());  // the first piece has all of that
   }
 };
@@ -123,7 +132,7 @@ class IntegerScore {
   static bool fits(const Geometry& geometry) { return geometry.columns % run == 0; }
 
   template <int R>
-  static void score(const Geometry& geometry, const Tile& tile, const Panel& panel) {
+  KVATTN_KERNEL static void score(const Geometry& geometry, const Tile& tile, const Panel& panel) {
     const auto* const pieces = reinterpret_cast<const Piece*>(panel.rounded);
     float* const scores = panel.scores;
     const Index lane_stride = Reader::lane_stride(geometry.token_stride);
@@ -161,9 +170,9 @@ class IntegerScore {
   static constexpr Index run = 4 * Reader::steps;  // the columns in one step
 
   template <int R, int N>
-  KVATTN_INLINE static void multiply(IntegerSums<Dot, R, N>& sums, const Tile& tile,
-                                     const Piece& piece, const Planes (&starts)[N],
-                                     Index lane_stride, Index stride) {
+  KVATTN_STEP static void multiply(IntegerSums<Dot, R, N>& sums, const Tile& tile,
+                                   const Piece& piece, const Planes (&starts)[N], Index lane_stride,
+                                   Index stride) {
     const Index at = piece.cells_at;
     const Index high = piece.high_factors;
     for_steps<N * lanes * run>(tile, ceil_div(piece.columns, run), [&](Index i) KVATTN_LAMBDA {
@@ -180,8 +189,8 @@ class IntegerScore {
   }
 
   template <int R, int N>
-  KVATTN_INLINE static void add_scores(const IntegerSums<Dot, R, N>& sums, const Span<Dot>& span,
-                                       const Planes (&starts)[N], Index at, float* scores) {
+  KVATTN_STEP static void add_scores(const IntegerSums<Dot, R, N>& sums, const Span<Dot>& span,
+                                     const Planes (&starts)[N], Index at, float* scores) {
     Scaling by[N];
     for_cells<1, N>([&](int, int n) KVATTN_LAMBDA { by[n] = load_scaling<P>(starts[n], at); });
     for_cells<R, 1>([&](int r, int) KVATTN_LAMBDA {

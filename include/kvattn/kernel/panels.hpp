@@ -21,7 +21,7 @@ using Constant = std::integral_constant<int, N>;
 /// Covers [first, end) with `panel(Constant<N>, start)`, each for N vectors. N is `Most` while that
 /// fits, and then halves, down to `Least`. Returns where the last panel ended.
 template <int Most, int Least = 1, class Use>
-KVATTN_INLINE Index for_vector_panels(Index first, Index end, Use panel) {
+KVATTN_STEP Index for_vector_panels(Index first, Index end, Use panel) {
   for (; first + Most * lanes <= end; first += Most * lanes) panel(Constant<Most>{}, first);
   if constexpr (Most > Least) return for_vector_panels<Most / 2, Least>(first, end, panel);
   return first;
@@ -30,7 +30,7 @@ KVATTN_INLINE Index for_vector_panels(Index first, Index end, Use panel) {
 /// Covers all of [0, end): the rest with `panel(Constant<1>, start, count)`, each for the first
 /// `count` lanes of one vector.
 template <int Most, int Least, class Use>
-KVATTN_INLINE void cover_with_panels(Index end, Use panel) {
+KVATTN_STEP void cover_with_panels(Index end, Use panel) {
   for (Index first = for_vector_panels<Most, Least>(0, end, panel); first < end; first += lanes) {
     panel(Constant<1>{}, first, lesser(end - first, lanes));
   }
@@ -38,7 +38,7 @@ KVATTN_INLINE void cover_with_panels(Index end, Use panel) {
 
 /// Calls `cell(r, n)` for each cell of an R x N panel, unrolled.
 template <int R, int N, class Cell>
-KVATTN_INLINE void for_cells(Cell cell) {
+KVATTN_STEP void for_cells(Cell cell) {
   KVATTN_UNROLL
   for (int r = 0; r < R; ++r) {
     KVATTN_UNROLL
@@ -48,7 +48,7 @@ KVATTN_INLINE void for_cells(Cell cell) {
 
 /// Lane r is all lanes of rows[r], joined by `op`, for r below R. Repeats spare some shuffles.
 template <int R, class Vector, class Op>
-KVATTN_INLINE Ints fold_rows(const Vector (&rows)[R], Op op) {
+KVATTN_STEP Ints fold_rows(const Vector (&rows)[R], Op op) {
   const auto bits = [&](int r) KVATTN_LAMBDA {
     if constexpr (std::is_same_v<Vector, Ints>) {
       return rows[r % R];
@@ -61,7 +61,7 @@ KVATTN_INLINE Ints fold_rows(const Vector (&rows)[R], Op op) {
 
 /// Takes `Count` bursts, if so many are left.
 template <int Count = 1>
-KVATTN_INLINE void prefetch_bursts(Lookahead& ahead) {
+KVATTN_STEP void prefetch_bursts(Lookahead& ahead) {
   const Burst* const bursts = ahead.next;
   if (Count == 1 ? bursts == ahead.end : ahead.end - bursts < Count) return;
   ahead.next = bursts + Count;
@@ -77,7 +77,7 @@ KVATTN_INLINE void prefetch_bursts(Lookahead& ahead) {
 
 /// Prefetches as fast as a loop reads, if each of its steps reads `Bytes`.
 template <Index Bytes>
-KVATTN_INLINE void keep_pace(const Tile& tile, Index step) {
+KVATTN_STEP void keep_pace(const Tile& tile, Index step) {
   constexpr Index burst = burst_lines * cache_line;
   if ((step & (ceil_div(burst, Bytes) - 1)) != 0) [[likely]] {
     return;
@@ -87,7 +87,7 @@ KVATTN_INLINE void keep_pace(const Tile& tile, Index step) {
 
 /// Calls `step(i)` for each i below a positive `count`, at that pace.
 template <Index Bytes, class Step>
-KVATTN_INLINE void for_steps(const Tile& tile, Index count, Step step) {
+KVATTN_STEP void for_steps(const Tile& tile, Index count, Step step) {
   if (count < 1) __builtin_unreachable();
   for (Index i = 0; i < count; ++i) {
     keep_pace<Bytes>(tile, i);

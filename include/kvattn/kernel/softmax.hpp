@@ -19,8 +19,17 @@ class Softmax {
   Softmax(float* memory, Index rows, Index dim)
       : memory_(memory), rows_(rows), row_floats_(row_floats(dim)), sums_at_(padded(dim)) {}
 
+  /// Some of its rows.
+  Softmax slice(Index first, Index rows) const {
+    Softmax some = *this;
+    some.memory_ = output(first);
+    some.rows_ = rows;
+    return some;
+  }
+
   /// For mixing values into the outputs.
   Panel panel(float* weights) const { return {memory_, row_floats_, weights, nullptr}; }
+  Index rows() const { return rows_; }
   float* output(Index row) const { return memory_ + row * row_floats_; }
   float& maximum(Index row) const { return sums(row)[lanes]; }
   float sum(Index row) const {
@@ -37,7 +46,7 @@ class Softmax {
 
   /// Turns a tile's scores into weights, in place, and adds them to the sums. The weights after
   /// the last token are zero, to the end of its block.
-  [[gnu::noinline]] void weigh(float* scores, Index tokens) const {
+  KVATTN_KERNEL [[gnu::noinline]] void weigh(float* scores, Index tokens) const {
     const Index end = round_up(tokens, stride);
     for (Index row = 0; row < rows_; ++row, scores += tile_tokens) {
       if (tokens < end) hide_scores_from(scores, tokens, end);

@@ -24,7 +24,7 @@ constexpr TileKernels key_kernels(std::integer_sequence<int, R...>) {
             .reads_whole_blocks = true,
             .fits = Score::fits,
             .rounded_bytes = RoundedQueries<P>::bytes,
-            .prepare = {RoundedQueries<P>::template prepare<R>...},
+            .prepare = RoundedQueries<P>::prepare,
             .run = {Score::template score<R>...}};
   } else if constexpr (A == Arrangement::dim_innermost) {
     return {.dot = "f32",

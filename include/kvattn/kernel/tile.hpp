@@ -53,7 +53,7 @@ struct Panel {
   std::byte* rounded;  // what `prepare` made of the queries
 };
 
-/// The attention kernels for one precision, side and arrangement. Each array has one for every
+/// The attention kernels for one precision, side and arrangement. `run` has one for every
 /// number of rows, from 1. They need the scales of a group's tokens side by side.
 struct TileKernels {
   const char* dot = nullptr;  // the type of their products; null if there are no kernels
@@ -63,7 +63,7 @@ struct TileKernels {
   bool (*fits)(const Geometry&) = nullptr;
   /// These size and fill `Panel::rounded`, once for many tiles; null if they do not round.
   Index (*rounded_bytes)(const Geometry&) = nullptr;
-  void (*prepare[panel_rows])(const Geometry&, const Panel&) = {};
+  void (*prepare)(const Geometry&, const Panel&, Index rows) = nullptr;
   /// Keys write the scores of the tile's tokens, and may write garbage after them. Values sum
   /// weight times value over the tile's tokens, and add that to the outputs.
   void (*run[panel_rows])(const Geometry&, const Tile&, const Panel&) = {};

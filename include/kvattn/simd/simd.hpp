@@ -29,6 +29,7 @@ KVATTN_INLINE Floats zero() { return splat(0.0F); }
 KVATTN_INLINE void prefetch(Index address) {
   // NOLINTNEXTLINE(performance-no-int-to-ptr)
   __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
+  asm volatile("");  // else g++ drops the call of a function that only prefetches
 }
 
 /// The bits of |x|. As integers they order as the floats do, with infinity and then NaN on top, so

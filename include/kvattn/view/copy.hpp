@@ -21,7 +21,8 @@ struct BlockOf {
 /// The cells of `Tokens` tokens, 1 or an aligned 4, as squares of four columns: within such a
 /// square, and from one to the next, every layout has constant strides, as its groups abut.
 template <Index Size, int Tokens>
-void copy_codes(const Geometry& a, std::byte* to, const Geometry& b, const std::byte* from) {
+KVATTN_KERNEL void copy_codes(const Geometry& a, std::byte* to, const Geometry& b,
+                              const std::byte* from) {
   const Index to_token = token_offset(a, 1);
   const Index from_token = token_offset(b, 1);
   const Index to_column = column_offset(a, 0, 1);
