@@ -8,8 +8,8 @@ set(CMAKE_UNITY_BUILD_BATCH_SIZE 0)
 add_library(kvattn_bench_common STATIC
             common/candidate.cpp common/inputs.cpp common/machine.cpp common/packed_cache.cpp
             common/read_limit.cpp common/timing.cpp common/workload.cpp)
-kvattn_link_kernels(kvattn_bench_common ${kvattn_cpu_flags})
-target_link_libraries(kvattn_bench_common PUBLIC Eigen3::Eigen fmt::fmt)
+target_compile_options(kvattn_bench_common PUBLIC ${kvattn_cpu_flags})
+target_link_libraries(kvattn_bench_common PUBLIC kvattn_kernels Eigen3::Eigen fmt::fmt)
 # Eigen then takes its packing buffers from the stack, and leaves the threads to us.
 target_compile_definitions(kvattn_bench_common PUBLIC
                            EIGEN_STACK_ALLOCATION_LIMIT=1048576 EIGEN_DONT_PARALLELIZE)
@@ -27,13 +27,26 @@ if(KVATTN_BUILD_TUNER)
   target_compile_options(kvattn_tuner PRIVATE $<$<CONFIG:Release>:-O0>)
   add_executable(kvattn-tune tune/main.cpp)
   target_link_libraries(kvattn-tune PRIVATE kvattn_tuner)
+  if(KVATTN_INSTALL)
+    install(TARGETS kvattn-tune)
+  endif()
 endif()
 
 if(KVATTN_BUILD_BENCHMARKS)
   kvattn_dependency(benchmark)
+  add_library(kvattn_bench_dispatched STATIC suite/dispatched.cpp)
+  target_include_directories(kvattn_bench_dispatched PRIVATE .)
+  if(kvattn_dispatches)
+    target_link_libraries(kvattn_bench_dispatched PRIVATE kvattn_kernels)
+  else()
+    kvattn_add_dispatch(kvattn_bench_dispatch ISAS ${kvattn_best_isa})
+    target_link_libraries(kvattn_bench_dispatched PRIVATE kvattn_program kvattn_bench_dispatch)
+  endif()
   add_executable(kvattn-bench suite/costs.cpp suite/decode.cpp suite/eigen_baseline.cpp
-                 suite/features.cpp suite/main.cpp suite/prompts.cpp suite/rounds.cpp)
-  target_link_libraries(kvattn-bench PRIVATE kvattn_bench_common benchmark::benchmark)
+                 suite/features.cpp suite/main.cpp suite/platforms.cpp suite/prompts.cpp
+                 suite/rounds.cpp)
+  target_link_libraries(kvattn-bench PRIVATE kvattn_bench_common kvattn_bench_dispatched
+                        benchmark::benchmark $<TARGET_NAME_IF_EXISTS:kvattn_ggml>)
   set(compile ${CMAKE_CXX_COMPILER} ${kvattn_user_flags} -O2 ${kvattn_cpu_flags} ${OpenMP_CXX_FLAGS}
       -c ${PROJECT_SOURCE_DIR}/examples/decode.cpp -o ${PROJECT_BINARY_DIR}/decode.o)
   list(JOIN compile "' '" compile)

@@ -1,6 +1,5 @@
 # How the project's own programs are built. None of this reaches a user of the library.
 include(CheckCXXCompilerFlag)
-include(CheckCXXSourceRuns)
 
 set(CMAKE_OPTIMIZE_DEPENDENCIES ON)
 set(CMAKE_CXX_EXTENSIONS OFF)
@@ -8,8 +7,8 @@ set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 
 find_package(Threads REQUIRED)
-find_package(OpenMP COMPONENTS CXX)
-if(NOT OpenMP_CXX_FOUND)
+find_package(OpenMP COMPONENTS CXX QUIET)
+if(NOT OpenMP_CXX_FOUND AND NOT CMAKE_CROSSCOMPILING)
   message(FATAL_ERROR "kvattn's programs need OpenMP; with clang, install libomp-dev.")
 endif()
 
@@ -20,66 +19,90 @@ list(APPEND kvattn_user_flags -std=c++20)
 
 option(KVATTN_WERROR "Make warnings errors" OFF)
 
-add_library(kvattn_program INTERFACE)
-target_link_libraries(kvattn_program INTERFACE kvattn::kvattn OpenMP::OpenMP_CXX Threads::Threads)
-# -O2 is what most users compile with, and what the kernels are tuned for.
-target_compile_options(kvattn_program INTERFACE -Wall -Wextra -Wconversion -Wshadow -Wpedantic
-                       $<$<BOOL:${KVATTN_WERROR}>:-Werror> $<$<CONFIG:Release>:-O2>)
+add_library(kvattn_warnings INTERFACE)
+target_compile_options(kvattn_warnings INTERFACE -Wall -Wextra -Wconversion -Wshadow -Wpedantic
+                       $<$<BOOL:${KVATTN_WERROR}>:-Werror>)
 
-# For code whose speed does not matter. Link it last, so that its flag wins.
+add_library(kvattn_program INTERFACE)
+target_link_libraries(kvattn_program INTERFACE kvattn::kvattn kvattn_warnings Threads::Threads
+                      $<TARGET_NAME_IF_EXISTS:OpenMP::OpenMP_CXX>)
+# -O2 is what most users compile with, and what the kernels are tuned for.
+string(REPLACE -O3 -O2 CMAKE_CXX_FLAGS_RELEASE "${CMAKE_CXX_FLAGS_RELEASE}")
+
+# For code whose speed matters little.
 add_library(kvattn_quick_build INTERFACE)
 target_compile_options(kvattn_quick_build INTERFACE $<$<CONFIG:Release>:-Og>)
 
-# The x86 instruction sets that have kernels of their own: the flags of each, as CPU features.
-set(kvattn_features_avx2 avx2 fma f16c)
-set(kvattn_features_avx2_vnni ${kvattn_features_avx2} avxvnni)
-set(kvattn_features_avx512 ${kvattn_features_avx2} avx512f avx512bw avx512dq avx512vl)
-set(kvattn_features_avx512_vnni ${kvattn_features_avx512} avx512vnni)
-
-function(kvattn_isa_flags isa result)
-  list(TRANSFORM kvattn_features_${isa} PREPEND -m OUTPUT_VARIABLE flags)
-  set(${result} ${flags} PARENT_SCOPE)
-endfunction()
-
-# Lists the instruction sets that this machine runs, the best one last.
-function(kvattn_machine_isas result)
-  set(found generic)
-  set(CMAKE_REQUIRED_FLAGS -march=native)
-  foreach(isa avx2 avx2_vnni avx512 avx512_vnni)
-    list(TRANSFORM kvattn_features_${isa} TOUPPER OUTPUT_VARIABLE macros)
-    list(JOIN macros "__ + __" sum)
-    check_cxx_source_runs("int main() { return __${sum}__ ? 0 : 1; }" KVATTN_RUNS_${isa})
-    if(KVATTN_RUNS_${isa})
-      list(APPEND found ${isa})
-    endif()
-  endforeach()
-  set(${result} ${found} PARENT_SCOPE)
-endfunction()
-
+option(KVATTN_PORTABLE "Build the programs for every CPU, and not just this one" OFF)
 check_cxx_compiler_flag(-march=native KVATTN_HAS_MARCH_NATIVE)
-if(KVATTN_HAS_MARCH_NATIVE AND NOT CMAKE_CXX_FLAGS MATCHES "-m(arch|cpu|avx)")
+if(KVATTN_HAS_MARCH_NATIVE AND NOT KVATTN_PORTABLE AND NOT CMAKE_CROSSCOMPILING
+   AND NOT CMAKE_CXX_FLAGS MATCHES "-m(arch|cpu|avx)")
   set(kvattn_native_flag -march=native)
 endif()
 set(KVATTN_CPU_FLAGS "${kvattn_native_flag}" CACHE STRING
-    "The -m flags of the tuner and the benchmarks, or 'best' to share the best tests' kernels")
-if(KVATTN_CPU_FLAGS STREQUAL best)
-  kvattn_machine_isas(isas)
-  list(GET isas -1 isa)
-  kvattn_isa_flags(${isa} kvattn_cpu_flags)
+    "The -m flags of the tuner, the benchmarks and the engine")
+separate_arguments(kvattn_cpu_flags UNIX_COMMAND "${KVATTN_CPU_FLAGS}")
+
+# The instruction sets that this machine runs, the best one last. An emulator runs them all.
+kvattn_isas(kvattn_machine_isas)
+if(NOT CMAKE_CROSSCOMPILING)
+  try_run(failed built ${PROJECT_BINARY_DIR} ${CMAKE_CURRENT_LIST_DIR}/machine_isas.cpp
+          CMAKE_FLAGS -DINCLUDE_DIRECTORIES=${PROJECT_SOURCE_DIR}/include CXX_STANDARD 20
+          COMPILE_OUTPUT_VARIABLE log RUN_OUTPUT_VARIABLE kvattn_machine_isas)
+  if(NOT built OR failed)
+    message(FATAL_ERROR "kvattn cannot ask this CPU for its instruction sets:\n${log}")
+  endif()
+  string(REGEX MATCHALL "[^\n]+" kvattn_machine_isas "${kvattn_machine_isas}")
+endif()
+list(GET kvattn_machine_isas -1 kvattn_best_isa)
+
+set(KVATTN_TEST_ISAS all CACHE STRING
+    "The instruction sets to test: all that this machine has, its best, or a list of them")
+if(KVATTN_TEST_ISAS STREQUAL all)
+  set(kvattn_test_isas ${kvattn_machine_isas})
+elseif(KVATTN_TEST_ISAS STREQUAL best)
+  set(kvattn_test_isas ${kvattn_best_isa})
 else()
-  separate_arguments(kvattn_cpu_flags UNIX_COMMAND "${KVATTN_CPU_FLAGS}")
+  set(kvattn_test_isas ${KVATTN_TEST_ISAS})
 endif()
 
-# Gives a target these flags, and the kernels of every format and layout. Those take longest to
-# compile, so targets with the same flags share them.
-function(kvattn_link_kernels target)
-  string(MAKE_C_IDENTIFIER "kvattn_kernels${ARGN}" kernels)
-  if(NOT TARGET ${kernels})
-    add_library(${kernels} STATIC ${PROJECT_SOURCE_DIR}/bench/common/stores.cpp)
-    target_include_directories(${kernels} PUBLIC ${PROJECT_SOURCE_DIR}/bench)
-    target_link_libraries(${kernels} PUBLIC kvattn_program)
-    target_compile_options(${kernels} PUBLIC ${ARGN})
-    set_target_properties(${kernels} PROPERTIES UNITY_BUILD OFF)
+# The kernels of every format and layout take longest to compile, so all programs share them. With
+# tests, which run each instruction set in turn, they are dispatched.
+if(KVATTN_PORTABLE OR KVATTN_BUILD_TESTS)
+  set(kvattn_dispatches ON)
+  set(isas ${kvattn_test_isas})
+  if(KVATTN_PORTABLE)
+    kvattn_isas(isas)
   endif()
-  target_link_libraries(${target} PUBLIC ${kernels})
-endfunction()
+  kvattn_add_dispatch(kvattn_kernels ISAS ${isas})
+  foreach(isa IN LISTS isas)
+    target_link_libraries(kvattn_kernels_${isa} PRIVATE kvattn_warnings)
+  endforeach()
+else()
+  add_library(kvattn_kernels STATIC ${PROJECT_SOURCE_DIR}/bench/common/stores.cpp)
+  target_compile_options(kvattn_kernels PRIVATE ${kvattn_cpu_flags})
+endif()
+target_include_directories(kvattn_kernels PUBLIC ${PROJECT_SOURCE_DIR}/bench)
+target_link_libraries(kvattn_kernels PUBLIC kvattn_program)
+
+# ggml is optional. Only its core and its CPU backend are taken, as its own package asks for all.
+set(KVATTN_GGML_DIR "" CACHE PATH "Where ggml is installed, for its example, tests and benchmark")
+find_path(KVATTN_GGML_INCLUDE_DIR ggml-cpu.h HINTS ${KVATTN_GGML_DIR}/include)
+if(NOT KVATTN_BUILD_TESTS)
+  # A benchmark needs ggml built for this CPU, and ollama ships such builds.
+  set(variant_avx2 haswell)
+  set(variant_avx2_vnni alderlake)
+  set(variant_avx512 skylakex)
+  set(variant_avx512_vnni icelake)
+  find_library(KVATTN_GGML_CPU ggml-cpu-${variant_${kvattn_best_isa}} HINTS ${KVATTN_GGML_DIR}/lib/ollama)
+endif()
+find_library(KVATTN_GGML_CPU ggml-cpu HINTS ${KVATTN_GGML_DIR}/lib)
+cmake_path(GET KVATTN_GGML_CPU PARENT_PATH beside)
+find_library(KVATTN_GGML_BASE ggml-base HINTS ${beside})
+if(KVATTN_GGML_INCLUDE_DIR AND KVATTN_GGML_BASE AND KVATTN_GGML_CPU)
+  add_library(kvattn_ggml INTERFACE)
+  target_include_directories(kvattn_ggml SYSTEM INTERFACE ${KVATTN_GGML_INCLUDE_DIR})
+  target_include_directories(kvattn_ggml INTERFACE ${PROJECT_SOURCE_DIR}/examples)
+  target_compile_definitions(kvattn_ggml INTERFACE KVATTN_HAS_GGML)
+  target_link_libraries(kvattn_ggml INTERFACE ${KVATTN_GGML_CPU} ${KVATTN_GGML_BASE})
+endif()

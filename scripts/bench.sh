@@ -5,5 +5,6 @@ set -euo pipefail
 source "$(dirname "$0")/common.sh"
 
 install_missing "${all_packages[@]}"
+install_ggml
 build_preset bench
 exec "$root/build/bench/kvattn-bench" "$@"

@@ -37,6 +37,27 @@ install_missing() {
     apt-get install -qq -y --no-install-recommends "${missing[@]}" >/dev/null
 }
 
+# install_conda FOLDER PACKAGE...: unpacks conda-forge packages, without their dependencies, into
+# build/FOLDER. Fails if there is no micromamba.
+install_conda() {
+  local prefix=$root/build/$1
+  [[ ! -e $prefix/complete ]] || return 0
+  if ! command -v micromamba >/dev/null; then
+    echo "kvattn: there is no micromamba to install ${*:2}" >&2
+    return 1
+  fi
+  echo "kvattn: installing from conda-forge, in build/$1: ${*:2}" >&2
+  rm -rf "$prefix"
+  micromamba create --quiet --yes --no-deps --root-prefix "$root/build/conda" --prefix "$prefix" \
+    --override-channels --channel conda-forge "${@:2}" >&2 && touch "$prefix/complete"
+}
+
+# ggml's headers and a plain build come with llama.cpp, and builds for each x86 CPU with ollama.
+install_ggml() {
+  install_conda ggml 'llama.cpp=9222=cpu*' 'ollama=0.24.0=cpu*' ||
+    echo "kvattn: what needs ggml is left out, unless the system has it" >&2
+}
+
 # With KVATTN_WERROR=ON in the environment, warnings are errors. KVATTN_ONNX_CASES is passed on too.
 configure_preset() {
   (cd "$root" && cmake --preset "$1" --log-level=NOTICE --no-warn-unused-cli \

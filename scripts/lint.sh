@@ -5,7 +5,8 @@ set -euo pipefail
 source "$(dirname "$0")/common.sh"
 
 install_missing "${all_packages[@]}" clang clang-format clang-tidy libomp-dev shellcheck \
-  python3-venv
+  python3-venv libopenmpi-dev
+install_ggml
 cd "$root"
 find include bench tests examples -name '*.[ch]pp' -exec clang-format --dry-run --Werror {} +
 find .ci/run scripts tests -type f \( -name '*.sh' -o -name run \) -exec shellcheck -x {} +

@@ -5,5 +5,6 @@ set -euo pipefail
 source "$(dirname "$0")/common.sh"
 
 install_missing "${all_packages[@]}" clang libclang-rt-dev libomp-dev
+install_ggml
 build_preset sanitize
 test_preset sanitize "$@"

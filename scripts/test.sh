@@ -5,6 +5,7 @@ set -euo pipefail
 # shellcheck source=scripts/common.sh
 source "$(dirname "$0")/common.sh"
 
-install_missing "${all_packages[@]}"
+install_missing "${all_packages[@]}" libopenmpi-dev openmpi-bin
+install_ggml
 build_preset test
 test_preset test "$@"

@@ -1,50 +1,44 @@
-set(KVATTN_TEST_ISAS all CACHE STRING
-    "The instruction sets to test: all that this machine has, its best, or a list of them")
-kvattn_machine_isas(machine_isas)
-list(GET machine_isas -1 best_isa)
-if(KVATTN_TEST_ISAS STREQUAL all)
-  set(isas ${machine_isas})
-elseif(KVATTN_TEST_ISAS STREQUAL best)
-  set(isas ${best_isa})
-else()
-  set(isas ${KVATTN_TEST_ISAS})
-endif()
-
 add_library(kvattn_test_support OBJECT support/allocations.cpp)
 target_include_directories(kvattn_test_support PUBLIC .)
-target_link_libraries(kvattn_test_support PUBLIC kvattn_program kvattn::testing GTest::gtest_main)
+target_link_libraries(kvattn_test_support PUBLIC kvattn_kernels kvattn::testing GTest::gtest_main)
 
-# These depend on the instruction set, and run for each.
-set(library_tests
+# These depend on the kernels, and run for each instruction set.
+add_executable(kvattn-tests
     attention/known_faults_test.cpp
     attention/plan_test.cpp
     attention/property_test.cpp
     attention/shapes_test.cpp
     cache/page_pool_test.cpp
-    core/half_test.cpp
     format/format_test.cpp
     prompt/bytes_test.cpp
-    simd/simd_test.cpp
+    prompt/fixture_test.cpp
     testing/conformance_test.cpp
-    view/external_test.cpp)
+    view/external_test.cpp
+    view/kernels_test.cpp)
+target_link_libraries(kvattn-tests PRIVATE kvattn_test_support)
+target_compile_definitions(kvattn-tests PRIVATE KVATTN_FIXTURES="${CMAKE_CURRENT_SOURCE_DIR}/prompt")
+# As one file, so that the headers are read once.
+set_target_properties(kvattn-tests PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 
-foreach(isa IN LISTS isas)
-  kvattn_isa_flags(${isa} flags)
-  string(REPLACE _vnni "" expected_isa ${isa})
-  add_executable(kvattn-tests-${isa} ${library_tests})
-  target_link_libraries(kvattn-tests-${isa} PRIVATE kvattn_test_support)
-  kvattn_link_kernels(kvattn-tests-${isa} ${flags})
-  target_compile_definitions(kvattn-tests-${isa} PRIVATE KVATTN_EXPECTED_ISA="${expected_isa}")
-  # As one file, so that the headers are read once.
-  set_target_properties(kvattn-tests-${isa} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+foreach(isa IN LISTS kvattn_test_isas)
   foreach(shard 0 1)  # they take longest, and so are spread over two cores
-    add_test(NAME library.${isa}.${shard} COMMAND kvattn-tests-${isa} --gtest_brief=1)
-    set_tests_properties(library.${isa}.${shard} PROPERTIES
-                         ENVIRONMENT "GTEST_TOTAL_SHARDS=2;GTEST_SHARD_INDEX=${shard}")
+    add_test(NAME library.${isa}.${shard} COMMAND kvattn-tests --gtest_brief=1)
+    set_tests_properties(library.${isa}.${shard} PROPERTIES COST 100 ENVIRONMENT
+        "GTEST_TOTAL_SHARDS=2;GTEST_SHARD_INDEX=${shard};KVATTN_ISA=${isa};KVATTN_EXPECTED_ISA=${isa}")
   endforeach()
-endforeach()
 
-# These do not, and run for the last. Optimizing them would cost more time than it saves.
+  add_executable(kvattn-tests-simd-${isa} simd/simd_test.cpp)
+  target_link_libraries(kvattn-tests-simd-${isa} PRIVATE kvattn_program GTest::gtest_main)
+  kvattn_isa_flags(${isa} flags)
+  target_compile_options(kvattn-tests-simd-${isa} PRIVATE ${flags})
+  target_compile_definitions(kvattn-tests-simd-${isa} PRIVATE KVATTN_EXPECTED_ISA="${isa}")
+  add_test(NAME simd.${isa} COMMAND kvattn-tests-simd-${isa} --gtest_brief=1)
+endforeach()
+if(CMAKE_CROSSCOMPILING)
+  return()
+endif()
+
+# These do not, and run for the best. Optimizing them would cost more time than it saves.
 add_executable(kvattn-tests-caches
     attention/features_test.cpp
     attention/latent_test.cpp
@@ -56,6 +50,7 @@ add_executable(kvattn-tests-caches
     cache/paged_cache_test.cpp
     cache/random_operations_test.cpp
     cache/window_test.cpp
+    core/half_test.cpp
     core/rows_test.cpp
     layout/placement_test.cpp
     prompt/damage_test.cpp
@@ -63,7 +58,6 @@ add_executable(kvattn-tests-caches
     prompt/saving_test.cpp
     testing/reference_test.cpp)
 target_link_libraries(kvattn-tests-caches PRIVATE kvattn_test_support)
-kvattn_link_kernels(kvattn-tests-caches ${flags})
 set_target_properties(kvattn-tests-caches PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 target_link_libraries(kvattn-tests-caches PRIVATE kvattn_quick_build)
 add_test(NAME caches COMMAND kvattn-tests-caches --gtest_brief=1)
@@ -72,14 +66,14 @@ set(KVATTN_ONNX_CASES "" CACHE PATH "A folder of ONNX Attention test cases; see 
 kvattn_dependency(nlohmann_json)
 add_executable(kvattn-tests-onnx attention/onnx_test.cpp)
 target_link_libraries(kvattn-tests-onnx PRIVATE kvattn_test_support nlohmann_json::nlohmann_json)
-kvattn_link_kernels(kvattn-tests-onnx ${flags})
 target_link_libraries(kvattn-tests-onnx PRIVATE kvattn_quick_build)
 target_compile_definitions(kvattn-tests-onnx PRIVATE KVATTN_ONNX_CASES="${KVATTN_ONNX_CASES}")
 add_test(NAME onnx COMMAND kvattn-tests-onnx)
 set_tests_properties(onnx PROPERTIES SKIP_REGULAR_EXPRESSION "skipped: ")
 
 add_subdirectory(fuzz)
-if(NOT best_isa STREQUAL generic AND NOT KVATTN_TEST_ISAS STREQUAL best)
+add_subdirectory(interop)
+if(kvattn_best_isa MATCHES ^avx AND NOT KVATTN_TEST_ISAS STREQUAL best)
   add_subdirectory(linking)
 endif()
 if(KVATTN_BUILD_TUNER)
@@ -95,6 +89,7 @@ if(GTest_DIR AND Eigen3_DIR AND xsimd_DIR)
     add_test(NAME consumer.fetch_${fetch}
              COMMAND ${CMAKE_COMMAND} -S ${CMAKE_CURRENT_SOURCE_DIR}/consumer -B consumer_${fetch}
                      -DCMAKE_CXX_COMPILER=${CMAKE_CXX_COMPILER} -DKVATTN_FETCH_TESTING=${fetch}
+                     -DKVATTN_FOLDER=${PROJECT_SOURCE_DIR} -DKVATTN_EXAMPLES=${PROJECT_SOURCE_DIR}/examples
                      -DGTest_DIR=${GTest_DIR} -DEigen3_DIR=${Eigen3_DIR} -Dxsimd_DIR=${xsimd_DIR})
   endforeach()
 endif()

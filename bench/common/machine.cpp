@@ -1,6 +1,7 @@
 #include "common/machine.hpp"
 
-#include <kvattn/simd/simd.hpp>
+#include <kvattn/simd/cpu.hpp>
+#include <kvattn/view/kernels.hpp>
 
 #include <omp.h>
 #include <sys/resource.h>
@@ -73,20 +74,11 @@ Index cold_bytes() {
 }
 
 std::string unused_instructions() {
-#ifdef __x86_64__
-  const std::string flags = " " + find_line("/proc/cpuinfo", "flags").value_or("") + " ";
-  const auto has = [&](const char* flag) { return flags.find(flag) != std::string::npos; };
-  const std::string_view built = isa();
-  const bool dot_products = !detail::simd::split_byte_sums;
-  if (has(" avx512bw ") && has(" avx512vl ")) {
-    if (built != "avx512") return "AVX-512";
-    if (has(" avx512_vnni ") && !dot_products) return "AVX-512 VNNI";
-  } else if (has(" avx2 ") && has(" fma ") && has(" f16c ")) {
-    if (built != "avx2") return "AVX2";
-    if (has(" avx_vnni ") && !dot_products) return "AVX-VNNI";
+  std::string best;
+  for (const auto& [name, runs] : detail::simd::instruction_sets()) {
+    if (runs) best = name;
   }
-#endif
-  return "";
+  return best == isa() ? "" : best;
 }
 
 }  // namespace kvattn::bench

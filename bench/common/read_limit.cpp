@@ -1,6 +1,7 @@
 #include "common/read_limit.hpp"
 
 #include <kvattn/core/executor.hpp>
+#include <kvattn/simd/prefetch.hpp>
 #include <kvattn/simd/simd.hpp>
 
 #include <algorithm>

@@ -8,9 +8,11 @@
 #include <string>
 #include <vector>
 
+#ifndef KVATTN_DISPATCH
 extern template const kvattn::detail::Kernels* kvattn::detail::any_kernels<void>(kvattn::Precision);
 extern template const kvattn::detail::ChannelKernels* kvattn::detail::any_channel_kernels<void>(
     kvattn::detail::Format);
+#endif
 
 namespace kvattn::bench {
 

@@ -1,4 +1,6 @@
 // Many queries against the multiply-add peak, and what windows, softcaps and sinks cost.
+#include <kvattn/kernel/panels.hpp>
+
 #include "suite/rounds.hpp"
 #include "suite/suite.hpp"
 
@@ -11,23 +13,26 @@ void multiply_and_add(Index count, int threads) {
   namespace simd = detail::simd;
   constexpr int chains = simd::registers * 3 / 4;
   const Index steps = count / (Index{threads} * chains * simd::lanes);
-  detail::ExecutorRef(OpenMP{threads}).run(threads, [steps](int) {
-    float seed = 0.5F;
-    benchmark::DoNotOptimize(seed);
-    const simd::Floats factor = simd::splat(seed);
-    simd::Floats sums[2][chains / 2];
-    detail::for_cells<2, chains / 2>([&](int r, int n) KVATTN_LAMBDA {
-      sums[r][n] = simd::splat(seed + static_cast<float>(r + 2 * n));
-    });
-    for (Index i = 0; i < steps; ++i) {
-      detail::for_cells<2, chains / 2>(
-          [&](int r, int n) KVATTN_LAMBDA { sums[r][n] = simd::fma(sums[r][n], factor, factor); });
-    }
-    simd::Floats total = simd::zero();
-    detail::for_cells<2, chains / 2>([&](int r, int n)
-                                         KVATTN_LAMBDA { total = total + sums[r][n]; });
-    benchmark::DoNotOptimize(simd::reduce(total, simd::add_floats));
-  });
+  detail::ExecutorRef(OpenMP{threads})
+      .run(
+          threads, [steps](int) __attribute__((flatten)) {
+            float seed = 0.5F;
+            benchmark::DoNotOptimize(seed);
+            const simd::Floats factor = simd::splat(seed);
+            simd::Floats sums[2][chains / 2];
+            detail::for_cells<2, chains / 2>([&](int r, int n) KVATTN_LAMBDA {
+              sums[r][n] = simd::splat(seed + static_cast<float>(r + 2 * n));
+            });
+            for (Index i = 0; i < steps; ++i) {
+              detail::for_cells<2, chains / 2>([&](int r, int n) KVATTN_LAMBDA {
+                sums[r][n] = simd::fma(sums[r][n], factor, factor);
+              });
+            }
+            simd::Floats total = simd::zero();
+            detail::for_cells<2, chains / 2>([&](int r, int n)
+                                                 KVATTN_LAMBDA { total = total + sums[r][n]; });
+            benchmark::DoNotOptimize(simd::reduce(total, simd::add_floats));
+          });
 }
 
 void against_peak(benchmark::State& state, const Setup& setup, int threads) {

@@ -1,5 +1,5 @@
 // kvattn-bench: takes Google Benchmark's flags, and its number of threads from OMP_NUM_THREADS.
-#include <kvattn/simd/simd.hpp>
+#include <kvattn/view/kernels.hpp>
 
 #include <benchmark/benchmark.h>
 
@@ -21,6 +21,7 @@ int main(int argc, char** argv) try {
   benchmark::AddCustomContext("threads", std::to_string(threads));
   register_decode_benchmarks(threads);
   register_feature_benchmarks(threads);
+  register_platform_benchmarks(threads);
   register_prompt_benchmarks();
   register_cost_benchmarks();
   return benchmark::RunSpecifiedBenchmarks() > 0 ? 0 : 2;

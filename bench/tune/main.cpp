@@ -41,9 +41,9 @@ void show_progress(const std::string& line) {
 void warn_about_the_build() {
   if (const std::string unused = unused_instructions(); !unused.empty()) {
     fmt::print(stderr,
-               "kvattn-tune: warning: this CPU has {}, but the tuner was built without it; rebuild "
-               "with -march=native, unless your engine is built this way too\n",
-               unused);
+               "kvattn-tune: warning: this CPU has {}, but the tuner runs {} kernels; rebuild with "
+               "-march=native and unset KVATTN_ISA, unless your engine runs this way too\n",
+               unused, isa());
   }
 #ifndef __OPTIMIZE__
   fmt::print(stderr, "kvattn-tune: warning: the tuner was built without optimization\n");

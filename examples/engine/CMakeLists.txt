@@ -15,8 +15,9 @@ target_link_libraries(kvattn_engine PUBLIC Eigen3::Eigen fmt::fmt nlohmann_json:
                       ICU::uc ICU::i18n)
 target_compile_definitions(kvattn_engine PUBLIC EIGEN_DONT_PARALLELIZE)
 set_target_properties(kvattn_engine PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+target_compile_options(kvattn_engine PUBLIC ${kvattn_cpu_flags})
 # These two only save compile time, by taking the kernels that the other programs have too.
-kvattn_link_kernels(kvattn_engine ${kvattn_cpu_flags})
+target_link_libraries(kvattn_engine PUBLIC kvattn_kernels)
 target_compile_options(kvattn_engine PRIVATE -include${PROJECT_SOURCE_DIR}/bench/common/stores.hpp)
 
 add_executable(kvattn-engine main.cpp)

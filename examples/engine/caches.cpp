@@ -1,4 +1,4 @@
-// Making a cache from a configuration compiles the kernels of every format, so it has its own file.
+// The caches of all layers, in whatever formats a configuration names.
 #include "model.hpp"
 
 namespace engine {

@@ -1,9 +1,37 @@
-# An engine that has kvattn in one folder and its tests in another.
+# An engine that uses kvattn, with its tests in another folder. scripts/package.sh builds it outside
+# the tree. kvattn comes from KVATTN_GIT or KVATTN_FOLDER, or else from an installed package.
 cmake_minimum_required(VERSION 3.22)
 project(engine CXX)
 
-add_subdirectory(../.. kvattn)
-add_subdirectory(tests)
-if(TARGET kvattn-tune OR TARGET kvattn_program)
-  message(FATAL_ERROR "kvattn added its own programs to its parent")
+if(KVATTN_GIT)
+  include(FetchContent)
+  FetchContent_Declare(kvattn GIT_REPOSITORY ${KVATTN_GIT} GIT_TAG ${KVATTN_COMMIT})
+  FetchContent_MakeAvailable(kvattn)
+elseif(KVATTN_FOLDER)
+  add_subdirectory(${KVATTN_FOLDER} kvattn)
+else()
+  find_package(kvattn 0.1 REQUIRED)
 endif()
+
+if(KVATTN_GIT OR KVATTN_FOLDER)
+  get_directory_property(targets DIRECTORY ${kvattn_SOURCE_DIR} BUILDSYSTEM_TARGETS)
+  get_directory_property(folders DIRECTORY ${kvattn_SOURCE_DIR} SUBDIRECTORIES)
+  get_directory_property(tests DIRECTORY ${kvattn_SOURCE_DIR} TESTS)
+  get_target_property(options kvattn::kvattn INTERFACE_COMPILE_OPTIONS)
+  if(NOT targets STREQUAL "kvattn;kvattn_testing" OR folders OR tests OR options OR CMAKE_BUILD_TYPE)
+    message(FATAL_ERROR "kvattn added to its parent: ${targets} ${folders} ${tests} ${options} "
+                        "${CMAKE_BUILD_TYPE}")
+  endif()
+endif()
+
+if(ENGINE_ISAS)
+  kvattn_add_dispatch(kernels ISAS ${ENGINE_ISAS} PRECISIONS u8 u4)
+else()
+  add_library(kernels INTERFACE)
+  target_link_libraries(kernels INTERFACE kvattn::kvattn)
+endif()
+
+find_package(OpenMP REQUIRED)
+link_libraries(kernels OpenMP::OpenMP_CXX)
+add_executable(decode ${KVATTN_EXAMPLES}/decode.cpp)
+add_subdirectory(tests)

@@ -1,17 +1,17 @@
 # One source with two sets of flags, and no inlining that could hide a shared function.
-foreach(isa generic ${best_isa})
+foreach(isa generic ${kvattn_best_isa})
   kvattn_isa_flags(${isa} flags)
   add_library(linking_${isa} OBJECT engine.cpp)
   target_link_libraries(linking_${isa} PRIVATE kvattn_program)
   target_compile_options(linking_${isa} PRIVATE ${flags} -O0)
 endforeach()
 target_compile_definitions(linking_generic PRIVATE KVATTN_ENGINE=plain_engine)
-target_compile_definitions(linking_${best_isa} PRIVATE KVATTN_ENGINE=vector_engine)
+target_compile_definitions(linking_${kvattn_best_isa} PRIVATE KVATTN_ENGINE=vector_engine)
 
 add_library(linking_main OBJECT linking_test.cpp)
 target_link_libraries(linking_main PUBLIC kvattn_program GTest::gtest_main)
 
-foreach(order "generic;${best_isa}" "${best_isa};generic")
+foreach(order "generic;${kvattn_best_isa}" "${kvattn_best_isa};generic")
   list(GET order 0 first)
   list(GET order 1 second)
   add_executable(kvattn-linking-${first}-first
@@ -22,4 +22,4 @@ endforeach()
 
 add_test(NAME linking.shared_symbols
          COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/shared_symbols.sh ${CMAKE_OBJDUMP}
-                 $<TARGET_OBJECTS:linking_generic> $<TARGET_OBJECTS:linking_${best_isa}>)
+                 $<TARGET_OBJECTS:linking_generic> $<TARGET_OBJECTS:linking_${kvattn_best_isa}>)

@@ -36,8 +36,8 @@ float value_in_block(const char* block, Precision precision, bool keys, Index di
     float value = 0;
     const Index cell = keys ? column * 16 + token : token * columns + column;
     auto* const at = reinterpret_cast<std::byte*>(const_cast<char*>(block));
-    detail::convert_row({at + cell * format.cell_bytes(), precision, 4}, detail::float_row(&value),
-                        1);
+    detail::kernels().convert_row({at + cell * format.cell_bytes(), precision, 4},
+                                  detail::float_row(&value), 1);
     return value;
   }
   const Index cell = keys ? (column / 4 * 16 + token) * 4 + column % 4
@@ -139,19 +139,17 @@ static_assert(static_cast<int>(Precision::f32) == 0 && static_cast<int>(Precisio
                   static_cast<int>(Precision::s4) == 6,
               "prompt files hold these numbers");
 
-TEST(PromptFile, IsTheSameOnEveryInstructionSet) {
+TEST(PromptFile, LoadsWideHeadsIntoRowsWithoutLoss) {
   const Folder folder;
-  Tokens tokens{{40, 2, 32}, {40, 2, 32}};
-  Random random(11);  // whole numbers, because libraries differ in their logarithms
-  for (Tensor* const side : {&tokens.keys, &tokens.values}) {
-    for (float& x : side->data) x = static_cast<float>(random.between(-99999, 99999)) / 8192;
+  const Shape shape{2, 128};
+  for (const StoreChoice& store : stores(std::array{Order<0, 1, 2, 3>::layout})) {
+    AnyDenseCache saved = make_cache({store.format}, {store.format}, shape, {1, 37});
+    AnyDenseCache loaded = make_cache(store, store, shape, {1, 37});
+    append(saved, 0, Random(3).tokens(37, shape));
+    save_prompt(folder / "a", {saved}, 0);
+    load_prompt(folder / "a", {loaded}, 0);
+    expect_same_bits(stored(loaded.view(), 0, {0, 37}), stored(saved.view(), 0, {0, 37}));
   }
-  std::vector<AnyDenseCache> caches;
-  for (const StoreChoice& store : stores(std::array{Tiled::layout})) {
-    append(caches.emplace_back(make_cache(store, store, {2, 32}, {1, 40})), 0, tokens);
-  }
-  save_prompt(folder / "a", std::vector<CacheRef>(caches.begin(), caches.end()), 0);
-  EXPECT_EQ(checksum_of(read_file(folder / "a")), 0x71aaf850eaabbdc4U);
 }
 
 }  // namespace

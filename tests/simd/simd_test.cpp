@@ -1,6 +1,9 @@
-#include <cmath>
+#include <kvattn/core/half.hpp>
+#include <kvattn/simd/simd.hpp>
 
-#include "support/subjects.hpp"
+#include <gtest/gtest.h>
+
+#include <cmath>
 
 namespace kvattn::tests {
 namespace {
@@ -19,7 +22,7 @@ std::uint16_t first_word(simd::Words x) {
   return words[0];
 }
 
-TEST(Simd, TheFlagsChoseTheKernels) { EXPECT_STREQ(isa(), KVATTN_EXPECTED_ISA); }
+TEST(Simd, TheFlagsChoseTheKernels) { EXPECT_STREQ(simd::isa_name, KVATTN_EXPECTED_ISA); }
 
 TEST(Simd, Exp2IsAccurate) {
   for (int i = 0; i < 100000; ++i) {
@@ -29,7 +32,7 @@ TEST(Simd, Exp2IsAccurate) {
   EXPECT_EQ(first_lane(simd::exp2(0.0F)), 1);
   EXPECT_EQ(first_lane(simd::exp2(-127.0F)), 0);
   EXPECT_EQ(first_lane(simd::exp2(-1e38F)), 0);
-  EXPECT_TRUE(std::isnan(first_lane(simd::exp2(detail::not_a_number))));
+  EXPECT_TRUE(std::isnan(first_lane(simd::exp2(std::nanf("")))));
 }
 
 TEST(Simd, TanhIsAccurate) {

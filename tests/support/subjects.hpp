@@ -51,7 +51,7 @@ inline Tensor filled(const std::vector<float>& numbers, Index heads = 1) {
 /// What a cache or a view holds of some tokens.
 inline Tokens stored(const CacheView& view, Index sequence, detail::Range range) {
   Tokens tokens{{range.size(), view.keys.heads, view.keys.geometry().dim},
-                {range.size(), view.keys.heads, view.values.geometry().dim}};
+                {range.size(), view.keys.heads, view.values.dim()}};
   read(view, sequence, range.first, tokens.keys, tokens.values);
   return tokens;
 }

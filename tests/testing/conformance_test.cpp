@@ -5,6 +5,12 @@
 namespace kvattn::tests {
 namespace {
 
+#ifdef _OPENMP
+using TwoThreads = OpenMP;
+#else
+using TwoThreads = Threads;  // cross compilers often lack OpenMP
+#endif
+
 bool register_stores() {
   for (const StoreChoice& store : stores()) {
     std::vector<testing::Layer> layers = {{{2, 64}, 8}};
@@ -14,7 +20,7 @@ bool register_stores() {
   }
   for (const StoreChoice& store : stores(std::array{Tiled::layout}, WholeHead)) {
     testing::register_conformance("Conformance_odd_" + identifier(store), maker(store, store),
-                                  {{{1, 80}, 2}, {{2, 6}, 6}}, OpenMP{2});
+                                  {{{1, 80}, 2}, {{2, 6}, 6}}, TwoThreads{2});
   }
   const StoreChoice latent{U8<16>::format, Order<0, 1, 2, 3>{}};
   testing::register_conformance("Conformance_latent",

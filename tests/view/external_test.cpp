@@ -112,11 +112,11 @@ TEST(ExternalView, ReadsNothingPastItsLengthOrItsMemory) {
 /// Overwrites a value of head 0, or else its scale.
 void spoil(const detail::StoreView& store, Index position, float bad) {
   const detail::Planes token = store.token_at(0, position, 0);
-  detail::convert_row(detail::float_row(&bad),
-                      detail::traits(store.precision).scaled
-                          ? detail::Row{token.scales, Precision::f16, 2}
-                          : detail::Row{token.codes, store.precision, 4},
-                      1);
+  detail::kernels().convert_row(detail::float_row(&bad),
+                                detail::traits(store.precision).scaled
+                                    ? detail::Row{token.scales, Precision::f16, 2}
+                                    : detail::Row{token.codes, store.precision, 4},
+                                1);
 }
 
 TEST(ExternalView, ABadTokenGivesNoNumberIfVisibleAndHasNoEffectIfHidden) {

@@ -14,7 +14,7 @@ class ChannelScores {
 
   /// For so many queries, beside what `TileSource::apply` needs.
   static constexpr Index scratch_floats(Index rows, Index query_stride) {
-    return rows * query_stride + round_up(rows + lanes, 16);
+    return rows * query_stride + round_up(rows, most_lanes) + most_lanes;
   }
 
   struct Scratch {
@@ -30,8 +30,7 @@ class ChannelScores {
     Planes blocks[tile_blocks];
     if (at.keys.first >= finished_tokens(at.sequence->extent.length)) {
       for (Index b = 0; b < tile_blocks; ++b) {
-        std::byte* const start = keys.tail_row(at.keys.first + b * block_tokens, at.head).data;
-        blocks[b] = {start, start, start};
+        blocks[b] = keys.tail_planes(at.keys.first + b * block_tokens, at.head);
       }
       return tail_.apply({tile.tokens, blocks, tile.ahead}, queries, rows, scratch.decoded);
     }
@@ -45,11 +44,7 @@ class ChannelScores {
       blocks[b] = {tile.blocks[b].codes, as_plane(ones), as_plane(zeros)};
     }
     codes.apply({tile.tokens, blocks, tile.ahead}, scaled, rows, scratch.decoded);
-    for (Index r = 0; r < rows; ++r) {
-      for (Index t = 0; t < tile.tokens; t += lanes) {
-        add_to(queries.scores + r * tile_tokens + t, simd::splat(sums[r]));
-      }
-    }
+    store.channels->shift(queries, rows, tile.tokens, sums);
   }
 
  private:

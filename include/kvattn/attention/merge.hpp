@@ -2,7 +2,7 @@
 #pragma once
 
 #include <kvattn/core/request.hpp>
-#include <kvattn/kernel/scores.hpp>
+#include <kvattn/view/kernels.hpp>
 
 namespace kvattn {
 
@@ -31,16 +31,19 @@ inline float merge_row(List<Partial> parts, Index token, Index head, const Rows&
       return Row{row.data + first * row.stride, row.precision, row.stride};
     };
     float sums[stretch] = {};
+    float terms[stretch] = {};
     total = 0;
     for (const Partial& part : parts) {
       if (is_minus_infinity(part.lse[at])) continue;  // whatever its outputs hold
       const float weight = __builtin_expf(part.lse[at] - top);
-      float terms[stretch];
-      load_row(from_first(row_at(part.outputs, token, head)), dims, weight, terms);
-      for (Index d = 0; d < dims; d += lanes) add_to(sums + d, simd::load_floats(terms + d));
+      kernels().load_row(from_first(row_at(part.outputs, token, head)), dims, weight, terms);
+      for (Index d = 0; d < dims; d += most_lanes) {
+        for (Index i = d; i < d + most_lanes; ++i) sums[i] += terms[i];
+      }
       total += weight;
     }
-    store_row(sums, dims, total == 0 ? 0 : 1 / total, from_first(row_at(outputs, token, head)));
+    kernels().store_row(sums, dims, total == 0 ? 0 : 1 / total,
+                        from_first(row_at(outputs, token, head)));
   }
   return total == 0 ? minus_infinity : top + __builtin_logf(total);
 }

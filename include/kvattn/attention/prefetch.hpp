@@ -73,7 +73,9 @@ class PrefetchPlan {
       case Arrangement::scattered: return;
       case Arrangement::tiled: return add(&Planes::codes, codes, {1, 0, codes.block});
       case Arrangement::dim_innermost:
-        add(&Planes::codes, codes, {block_tokens, geometry.token_stride, columns * cell});
+        add(&Planes::codes, codes,
+            {block_tokens, geometry.token_stride, geometry.groups * geometry.group_stride});
+        if (geometry.group_stride > geometry.columns * cell) return;  // its scales lie between
         break;
       case Arrangement::token_innermost:
         add(&Planes::codes, codes, {columns, geometry.column_stride, block_tokens * cell});

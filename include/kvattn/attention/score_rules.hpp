@@ -4,7 +4,6 @@
 #pragma once
 
 #include <kvattn/attention/problem.hpp>
-#include <kvattn/kernel/softmax.hpp>
 
 #include <cstring>
 
@@ -35,14 +34,16 @@ class ScoreRules {
     const bool partly = !part_.job->common.covers(tile);
     BiasRow bias;
     for (const PartRow row : rows()) {
-      if (options_.softcap > 0) cap_scores(scores, tile.size(), options_.softcap * log2_e);
+      if (options_.softcap > 0)
+        kernels().cap_scores(scores, tile.size(), options_.softcap * log2_e);
       if (!options_.alibi_slopes.empty()) {
-        slope_scores(scores, tile.size(), options_.alibi_slopes[to_size(row.head)] * log2_e,
-                     tile.first - request_.sight.position - row.query);
+        kernels().slope_scores(scores, tile.size(),
+                               options_.alibi_slopes[to_size(row.head)] * log2_e,
+                               tile.first - request_.sight.position - row.query);
       }
       if (request_.has_bias() && tile.end > request_.bias.first_key) {
         load_bias(row, {first, tile.end}, bias);
-        bias_scores(scores, tile.size(), bias.values);
+        if (!bias.is_zero) kernels().bias_scores(scores, tile.size(), bias.values);
       }
       if (partly) hide_unseen(scores, tile, first, row);
       if (float* const weights = weights_of(row)) {
@@ -94,9 +95,10 @@ class ScoreRules {
   /// One row's bias for one tile, as floats.
   struct BiasRow {
     const std::byte* source = nullptr;  // rows that share it load it once
+    bool is_zero = false;               // as most of a mask is
     bool shows = false;                 // some key
     bool hides = false;                 // some key, of this row or an earlier one
-    float values[tile_tokens + lanes];
+    float values[tile_tokens + most_lanes];
   };
 
   PartRows rows() const { return {part_, group_}; }
@@ -117,11 +119,12 @@ class ScoreRules {
     std::memset(to.values, 0, sizeof to.values);
     float* const values = to.values + (first - round_down(keys.first, block_tokens));
     if (bias.boolean) {
-      load_mask(source, array.dim_stride, count, values);
+      kernels().load_mask(source, array.dim_stride, count, values);
     } else {
-      load_row({source, array.precision, size * array.dim_stride}, count, 1, values);
+      kernels().load_row({source, array.precision, size * array.dim_stride}, count, 1, values);
     }
-    const Index hidden = count_hidden(to.values);
+    to.is_zero = kernels().is_within(float_row(to.values), tile_tokens, 0);
+    const Index hidden = to.is_zero ? 0 : kernels().count_hidden(to.values);
     to.shows = hidden < count;
     to.hides = to.hides || hidden > 0;
   }
@@ -132,7 +135,7 @@ class ScoreRules {
     for (const Range run : {seen.kept, seen.recent, Range{tile.end, tile.end + 1}}) {
       const Range visible = run.within({first, tile.end + 1});
       if (visible.empty()) continue;
-      hide_scores(scores, {at - tile.first, visible.first - tile.first});
+      kernels().hide_scores(scores, {at - tile.first, visible.first - tile.first});
       at = lesser(visible.end, tile.end);
     }
   }
@@ -160,7 +163,7 @@ class ScoreRules {
     for (const Range run : {part_.job->seen.kept, part_.job->seen.recent}) {
       if (run.empty()) continue;
       fill_weights(weights, {std::exchange(at, run.end), run.first}, 0);
-      exponentiate(weights + (run.first - first), run.size(), maximum, factor);
+      kernels().exponentiate(weights + (run.first - first), run.size(), maximum, factor);
     }
     fill_weights(weights, {at, first + request_.weights.keys}, 0);
   }

@@ -26,7 +26,7 @@ class TileSource {
   TileSource() = default;
 
   [[gnu::noinline]] TileSource(const StoreView& store, Side side, Arithmetic arithmetic)
-      : store_(store), floats_(decoded_kernels(side)) {
+      : store_(store), floats_(kernels().decoded[static_cast<int>(side)]) {
     const Geometry& geometry = store.geometry();
     const Index row = geometry.dim * Index{sizeof(float)};
     decoded_ = address_cells(Precision::f32, geometry.dim, geometry.dim, {0, row, 0, sizeof(float)})

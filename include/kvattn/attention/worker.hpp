@@ -23,7 +23,7 @@ struct ScratchMap {
     const Index rows = problem.schedule.most_rows();
     const Index key_dim = problem.keys.dim();
     const Index value_dim = problem.values.dim();
-    query_stride = round_up(key_dim + lanes, 16);
+    query_stride = round_up(key_dim, most_lanes) + most_lanes;
     rounded = band * rows * query_stride;
     scores = rounded + band * problem.keys.rounded_bytes(rows) / Index{sizeof(float)};
     softmax = scores + rows * tile_tokens;
@@ -57,7 +57,7 @@ class Worker {
     attend(part, total);
     for (Index index = 1; index < part.job->parts; ++index) {
       attend({part.job, part.head, part.heads, index}, own_softmax(1, part));
-      total.merge(own_softmax(1, part));
+      kernels().merge(total, own_softmax(1, part));
     }
     write_outputs(part, total);
   }
@@ -66,8 +66,9 @@ class Worker {
   void load_queries(const Part& part) const {
     const Index first_row = part.job->request->first_row;
     for (const PartRow row : PartRows(part, problem_.schedule.group())) {
-      load_row(row_at(problem_.queries, first_row + row.query, row.head), problem_.keys.dim(),
-               problem_.scale, queries_.rows + row.number * queries_.stride);
+      kernels().load_row(row_at(problem_.queries, first_row + row.query, row.head),
+                         problem_.keys.dim(), problem_.scale,
+                         queries_.rows + row.number * queries_.stride);
     }
     if (problem_.keys.store().is_by_channel()) return;
     for (Index head = 0; head < part.heads; ++head) {
@@ -83,7 +84,7 @@ class Worker {
       const Softmax spare = own_softmax(2, part);
       stretch = rest.take(longest_stretch);
       attend_stretch(part, stretch, rest, spare);
-      softmax.merge(spare);
+      kernels().merge(softmax, spare);
     }
   }
 
@@ -92,11 +93,11 @@ class Worker {
     const ScoreRules rules(problem_, part);
     const Index first_row = part.job->request->first_row;
     for (const PartRow row : PartRows(part, problem_.schedule.group())) {
-      const float sum = softmax.sum(row.number);
+      const float sum = kernels().total(softmax.sums(row.number));
       float factor = sum == 0 ? 0 : 1 / sum;
       if (rules.needs_finish()) factor = rules.finish(row, softmax.maximum(row.number), sum);
-      store_row(softmax.output(row.number), problem_.outputs.dim, factor,
-                row_at(problem_.outputs, first_row + row.query, row.head));
+      kernels().store_row(softmax.output(row.number), problem_.outputs.dim, factor,
+                          row_at(problem_.outputs, first_row + row.query, row.head));
     }
   }
 
@@ -161,8 +162,8 @@ class Worker {
   /// From the scores to the outputs. `hides` says whether some score may be hidden.
   KVATTN_INLINE void mix(const Tile& tile, const Softmax& softmax, bool hides) const {
     if (hides && problem_.values.store().guard != nullptr && mix_clean_copy(tile, softmax)) return;
-    softmax.weigh(queries_.scores, tile.tokens);
-    problem_.values.apply(tile, softmax.panel(queries_.scores), softmax.rows(), decoded_);
+    kernels().weigh(softmax, queries_.scores, tile.tokens);
+    problem_.values.apply(tile, softmax.panel(queries_.scores), softmax.rows, decoded_);
   }
 
   /// Locates the same tile in the band's next head.
@@ -197,16 +198,16 @@ class Worker {
     StoreView copy;
     const std::uint64_t bad = store.guard(store, tile, clean_, copy);
     if (bad == 0) return false;
-    for (Index i = 0; i < softmax.rows() * tile_tokens; ++i) {
+    for (Index i = 0; i < softmax.rows * tile_tokens; ++i) {
       float& score = queries_.scores[i];
       // A row that does see such a token must not come out as a plausible number.
       if ((bad >> (i % tile_tokens) & 1) != 0 && score != hidden_score) score = spoiled_score;
     }
-    softmax.weigh(queries_.scores, tile.tokens);
+    kernels().weigh(softmax, queries_.scores, tile.tokens);
     Planes blocks[tile_blocks];
     for (Index b = 0; b < tile_blocks; ++b) blocks[b] = copy.block_at(0, b, 0);
     TileSource(copy, Side::values, problem_.options.arithmetic)
-        .apply({tile.tokens, blocks, tile.ahead}, softmax.panel(queries_.scores), softmax.rows(),
+        .apply({tile.tokens, blocks, tile.ahead}, softmax.panel(queries_.scores), softmax.rows,
                decoded_);
     return true;
   }

@@ -102,7 +102,7 @@ class SequenceCopy {
           fail({"cannot copy the ", name, " of token ", t, ", head ", head, "; a ",
                 traits(to.precision).name, " scale must not be negative"});
         }
-        if (is_within(decode(from, t, head), to.dim(), limit)) continue;
+        if (kernels().is_within(decode(from, t, head), to.dim(), limit)) continue;
         fail({"cannot copy the ", name, " of token ", t, ", head ", head, "; ",
               traits(to.precision).name, " takes finite values of magnitude up to ",
               largest_value(to.precision)});
@@ -132,9 +132,12 @@ class SequenceCopy {
     const bool exact = keeps_bits(to_.keys, from_.keys);
     for (const Range held : target.extent.held()) {
       const Range tiles = held.within({0, finished_tokens(target.extent.length)});
-      if (exact) copy(to_.keys, target, from_.keys, tiles);
+      if (exact) {
+        copy(to_.keys, target, from_.keys, tiles);
+        continue;
+      }
       for (Index head = 0; head < to_.keys.heads; ++head) {
-        for (Index first = tiles.first; !exact && first < tiles.end; first += tile_tokens) {
+        for (Index first = tiles.first; first < tiles.end; first += tile_tokens) {
           keys.finish_tile(first, head,
                            [&](Index t) { return decode(from_.keys, t, head, t - first); });
         }

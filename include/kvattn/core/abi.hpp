@@ -9,10 +9,20 @@
 
 #if defined(__AVX512F__) && defined(__AVX512BW__) && defined(__AVX512DQ__) && defined(__AVX512VL__)
 #define KVATTN_ISA_AVX512
-#define KVATTN_TAG_ISA avx512
 #elif defined(__AVX2__) && defined(__FMA__) && defined(__F16C__)
 #define KVATTN_ISA_AVX2
+#elif defined(__aarch64__) && defined(__ARM_NEON)
+#define KVATTN_ISA_NEON
+#endif
+
+#if defined(KVATTN_DISPATCH)
+#define KVATTN_TAG_ISA dispatch
+#elif defined(KVATTN_ISA_AVX512)
+#define KVATTN_TAG_ISA avx512
+#elif defined(KVATTN_ISA_AVX2)
 #define KVATTN_TAG_ISA avx2
+#elif defined(KVATTN_ISA_NEON)
+#define KVATTN_TAG_ISA neon
 #else
 #define KVATTN_TAG_ISA generic
 #endif

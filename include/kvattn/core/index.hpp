@@ -32,16 +32,20 @@ KVATTN_INLINE Index address_of(const void* pointer) {
   return static_cast<Index>(reinterpret_cast<std::uintptr_t>(pointer));
 }
 
+}  // namespace kvattn::detail::inline KVATTN_ABI
+
+namespace kvattn::detail {
+
 /// From `first` up to, but not including, `end`. It is empty unless `end` is the greater.
 struct Range {
   Index first = 0;
   Index end = 0;
 
-  constexpr bool empty() const { return end <= first; }
-  constexpr Index size() const { return greater(0, end - first); }
-  constexpr Range within(Range other) const {
+  KVATTN_INLINE constexpr bool empty() const { return end <= first; }
+  KVATTN_INLINE constexpr Index size() const { return greater(0, end - first); }
+  KVATTN_INLINE constexpr Range within(Range other) const {
     return {greater(first, other.first), lesser(end, other.end)};
   }
 };
 
-}  // namespace kvattn::detail::inline KVATTN_ABI
+}  // namespace kvattn::detail

@@ -7,13 +7,6 @@
 
 namespace kvattn::detail::inline KVATTN_ABI {
 
-/// Copies `n` cells of `Size` bytes between two strides.
-template <Index Size>
-KVATTN_INLINE void copy_cells(std::byte* to, Index to_stride, const std::byte* from,
-                              Index from_stride, Index n) {
-  for (Index i = 0; i < n; ++i) std::memcpy(to + i * to_stride, from + i * from_stride, Size);
-}
-
 template <Precision P>
 struct FloatCells {
   static constexpr Index size = traits(P).cell_bytes();
@@ -80,10 +73,6 @@ KVATTN_STEP void store_dims(const Row& row, Index first, Index end, Floats x) {
   with_cells(row.precision, [&](auto cells) KVATTN_LAMBDA {
     cells.scatter(row.data + first * row.stride, row.stride, end - first, x);
   });
-}
-
-KVATTN_INLINE Row float_row(float* data) {
-  return {reinterpret_cast<std::byte*>(data), Precision::f32, sizeof(float)};
 }
 
 /// Copies `dim` values, converting them.

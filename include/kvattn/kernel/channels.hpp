@@ -53,6 +53,14 @@ KVATTN_KERNEL inline void fold_channels(const Geometry& geometry, const Planes* 
   }
 }
 
+inline void shift_scores(const Panel& queries, Index rows, Index tokens, const float* sums) {
+  for (Index r = 0; r < rows; ++r) {
+    for (Index t = 0; t < tokens; t += lanes) {
+      add_to(queries.scores + r * tile_tokens + t, simd::splat(sums[r]));
+    }
+  }
+}
+
 template <Precision P>
 class ChannelCodec {
  public:

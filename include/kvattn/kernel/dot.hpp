@@ -21,12 +21,19 @@ KVATTN_STEP Ints splat_quad(const std::byte* from) {
   return simd::splat(quad);
 }
 
-/// Any codes, and int16 factors.
-struct WordDot {
+// A dot product says how factors are stored and multiplied. `factor_step` is the bytes from one
+// factor to the next, and `pack` stores four vectors of them. It returns `sum`, plus what they take
+// away from the start of the sums if codes lie around `centre`.
+
+/// Any codes, and int16 factors, on products of words.
+struct PairDot {
   static constexpr const char* name = "i16";
   static constexpr Index factor_bytes = 2;
+  static constexpr Index factor_step = 2;
   static constexpr float largest_factor = 32767;
+  static constexpr bool splits_sums = false;
 
+  using Sum = Ints;
   struct Operand {
     Ints even;
     Ints odd;
@@ -38,54 +45,91 @@ struct WordDot {
   KVATTN_STEP static Operand factors(const std::byte* four) {
     return {splat_quad(four), splat_quad(four + 4)};
   }
-  KVATTN_STEP static Ints add(Ints sum, const Operand& a, const Operand& b) {
+  KVATTN_STEP static Sum add(Sum sum, const Operand& a, const Operand& b) {
     return simd::dot_words(simd::dot_words(sum, a.even, b.even), a.odd, b.odd);
   }
-  KVATTN_STEP static Ints total(Ints sum) { return sum; }
+  KVATTN_STEP static Ints total(Sum sum) { return sum; }
 
-  /// Stores factors, and adds `centre` times each of them to `sum`.
   KVATTN_STEP static Ints pack(const Ints (&x)[4], std::byte* to, int centre, Ints sum) {
     for_cells<1, 2>([&](int, int half) KVATTN_LAMBDA {
       const Ints words = simd::pack_words(x[2 * half], x[2 * half + 1]);
       simd::store(to + half * (4 * lanes), words);
-      sum = simd::dot_words(sum, simd::splat(centre * 0x10001), words);
+      // However the words meet the lanes, each is counted once.
+      sum = simd::dot_words(sum, words, simd::splat(centre * 0x10001));
     });
     return sum;
   }
-  /// Lane r is minus all lanes of sums[r].
-  template <int R>
-  KVATTN_STEP static Ints negated_totals(const Ints (&sums)[R]) {
-    return simd::splat(0) - fold_rows(sums, simd::add_ints);
+};
+
+/// The same where products of signed bytes are faster. Each factor is a low and a high int8, which
+/// have a sum each, and 128 is taken off every code.
+struct TwoByteDot {
+  static constexpr const char* name = "i16";
+  static constexpr Index factor_bytes = 2;
+  static constexpr Index factor_step = 1;
+  static constexpr float largest_factor = 127 * 256;
+  static constexpr bool splits_sums = false;
+
+  struct Sum {
+    Ints low;
+    Ints high = simd::splat(0);
+  };
+
+  KVATTN_STEP static Ints codes(Ints quads) {
+    return quads ^ simd::splat(static_cast<std::int32_t>(0x80808080));
+  }
+  KVATTN_STEP static Sum factors(const std::byte* four) {
+    return {splat_quad(four), splat_quad(four + span_length)};
+  }
+  KVATTN_STEP static Sum add(const Sum& sum, Ints a, const Sum& b) {
+    return {simd::dot_bytes(sum.low, a, b.low), simd::dot_bytes(sum.high, a, b.high)};
+  }
+  KVATTN_STEP static Ints total(const Sum& sum) { return sum.low + simd::shift_left(sum.high, 8); }
+
+  KVATTN_STEP static Ints pack(const Ints (&x)[4], std::byte* to, int centre, Ints sum) {
+    Ints low[4];
+    Ints high[4];
+    for_cells<1, 4>([&](int, int v) KVATTN_LAMBDA {
+      high[v] = (x[v] + simd::splat(128)) >> 8;
+      low[v] = x[v] - simd::shift_left(high[v], 8);
+      sum = sum + x[v] * simd::splat(centre - 128);
+    });
+    simd::store(to, simd::pack_bytes(low));
+    simd::store(to + span_length, simd::pack_bytes(high));
+    return sum;
   }
 };
+
+using WordDot =
+    std::conditional_t<simd::byte_codes == simd::ByteCodes::any_signed, TwoByteDot, PairDot>;
 
 /// 4-bit codes, and int8 factors: twice the products for each instruction.
 struct ByteDot {
   static constexpr const char* name = "i8";
   static constexpr Index factor_bytes = 1;
+  static constexpr Index factor_step = 1;
   static constexpr float largest_factor = 127;
+  static constexpr bool splits_sums = simd::byte_codes == simd::ByteCodes::nibbles_split;
 
-  using Operand = Ints;
+  using Sum = Ints;
 
-  KVATTN_STEP static Operand codes(Ints quads) { return quads; }
-  KVATTN_STEP static Operand factors(const std::byte* four) { return splat_quad(four); }
-  KVATTN_STEP static Ints add(Ints sum, Operand a, Operand b) { return simd::dot_bytes(sum, a, b); }
-  KVATTN_STEP static Ints total(Ints sum) {
-    return simd::split_byte_sums ? simd::sum_words(sum) : sum;
-  }
+  KVATTN_STEP static Ints codes(Ints quads) { return quads; }
+  KVATTN_STEP static Ints factors(const std::byte* four) { return splat_quad(four); }
+  KVATTN_STEP static Sum add(Sum sum, Ints a, Ints b) { return simd::dot_bytes(sum, a, b); }
+  KVATTN_STEP static Ints total(Sum sum) { return splits_sums ? simd::sum_words(sum) : sum; }
 
   KVATTN_STEP static Ints pack(const Ints (&x)[4], std::byte* to, int centre, Ints sum) {
     const Ints bytes = simd::pack_bytes(x);
     simd::store(to, bytes);
     return add(sum, simd::splat(centre * 0x01010101), bytes);
   }
-  template <int R>
-  KVATTN_STEP static Ints negated_totals(const Ints (&sums)[R]) {
-    if constexpr (!simd::split_byte_sums) return WordDot::negated_totals(sums);
-    const auto add_words = [](Ints a, Ints b) KVATTN_LAMBDA { return simd::add_words(a, b); };
-    return add_words(~fold_rows(sums, add_words), simd::splat(0x10001));
-  }
 };
+
+/// The vectors of results in each row of a panel, some sums being two registers.
+template <class Dot>
+constexpr int integer_panel_width(int rows) {
+  return rows > 2 && sizeof(typename Dot::Sum) > sizeof(Ints) ? 2 : panel_width(rows);
+}
 
 /// The factors of a span between the two passes that round them.
 struct alignas(cache_line) Unrounded {
@@ -158,11 +202,16 @@ struct alignas(cache_line) Span {
           return simd::to_ints(simd::load_floats(from.values[r] + i + v * lanes) * inverse);
         };
         sum = Dot::pack({rounded(0), rounded(1), rounded(2), rounded(3)},
-                        factors[r] + i * Dot::factor_bytes, Centre, sum);
+                        factors[r] + i * Dot::factor_step, Centre, sum);
       });
       centres[r] = sum;
     });
-    simd::store(start, Dot::negated_totals(centres));
+    if constexpr (Dot::splits_sums) {
+      const auto add = [](Ints a, Ints b) KVATTN_LAMBDA { return simd::add_words(a, b); };
+      simd::store(start, add(~fold_rows(centres, add), simd::splat(0x10001)));  // negated by halves
+    } else {
+      simd::store(start, simd::splat(0) - fold_rows(centres, simd::add_ints));
+    }
   }
 };
 
@@ -171,16 +220,18 @@ template <class Dot, int R, int N>
 class IntegerSums {
  public:
   KVATTN_STEP explicit IntegerSums(const Span<Dot>& span) : span_(span) {
-    for_cells<R, N>([&](int r, int n) KVATTN_LAMBDA { sums_[r][n] = simd::splat(span.start[r]); });
+    for_cells<R, N>([&](int r, int n) KVATTN_LAMBDA {
+      sums_[r][n] = typename Dot::Sum{simd::splat(span.start[r])};
+    });
   }
 
   /// Multiplies the quads `codes(n)` by the four factors from `first`.
   template <class Codes>
   KVATTN_STEP void add(Index first, Codes codes) {
-    typename Dot::Operand operands[N];
+    decltype(Dot::codes(Ints{})) operands[N];
     for_cells<1, N>([&](int, int n) KVATTN_LAMBDA { operands[n] = Dot::codes(codes(n)); });
     for_cells<R, 1>([&](int r, int) KVATTN_LAMBDA {
-      const auto factors = Dot::factors(span_.factors[r] + first * Dot::factor_bytes);
+      const auto factors = Dot::factors(span_.factors[r] + first * Dot::factor_step);
       for_cells<1, N>([&](int, int n) KVATTN_LAMBDA {
         sums_[r][n] = Dot::add(sums_[r][n], operands[n], factors);
       });
@@ -197,7 +248,7 @@ class IntegerSums {
 
  private:
   const Span<Dot>& span_;
-  Ints sums_[R][N];
+  typename Dot::Sum sums_[R][N];
 };
 
 }  // namespace kvattn::detail::inline KVATTN_ABI

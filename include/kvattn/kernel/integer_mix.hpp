@@ -82,7 +82,8 @@ class IntegerMix {
   static constexpr int per_cell = traits(P).per_cell();
   /// Where byte products cannot overflow, the high nibbles are not unpacked: their sum follows from
   /// that of the whole cells, less that of the low nibbles.
-  static constexpr bool whole_cells = std::is_same_v<Dot, ByteDot> && !simd::split_byte_sums;
+  static constexpr bool whole_cells =
+      std::is_same_v<Dot, ByteDot> && simd::byte_codes == simd::ByteCodes::any_unsigned;
 
   /// For the groups from `first` on, one for each span.
   template <int R>
@@ -105,7 +106,7 @@ class IntegerMix {
             });
         add_outputs<R, N>(sums, span, outputs + column, row_stride, columns, count...);
       };
-      constexpr int most = panel_width(R) / per_cell;
+      constexpr int most = integer_panel_width<Dot>(R) / per_cell;
       if constexpr (std::is_same_v<Reader, TiledReader>) {
         cover_with_panels<most, lesser(most, 2)>(columns, panel);
       } else {
@@ -145,8 +146,10 @@ class IntegerMix {
       const Floats unit = simd::splat(span.unit[r]);
       const Floats middle = simd::splat(span.extra[r]);
       for_cells<N, per_cell>([&](int n, int part) KVATTN_LAMBDA {
-        const Floats total = whole_cells && part == 1 ? sums.high_total(r, 2 * n + 1, 2 * n)
-                                                      : sums.total(r, n * per_cell + part);
+        Floats total = sums.total(r, n * per_cell + part);
+        if constexpr (whole_cells) {
+          if (part == 1) total = sums.high_total(r, 2 * n + 1, 2 * n);
+        }
         Floats x = simd::fma(total, unit, middle);
         if constexpr (sizeof...(count) > 0) x = simd::keep_first(x, count..., simd::zero());
         add_to(outputs + part * columns + n * lanes, x);

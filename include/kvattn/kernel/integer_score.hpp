@@ -157,9 +157,9 @@ class IntegerScore {
         add_scores(sums, piece->span, starts, piece->scales_at, scores + token);
       } while (!piece++->last);
     };
-    constexpr int least = lesser(panel_width(R), 2 * per_block);
-    for_vector_panels<panel_width(R), least>(0, round_up(tile.tokens, least * lanes),
-                                             score_vectors);
+    constexpr int most = integer_panel_width<Dot>(R);
+    constexpr int least = lesser(most, 2 * per_block);
+    for_vector_panels<most, least>(0, round_up(tile.tokens, least * lanes), score_vectors);
   }
 
  private:

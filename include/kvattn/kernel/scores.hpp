@@ -4,28 +4,12 @@
 #pragma once
 
 #include <kvattn/kernel/cells.hpp>
+#include <kvattn/kernel/state.hpp>
 
 namespace kvattn::detail::inline KVATTN_ABI {
 
-inline constexpr float log2_e = 1.44269504F;
-
-// These three are finite, because an infinite score means bad input, and must give NaN. A hidden
-// score is so far below any maximum, even the initial one, that its weight is exactly zero.
-inline constexpr float lowest_bias = -5e37F;
-inline constexpr float initial_maximum = -1e38F;
-inline constexpr float hidden_score = -2e38F;
-inline constexpr float spoiled_score = __builtin_bit_cast(float, 0x7fc00000);
-
-inline constexpr std::int32_t infinity_bits = 0x7f800000;
-inline constexpr float minus_infinity = __builtin_bit_cast(float, INT32_MIN | infinity_bits);
-
-/// By the bits, because -ffast-math takes every number to be finite.
-inline bool is_minus_infinity(float x) {
-  return __builtin_bit_cast(std::int32_t, x) == (INT32_MIN | infinity_bits);
-}
-
 /// By selection: what the scores were does not matter.
-KVATTN_INLINE void hide_scores(float* scores, Range hidden) {
+inline void hide_scores(float* scores, Range hidden) {
   for (Index t = round_down(hidden.first, lanes); t < hidden.end; t += lanes) {
     const Floats x = simd::load_floats(scores + t);
     const Floats rest = simd::keep_first(simd::splat(hidden_score), hidden.end - t, x);

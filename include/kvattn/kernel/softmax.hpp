@@ -1,125 +1,85 @@
-// Online softmax in base 2: the state that a run of tiles builds up, and how two states merge.
+// Online softmax in base 2: how a tile's scores join a state, and how two states merge.
 #pragma once
 
 #include <kvattn/kernel/scores.hpp>
 
 namespace kvattn::detail::inline KVATTN_ABI {
 
-/// How far a score may lie above the running maximum. Floats lose nothing by weights of up to 2^8,
-/// and the outputs then seldom need rescaling.
-inline constexpr float maximum_slack = 8;
-
-/// Attention over some tokens, not yet divided by the sum of the weights. A weight is
-/// 2^(score - maximum). Each row is its outputs, one vector of padding, one vector whose lanes add
-/// up to that sum, and the maximum.
-class Softmax {
+class SoftmaxKernels {
  public:
-  static constexpr Index row_floats(Index dim) { return round_up(padded(dim) + lanes + 1, 16); }
-
-  Softmax(float* memory, Index rows, Index dim)
-      : memory_(memory), rows_(rows), row_floats_(row_floats(dim)), sums_at_(padded(dim)) {}
-
-  /// Some of its rows.
-  Softmax slice(Index first, Index rows) const {
-    Softmax some = *this;
-    some.memory_ = output(first);
-    some.rows_ = rows;
-    return some;
-  }
-
-  /// For mixing values into the outputs.
-  Panel panel(float* weights) const { return {memory_, row_floats_, weights, nullptr}; }
-  Index rows() const { return rows_; }
-  float* output(Index row) const { return memory_ + row * row_floats_; }
-  float& maximum(Index row) const { return sums(row)[lanes]; }
-  float sum(Index row) const {
-    return simd::reduce(simd::load_floats(sums(row)), simd::add_floats);
-  }
-
-  void clear() const {
-    for (Index row = 0; row < rows_; ++row) {
-      float* const last = sums(row);
-      for (float* at = output(row); at <= last; at += lanes) simd::store(at, simd::zero());
-      maximum(row) = initial_maximum;
-    }
-  }
-
   /// Turns a tile's scores into weights, in place, and adds them to the sums. The weights after
   /// the last token are zero, to the end of its block.
-  KVATTN_KERNEL [[gnu::noinline]] void weigh(float* scores, Index tokens) const {
-    const Index end = round_up(tokens, stride);
-    for (Index row = 0; row < rows_; ++row, scores += tile_tokens) {
-      if (tokens < end) hide_scores_from(scores, tokens, end);
-      weigh_row(row, scores, end);
+  KVATTN_KERNEL [[gnu::noinline]] static void weigh(const SoftmaxRows& rows, float* scores,
+                                                    Index tokens) {
+    const Softmax state = rows;
+    const Index end = round_up(tokens, together);
+    for (Index row = 0; row < state.rows; ++row, scores += tile_tokens) {
+      if (tokens < end) hide_scores(scores, {tokens, end});
+      weigh_row(state, row, scores, end);
     }
   }
 
-  /// Takes in the tokens of `other`.
-  [[gnu::noinline]] void merge(const Softmax& other) const {
-    for (Index row = 0; row < rows_; ++row) {
-      if (other.maximum(row) > maximum(row)) raise_maximum(row, other.maximum(row));
-      const Floats factor = simd::exp2(other.maximum(row) - maximum(row));
-      for (Index i = 0; i <= sums_at_; i += lanes) {
-        add_to(output(row) + i, simd::load_floats(other.output(row) + i) * factor);
+  /// Takes in the tokens of another state.
+  [[gnu::noinline]] static void merge(const SoftmaxRows& into, const SoftmaxRows& from) {
+    const Softmax state = into;
+    const Softmax other = from;
+    for (Index row = 0; row < state.rows; ++row) {
+      if (other.maximum(row) > state.maximum(row)) raise_maximum(state, row, other.maximum(row));
+      const Floats factor = simd::exp2(other.maximum(row) - state.maximum(row));
+      const float* term = other.output(row);
+      for (float* at = state.output(row); at <= state.sums(row); at += lanes, term += lanes) {
+        add_to(at, simd::load_floats(term) * factor);
       }
     }
   }
 
+  /// Of a row's weights, from its `sums`.
+  static float total(const float* sums) {
+    return simd::reduce(simd::load_floats(sums), simd::add_floats);
+  }
+
  private:
-  static constexpr Index stride = 4 * lanes;  // the scores that are worked on together
+  static constexpr Index together = 4 * lanes;  // the scores that are worked on at once
 
-  static constexpr Index padded(Index dim) { return round_up(dim, lanes) + lanes; }
-  float* sums(Index row) const { return output(row) + sums_at_; }
+  /// How far a score may lie above the running maximum. Floats lose nothing by weights of up to
+  /// 2^8, and the outputs then seldom need rescaling.
+  static constexpr float maximum_slack = 8;
 
-  KVATTN_INLINE void raise_maximum(Index row, float candidate) const {
-    if (maximum(row) != initial_maximum) rescale(row, maximum(row) - candidate);
-    maximum(row) = candidate;
+  KVATTN_INLINE static void raise_maximum(const Softmax& state, Index row, float candidate) {
+    float& maximum = state.maximum(row);
+    if (maximum != initial_maximum)
+      rescale(state.output(row), state.sums(row), maximum - candidate);
+    maximum = candidate;
   }
 
-  [[gnu::noinline]] void rescale(Index row, float exponent) const {
+  [[gnu::noinline]] static void rescale(float* first, const float* last, float exponent) {
     const Floats factor = simd::exp2(exponent);
-    float* const values = output(row);
-    for (Index i = 0; i <= sums_at_; i += lanes) {
-      simd::store(values + i, simd::load_floats(values + i) * factor);
-    }
+    for (; first <= last; first += lanes) simd::store(first, simd::load_floats(first) * factor);
   }
 
-  KVATTN_INLINE static void hide_scores_from(float* scores, Index tokens, Index end) {
-    Index t = round_down(tokens, lanes);
-    const Floats hidden = simd::splat(hidden_score);
-    simd::store(scores + t, simd::keep_first(simd::load_floats(scores + t), tokens - t, hidden));
-    while ((t += lanes) < end) simd::store(scores + t, hidden);
-  }
-
-  KVATTN_INLINE void weigh_row(Index row, float* scores, Index end) const {
+  KVATTN_STEP static void weigh_row(const Softmax& state, Index row, float* scores, Index end) {
     Floats top = simd::splat(hidden_score);
-    for (Index t = 0; t < end; t += stride) {
+    for (Index t = 0; t < end; t += together) {
       const auto at = [&](int v)
                           KVATTN_LAMBDA { return simd::load_floats(scores + t + v * lanes); };
       top = simd::max(top, simd::max(simd::max(at(0), at(1)), simd::max(at(2), at(3))));
     }
     const float highest = simd::reduce(top, simd::max_floats);
-    if (highest > maximum(row) + maximum_slack) raise_maximum(row, highest);
+    if (highest > state.maximum(row) + maximum_slack) raise_maximum(state, row, highest);
 
-    float* const sum = sums(row);
-    const Floats shift = simd::splat(maximum(row));
-    Floats total = simd::zero();
-    for (Index t = 0; t < end; t += stride) {
+    const Floats shift = simd::splat(state.maximum(row));
+    Floats sum = simd::zero();
+    for (Index t = 0; t < end; t += together) {
       Floats x[4];
       for_cells<1, 4>([&](int, int v) KVATTN_LAMBDA {
         x[v] = simd::load_floats(scores + t + v * lanes) - shift;
       });
       simd::exp2(x);
       for_cells<1, 4>([&](int, int v) KVATTN_LAMBDA { simd::store(scores + t + v * lanes, x[v]); });
-      total = total + ((x[0] + x[1]) + (x[2] + x[3]));
+      sum = sum + ((x[0] + x[1]) + (x[2] + x[3]));
     }
-    add_to(sum, total);
+    add_to(state.sums(row), sum);
   }
-
-  float* memory_;
-  Index rows_;
-  Index row_floats_;
-  Index sums_at_;
 };
 
 }  // namespace kvattn::detail::inline KVATTN_ABI

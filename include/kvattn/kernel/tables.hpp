@@ -5,6 +5,8 @@
 #include <kvattn/kernel/float_kernels.hpp>
 #include <kvattn/kernel/integer_mix.hpp>
 #include <kvattn/kernel/integer_score.hpp>
+#include <kvattn/kernel/softmax.hpp>
+#include <kvattn/kernel/untile.hpp>
 
 #include <type_traits>
 #include <utility>
@@ -65,24 +67,11 @@ void row_by_row(const Geometry& geometry, const Tile& tile, const Panel& panel) 
   }
 }
 
+/// For tiles that were decoded. Every program has these and decoding takes most of their time, so
+/// they are kept few.
 template <auto One, auto Four>
 inline constexpr TileKernels two_kernels = {
     .dot = "f32", .run = {One, row_by_row<2, One>, row_by_row<3, One>, Four}};
-
-/// For tiles that were decoded. Every program has these and decoding takes most of their time, so
-/// they are kept few.
-inline const TileKernels* decoded_kernels(Side side) {
-  using Float = FloatKernels<Precision::f32>;
-  return side == Side::keys ? &two_kernels<Float::score_along<1>, Float::score_along<4>>
-                            : &two_kernels<Float::mix_across<1>, Float::mix_across<4>>;
-}
-
-/// Sets of sides and of arrangements, as bits.
-template <class Enum>
-constexpr unsigned only(Enum member) {
-  return 1U << static_cast<int>(member);
-}
-inline constexpr unsigned every = ~0U;
 
 /// The tables for some sides and arrangements. Only those are compiled; the others stay empty.
 template <Precision P, unsigned Sides, unsigned Arrangements>
@@ -105,5 +94,36 @@ constexpr Kernels make_kernels() {
   add.template operator()<Arrangement::token_innermost>();
   return kernels;
 }
+
+template <Precision P, unsigned Sides = every, unsigned Arrangements = every>
+inline constexpr Kernels store_table = make_kernels<P, Sides, Arrangements>();
+
+template <Precision P, Precision Tail = Precision::f16>
+inline constexpr ChannelKernels channel_table = {
+    &store_table<Tail, only(Side::keys), only(Arrangement::dim_innermost)>, ChannelCodec<P>::encode,
+    ChannelCodec<P>::decode, fold_channels, shift_scores};
+
+using DecodedKernels = FloatKernels<Precision::f32>;
+
+inline constexpr RowKernels row_table = {
+    .isa = simd::isa_name,
+    .lanes = lanes,
+    .decoded = {&two_kernels<DecodedKernels::score_along<1>, DecodedKernels::score_along<4>>,
+                &two_kernels<DecodedKernels::mix_across<1>, DecodedKernels::mix_across<4>>},
+    .convert_row = convert_row,
+    .load_row = load_row,
+    .store_row = store_row,
+    .is_within = is_within,
+    .weigh = SoftmaxKernels::weigh,
+    .merge = SoftmaxKernels::merge,
+    .total = SoftmaxKernels::total,
+    .hide_scores = hide_scores,
+    .cap_scores = cap_scores,
+    .slope_scores = slope_scores,
+    .bias_scores = bias_scores,
+    .load_mask = load_mask,
+    .count_hidden = count_hidden,
+    .exponentiate = exponentiate,
+    .untile = Untile::run};
 
 }  // namespace kvattn::detail::inline KVATTN_ABI

@@ -14,6 +14,7 @@ struct Planes {
   std::byte* offsets;
 };
 
+inline constexpr Index most_lanes = 16;  // in the vectors of any instruction set
 inline constexpr Index burst_lines = 4;
 
 /// Four cache lines of the next tile, from `offset` bytes into a plane of one of its blocks.
@@ -88,6 +89,49 @@ struct ChannelKernels {
   /// Multiplies `rows` queries by the scales, into `scaled`, and by the offsets, into a sum each.
   void (*fold)(const Geometry&, const Planes* blocks, const Panel& queries, Index rows,
                float* scaled, float* sums);
+  /// Adds each row's sum to its scores.
+  void (*shift)(const Panel& queries, Index rows, Index tokens, const float* sums);
+};
+
+/// The memory of a `Softmax`.
+struct SoftmaxRows {
+  float* memory;
+  Index rows;
+  Index stride;
+};
+
+/// The kernels that no store has a say in. cells.hpp, softmax.hpp, scores.hpp and untile.hpp say
+/// what each does.
+struct RowKernels {
+  const char* isa;
+  Index lanes;
+  const TileKernels* decoded[2];  // by Side, for tiles that were decoded to floats
+
+  void (*convert_row)(Row from, Row to, Index dim);
+  void (*load_row)(Row from, Index dim, float factor, float* to);
+  void (*store_row)(const float* from, Index dim, float factor, Row to);
+  bool (*is_within)(const Row&, Index dim, float limit);
+
+  void (*weigh)(const SoftmaxRows&, float* scores, Index tokens);
+  void (*merge)(const SoftmaxRows& into, const SoftmaxRows& from);
+  float (*total)(const float* sums);
+
+  void (*hide_scores)(float* scores, Range hidden);
+  void (*cap_scores)(float* scores, Index tokens, float cap);
+  void (*slope_scores)(float* scores, Index tokens, float slope, Index distance);
+  void (*bias_scores)(float* scores, Index tokens, const float* bias);
+  void (*load_mask)(const std::byte* mask, Index stride, Index count, float* bias);
+  Index (*count_hidden)(const float* bias);
+  void (*exponentiate)(float* scores, Index count, float maximum, float factor);
+
+  bool (*untile)(const Geometry&, Index size, const std::byte* from, std::byte* to, Index stride);
+};
+
+/// All the tables of one instruction set, by Precision. Those that were not built are null.
+struct KernelSet {
+  const RowKernels* rows;
+  const Kernels* stores[std::size(precision_table)];
+  const ChannelKernels* channels[std::size(precision_table)];
 };
 
 }  // namespace kvattn::detail

@@ -69,15 +69,8 @@ class Section {
   /// into the cache, and others through `chunk`.
   bool load(InputFile& input, Index place, const SequenceMap& sequence, Index offset,
             std::span<std::byte> chunk) const {
-    iovec targets[most_chunk_blocks];
-    std::size_t plain = 0;
-    for_blocks(sequence, offset, chunk, [&](const BlockOf& file, const BlockOf& own, Index tokens) {
-      if (is_plain_copy(own, file, tokens)) {
-        targets[plain++] = {own.planes.codes, to_size(block_bytes_)};
-      }
-    });
-    if (plain * to_size(block_bytes_) == chunk.size() &&
-        input.scatter(place, {targets, plain}) == std::ssize(chunk)) {
+    if (store_.geometry().arrangement == Arrangement::tiled &&
+        scatter(input, place, sequence, offset, chunk)) {
       return true;
     }
     if (!input.read(place, chunk)) return false;
@@ -125,6 +118,20 @@ class Section {
     std::uint32_t all = 0;
     for (int i = 0; i < 8; ++i) all |= found[i];
     return (all & signs) == 0;
+  }
+
+  /// Returns whether all of the chunk went straight into the cache.
+  bool scatter(InputFile& input, Index place, const SequenceMap& sequence, Index offset,
+               std::span<std::byte> chunk) const {
+    iovec targets[most_chunk_blocks];
+    std::size_t plain = 0;
+    for_blocks(sequence, offset, chunk, [&](const BlockOf& file, const BlockOf& own, Index tokens) {
+      if (is_plain_copy(own, file, tokens)) {
+        targets[plain++] = {own.planes.codes, to_size(block_bytes_)};
+      }
+    });
+    return plain * to_size(block_bytes_) == chunk.size() &&
+           input.scatter(place, {targets, plain}) == std::ssize(chunk);
   }
 
   /// Calls `use(the file's block, the store's, tokens from its first to the sequence's end)`.

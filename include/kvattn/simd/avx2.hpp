@@ -1,13 +1,12 @@
 // What xsimd lacks on AVX2 with FMA and F16C. generic.hpp says what each operation means.
 #pragma once
 
-#include <kvattn/simd/batch.hpp>
+#include <kvattn/simd/x86.hpp>
 
 #include <cstring>
 
 namespace kvattn::detail::inline KVATTN_ABI::simd {
 
-inline constexpr const char* isa_name = "avx2";
 inline constexpr int registers = 16;
 
 using Words = __m128i;
@@ -107,7 +106,8 @@ KVATTN_INLINE Ints odd_bytes(Ints x) { return _mm256_srli_epi16(x, 8); }
 KVATTN_INLINE Ints sum_words(Ints x) { return _mm256_madd_epi16(x, _mm256_set1_epi16(1)); }
 
 #ifdef __AVXVNNI__
-inline constexpr bool split_byte_sums = false;
+inline constexpr const char* isa_name = "avx2_vnni";
+inline constexpr ByteCodes byte_codes = ByteCodes::any_unsigned;
 KVATTN_INLINE Ints dot_words(Ints sum, Ints a, Ints b) {
   KVATTN_ADD_PRODUCTS("%{vex%} vpdpwssd", "x", sum, a, b);
 }
@@ -115,7 +115,8 @@ KVATTN_INLINE Ints dot_bytes(Ints sum, Ints codes, Ints factors) {
   KVATTN_ADD_PRODUCTS("%{vex%} vpdpbusd", "x", sum, codes, factors);
 }
 #else
-inline constexpr bool split_byte_sums = true;
+inline constexpr const char* isa_name = "avx2";
+inline constexpr ByteCodes byte_codes = ByteCodes::nibbles_split;
 KVATTN_INLINE Ints dot_words(Ints sum, Ints a, Ints b) {
   return add_lanes(sum, _mm256_madd_epi16(a, b));
 }

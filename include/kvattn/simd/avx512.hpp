@@ -1,11 +1,10 @@
 // What xsimd lacks on AVX-512 F, BW, DQ and VL. generic.hpp says what each operation means.
 #pragma once
 
-#include <kvattn/simd/batch.hpp>
+#include <kvattn/simd/x86.hpp>
 
 namespace kvattn::detail::inline KVATTN_ABI::simd {
 
-inline constexpr const char* isa_name = "avx512";
 inline constexpr int registers = 32;
 
 using Words = __m256i;
@@ -107,7 +106,8 @@ KVATTN_INLINE Ints odd_bytes(Ints x) { return _mm512_srli_epi16(x, 8); }
 KVATTN_INLINE Ints sum_words(Ints x) { return _mm512_madd_epi16(x, _mm512_set1_epi16(1)); }
 
 #ifdef __AVX512VNNI__
-inline constexpr bool split_byte_sums = false;
+inline constexpr const char* isa_name = "avx512_vnni";
+inline constexpr ByteCodes byte_codes = ByteCodes::any_unsigned;
 KVATTN_INLINE Ints dot_words(Ints sum, Ints a, Ints b) {
   KVATTN_ADD_PRODUCTS("vpdpwssd", "v", sum, a, b);
 }
@@ -115,7 +115,8 @@ KVATTN_INLINE Ints dot_bytes(Ints sum, Ints codes, Ints factors) {
   KVATTN_ADD_PRODUCTS("vpdpbusd", "v", sum, codes, factors);
 }
 #else
-inline constexpr bool split_byte_sums = true;
+inline constexpr const char* isa_name = "avx512";
+inline constexpr ByteCodes byte_codes = ByteCodes::nibbles_split;
 KVATTN_INLINE Ints dot_words(Ints sum, Ints a, Ints b) {
   return add_lanes(sum, _mm512_madd_epi16(a, b));
 }

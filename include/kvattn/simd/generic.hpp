@@ -6,6 +6,7 @@
 
 #include <kvattn/core/half.hpp>
 #include <kvattn/core/index.hpp>
+#include <kvattn/simd/byte_codes.hpp>
 
 #include <cstring>
 
@@ -136,7 +137,7 @@ KVATTN_INLINE Ints load_interleaved(const std::byte* from, Index stride) {
          shift_left(load_bytes(from + 3 * stride), 24);
 }
 
-/// Bytes 0 and 2, or bytes 1 and 3, of each lane as its two 16-bit halves.
+/// Bytes 0 and 2, or bytes 1 and 3, of each lane, arranged as `dot_words` wants them.
 KVATTN_INLINE Ints even_bytes(Ints x) { return x & 0x00ff00ff; }
 KVATTN_INLINE Ints odd_bytes(Ints x) { return even_bytes(shift_right(x, 8)); }
 
@@ -149,14 +150,14 @@ KVATTN_INLINE Ints add_words(Ints a, Ints b) {
          (((a & 0xffff) + (b & 0xffff)) & 0xffff);
 }
 
-/// Adds to each lane the dot product of the two int16 in a and the two in b.
+/// Adds to each lane the dot product of its even or odd bytes in a with the two int16 in b, which
+/// has the same in every lane. For any other int16 in a, only the total of all lanes is defined.
 KVATTN_INLINE Ints dot_words(Ints sum, Ints a, Ints b) {
   return sum + (shift_left(a, 16) >> 16) * (shift_left(b, 16) >> 16) + (a >> 16) * (b >> 16);
 }
 
-/// Adds to each lane the dot product of four uint8 codes and four int8. If `split_byte_sums`, codes
-/// must be below 16, and a lane holds an int16 sum for each pair of bytes, which wraps around.
-inline constexpr bool split_byte_sums = false;
+/// Adds to each lane the dot product of four such codes and four int8.
+inline constexpr ByteCodes byte_codes = ByteCodes::any_unsigned;
 KVATTN_INLINE Ints dot_bytes(Ints sum, Ints codes, Ints factors) {
   for (int shift = 0; shift < 32; shift += 8) {
     sum += (shift_right(codes, shift) & 0xff) * (shift_left(factors, 24 - shift) >> 24);

@@ -7,6 +7,8 @@
 #include <kvattn/simd/avx512.hpp>
 #elif defined(KVATTN_ISA_AVX2)
 #include <kvattn/simd/avx2.hpp>
+#elif defined(KVATTN_ISA_NEON)
+#include <kvattn/simd/neon.hpp>
 #else
 #include <kvattn/simd/generic.hpp>
 #ifdef __AVX2__
@@ -14,23 +16,9 @@
 #endif
 #endif
 
-namespace kvattn::inline KVATTN_ABI {
-
-/// The kernels that this file's flags selected: "avx512", "avx2" or "generic".
-constexpr const char* isa() { return detail::simd::isa_name; }
-
-}  // namespace kvattn::inline KVATTN_ABI
-
 namespace kvattn::detail::inline KVATTN_ABI::simd {
 
 KVATTN_INLINE Floats zero() { return splat(0.0F); }
-
-/// Asks for a line that will be read soon. The address need not be valid, so it is a number.
-KVATTN_INLINE void prefetch(Index address) {
-  // NOLINTNEXTLINE(performance-no-int-to-ptr)
-  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
-  asm volatile("");  // else g++ drops the call of a function that only prefetches
-}
 
 /// The bits of |x|. As integers they order as the floats do, with infinity and then NaN on top, so
 /// their maximum cannot lose a NaN as a float maximum can.

@@ -107,7 +107,8 @@ inline void check_view(const CacheView& view) {
     fail({"the view has no ", keys.kernels == nullptr ? "keys" : "values",
           "; take it from store_view, or from a cache that was not moved from"});
   }
-  if (keys.kernels->lanes != lanes || values.kernels->lanes != lanes) {
+  const Index own_lanes = kernels().lanes;
+  if (keys.kernels->lanes != own_lanes || values.kernels->lanes != own_lanes) {
     fail({"the cache or view was made in a file built for other kernels than this file's, ", isa(),
           "; build both with the same flags"});
   }

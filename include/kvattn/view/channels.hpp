@@ -57,6 +57,11 @@ class ChannelKeys {
     return {sequence_.tail + row * keys_.geometry().dim * size, Precision::f16, size};
   }
 
+  Planes tail_planes(Index position, Index head) const {
+    std::byte* const start = tail_row(position, head).data;
+    return {start, start, start};
+  }
+
   /// All the blocks of the tile that holds a position. A page holds whole tiles.
   void locate(Index position, Index head, Planes (&blocks)[tile_blocks]) const {
     const Spot spot = sequence_.at(round_down(position, tile_tokens));
@@ -99,11 +104,6 @@ class ChannelKeys {
  private:
   Geometry tail_geometry() const {
     return {.dim = keys_.geometry().dim, .column_stride = sizeof(Half)};
-  }
-
-  Planes tail_planes(Index position, Index head) const {
-    std::byte* const start = tail_row(position, head).data;
-    return {start, start, start};
   }
 
   void decode(Index position, Index head, const Row& to) const {

@@ -18,11 +18,16 @@ struct BlockOf {
       : BlockOf(owner, owner.block_at(slot, token / block_tokens, head)) {}
 };
 
-/// The cells of `Tokens` tokens, 1 or an aligned 4, as squares of four columns: within such a
-/// square, and from one to the next, every layout has constant strides, as its groups abut.
+/// Whether a token's groups follow each other with nothing between them.
+inline bool groups_abut(const Geometry& geometry) {
+  return geometry.group_stride == geometry.columns * geometry.column_stride;
+}
+
+/// Some `columns` of `Tokens` tokens, 1 or an aligned 4, as squares of four columns: within such a
+/// square, and from one to the next, every layout has constant strides.
 template <Index Size, int Tokens>
-KVATTN_KERNEL void copy_codes(const Geometry& a, std::byte* to, const Geometry& b,
-                              const std::byte* from) {
+KVATTN_KERNEL void copy_squares(const Geometry& a, std::byte* to, const Geometry& b,
+                                const std::byte* from, Index columns) {
   const Index to_token = token_offset(a, 1);
   const Index from_token = token_offset(b, 1);
   const Index to_column = column_offset(a, 0, 1);
@@ -33,7 +38,7 @@ KVATTN_KERNEL void copy_codes(const Geometry& a, std::byte* to, const Geometry& 
     std::memcpy(to + t * to_token + c * to_column, from + t * from_token + c * from_column,
                 to_size(cells * Size));
   };
-  for (Index rest = a.groups * a.columns;; rest -= 4, to += to_square, from += from_square) {
+  for (Index rest = columns;; rest -= 4, to += to_square, from += from_square) {
     if (rest < 4) {
       for (Index c = 0; c < rest; ++c) for_cells<Tokens, 1>([&](int t, int) { copy(t, c, 1); });
     } else if (to_column == Size && from_column == Size) {
@@ -45,25 +50,54 @@ KVATTN_KERNEL void copy_codes(const Geometry& a, std::byte* to, const Geometry& 
   }
 }
 
-template <int Tokens>
-void copy_tokens(const BlockOf& to, const BlockOf& from, Index first) {
+/// The scales and offsets of some tokens of a block.
+inline void copy_scales(const BlockOf& to, const BlockOf& from, Range tokens) {
   const Geometry& a = to.store.geometry();
   const Geometry& b = from.store.geometry();
-  const Planes target = to.store.token_in(to.planes, first);
-  const Planes source = from.store.token_in(from.planes, first);
-  const PrecisionTraits format = traits(to.store.precision);
-  if (format.cell_bytes() == 1) copy_codes<1, Tokens>(a, target.codes, b, source.codes);
-  if (format.cell_bytes() == 2) copy_codes<2, Tokens>(a, target.codes, b, source.codes);
-  if (format.cell_bytes() == 4) copy_codes<4, Tokens>(a, target.codes, b, source.codes);
+  const Planes target = to.store.token_in(to.planes, tokens.first);
+  const Planes source = from.store.token_in(from.planes, tokens.first);
+  const bool whole = tokens.size() == block_tokens && a.scale_token_stride == scale_bytes &&
+                     b.scale_token_stride == scale_bytes;
   const auto copy_plane = [&](std::byte* Planes::*plane) {
     for (Index group = 0; group < a.scale_rows; ++group) {
-      copy_cells<scale_bytes>(target.*plane + group * a.scale_group_stride, a.scale_token_stride,
-                              source.*plane + group * b.scale_group_stride, b.scale_token_stride,
-                              Tokens);
+      std::byte* const into = target.*plane + group * a.scale_group_stride;
+      const std::byte* const row = source.*plane + group * b.scale_group_stride;
+      if (whole) {
+        std::memcpy(into, row, block_tokens * scale_bytes);
+      } else {
+        copy_cells<scale_bytes>(into, a.scale_token_stride, row, b.scale_token_stride,
+                                tokens.size());
+      }
     }
   };
-  if (format.scaled) copy_plane(&Planes::scales);
-  if (format.offset) copy_plane(&Planes::offsets);
+  if (traits(to.store.precision).scaled) copy_plane(&Planes::scales);
+  if (traits(to.store.precision).offset) copy_plane(&Planes::offsets);
+}
+
+/// The codes of `Tokens` tokens of a block, from `first` on.
+template <int Tokens>
+void copy_codes(const BlockOf& to, const BlockOf& from, Index first) {
+  const Geometry& a = to.store.geometry();
+  const Geometry& b = from.store.geometry();
+  const Index size = traits(to.store.precision).cell_bytes();
+  const Index together = groups_abut(a) && groups_abut(b) ? a.groups : 1;
+  for (Index group = 0; group < a.groups; group += together) {
+    std::byte* const target = to.planes.codes + token_offset(a, first) + group * a.group_stride;
+    const std::byte* const source =
+        from.planes.codes + token_offset(b, first) + group * b.group_stride;
+    if (size == 1) copy_squares<1, Tokens>(a, target, b, source, together * a.columns);
+    if (size == 2) copy_squares<2, Tokens>(a, target, b, source, together * a.columns);
+    if (size == 4) copy_squares<4, Tokens>(a, target, b, source, together * a.columns);
+  }
+}
+
+/// The fast way from a whole `Tiled` block, as a prompt file has them, to the commonest orders.
+inline bool untile(const BlockOf& to, const BlockOf& from) {
+  const Geometry& rows = to.store.geometry();
+  return from.store.geometry().arrangement == Arrangement::tiled &&
+         rows.arrangement == Arrangement::dim_innermost && groups_abut(rows) &&
+         kernels().untile(from.store.geometry(), rows.column_stride, from.planes.codes,
+                          to.planes.codes, rows.token_stride);
 }
 
 /// Whether those tokens of a block are the same run of bytes in both stores.
@@ -88,9 +122,10 @@ inline void copy_block(const BlockOf& to, const BlockOf& from, Index tokens) {
     return;
   }
   const Index end = lesser(tokens, block_tokens);
-  Index token = 0;
-  for (; token + 4 <= end; token += 4) copy_tokens<4>(to, from, token);
-  for (; token < end; ++token) copy_tokens<1>(to, from, token);
+  Index token = end == block_tokens && untile(to, from) ? end : 0;
+  for (; token + 4 <= end; token += 4) copy_codes<4>(to, from, token);
+  for (; token < end; ++token) copy_codes<1>(to, from, token);
+  copy_scales(to, from, {0, end});
 }
 
 }  // namespace kvattn::detail::inline KVATTN_ABI

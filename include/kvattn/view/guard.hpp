@@ -14,10 +14,12 @@ inline bool token_is_finite(const StoreView& store, const Planes& token) {
   const Geometry& geometry = store.geometry();
   const float limit = largest_value(Precision::f32);
   if (!traits(store.precision).scaled) {
-    return is_within({token.codes, store.precision, geometry.column_stride}, geometry.dim, limit);
+    return kernels().is_within({token.codes, store.precision, geometry.column_stride}, geometry.dim,
+                               limit);
   }
   const auto halves = [&](std::byte* first) {
-    return is_within({first, Precision::f16, geometry.scale_group_stride}, geometry.groups, limit);
+    return kernels().is_within({first, Precision::f16, geometry.scale_group_stride},
+                               geometry.groups, limit);
   };
   return halves(token.scales) && (!traits(store.precision).offset || halves(token.offsets));
 }
@@ -44,7 +46,10 @@ inline std::uint64_t guard_tile(const StoreView& store, const Tile& tile, std::b
   copy.addressing.geometry.whole_blocks = geometry.whole_blocks;
   for (Index t = 0; t < tile.tokens; ++t) {
     if ((bad >> t & 1) != 0) continue;
-    copy_tokens<1>({copy, 0, t, 0}, {store, tile.blocks[block_of(t)]}, within_block(t));
+    const BlockOf to(copy, 0, t, 0);
+    const BlockOf from(store, tile.blocks[block_of(t)]);
+    copy_codes<1>(to, from, within_block(t));
+    copy_scales(to, from, {within_block(t), within_block(t) + 1});
   }
   return bad;
 }

@@ -22,7 +22,7 @@ inline void read_store(const StoreView& store, const SequenceMap& sequence, Inde
       const Row row = row_at(to, token, head);
       read_row(store, sequence, first + token, head,
                whole.size() > 0 ? float_row(whole.data()) : row);
-      if (whole.size() > 0) convert_row(float_row(whole.data()), row, to.dim);
+      if (whole.size() > 0) kernels().convert_row(float_row(whole.data()), row, to.dim);
     }
   }
 }

@@ -2,26 +2,10 @@
 #pragma once
 
 #include <kvattn/format/format.hpp>
-#include <kvattn/kernel/tables.hpp>
 #include <kvattn/layout/placement.hpp>
+#include <kvattn/view/kernels.hpp>
 
 namespace kvattn::detail::inline KVATTN_ABI {
-
-/// The one way to a kernel table. A view carries its table, so that a program compiles the kernels
-/// for the stores that it names, and no others.
-template <Precision P, unsigned Sides = every, unsigned Arrangements = every>
-const Kernels* find_kernels() {
-  static constexpr Kernels kernels = make_kernels<P, Sides, Arrangements>();
-  return &kernels;
-}
-
-template <Precision P>
-const ChannelKernels* find_channel_kernels() {
-  static const ChannelKernels kernels{
-      find_kernels<Precision::f16, only(Side::keys), only(Arrangement::dim_innermost)>(),
-      ChannelCodec<P>::encode, ChannelCodec<P>::decode, fold_channels};
-  return &kernels;
-}
 
 struct StoreView;
 

@@ -16,9 +16,9 @@ namespace kvattn::detail::inline KVATTN_ABI {
   for (Index i = 0; i < rows.tokens * rows.heads; ++i) {
     Row cell = row_at(rows, i / rows.heads, i % rows.heads);
     for (Index d = 0; d < rows.dim; ++d, cell.data += cell.stride) {
-      if (is_within(cell, 1, limit)) continue;
+      if (kernels().is_within(cell, 1, limit)) continue;
       float value = 0;
-      convert_row(cell, float_row(&value), 1);
+      kernels().convert_row(cell, float_row(&value), 1);
       fail({name, " hold ", value, " at token ", i / rows.heads, ", head ", i % rows.heads,
             ", dim ", d, "; ", traits(precision).name, " takes finite values of magnitude up to ",
             limit});
@@ -91,8 +91,8 @@ class Writer {
     std::atomic<bool> bad = false;
     executor_.run(shares_, [&](int share) {
       for_pairs(share, [&](Index token, Index head) {
-        if (!is_within(row_at(keys_, token, head), keys_.dim, key_limit) ||
-            !is_within(row_at(values_, token, head), values_.dim, value_limit)) {
+        if (!kernels().is_within(row_at(keys_, token, head), keys_.dim, key_limit) ||
+            !kernels().is_within(row_at(values_, token, head), values_.dim, value_limit)) {
           bad.store(true, std::memory_order_relaxed);
         }
       });

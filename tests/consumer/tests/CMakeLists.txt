@@ -1,2 +1,2 @@
-add_executable(engine_tests ../../../examples/conformance.cpp)
-target_link_libraries(engine_tests PRIVATE kvattn::testing GTest::gtest_main)
+add_executable(conformance ${KVATTN_EXAMPLES}/conformance.cpp)
+target_link_libraries(conformance PRIVATE kvattn::testing GTest::gtest_main)

@@ -1,0 +1,26 @@
+# What find_package(kvattn) reads: kvattn::kvattn, kvattn::testing and kvattn_add_dispatch.
+if(CMAKE_VERSION VERSION_LESS 3.22)
+  set(kvattn_FOUND FALSE)
+  set(kvattn_NOT_FOUND_MESSAGE "kvattn needs CMake 3.22 or later.")
+  return()
+endif()
+cmake_policy(VERSION 3.22...3.25)
+include(${CMAKE_CURRENT_LIST_DIR}/Dependencies.cmake)
+include(${CMAKE_CURRENT_LIST_DIR}/Dispatch.cmake)
+if(TARGET kvattn::kvattn)
+  return()
+endif()
+
+kvattn_find_xsimd(_kvattn_xsimd)
+if(NOT _kvattn_xsimd)
+  set(kvattn_FOUND FALSE)
+  set(kvattn_NOT_FOUND_MESSAGE "kvattn needs xsimd 8.1 or later; on Debian it is libxsimd-dev.")
+  return()
+endif()
+include(${CMAKE_CURRENT_LIST_DIR}/kvattnTargets.cmake)
+set_property(TARGET kvattn::kvattn APPEND PROPERTY INTERFACE_INCLUDE_DIRECTORIES ${_kvattn_xsimd})
+
+# A project that does not link kvattn::testing needs neither of these.
+set_property(TARGET kvattn::testing APPEND PROPERTY INTERFACE_LINK_LIBRARIES Eigen3::Eigen GTest::gtest)
+kvattn_dependency(Eigen3 FETCH OFF)
+kvattn_dependency(GTest FETCH OFF)

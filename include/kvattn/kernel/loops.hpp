@@ -1,0 +1,83 @@
+// The loops and addresses that kernels and their callers share. They need no vectors.
+#pragma once
+
+#include <kvattn/kernel/tile.hpp>
+#include <kvattn/simd/prefetch.hpp>
+
+#include <cstring>
+#include <type_traits>
+
+namespace kvattn::detail::inline KVATTN_ABI {
+
+/// Sets of sides, arrangements or precisions, as bits.
+template <class Enum>
+constexpr unsigned only(Enum member) {
+  return 1U << static_cast<int>(member);
+}
+inline constexpr unsigned every = ~0U;
+
+template <int N>
+using Constant = std::integral_constant<int, N>;
+
+/// Calls `cell(r, n)` for each cell of an R x N panel, unrolled.
+template <int R, int N, class Cell>
+KVATTN_STEP void for_cells(Cell cell) {
+  KVATTN_UNROLL
+  for (int r = 0; r < R; ++r) {
+    KVATTN_UNROLL
+    for (int n = 0; n < N; ++n) cell(r, n);
+  }
+}
+
+/// Tokens are never negative; saying so turns the division into a shift.
+KVATTN_INLINE std::size_t block_of(Index token) { return to_size(token) / block_tokens; }
+KVATTN_INLINE Index within_block(Index token) { return token & (block_tokens - 1); }
+
+KVATTN_INLINE Row float_row(float* data) {
+  return {reinterpret_cast<std::byte*>(data), Precision::f32, sizeof(float)};
+}
+
+/// Copies `n` cells of `Size` bytes between two strides.
+template <Index Size>
+KVATTN_INLINE void copy_cells(std::byte* to, Index to_stride, const std::byte* from,
+                              Index from_stride, Index n) {
+  for (Index i = 0; i < n; ++i) std::memcpy(to + i * to_stride, from + i * from_stride, Size);
+}
+
+/// Takes `Count` bursts, if so many are left.
+template <int Count = 1>
+KVATTN_STEP void prefetch_bursts(Lookahead& ahead) {
+  const Burst* const bursts = ahead.next;
+  if (Count == 1 ? bursts == ahead.end : ahead.end - bursts < Count) return;
+  ahead.next = bursts + Count;
+  for (int b = 0; b < Count; ++b) {
+    const Burst& burst = bursts[b];
+    const auto* const planes = reinterpret_cast<const std::byte*>(ahead.blocks);
+    const Index start =
+        address_of(*reinterpret_cast<std::byte* const*>(planes + burst.plane)) + burst.offset;
+    for_cells<1, burst_lines>([&](int, int i)
+                                  KVATTN_LAMBDA { simd::prefetch(start + i * burst.stride); });
+  }
+}
+
+/// Prefetches as fast as a loop reads, if each of its steps reads `Bytes`.
+template <Index Bytes>
+KVATTN_STEP void keep_pace(const Tile& tile, Index step) {
+  constexpr Index burst = burst_lines * cache_line;
+  if ((step & (ceil_div(burst, Bytes) - 1)) != 0) [[likely]] {
+    return;
+  }
+  prefetch_bursts<ceil_div(Bytes, burst)>(*tile.ahead);
+}
+
+/// Calls `step(i)` for each i below a positive `count`, at that pace.
+template <Index Bytes, class Step>
+KVATTN_STEP void for_steps(const Tile& tile, Index count, Step step) {
+  if (count < 1) __builtin_unreachable();
+  for (Index i = 0; i < count; ++i) {
+    keep_pace<Bytes>(tile, i);
+    step(i);
+  }
+}
+
+}  // namespace kvattn::detail::inline KVATTN_ABI

@@ -1,0 +1,15 @@
+// The one hint that every CPU takes in the same way.
+#pragma once
+
+#include <kvattn/core/index.hpp>
+
+namespace kvattn::detail::inline KVATTN_ABI::simd {
+
+/// Asks for a line that will be read soon. The address need not be valid, so it is a number.
+KVATTN_INLINE void prefetch(Index address) {
+  // NOLINTNEXTLINE(performance-no-int-to-ptr)
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
+  asm volatile("");  // else g++ drops the call of a function that only prefetches
+}
+
+}  // namespace kvattn::detail::inline KVATTN_ABI::simd

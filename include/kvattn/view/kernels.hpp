@@ -1,0 +1,67 @@
+// The one way to the kernels.
+//
+// By default they are compiled here, for this file's flags, and only for the stores that it names.
+// With KVATTN_DISPATCH, which the target of kvattn_add_dispatch defines, they were compiled apart
+// for several instruction sets.
+#pragma once
+
+#include <kvattn/kernel/state.hpp>
+
+#ifndef KVATTN_DISPATCH
+#include <kvattn/kernel/tables.hpp>
+#endif
+
+#ifdef KVATTN_DISPATCH
+
+namespace kvattn::detail {
+
+/// These choose the instruction set on first use. They throw ArgumentError if there is none to
+/// choose, or if the precision was not built.
+const KernelSet& dispatched_kernels();
+const KernelSet& dispatched_kernels(Precision needed);
+
+}  // namespace kvattn::detail
+
+namespace kvattn::detail::inline KVATTN_ABI {
+
+inline const RowKernels& kernels() { return *dispatched_kernels().rows; }
+
+template <Precision P, unsigned Sides = every, unsigned Arrangements = every>
+const Kernels* find_kernels() {
+  return dispatched_kernels(P).stores[static_cast<int>(P)];
+}
+
+template <Precision P>
+const ChannelKernels* find_channel_kernels() {
+  return dispatched_kernels(P).channels[static_cast<int>(P)];
+}
+
+}  // namespace kvattn::detail::inline KVATTN_ABI
+
+#else
+
+namespace kvattn::detail::inline KVATTN_ABI {
+
+KVATTN_INLINE constexpr const RowKernels& kernels() { return row_table; }
+
+template <Precision P, unsigned Sides = every, unsigned Arrangements = every>
+const Kernels* find_kernels() {
+  return &store_table<P, Sides, Arrangements>;
+}
+
+template <Precision P>
+const ChannelKernels* find_channel_kernels() {
+  return &channel_table<P>;
+}
+
+}  // namespace kvattn::detail::inline KVATTN_ABI
+
+#endif
+
+namespace kvattn::inline KVATTN_ABI {
+
+/// The kernels in use: "generic", "avx2", "avx2_vnni", "avx512", "avx512_vnni", "neon" or
+/// "neon_dotprod".
+inline const char* isa() { return detail::kernels().isa; }
+
+}  // namespace kvattn::inline KVATTN_ABI
