@@ -1,6 +1,7 @@
 // Decoding against Eigen, and from one shape, layout, container or length to another.
 #include <fmt/format.h>
 
+#include "common/machine.hpp"
 #include "common/read_limit.hpp"
 #include "suite/eigen_baseline.hpp"
 #include "suite/rounds.hpp"
@@ -49,6 +50,73 @@ void against_twin(benchmark::State& state, const Setup& setup, int threads) {
   state.counters["step_over_typed"] = ours.measurement().step.over(twin.measurement().step);
 }
 
+/// What a second thread gains with one KV head, over what it gains with all of them.
+void with_one_head(benchmark::State& state, const Setup& setup, int threads) {
+  Workload narrow = setup.workload;
+  narrow.query_heads /= std::exchange(narrow.shape.heads, 1);
+  Inputs inputs[] = {Inputs(narrow), Inputs(setup.workload)};
+  const CacheChoice choice = setup.choice();
+  Candidate ours(choice, inputs[0], threads);
+  Candidate others[] = {
+      {choice, inputs[0], 1}, {choice, inputs[1], threads}, {choice, inputs[1], 1}};
+  ReadLimit evictor(0, true, threads);
+  run_rounds(state, {narrow, setup.precision}, ours, threads, [&] {
+    for (Candidate& other : others) {
+      evictor.finish_round(0);
+      other.sample();
+    }
+  });
+  const auto time = [](const Candidate& side) { return side.measurement().attention; };
+  state.counters["one_head_gain"] = time(others[0]).over(time(ours));
+  state.counters["all_heads_gain"] = time(others[2]).over(time(others[1]));
+}
+
+/// Appends and attends to so many layers in turn that each is cold, while the code stays warm.
+void append_share(benchmark::State& state, const Setup& setup, int threads) {
+  Inputs inputs(setup.workload);
+  std::vector<Candidate> layers;
+  while (std::ssize(layers) * setup.bytes() < cold_bytes()) {
+    layers.emplace_back(setup.choice(), inputs, threads);
+  }
+  Samples append;
+  Samples attention;
+  for ([[maybe_unused]] auto round : state) {
+    for (Candidate& layer : layers) {
+      layer.sample();
+      append.add(layer.measurement().append.last());
+      attention.add(layer.measurement().attention.last());
+    }
+    state.SetIterationTime(append.last());
+  }
+  state.counters["append_us"] = append.median() * 1e6;
+  state.counters["append_over_attention"] = append.over(attention);
+}
+
+void register_scaling(int threads) {
+  for (const Precision precision : measured_precisions) {
+    Setup setup{find_workload("llama3-8b"), precision};
+    setup.workload.tokens = 2048;
+    add_benchmark("append/llama3-8b/2048", setup,
+                  [=](benchmark::State& state) { append_share(state, setup, threads); });
+    setup.workload.tokens = 131072;
+    add_benchmark("one_head/llama3-8b/131072", setup,
+                  [=](benchmark::State& state) { with_one_head(state, setup, threads); });
+  }
+}
+
+void register_orders(int threads) {
+  for (const char* model : {"llama3-8b", "llama2-7b"}) {
+    for (const Precision precision : {Precision::f16, Precision::u8}) {
+      const Setup base{find_workload(model), precision};
+      for (const Layout& layout : {Order<0, 1, 2, 3>::layout, Order<0, 2, 1, 3>::layout,
+                                   Order<1, 2, 0, 3>::layout, Order<0, 2, 3, 1>::layout}) {
+        add_comparison(fmt::format("order/{}/{}", model, detail::to_text(layout)),
+                       {base.workload, precision, layout}, base, "over_tiled", threads);
+      }
+    }
+  }
+}
+
 }  // namespace
 
 void register_decode_benchmarks(int threads) {
@@ -72,13 +140,8 @@ void register_decode_benchmarks(int threads) {
       }
     }
   }
-  for (const Precision precision : {Precision::f16, Precision::u8, Precision::s8}) {
-    const Setup base{find_workload("llama2-7b"), precision};
-    for (const Layout& layout : {Order<1, 2, 0, 3>::layout, Order<0, 2, 3, 1>::layout}) {
-      add_comparison("order/llama2-7b/" + detail::to_text(layout),
-                     {base.workload, precision, layout}, base, "over_tiled", threads);
-    }
-  }
+  register_orders(threads);
+  register_scaling(threads);
   for (const char* model : {"llama3-8b", "llama2-7b", "whisper-cross"}) {
     for (const Precision precision : measured_precisions) {
       const Setup base{find_workload(model), precision};

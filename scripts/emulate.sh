@@ -1,0 +1,37 @@
+#!/usr/bin/env bash
+# Runs the kernels' tests on emulated CPUs: two of Arm and, on an x86 machine, two older x86 ones.
+# Emulation is slow, so it takes a part of them that reaches every format and layout.
+set -euo pipefail
+# shellcheck source=scripts/common.sh
+source "$(dirname "$0")/common.sh"
+
+install_missing "${all_packages[@]}" clang g++-aarch64-linux-gnu qemu-user
+quick='Dispatch.*:Format.*:Prompt*:Stores/KnownFault.*:Shapes.EveryPair*:ExternalView.ABad*'
+more='Shapes.Every*:*.ReadsBack*:*_tiled.AttendsToARagged*:*_f16_tiled.Combines*'
+more+=':Conformance_u8_32_tiled.AttendsToHarsh*'
+
+# run_as ISA FILTER COMMAND...: the tests must choose that instruction set, and pass.
+run_as() {
+  local log
+  log=$(KVATTN_EXPECTED_ISA=$1 "${@:3}" --gtest_brief=1 "--gtest_filter=$2" 2>&1) ||
+    { echo "$log" && return 1; }
+  echo "kvattn: $1, $(basename "${*: -1}"): ${log##*] }"
+}
+
+unset KVATTN_ISA
+build_preset arm
+cd "$root/build/arm"
+arm=(qemu-aarch64 -L /usr/aarch64-linux-gnu -cpu)
+run_as neon "$quick:$more" "${arm[@]}" cortex-a72 ./kvattn-tests &
+run_as neon_dotprod "$quick:$more" "${arm[@]}" neoverse-n1 ./kvattn-tests
+wait $!
+run_as neon '*' "${arm[@]}" cortex-a72 ./kvattn-tests-simd-neon
+run_as neon_dotprod '*' "${arm[@]}" neoverse-n1 ./kvattn-tests-simd-neon_dotprod
+
+if [[ $(uname -m) == x86_64 ]] && grep -qw avx2 /proc/cpuinfo; then
+  build_preset test
+  cd "$root/build/test"
+  run_as generic "$quick" qemu-x86_64 -cpu Nehalem ./kvattn-tests &
+  run_as avx2 "$quick" qemu-x86_64 -cpu Haswell ./kvattn-tests
+  wait $!
+fi
