@@ -1,0 +1,112 @@
+"""The configurations that are tried for each library."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from itertools import product
+from pathlib import Path
+
+from workloads import Workload
+
+OURS = "kvattn"
+BITS = {
+    **dict.fromkeys(["f32"], 32),
+    **dict.fromkeys(["f16", "bf16"], 16),
+    **dict.fromkeys(["u8", "i8", "q8_0"], 8),
+    **dict.fromkeys(["u4", "i4", "q4_0"], 4),
+}
+
+
+@dataclass(frozen=True)
+class Config:
+    library: str
+    cache: str  # the type of keys and values: a key of BITS
+    method: str
+    appends: bool = False  # whether the time includes storing the new tokens
+    folded: bool = False  # the query heads of a KV head are passed as one head's queries
+    head_major: bool = False  # ggml: in place of llama.cpp's token-major cache
+    padded: bool = False  # ggml: masked tokens make the length a multiple of 32
+    by_token: bool = False  # OpenVINO: scales for each token's keys, not each channel's
+    bf16_compute: bool = False  # OpenVINO
+    one_thread: bool = False
+
+    @property
+    def bits(self) -> int:
+        return BITS[self.cache]
+
+    def __str__(self) -> str:
+        flags = [name.replace("_", " ") for name, value in vars(self).items() if value is True]
+        return ", ".join([f"{self.cache} {self.method}", *flags])
+
+
+def has_bf16() -> bool:
+    return not {"avx512_bf16", "amx_bf16", "bf16"}.isdisjoint(
+        Path("/proc/cpuinfo").read_text().split()
+    )
+
+
+def either(possible: bool) -> list[bool]:
+    return [False, True] if possible else [False]
+
+
+def can_fold(workload: Workload) -> bool:
+    return workload.group > 1 and not workload.is_prefill
+
+
+def kvattn(workload: Workload) -> Iterator[Config]:
+    caches = ["bf16"] if workload.is_prefill else ["f16", "bf16", "u8", "u4"]
+    for cache, appends in product(caches, either(True)):
+        yield Config(OURS, cache, "tiled", appends)
+
+
+def ggml(workload: Workload) -> Iterator[Config]:
+    for cache, head_major in product(["f16", "bf16", "q8_0", "q4_0"], either(True)):
+        base = Config("ggml", cache, "flash", head_major=head_major)
+        for folded in either(can_fold(workload)):
+            yield replace(base, folded=folded)
+        if base.bits == 16:  # the values are transposed, which rules out blocks
+            for padded in either(workload.tokens % 32 != 0):
+                yield replace(base, method="matmul", folded=can_fold(workload), padded=padded)
+
+
+def torch(workload: Workload) -> Iterator[Config]:
+    methods = ["sdpa"] if workload.is_prefill else ["sdpa", "matmul"]
+    for cache, method in product(["f32", "f16", "bf16"], methods):
+        yield Config("torch", cache, method, folded=can_fold(workload))
+
+
+def onnxruntime(workload: Workload) -> Iterator[Config]:
+    for cache, method in product(["f32", "f16", "i8", "i4"], ["gqa", "gqa-no-flash"]):
+        yield Config("onnxruntime", cache, method, appends=True)
+    if not workload.is_prefill:
+        yield Config("onnxruntime", "f32", "mha", folded=can_fold(workload))
+
+
+def openvino(workload: Workload) -> Iterator[Config]:
+    for bf16 in either(has_bf16()):
+        for cache, method in product(
+            ["bf16" if bf16 else "f16", "u8", "u4"], ["paged", "stateful"]
+        ):
+            base = Config("openvino", cache, method, appends=True, bf16_compute=bf16)
+            for by_token in either(method == "paged" and base.bits < 16):
+                yield replace(base, by_token=by_token)
+        if not workload.is_prefill:
+            cache = "bf16" if bf16 else "f32"
+            yield Config(
+                "openvino", cache, "stateless", folded=can_fold(workload), bf16_compute=bf16
+            )
+
+
+PEERS: dict[str, Callable[[Workload], Iterator[Config]]] = {
+    "ggml": ggml,
+    "torch": torch,
+    "onnxruntime": onnxruntime,
+    "openvino": openvino,
+}
+
+
+def candidates(library: str, workload: Workload) -> list[Config]:
+    if library == OURS:
+        return list(kvattn(workload))
+    configs = [c for c in PEERS[library](workload) if c.bits >= 16 or not workload.is_prefill]
+    # kvattn runs tiny calls on one thread, so the peers may too.
+    return [replace(c, one_thread=one) for c in configs for one in either(workload.tokens < 64)]
