@@ -1,0 +1,58 @@
+"""PyTorch: its fused attention, or matmul, softmax, matmul."""
+
+import warnings
+from functools import partial
+from itertools import cycle
+
+import torch
+
+from inputs import Array, swap_heads
+from side import Job, Side
+
+TYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
+
+
+def prepare(job: Job) -> Side:
+    work, config = job.workload, job.config
+    torch.set_num_threads(job.threads)
+    torch.set_grad_enabled(False)
+
+    def head_major(array: Array, capacity: int) -> torch.Tensor:
+        sequences, tokens, heads, dim = array.shape
+        room = torch.empty(sequences, heads, capacity, dim, dtype=TYPES[config.cache])
+        return room[:, :, :tokens].copy_(torch.from_numpy(swap_heads(array)))
+
+    def attend(queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+        if config.method == "matmul":
+            return torch.softmax((queries * work.dim**-0.5) @ keys.mT, dim=-1) @ values
+        grouped = work.group > 1 and not config.folded
+        return torch.nn.functional.scaled_dot_product_attention(
+            queries, keys, values, is_causal=work.is_prefill, enable_gqa=grouped
+        )
+
+    def chained(queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+        for _ in range(work.chain):
+            queries = attend(queries, keys, values)
+        return queries
+
+    queries = head_major(job.inputs.queries, work.queries)
+    if config.folded:
+        queries = queries.view(work.sequences, work.kv_heads, work.group, work.dim)
+    layers = [
+        (queries, *(head_major(array, work.capacity) for array in job.inputs[1:]))
+        for _ in range(job.layers)
+    ]
+    output = attend(*layers[-1]).float().numpy()
+
+    step = attend
+    if work.chain > 1:
+        with warnings.catch_warnings(action="ignore"):  # tracing is deprecated
+            step = torch.jit.trace(chained, layers[0], check_trace=False)
+        for _ in range(3):  # the first calls profile and optimize the trace
+            step(*layers[0])
+    return Side(
+        f"{torch.__version__} ({torch.backends.cpu.get_cpu_capability().lower()})",
+        output if config.folded else swap_heads(output),
+        cycle([partial(step, *layer) for layer in layers]),
+        work.chain,
+    )
