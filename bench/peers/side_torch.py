@@ -44,9 +44,9 @@ def prepare(job: Job) -> Side:
     ]
     output = attend(*layers[-1]).float().numpy()
 
-    step = attend
-    if work.chain > 1:
-        with warnings.catch_warnings(action="ignore"):  # tracing is deprecated
+    step = chained
+    if work.chain > 1 and hasattr(torch.jit, "trace"):  # 2.16 has no tracing
+        with warnings.catch_warnings(action="ignore"):  # of its deprecation
             step = torch.jit.trace(chained, layers[0], check_trace=False)
         for _ in range(3):  # the first calls profile and optimize the trace
             step(*layers[0])
