@@ -5,26 +5,28 @@ set -euo pipefail
 source "$(dirname "$0")/common.sh"
 
 install_missing "${all_packages[@]}" clang clang-format clang-tidy libomp-dev shellcheck \
-  python3-venv libopenmpi-dev
+  python3-venv libopenmpi-dev g++-aarch64-linux-gnu
 install_ggml
 cd "$root"
-find include bench tests examples -name '*.[ch]pp' -exec clang-format --dry-run --Werror {} +
+find bench cmake dispatch examples include tests -name '*.[ch]pp' \
+  -exec clang-format --dry-run --Werror {} +
 find .ci/run scripts tests -type f \( -name '*.sh' -o -name run \) -exec shellcheck -x {} +
 
-if [[ ! -x build/python/bin/mypy ]]; then
-  echo "kvattn: installing ruff and mypy in build/python" >&2
-  python3 -m venv build/python
-  build/python/bin/pip install --quiet --disable-pip-version-check ruff==0.17.8 mypy==2.5.0
-fi
-build/python/bin/ruff format --check --quiet tests
-build/python/bin/ruff check --quiet tests
-find tests -name '*.py' -exec build/python/bin/mypy --no-error-summary {} +
+[[ -x build/python/bin/pip ]] || python3 -m venv build/python
+build/python/bin/pip install --quiet --disable-pip-version-check ruff==0.17.8 mypy==2.5.0 numpy==2.4.6
+build/python/bin/ruff format --check --quiet bench tests
+build/python/bin/ruff check --quiet bench tests
+build/python/bin/mypy --no-error-summary bench/peers tests/engine
 
 configure_preset lint
 run-clang-tidy -quiet -j "$jobs" -p build/lint
-if [[ $(uname -m) == x86_64 ]]; then
-  # The kernels of each instruction set, whichever this machine has.
-  printf '%s\n' haswell alderlake skylake-avx512 cascadelake |
-    xargs -P "$jobs" -I{} clang-tidy --quiet -p build/lint --extra-arg=-march={} examples/decode.cpp
-fi
+# What no target compiles there: the kernels of the other instruction sets, and the peers' sides.
+kernels='dispatch/kernels.cpp -- -DKVATTN_SET=set -DKVATTN_PRECISIONS=0x7fU'
+{
+  echo "$kernels --target=aarch64-linux-gnu -march=armv8.2-a+dotprod"
+  [[ $(uname -m) != x86_64 ]] || printf '%s\n' "$kernels -march="{haswell,cascadelake}
+  echo 'cmake/machine_isas.cpp --'
+  echo 'bench/peers/side_kvattn.cpp -- -fopenmp -DKVATTN_DISPATCH'
+  [[ ! -d build/ggml/include ]] || echo 'bench/peers/side_ggml.cpp -- -isystem build/ggml/include'
+} | sed "s|\$| -std=c++20 -I$root/include|" | xargs -P "$jobs" -L1 clang-tidy --quiet
 echo "kvattn: lint passed"

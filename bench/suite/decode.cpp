@@ -16,12 +16,14 @@ void against_eigen(benchmark::State& state, const Setup& setup, int threads) {
   EigenBaseline baseline(inputs, threads);
   ReadLimit evictor(0, setup.workload.cold, threads);
   Samples gemm;
+  Samples same_threads;
   Samples copying;
   const auto sample = [&](Samples& samples, bool transpose_values) {
     const bool cold = setup.workload.cold;
     Samples tries;
     evictor.finish_round(0);
     tries.take(cold, [&] { baseline.attend(transpose_values, threads); });
+    if (!transpose_values) same_threads.add(tries.last());
     // kvattn runs small calls inline, so the baseline may too.
     if (tries.last() < 1e-3) tries.take(cold, [&] { baseline.attend(transpose_values, 1); });
     samples.add(tries.least());
@@ -31,6 +33,7 @@ void against_eigen(benchmark::State& state, const Setup& setup, int threads) {
     sample(copying, true);
   });
   state.counters["gemm_over_ours"] = gemm.over(ours.measurement().attention);
+  state.counters["threaded_gemm_over_ours"] = same_threads.over(ours.measurement().attention);
   state.counters["copying_over_ours"] = copying.over(ours.measurement().attention);
 }
 

@@ -41,7 +41,7 @@ class GgmlLayer {
     // In memory, each token's heads lie together.
     const auto by_token = [&](ggml_type type, std::int64_t count, std::int64_t head_count) {
       ggml_tensor* const tensor =
-          ggml_new_tensor_4d(context(), type, dim, head_count, count, sequences);
+          ggml_new_tensor_4d(context(), type, shape.dim, head_count, count, shape.sequences);
       return ggml_permute(context(), ggml_set_zero(tensor), 0, 2, 1, 3);
     };
     q = by_token(GGML_TYPE_F32, queries, query_heads);

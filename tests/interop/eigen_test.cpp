@@ -18,8 +18,9 @@ void expect_numbers(const ConstRows& view, const void* data, Index tokens = 3) {
   DenseCache<Store<F32>> cache({2, 4}, {1, tokens});
   cache.append(0, view, view);
   const Tensor held = stored(cache.view(), 0, {0, tokens}).keys;
-  for (Index i = 0; i < tokens * 8; ++i)
+  for (Index i = 0; i < tokens * 8; ++i) {
     EXPECT_EQ(held.data[to_size(i)], number(i / 8, i / 4 % 2, i % 4));
+  }
 }
 
 template <class Matrix>
@@ -47,8 +48,9 @@ TEST(Eigen, MatricesAreViewedInPlace) {
 template <class Array>
 void fill_and_check_tensor(Array&& tensor) {
   using Scalar = typename std::remove_cvref_t<Array>::Scalar;
-  for (Index i = 0; i < 24; ++i)
+  for (Index i = 0; i < 24; ++i) {
     tensor(i / 8, i / 4 % 2, i % 4) = Scalar(number(i / 8, i / 4 % 2, i % 4));
+  }
   expect_numbers(rows(tensor), tensor.data());
 }
 

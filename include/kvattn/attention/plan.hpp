@@ -179,8 +179,9 @@ class Plan {
     worker.attend(part, partial(part.index));
     // Whoever finishes last merges, always in the same order.
     if (!progress_.finishes_band(problem_.schedule.head_number(part), job.parts)) return;
-    for (Index index = 1; index < job.parts; ++index)
+    for (Index index = 1; index < job.parts; ++index) {
       detail::kernels().merge(partial(0), partial(index));
+    }
     worker.write_outputs(part, partial(0));
   }
 

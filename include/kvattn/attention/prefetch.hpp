@@ -55,6 +55,7 @@ class PrefetchPlan {
     Index rows;
     Index stride;
     Index bytes;
+    Index start = 0;  // of the first byte to ask for
   };
 
   void add_store(const StoreView& store, Index first_block) {
@@ -64,7 +65,7 @@ class PrefetchPlan {
       const Index start = address_of(store.planes.*plane);
       const bool aligned = (start | strides.slot | strides.head | region.stride) % cache_line == 0;
       const Index within = address_of(&(store.planes.*plane)) - address_of(&store.planes);
-      add_plane(first_block * block_step + within, region, strides.block, aligned);
+      add_plane(first_block * block_step + within, region, strides, aligned);
     };
     const BlockStrides& codes = store.addressing.codes;
     const Index columns = geometry.groups * geometry.columns;
@@ -88,23 +89,29 @@ class PrefetchPlan {
     if (format.offset) add(&Planes::offsets, store.addressing.scales, scales);
   }
 
-  void add_plane(Index plane, Region region, Index block_stride, bool aligned) {
+  void add_plane(Index plane, Region region, const BlockStrides& strides, bool aligned) {
     if (region.stride <= region.bytes) {
       region = {1, 0, (region.rows - 1) * region.stride + region.bytes};
     }
     strided_ = strided_ || region.rows > 1;
-    if (!aligned && region.rows > 1) region.bytes += cache_line - 1;
+    if (!aligned && region.rows > 1) {
+      if (strides.head <= region.bytes) {
+        region.start = (region.bytes - 1) % cache_line;  // the head before fetches the first line
+      } else {
+        region.bytes += cache_line - 1;
+      }
+    }
     if (region.rows == 1 || region.bytes >= burst_lines * cache_line) {
       add_along_rows(plane, region);
     } else {
-      add_down_rows(plane, region, block_stride);
+      add_down_rows(plane, region, strides.block);
     }
   }
 
   void add_along_rows(Index plane, Region region) {
     for (Index b = 0; b < tile_blocks; ++b) {
       for (Index row = 0; row < region.rows; ++row) {
-        for (Index at = 0; at < region.bytes; at += burst_lines * cache_line) {
+        for (Index at = region.start; at < region.bytes; at += burst_lines * cache_line) {
           add_burst({plane + b * block_step, row * region.stride + at, cache_line});
         }
       }
@@ -114,7 +121,7 @@ class PrefetchPlan {
   /// Short rows go a line at a time, down the whole tile: two neighbours in a row would set the CPU
   /// fetching further ones, which nobody needs.
   void add_down_rows(Index plane, Region region, Index block_stride) {
-    for (Index at = 0; at < region.bytes; at += cache_line) {
+    for (Index at = region.start; at < region.bytes; at += cache_line) {
       for (Index b = 0; b < tile_blocks; ++b) {
         if (b * block_stride % cache_line >= region.bytes) continue;  // it shares earlier lines
         for (Index row = 0; row < region.rows; row += burst_lines) {

@@ -34,8 +34,9 @@ class ScoreRules {
     const bool partly = !part_.job->common.covers(tile);
     BiasRow bias;
     for (const PartRow row : rows()) {
-      if (options_.softcap > 0)
+      if (options_.softcap > 0) {
         kernels().cap_scores(scores, tile.size(), options_.softcap * log2_e);
+      }
       if (!options_.alibi_slopes.empty()) {
         kernels().slope_scores(scores, tile.size(),
                                options_.alibi_slopes[to_size(row.head)] * log2_e,

@@ -151,21 +151,28 @@ class TileSource {
   }
 
   /// Kernels want each group's scales for a block side by side, and its offsets too.
-  void gather_scales(const Tile& tile, Index tokens, float* scratch, Planes* blocks) const {
-    const Geometry& from = store_.geometry();
+  KVATTN_KERNEL void gather_scales(const Tile& tile, Index tokens, float* scratch,
+                                   Planes* blocks) const {
+    const Index groups = store_.geometry().groups;
+    const Index group_stride = store_.geometry().scale_group_stride;
+    const Index token_stride = store_.geometry().scale_token_stride;
     auto* to = reinterpret_cast<std::byte*>(scratch);
     const auto gather = [&](const std::byte* plane) {
       std::byte* const start = to;
-      for (Index group = 0; group < from.groups; ++group, to += block_tokens * scale_bytes) {
-        copy_cells<scale_bytes>(to, scale_bytes, plane + group * from.scale_group_stride,
-                                from.scale_token_stride, block_tokens);
+      for (Index group = 0; group < groups; ++group, to += block_tokens * scale_bytes) {
+        const std::byte* const first = plane + group * group_stride;
+        for_cells<1, block_tokens>([&](int, int t) KVATTN_LAMBDA {
+          std::memcpy(to + t * scale_bytes, first + t * token_stride, scale_bytes);
+        });
       }
       return start;
     };
     for (Index b = 0; b * block_tokens < tokens; ++b) {
       blocks[b] = tile.blocks[b];
-      blocks[b].scales = gather(blocks[b].scales);
-      if (traits(store_.precision).offset) blocks[b].offsets = gather(blocks[b].offsets);
+      for (std::byte** const plane : {&blocks[b].scales, &blocks[b].offsets}) {
+        *plane = gather(*plane);
+        if (!traits(store_.precision).offset) break;
+      }
     }
   }
 

@@ -97,9 +97,7 @@ class GgmlTensor {
     constexpr Index block_bytes = scale_bytes + block_dims / traits(P).per_cell();
     if (bytes(0) != block_bytes || length(0) % block_dims != 0) {
       refuse({"is ", ggml_type_name(tensor_->type), " with ", length(0), " dims at a stride of ",
-              bytes(0),
-              " bytes; it must not be transposed, and its head "
-              "size must be a multiple of 32"});
+              bytes(0), " bytes; it must not be transposed, and must have whole blocks"});
     }
     auto* const start = static_cast<std::byte*>(tensor_->data);
     // Viewed first as if it had no scales between its codes.

@@ -115,15 +115,12 @@ class ChannelCodec {
       low = simd::min(low, x);
       high = simd::max(high, x);
     }
-    float lows[lanes];
-    float highs[lanes];
-    simd::store(lows, low);
-    simd::store(highs, high);
+    GroupScales fitted;
+    fitted.fit<P>(low, high);
     for (Index i = 0; i < lesser(lanes, dims.size()); ++i) {
-      const GroupScale fitted = fit_scale<P>(lows[i], highs[i]);
       const ChannelPlace at = channel_place(dims.first + i);
-      std::memcpy(blocks[at.block].scales + at.offset, &fitted.scale, scale_bytes);
-      std::memcpy(blocks[at.block].offsets + at.offset, &fitted.offset, scale_bytes);
+      std::memcpy(blocks[at.block].scales + at.offset, &fitted.scale_bits[i], scale_bytes);
+      std::memcpy(blocks[at.block].offsets + at.offset, &fitted.offset_bits[i], scale_bytes);
     }
   }
 };

@@ -1,8 +1,9 @@
 // Encodes one head of one token into a store, and decodes it, in any layout.
 #pragma once
 
-#include <kvattn/format/scale.hpp>
+#include <kvattn/core/half.hpp>
 #include <kvattn/kernel/cells.hpp>
+#include <kvattn/kernel/scale.hpp>
 
 #include <cstring>
 
@@ -88,16 +89,20 @@ class CodeCells {
   template <class Run>
   KVATTN_STEP void for_runs(Run run) const {
     const Index n = lesser(geometry_.columns - column_, lanes);
-    if (geometry_.quads == Quads::columns && geometry_.columns % 4 == 0) {
-      for (Index i = 0; i < n; i += 4) {
-        run(Constant<4>{}, i, column_offset(geometry_, group_, column_ + i));
-      }
-    } else if (geometry_.column_stride == 1 && n == lanes) {
-      run(Constant<lanes>{}, 0, column_offset(geometry_, group_, column_));
-    } else {
+    const Index first = column_offset(geometry_, group_, column_);
+    const Index stride = geometry_.column_stride;
+    if (n < lanes || (geometry_.quads == Quads::columns && geometry_.columns % 4 != 0)) {
       for (Index i = 0; i < n; ++i) {
         run(Constant<1>{}, i, column_offset(geometry_, group_, column_ + i));
       }
+    } else if (geometry_.quads == Quads::columns) {
+      for_cells<1, lanes / 4>(
+          [&](int, int i) KVATTN_LAMBDA { run(Constant<4>{}, 4 * i, first + 4 * i * stride); });
+    } else if (stride == 1) {
+      run(Constant<lanes>{}, 0, first);
+    } else {
+      for_cells<1, lanes>([&](int, int i)
+                              KVATTN_LAMBDA { run(Constant<1>{}, i, first + i * stride); });
     }
   }
 
@@ -111,15 +116,14 @@ class IntegerCodec {
  public:
   KVATTN_KERNEL static void encode(const Geometry& layout, const Row& from, const Planes& token) {
     const Geometry geometry = layout;  // a copy, which the stores below cannot alias
+    GroupScales fitted;
     for (Index group = 0; group < geometry.groups; ++group) {
-      const Index first = group * geometry.group;
-      const GroupScale fit = fit_group(from, first, first + geometry.group);
-      std::memcpy(token.scales + group * geometry.scale_group_stride, &fit.scale, scale_bytes);
-      if constexpr (traits(P).offset) {
-        std::memcpy(token.offsets + group * geometry.scale_group_stride, &fit.offset, scale_bytes);
-      }
-      Steps steps{simd::splat(static_cast<float>(fit.scale)),
-                  simd::splat(static_cast<float>(fit.offset))};
+      const Index lane = group % lanes;
+      if (lane == 0) fit_groups(geometry, from, group, fitted);
+      const Index at = group * geometry.scale_group_stride;
+      std::memcpy(token.scales + at, &fitted.scale_bits[lane], scale_bytes);
+      if (traits(P).offset) std::memcpy(token.offsets + at, &fitted.offset_bits[lane], scale_bytes);
+      Steps steps{simd::splat(fitted.scales[lane]), simd::splat(fitted.offsets[lane])};
       for (Index column = 0; column < geometry.columns; column += lanes) {
         const CodeCells<P> cells(geometry, group, column);
         const auto values = [&](int part) KVATTN_LAMBDA {
@@ -148,20 +152,29 @@ class IntegerCodec {
     KVATTN_STEP Steps operator()(int) const { return steps; }
   };
 
-  static GroupScale fit_group(const Row& row, Index first, Index end) {
-    Floats high = simd::splat(-65504.0F);
-    Floats negated_low = high;
-    for (Index d = first; d < end; d += lanes) {
-      const Floats x = load_dims(row, d, end);
-      const Index n = lesser(end - d, lanes);
-      high = simd::keep_first(simd::max(high, x), n, high);
-      negated_low = simd::keep_first(simd::max(negated_low, simd::zero() - x), n, negated_low);
+  /// Up to a vector of groups, from `first` on.
+  KVATTN_STEP static void fit_groups(const Geometry& geometry, const Row& row, Index first,
+                                     GroupScales& fitted) {
+    float lows[lanes] = {};
+    float highs[lanes] = {};
+    for (Index lane = 0; lane < lesser(lanes, geometry.groups - first); ++lane) {
+      const Index end = (first + lane + 1) * geometry.group;
+      Floats high = simd::splat(-65504.0F);
+      Floats low = simd::splat(65504.0F);
+      for (Index d = end - geometry.group; d < end; d += lanes) {
+        const Floats x = load_dims(row, d, end);
+        const bool whole = end - d >= lanes;
+        high = simd::max(high, whole ? x : simd::keep_first(x, end - d, high));
+        low = simd::min(low, whole ? x : simd::keep_first(x, end - d, low));
+      }
+      const Ints ends[2] = {simd::as_ints(simd::zero() - low), simd::as_ints(high)};
+      float folded[lanes];
+      simd::store(folded, simd::as_floats(
+                              simd::fold({ends[0], ends[1], ends[0], ends[1]}, simd::max_floats)));
+      lows[lane] = -folded[0];
+      highs[lane] = folded[1];
     }
-    const Ints ends[2] = {simd::as_ints(negated_low), simd::as_ints(high)};
-    float folded[lanes];
-    simd::store(folded, simd::as_floats(
-                            simd::fold({ends[0], ends[1], ends[0], ends[1]}, simd::max_floats)));
-    return fit_scale<P>(-folded[0], folded[1]);
+    fitted.fit<P>(simd::load_floats(lows), simd::load_floats(highs));
   }
 
   KVATTN_STEP static Floats load_half(const std::byte* from) {

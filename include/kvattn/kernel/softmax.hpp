@@ -47,8 +47,9 @@ class SoftmaxKernels {
 
   KVATTN_INLINE static void raise_maximum(const Softmax& state, Index row, float candidate) {
     float& maximum = state.maximum(row);
-    if (maximum != initial_maximum)
+    if (maximum != initial_maximum) {
       rescale(state.output(row), state.sums(row), maximum - candidate);
+    }
     maximum = candidate;
   }
 
