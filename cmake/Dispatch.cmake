@@ -1,4 +1,4 @@
-# One binary for every CPU of an architecture. docs/platforms.md is the manual.
+# One binary for every CPU of an architecture. docs/building.md is the manual.
 
 # The instruction sets of the target architecture that have kernels, the best one last.
 function(kvattn_isas result)
@@ -7,9 +7,9 @@ function(kvattn_isas result)
     set(processor "${CMAKE_OSX_ARCHITECTURES}")
   endif()
   if(processor MATCHES "^(x86_64|amd64|AMD64)$" AND CMAKE_SIZEOF_VOID_P EQUAL 8)
-    set(${result} generic avx2 avx2_vnni avx512 avx512_vnni PARENT_SCOPE)
+    set(${result} generic avx2 avx2_vnni avx512 avx512_vnni avx512_bf16 PARENT_SCOPE)
   elseif(processor MATCHES "^(aarch64|arm64|ARM64)$" AND CMAKE_SIZEOF_VOID_P EQUAL 8)
-    set(${result} neon neon_dotprod PARENT_SCOPE)
+    set(${result} neon neon_dotprod neon_bf16 PARENT_SCOPE)
   else()
     set(${result} generic PARENT_SCOPE)
   endif()
@@ -21,7 +21,9 @@ function(kvattn_isa_flags isa result)
   set(for_avx2_vnni ${for_avx2} -mavxvnni)
   set(for_avx512 ${for_avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
   set(for_avx512_vnni ${for_avx512} -mavx512vnni)
+  set(for_avx512_bf16 ${for_avx512_vnni} -mavx512bf16)
   set(for_neon_dotprod -march=armv8.2-a+dotprod)
+  set(for_neon_bf16 -march=armv8.2-a+dotprod+bf16)
   set(${result} ${for_${isa}} PARENT_SCOPE)
 endfunction()
 

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Runs the kernels' tests on emulated CPUs: two of Arm and, on an x86 machine, two older x86 ones.
+# Runs the kernels' tests on emulated CPUs: three of Arm and, on an x86 machine, two older x86 ones.
 # Emulation is slow, so it takes a part of them that reaches every format and layout.
 set -euo pipefail
 # shellcheck source=scripts/common.sh
@@ -25,8 +25,11 @@ arm=(qemu-aarch64 -L /usr/aarch64-linux-gnu -cpu)
 run_as neon "$quick:$more" "${arm[@]}" cortex-a72 ./kvattn-tests &
 run_as neon_dotprod "$quick:$more" "${arm[@]}" neoverse-n1 ./kvattn-tests
 wait $!
+run_as neon_bf16 'Dispatch.*:Plan.*:Shapes.EveryPair*:*_bf16_tiled.*:*bf16_0231.AttendsAt*' \
+  "${arm[@]}" max ./kvattn-tests
 run_as neon '*' "${arm[@]}" cortex-a72 ./kvattn-tests-simd-neon
 run_as neon_dotprod '*' "${arm[@]}" neoverse-n1 ./kvattn-tests-simd-neon_dotprod
+run_as neon_bf16 '*' "${arm[@]}" max ./kvattn-tests-simd-neon_bf16
 
 if [[ $(uname -m) == x86_64 ]] && grep -qw avx2 /proc/cpuinfo; then
   build_preset test

@@ -71,6 +71,21 @@ target_compile_definitions(kvattn-tests-onnx PRIVATE KVATTN_ONNX_CASES="${KVATTN
 add_test(NAME onnx COMMAND kvattn-tests-onnx)
 set_tests_properties(onnx PROPERTIES SKIP_REGULAR_EXPRESSION "skipped: ")
 
+add_executable(kvattn-tests-promises promises/core_test.cpp promises/extras_test.cpp)
+target_link_libraries(kvattn-tests-promises PRIVATE kvattn_kernels kvattn::testing GTest::gtest_main
+                      $<TARGET_NAME_IF_EXISTS:kvattn_ggml> kvattn_quick_build)
+set_target_properties(kvattn-tests-promises PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+add_test(NAME promises COMMAND kvattn-tests-promises --gtest_brief=1)
+
+if(NOT KVATTN_TEST_ISAS STREQUAL best)
+  set(includes $<TARGET_PROPERTY:kvattn-tests-promises,INCLUDE_DIRECTORIES>)
+  set(definitions $<TARGET_PROPERTY:kvattn-tests-promises,COMPILE_DEFINITIONS>)
+  add_test(NAME manual COMMAND_EXPAND_LISTS
+           COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/manual/compile.sh ${CMAKE_CXX_COMPILER} -std=c++20
+                   ${OpenMP_CXX_FLAGS} "-I$<JOIN:${includes},;-I>" "-D$<JOIN:${definitions},;-D>")
+  add_test(NAME include_order COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/include_order.sh)
+endif()
+
 add_subdirectory(fuzz)
 add_subdirectory(interop)
 if(kvattn_best_isa MATCHES ^avx AND NOT KVATTN_TEST_ISAS STREQUAL best)

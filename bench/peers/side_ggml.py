@@ -12,12 +12,12 @@ def score(build: Path) -> int:
 
 
 def prepare(job: Job) -> Side:
-    builds = INSTALLED / "ggml/lib/ollama"
+    builds = INSTALLED.parent / "ggml/lib/ollama"
     # First, or a build would find llama.cpp's library of the same name in the folder above.
     ctypes.CDLL(str(builds / "libggml-base.so.0"), ctypes.RTLD_GLOBAL)
     best = max(builds.glob("libggml-cpu-*.so"), key=score)
     ctypes.CDLL(str(best), ctypes.RTLD_GLOBAL)
-    package = next((INSTALLED / "ggml/conda-meta").glob("ollama-*.json"))
+    package = next((INSTALLED.parent / "ggml/conda-meta").glob("ollama-*.json"))
     return prepare_native(
         job, f"of ollama {package.name.split('-')[1]}, {best.stem.split('-')[2]} build"
     )

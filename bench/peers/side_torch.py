@@ -1,6 +1,5 @@
 """PyTorch: its fused attention, or matmul, softmax, matmul."""
 
-import warnings
 from functools import partial
 from itertools import cycle
 
@@ -43,16 +42,9 @@ def prepare(job: Job) -> Side:
         for _ in range(job.layers)
     ]
     output = attend(*layers[-1]).float().numpy()
-
-    step = chained
-    if work.chain > 1 and hasattr(torch.jit, "trace"):  # 2.16 has no tracing
-        with warnings.catch_warnings(action="ignore"):  # of its deprecation
-            step = torch.jit.trace(chained, layers[0], check_trace=False)
-        for _ in range(3):  # the first calls profile and optimize the trace
-            step(*layers[0])
     return Side(
         f"{torch.__version__} ({torch.backends.cpu.get_cpu_capability().lower()})",
         output if config.folded else swap_heads(output),
-        cycle([partial(step, *layer) for layer in layers]),
+        cycle([partial(chained, *layer) for layer in layers]),
         work.chain,
     )

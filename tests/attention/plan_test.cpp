@@ -22,7 +22,12 @@ TEST(Plan, ChoosesDirectKernelsWhereDimOrTokenIsInnermost) {
   const std::string by_innermost[] = {"", "token-innermost/", "", "dim-innermost/"};
   for (const StoreChoice& store : stores(all_layouts())) {
     const std::string path = store.layout.tiled ? "tiled/" : by_innermost[store.layout.order[3]];
-    const auto& [keys, values] = products.at(store.format.precision);
+    auto [keys, values] = products.at(store.format.precision);
+    if (store.format.precision == Precision::bf16 && detail::has_bf16_products()) {
+      // They serve where each lane has a result of its own.
+      if (path != "dim-innermost/") keys = "bf16";
+      if (path != "token-innermost/") values = "bf16";
+    }
     std::string expected = path;
     expected.append(keys).append(" ").append(path).append(values);
     EXPECT_EQ(kernels_for(store), path.empty() ? "decoded/f32 decoded/f32" : expected)

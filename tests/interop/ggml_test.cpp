@@ -102,7 +102,9 @@ TEST_P(Ggml, RunsOnTheDirectKernels) {
   plan.prepare(view_from_ggml(layer.k, layer.v), {{0, 3}, {1, 3}}, queries_from_ggml(layer.q),
                outputs);
   EXPECT_EQ(plan.key_kernels(), std::string("dim-innermost/") + GetParam().key_kernels);
-  EXPECT_EQ(plan.value_kernels(), std::string("dim-innermost/") + GetParam().value_kernels);
+  const bool rounds = GetParam().values == GGML_TYPE_BF16 && detail::has_bf16_products();
+  EXPECT_EQ(plan.value_kernels(),
+            std::string("dim-innermost/") + (rounds ? "bf16" : GetParam().value_kernels));
 }
 
 TEST_P(Ggml, AgreesWithFloat64AndWithGgml) {

@@ -60,5 +60,22 @@ TEST(Simd, ConversionsAgreeWithTheScalarOnes) {
   }
 }
 
+TEST(Simd, BFloatDotsPairTheirLanesAndRoundToNearest) {
+  float low[simd::lanes];
+  float high[simd::lanes];
+  for (int i = 0; i < simd::lanes; ++i) {
+    low[i] = static_cast<float>(i + 1) * 0.999F;
+    high[i] = static_cast<float>(i + 1) * 4.004F;
+  }
+  const auto pairs = [](simd::Floats a, simd::Floats b) {
+    return simd::pair_bfloats(simd::round_factors(a), simd::round_factors(b));
+  };
+  float sums[simd::lanes];
+  simd::store(sums,
+              simd::dot_bfloats(pairs(simd::load_floats(low), simd::load_floats(high)),
+                                pairs(simd::splat(1.0F), simd::splat(-8.0F)), simd::splat(0.5F)));
+  for (int i = 0; i < simd::lanes; ++i) EXPECT_EQ(sums[i], 0.5 - 31 * (i + 1)) << i;
+}
+
 }  // namespace
 }  // namespace kvattn::tests

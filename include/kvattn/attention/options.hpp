@@ -10,6 +10,7 @@ namespace kvattn {
 
 enum class Arithmetic {
   /// Integer formats round queries and weights, for less error than half of the format's own.
+  /// Where the CPU has bf16 dot products, `BF16` rounds them to bf16.
   fast,
   /// Every format is decoded, and all products are float32.
   exact

@@ -80,7 +80,7 @@ class Plan {
   Index workspace_bytes() const { return workspace_.bytes(); }
 
   /// The kernels that were chosen, as "arrangement/product": the arrangement is tiled,
-  /// dim-innermost, token-innermost or decoded, and the product f32, i16 or i8.
+  /// dim-innermost, token-innermost or decoded, and the product f32, bf16, i16 or i8.
   std::string key_kernels() const { return problem_.keys.name(); }
   std::string value_kernels() const { return problem_.values.name(); }
 

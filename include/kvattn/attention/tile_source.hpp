@@ -56,7 +56,8 @@ class TileSource {
 
   /// For keys, once for many tiles.
   void prepare(Panel queries, Index rows) const {
-    for (; rounded_bytes_ > 0 && rows > 0; rows -= panel_rows, advance(queries, panel_rows)) {
+    for (; direct_->prepare != nullptr && rows > 0;
+         rows -= panel_rows, advance(queries, panel_rows)) {
       direct_->prepare(geometry_, queries, lesser(rows, panel_rows));
     }
   }

@@ -15,6 +15,14 @@
 #define KVATTN_ISA_NEON
 #endif
 
+// Intel's CPUs with AMX have the bf16 dot product too, but run it at half the speed of float32.
+#if (defined(KVATTN_ISA_AVX512) && defined(__AVX512VNNI__) && defined(__AVX512BF16__) && \
+     !defined(__AMX_BF16__) && !defined(__AMXBF16__)) ||                                 \
+    (defined(KVATTN_ISA_NEON) && defined(__ARM_FEATURE_DOTPROD) &&                       \
+     defined(__ARM_FEATURE_BF16_VECTOR_ARITHMETIC))
+#define KVATTN_BFLOAT_DOTS 1
+#endif
+
 #if defined(KVATTN_DISPATCH)
 #define KVATTN_TAG_ISA dispatch
 #elif defined(KVATTN_ISA_AVX512)
@@ -61,7 +69,7 @@
 
 #define KVATTN_ABI                                                                                 \
   KVATTN_JOIN(KVATTN_TAG_ISA, KVATTN_TAG_SSE, KVATTN_TAG_AVX, KVATTN_TAG_AVX512, KVATTN_TAG_OTHER, \
-              , , )
+              KVATTN_BIT(KVATTN_BFLOAT_DOTS), , )
 
 // Inlined even at -O0: the function leaves no symbol behind, and vectors stay in registers.
 #define KVATTN_INLINE [[gnu::always_inline]] inline

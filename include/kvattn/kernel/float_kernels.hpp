@@ -5,13 +5,20 @@
 // result, the lanes share a sum and are folded at the end: that is `along`.
 #pragma once
 
-#include <kvattn/kernel/cells.hpp>
+#include <kvattn/kernel/products.hpp>
 
 namespace kvattn::detail::inline KVATTN_ABI {
 
 template <Precision P>
 class FloatKernels {
  public:
+  using Across = FastestProducts<P>;
+
+  /// For `score_across`, if its products take rounded factors.
+  static void round_queries(const Geometry& geometry, const Panel& panel, Index rows) {
+    for (Index r = 0; r < rows; ++r) Across::round(panel.rows + r * panel.stride, geometry.dim);
+  }
+
   // A trailing `count`, where there is one, is the number of cells in a partial vector.
 
   /// For token-innermost keys.
@@ -35,18 +42,25 @@ class FloatKernels {
       });
       // One row has too few sums to hide a multiply-add's latency, so its dims take two by turns.
       constexpr int turns = R == 1 ? 2 : 1;
-      Sums<R, N> sums[turns];
-      const auto add = [&](int turn, Index d) KVATTN_LAMBDA {
-        sums[turn].add(
-            [&](int r) KVATTN_LAMBDA { return simd::splat(queries[r * row_stride + d]); },
-            [&](int n) KVATTN_LAMBDA { return Cells::load(cells[n] + d * stride, count...); });
+      constexpr Index together = turns * depth;
+      Sums<R, N, Across> sums[turns];
+      const auto add = [&](int turn, Index i, Index next) KVATTN_LAMBDA {
+        sums[turn].add([&](int r)
+                           KVATTN_LAMBDA { return simd::splat(queries[r * row_stride + i]); },
+                       [&](int n) KVATTN_LAMBDA {
+                         return Across::load(cells[n] + i * depth * stride, next, count...);
+                       });
       };
-      if (dim >= turns) {
-        for_steps<turns * N * vector_bytes>(tile, dim / turns, [&](Index i) KVATTN_LAMBDA {
-          for_cells<1, turns>([&](int, int turn) KVATTN_LAMBDA { add(turn, i * turns + turn); });
+      if (dim >= together) {
+        for_steps<together * N * vector_bytes>(tile, dim / together, [&](Index i) KVATTN_LAMBDA {
+          for_cells<1, turns>([&](int, int turn)
+                                  KVATTN_LAMBDA { add(turn, i * turns + turn, stride); });
         });
       }
-      if (dim % turns != 0) add(0, dim - 1);
+      // A last dim that has no partner is read twice, and once meets a zero.
+      for (Index d = round_down(dim, together); d < dim; d += depth) {
+        add(0, d / depth, d + 1 < dim ? stride : 0);
+      }
       for_cells<R, N>([&](int r, int n) KVATTN_LAMBDA {
         simd::store(scores + r * tile_tokens + token + n * lanes,
                     turns == 1 ? sums[0].at[r][n] : sums[0].at[r][n] + sums[turns - 1].at[r][n]);
@@ -58,25 +72,30 @@ class FloatKernels {
   template <int R>
   KVATTN_KERNEL static void mix_across(const Geometry& geometry, const Tile& tile,
                                        const Panel& panel) {
-    const float* const weights = panel.scores;
+    float* const weights = panel.scores;
     float* const outputs = panel.rows;
     const Index row_stride = panel.stride;
     const Index stride = geometry.token_stride;
     const Index tokens = tile.tokens;
+    for (Index r = 0; r < R; ++r) Across::round(weights + r * tile_tokens, tokens);
     constexpr int most = R == 1 ? lesser(8, tile_tokens / lanes) : panel_width(R);
     cover_with_panels<most, 2>(geometry.dim, [&]<int N>(Constant<N>, Index dim,
                                                         auto... count) KVATTN_LAMBDA {
-      Sums<R, N> sums;
+      Sums<R, N, Across> sums;
       for (Index first = 0; first < tokens; first += block_tokens) {
         const std::byte* const start = tile.blocks[block_of(first)].codes + dim * Cells::size;
-        const auto step = [&](Index t) KVATTN_LAMBDA {
-          sums.add([&](int r)
-                       KVATTN_LAMBDA { return simd::splat(weights[r * tile_tokens + first + t]); },
-                   [&](int n) KVATTN_LAMBDA {
-                     return Cells::load(start + t * stride + n * vector_bytes, count...);
-                   });
+        const Index present = lesser(block_tokens, tokens - first);
+        const auto step = [&](Index i) KVATTN_LAMBDA {
+          const Index next = i * depth + 1 < present ? stride : 0;  // as for a last dim
+          sums.add(
+              [&](int r) KVATTN_LAMBDA {
+                return simd::splat(weights[r * tile_tokens + first / depth + i]);
+              },
+              [&](int n) KVATTN_LAMBDA {
+                return Across::load(start + i * depth * stride + n * vector_bytes, next, count...);
+              });
         };
-        for_steps<N * vector_bytes>(tile, lesser(block_tokens, tokens - first), step);
+        for_steps<depth * N * vector_bytes>(tile, ceil_div(present, depth), step);
       }
       for_cells<R, N>([&](int r, int n) KVATTN_LAMBDA {
         add_to(outputs + r * row_stride + dim + n * lanes, sums.at[r][n]);
@@ -134,8 +153,9 @@ class FloatKernels {
  private:
   using Cells = FloatCells<P>;
   static constexpr Index vector_bytes = lanes * Cells::size;
+  static constexpr Index depth = Across::depth;
 
-  template <int R, int N>
+  template <int R, int N, class Products = FloatProducts<P>>
   struct Sums {
     Floats at[R][N];
 
@@ -151,7 +171,7 @@ class FloatKernels {
       for_cells<R, 1>([&](int r, int) KVATTN_LAMBDA {
         Floats by = factor(r);
         for_cells<1, N>([&](int, int n)
-                            KVATTN_LAMBDA { at[r][n] = simd::fma(by, cells[n], at[r][n]); });
+                            KVATTN_LAMBDA { at[r][n] = Products::add(by, cells[n], at[r][n]); });
       });
     }
 

@@ -33,7 +33,9 @@ constexpr TileKernels key_kernels(std::integer_sequence<int, R...>) {
             .run = {FloatKernels<P>::template score_along<R>...},
             .run_wide = FloatKernels<P>::template score_along<wide_rows>};
   } else {
-    return {.dot = "f32",
+    using Products = typename FloatKernels<P>::Across;
+    return {.dot = Products::name,
+            .prepare = Products::depth > 1 ? FloatKernels<P>::round_queries : nullptr,
             .run = {FloatKernels<P>::template score_across<R>...},
             .run_wide = FloatKernels<P>::template score_across<wide_rows>};
   }
@@ -52,7 +54,7 @@ constexpr TileKernels value_kernels(std::integer_sequence<int, R...>) {
             .run = {FloatKernels<P>::template mix_along<R>...},
             .run_wide = FloatKernels<P>::template mix_along<wide_rows>};
   } else {
-    return {.dot = "f32",
+    return {.dot = FloatKernels<P>::Across::name,
             .run = {FloatKernels<P>::template mix_across<R>...},
             .run_wide = FloatKernels<P>::template mix_across<wide_rows>};
   }

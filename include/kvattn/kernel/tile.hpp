@@ -62,13 +62,14 @@ struct TileKernels {
   bool reads_whole_blocks = false;
   /// Whether they can read a store; null if they can read any.
   bool (*fits)(const Geometry&) = nullptr;
-  /// These size and fill `Panel::rounded`, once for many tiles; null if they do not round.
+  /// `prepare` rounds the queries, once for many tiles: into `Panel::rounded`, if there are
+  /// `rounded_bytes`, and else in place. It is null if nothing is rounded.
   Index (*rounded_bytes)(const Geometry&) = nullptr;
   void (*prepare)(const Geometry&, const Panel&, Index rows) = nullptr;
   /// Keys write the scores of the tile's tokens, and may write garbage after them. Values sum
-  /// weight times value over the tile's tokens, and add that to the outputs.
+  /// weight times value over the tile's tokens, add that to the outputs, and may spoil the weights.
   void (*run[panel_rows])(const Geometry&, const Tile&, const Panel&) = {};
-  /// The same for a wide panel; null if there is none, as for kernels that round.
+  /// The same for a wide panel; null if there is none, as for integer kernels.
   void (*run_wide)(const Geometry&, const Tile&, const Panel&) = nullptr;
 };
 

@@ -106,7 +106,8 @@ KVATTN_INLINE Ints odd_bytes(Ints x) { return _mm512_srli_epi16(x, 8); }
 KVATTN_INLINE Ints sum_words(Ints x) { return _mm512_madd_epi16(x, _mm512_set1_epi16(1)); }
 
 #ifdef __AVX512VNNI__
-inline constexpr const char* isa_name = "avx512_vnni";
+inline constexpr const char* isa_name =
+    KVATTN_BIT(KVATTN_BFLOAT_DOTS) == 1 ? "avx512_bf16" : "avx512_vnni";
 inline constexpr ByteCodes byte_codes = ByteCodes::any_unsigned;
 KVATTN_INLINE Ints dot_words(Ints sum, Ints a, Ints b) {
   KVATTN_ADD_PRODUCTS("vpdpwssd", "v", sum, a, b);
@@ -122,6 +123,22 @@ KVATTN_INLINE Ints dot_words(Ints sum, Ints a, Ints b) {
 }
 KVATTN_INLINE Ints dot_bytes(Ints sum, Ints codes, Ints factors) {
   return add_words(sum, _mm512_maddubs_epi16(codes, factors));
+}
+#endif
+
+#ifdef KVATTN_BFLOAT_DOTS
+KVATTN_INLINE Words round_factors(Floats x) {
+  return __builtin_bit_cast(Words, _mm512_cvtneps_pbh(x));
+}
+KVATTN_INLINE Floats pair_bfloats(Words low, Words high) {
+  const Ints lane = _mm512_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15);
+  const Ints order = lane | shift_left(lane + splat(32), 16);
+  return as_floats(
+      _mm512_permutex2var_epi16(_mm512_castsi256_si512(low), order, _mm512_castsi256_si512(high)));
+}
+KVATTN_INLINE Floats dot_bfloats(Floats a, Floats b, Floats sum) {
+  return _mm512_dpbf16_ps(sum, __builtin_bit_cast(__m512bh, __m512(a)),
+                          __builtin_bit_cast(__m512bh, __m512(b)));
 }
 #endif
 

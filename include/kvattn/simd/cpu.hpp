@@ -33,19 +33,26 @@ inline auto instruction_sets() {
   const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") &&
                       __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
                       __builtin_cpu_supports("avx512vl");
+  const bool avx512_vnni = avx512 && __builtin_cpu_supports("avx512vnni");
   return std::to_array<InstructionSet>(
       {{"generic", true},
        {"avx2", avx2},
        {"avx2_vnni", avx2 && vnni},
        {"avx512", avx512},
-       {"avx512_vnni", avx512 && __builtin_cpu_supports("avx512vnni")}});
+       {"avx512_vnni", avx512_vnni},
+       // Only AMD's are faster with it; abi.hpp says more.
+       {"avx512_bf16",
+        avx512_vnni && __builtin_cpu_supports("avx512bf16") && __builtin_cpu_is("amd")}});
 #elif defined(__aarch64__)
 #if defined(__linux__)
   const bool dotprod = (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0;
+  const bool bf16 = (getauxval(AT_HWCAP2) >> 14 & 1) != 0;  // older headers lack HWCAP2_BF16
 #else
   const bool dotprod = KVATTN_BIT(__ARM_FEATURE_DOTPROD) == 1;  // as on every Mac
+  const bool bf16 = KVATTN_BIT(KVATTN_BFLOAT_DOTS) == 1;
 #endif
-  return std::to_array<InstructionSet>({{"neon", true}, {"neon_dotprod", dotprod}});
+  return std::to_array<InstructionSet>(
+      {{"neon", true}, {"neon_dotprod", dotprod}, {"neon_bf16", dotprod && bf16}});
 #else
   return std::to_array<InstructionSet>({{"generic", true}});
 #endif

@@ -128,7 +128,8 @@ KVATTN_INLINE Ints add_words(Ints a, Ints b) {
 }
 
 #ifdef __ARM_FEATURE_DOTPROD
-inline constexpr const char* isa_name = "neon_dotprod";
+inline constexpr const char* isa_name =
+    KVATTN_BIT(KVATTN_BFLOAT_DOTS) == 1 ? "neon_bf16" : "neon_dotprod";
 inline constexpr ByteCodes byte_codes = ByteCodes::any_signed;
 KVATTN_INLINE Ints dot_bytes(Ints sum, Ints codes, Ints factors) {
   return vdotq_s32(sum, as_bytes(codes), as_bytes(factors));
@@ -141,6 +142,16 @@ KVATTN_INLINE Ints dot_bytes(Ints sum, Ints codes, Ints factors) {
   const int8x16_t b = as_bytes(factors);
   return vpadalq_s16(sum,
                      vpaddq_s16(vmull_s8(vget_low_s8(a), vget_low_s8(b)), vmull_high_s8(a, b)));
+}
+#endif
+
+#ifdef KVATTN_BFLOAT_DOTS
+KVATTN_INLINE Words round_factors(Floats x) { return vreinterpret_u16_bf16(vcvt_bf16_f32(x)); }
+KVATTN_INLINE Floats pair_bfloats(Words low, Words high) {
+  return vreinterpretq_f32_u16(vzip1q_u16(vcombine_u16(low, low), vcombine_u16(high, high)));
+}
+KVATTN_INLINE Floats dot_bfloats(Floats a, Floats b, Floats sum) {
+  return vbfdotq_f32(sum, vreinterpretq_bf16_f32(a), vreinterpretq_bf16_f32(b));
 }
 #endif
 

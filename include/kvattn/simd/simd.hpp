@@ -35,6 +35,25 @@ KVATTN_INLINE Words to_bfloats(Floats x) {
   return narrow(shift_right(rounded | (as_ints(x) & splat(INT32_MIN)), 16) | shift_left(is_nan, 6));
 }
 
+inline constexpr bool has_bfloat_dots = KVATTN_BIT(KVATTN_BFLOAT_DOTS) == 1;
+
+#ifndef KVATTN_BFLOAT_DOTS
+// Kernels use these three only where the CPU has them. There, subnormal numbers may count as zero.
+KVATTN_INLINE Words round_factors(Floats x) { return to_bfloats(x); }
+
+/// Each lane holds the bits of two bf16, the one from `low` first.
+KVATTN_INLINE Floats pair_bfloats(Words low, Words high) {
+  return as_floats(widen(low) | shift_left(widen(high), 16));
+}
+
+/// Adds to each lane the dot product of two such pairs.
+KVATTN_INLINE Floats dot_bfloats(Floats a, Floats b, Floats sum) {
+  const auto low = [](Floats x) { return as_floats(shift_left(as_ints(x), 16)); };
+  const auto high = [](Floats x) { return as_floats(as_ints(x) & splat(-0x10000)); };
+  return fma(low(a), low(b), fma(high(a), high(b), sum));
+}
+#endif
+
 // Operations for `fold`, which moves floats as their bits.
 inline constexpr auto add_floats = [](Ints a, Ints b) KVATTN_LAMBDA {
   return as_ints(as_floats(a) + as_floats(b));

@@ -2,10 +2,12 @@
 #pragma once
 
 #include <kvattn/testing/reference.hpp>
+#include <kvattn/view/kernels.hpp>
 
 #include <algorithm>
 #include <cmath>
 #include <span>
+#include <string_view>
 
 namespace kvattn::detail::inline KVATTN_ABI {
 
@@ -35,6 +37,8 @@ class RelativeError {
   double squared_norm_ = 0;
 };
 
+inline bool has_bf16_products() { return std::string_view(isa()).ends_with("bf16"); }
+
 /// Splits the error of attention into what storing causes and what the arithmetic adds.
 struct Accuracy {
   RelativeError storage;     // the reference over what is stored, against that over the originals
@@ -57,9 +61,14 @@ struct Accuracy {
   /// The most that `arithmetic` may be.
   double allowed(Precision keys, Precision values, Arithmetic mode = Arithmetic::fast,
                  bool harsh = false) const {
-    const bool integers = traits(keys).scaled || traits(values).scaled;
-    if (integers && mode == Arithmetic::fast) return std::max(storage.value() / 2, 1e-3);
-    return harsh ? 1e-3 : 1e-5;
+    double most = harsh ? 1e-3 : 1e-5;
+    if (mode == Arithmetic::exact) return most;
+    if (traits(keys).scaled || traits(values).scaled) most = std::max(storage.value() / 2, 1e-3);
+    // Rounding the queries to bf16 costs about what rounding the keys did, and a weight is off by
+    // one rounding at most.
+    if (keys == Precision::bf16 && has_bf16_products()) most += 2 * storage.value();
+    if (values == Precision::bf16 && has_bf16_products()) most += 0x1p-8;
+    return most;
   }
 };
 

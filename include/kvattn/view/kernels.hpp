@@ -60,8 +60,7 @@ const ChannelKernels* find_channel_kernels() {
 
 namespace kvattn::inline KVATTN_ABI {
 
-/// The kernels in use: "generic", "avx2", "avx2_vnni", "avx512", "avx512_vnni", "neon" or
-/// "neon_dotprod".
+/// The instruction set of the kernels in use, such as "avx2"; docs/building.md lists them.
 inline const char* isa() { return detail::kernels().isa; }
 
 }  // namespace kvattn::inline KVATTN_ABI

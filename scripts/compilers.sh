@@ -1,0 +1,35 @@
+#!/usr/bin/env bash
+# Compiles each public header alone, and runs a part of the tests with the newest xsimd and Eigen
+# and with unusual flags. test.sh and sanitize.sh have both compilers with the system's libraries,
+# which on Debian 12 are the oldest that kvattn supports.
+set -euo pipefail
+# shellcheck source=scripts/common.sh
+source "$(dirname "$0")/common.sh"
+
+install_missing "${all_packages[@]}" clang libclang-rt-dev
+install_ggml
+install_conda newest xsimd=14.2.0 eigen=5.0.1 ||
+  echo "kvattn: the system's xsimd and Eigen stand in for the newest" >&2
+cd "$root/build"
+native=-march=native
+[[ $(uname -m) == x86_64 ]] || native=-mcpu=native
+flags=(-std=c++20 "$native" -Wall -Wextra -Wconversion -Wshadow -Wpedantic -Werror -I../include
+  -isystem newest/include -isystem newest/include/eigen3 -isystem /usr/include/eigen3)
+
+headers=(kvattn interop/eigen testing/conformance)
+[[ ! -d ggml/include ]] || headers+=(interop/ggml)
+
+# check COMPILER FLAG...
+check() {
+  for header in "${headers[@]}"; do
+    "$@" "${flags[@]}" -isystem ggml/include -fsyntax-only -x c++ - <<<"#include <kvattn/$header.hpp>"
+  done
+  "$@" "${flags[@]}" ../tests/smoke/smoke_test.cpp -o "smoke-$1" -lgtest_main -lgtest -pthread
+  # A sanitizer's fixed addresses may clash with the random ones of newer kernels.
+  setarch -R "./smoke-$1" --gtest_brief=1
+  echo "kvattn: passed with $*"
+}
+
+check g++ -O2 -ffast-math &
+check clang++ -O1 -fno-exceptions -fsanitize=thread
+wait $!
