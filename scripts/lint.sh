@@ -23,8 +23,8 @@ run-clang-tidy -quiet -j "$jobs" -p build/lint
 # What no target compiles there: the kernels of the other instruction sets, and the peers' sides.
 kernels='dispatch/kernels.cpp -- -DKVATTN_SET=set -DKVATTN_PRECISIONS=0x7fU'
 {
-  echo "$kernels --target=aarch64-linux-gnu -march=armv8.2-a+dotprod"
-  [[ $(uname -m) != x86_64 ]] || printf '%s\n' "$kernels -march="{haswell,cascadelake}
+  echo "$kernels --target=aarch64-linux-gnu -march=armv8.2-a+dotprod+bf16"
+  [[ $(uname -m) != x86_64 ]] || printf '%s\n' "$kernels -march="{haswell,cooperlake}
   echo 'cmake/machine_isas.cpp --'
   echo 'bench/peers/side_kvattn.cpp -- -fopenmp -DKVATTN_DISPATCH'
   [[ ! -d build/ggml/include ]] || echo 'bench/peers/side_ggml.cpp -- -isystem build/ggml/include'

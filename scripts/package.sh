@@ -40,7 +40,7 @@ build_engine fetched "-DKVATTN_GIT=file://$root" "-DKVATTN_COMMIT=$(git -C "$roo
 
 isas='neon;neon_dotprod'
 # The newest comes first, so that the linker would prefer its copy of any function that they share.
-[[ $(uname -m) != x86_64 ]] || isas='avx512_vnni;avx2;generic'
+[[ $(uname -m) != x86_64 ]] || isas='avx512_bf16;avx2;generic'
 build_engine installed "-DCMAKE_PREFIX_PATH=$work/moved" -DCMAKE_BUILD_TYPE=Debug "-DENGINE_ISAS=$isas"
 expect "KVATTN_ISA is 'fastest'; it must be one of" env KVATTN_ISA=fastest installed/decode
 if [[ $(uname -m) == x86_64 ]]; then

@@ -62,6 +62,22 @@ TEST(Shapes, EveryLengthOfATile) {
   }
 }
 
+// Float kernels take up to four dims in a step.
+TEST(Shapes, EverySmallHeadSize) {
+  for (const Format format : {F16::format, BF16::format}) {
+    for (Index dim = 1; dim <= 9; ++dim) {
+      for (const Index query_heads : {1, 6}) {
+        SCOPED_TRACE(::testing::Message() << query_heads << " heads of " << dim);
+        Subject subject = make_subject({format}, {format}, {{1, dim}, query_heads});
+        subject.reset(1, 37);
+        subject.append(0, subject.new_tokens(37));
+        subject.expect_accurate(0, subject.new_queries(1), {.causal = false});
+        subject.expect_accurate(0, subject.new_queries(37));
+      }
+    }
+  }
+}
+
 TEST(Shapes, SeededRandomOnes) {
   Random random(2024);
   constexpr Index usual_dims[] = {6, 32, 48, 64, 80, 96, 128, 192, 256};

@@ -71,6 +71,16 @@ TEST(Promised, FormatsAndLayouts) {
   EXPECT_STRNE(isa(), "");
 }
 
+TEST(Promised, Tasks) {
+  int sum = 0;
+  const auto add = [&](int i) { sum += i; };
+  const Task task(&add);
+  task(5);
+  OpenMP{1}.run(3, task);
+  EXPECT_EQ(sum, 5 + 0 + 1 + 2);
+  EXPECT_EQ(Serial::threads(), 1);
+}
+
 TEST(Promised, Rows) {
   std::uint16_t memory[64] = {};
   constexpr RowStrides strides{32, 16, 2};
@@ -175,7 +185,7 @@ TEST(Promised, OptionsAndRequests) {
   static_assert(strides.query == 4 && strides.head == 2 && strides.key == 1);
   const bool hidden[] = {false};
   const Bias mask = bias(hidden, 1, 1, 1, strides).starting_at(1);
-  EXPECT_EQ(mask.first_key, 1);
+  EXPECT_TRUE(mask.array.data == hidden && mask.boolean && mask.first_key == 1);
   float shares[2] = {};
   const Index heads[] = {0};
   const Weights weights{shares, heads, 2, 0};

@@ -28,6 +28,7 @@ TEST(Promised, Eigen) {
   Eigen::ThreadPool threads(2);
   const kvattn::EigenPool pool(threads);
   static_assert(kvattn::Executor<kvattn::EigenPool>);
+  EXPECT_EQ(pool.threads(), 2);
   const Eigen::MatrixXf threes = Eigen::MatrixXf::Constant(1, 8, 3);
   Eigen::Tensor<float, 3> out(1, 1, 8);
   Tested cache(layer.shape, {.capacity = 1});
