@@ -21,10 +21,10 @@ target_compile_definitions(kvattn-tests PRIVATE KVATTN_FIXTURES="${CMAKE_CURRENT
 set_target_properties(kvattn-tests PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 
 foreach(isa IN LISTS kvattn_test_isas)
-  foreach(shard 0 1)  # they take longest, and so are spread over two cores
+  foreach(shard 0 1 2)  # they take longest, and an odd number deals the slow checks out evenly
     add_test(NAME library.${isa}.${shard} COMMAND kvattn-tests --gtest_brief=1)
     set_tests_properties(library.${isa}.${shard} PROPERTIES COST 100 ENVIRONMENT
-        "GTEST_TOTAL_SHARDS=2;GTEST_SHARD_INDEX=${shard};KVATTN_ISA=${isa};KVATTN_EXPECTED_ISA=${isa}")
+        "GTEST_TOTAL_SHARDS=3;GTEST_SHARD_INDEX=${shard};KVATTN_ISA=${isa};KVATTN_EXPECTED_ISA=${isa}")
   endforeach()
 
   add_executable(kvattn-tests-simd-${isa} simd/simd_test.cpp)
