@@ -16,7 +16,7 @@ find .ci/run scripts tests -type f \( -name '*.sh' -o -name run \) -exec shellch
 build/python/bin/pip install --quiet --disable-pip-version-check ruff==0.17.8 mypy==2.5.0 numpy==2.4.6
 build/python/bin/ruff format --check --quiet bench tests
 build/python/bin/ruff check --quiet bench tests
-build/python/bin/mypy --no-error-summary bench/peers tests/engine
+for folder in bench/peers tests/engine; do build/python/bin/mypy --no-error-summary "$folder"; done
 
 configure_preset lint
 run-clang-tidy -quiet -j "$jobs" -p build/lint
