@@ -42,9 +42,12 @@ if(KVATTN_BUILD_BENCHMARKS)
     kvattn_add_dispatch(kvattn_bench_dispatch ISAS ${kvattn_best_isa})
     target_link_libraries(kvattn_bench_dispatched PRIVATE kvattn_program kvattn_bench_dispatch)
   endif()
-  add_executable(kvattn-bench suite/costs.cpp suite/decode.cpp suite/eigen_baseline.cpp
-                 suite/features.cpp suite/main.cpp suite/platforms.cpp suite/prompts.cpp
+  add_executable(kvattn-bench suite/costs.cpp suite/decode.cpp suite/dispatch.cpp
+                 suite/eigen_baseline.cpp suite/features.cpp suite/main.cpp suite/prompts.cpp
                  suite/rounds.cpp)
+  if(TARGET kvattn_ggml)
+    target_sources(kvattn-bench PRIVATE suite/ggml.cpp)
+  endif()
   target_link_libraries(kvattn-bench PRIVATE kvattn_bench_common kvattn_bench_dispatched
                         benchmark::benchmark $<TARGET_NAME_IF_EXISTS:kvattn_ggml>)
   set(compile ${CMAKE_CXX_COMPILER} ${kvattn_user_flags} -O2 ${kvattn_cpu_flags} ${OpenMP_CXX_FLAGS}

@@ -9,7 +9,7 @@ install(EXPORT kvattn NAMESPACE kvattn:: FILE kvattnTargets.cmake DESTINATION ${
 install(DIRECTORY include/kvattn TYPE INCLUDE)
 install(DIRECTORY dispatch DESTINATION ${data_dir})
 install(FILES LICENSE README.md TYPE DOC)
-install(DIRECTORY docs examples TYPE DOC)
+install(DIRECTORY docs examples TYPE DOC PATTERN CMakeLists.txt EXCLUDE)  # which need this tree
 
 # Every release keeps what the earlier ones promised.
 write_basic_package_version_file(kvattnConfigVersion.cmake COMPATIBILITY AnyNewerVersion

@@ -8,9 +8,16 @@ source "$(dirname "$0")/common.sh"
 
 install_missing "${all_packages[@]}" clang libclang-rt-dev
 install_ggml
-install_conda newest xsimd=14.2.0 eigen=5.0.1 ||
-  echo "kvattn: the system's xsimd and Eigen stand in for the newest" >&2
+if command -v micromamba >/dev/null; then
+  install_conda newest xsimd=14.2.0 eigen=5.0.1
+else
+  echo "kvattn: without micromamba, the system's xsimd and Eigen stand in for the newest" >&2
+fi
+mkdir -p "$root/build"
 cd "$root/build"
+# TSan's fixed addresses may clash with the random ones of newer kernels. A container may forbid this.
+launcher=(setarch -R)
+setarch -R true 2>/dev/null || launcher=()
 native=-march=native
 [[ $(uname -m) == x86_64 ]] || native=-mcpu=native
 flags=(-std=c++20 "$native" -Wall -Wextra -Wconversion -Wshadow -Wpedantic -Werror -I../include
@@ -25,8 +32,7 @@ check() {
     "$@" "${flags[@]}" -isystem ggml/include -fsyntax-only -x c++ - <<<"#include <kvattn/$header.hpp>"
   done
   "$@" "${flags[@]}" ../tests/smoke/smoke_test.cpp -o "smoke-$1" -lgtest_main -lgtest -pthread
-  # A sanitizer's fixed addresses may clash with the random ones of newer kernels.
-  setarch -R "./smoke-$1" --gtest_brief=1
+  "${launcher[@]}" "./smoke-$1" --gtest_brief=1
   echo "kvattn: passed with $*"
 }
 

@@ -13,8 +13,11 @@ more+=':Conformance_u8_32_tiled.AttendsToHarsh*'
 # run_as ISA FILTER COMMAND...: the tests must choose that instruction set, and pass.
 run_as() {
   local log
-  log=$(KVATTN_EXPECTED_ISA=$1 "${@:3}" --gtest_brief=1 "--gtest_filter=$2" 2>&1) ||
-    { echo "$log" && return 1; }
+  if ! log=$(KVATTN_EXPECTED_ISA=$1 "${@:3}" --gtest_brief=1 "--gtest_filter=$2" 2>&1) ||
+    [[ $log == *'] 0 tests'* ]]; then
+    echo "$log"
+    return 1
+  fi
   echo "kvattn: $1, $(basename "${*: -1}"): ${log##*] }"
 }
 

@@ -42,6 +42,7 @@ endif()
 add_executable(kvattn-tests-caches
     attention/features_test.cpp
     attention/latent_test.cpp
+    attention/onnx_test.cpp
     cache/channels_test.cpp
     cache/config_test.cpp
     cache/copy_sequence_test.cpp
@@ -52,24 +53,34 @@ add_executable(kvattn-tests-caches
     cache/window_test.cpp
     core/half_test.cpp
     core/rows_test.cpp
+    interop/eigen_test.cpp
     layout/placement_test.cpp
     prompt/damage_test.cpp
     prompt/prompt_test.cpp
     prompt/saving_test.cpp
     testing/reference_test.cpp)
-target_link_libraries(kvattn-tests-caches PRIVATE kvattn_test_support)
 set_target_properties(kvattn-tests-caches PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
-target_link_libraries(kvattn-tests-caches PRIVATE kvattn_quick_build)
-add_test(NAME caches COMMAND kvattn-tests-caches --gtest_brief=1)
+kvattn_dependency(nlohmann_json)
+target_link_libraries(kvattn-tests-caches PRIVATE kvattn_test_support nlohmann_json::nlohmann_json
+                      kvattn_quick_build)
+add_test(NAME caches COMMAND kvattn-tests-caches --gtest_brief=1 --gtest_filter=-Onnx.*:*Ggml*)
 
 set(KVATTN_ONNX_CASES "" CACHE PATH "A folder of ONNX Attention test cases; see docs/testing.md")
-kvattn_dependency(nlohmann_json)
-add_executable(kvattn-tests-onnx attention/onnx_test.cpp)
-target_link_libraries(kvattn-tests-onnx PRIVATE kvattn_test_support nlohmann_json::nlohmann_json)
-target_link_libraries(kvattn-tests-onnx PRIVATE kvattn_quick_build)
-target_compile_definitions(kvattn-tests-onnx PRIVATE KVATTN_ONNX_CASES="${KVATTN_ONNX_CASES}")
-add_test(NAME onnx COMMAND kvattn-tests-onnx)
+target_compile_definitions(kvattn-tests-caches PRIVATE KVATTN_ONNX_CASES="${KVATTN_ONNX_CASES}")
+add_test(NAME onnx COMMAND kvattn-tests-caches --gtest_filter=Onnx.*)
 set_tests_properties(onnx PROPERTIES SKIP_REGULAR_EXPRESSION "skipped: ")
+
+if(TARGET kvattn_ggml)
+  target_sources(kvattn-tests-caches PRIVATE interop/ggml_test.cpp)
+  target_link_libraries(kvattn-tests-caches PRIVATE kvattn_ggml)
+  foreach(isa IN LISTS kvattn_test_isas)
+    add_test(NAME ggml.${isa} COMMAND kvattn-tests-caches --gtest_brief=1 --gtest_filter=*Ggml*)
+    set_tests_properties(ggml.${isa} PROPERTIES ENVIRONMENT KVATTN_ISA=${isa})
+  endforeach()
+else()
+  add_test(NAME ggml COMMAND ${CMAKE_COMMAND} -E echo "skipped: ggml was not found")
+  set_tests_properties(ggml PROPERTIES SKIP_REGULAR_EXPRESSION "skipped: ")
+endif()
 
 add_executable(kvattn-tests-promises promises/core_test.cpp promises/extras_test.cpp)
 target_link_libraries(kvattn-tests-promises PRIVATE kvattn_kernels kvattn::testing GTest::gtest_main
@@ -77,17 +88,14 @@ target_link_libraries(kvattn-tests-promises PRIVATE kvattn_kernels kvattn::testi
 set_target_properties(kvattn-tests-promises PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 add_test(NAME promises COMMAND kvattn-tests-promises --gtest_brief=1)
 
-if(NOT KVATTN_TEST_ISAS STREQUAL best)
-  set(includes $<TARGET_PROPERTY:kvattn-tests-promises,INCLUDE_DIRECTORIES>)
-  set(definitions $<TARGET_PROPERTY:kvattn-tests-promises,COMPILE_DEFINITIONS>)
-  add_test(NAME manual COMMAND_EXPAND_LISTS
-           COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/manual/compile.sh ${CMAKE_CXX_COMPILER} -std=c++20
-                   ${OpenMP_CXX_FLAGS} "-I$<JOIN:${includes},;-I>" "-D$<JOIN:${definitions},;-D>")
-  add_test(NAME include_order COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/include_order.sh)
-endif()
+set(includes $<TARGET_PROPERTY:kvattn-tests-promises,INCLUDE_DIRECTORIES>)
+set(definitions $<TARGET_PROPERTY:kvattn-tests-promises,COMPILE_DEFINITIONS>)
+add_test(NAME manual.cpp COMMAND_EXPAND_LISTS
+         COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/manual/compile.sh ${CMAKE_CXX_COMPILER} -std=c++20
+                 ${OpenMP_CXX_FLAGS} "-I$<JOIN:${includes},;-I>" "-D$<JOIN:${definitions},;-D>")
+add_test(NAME include_order COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/include_order.sh)
 
 add_subdirectory(fuzz)
-add_subdirectory(interop)
 if(kvattn_best_isa MATCHES ^avx AND NOT KVATTN_TEST_ISAS STREQUAL best)
   add_subdirectory(linking)
 endif()
@@ -100,11 +108,16 @@ endif()
 
 # Configuring fails if a target that the consumer links is missing.
 if(GTest_DIR AND Eigen3_DIR AND xsimd_DIR)
+  set(found -DCMAKE_CXX_COMPILER=${CMAKE_CXX_COMPILER} -DGTest_DIR=${GTest_DIR}
+      -DEigen3_DIR=${Eigen3_DIR} -Dxsimd_DIR=${xsimd_DIR})
   foreach(fetch OFF ON)
     add_test(NAME consumer.fetch_${fetch}
              COMMAND ${CMAKE_COMMAND} -S ${CMAKE_CURRENT_SOURCE_DIR}/consumer -B consumer_${fetch}
-                     -DCMAKE_CXX_COMPILER=${CMAKE_CXX_COMPILER} -DKVATTN_FETCH_TESTING=${fetch}
-                     -DKVATTN_FOLDER=${PROJECT_SOURCE_DIR} -DKVATTN_EXAMPLES=${PROJECT_SOURCE_DIR}/examples
-                     -DGTest_DIR=${GTest_DIR} -DEigen3_DIR=${Eigen3_DIR} -Dxsimd_DIR=${xsimd_DIR})
+                     -DKVATTN_FETCH_TESTING=${fetch} -DKVATTN_FOLDER=${PROJECT_SOURCE_DIR}
+                     -DKVATTN_EXAMPLES=${PROJECT_SOURCE_DIR}/examples ${found})
   endforeach()
+  if(NOT CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)$")  # the manual names x86's kernels
+    add_test(NAME manual.cmake
+             COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/manual/configure.sh ${CMAKE_COMMAND} ${found})
+  endif()
 endif()

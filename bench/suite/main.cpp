@@ -21,7 +21,10 @@ int main(int argc, char** argv) try {
   benchmark::AddCustomContext("threads", std::to_string(threads));
   register_decode_benchmarks(threads);
   register_feature_benchmarks(threads);
-  register_platform_benchmarks(threads);
+  register_dispatch_benchmarks(threads);
+#ifdef KVATTN_HAS_GGML
+  register_ggml_benchmarks(threads);
+#endif
   register_prompt_benchmarks();
   register_cost_benchmarks();
   return benchmark::RunSpecifiedBenchmarks() > 0 ? 0 : 2;

@@ -5,7 +5,8 @@ namespace kvattn::bench {
 
 void register_decode_benchmarks(int threads);
 void register_feature_benchmarks(int threads);
-void register_platform_benchmarks(int threads);
+void register_dispatch_benchmarks(int threads);
+void register_ggml_benchmarks(int threads);
 void register_prompt_benchmarks();
 void register_cost_benchmarks();
 

@@ -170,6 +170,22 @@ TEST(GgmlViews, NameWhatDoesNotFit) {
   expect_refused("sequence, for this mask, is 2", [&] { bias_from_ggml(layer.mask, 2, 3); });
 }
 
+TEST(GgmlOp, WritesToTheOutputOfTheGraphThatRuns) {
+  const Filled layer(small, GGML_TYPE_F16, GGML_TYPE_F16);
+  AttentionOp op({}, 3);
+  ggml_tensor* const first = op.build(layer.context(), layer.q, layer.k, layer.v, layer.mask);
+  op.build(layer.context(), layer.q, layer.k, layer.v, layer.mask);
+  EXPECT_TRUE(std::ranges::equal(layer.compute(layer.graph_of(first)), layer.ours()));
+}
+
+TEST(GgmlOp, RefusesOptionsThatNeedPositions) {
+  const float slopes[] = {1};
+  for (const Options& options :
+       {Options{.window = 9}, {.lookahead = 1}, {.alibi_slopes = slopes}}) {
+    expect_refused("use the mask", [&] { const AttentionOp op(options, 1); });
+  }
+}
+
 TEST(GgmlOp, ReportsAnErrorAndGivesNoNumber) {
   const Filled layer(small, GGML_TYPE_Q8_0, GGML_TYPE_Q5_0);
   AttentionOp op({}, 3);

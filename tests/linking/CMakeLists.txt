@@ -5,6 +5,7 @@ foreach(isa generic ${kvattn_best_isa})
   target_link_libraries(linking_${isa} PRIVATE kvattn_program)
   target_compile_options(linking_${isa} PRIVATE ${flags} -O0)
 endforeach()
+set_target_properties(linking_${kvattn_best_isa} PROPERTIES EXPORT_COMPILE_COMMANDS OFF)  # lint it once
 target_compile_definitions(linking_generic PRIVATE KVATTN_ENGINE=plain_engine)
 target_compile_definitions(linking_${kvattn_best_isa} PRIVATE KVATTN_ENGINE=vector_engine)
 

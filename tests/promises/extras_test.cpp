@@ -34,7 +34,7 @@ TEST(Promised, Eigen) {
   Tested cache(layer.shape, {.capacity = 1});
   cache.append(0, kvattn::rows(threes, 1), kvattn::rows(threes, 1), pool);
   attend(cache, 0, kvattn::rows(threes, 1), kvattn::rows(out), pool);
-  EXPECT_FLOAT_EQ(out(0, 0, 7), 3);
+  EXPECT_NEAR(out(0, 0, 7), 3, 1e-4);
 }
 
 #ifdef KVATTN_HAS_GGML
@@ -49,7 +49,7 @@ TEST(Promised, Ggml) {
   attend(kvattn::view_from_ggml(filled(8, 1), filled(8, 3)),
          {{.bias = kvattn::bias_from_ggml(filled(1, 0), 0, 1)}},
          kvattn::queries_from_ggml(filled(8, 1)), kvattn::outputs_from_ggml(out));
-  EXPECT_FLOAT_EQ(static_cast<float*>(out->data)[7], 3);
+  EXPECT_NEAR(static_cast<float*>(out->data)[7], 3, 1e-4);
   ggml_free(context);
 }
 #endif

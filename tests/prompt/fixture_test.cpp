@@ -33,7 +33,7 @@ class FixtureCaches {
  public:
   explicit FixtureCaches(const std::string& layout) {
     for (const auto& [formats, window] : fixture_layers) {
-      add(formats + ("; key_cache_layout=" + layout) + "; value_cache_layout=" + layout, window);
+      add(formats + ("; kv_cache_layout=" + layout), window);
     }
     add("key_cache_precision=u8; key_cache_group_size=16; key_cache_layout=0,2,1,3; "
         "values_shared_with_keys=true",

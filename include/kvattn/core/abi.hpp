@@ -5,6 +5,10 @@
 // the errors lie outside this namespace, so that such files can share them.
 #pragma once
 
+#if __cplusplus < 202002L
+#error "kvattn needs C++20: pass -std=c++20"
+#endif
+
 #include <bit>
 
 #if defined(__AVX512F__) && defined(__AVX512BW__) && defined(__AVX512DQ__) && defined(__AVX512VL__)

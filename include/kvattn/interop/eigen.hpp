@@ -59,6 +59,7 @@ auto rows(Matrix&& matrix, Index heads) {
 template <detail::EigenTensor Tensor>
 auto rows(Tensor&& tensor) {
   using Type = std::remove_cvref_t<Tensor>;
+  static_assert(!detail::EigenMatrix<Type>, "a matrix needs its heads too: rows(matrix, heads)");
   static_assert(
       requires { tensor.data(); },
       "an expression has no memory to view; assign it to a tensor first");
