@@ -56,12 +56,20 @@ class Writer {
       SequenceMap sequence;
       Index shift = 0;  // from a row to its position
       for_pairs(share, [&](Index token, Index head) {
-        if (token >= end) {
+        const bool starts = token >= end;
+        if (starts) {
           while (token >= end) end += next++->queries;
           sequence = find_sequence(view, next[-1].sequence);
           shift = (first ? *first + next[-1].queries : sequence.extent.length) - end;
         }
         const Spot spot = sequence.at(token + shift);
+        if (next[-1].queries == 1) {
+          const Index last = lesser(head + heads_ahead, keys_.heads - 1);
+          for (Index h = starts ? head : head + heads_ahead; h <= last; ++h) {
+            if (!view.keys.is_by_channel()) prefetch_token(view.keys, spot, h);
+            if (!view.values.is_shared()) prefetch_token(view.values, spot, h);
+          }
+        }
         if (!view.keys.is_by_channel()) {
           encode(view.keys, row_at(keys_, token, head), spot, head);
         } else if ((token + shift + 1) % tile_tokens == 0) {
@@ -76,6 +84,7 @@ class Writer {
 
  private:
   static constexpr Index least_values_per_thread = 8192;
+  static constexpr Index heads_ahead = 7;
 
   template <class Visit>
   void for_pairs(int share, Visit visit) const {
@@ -100,6 +109,21 @@ class Writer {
     if (!bad.load(std::memory_order_relaxed)) return;
     refuse_values("keys", keys_, key_precision);
     refuse_values("values", values_, value_precision);
+  }
+
+  /// A decoded token goes to cold lines, which its stores alone would wait for one by one.
+  [[gnu::noinline]] static void prefetch_token(const StoreView& store, Spot spot, Index head) {
+    const Geometry& geometry = store.geometry();
+    const Planes token = store.token_at(spot.slot, spot.token, head);
+    const auto prefetch = [](const std::byte* first, Index count, Index stride) {
+      for (Index at = 0; at < count * stride; at += greater(stride, cache_line)) {
+        simd::prefetch(address_of(first) + at);
+      }
+    };
+    prefetch(token.codes, geometry.groups * geometry.columns, geometry.column_stride);
+    if (!traits(store.precision).scaled) return;
+    prefetch(token.scales, geometry.groups, geometry.scale_group_stride);
+    prefetch(token.offsets, geometry.groups, geometry.scale_group_stride);
   }
 
   static void encode(const StoreView& store, const Row& row, Spot spot, Index head) {
