@@ -24,3 +24,10 @@ endforeach()
 add_test(NAME linking.shared_symbols
          COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/shared_symbols.sh ${CMAKE_OBJDUMP}
                  $<TARGET_OBJECTS:linking_generic> $<TARGET_OBJECTS:linking_${kvattn_best_isa}>)
+
+add_library(linking_asks_only OBJECT asks_only.cpp)
+target_link_libraries(linking_asks_only PRIVATE kvattn_program)
+target_compile_options(linking_asks_only PRIVATE -O0)
+add_test(NAME linking.asking_brings_no_kernels COMMAND ${CMAKE_NM} -C $<TARGET_OBJECTS:linking_asks_only>)
+set_tests_properties(linking.asking_brings_no_kernels PROPERTIES
+                     FAIL_REGULAR_EXPRESSION "SoftmaxKernels|FloatKernels|Codec")

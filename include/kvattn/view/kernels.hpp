@@ -61,6 +61,14 @@ const ChannelKernels* find_channel_kernels() {
 namespace kvattn::inline KVATTN_ABI {
 
 /// The instruction set of the kernels in use, such as "avx2"; docs/building.md lists them.
-inline const char* isa() { return detail::kernels().isa; }
+inline const char* isa() {
+#ifdef KVATTN_DISPATCH
+  return detail::kernels().isa;
+#else
+  // Naming the table would compile its kernels here, and the linker might prefer them to a file's
+  // that is optimized.
+  return detail::simd::isa_name;
+#endif
+}
 
 }  // namespace kvattn::inline KVATTN_ABI
