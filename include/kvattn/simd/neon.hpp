@@ -146,12 +146,19 @@ KVATTN_INLINE Ints dot_bytes(Ints sum, Ints codes, Ints factors) {
 #endif
 
 #ifdef KVATTN_BFLOAT_DOTS
-KVATTN_INLINE Words round_factors(Floats x) { return vreinterpret_u16_bf16(vcvt_bf16_f32(x)); }
+// These are in assembly because clang 14 crashes on constant vectors of bf16.
+KVATTN_INLINE Words round_factors(Floats x) {
+  Words rounded;
+  asm("bfcvtn %0.4h, %1.4s" : "=w"(rounded) : "w"(float32x4_t(x)));
+  return rounded;
+}
 KVATTN_INLINE Floats pair_bfloats(Words low, Words high) {
   return vreinterpretq_f32_u16(vzip1q_u16(vcombine_u16(low, low), vcombine_u16(high, high)));
 }
 KVATTN_INLINE Floats dot_bfloats(Floats a, Floats b, Floats sum) {
-  return vbfdotq_f32(sum, vreinterpretq_bf16_f32(a), vreinterpretq_bf16_f32(b));
+  float32x4_t native = sum;
+  asm("bfdot %0.4s, %1.8h, %2.8h" : "+w"(native) : "w"(float32x4_t(a)), "w"(float32x4_t(b)));
+  return native;
 }
 #endif
 
