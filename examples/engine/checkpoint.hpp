@@ -1,6 +1,7 @@
 // A Hugging Face model folder: its config.json, and the tensors of its safetensors files.
 #pragma once
 
+#include <kvattn/interop/eigen.hpp>
 #include <kvattn/kvattn.hpp>
 
 #include <Eigen/Core>
