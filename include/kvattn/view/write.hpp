@@ -63,13 +63,7 @@ class Writer {
           shift = (first ? *first + next[-1].queries : sequence.extent.length) - end;
         }
         const Spot spot = sequence.at(token + shift);
-        if (next[-1].queries == 1) {
-          const Index last = lesser(head + heads_ahead, keys_.heads - 1);
-          for (Index h = starts ? head : head + heads_ahead; h <= last; ++h) {
-            if (!view.keys.is_by_channel()) prefetch_token(view.keys, spot, h);
-            if (!view.values.is_shared()) prefetch_token(view.values, spot, h);
-          }
-        }
+        if (next[-1].queries == 1) prefetch_heads(view, spot, head, starts);
         if (!view.keys.is_by_channel()) {
           encode(view.keys, row_at(keys_, token, head), spot, head);
         } else if ((token + shift + 1) % tile_tokens == 0) {
@@ -111,7 +105,16 @@ class Writer {
     refuse_values("values", values_, value_precision);
   }
 
-  /// A decoded token goes to cold lines, which its stores alone would wait for one by one.
+  /// A decoded token goes to cold lines, which its stores alone would wait for one by one. This
+  /// asks for those of a later head or, as a request `starts`, of all heads up to that one.
+  static void prefetch_heads(const CacheView& view, Spot spot, Index head, bool starts) {
+    const Index last = lesser(head + heads_ahead, view.keys.heads - 1);
+    for (Index h = starts ? head : head + heads_ahead; h <= last; ++h) {
+      if (!view.keys.is_by_channel()) prefetch_token(view.keys, spot, h);
+      if (!view.values.is_shared()) prefetch_token(view.values, spot, h);
+    }
+  }
+
   [[gnu::noinline]] static void prefetch_token(const StoreView& store, Spot spot, Index head) {
     const Geometry& geometry = store.geometry();
     const Planes token = store.token_at(spot.slot, spot.token, head);
