@@ -20,11 +20,14 @@ for folder in bench/peers tests/engine; do build/python/bin/mypy --no-error-summ
 
 configure_preset lint
 run-clang-tidy -quiet -j "$jobs" -p build/lint
-# What no target compiles there: the kernels of the other instruction sets, and the peers' sides.
+# What no target compiles there, such as the kernels of the other instruction sets.
 kernels='dispatch/kernels.cpp -- -DKVATTN_SET=set -DKVATTN_PRECISIONS=0x7fU'
 {
   echo "$kernels --target=aarch64-linux-gnu -march=armv8.2-a+dotprod+bf16"
   [[ $(uname -m) != x86_64 ]] || printf '%s\n' "$kernels -march="{haswell,cooperlake}
+  echo 'bench/common/stores.cpp -- -Ibench'
+  printf '%s -- -DKVATTN_DISPATCH -isystem /usr/include/eigen3\n' tests/smoke/smoke_test.cpp \
+    tests/manual/given.hpp
   echo 'cmake/machine_isas.cpp --'
   echo 'bench/peers/side_kvattn.cpp -- -fopenmp -DKVATTN_DISPATCH'
   [[ ! -d build/ggml/include ]] || echo 'bench/peers/side_ggml.cpp -- -isystem build/ggml/include'

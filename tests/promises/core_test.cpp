@@ -169,8 +169,9 @@ TEST(Promised, Attention) {
   plan.work(0, plan.threads());
   expect_twos();
   EXPECT_GT(plan.workspace_bytes(), 0);
-  for (const std::string& name : {plan.key_kernels(), plan.value_kernels(), plan.blocking(0)})
+  for (const std::string& name : {plan.key_kernels(), plan.value_kernels(), plan.blocking(0)}) {
     EXPECT_NE(name, "");
+  }
 }
 
 TEST(Promised, OptionsAndRequests) {
