@@ -1,6 +1,7 @@
 // Files on POSIX: one that is only read, and one that replaces another in a single step.
 #pragma once
 
+#include <kvattn/core/buffer.hpp>
 #include <kvattn/core/error.hpp>
 
 #include <fcntl.h>
@@ -107,6 +108,7 @@ class AtomicFile {
  public:
   explicit AtomicFile(const std::string& path) : path_(path), target_(path) {
     if (path.empty() || path.find('\0') != std::string::npos) refuse("that is not a file's name");
+    piece_.reset(piece_bytes);
     follow_links();
     struct stat old = {};
     const bool exists = stat(target_.c_str(), &old) == 0;
@@ -121,14 +123,16 @@ class AtomicFile {
 
   void write(std::span<const std::byte> bytes) {
     while (!bytes.empty()) {
-      const ssize_t written = ::write(file_.number(), bytes.data(), bytes.size());
-      if (written < 0 && errno == EINTR) continue;
-      if (written <= 0) refuse(std::strerror(written == 0 ? ENOSPC : errno));
-      bytes = bytes.subspan(to_size(written));
+      const Index taken = lesser(std::ssize(bytes), piece_bytes - waiting_);
+      std::memcpy(piece_.data() + waiting_, bytes.data(), to_size(taken));
+      waiting_ += taken;
+      bytes = bytes.subspan(to_size(taken));
+      if (waiting_ == piece_bytes) flush();
     }
   }
 
   void commit() {
+    flush();
     if (fsync(file_.number()) != 0 || !file_.close() ||
         std::rename(temporary_.c_str(), target_.c_str()) != 0) {
       refuse(std::strerror(errno));
@@ -140,6 +144,20 @@ class AtomicFile {
   }
 
  private:
+  /// Linux caches a file in large pages only where writes are aligned to them. Whole pieces thus
+  /// make saving faster, and loading too.
+  static constexpr Index piece_bytes = Index{128} << 10;
+
+  void flush() {
+    std::span<const std::byte> bytes(piece_.data(), to_size(std::exchange(waiting_, 0)));
+    while (!bytes.empty()) {
+      const ssize_t written = ::write(file_.number(), bytes.data(), bytes.size());
+      if (written < 0 && errno == EINTR) continue;
+      if (written <= 0) refuse(std::strerror(written == 0 ? ENOSPC : errno));
+      bytes = bytes.subspan(to_size(written));
+    }
+  }
+
   std::string beside_target(const std::string& name) const {
     return target_.substr(0, target_.rfind('/') + 1) + name;
   }
@@ -179,6 +197,8 @@ class AtomicFile {
   std::string target_;
   std::string temporary_;
   Descriptor file_;
+  Buffer<std::byte> piece_;
+  Index waiting_ = 0;  // bytes in the piece
 };
 
 }  // namespace kvattn::detail::inline KVATTN_ABI

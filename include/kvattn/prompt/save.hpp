@@ -12,11 +12,11 @@ namespace kvattn::detail::inline KVATTN_ABI {
 /// Writes the parts of a file, each followed by its checksum.
 class Saver {
  public:
-  explicit Saver(const std::string& path) : file_(path) { piece_.reset(piece_bytes); }
+  explicit Saver(const std::string& path) : file_(path) {}
 
   void write(std::span<const std::byte> bytes) {
     checksum_.add(bytes);
-    put(bytes);
+    file_.write(bytes);
   }
 
   void write(const Section& section, const SequenceMap& sequence) {
@@ -28,35 +28,13 @@ class Saver {
     });
   }
 
-  void end_part() { put(bytes_of(std::exchange(checksum_, {}).value())); }
-
-  void commit() {
-    flush();
-    file_.commit();
-  }
+  void end_part() { file_.write(bytes_of(std::exchange(checksum_, {}).value())); }
+  void commit() { file_.commit(); }
 
  private:
-  /// Linux caches a file in large pages only where writes are aligned to them. That makes saving
-  /// faster, and loading too.
-  static constexpr Index piece_bytes = Index{128} << 10;
-
-  void put(std::span<const std::byte> bytes) {
-    while (!bytes.empty()) {
-      const Index taken = lesser(std::ssize(bytes), piece_bytes - waiting_);
-      std::memcpy(piece_.data() + waiting_, bytes.data(), to_size(taken));
-      waiting_ += taken;
-      bytes = bytes.subspan(to_size(taken));
-      if (waiting_ == piece_bytes) flush();
-    }
-  }
-
-  void flush() { file_.write({piece_.data(), to_size(std::exchange(waiting_, 0))}); }
-
   AtomicFile file_;
   Checksum checksum_;
   Buffer<std::byte> buffer_;
-  Buffer<std::byte> piece_;
-  Index waiting_ = 0;  // bytes in the piece
 };
 
 }  // namespace kvattn::detail::inline KVATTN_ABI
