@@ -95,17 +95,19 @@ KVATTN_STEP void for_vectors(const Row& row, Index dim, Use use) {
 }
 
 /// From a row, times `factor`, to floats that are padded with zeros to whole vectors.
-KVATTN_KERNEL [[gnu::noinline]] inline void load_row(Row from, Index dim, float factor, float* to) {
+KVATTN_KERNEL [[gnu::noinline]] inline void load_row(const Row& from, Index dim, float factor,
+                                                     float* to) {
+  const std::byte* const data = from.data;
   for_vectors(from, dim, [&](auto cells, Index d, Index stride, Index n) KVATTN_LAMBDA {
-    simd::store(to + d, cells.gather(from.data + d * stride, stride, n) * simd::splat(factor));
+    simd::store(to + d, cells.gather(data + d * stride, stride, n) * simd::splat(factor));
   });
 }
 
 /// From such floats, times `factor`, to a row.
-KVATTN_KERNEL inline void store_row(const float* from, Index dim, float factor, Row to) {
+KVATTN_KERNEL inline void store_row(const float* from, Index dim, float factor, const Row& to) {
+  std::byte* const data = to.data;
   for_vectors(to, dim, [&](auto cells, Index d, Index stride, Index n) KVATTN_LAMBDA {
-    cells.scatter(to.data + d * stride, stride, n,
-                  simd::load_floats(from + d) * simd::splat(factor));
+    cells.scatter(data + d * stride, stride, n, simd::load_floats(from + d) * simd::splat(factor));
   });
 }
 

@@ -49,6 +49,14 @@ KVATTN_STEP Ints unsigned_codes(Ints cells, int part) {
   return (part == 0 ? cells : simd::shift_right(cells, 4)) & simd::splat(0x0f0f0f0f);
 }
 
+/// Half a vector of 4-bit cells, as a whole one whose low nibbles are first their low ones, and
+/// then their high ones.
+KVATTN_STEP Ints load_both_nibbles(const std::byte* from) {
+  const Ints cells = simd::load_twice(from);
+  return simd::as_ints(simd::keep_first(simd::as_floats(cells), lanes / 2,
+                                        simd::as_floats(simd::shift_right(cells, 4))));
+}
+
 /// What the codes of a vector of tokens stand for: value = (code - centre) * scale + middle.
 struct Scaling {
   Floats scale;

@@ -5,55 +5,88 @@
 // the others' precision.
 #pragma once
 
-#include <kvattn/kernel/dot.hpp>
+#include <kvattn/kernel/span.hpp>
 
-#include <span>
 #include <type_traits>
 
 namespace kvattn::detail::inline KVATTN_ABI {
 
-/// Rounds a tile's weights, the same way for every arrangement.
-template <Precision P>
-struct RoundedWeights {
-  /// Int8 weights need the offset, which carries what a token's dims have in common past the
-  /// rounding. S4 has none.
-  using Dot = std::conditional_t<P == Precision::u4, ByteDot, WordDot>;
+/// Int8 weights need the offset, which carries what a token's dims have in common past the
+/// rounding. S4 has none.
+template <Precision P, int R>
+using WeightDot = std::conditional_t<P == Precision::u4, ByteDot, WordDot<R>>;
 
-  /// Each pass ends in a long chain of dependent steps, and several groups in a row overlap them.
-  static constexpr Index together = 4;
+/// A tile's weights for some groups, rounded the same way for every arrangement.
+template <Precision P, int R>
+class RoundedWeights {
+ public:
+  using Dot = WeightDot<P, R>;
 
-  /// Makes a span for each of `count` groups, from `first` on.
-  template <int R>
-  KVATTN_KERNEL [[gnu::noinline]] static void round(const Geometry& geometry, const Tile& tile,
-                                                    Index first, Index count, const float* weights,
-                                                    Span<Dot>* spans) {
+  /// Each pass ends in a long chain of dependent steps, and several spans in a row overlap them.
+  static constexpr Index most_groups = 8;
+
+  KVATTN_KERNEL [[gnu::noinline]] RoundedWeights(const Geometry& geometry, const Tile& tile,
+                                                 Range groups, const float* weights) {
     const Index tokens = tile.tokens;
-    const Index length = round_up(tokens, block_tokens);
+    const Index count = groups.end - groups.first;
+    const Index stride = geometry.scale_group_stride;
     const Planes* const blocks = tile.blocks;
-    Unrounded unrounded[together];
-    for (Index g = 0; g < count; ++g) {
-      const Index at = (first + g) * geometry.scale_group_stride;
-      const auto weight = [&](int r, Index t) KVATTN_LAMBDA {
-        return simd::load_floats(weights + r * tile_tokens + t);
-      };
-      const auto scaling = [&](Index block, Index t) KVATTN_LAMBDA {
-        Scaling by = load_scaling<P>(blocks[block_of(block)], at + t * scale_bytes);
-        if (block + block_tokens > tokens) [[unlikely]] {
-          // A weight of zero would not cancel a NaN in spare memory.
-          by.scale = simd::keep_first(by.scale, tokens - block - t, simd::zero());
-          by.middle = simd::keep_first(by.middle, tokens - block - t, simd::zero());
-        }
-        return Scaling{by.scale, by.middle};
-      };
-      prefetch_bursts(*tile.ahead);
-      // Only a format without an offset may have negative scales.
-      spans[g].template measure<R, !traits(P).offset>(length, weight, scaling, unrounded[g]);
+    Unrounded unrounded[most_groups / G];
+    for (Index s = 0; s * G < count; ++s) {
+      prefetch_bursts<G>(*tile.ahead);
+      measure({blocks, tokens, (groups.first + s * G) * stride, stride, count - s * G}, weights,
+              spans_[s], unrounded[s]);
     }
-    for (Index g = 0; g < count; ++g) {
-      prefetch_bursts(*tile.ahead);
-      spans[g].template round<R, traits(P).centre()>(length, unrounded[g]);
+    for (Index s = 0; s * G < count; ++s) {
+      prefetch_bursts<G>(*tile.ahead);
+      spans_[s].template round<G * R, traits(P).centre()>(
+          G == 1 ? R : count - s * G, round_up(tokens, block_tokens), unrounded[s]);
     }
   }
+
+  /// For group `i` of them.
+  template <int N>
+  KVATTN_STEP IntegerSums<Dot, R, N> sums(Index i) const {
+    return {spans_[to_size(i) / G], i & (G - 1)};
+  }
+
+ private:
+  static constexpr int G = span_groups(R);
+
+  /// The scales for one span. Those of its first group start `at` bytes into each block's.
+  struct SpanScales {
+    const Planes* blocks;
+    Index tokens;
+    Index at;
+    Index stride;
+    Index groups;  // that are left
+  };
+
+  KVATTN_STEP static void measure(SpanScales from, const float* weights, Span<Dot>& span,
+                                  Unrounded& to) {
+    const auto vectors = [&](Index block, Index t, auto take) KVATTN_LAMBDA {
+      Floats x[R];
+      for_cells<R, 1>([&](int r, int) KVATTN_LAMBDA {
+        x[r] = simd::load_floats(weights + r * tile_tokens + block + t);
+      });
+      for_cells<G, 1>([&](int g, int) KVATTN_LAMBDA {
+        if (g > 0 && g >= from.groups) return;
+        Scaling by = load_scaling<P>(*from.blocks, from.at + g * from.stride + t * scale_bytes);
+        if (block == round_down(from.tokens, block_tokens)) [[unlikely]] {
+          // A weight of zero would not cancel a NaN in spare memory.
+          by.scale = simd::keep_first(by.scale, within_block(from.tokens) - t, simd::zero());
+          by.middle = simd::keep_first(by.middle, within_block(from.tokens) - t, simd::zero());
+        }
+        for_cells<R, 1>([&](int r, int) KVATTN_LAMBDA { take(g * R + r, x[r], by); });
+      });
+      if (t + lanes == block_tokens) ++from.blocks;
+    };
+    // Only a format without an offset may have negative scales.
+    span.template measure<G * R, !traits(P).offset>(round_up(from.tokens, block_tokens), to,
+                                                    vectors);
+  }
+
+  Span<Dot> spans_[most_groups / G];
 };
 
 template <Precision P, class Reader>
@@ -61,93 +94,104 @@ class IntegerMix {
  public:
   static bool fits(const Geometry& geometry) {
     // Groups this small store so exactly that int8 weights would cost more than the format does.
-    if (std::is_same_v<Dot, ByteDot> && geometry.group < 8) return false;
+    if (byte_weights && geometry.group < 8) return false;
     // Only `Tiled` leaves room for a vector to run past its group's last column.
-    return geometry.arrangement == Arrangement::tiled || geometry.columns % lanes == 0;
+    return tiled || geometry.columns % lanes == 0;
   }
 
   template <int R>
   KVATTN_KERNEL static void mix(const Geometry& geometry, const Tile& tile, const Panel& panel) {
-    constexpr Index together = RoundedWeights<P>::together;
-    for (Index first = 0; first < geometry.groups; first += together) {
-      const Index count = lesser(together, geometry.groups - first);
-      Span<Dot> spans[together];
-      RoundedWeights<P>::template round<R>(geometry, tile, first, count, panel.scores, spans);
-      add_groups<R>(geometry, tile, first, {spans, to_size(count)}, panel.rows, panel.stride);
+    using Weights = RoundedWeights<P, R>;
+    constexpr int most = integer_panel_width<typename Weights::Dot>(R) / per_cell;
+    for (Index first = 0; first < geometry.groups; first += Weights::most_groups) {
+      const Range groups{first, lesser(first + Weights::most_groups, geometry.groups)};
+      const Weights weights(geometry, tile, groups, panel.scores);
+      const auto add = [&]<int N>(Constant<N>, Index column, auto... count) KVATTN_LAMBDA {
+        add_columns<N, per_cell>(geometry, tile, panel, groups, weights, column, count...);
+      };
+      if constexpr (tiled && per_cell == 2) {
+        if (geometry.group == lanes) {  // its low and its high nibbles fill one vector together
+          add_columns<1, 1>(geometry, tile, panel, groups, weights, 0);
+          continue;
+        }
+      }
+      if constexpr (tiled) {
+        cover_with_panels<most, 1>(geometry.columns, add);
+      } else {
+        for_vector_panels<most>(0, geometry.columns, add);
+      }
     }
   }
 
  private:
-  using Dot = typename RoundedWeights<P>::Dot;
   static constexpr int per_cell = traits(P).per_cell();
+  static constexpr bool tiled = std::is_same_v<Reader, TiledReader>;
+  static constexpr bool byte_weights = std::is_same_v<WeightDot<P, 1>, ByteDot>;
   /// Where byte products cannot overflow, the high nibbles are not unpacked: their sum follows from
   /// that of the whole cells, less that of the low nibbles.
   static constexpr bool whole_cells =
-      std::is_same_v<Dot, ByteDot> && simd::byte_codes == simd::ByteCodes::any_unsigned;
+      byte_weights && simd::byte_codes == simd::ByteCodes::any_unsigned;
 
-  /// For the groups from `first` on, one for each span.
-  template <int R>
-  KVATTN_STEP static void add_groups(const Geometry& geometry, const Tile& tile, Index first,
-                                     std::span<const Span<Dot>> spans, float* outputs,
-                                     Index row_stride) {
-    const Index columns = geometry.columns;
+  /// N vectors of each group's cells, from `column` on, each for so many `Parts`: vectors of dims.
+  /// A `count`, if there is one, is the number of lanes that belong to the group.
+  template <int N, int Parts, int R, class... Count>
+  KVATTN_KERNEL [[gnu::noinline]] static void add_columns(const Geometry& geometry,
+                                                          const Tile& tile, const Panel& panel,
+                                                          Range groups,
+                                                          const RoundedWeights<P, R>& weights,
+                                                          Index column, Count... count) {
     const Index lane_stride = Reader::lane_stride(geometry.column_stride);
     const Index stride = geometry.token_stride;
-    const Index tokens = tile.tokens;
-    Index at = first * geometry.group_stride;
-    outputs += first * geometry.group;
-    for (const Span<Dot>& span : spans) {
-      const auto panel = [&]<int N>(Constant<N>, Index column, auto... count) KVATTN_LAMBDA {
-        IntegerSums<Dot, R, N * per_cell> sums(span);
-        for_steps<N * lanes * block_tokens>(
-            tile, ceil_div(tokens, block_tokens), [&](Index b) KVATTN_LAMBDA {
-              multiply<N>(sums, b * block_tokens, tile.blocks[b].codes + at + column * lane_stride,
-                          lane_stride, stride);
-            });
-        add_outputs<R, N>(sums, span, outputs + column, row_stride, columns, count...);
-      };
-      constexpr int most = integer_panel_width<Dot>(R) / per_cell;
-      if constexpr (std::is_same_v<Reader, TiledReader>) {
-        cover_with_panels<most, lesser(most, 2)>(columns, panel);
-      } else {
-        for_vector_panels<most>(0, columns, panel);
-      }
-      at += geometry.group_stride;
-      outputs += per_cell * columns;
+    const Planes* const blocks = tile.blocks;
+    const Index used = ceil_div(tile.tokens, block_tokens);
+    for (Index group = groups.first; group < groups.end; ++group) {
+      auto sums = weights.template sums<N * Parts>(group - groups.first);
+      const Index at = group * geometry.group_stride + column * lane_stride;
+      for_steps<N * Parts * lanes * block_tokens / per_cell>(
+          tile, used, [&](Index b) KVATTN_LAMBDA {
+            multiply<N, Parts>(sums, blocks[b].codes + at, lane_stride, stride);
+            sums.skip(block_tokens);
+          });
+      add_outputs<R, N, Parts>(sums, panel.rows + group * geometry.group + column, panel.stride,
+                               geometry.columns, count...);
     }
   }
 
-  /// Sums over a block, whose weights start at `first`.
-  template <int N, class Sums>
-  KVATTN_STEP static void multiply(Sums& sums, Index first, const std::byte* cells,
-                                   Index lane_stride, Index stride) {
+  /// Sums over a block.
+  template <int N, int Parts, class Sums>
+  KVATTN_STEP static void multiply(Sums& sums, const std::byte* cells, Index lane_stride,
+                                   Index stride) {
+    KVATTN_UNROLL
     for (Index token = 0; token < block_tokens; token += 4 * Reader::steps) {
       Ints quads[N][Reader::steps];
       for_cells<1, N>([&](int, int n) KVATTN_LAMBDA {
-        Reader::load(cells + token * stride + n * lanes * lane_stride, lane_stride, stride,
-                     quads[n]);
+        const std::byte* const from = cells + token * stride + n * lanes * lane_stride;
+        if constexpr (Parts < per_cell) {
+          quads[n][0] = load_both_nibbles(from);
+        } else {
+          Reader::load(from, lane_stride, stride, quads[n]);
+        }
       });
       for_cells<Reader::steps, 1>([&](int step, int) KVATTN_LAMBDA {
-        sums.add(first + token + Index{4} * step, [&](int i) KVATTN_LAMBDA {
-          const Ints cells_of_lane = quads[i / per_cell][step];
+        sums.add(token + Index{4} * step, [&](int i) KVATTN_LAMBDA {
+          const Ints cells_of_lane = quads[i / Parts][step];
           return whole_cells && i % 2 == 1 ? cells_of_lane
-                                           : unsigned_codes<P>(cells_of_lane, i % per_cell);
+                                           : unsigned_codes<P>(cells_of_lane, i % Parts);
         });
       });
     }
   }
 
-  /// The dims of the high nibbles lie `columns` after those of the low ones. A `count`, if there is
-  /// one, is the number of lanes that belong to the group.
-  template <int R, int N, class Sums, class... Count>
-  KVATTN_STEP static void add_outputs(const Sums& sums, const Span<Dot>& span, float* outputs,
-                                      Index row_stride, Index columns, Count... count) {
+  /// The dims of the high nibbles lie `columns` after those of the low ones.
+  template <int R, int N, int Parts, class Sums, class... Count>
+  KVATTN_STEP static void add_outputs(const Sums& sums, float* outputs, Index row_stride,
+                                      Index columns, Count... count) {
     for_cells<R, 1>([&](int r, int) KVATTN_LAMBDA {
-      const Floats unit = simd::splat(span.unit[r]);
-      const Floats middle = simd::splat(span.extra[r]);
-      for_cells<N, per_cell>([&](int n, int part) KVATTN_LAMBDA {
-        Floats total = sums.total(r, n * per_cell + part);
-        if constexpr (whole_cells) {
+      const Floats unit = sums.unit(r);
+      const Floats middle = sums.extra(r);
+      for_cells<N, Parts>([&](int n, int part) KVATTN_LAMBDA {
+        Floats total = sums.total(r, n * Parts + part);
+        if constexpr (whole_cells && Parts == 2) {
           if (part == 1) total = sums.high_total(r, 2 * n + 1, 2 * n);
         }
         Floats x = simd::fma(total, unit, middle);

@@ -4,127 +4,154 @@
 // first term is rounded, so a bias in the keys costs no accuracy.
 #pragma once
 
-#include <kvattn/kernel/dot.hpp>
+#include <kvattn/kernel/span.hpp>
 
 #include <new>
 #include <type_traits>
 
 namespace kvattn::detail::inline KVATTN_ABI {
 
-/// Rounds the queries, the same way for every arrangement.
-template <Precision P>
+/// An int8 query would cost 8-bit keys their accuracy when a few of its channels are large.
+template <Precision P, int R>
+using QueryDot = std::conditional_t<traits(P).bits == 8, WordDot<R>, ByteDot>;
+
+/// The queries' factors for some of one group's columns.
+template <class Dot>
+struct QueryPiece {
+  const Span<Dot>* span;
+  Index line;  // of the first row
+  Index columns;
+  Index high_factors;  // where those of the high nibbles start
+  Index cells_at;      // bytes into a block's codes
+  Index scales_at;
+  bool last = false;
+};
+
+/// Rounds the queries, the same way for every arrangement. It leaves a list of pieces, and after it
+/// the spans that they refer to.
+template <Precision P, class Dot>
 class RoundedQueries {
  public:
-  /// An int8 query would cost 8-bit keys their accuracy when a few of its channels are large.
-  using Dot = std::conditional_t<traits(P).bits == 8, WordDot, ByteDot>;
-
-  static constexpr int per_cell = traits(P).per_cell();
-
-  /// A span of queries, and the keys' columns that it meets.
-  struct Piece {
-    Span<Dot> span;
-    Index columns;
-    Index high_factors;  // where those of the high nibbles start
-    Index cells_at;      // bytes into a block's codes
-    Index scales_at;
-    bool last;
-  };
+  using Entry = QueryPiece<Dot>;
 
   static Index bytes(const Geometry& geometry) {
-    const Index spans = geometry.groups * ceil_div(geometry.columns, span_columns);
-    return (refines ? 2 : 1) * spans * Index{sizeof(Piece)};
+    return list_bytes(geometry) + most_pieces(geometry) * Index{sizeof(Span<Dot>)};
   }
 
-  /// Makes a piece for each span of each group. One that rounds too coarsely is followed by
-  /// another, for what it left over.
-  static void prepare(const Geometry& geometry, const Panel& panel, Index rows) {
-    auto* next = reinterpret_cast<Piece*>(panel.rounded);
-    for (Index group = 0; group < geometry.groups; ++group) {
+  /// A piece that rounds too coarsely gets a second, for what it left over.
+  KVATTN_KERNEL [[gnu::noinline]] static void prepare(const Geometry& geometry, const Panel& panel,
+                                                      Index rows) {
+    auto* pieces = reinterpret_cast<Entry*>(panel.rounded);
+    auto* spans = reinterpret_cast<Span<Dot>*>(panel.rounded + list_bytes(geometry));
+    for (Index group = 0; group < geometry.groups; group += span_groups(rows)) {
+      const Index groups = lesser(span_groups(rows), geometry.groups - group);
       for (Index first = 0; first < geometry.columns; first += span_columns) {
-        Piece& piece = *new (next++) Piece;
-        piece.columns = lesser(geometry.columns - first, span_columns);
-        piece.high_factors = round_up(piece.columns, lanes);
-        piece.cells_at = group * geometry.group_stride + first * geometry.column_stride;
-        piece.scales_at = group * geometry.scale_group_stride;
-        piece.last = false;
+        const Source source{panel.rows + group * geometry.group + first,
+                            rows == 1 ? geometry.group : panel.stride, groups * rows,
+                            lesser(geometry.columns - first, span_columns), geometry.columns};
+        const auto add_piece = [&](const Span<Dot>* span, Index g) {
+          const Index cells = (group + g) * geometry.group_stride + first * geometry.column_stride;
+          const Index scales = (group + g) * geometry.scale_group_stride;
+          new (pieces++) Entry{span, g, source.columns, source.high_factors(), cells, scales};
+        };
         Unrounded unrounded;
-        round({panel.rows + group * geometry.group + first, panel.stride, rows, geometry.columns},
-              piece, unrounded);
+        const Span<Dot>* const span = round(source, spans++, unrounded);
+        for (Index g = 0; g < groups; ++g) add_piece(span, g);
         if constexpr (refines) {
-          if (has_outliers(piece, rows, unrounded)) {
-            round_remainder(*new (next++) Piece(piece), rows, unrounded);
+          const unsigned coarse = coarse_lines(source, unrounded);
+          if (coarse == 0) continue;
+          const Span<Dot>* const rest = round_remainder(source, *span, spans++, unrounded);
+          for (Index g = 0; g < groups; ++g) {
+            if (rows > 1 || (coarse >> g & 1) != 0) add_piece(rest, g);
           }
         }
       }
     }
-    next[-1].last = true;
+    pieces[-1].last = true;
   }
 
  private:
+  static constexpr int per_cell = traits(P).per_cell();
   static constexpr Index span_columns = span_length / per_cell;
   static constexpr bool refines = std::is_same_v<Dot, ByteDot>;
 
-  KVATTN_STEP static Index length_of(const Piece& piece) {
-    return round_up(per_cell * piece.high_factors, block_tokens);
+  static Index most_pieces(const Geometry& geometry) {
+    return (refines ? 2 : 1) * geometry.groups * ceil_div(geometry.columns, span_columns);
+  }
+  static Index list_bytes(const Geometry& geometry) {
+    return round_up(most_pieces(geometry) * Index{sizeof(Entry)}, cache_line);
   }
 
+  /// The lines of a span.
   struct Source {
     const float* queries;
     Index stride;
-    Index rows;
+    Index lines;
+    Index columns;
     Index high_dims;  // from the dims of the low nibbles to those of the high ones
+
+    KVATTN_STEP Index high_factors() const { return round_up(columns, lanes); }
+    KVATTN_STEP Index length() const { return round_up(per_cell * high_factors(), block_tokens); }
   };
 
-  /// Two or three rows are rounded as four, of which the last are repeats: that is less to compile.
-  static void round(const Source& from, Piece& piece, Unrounded& unrounded) {
-    if (from.rows == 1) return round_rows<1>(from, piece, unrounded);
-    round_rows<panel_rows>(from, piece, unrounded);
-  }
-
-  template <int R>
-  KVATTN_KERNEL static void round_rows(const Source& from, Piece& piece, Unrounded& unrounded) {
-    const Index columns = piece.columns;
-    const Index high = piece.high_factors;
-    const auto query = [&](int r, Index i) KVATTN_LAMBDA {
+  KVATTN_KERNEL [[gnu::noinline]] static Span<Dot>* round(const Source& source, void* memory,
+                                                          Unrounded& unrounded) {
+    const Source from = source;  // which no store can change
+    const Index high = from.high_factors();
+    const auto vectors = [&](Index block, Index t, auto take) KVATTN_LAMBDA {
+      const Index i = block + t;
       const Index column = per_cell == 2 && i >= high ? i - high : i;
-      const Index dim = column < i ? from.high_dims + column : column;
-      const float* const row = from.queries + (r < 2 ? r : lesser(r, from.rows - 1)) * from.stride;
-      return simd::keep_first(simd::load_floats(row + dim), columns - column, simd::zero());
+      const float* const first = from.queries + (column < i ? from.high_dims + column : column);
+      Scaling unscaled{simd::splat(1.0F), simd::splat(1.0F)};
+      for_cells<span_lines, 1>([&](int line, int) KVATTN_LAMBDA {
+        if (line > 0 && line >= from.lines) return;
+        const Floats x = simd::load_floats(first + line * from.stride);
+        take(line, simd::keep_first(x, from.columns - column, simd::zero()), unscaled);
+      });
     };
-    const auto unscaled = [](Index, Index) KVATTN_LAMBDA {
-      return Scaling{simd::splat(1.0F), simd::splat(1.0F)};
-    };
-    const Index length = length_of(piece);
-    piece.span.template measure<R, true, refines>(length, query, unscaled, unrounded);
-    piece.span.template round<R, traits(P).centre()>(length, unrounded);
+    auto* const span = new (memory) Span<Dot>;
+    span->template measure<span_lines, true, refines>(from.length(), unrounded, vectors);
+    span->template round<span_lines, traits(P).centre()>(from.lines, from.length(), unrounded);
+    return span;
   }
 
-  /// Whether, in some row, the factors average under an eighth of the largest, not counting two
+  /// As bits, the lines whose factors average under an eighth of the largest, not counting two
   /// such. They then keep too few bits, and the format's own error cannot be relied on to hide
   /// that: a large query channel picks the keys that are extreme there, and extremes are stored
   /// exactly.
-  static bool has_outliers(const Piece& piece, Index rows, const Unrounded& unrounded) {
-    const auto others = static_cast<float>(per_cell * piece.columns - 2);
-    for (Index r = 0; r < rows; ++r) {
-      const float total = unrounded.magnitudes[r] * unrounded.inverse[r];
-      if (total > 0 && total < (2 + others / 8) * Dot::largest_factor) return true;
+  static unsigned coarse_lines(const Source& source, const Unrounded& unrounded) {
+    const auto others = static_cast<float>(per_cell * source.columns - 2);
+    unsigned coarse = 0;
+    for (Index line = 0; line < source.lines; ++line) {
+      const float total = unrounded.magnitudes[line] * unrounded.inverse[line];
+      if (total > 0 && total < (2 + others / 8) * Dot::largest_factor) coarse |= 1U << line;
     }
-    return false;
+    return coarse;
   }
 
-  /// Turns a copy of a piece into one for its rounding errors.
-  static void round_remainder(Piece& piece, Index rows, Unrounded& unrounded) {
-    for (Index r = 0; r < rows; ++r) {
-      for (Index i = 0; i < length_of(piece); i += lanes) {
-        const Floats x = simd::load_floats(unrounded.values[r] + i);
-        const Floats rounded = simd::nearest(x * simd::splat(unrounded.inverse[r]));
-        simd::store(unrounded.values[r] + i, x - rounded * simd::splat(piece.span.unit[r]));
+  /// Makes a span of another's rounding errors.
+  static Span<Dot>* round_remainder(const Source& source, const Span<Dot>& span, void* memory,
+                                    Unrounded& unrounded) {
+    for (Index line = 0; line < source.lines; ++line) {
+      for (Index i = 0; i < source.length(); i += lanes) {
+        const Floats x = simd::load_floats(unrounded.values[line] + i);
+        const Floats rounded = simd::nearest(x * simd::splat(unrounded.inverse[line]));
+        simd::store(unrounded.values[line] + i, x - rounded * simd::splat(span.unit[line]));
       }
     }
-    round({unrounded.values[0], span_length, rows, piece.high_factors}, piece, unrounded);
-    simd::store(piece.span.extra, simd::zero());  // the first piece has all of that
+    Span<Dot>* const rest = round(
+        {unrounded.values[0], span_length, source.lines, source.columns, source.high_factors()},
+        memory, unrounded);
+    simd::store(rest->extra, simd::zero());  // the first span has all of that
+    return rest;
   }
 };
+
+template <Precision P>
+void round_queries(const Geometry& geometry, const Panel& panel, Index rows) {
+  if (rows == 1) return RoundedQueries<P, QueryDot<P, 1>>::prepare(geometry, panel, rows);
+  RoundedQueries<P, QueryDot<P, panel_rows>>::prepare(geometry, panel, rows);
+}
 
 template <Precision P, class Reader>
 class IntegerScore {
@@ -133,28 +160,22 @@ class IntegerScore {
 
   template <int R>
   KVATTN_KERNEL static void score(const Geometry& geometry, const Tile& tile, const Panel& panel) {
-    const auto* const pieces = reinterpret_cast<const Piece*>(panel.rounded);
+    using Dot = QueryDot<P, R>;
+    const auto* const pieces = reinterpret_cast<const QueryPiece<Dot>*>(panel.rounded);
     float* const scores = panel.scores;
     const Index lane_stride = Reader::lane_stride(geometry.token_stride);
     const Index stride = Reader::key_stride(geometry.column_stride);
     const auto score_vectors = [&]<int N>(Constant<N>, Index token) KVATTN_LAMBDA {
-      // Where each vector's tokens start. Those past the tile repeat its last block.
-      Planes starts[N];
-      for_cells<1, N>([&](int, int n) KVATTN_LAMBDA {
-        const Planes& block =
-            tile.blocks[block_of(lesser(token + n / per_block * block_tokens, tile.tokens - 1))];
-        const Index t = (N < per_block ? within_block(token) : 0) + n % per_block * lanes;
-        starts[n] = {block.codes + t * lane_stride, block.scales + t * scale_bytes,
-                     block.offsets + t * scale_bytes};
-      });
+      const Vectors<N> vectors{tile.blocks + block_of(token),
+                               N < per_block ? within_block(token) : 0};
       for_cells<R, N>([&](int r, int n) KVATTN_LAMBDA {
         simd::store(scores + r * tile_tokens + token + n * lanes, simd::zero());
       });
-      const Piece* piece = pieces;
+      const QueryPiece<Dot>* piece = pieces;
       do {
-        IntegerSums<Dot, R, N> sums(piece->span);
-        multiply(sums, tile, *piece, starts, lane_stride, stride);
-        add_scores(sums, piece->span, starts, piece->scales_at, scores + token);
+        IntegerSums<Dot, R, N> sums(*piece->span, piece->line);
+        multiply(sums, tile, *piece, vectors, lane_stride, stride);
+        add_scores(sums, vectors, piece->scales_at, scores + token);
       } while (!piece++->last);
     };
     constexpr int most = integer_panel_width<Dot>(R);
@@ -163,39 +184,53 @@ class IntegerScore {
   }
 
  private:
-  using Rounded = RoundedQueries<P>;
-  using Dot = typename Rounded::Dot;
-  using Piece = typename Rounded::Piece;
   static constexpr int per_block = block_tokens / lanes;
   static constexpr Index run = 4 * Reader::steps;  // the columns in one step
 
-  template <int R, int N>
+  /// Where N vectors of tokens start.
+  template <int N>
+  struct Vectors {
+    const Planes* blocks;
+    Index first;  // in the first block
+
+    KVATTN_STEP const Planes& block(int n) const { return blocks[n / per_block]; }
+    KVATTN_STEP Index token(int n) const { return first + n % per_block * lanes; }
+  };
+
+  template <class Dot, int R, int N>
   KVATTN_STEP static void multiply(IntegerSums<Dot, R, N>& sums, const Tile& tile,
-                                   const Piece& piece, const Planes (&starts)[N], Index lane_stride,
-                                   Index stride) {
-    const Index at = piece.cells_at;
+                                   const QueryPiece<Dot>& piece, Vectors<N> vectors,
+                                   Index lane_stride, Index stride) {
+    const std::byte* starts[N];
+    for_cells<1, N>([&](int, int n) KVATTN_LAMBDA {
+      starts[n] = vectors.block(n).codes + vectors.token(n) * lane_stride;
+    });
+    Index at = piece.cells_at;
     const Index high = piece.high_factors;
-    for_steps<N * lanes * run>(tile, ceil_div(piece.columns, run), [&](Index i) KVATTN_LAMBDA {
-      const Index column = i * run;
+    for_steps<N * lanes * run>(tile, ceil_div(piece.columns, run), [&](Index) KVATTN_LAMBDA {
       Ints quads[N][Reader::steps];
       for_cells<1, N>([&](int, int n) KVATTN_LAMBDA {
-        Reader::load(starts[n].codes + at + column * stride, lane_stride, stride, quads[n]);
+        Reader::load(starts[n] + at, lane_stride, stride, quads[n]);
       });
-      for_cells<Reader::steps, Rounded::per_cell>([&](int step, int part) KVATTN_LAMBDA {
-        sums.add(part * high + column + Index{4} * step,
+      for_cells<Reader::steps, traits(P).per_cell()>([&](int step, int part) KVATTN_LAMBDA {
+        sums.add(part * high + Index{4} * step,
                  [&](int n) KVATTN_LAMBDA { return unsigned_codes<P>(quads[n][step], part); });
       });
+      sums.skip(run);
+      at = opaque(at + run * stride);
     });
   }
 
-  template <int R, int N>
-  KVATTN_STEP static void add_scores(const IntegerSums<Dot, R, N>& sums, const Span<Dot>& span,
-                                     const Planes (&starts)[N], Index at, float* scores) {
+  template <class Dot, int R, int N>
+  KVATTN_STEP static void add_scores(const IntegerSums<Dot, R, N>& sums, Vectors<N> vectors,
+                                     Index at, float* scores) {
     Scaling by[N];
-    for_cells<1, N>([&](int, int n) KVATTN_LAMBDA { by[n] = load_scaling<P>(starts[n], at); });
+    for_cells<1, N>([&](int, int n) KVATTN_LAMBDA {
+      by[n] = load_scaling<P>(vectors.block(n), at + vectors.token(n) * scale_bytes);
+    });
     for_cells<R, 1>([&](int r, int) KVATTN_LAMBDA {
-      const Floats unit = simd::splat(span.unit[r]);
-      const Floats query_sum = simd::splat(span.extra[r]);
+      const Floats unit = sums.unit(r);
+      const Floats query_sum = sums.extra(r);
       for_cells<1, N>([&](int, int n) KVATTN_LAMBDA {
         float* const score = scores + r * tile_tokens + n * lanes;
         Floats sum = simd::fma(sums.total(r, n) * unit, by[n].scale, simd::load_floats(score));

@@ -44,15 +44,24 @@ KVATTN_INLINE void copy_cells(std::byte* to, Index to_stride, const std::byte* f
   for (Index i = 0; i < n; ++i) std::memcpy(to + i * to_stride, from + i * from_stride, Size);
 }
 
+/// The same pointer or offset. g++ then addresses from it, and does not fill the registers with a
+/// running sum for each use.
+template <class T>
+KVATTN_INLINE T opaque(T x) {
+  asm("" : "+r"(x));
+  return x;
+}
+
 /// Takes `Count` bursts, if so many are left.
 template <int Count = 1>
 KVATTN_STEP void prefetch_bursts(Lookahead& ahead) {
   const Burst* const bursts = ahead.next;
   if (Count == 1 ? bursts == ahead.end : ahead.end - bursts < Count) return;
   ahead.next = bursts + Count;
+  const auto* const planes = reinterpret_cast<const std::byte*>(ahead.blocks);
+  KVATTN_UNROLL
   for (int b = 0; b < Count; ++b) {
     const Burst& burst = bursts[b];
-    const auto* const planes = reinterpret_cast<const std::byte*>(ahead.blocks);
     const Index start =
         address_of(*reinterpret_cast<std::byte* const*>(planes + burst.plane)) + burst.offset;
     for_cells<1, burst_lines>([&](int, int i)
@@ -74,9 +83,19 @@ KVATTN_STEP void keep_pace(const Tile& tile, Index step) {
 template <Index Bytes, class Step>
 KVATTN_STEP void for_steps(const Tile& tile, Index count, Step step) {
   if (count < 1) __builtin_unreachable();
-  for (Index i = 0; i < count; ++i) {
-    keep_pace<Bytes>(tile, i);
-    step(i);
+  if constexpr (2 * Bytes == burst_lines * cache_line) {
+    // The commonest case is worth its code: it spares a test in every step, and two jumps.
+    for (Index i = 0; i < count; i += 2) {
+      prefetch_bursts(*tile.ahead);
+      step(i);
+      if (i + 1 == count) break;
+      step(i + 1);
+    }
+  } else {
+    for (Index i = 0; i < count; ++i) {
+      keep_pace<Bytes>(tile, i);
+      step(i);
+    }
   }
 }
 

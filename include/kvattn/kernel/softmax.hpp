@@ -11,12 +11,17 @@ class SoftmaxKernels {
   /// the last token are zero, to the end of its block.
   KVATTN_KERNEL [[gnu::noinline]] static void weigh(const SoftmaxRows& rows, float* scores,
                                                     Index tokens) {
-    const Softmax state = rows;
-    const Index end = round_up(tokens, together);
-    for (Index row = 0; row < state.rows; ++row, scores += tile_tokens) {
-      if (tokens < end) hide_scores(scores, {tokens, end});
-      weigh_row(state, row, scores, end);
+    const Softmax state{{rows.memory, rows.rows, rows.stride}};
+    if (tokens == tile_tokens) return weigh_rows(state, scores, tile_tokens);
+    const Index end = round_up(tokens, block_tokens);
+    for (Index t = round_down(tokens, lanes); t < end; t += lanes) {
+      for (Index row = 0; row < state.rows; ++row) {
+        float* const at = scores + row * tile_tokens + t;
+        simd::store(at,
+                    simd::keep_first(simd::load_floats(at), tokens - t, simd::splat(hidden_score)));
+      }
     }
+    weigh_rows(state, scores, end);
   }
 
   /// Takes in the tokens of another state.
@@ -39,8 +44,6 @@ class SoftmaxKernels {
   }
 
  private:
-  static constexpr Index together = 4 * lanes;  // the scores that are worked on at once
-
   /// How far a score may lie above the running maximum. Floats lose nothing by weights of up to
   /// 2^8, and the outputs then seldom need rescaling.
   static constexpr float maximum_slack = 8;
@@ -58,28 +61,35 @@ class SoftmaxKernels {
     for (; first <= last; first += lanes) simd::store(first, simd::load_floats(first) * factor);
   }
 
-  KVATTN_STEP static void weigh_row(const Softmax& state, Index row, float* scores, Index end) {
-    Floats top = simd::splat(hidden_score);
-    for (Index t = 0; t < end; t += together) {
-      const auto at = [&](int v)
-                          KVATTN_LAMBDA { return simd::load_floats(scores + t + v * lanes); };
-      top = simd::max(top, simd::max(simd::max(at(0), at(1)), simd::max(at(2), at(3))));
+  KVATTN_STEP static void weigh_rows(const Softmax& state, float* scores, Index end) {
+    for (Index row = 0; row < state.rows; ++row) {
+      const float* const line = scores + row * tile_tokens;
+      Floats top = simd::load_floats(line);
+      KVATTN_UNROLL
+      for (Index t = lanes; t < tile_tokens; t += lanes) {
+        if (t < end) top = simd::max(top, simd::load_floats(line + t));
+      }
+      if (simd::any_less(simd::splat(state.maximum(row) + maximum_slack), top)) {
+        raise_maximum(state, row, simd::reduce(top, simd::max_floats));
+      }
     }
-    const float highest = simd::reduce(top, simd::max_floats);
-    if (highest > state.maximum(row) + maximum_slack) raise_maximum(state, row, highest);
-
-    const Floats shift = simd::splat(state.maximum(row));
-    Floats sum = simd::zero();
-    for (Index t = 0; t < end; t += together) {
-      Floats x[4];
-      for_cells<1, 4>([&](int, int v) KVATTN_LAMBDA {
-        x[v] = simd::load_floats(scores + t + v * lanes) - shift;
-      });
-      simd::exp2(x);
-      for_cells<1, 4>([&](int, int v) KVATTN_LAMBDA { simd::store(scores + t + v * lanes, x[v]); });
-      sum = sum + ((x[0] + x[1]) + (x[2] + x[3]));
+    for (Index row = 0; row < state.rows; ++row, scores += tile_tokens) {
+      const Floats shift = simd::splat(state.maximum(row));
+      Floats sum = simd::zero();
+      for_vector_panels<4, block_tokens / lanes>(
+          0, end, [&]<int N>(Constant<N>, Index t) KVATTN_LAMBDA {
+            Floats x[N];
+            for_cells<1, N>([&](int, int v) KVATTN_LAMBDA {
+              x[v] = simd::load_floats(scores + t + v * lanes) - shift;
+            });
+            simd::exp2(x);
+            for_cells<1, N>([&](int, int v) KVATTN_LAMBDA {
+              simd::store(scores + t + v * lanes, x[v]);
+              sum = sum + x[v];
+            });
+          });
+      add_to(state.sums(row), sum);
     }
-    add_to(state.sums(row), sum);
   }
 };
 

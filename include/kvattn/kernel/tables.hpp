@@ -22,11 +22,11 @@ template <Precision P, Arrangement A, int... R>
 constexpr TileKernels key_kernels(std::integer_sequence<int, R...>) {
   if constexpr (traits(P).scaled) {
     using Score = IntegerScore<P, ReaderFor<A, Arrangement::dim_innermost>>;
-    return {.dot = RoundedQueries<P>::Dot::name,
+    return {.dot = QueryDot<P, 1>::name,
             .reads_whole_blocks = true,
             .fits = Score::fits,
-            .rounded_bytes = RoundedQueries<P>::bytes,
-            .prepare = RoundedQueries<P>::prepare,
+            .rounded_bytes = RoundedQueries<P, QueryDot<P, 1>>::bytes,
+            .prepare = round_queries<P>,
             .run = {Score::template score<R>...}};
   } else if constexpr (A == Arrangement::dim_innermost) {
     return {.dot = "f32",
@@ -45,7 +45,7 @@ template <Precision P, Arrangement A, int... R>
 constexpr TileKernels value_kernels(std::integer_sequence<int, R...>) {
   if constexpr (traits(P).scaled) {
     using Mix = IntegerMix<P, ReaderFor<A, Arrangement::token_innermost>>;
-    return {.dot = RoundedWeights<P>::Dot::name,
+    return {.dot = WeightDot<P, 1>::name,
             .reads_whole_blocks = true,
             .fits = Mix::fits,
             .run = {Mix::template mix<R>...}};

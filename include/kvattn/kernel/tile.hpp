@@ -32,7 +32,8 @@ struct Lookahead {
   const Planes* blocks;
 };
 
-/// Up to 64 tokens of one head. Its blocks need not be near each other.
+/// Up to 64 tokens of one head. Its blocks need not be near each other. Those past its end, up
+/// to four, can be read too, as they repeat an earlier one.
 struct Tile {
   Index tokens;
   const Planes* blocks;
@@ -109,8 +110,8 @@ struct RowKernels {
   const TileKernels* decoded[2];  // by Side, for tiles that were decoded to floats
 
   void (*convert_row)(Row from, Row to, Index dim);
-  void (*load_row)(Row from, Index dim, float factor, float* to);
-  void (*store_row)(const float* from, Index dim, float factor, Row to);
+  void (*load_row)(const Row& from, Index dim, float factor, float* to);
+  void (*store_row)(const float* from, Index dim, float factor, const Row& to);
   bool (*is_within)(const Row&, Index dim, float limit);
 
   void (*weigh)(const SoftmaxRows&, float* scores, Index tokens);

@@ -53,6 +53,10 @@ KVATTN_INLINE void store_words(void* to, Words x) {
   _mm_storeu_si128(static_cast<__m128i*>(to), x);
 }
 
+KVATTN_INLINE Ints load_twice(const void* from) {
+  return _mm256_broadcastsi128_si256(load_words(from));
+}
+
 KVATTN_INLINE Ints widen(Words x) { return _mm256_cvtepu16_epi32(x); }
 KVATTN_INLINE Words narrow(Ints x) {
   return _mm_packus_epi32(_mm256_castsi256_si128(x), _mm256_extracti128_si256(x, 1));

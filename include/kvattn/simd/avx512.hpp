@@ -41,6 +41,8 @@ KVATTN_INLINE void store_words(void* to, Words x) {
   _mm256_storeu_si256(static_cast<__m256i*>(to), x);
 }
 
+KVATTN_INLINE Ints load_twice(const void* from) { return _mm512_broadcast_i64x4(load_words(from)); }
+
 KVATTN_INLINE Ints widen(Words x) { return _mm512_cvtepu16_epi32(x); }
 KVATTN_INLINE Words narrow(Ints x) { return _mm512_cvtepi32_epi16(x); }
 KVATTN_INLINE Floats from_halves(Words halves) { return _mm512_cvtph_ps(halves); }
@@ -114,6 +116,14 @@ KVATTN_INLINE Ints dot_words(Ints sum, Ints a, Ints b) {
 }
 KVATTN_INLINE Ints dot_bytes(Ints sum, Ints codes, Ints factors) {
   KVATTN_ADD_PRODUCTS("vpdpbusd", "v", sum, codes, factors);
+}
+#define KVATTN_DOTS_FROM_MEMORY
+KVATTN_INLINE Ints dot_bytes(Ints sum, Ints codes, const std::byte* four) {
+  __m512i native = sum;
+  asm("vpdpbusd {%2%{1to16%}, %1, %0|%0, %1, %2%{1to16%}}"
+      : "+v"(native)
+      : "v"(__m512i(codes)), "m"(*reinterpret_cast<const std::byte(*)[4]>(four)));
+  return native;
 }
 #else
 inline constexpr const char* isa_name = "avx512";

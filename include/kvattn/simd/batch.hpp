@@ -42,6 +42,7 @@ KVATTN_INLINE void store(void* to, Ints x) { x.store_unaligned(static_cast<std::
 KVATTN_INLINE Floats max(Floats a, Floats b) { return xsimd::max(a, b); }
 KVATTN_INLINE Floats min(Floats a, Floats b) { return xsimd::min(a, b); }
 KVATTN_INLINE Ints max(Ints a, Ints b) { return xsimd::max(a, b); }
+KVATTN_INLINE bool any_less(Floats a, Floats b) { return xsimd::any(a < b); }
 KVATTN_INLINE Ints shift_left(Ints x, int n) { return x << n; }
 KVATTN_INLINE Floats to_floats(Ints x) { return xsimd::to_float(x); }
 

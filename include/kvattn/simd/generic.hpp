@@ -46,6 +46,12 @@ KVATTN_INLINE Floats load_floats(const void* from, Index n) {
 }
 KVATTN_INLINE Words load_words(const void* from, Index n) { return load_part<Words>(from, 2 * n); }
 
+/// Reads half a vector, into both halves.
+KVATTN_INLINE Ints load_twice(const void* from) {
+  const auto half = load_part<Ints>(from, sizeof(Ints) / 2);
+  return Ints{half[0], half[1], half[0], half[1]};
+}
+
 /// One unsigned byte for each lane.
 KVATTN_INLINE Ints load_bytes(const void* from) {
   return __builtin_convertvector(load_part<Bytes>(from), Ints);
@@ -82,6 +88,12 @@ KVATTN_INLINE Floats keep_first(Floats x, Index n, Floats fill) {
 
 /// The lanes where a < b from `x`, and the others from `y`.
 KVATTN_INLINE Floats select_less(Ints a, Ints b, Floats x, Floats y) { return a < b ? x : y; }
+
+/// Whether a < b in some lane.
+KVATTN_INLINE bool any_less(Floats a, Floats b) {
+  const Ints less = a < b;
+  return (less[0] | less[1] | less[2] | less[3]) != 0;
+}
 
 /// The nearest whole number, ties to even.
 KVATTN_INLINE Floats nearest(Floats x) {

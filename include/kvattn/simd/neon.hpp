@@ -55,6 +55,10 @@ KVATTN_INLINE void store_words(void* to, Words x) {
   vst1_u8(static_cast<std::uint8_t*>(to), vreinterpret_u8_u16(x));
 }
 
+KVATTN_INLINE Ints load_twice(const void* from) {
+  return vreinterpretq_s32_u16(vcombine_u16(load_words(from), load_words(from)));
+}
+
 KVATTN_INLINE Ints widen(Words x) { return vreinterpretq_s32_u32(vmovl_u16(x)); }
 KVATTN_INLINE Words narrow(Ints x) { return vmovn_u32(as_unsigned(x)); }
 KVATTN_INLINE Floats from_halves(Words halves) {

@@ -5,10 +5,11 @@
 
 namespace kvattn::detail::inline KVATTN_ABI::simd {
 
-/// Asks for a line that will be read soon. The address need not be valid, so it is a number.
+/// Asks for a line that will be read soon, into the nearest cache. The address need not be valid,
+/// so it is a number.
 KVATTN_INLINE void prefetch(Index address) {
   // NOLINTNEXTLINE(performance-no-int-to-ptr)
-  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 3);
   asm volatile("");  // else g++ drops the call of a function that only prefetches
 }
 

@@ -16,6 +16,8 @@
 #endif
 #endif
 
+#include <cstring>
+
 namespace kvattn::detail::inline KVATTN_ABI::simd {
 
 KVATTN_INLINE Floats zero() { return splat(0.0F); }
@@ -51,6 +53,20 @@ KVATTN_INLINE Floats dot_bfloats(Floats a, Floats b, Floats sum) {
   const auto low = [](Floats x) { return as_floats(shift_left(as_ints(x), 16)); };
   const auto high = [](Floats x) { return as_floats(as_ints(x) & splat(-0x10000)); };
   return fma(low(a), low(b), fma(high(a), high(b), sum));
+}
+#endif
+
+/// Four bytes, in every lane.
+KVATTN_INLINE Ints splat_quad(const std::byte* four) {
+  std::int32_t quad = 0;
+  std::memcpy(&quad, four, sizeof quad);
+  return splat(quad);
+}
+
+#ifndef KVATTN_DOTS_FROM_MEMORY
+/// For factors that are used once. Some CPUs spread them over the lanes in the same instruction.
+KVATTN_INLINE Ints dot_bytes(Ints sum, Ints codes, const std::byte* four) {
+  return dot_bytes(sum, codes, splat_quad(four));
 }
 #endif
 
