@@ -40,7 +40,7 @@ class ChannelScores {
     keys.locate(at.keys.first, at.head, blocks);
     store.channels->fold(store.geometry(), blocks, queries, rows, scaled.rows, sums);
     codes.prepare(scaled, rows);
-    for (Index b = 0; b * block_tokens < tile.tokens; ++b) {
+    for (Index b = 0; b < tile_blocks; ++b) {
       blocks[b] = {tile.blocks[b].codes, as_plane(ones), as_plane(zeros)};
     }
     codes.apply({tile.tokens, blocks, tile.ahead}, scaled, rows, scratch.decoded);

@@ -18,10 +18,9 @@ class ScoreRules {
         group_(problem.schedule.group()),
         query_heads_(problem.queries.heads) {}
 
-  /// Whether `apply` has work for every tile.
+  /// Whether `apply` has work for every tile, whatever the bias.
   bool touches_all() const {
-    return options_.softcap > 0 || !options_.alibi_slopes.empty() || request_.has_bias() ||
-           has_weights();
+    return options_.softcap > 0 || !options_.alibi_slopes.empty() || has_weights();
   }
   bool has_weights() const { return !request_.weights.heads.empty(); }
   bool needs_finish() const {
@@ -56,18 +55,28 @@ class ScoreRules {
     return partly || bias.hides;
   }
 
-  /// Moves past the tiles whose keys the bias hides from every row.
-  [[gnu::noinline]] void skip_hidden(Cursor& at) const {
+  /// Moves past the tiles whose keys the bias hides from every row. Returns false if the bias is
+  /// zero in all of the next one, as most of a mask is.
+  [[gnu::noinline]] bool find_bias(Cursor& at) const {
     for (; !at.keys.empty() && at.keys.first >= request_.bias.first_key;
          at.keys.first = at.tile().end) {
       const Range keys{at.keys.first, at.tile().end};
+      // One head stands for the band, if all have the same bias.
+      const Part distinct{part_.job, part_.head,
+                          request_.bias.array.head_stride == 0 ? 1 : part_.heads, 0};
       BiasRow bias;
-      for (const PartRow row : rows()) {
+      bool shows = false;
+      bool is_zero = true;
+      for (const PartRow row : PartRows(distinct, group_)) {
         load_bias(row, keys, bias);
-        if (bias.shows) return;
+        shows = shows || bias.shows;
+        is_zero = is_zero && bias.is_zero;
+        if (shows && !is_zero) break;
       }
+      if (shows) return !is_zero;
       for (const PartRow row : rows()) fill_weights(weights_of(row), keys, hidden_score);
     }
+    return true;
   }
 
   /// Takes in the row's sink, and writes its lse and its weights. Returns the factor for its
@@ -96,9 +105,9 @@ class ScoreRules {
   /// One row's bias for one tile, as floats.
   struct BiasRow {
     const std::byte* source = nullptr;  // rows that share it load it once
-    bool is_zero = false;               // as most of a mask is
-    bool shows = false;                 // some key
-    bool hides = false;                 // some key, of this row or an earlier one
+    bool is_zero = false;
+    bool shows = false;  // some key
+    bool hides = false;  // some key, of this row or an earlier one
     float values[tile_tokens + most_lanes];
   };
 

@@ -2,9 +2,11 @@
 #pragma once
 
 #include <kvattn/attention/options.hpp>
+#include <kvattn/simd/gather.hpp>
 #include <kvattn/view/cache_view.hpp>
 
 #include <string>
+#include <utility>
 
 namespace kvattn::detail::inline KVATTN_ABI {
 
@@ -55,11 +57,12 @@ class TileSource {
   Index rounded_bytes(Index rows) const { return ceil_div(rows, panel_rows) * rounded_bytes_; }
 
   /// For keys, once for many tiles.
-  void prepare(Panel queries, Index rows) const {
-    for (; direct_->prepare != nullptr && rows > 0;
-         rows -= panel_rows, advance(queries, panel_rows)) {
-      direct_->prepare(geometry_, queries, lesser(rows, panel_rows));
+  KVATTN_INLINE void prepare(Panel queries, Index rows) const {
+    if (direct_->prepare == nullptr) return;
+    for (; rows > panel_rows; rows -= panel_rows, advance(queries, panel_rows)) {
+      direct_->prepare(geometry_, queries, panel_rows);
     }
+    direct_->prepare(geometry_, queries, rows);
   }
 
   /// Finds `count` blocks that lie in one slot. Up to `Room`, the last of them is repeated.
@@ -133,9 +136,11 @@ class TileSource {
     const Index direct = direct_tokens(tile.tokens);
     Planes blocks[tile_blocks];
     if (direct > 0) {
-      if (gathers_scales_) gather_scales(tile, direct, scratch, blocks);
-      run(*direct_, geometry_, {direct, gathers_scales_ ? blocks : tile.blocks, tile.ahead}, panel,
-          rows);
+      const Index used = ceil_div(direct, block_tokens);
+      for (Index b = 0; b < used; ++b) blocks[b] = tile.blocks[b];
+      if (gathers_scales_) gather_scales(used, scratch, blocks);
+      for (Index b = used; b < tile_blocks; ++b) blocks[b] = blocks[0];
+      run(*direct_, geometry_, {direct, blocks, tile.ahead}, panel, rows);
     }
     if (direct < tile.tokens) {
       decode(tile, direct, scratch, blocks);
@@ -152,29 +157,24 @@ class TileSource {
   }
 
   /// Kernels want each group's scales for a block side by side, and its offsets too.
-  KVATTN_KERNEL void gather_scales(const Tile& tile, Index tokens, float* scratch,
-                                   Planes* blocks) const {
+  KVATTN_KERNEL [[gnu::noinline]] void gather_scales(Index count, float* scratch,
+                                                     Planes* blocks) const {
     const Index groups = store_.geometry().groups;
     const Index group_stride = store_.geometry().scale_group_stride;
     const Index token_stride = store_.geometry().scale_token_stride;
     auto* to = reinterpret_cast<std::byte*>(scratch);
-    const auto gather = [&](const std::byte* plane) {
-      std::byte* const start = to;
+    const auto gather = [&](std::byte*& plane) {
+      const std::byte* const first = std::exchange(plane, to);
       for (Index group = 0; group < groups; ++group, to += block_tokens * scale_bytes) {
-        const std::byte* const first = plane + group * group_stride;
-        for_cells<1, block_tokens>([&](int, int t) KVATTN_LAMBDA {
-          std::memcpy(to + t * scale_bytes, first + t * token_stride, scale_bytes);
+        for_cells<1, block_tokens / 8>([&](int, int i) KVATTN_LAMBDA {
+          simd::gather_eight(to + 8 * scale_bytes * i,
+                             opaque(first + group * group_stride + 8 * token_stride * i),
+                             token_stride);
         });
       }
-      return start;
     };
-    for (Index b = 0; b * block_tokens < tokens; ++b) {
-      blocks[b] = tile.blocks[b];
-      for (std::byte** const plane : {&blocks[b].scales, &blocks[b].offsets}) {
-        *plane = gather(*plane);
-        if (!traits(store_.precision).offset) break;
-      }
-    }
+    for (Index b = 0; b < count; ++b) gather(blocks[b].scales);
+    for (Index b = 0; traits(store_.precision).offset && b < count; ++b) gather(blocks[b].offsets);
   }
 
   void decode(const Tile& tile, Index first, float* scratch, Planes* blocks) const {

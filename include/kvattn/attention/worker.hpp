@@ -26,7 +26,7 @@ struct ScratchMap {
     query_stride = round_up(key_dim, most_lanes) + most_lanes;
     rounded = band * rows * query_stride;
     scores = rounded + band * problem.keys.rounded_bytes(rows) / Index{sizeof(float)};
-    softmax = scores + rows * tile_tokens;
+    softmax = scores + band * rows * tile_tokens;
     decoded = softmax + 3 * band * rows * Softmax::row_floats(value_dim);
     clean = channels = decoded + checked_product(tile_tokens, greater(key_dim, value_dim));
     if (problem.values.store().guard != nullptr) {
@@ -65,10 +65,10 @@ class Worker {
   /// Rounding the queries once serves all the parts of a band that this thread takes.
   void load_queries(const Part& part) const {
     const Index first_row = part.job->request->first_row;
+    const ConstRows queries = problem_.queries;
     for (const PartRow row : PartRows(part, problem_.schedule.group())) {
-      kernels().load_row(row_at(problem_.queries, first_row + row.query, row.head),
-                         problem_.keys.dim(), problem_.scale,
-                         queries_.rows + row.number * queries_.stride);
+      kernels().load_row(row_at(queries, first_row + row.query, row.head), problem_.keys.dim(),
+                         problem_.scale, queries_.rows + row.number * queries_.stride);
     }
     if (problem_.keys.store().is_by_channel()) return;
     for (Index head = 0; head < part.heads; ++head) {
@@ -92,12 +92,14 @@ class Worker {
   void write_outputs(const Part& part, const Softmax& softmax) const {
     const ScoreRules rules(problem_, part);
     const Index first_row = part.job->request->first_row;
+    const Rows outputs = problem_.outputs;
+    const bool needs_finish = rules.needs_finish();
     for (const PartRow row : PartRows(part, problem_.schedule.group())) {
       const float sum = kernels().total(softmax.sums(row.number));
       float factor = sum == 0 ? 0 : 1 / sum;
-      if (rules.needs_finish()) factor = rules.finish(row, softmax.maximum(row.number), sum);
-      kernels().store_row(softmax.output(row.number), problem_.outputs.dim, factor,
-                          row_at(problem_.outputs, first_row + row.query, row.head));
+      if (needs_finish) factor = rules.finish(row, softmax.maximum(row.number), sum);
+      kernels().store_row(softmax.output(row.number), outputs.dim, factor,
+                          row_at(outputs, first_row + row.query, row.head));
     }
   }
 
@@ -112,7 +114,7 @@ class Worker {
     return {softmax_ + which * part.rows() * Softmax::row_floats(dim), part.rows(), dim};
   }
 
-  /// For a head of the band. All take turns with the same scores.
+  /// For a head of the band. Its scores are the first head's.
   Panel queries_of(Index head, Index rows) const {
     return {queries_.rows + head * rows * queries_.stride, queries_.stride, queries_.scores,
             queries_.rounded + head * problem_.keys.rounded_bytes(rows)};
@@ -125,16 +127,23 @@ class Worker {
     const ScoreRules band_rules(problem_, part);
     const Job& job = *part.job;
     const bool plain = !band_rules.touches_all();
+    const bool is_small =
+        problem_.prefetch.bursts().empty() && !problem_.keys.store().is_by_channel();
     Cursor here{&job.request->sequence, part.head, stretch};
     Blocks blocks[2];  // this tile's and the next one's, by turns
     softmax.clear();
-    if (job.request->has_bias()) band_rules.skip_hidden(here);
+    bool biased = job.request->has_bias() && band_rules.find_bias(here);
     locate(here, blocks[0]);
     for (std::size_t turn = 0; !here.keys.empty();) {
       const Range tile = here.tile();
       const Index first = std::exchange(here.keys.first, tile.end);
-      const bool has_rules = !plain || !job.common.covers(tile);
-      if (job.request->has_bias()) band_rules.skip_hidden(here);
+      const bool has_rules = !plain || biased || !job.common.covers(tile);
+      biased = job.request->has_bias() && band_rules.find_bias(here);
+      if (is_small && !has_rules) {
+        attend_together(part, tile.size(), blocks[turn], softmax);
+        locate(here, blocks[turn]);
+        continue;
+      }
       for (Index head = 0; head < part.heads; ++head, turn ^= 1) {
         Lookahead ahead = head + 1 < part.heads ? look_aside(blocks[turn], blocks[turn ^ 1])
                                                 : look_ahead(part, here, rest, blocks[turn ^ 1]);
@@ -147,6 +156,30 @@ class Worker {
             softmax.slice(head * job.rows, job.rows), hides);
         while (ahead.next != ahead.end) prefetch_bursts(ahead);
       }
+    }
+  }
+
+  /// A plain tile that needs no prefetching. Each step waits for the one before, so all heads take
+  /// it in a row, and their waits overlap. It moves `blocks` along.
+  KVATTN_KERNEL [[gnu::noinline]] void attend_together(const Part& part, Index tokens,
+                                                       Blocks& blocks,
+                                                       const Softmax& softmax) const {
+    const Index rows = part.job->rows;
+    Lookahead none{};
+    for (Index head = 0; head < part.heads; ++head) {
+      if (head > 0) problem_.keys.next_head(blocks, blocks);
+      Panel queries = queries_of(head, rows);
+      queries.scores += head * rows * tile_tokens;
+      problem_.keys.apply({tokens, blocks, &none}, queries, rows, decoded_);
+    }
+    kernels().weigh(softmax, queries_.scores, tokens);
+    Planes* const values = blocks + tile_blocks;
+    for (Index head = 0; head < part.heads; ++head) {
+      if (head > 0) problem_.values.next_head(values, values);
+      problem_.values.apply(
+          {tokens, values, &none},
+          softmax.slice(head * rows, rows).panel(queries_.scores + head * rows * tile_tokens), rows,
+          decoded_);
     }
   }
 

@@ -24,7 +24,10 @@ const KernelSet& dispatched_kernels(Precision needed);
 
 namespace kvattn::detail::inline KVATTN_ABI {
 
-inline const RowKernels& kernels() { return *dispatched_kernels().rows; }
+inline const RowKernels& kernels() {
+  static const RowKernels& chosen = *dispatched_kernels().rows;
+  return chosen;
+}
 
 template <Precision P, unsigned Sides = every, unsigned Arrangements = every>
 const Kernels* find_kernels() {
