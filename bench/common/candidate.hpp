@@ -61,10 +61,10 @@ class Candidate {
   void sample();
 
   const Measurement& measurement() const { return measurement_; }
+  CacheView view() const;
 
  private:
   void append(detail::Batch batch, const ConstRows& keys, const ConstRows& values);
-  CacheView view() const;
   void append();
   void attend(const Tensor& queries);
 

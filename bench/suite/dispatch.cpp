@@ -20,23 +20,21 @@ void against_dispatch(benchmark::State& state, const Setup& setup, int threads) 
   const CacheChoice choice = setup.choice();
   Inputs inputs(workload);
   Candidate native(choice, inputs, threads);
-  const DispatchedCache cache =
-      make_dispatched_cache(to_config(choice.keys, choice.values).to_string(), workload.shape,
-                            workload.batch, workload.room(), threads);
+  const CacheView view = native.view();
+  const Attention attention =
+      dispatched_attention({to_config(choice.keys, choice.values).to_string(), workload.shape,
+                            workload.room(), view.lengths, view.keys.planes, view.values.planes},
+                           threads);
   std::vector<Request> batch;
   for (Index sequence = 0; sequence < workload.batch; ++sequence) {
     batch.push_back({sequence, workload.queries});
-    for (Index t = 0; t < workload.tokens; t += Inputs::chunk) {
-      const Index count = std::min(Inputs::chunk, workload.tokens - t);
-      cache.append(sequence, inputs.keys(sequence, t, count), inputs.values(sequence, t, count));
-    }
   }
   Tensor outputs(inputs.queries().tokens, workload.query_heads, workload.shape.value_dim);
   ReadLimit evictor(0, workload.cold, threads);
   Samples dispatched;
   run_rounds(state, setup, native, threads, [&] {
     evictor.finish_round(0);
-    dispatched.take(workload.cold, [&] { cache.attend(batch, inputs.queries(), outputs); });
+    dispatched.take(workload.cold, [&] { attention(batch, inputs.queries(), outputs); });
   });
   check_outputs(inputs, outputs, choice.keys.format);
   state.counters["dispatch_over_native"] = dispatched.over(native.measurement().attention);

@@ -6,16 +6,17 @@
 
 namespace kvattn::bench {
 
-DispatchedCache make_dispatched_cache(const std::string& config, const Shape& shape,
-                                      Index sequences, Index capacity, int threads) {
-  const auto cache = std::make_shared<AnyDenseCache>(
-      make_dense_cache(CacheConfig::parse(config), shape, {sequences, capacity}));
-  return {[=](Index sequence, const ConstRows& keys, const ConstRows& values) {
-            cache->append(sequence, keys, values);
-          },
-          [=](std::span<const Request> batch, const ConstRows& queries, const Rows& outputs) {
-            attend(*cache, batch, queries, outputs, OpenMP{threads});
-          }};
+Attention dispatched_attention(const LentCache& lent, int threads) {
+  // This twin stays empty. It gives the view this build's kernels.
+  const auto twin = std::make_shared<AnyDenseCache>(make_dense_cache(
+      CacheConfig::parse(lent.config), lent.shape, {std::ssize(lent.lengths), lent.capacity}));
+  return [=](std::span<const Request> batch, const ConstRows& queries, const Rows& outputs) {
+    CacheView view = twin->view();
+    view.keys.planes = lent.keys;
+    view.values.planes = lent.values;
+    view.lengths = lent.lengths;
+    attend(view, batch, queries, outputs, OpenMP{threads});
+  };
 }
 
 }  // namespace kvattn::bench

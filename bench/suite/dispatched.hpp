@@ -1,8 +1,9 @@
-// A cache in a file that is built as a dispatching binary is: for any CPU, with kernels that are
+// Attention in a file that is built as a dispatching binary is: for any CPU, with kernels that are
 // chosen at run time. Only plain structs pass in and out, as the flags differ.
 #pragma once
 
 #include <kvattn/core/request.hpp>
+#include <kvattn/kernel/tile.hpp>
 
 #include <functional>
 #include <span>
@@ -10,13 +11,20 @@
 
 namespace kvattn::bench {
 
-struct DispatchedCache {
-  std::function<void(Index sequence, const ConstRows& keys, const ConstRows& values)> append;
-  std::function<void(std::span<const Request>, const ConstRows& queries, const Rows& outputs)>
-      attend;
+/// A dense cache of another build. Both sides of a comparison read its memory, because where the
+/// system puts a cache can change the time by more than the kernels do.
+struct LentCache {
+  std::string config;
+  Shape shape;
+  Index capacity;
+  std::span<const Index> lengths;
+  detail::Planes keys;
+  detail::Planes values;
 };
 
-DispatchedCache make_dispatched_cache(const std::string& config, const Shape& shape,
-                                      Index sequences, Index capacity, int threads);
+using Attention =
+    std::function<void(std::span<const Request>, const ConstRows& queries, const Rows& outputs)>;
+
+Attention dispatched_attention(const LentCache& lent, int threads);
 
 }  // namespace kvattn::bench
