@@ -36,14 +36,15 @@ inline float merge_row(List<Partial> parts, Index token, Index head, const Rows&
     for (const Partial& part : parts) {
       if (is_minus_infinity(part.lse[at])) continue;  // whatever its outputs hold
       const float weight = __builtin_expf(part.lse[at] - top);
-      kernels().load_row(from_first(row_at(part.outputs, token, head)), dims, weight, terms);
+      kernels().load_rows(as_list(from_first(row_at(part.outputs, token, head))), dims, weight,
+                          terms, 0);
       for (Index d = 0; d < dims; d += most_lanes) {
         for (Index i = d; i < d + most_lanes; ++i) sums[i] += terms[i];
       }
       total += weight;
     }
-    kernels().store_row(sums, dims, total == 0 ? 0 : 1 / total,
-                        from_first(row_at(outputs, token, head)));
+    const float factor = total == 0 ? 0 : 1 / total;
+    kernels().store_rows(sums, 0, dims, &factor, as_list(from_first(row_at(outputs, token, head))));
   }
   return total == 0 ? minus_infinity : top + __builtin_logf(total);
 }

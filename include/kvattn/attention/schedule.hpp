@@ -10,6 +10,11 @@
 
 namespace kvattn::detail::inline KVATTN_ABI {
 
+/// The most rows in a part. They are enough that reading a tile costs nothing beside the
+/// arithmetic, and few enough that their queries and sums stay near. It is a whole number of
+/// panels, wide or not.
+inline constexpr Index block_rows = 48;
+
 /// Rows that pass over each tile together; the same job is done for each KV head. A request has a
 /// row for each query and each query head of a KV head, by query.
 struct Job {
@@ -126,9 +131,6 @@ class Schedule {
   }
 
  private:
-  /// Enough that reading a tile costs nothing beside the arithmetic, and few enough that their
-  /// queries and sums stay near. It is a whole number of panels, wide or not.
-  static constexpr Index block_rows = 48;
   static constexpr Index most_parts = 64;
 
   void add_job(const CheckedRequest& request, Range rows, Index jobs) {

@@ -131,7 +131,8 @@ class ScoreRules {
     if (bias.boolean) {
       kernels().load_mask(source, array.dim_stride, count, values);
     } else {
-      kernels().load_row({source, array.precision, size * array.dim_stride}, count, 1, values);
+      kernels().load_rows({&source, 1, array.precision, size * array.dim_stride}, count, 1, values,
+                          0);
     }
     to.is_zero = kernels().is_within(float_row(to.values), tile_tokens, 0);
     const Index hidden = to.is_zero ? 0 : kernels().count_hidden(to.values);

@@ -64,12 +64,9 @@ class Worker {
 
   /// Rounding the queries once serves all the parts of a band that this thread takes.
   void load_queries(const Part& part) const {
-    const Index first_row = part.job->request->first_row;
-    const ConstRows queries = problem_.queries;
-    for (const PartRow row : PartRows(part, problem_.schedule.group())) {
-      kernels().load_row(row_at(queries, first_row + row.query, row.head), problem_.keys.dim(),
-                         problem_.scale, queries_.rows + row.number * queries_.stride);
-    }
+    std::byte* starts[block_rows];
+    kernels().load_rows(list_rows(problem_.queries, part, starts), problem_.keys.dim(),
+                        problem_.scale, queries_.rows, queries_.stride);
     if (problem_.keys.store().is_by_channel()) return;
     for (Index head = 0; head < part.heads; ++head) {
       problem_.keys.prepare(queries_of(head, part.job->rows), part.job->rows);
@@ -90,17 +87,18 @@ class Worker {
 
   /// Divides by the sum of the weights. A row that saw no key has none, and gives zeros.
   void write_outputs(const Part& part, const Softmax& softmax) const {
-    const ScoreRules rules(problem_, part);
-    const Index first_row = part.job->request->first_row;
-    const Rows outputs = problem_.outputs;
-    const bool needs_finish = rules.needs_finish();
-    for (const PartRow row : PartRows(part, problem_.schedule.group())) {
-      const float sum = kernels().total(softmax.sums(row.number));
-      float factor = sum == 0 ? 0 : 1 / sum;
-      if (needs_finish) factor = rules.finish(row, softmax.maximum(row.number), sum);
-      kernels().store_row(softmax.output(row.number), outputs.dim, factor,
-                          row_at(outputs, first_row + row.query, row.head));
+    float factors[block_rows + most_lanes];
+    kernels().totals(softmax, factors);
+    if (const ScoreRules rules(problem_, part); rules.needs_finish()) {
+      for (const PartRow row : PartRows(part, problem_.schedule.group())) {
+        factors[row.number] = rules.finish(row, softmax.maximum(row.number), factors[row.number]);
+      }
+    } else {
+      for (float& sum : std::span(factors, to_size(softmax.rows))) sum = sum == 0 ? 0 : 1 / sum;
     }
+    std::byte* starts[block_rows];
+    kernels().store_rows(softmax.memory, softmax.stride, problem_.outputs.dim, factors,
+                         list_rows(problem_.outputs, part, starts));
   }
 
  private:
@@ -108,6 +106,17 @@ class Worker {
 
   /// A float sum drifts as terms pile up, so a part with more tiles is summed in two levels.
   static constexpr Index longest_stretch = 128;
+
+  /// A part's rows of the queries or the outputs.
+  KVATTN_KERNEL [[gnu::noinline]] RowList list_rows(const ConstRows& all, const Part& part,
+                                                    std::byte** starts) const {
+    const ConstRows rows = all;  // which no store can change
+    const Index first_row = part.job->request->first_row;
+    for (const PartRow row : PartRows(part, problem_.schedule.group())) {
+      starts[row.number] = row_at(rows, first_row + row.query, row.head).data;
+    }
+    return {starts, part.rows(), rows.precision, row_at(rows, first_row, 0).stride};
+  }
 
   Softmax own_softmax(Index which, const Part& part) const {
     const Index dim = problem_.values.dim();

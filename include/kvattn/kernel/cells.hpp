@@ -80,42 +80,45 @@ KVATTN_KERNEL inline void convert_row(Row from, Row to, Index dim) {
   for (Index d = 0; d < dim; d += lanes) store_dims(to, d, dim, load_dims(from, d, dim));
 }
 
-/// Calls `use(cells, d, stride, n)` for each vector of a row, where n is what is left from dim d
-/// on. For whole vectors of adjacent cells, the last two are constants.
+/// Calls `use(cells, r, d, at, stride, n)` for each vector of each row r, where n is what is left
+/// from dim d on. For whole vectors of adjacent cells, the last two are constants.
 template <class Use>
-KVATTN_STEP void for_vectors(const Row& row, Index dim, Use use) {
-  const Index stride = row.stride;
-  with_cells(row.precision, [&](auto cells) KVATTN_LAMBDA {
-    Index d = 0;
-    if (stride == cells.size) {
-      for (; d + lanes <= dim; d += lanes) use(cells, d, cells.size, lanes);
+KVATTN_STEP void for_vectors(RowList rows, Index dim, Use use) {
+  with_cells(rows.precision, [&](auto cells) KVATTN_LAMBDA {
+    const Index whole = rows.stride == cells.size ? round_down(dim, lanes) : 0;
+    for (Index r = 0; r < rows.count; ++r) {
+      std::byte* const start = rows.starts[r];
+      for (Index d = 0; d < whole; d += lanes)
+        use(cells, r, d, start + d * cells.size, cells.size, lanes);
     }
-    for (; d < dim; d += lanes) use(cells, d, stride, dim - d);
+    for (Index r = 0; whole < dim && r < rows.count; ++r) {
+      for (Index d = whole; d < dim; d += lanes)
+        use(cells, r, d, rows.starts[r] + d * rows.stride, rows.stride, dim - d);
+    }
   });
 }
 
-/// From a row, times `factor`, to floats that are padded with zeros to whole vectors.
-KVATTN_KERNEL [[gnu::noinline]] inline void load_row(const Row& from, Index dim, float factor,
-                                                     float* to) {
-  const std::byte* const data = from.data;
-  for_vectors(from, dim, [&](auto cells, Index d, Index stride, Index n) KVATTN_LAMBDA {
-    simd::store(to + d, cells.gather(data + d * stride, stride, n) * simd::splat(factor));
+/// From rows, times `factor`, to floats that are padded with zeros to whole vectors.
+KVATTN_KERNEL [[gnu::noinline]] inline void load_rows(const RowList& from, Index dim, float factor,
+                                                      float* to, Index stride) {
+  for_vectors(from, dim, [&](auto cells, Index r, Index d, auto... where) KVATTN_LAMBDA {
+    simd::store(to + r * stride + d, cells.gather(where...) * simd::splat(factor));
   });
 }
 
-/// From such floats, times `factor`, to a row.
-KVATTN_KERNEL inline void store_row(const float* from, Index dim, float factor, const Row& to) {
-  std::byte* const data = to.data;
-  for_vectors(to, dim, [&](auto cells, Index d, Index stride, Index n) KVATTN_LAMBDA {
-    cells.scatter(data + d * stride, stride, n, simd::load_floats(from + d) * simd::splat(factor));
+/// From such floats, times a factor for each, to rows.
+KVATTN_KERNEL inline void store_rows(const float* from, Index stride, Index dim,
+                                     const float* factors, const RowList& to) {
+  for_vectors(to, dim, [&](auto cells, Index r, Index d, auto... where) KVATTN_LAMBDA {
+    cells.scatter(where..., simd::load_floats(from + r * stride + d) * simd::splat(factors[r]));
   });
 }
 
 /// Whether every value is a number of at most this magnitude.
 KVATTN_KERNEL inline bool is_within(const Row& row, Index dim, float limit) {
   Ints top = simd::splat(0);
-  for_vectors(row, dim, [&](auto cells, Index d, Index stride, Index n) KVATTN_LAMBDA {
-    top = simd::max(top, simd::magnitude(cells.gather(row.data + d * stride, stride, n)));
+  for_vectors(as_list(row), dim, [&](auto cells, Index, Index, auto... where) KVATTN_LAMBDA {
+    top = simd::max(top, simd::magnitude(cells.gather(where...)));
   });
   std::int32_t folded[lanes];
   simd::store(folded, simd::fold({top, top, top, top}, simd::max_ints));

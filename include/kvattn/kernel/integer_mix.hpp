@@ -23,7 +23,8 @@ class RoundedWeights {
   using Dot = WeightDot<P, R>;
 
   /// Each pass ends in a long chain of dependent steps, and several spans in a row overlap them.
-  static constexpr Index most_groups = 8;
+  /// For one row, a single span is as a rule the whole head.
+  static constexpr Index most_groups = R == 1 ? span_lines : 8;
 
   KVATTN_KERNEL [[gnu::noinline]] RoundedWeights(const Geometry& geometry, const Tile& tile,
                                                  Range groups, const float* weights) {
@@ -31,6 +32,7 @@ class RoundedWeights {
     const Index count = groups.end - groups.first;
     const Index stride = geometry.scale_group_stride;
     const Planes* const blocks = tile.blocks;
+    if (count < 1 || count > most_groups) __builtin_unreachable();
     Unrounded unrounded[most_groups / G];
     for (Index s = 0; s * G < count; ++s) {
       prefetch_bursts<G>(*tile.ahead);
@@ -47,7 +49,7 @@ class RoundedWeights {
   /// For group `i` of them.
   template <int N>
   KVATTN_STEP IntegerSums<Dot, R, N> sums(Index i) const {
-    return {spans_[to_size(i) / G], i & (G - 1)};
+    return {spans_[R == 1 ? 0 : i], i};
   }
 
  private:
@@ -135,11 +137,10 @@ class IntegerMix {
   /// N vectors of each group's cells, from `column` on, each for so many `Parts`: vectors of dims.
   /// A `count`, if there is one, is the number of lanes that belong to the group.
   template <int N, int Parts, int R, class... Count>
-  KVATTN_KERNEL [[gnu::noinline]] static void add_columns(const Geometry& geometry,
-                                                          const Tile& tile, const Panel& panel,
-                                                          Range groups,
-                                                          const RoundedWeights<P, R>& weights,
-                                                          Index column, Count... count) {
+  KVATTN_STEP static void add_columns(const Geometry& geometry, const Tile& tile,
+                                      const Panel& panel, Range groups,
+                                      const RoundedWeights<P, R>& weights, Index column,
+                                      Count... count) {
     const Index lane_stride = Reader::lane_stride(geometry.column_stride);
     const Index stride = geometry.token_stride;
     const Planes* const blocks = tile.blocks;

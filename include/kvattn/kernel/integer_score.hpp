@@ -46,24 +46,24 @@ class RoundedQueries {
     for (Index group = 0; group < geometry.groups; group += span_groups(rows)) {
       const Index groups = lesser(span_groups(rows), geometry.groups - group);
       for (Index first = 0; first < geometry.columns; first += span_columns) {
-        const Source source{panel.rows + group * geometry.group + first,
-                            rows == 1 ? geometry.group : panel.stride, groups * rows,
-                            lesser(geometry.columns - first, span_columns), geometry.columns};
-        const auto add_piece = [&](const Span<Dot>* span, Index g) {
-          const Index cells = (group + g) * geometry.group_stride + first * geometry.column_stride;
-          const Index scales = (group + g) * geometry.scale_group_stride;
-          new (pieces++) Entry{span, g, source.columns, source.high_factors(), cells, scales};
-        };
+        Source source{panel.rows + group * geometry.group + first,
+                      rows == 1 ? geometry.group : panel.stride, groups * rows,
+                      lesser(geometry.columns - first, span_columns), geometry.columns};
         Unrounded unrounded;
-        const Span<Dot>* const span = round(source, spans++, unrounded);
-        for (Index g = 0; g < groups; ++g) add_piece(span, g);
-        if constexpr (refines) {
-          const unsigned coarse = coarse_lines(source, unrounded);
-          if (coarse == 0) continue;
-          const Span<Dot>* const rest = round_remainder(source, *span, spans++, unrounded);
+        unsigned lines = every;
+        for (int term = 0; lines != 0; ++term) {
+          Span<Dot>& span = *new (spans++) Span<Dot>;
+          round(source, span, unrounded);
+          if (term > 0) simd::store(span.extra, simd::zero());  // the first has all of that
           for (Index g = 0; g < groups; ++g) {
-            if (rows > 1 || (coarse >> g & 1) != 0) add_piece(rest, g);
+            if (rows == 1 && (lines >> g & 1) == 0) continue;
+            const Index cells =
+                (group + g) * geometry.group_stride + first * geometry.column_stride;
+            const Index scales = (group + g) * geometry.scale_group_stride;
+            new (pieces++) Entry{&span, g, source.columns, source.high_factors(), cells, scales};
           }
+          lines = refines && term == 0 ? coarse_lines(source, unrounded) : 0;
+          if (lines != 0) source = remainder(source, span, unrounded);
         }
       }
     }
@@ -94,9 +94,7 @@ class RoundedQueries {
     KVATTN_STEP Index length() const { return round_up(per_cell * high_factors(), block_tokens); }
   };
 
-  KVATTN_KERNEL [[gnu::noinline]] static Span<Dot>* round(const Source& source, void* memory,
-                                                          Unrounded& unrounded) {
-    const Source from = source;  // which no store can change
+  KVATTN_STEP static void round(const Source& from, Span<Dot>& span, Unrounded& unrounded) {
     const Index high = from.high_factors();
     const auto vectors = [&](Index block, Index t, auto take) KVATTN_LAMBDA {
       const Index i = block + t;
@@ -109,10 +107,8 @@ class RoundedQueries {
         take(line, simd::keep_first(x, from.columns - column, simd::zero()), unscaled);
       });
     };
-    auto* const span = new (memory) Span<Dot>;
-    span->template measure<span_lines, true, refines>(from.length(), unrounded, vectors);
-    span->template round<span_lines, traits(P).centre()>(from.lines, from.length(), unrounded);
-    return span;
+    span.template measure<span_lines, true, refines>(from.length(), unrounded, vectors);
+    span.template round<span_lines, traits(P).centre()>(from.lines, from.length(), unrounded);
   }
 
   /// As bits, the lines whose factors average under an eighth of the largest, not counting two
@@ -129,9 +125,8 @@ class RoundedQueries {
     return coarse;
   }
 
-  /// Makes a span of another's rounding errors.
-  static Span<Dot>* round_remainder(const Source& source, const Span<Dot>& span, void* memory,
-                                    Unrounded& unrounded) {
+  /// Leaves a span's rounding errors in place of its unrounded factors.
+  static Source remainder(const Source& source, const Span<Dot>& span, Unrounded& unrounded) {
     for (Index line = 0; line < source.lines; ++line) {
       for (Index i = 0; i < source.length(); i += lanes) {
         const Floats x = simd::load_floats(unrounded.values[line] + i);
@@ -139,11 +134,7 @@ class RoundedQueries {
         simd::store(unrounded.values[line] + i, x - rounded * simd::splat(span.unit[line]));
       }
     }
-    Span<Dot>* const rest = round(
-        {unrounded.values[0], span_length, source.lines, source.columns, source.high_factors()},
-        memory, unrounded);
-    simd::store(rest->extra, simd::zero());  // the first span has all of that
-    return rest;
+    return {unrounded.values[0], span_length, source.lines, source.columns, source.high_factors()};
   }
 };
 

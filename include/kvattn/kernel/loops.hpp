@@ -37,6 +37,9 @@ KVATTN_INLINE Row float_row(float* data) {
   return {reinterpret_cast<std::byte*>(data), Precision::f32, sizeof(float)};
 }
 
+/// It refers to the row.
+KVATTN_INLINE RowList as_list(const Row& row) { return {&row.data, 1, row.precision, row.stride}; }
+
 /// Copies `n` cells of `Size` bytes between two strides.
 template <Index Size>
 KVATTN_INLINE void copy_cells(std::byte* to, Index to_stride, const std::byte* from,

@@ -38,9 +38,16 @@ class SoftmaxKernels {
     }
   }
 
-  /// Of a row's weights, from its `sums`.
-  static float total(const float* sums) {
-    return simd::reduce(simd::load_floats(sums), simd::add_floats);
+  /// Of each row's weights. It writes up to a vector past them.
+  KVATTN_KERNEL static void totals(const SoftmaxRows& rows, float* to) {
+    const Softmax state = rows;
+    for (Index first = 0; first < state.rows; first += 4) {
+      Floats sums[4];
+      for_cells<4, 1>([&](int r, int) KVATTN_LAMBDA {
+        sums[r] = simd::load_floats(state.sums(lesser(first + r, state.rows - 1)));
+      });
+      simd::store(to + first, fold_rows(sums, simd::add_floats));
+    }
   }
 
  private:

@@ -95,6 +95,14 @@ struct ChannelKernels {
   void (*shift)(const Panel& queries, Index rows, Index tokens, const float* sums);
 };
 
+/// Rows that differ only in where they start.
+struct RowList {
+  std::byte* const* starts;
+  Index count;
+  Precision precision;
+  Index stride;
+};
+
 /// The memory of a `Softmax`.
 struct SoftmaxRows {
   float* memory;
@@ -110,13 +118,14 @@ struct RowKernels {
   const TileKernels* decoded[2];  // by Side, for tiles that were decoded to floats
 
   void (*convert_row)(Row from, Row to, Index dim);
-  void (*load_row)(const Row& from, Index dim, float factor, float* to);
-  void (*store_row)(const float* from, Index dim, float factor, const Row& to);
+  void (*load_rows)(const RowList& from, Index dim, float factor, float* to, Index stride);
+  void (*store_rows)(const float* from, Index stride, Index dim, const float* factors,
+                     const RowList& to);
   bool (*is_within)(const Row&, Index dim, float limit);
 
   void (*weigh)(const SoftmaxRows&, float* scores, Index tokens);
   void (*merge)(const SoftmaxRows& into, const SoftmaxRows& from);
-  float (*total)(const float* sums);
+  void (*totals)(const SoftmaxRows&, float* to);
 
   void (*hide_scores)(float* scores, Range hidden);
   void (*cap_scores)(float* scores, Index tokens, float cap);
