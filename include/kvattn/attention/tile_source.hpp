@@ -104,13 +104,30 @@ class TileSource {
     }
   }
 
- private:
-  static constexpr TileKernels no_kernels = {};
+  /// The same, without prefetching, in adjacent heads whose rows follow each other. It spoils
+  /// `blocks`, which are the first head's.
+  KVATTN_KERNEL [[gnu::noinline]] void apply_to_heads(Index heads, Index tokens, Planes* blocks,
+                                                      const Panel& first, Index rows,
+                                                      float* scratch) const {
+    Lookahead none{};
+    const Tile tile{tokens, blocks, &none};
+    Panel panel = first;
+    while (true) {
+      apply(tile, panel, rows, scratch);
+      if (--heads == 0) return;
+      next_head(blocks, blocks);
+      advance(panel, rows);
+    }
+  }
 
+  /// Moves past whole panels, or past all the rows of a head.
   KVATTN_INLINE void advance(Panel& panel, Index rows) const {
     panel = {panel.rows + rows * panel.stride, panel.stride, panel.scores + rows * tile_tokens,
-             panel.rounded + rounded_bytes_};
+             panel.rounded + rounded_bytes(rows)};
   }
+
+ private:
+  static constexpr TileKernels no_kernels = {};
 
   KVATTN_INLINE void run(const TileKernels& kernels, const Geometry& geometry, const Tile& tile,
                          const Panel& panel, Index rows) const {

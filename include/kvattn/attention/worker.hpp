@@ -68,8 +68,10 @@ class Worker {
     kernels().load_rows(list_rows(problem_.queries, part, starts), problem_.keys.dim(),
                         problem_.scale, queries_.rows, queries_.stride);
     if (problem_.keys.store().is_by_channel()) return;
-    for (Index head = 0; head < part.heads; ++head) {
-      problem_.keys.prepare(queries_of(head, part.job->rows), part.job->rows);
+    const Index rows = part.job->rows;
+    Panel queries = queries_;
+    for (Index heads = part.heads; heads > 0; --heads, problem_.keys.advance(queries, rows)) {
+      problem_.keys.prepare(queries, rows);
     }
   }
 
@@ -123,7 +125,7 @@ class Worker {
     return {softmax_ + which * part.rows() * Softmax::row_floats(dim), part.rows(), dim};
   }
 
-  /// For a head of the band. Its scores are the first head's.
+  /// For a head of the band. All take turns with the same scores.
   Panel queries_of(Index head, Index rows) const {
     return {queries_.rows + head * rows * queries_.stride, queries_.stride, queries_.scores,
             queries_.rounded + head * problem_.keys.rounded_bytes(rows)};
@@ -168,28 +170,15 @@ class Worker {
     }
   }
 
-  /// A plain tile that needs no prefetching. Each step waits for the one before, so all heads take
-  /// it in a row, and their waits overlap. It moves `blocks` along.
-  KVATTN_KERNEL [[gnu::noinline]] void attend_together(const Part& part, Index tokens,
-                                                       Blocks& blocks,
-                                                       const Softmax& softmax) const {
+  /// For a plain tile that needs no prefetching. A step waits for the one before it, so all heads
+  /// take it in a row, and their waits overlap.
+  KVATTN_INLINE void attend_together(const Part& part, Index tokens, Blocks& blocks,
+                                     const Softmax& softmax) const {
     const Index rows = part.job->rows;
-    Lookahead none{};
-    for (Index head = 0; head < part.heads; ++head) {
-      if (head > 0) problem_.keys.next_head(blocks, blocks);
-      Panel queries = queries_of(head, rows);
-      queries.scores += head * rows * tile_tokens;
-      problem_.keys.apply({tokens, blocks, &none}, queries, rows, decoded_);
-    }
+    problem_.keys.apply_to_heads(part.heads, tokens, blocks, queries_, rows, decoded_);
     kernels().weigh(softmax, queries_.scores, tokens);
-    Planes* const values = blocks + tile_blocks;
-    for (Index head = 0; head < part.heads; ++head) {
-      if (head > 0) problem_.values.next_head(values, values);
-      problem_.values.apply(
-          {tokens, values, &none},
-          softmax.slice(head * rows, rows).panel(queries_.scores + head * rows * tile_tokens), rows,
-          decoded_);
-    }
+    problem_.values.apply_to_heads(part.heads, tokens, blocks + tile_blocks,
+                                   softmax.panel(queries_.scores), rows, decoded_);
   }
 
   KVATTN_INLINE void score(const Cursor& at, const Tile& tile, const Panel& queries,
