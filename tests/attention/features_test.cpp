@@ -77,6 +77,27 @@ TEST_F(FeatureTest, ATreeMaskCoversOnlyTheDraft) {
   }
 }
 
+// Tiles where the bias is zero are not given it, and one thread takes both KV heads in a band.
+TEST_F(FeatureTest, OneNumberInABiasOfZerosCounts) {
+  const Tensor queries = queries_.slice(0, 2);
+  const Tokens tokens = subject_.stored(0);
+  for (const Index heads : {1, 4}) {
+    for (Index row = 0; row < 2 * heads; ++row) {
+      for (const Index key : {0, 63, 64, 199}) {
+        Tensor numbers(2, heads, 200);
+        numbers.at(row / heads, row % heads, key) = 100;
+        Tensor outputs = subject_.new_outputs(2);
+        const Request request{
+            .queries = 2, .end_key = 200, .bias = bias(numbers.data.data(), 2, heads, 200)};
+        attend(subject_.cache().view(), {request}, queries, outputs);
+        const Index head = heads == 1 ? 3 : row % heads;
+        EXPECT_NEAR(outputs.at(row / heads, head, 0), tokens.values.at(key, head / 2, 0), 1e-5)
+            << "key " << key << " of row " << row << ", with " << heads << " heads";
+      }
+    }
+  }
+}
+
 TEST_F(FeatureTest, TheLowestFloatMasksWithoutHiding) {
   constexpr float lowest = std::numeric_limits<float>::lowest();
   const float some[] = {0, lowest, lowest};

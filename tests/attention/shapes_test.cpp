@@ -49,6 +49,36 @@ TEST(Shapes, EachSideAloneSurvivesHarshInputs) {
   }
 }
 
+// A row that is alone is rounded several groups at a time, and may take other products.
+TEST(Shapes, ARowAloneGetsWhatItDoesInAPanel) {
+  const auto compare = [](Subject subject, const detail::Harshness& harshness) {
+    Tensor query = subject.new_queries(1);
+    Tokens tokens = subject.new_tokens(85);
+    harshness.apply(query, tokens);
+    subject.reset(1, 85);
+    subject.append(0, tokens);
+    Tensor four = query;
+    for (int i = 0; i < 3; ++i) four.extend(query);
+    const Tensor in_panel = subject.attend(0, four, {.causal = false}).slice(3, 1);
+    detail::RelativeError error;
+    error.add(subject.attend(0, query).data,
+              std::vector<double>(in_panel.data.begin(), in_panel.data.end()));
+    EXPECT_LT(error.value(), 1e-3) << harshness.name;
+  };
+  for (const Index group : {16, 32, 96}) {
+    for (const StoreChoice& store : stores(std::array{Tiled::layout}, group)) {
+      if (!detail::traits(store.format.precision).scaled) continue;
+      for (const Index groups : {1, 2, 3, 5, 9}) {
+        SCOPED_TRACE(::testing::Message() << groups << " groups of " << store.name());
+        for (const detail::Harshness& harshness : detail::harsh_inputs) {
+          compare(make_subject(store, {F32::format}, {{2, groups * group, 16}, 2}), harshness);
+          compare(make_subject({F32::format}, store, {{2, 16, groups * group}, 2}), harshness);
+        }
+      }
+    }
+  }
+}
+
 TEST(Shapes, EveryLengthOfATile) {
   for (const StoreChoice& store : stores()) {
     SCOPED_TRACE(store.name());

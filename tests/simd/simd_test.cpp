@@ -35,6 +35,16 @@ TEST(Simd, Exp2IsAccurate) {
   EXPECT_TRUE(std::isnan(first_lane(simd::exp2(std::nanf("")))));
 }
 
+TEST(Simd, AnyLessSeesEveryLane) {
+  EXPECT_FALSE(simd::any_less(simd::zero(), simd::zero()));
+  for (int lane = 0; lane < simd::lanes; ++lane) {
+    float numbers[simd::lanes] = {};
+    numbers[lane] = 1;
+    EXPECT_TRUE(simd::any_less(simd::zero(), simd::load_floats(numbers))) << lane;
+    EXPECT_FALSE(simd::any_less(simd::load_floats(numbers), simd::zero())) << lane;
+  }
+}
+
 TEST(Simd, TanhIsAccurate) {
   for (int i = -40000; i < 40000; ++i) {
     const float x = std::exp(static_cast<float>(i) / 1000);
