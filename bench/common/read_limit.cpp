@@ -12,13 +12,14 @@
 namespace kvattn::bench {
 namespace {
 
-void read_streams(const std::byte* first, Index stream_bytes, Index streams, bool prefetch) {
+void read_streams(const std::byte* first, Index stream_bytes, Index streams, int prefetch_level) {
   namespace simd = detail::simd;
   simd::Ints all = simd::splat(0);
   for (Index at = 0; at < stream_bytes; at += detail::cache_line) {
     for (Index stream = 0; stream < streams; ++stream) {
       const std::byte* const line = first + stream * stream_bytes + at;
-      if (prefetch) simd::prefetch(detail::address_of(line) + 4096);
+      if (prefetch_level == 1) simd::prefetch<1>(detail::address_of(line) + 4096);
+      if (prefetch_level == 2) simd::prefetch<2>(detail::address_of(line) + 4096);
       KVATTN_UNROLL
       for (Index i = 0; i < detail::cache_line; i += 4 * simd::lanes) {
         all = all | simd::load_ints(line + i);
@@ -65,7 +66,7 @@ void ReadLimit::read(Index bytes, Pattern pattern) {
       bytes / (threads * pattern.streams * detail::cache_line) * detail::cache_line;
   detail::ExecutorRef(OpenMP{threads_}).run(threads, [&](int thread) {
     read_streams(first + thread * pattern.streams * stream_bytes, stream_bytes, pattern.streams,
-                 pattern.prefetch);
+                 pattern.prefetch_level);
   });
 }
 

@@ -27,13 +27,12 @@ class ReadLimit {
   void finish_round(Index bytes);
 
  private:
-  /// CPUs differ in how many far-apart streams they read best, and in whether prefetching helps.
+  /// CPUs differ in how many far-apart streams they read best, and in what prefetching helps.
   struct Pattern {
     Index streams;
-    bool prefetch;
+    int prefetch_level;  // of the caches; 0 for none
   };
-  static constexpr std::array<Pattern, 4> patterns = {
-      {{2, true}, {4, true}, {4, false}, {8, false}}};
+  static constexpr std::array<Pattern, 5> patterns = {{{2, 2}, {2, 1}, {4, 2}, {4, 0}, {8, 0}}};
 
   void read(Index bytes, Pattern pattern);
 

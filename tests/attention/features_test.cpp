@@ -88,7 +88,7 @@ TEST_F(FeatureTest, OneNumberInABiasOfZerosCounts) {
         numbers.at(row / heads, row % heads, key) = 100;
         Tensor outputs = subject_.new_outputs(2);
         const Request request{
-            .queries = 2, .end_key = 200, .bias = bias(numbers.data.data(), 2, heads, 200)};
+            .queries = 2, .bias = bias(numbers.data.data(), 2, heads, 200), .end_key = 200};
         attend(subject_.cache().view(), {request}, queries, outputs);
         const Index head = heads == 1 ? 3 : row % heads;
         EXPECT_NEAR(outputs.at(row / heads, head, 0), tokens.values.at(key, head / 2, 0), 1e-5)

@@ -76,7 +76,7 @@ class ScoreRules {
       if (shows) return !is_zero;
       for (const PartRow row : rows()) fill_weights(weights_of(row), keys, hidden_score);
     }
-    return true;
+    return at.tile().end > request_.bias.first_key;
   }
 
   /// Takes in the row's sink, and writes its lse and its weights. Returns the factor for its

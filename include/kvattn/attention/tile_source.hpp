@@ -199,7 +199,10 @@ class TileSource {
       const Row row = float_row(scratch + (t - first) * dim());
       store_.kernels->decode(store_.geometry(),
                              store_.token_in(tile.blocks[block_of(t)], within_block(t)), row);
-      if (within_block(t) == 0) blocks[block_of(t - first)] = {row.data, row.data, row.data};
+    }
+    for (Index b = 0; b < tile_blocks; ++b) {
+      std::byte* const start = float_row(scratch + b * block_tokens * dim()).data;
+      blocks[b] = {start, start, start};
     }
   }
 

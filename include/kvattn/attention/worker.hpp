@@ -125,7 +125,7 @@ class Worker {
     return {softmax_ + which * part.rows() * Softmax::row_floats(dim), part.rows(), dim};
   }
 
-  /// For a head of the band. All take turns with the same scores.
+  /// For a head of the band, when they take turns and so can use the same scores.
   Panel queries_of(Index head, Index rows) const {
     return {queries_.rows + head * rows * queries_.stride, queries_.stride, queries_.scores,
             queries_.rounded + head * problem_.keys.rounded_bytes(rows)};
@@ -143,13 +143,13 @@ class Worker {
     Cursor here{&job.request->sequence, part.head, stretch};
     Blocks blocks[2];  // this tile's and the next one's, by turns
     softmax.clear();
-    bool biased = job.request->has_bias() && band_rules.find_bias(here);
+    bool next_is_biased = job.request->has_bias() && band_rules.find_bias(here);
     locate(here, blocks[0]);
     for (std::size_t turn = 0; !here.keys.empty();) {
       const Range tile = here.tile();
       const Index first = std::exchange(here.keys.first, tile.end);
-      const bool has_rules = !plain || biased || !job.common.covers(tile);
-      biased = job.request->has_bias() && band_rules.find_bias(here);
+      const bool has_rules = !plain || next_is_biased || !job.common.covers(tile);
+      next_is_biased = job.request->has_bias() && band_rules.find_bias(here);
       if (is_small && !has_rules) {
         attend_together(part, tile.size(), blocks[turn], softmax);
         locate(here, blocks[turn]);

@@ -16,8 +16,8 @@ namespace kvattn::detail::inline KVATTN_ABI {
 inline constexpr Index span_length = 64;
 
 // A dot product says how factors are stored and multiplied. `factor_step` is the bytes from one
-// factor to the next, and `pack` stores four vectors of them. It returns `sum`, plus what they take
-// away from the start of the sums if codes lie around `centre`.
+// factor to the next, and `pack` stores four vectors of them. It also adds `centre` times each
+// to some lane of `sum`, and returns that.
 
 /// Any codes, and int16 factors, on products of words.
 struct PairDot {
@@ -95,11 +95,11 @@ struct TwoByteDot {
 };
 
 /// For R rows. With one, unpacking the codes into words costs as much as the products do, so bytes
-/// are faster on x86 too. The generic kernels have no fast products of bytes.
+/// are faster on x86 too.
 template <int R>
 using WordDot = std::conditional_t<simd::byte_codes == simd::ByteCodes::any_signed ||
                                        (simd::byte_codes == simd::ByteCodes::any_unsigned &&
-                                        simd::lanes > 4 && R == 1),
+                                        !simd::emulates_dots && R == 1),
                                    TwoByteDot, PairDot>;
 
 /// 4-bit codes, and int8 factors: twice the products for each instruction.

@@ -38,36 +38,24 @@ class RoundedQueries {
     return list_bytes(geometry) + most_pieces(geometry) * Index{sizeof(Span<Dot>)};
   }
 
-  /// A piece that rounds too coarsely gets a second, for what it left over.
   KVATTN_KERNEL [[gnu::noinline]] static void prepare(const Geometry& geometry, const Panel& panel,
                                                       Index rows) {
-    auto* pieces = reinterpret_cast<Entry*>(panel.rounded);
-    auto* spans = reinterpret_cast<Span<Dot>*>(panel.rounded + list_bytes(geometry));
+    Next next{reinterpret_cast<Entry*>(panel.rounded),
+              reinterpret_cast<Span<Dot>*>(panel.rounded + list_bytes(geometry))};
     for (Index group = 0; group < geometry.groups; group += span_groups(rows)) {
       const Index groups = lesser(span_groups(rows), geometry.groups - group);
       for (Index first = 0; first < geometry.columns; first += span_columns) {
-        Source source{panel.rows + group * geometry.group + first,
-                      rows == 1 ? geometry.group : panel.stride, groups * rows,
-                      lesser(geometry.columns - first, span_columns), geometry.columns};
-        Unrounded unrounded;
-        unsigned lines = every;
-        for (int term = 0; lines != 0; ++term) {
-          Span<Dot>& span = *new (spans++) Span<Dot>;
-          round(source, span, unrounded);
-          if (term > 0) simd::store(span.extra, simd::zero());  // the first has all of that
-          for (Index g = 0; g < groups; ++g) {
-            if (rows == 1 && (lines >> g & 1) == 0) continue;
-            const Index cells =
-                (group + g) * geometry.group_stride + first * geometry.column_stride;
-            const Index scales = (group + g) * geometry.scale_group_stride;
-            new (pieces++) Entry{&span, g, source.columns, source.high_factors(), cells, scales};
-          }
-          lines = refines && term == 0 ? coarse_lines(source, unrounded) : 0;
-          if (lines != 0) source = remainder(source, span, unrounded);
-        }
+        const Source source{panel.rows + group * geometry.group + first,
+                            rows == 1 ? geometry.group : panel.stride, groups * rows,
+                            lesser(geometry.columns - first, span_columns), geometry.columns};
+        add_terms(source, rows, next, [&](const Span<Dot>& span, Index g) {
+          const Index cells = (group + g) * geometry.group_stride + first * geometry.column_stride;
+          const Index scales = (group + g) * geometry.scale_group_stride;
+          return Entry{&span, g, source.columns, source.high_factors(), cells, scales};
+        });
       }
     }
-    pieces[-1].last = true;
+    next.piece[-1].last = true;
   }
 
  private:
@@ -93,6 +81,31 @@ class RoundedQueries {
     KVATTN_STEP Index high_factors() const { return round_up(columns, lanes); }
     KVATTN_STEP Index length() const { return round_up(per_cell * high_factors(), block_tokens); }
   };
+
+  struct Next {
+    Entry* piece;
+    Span<Dot>* span;
+  };
+
+  /// Adds a span, and `piece(span, g)` for each of its groups. Those that it rounds too coarsely
+  /// get a second term, for what it left over.
+  template <class MakePiece>
+  KVATTN_STEP static void add_terms(Source source, Index rows, Next& next, MakePiece piece) {
+    Unrounded unrounded;
+    unsigned groups = rows == 1 ? (1U << source.lines) - 1 : 1;  // as bits
+    for (bool is_first = true;; is_first = false) {
+      Span<Dot>& span = *new (next.span++) Span<Dot>;
+      round(source, span, unrounded);
+      if (!is_first) simd::store(span.extra, simd::zero());  // the first has all of that
+      for (; groups != 0; groups &= groups - 1) {
+        new (next.piece++) Entry(piece(span, __builtin_ctz(groups)));
+      }
+      const unsigned coarse = refines && is_first ? coarse_lines(source, unrounded) : 0;
+      if (coarse == 0) return;
+      groups = rows == 1 ? coarse : 1;
+      source = remainder(source, span, unrounded);
+    }
+  }
 
   KVATTN_STEP static void round(const Source& from, Span<Dot>& span, Unrounded& unrounded) {
     const Index high = from.high_factors();
@@ -140,6 +153,8 @@ class RoundedQueries {
 
 template <Precision P>
 void round_queries(const Geometry& geometry, const Panel& panel, Index rows) {
+  // Their memory is sized for one of the two.
+  static_assert(sizeof(Span<QueryDot<P, 1>>) == sizeof(Span<QueryDot<P, panel_rows>>));
   if (rows == 1) return RoundedQueries<P, QueryDot<P, 1>>::prepare(geometry, panel, rows);
   RoundedQueries<P, QueryDot<P, panel_rows>>::prepare(geometry, panel, rows);
 }

@@ -27,10 +27,11 @@ struct alignas(cache_line) Span {
   float unit[lanes];          // what a factor of 1 stands for
   float extra[lanes];         // the sum of its terms that bypass the rounding
 
-  /// The first pass, over whole blocks, for up to L lines. `vectors(block, i, take)` calls
-  /// `take(line, x, scaling)` with each line's vector from `block + i`. A factor is x times the
-  /// scale, and a term x times the middle. If factors are `Signed`, a NaN or an infinity ends up in
-  /// the unit; else the terms must carry it.
+  /// The first pass, over whole blocks, for up to L lines. It calls `vectors(block, i, take)` once
+  /// for each vector, in order, which calls `take(line, x, scaling)` with each line's from
+  /// `block + i`. A factor is x times the scale, and a term x times the middle. If factors are
+  /// `Signed`, a NaN or an infinity ends up in the unit. Else none may be negative, and the terms
+  /// must carry it.
   template <int L, bool Signed, bool SumMagnitudes = false, class Vectors>
   KVATTN_STEP void measure(Index length, Unrounded& to, Vectors vectors) {
     Floats tops[L];

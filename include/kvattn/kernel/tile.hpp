@@ -32,8 +32,8 @@ struct Lookahead {
   const Planes* blocks;
 };
 
-/// Up to 64 tokens of one head. Its blocks need not be near each other. Those past its end, up
-/// to four, can be read too, as they repeat an earlier one.
+/// Up to 64 tokens of one head, in four blocks that need not be near each other. Those past its end
+/// can be read as well as the others, but may hold anything.
 struct Tile {
   Index tokens;
   const Planes* blocks;

@@ -26,6 +26,7 @@ using Floats = xsimd::batch<float, Arch>;
 using Ints = xsimd::batch<std::int32_t, Arch>;
 
 inline constexpr Index lanes = Floats::size;
+inline constexpr bool emulates_dots = false;
 
 KVATTN_INLINE Floats splat(float x) { return Floats::broadcast(x); }
 KVATTN_INLINE Ints splat(std::int32_t x) { return Ints::broadcast(x); }

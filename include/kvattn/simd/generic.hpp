@@ -15,6 +15,8 @@ namespace kvattn::detail::inline KVATTN_ABI::simd {
 inline constexpr const char* isa_name = "generic";
 inline constexpr Index lanes = 4;  // 4, 8 or 16
 inline constexpr int registers = 16;
+inline constexpr bool emulates_dots =
+    true;  // so that those of bytes are slower than those of words
 
 // Floats and Ints have the arithmetic and bitwise operators, lane by lane.
 using Floats = float __attribute__((vector_size(16)));
