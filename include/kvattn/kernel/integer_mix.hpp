@@ -162,7 +162,8 @@ class IntegerMix {
   template <int N, int Parts, class Sums>
   KVATTN_STEP static void multiply(Sums& sums, const std::byte* cells, Index lane_stride,
                                    Index stride) {
-    KVATTN_UNROLL
+    // Unrolled, emulated dot products would run out of registers.
+#pragma GCC unroll(simd::emulates_dots ? 1 : 4)
     for (Index token = 0; token < block_tokens; token += 4 * Reader::steps) {
       Ints quads[N][Reader::steps];
       for_cells<1, N>([&](int, int n) KVATTN_LAMBDA {
