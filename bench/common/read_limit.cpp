@@ -12,14 +12,17 @@
 namespace kvattn::bench {
 namespace {
 
-void read_streams(const std::byte* first, Index stream_bytes, Index streams, int prefetch_level) {
+/// The pattern is a constant, so that the loop holds nothing but what it reads.
+template <Index Streams, int PrefetchLevel>
+void read_streams(const std::byte* first, Index stream_bytes) {
   namespace simd = detail::simd;
   simd::Ints all = simd::splat(0);
   for (Index at = 0; at < stream_bytes; at += detail::cache_line) {
-    for (Index stream = 0; stream < streams; ++stream) {
+    KVATTN_UNROLL
+    for (Index stream = 0; stream < Streams; ++stream) {
       const std::byte* const line = first + stream * stream_bytes + at;
-      if (prefetch_level == 1) simd::prefetch<1>(detail::address_of(line) + 4096);
-      if (prefetch_level == 2) simd::prefetch<2>(detail::address_of(line) + 4096);
+      if constexpr (PrefetchLevel > 0)
+        simd::prefetch<PrefetchLevel>(detail::address_of(line) + 4096);
       KVATTN_UNROLL
       for (Index i = 0; i < detail::cache_line; i += 4 * simd::lanes) {
         all = all | simd::load_ints(line + i);
@@ -30,6 +33,13 @@ void read_streams(const std::byte* first, Index stream_bytes, Index streams, int
 }
 
 }  // namespace
+
+const std::array<ReadLimit::Pattern, ReadLimit::pattern_count> ReadLimit::patterns = {
+    {{2, read_streams<2, 2>},
+     {2, read_streams<2, 1>},
+     {4, read_streams<4, 2>},
+     {4, read_streams<4, 0>},
+     {8, read_streams<8, 0>}}};
 
 ReadLimit::ReadLimit(Index most_bytes, bool cold, int threads)
     : memory_(memory_for(most_bytes, cold), /*huge_pages=*/true), cold_(cold), threads_(threads) {
@@ -65,8 +75,7 @@ void ReadLimit::read(Index bytes, Pattern pattern) {
   const Index stream_bytes =
       bytes / (threads * pattern.streams * detail::cache_line) * detail::cache_line;
   detail::ExecutorRef(OpenMP{threads_}).run(threads, [&](int thread) {
-    read_streams(first + thread * pattern.streams * stream_bytes, stream_bytes, pattern.streams,
-                 pattern.prefetch_level);
+    pattern.read(first + thread * pattern.streams * stream_bytes, stream_bytes);
   });
 }
 

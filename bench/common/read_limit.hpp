@@ -30,9 +30,10 @@ class ReadLimit {
   /// CPUs differ in how many far-apart streams they read best, and in what prefetching helps.
   struct Pattern {
     Index streams;
-    int prefetch_level;  // of the caches; 0 for none
+    void (*read)(const std::byte* first, Index stream_bytes);
   };
-  static constexpr std::array<Pattern, 5> patterns = {{{2, 2}, {2, 1}, {4, 2}, {4, 0}, {8, 0}}};
+  static constexpr std::size_t pattern_count = 5;
+  static const std::array<Pattern, pattern_count> patterns;
 
   void read(Index bytes, Pattern pattern);
 
@@ -40,7 +41,7 @@ class ReadLimit {
   Index position_ = 0;  // cold reads go round the memory
   bool cold_;
   int threads_;
-  std::map<Index, std::array<Samples, patterns.size()>> samples_;
+  std::map<Index, std::array<Samples, pattern_count>> samples_;
 };
 
 }  // namespace kvattn::bench
