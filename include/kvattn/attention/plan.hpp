@@ -6,6 +6,7 @@
 #include <kvattn/core/executor.hpp>
 #include <kvattn/core/memory.hpp>
 
+#include <new>
 #include <string>
 
 namespace kvattn::inline KVATTN_ABI {
@@ -24,8 +25,10 @@ class Plan {
     detail::check_range("threads", threads, 1);
     set_rows(view, detail::count_rows(batch), queries, outputs);
     set_options(options, view.values.is_shared());
-    problem_.keys = {view.keys, detail::Side::keys, options.arithmetic};
-    problem_.values = {view.values, detail::Side::values, options.arithmetic};
+    // In place, as they are large enough that a small call would notice a copy.
+    new (&problem_.keys) detail::TileSource(view.keys, detail::Side::keys, options.arithmetic);
+    new (&problem_.values)
+        detail::TileSource(view.values, detail::Side::values, options.arithmetic);
     if (view.keys.is_by_channel()) problem_.channels = {view.keys, options.arithmetic};
     detail::Schedule& schedule = problem_.schedule;
     schedule.reset(view.keys.heads, queries.heads / view.keys.heads, std::ssize(batch));

@@ -5,6 +5,7 @@
 #include <kvattn/simd/gather.hpp>
 #include <kvattn/view/cache_view.hpp>
 
+#include <span>
 #include <string>
 #include <utility>
 
@@ -85,13 +86,11 @@ class TileSource {
            3 * tile_tokens * dim() * traits(store_.precision).bits / 8;
   }
 
-  /// The same tile, in the next head.
-  KVATTN_INLINE void next_head(const Planes* from, Planes* to) const {
-    const Index codes = store_.addressing.codes.head;
+  /// The same block, in the next head.
+  KVATTN_INLINE Planes next_head(const Planes& block) const {
     const Index scales = store_.addressing.scales.head;
-    for_cells<tile_blocks, 1>([&](int b, int) KVATTN_LAMBDA {
-      to[b] = {from[b].codes + codes, from[b].scales + scales, from[b].offsets + scales};
-    });
+    return {block.codes + store_.addressing.codes.head, block.scales + scales,
+            block.offsets + scales};
   }
 
   /// Scores a tile of keys, or mixes one of values, for any number of `rows`. `scratch` has room
@@ -115,7 +114,9 @@ class TileSource {
     while (true) {
       apply(tile, panel, rows, scratch);
       if (--heads == 0) return;
-      next_head(blocks, blocks);
+      for (Planes& block : std::span(blocks, to_size(ceil_div(tokens, block_tokens)))) {
+        block = next_head(block);
+      }
       advance(panel, rows);
     }
   }

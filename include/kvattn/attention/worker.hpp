@@ -199,8 +199,10 @@ class Worker {
 
   /// Locates the same tile in the band's next head.
   KVATTN_INLINE Lookahead look_aside(const Blocks& here, Blocks& blocks) const {
-    problem_.keys.next_head(here, blocks);
-    problem_.values.next_head(here + tile_blocks, blocks + tile_blocks);
+    for_cells<2, tile_blocks>([&](int side, int b) KVATTN_LAMBDA {
+      const Index i = side * tile_blocks + b;
+      blocks[i] = (side == 0 ? problem_.keys : problem_.values).next_head(here[i]);
+    });
     const std::span<const Burst> bursts = problem_.prefetch.bursts();
     return {bursts.data(), bursts.data() + bursts.size(), blocks};
   }
