@@ -21,8 +21,9 @@ void read_streams(const std::byte* first, Index stream_bytes) {
     KVATTN_UNROLL
     for (Index stream = 0; stream < Streams; ++stream) {
       const std::byte* const line = first + stream * stream_bytes + at;
-      if constexpr (PrefetchLevel > 0)
+      if constexpr (PrefetchLevel > 0) {
         simd::prefetch<PrefetchLevel>(detail::address_of(line) + 4096);
+      }
       KVATTN_UNROLL
       for (Index i = 0; i < detail::cache_line; i += 4 * simd::lanes) {
         all = all | simd::load_ints(line + i);
