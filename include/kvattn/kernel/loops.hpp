@@ -62,8 +62,7 @@ KVATTN_STEP void prefetch_bursts(Lookahead& ahead) {
   if (Count == 1 ? bursts == ahead.end : ahead.end - bursts < Count) return;
   ahead.next = bursts + Count;
   const auto* const planes = reinterpret_cast<const std::byte*>(ahead.blocks);
-  KVATTN_UNROLL
-  for (int b = 0; b < Count; ++b) {
+  for (int b = 0; b < Count; ++b) {  // not unrolled: that slows the plain orders by a tenth
     const Burst& burst = bursts[b];
     const Index start =
         address_of(*reinterpret_cast<std::byte* const*>(planes + burst.plane)) + burst.offset;
