@@ -85,7 +85,8 @@ template <class Op>
 KVATTN_INLINE float reduce(Floats x, Op op) {
   const Ints bits = as_ints(x);
   float folded[lanes];
-  store(folded, as_floats(fold({bits, bits, bits, bits}, op)));
+  // Unqualified, this would be the store of xsimd, which needs an aligned address.
+  simd::store(folded, as_floats(fold({bits, bits, bits, bits}, op)));
   return folded[0];
 }
 
