@@ -16,6 +16,14 @@ enum class Arithmetic {
   exact
 };
 
+/// Where attention fetches the next tile of keys and values to, while it works on this one.
+enum class Prefetch {
+  automatic,  // as `default_prefetch()` says
+  l1,         // the CPU's first-level cache
+  l2,         // its second-level cache
+  none        // the CPU's own prefetcher is left to itself
+};
+
 /// A score is scaled, then capped; then ALiBi and the request's bias are added.
 struct Options {
   /// Multiplies each score; 1 / sqrt(key_dim) if left out.
@@ -38,6 +46,8 @@ struct Options {
   /// If not empty, gets the natural log of each softmax's sum, as [row][query head], for `merge`.
   std::span<float> lse = {};
   Arithmetic arithmetic = Arithmetic::fast;
+  /// It changes the speed, and no bit of a result.
+  Prefetch prefetch = Prefetch::automatic;
 };
 
 }  // namespace kvattn

@@ -43,9 +43,9 @@ class Plan {
         detail::ceil_div(least_products_per_thread, view.keys.heads * (queries.dim + outputs.dim));
     const int useful = detail::useful_threads(detail::useful_threads(threads, schedule.parts(), 1),
                                               schedule.pairs(), least_pairs);
-    problem_.prefetch.reset(view.keys, view.values, schedule.tokens());
+    problem_.prefetch.reset(view.keys, view.values, schedule.tokens(), options.prefetch);
     // The heads of a band share the fixed costs of a small call, and read near memory in one run.
-    if (problem_.prefetch.bursts().empty() || problem_.keys.has_near_heads() ||
+    if (problem_.prefetch.empty() || problem_.keys.has_near_heads() ||
         problem_.values.has_near_heads()) {
       schedule.join_heads(useful);
     }

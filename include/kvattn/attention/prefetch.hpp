@@ -5,36 +5,25 @@
 // pace.
 #pragma once
 
+#include <kvattn/attention/prefetch_choice.hpp>
 #include <kvattn/core/buffer.hpp>
 #include <kvattn/view/store_view.hpp>
 
-#include <cstdint>
-#include <span>
-
 namespace kvattn::detail::inline KVATTN_ABI {
-
-/// Asks for a line from the start, the middle and the end of a tile's keys and of its values. A
-/// tile in another page misses the TLB, and side by side those misses overlap.
-KVATTN_INLINE void touch_tile(const Planes (&blocks)[2 * tile_blocks]) {
-  for_cells<2, 1>([&](int side, int) KVATTN_LAMBDA {
-    const Planes* const store = blocks + side * tile_blocks;
-    simd::prefetch(address_of(store[0].codes));
-    simd::prefetch(address_of(store[tile_blocks / 2].codes));
-    simd::prefetch(address_of(store[tile_blocks - 1].offsets));
-  });
-}
 
 class PrefetchPlan {
  public:
   /// `tokens` is the total that each head reads. What is small enough to stay in the CPU's caches
   /// is not worth the instructions.
-  void reset(const StoreView& keys, const StoreView& values, Index tokens) {
+  void reset(const StoreView& keys, const StoreView& values, Index tokens, Prefetch choice) {
+    if (choice == Prefetch::automatic) choice = default_prefetch();
+    into_l1_ = choice == Prefetch::l1;
     const Index dims = keys.geometry().dim + values.geometry().dim;
     // There is room either way, so that a growing sequence does not come to allocate.
     most_bursts_ = 4 * dims + 256;
     bursts_.reset(most_bursts_);
     streams_.reset(most_bursts_);
-    if (tokens * keys.heads < least_values / dims) return;
+    if (choice == Prefetch::none || tokens * keys.heads < least_values / dims) return;
 
     strided_ = false;
     add_store(keys, 0);
@@ -44,7 +33,22 @@ class PrefetchPlan {
     interleave(strided_ ? streams_.size() : key_bursts);
   }
 
-  std::span<const Burst> bursts() const { return bursts_.span(); }
+  bool empty() const { return bursts_.size() == 0; }
+
+  /// All the bursts of the tile that lies in `blocks`.
+  Lookahead of_tile(const Planes* blocks) const {
+    return {bursts_.data(), bursts_.data() + bursts_.size(), blocks, into_l1_};
+  }
+
+  /// Asks for a line from the start, the middle and the end of a tile's keys and of its values. A
+  /// tile in another page misses the TLB, and side by side those misses overlap.
+  KVATTN_INLINE void touch_tile(const Planes (&blocks)[2 * tile_blocks]) const {
+    prefetch_lines<6>(into_l1_, [&](int i) KVATTN_LAMBDA {
+      const Planes* const store = blocks + i / 3 * tile_blocks;
+      return address_of(i % 3 == 2 ? store[tile_blocks - 1].offsets
+                                   : store[i % 3 * tile_blocks / 2].codes);
+    });
+  }
 
  private:
   static constexpr Index least_values = Index{1} << 17;
@@ -144,6 +148,7 @@ class PrefetchPlan {
     }
   }
 
+  bool into_l1_ = false;
   bool strided_ = false;
   Index most_bursts_ = 0;
   Buffer<Burst> streams_;

@@ -138,8 +138,7 @@ class Worker {
     const ScoreRules band_rules(problem_, part);
     const Job& job = *part.job;
     const bool plain = !band_rules.touches_all();
-    const bool is_small =
-        problem_.prefetch.bursts().empty() && !problem_.keys.store().is_by_channel();
+    const bool is_small = problem_.prefetch.empty() && !problem_.keys.store().is_by_channel();
     Cursor here{&job.request->sequence, part.head, stretch};
     Blocks blocks[2];  // this tile's and the next one's, by turns
     softmax.clear();
@@ -203,20 +202,19 @@ class Worker {
       const Index i = side * tile_blocks + b;
       blocks[i] = (side == 0 ? problem_.keys : problem_.values).next_head(here[i]);
     });
-    const std::span<const Burst> bursts = problem_.prefetch.bursts();
-    return {bursts.data(), bursts.data() + bursts.size(), blocks};
+    return problem_.prefetch.of_tile(blocks);
   }
 
   /// Locates the next tile. At the end of a stretch, that is where this thread will most likely go.
   KVATTN_INLINE Lookahead look_ahead(const Part& part, const Cursor& next, const Seen& rest,
                                      Blocks& blocks) const {
-    const std::span<const Burst> bursts = problem_.prefetch.bursts();
-    if (next.keys.empty() && bursts.empty()) return {nullptr, nullptr, blocks};
+    const PrefetchPlan& prefetch = problem_.prefetch;
+    if (next.keys.empty() && prefetch.empty()) return {};
     const bool found =
         next.keys.empty() ? locate(following(part, rest), blocks) : locate(next, blocks);
-    if (!found || bursts.empty()) return {nullptr, nullptr, blocks};
-    touch_tile(blocks);
-    return {bursts.data(), bursts.data() + bursts.size(), blocks};
+    if (!found || prefetch.empty()) return {};
+    prefetch.touch_tile(blocks);
+    return prefetch.of_tile(blocks);
   }
 
   [[gnu::noinline]] Cursor following(const Part& part, const Seen& rest) const {

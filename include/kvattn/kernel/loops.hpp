@@ -55,6 +55,17 @@ KVATTN_INLINE T opaque(T x) {
   return x;
 }
 
+/// Prefetches N lines, line i being at `address(i)`. The level is a branch that always goes the
+/// same way, so that kernels are compiled once for both.
+template <int N, class Address>
+KVATTN_STEP void prefetch_lines(bool into_l1, Address address) {
+  if (into_l1) {
+    for_cells<1, N>([&](int, int i) KVATTN_LAMBDA { simd::prefetch<1>(address(i)); });
+  } else {
+    for_cells<1, N>([&](int, int i) KVATTN_LAMBDA { simd::prefetch<2>(address(i)); });
+  }
+}
+
 /// Takes `Count` bursts, if so many are left.
 template <int Count = 1>
 KVATTN_STEP void prefetch_bursts(Lookahead& ahead) {
@@ -66,8 +77,9 @@ KVATTN_STEP void prefetch_bursts(Lookahead& ahead) {
     const Burst& burst = bursts[b];
     const Index start =
         address_of(*reinterpret_cast<std::byte* const*>(planes + burst.plane)) + burst.offset;
-    for_cells<1, burst_lines>([&](int, int i)
-                                  KVATTN_LAMBDA { simd::prefetch(start + i * burst.stride); });
+    const Index stride = burst.stride;
+    prefetch_lines<burst_lines>(ahead.into_l1,
+                                [&](int i) KVATTN_LAMBDA { return start + i * stride; });
   }
 }
 

@@ -30,6 +30,7 @@ struct Lookahead {
   const Burst* next;
   const Burst* end;
   const Planes* blocks;
+  bool into_l1;  // or else into L2
 };
 
 /// Up to 64 tokens of one head, in four blocks that need not be near each other. Those past its end

@@ -1,17 +1,55 @@
-// Asks the CPU, and the system, which instruction sets a program may use.
+// Asks the CPU, and the system, what it is and which instruction sets a program may use.
 #pragma once
 
 #include <kvattn/core/abi.hpp>
 
 #include <array>
 
-#if defined(__x86_64__)
+#if defined(__x86_64__) || defined(__i386__)
+#define KVATTN_HAS_CPUID
 #include <cpuid.h>
 #elif defined(__aarch64__) && defined(__linux__)
 #include <sys/auxv.h>
 #endif
 
 namespace kvattn::detail::inline KVATTN_ABI::simd {
+
+#ifdef KVATTN_HAS_CPUID
+/// One answer of the CPUID instruction: all zeros for a leaf that the CPU lacks. The compilers'
+/// builtins will not do, as g++ 12's report no features for a maker that they do not know.
+struct Cpuid {
+  unsigned eax = 0;
+  unsigned ebx = 0;
+  unsigned ecx = 0;
+  unsigned edx = 0;
+
+  explicit Cpuid(unsigned leaf, unsigned subleaf = 0) {
+    __get_cpuid_count(leaf, subleaf, &eax, &ebx, &ecx, &edx);
+  }
+};
+
+constexpr bool has_all(unsigned bits, unsigned wanted) { return (bits & wanted) == wanted; }
+
+/// As bits, the kinds of register that the system saves when it switches threads.
+inline unsigned saved_registers() {
+  if (!has_all(Cpuid(1).ecx, bit_OSXSAVE)) return 0;
+  unsigned low = 0;
+  unsigned high = 0;
+  asm volatile("xgetbv" : "=a"(low), "=d"(high) : "c"(0));
+  return low;
+}
+#endif
+
+/// The family of an AMD CPU: 0x19 for Zen 3 and Zen 4, 0x1a for Zen 5. It is 0 for any other make.
+inline unsigned amd_family() {
+#ifdef KVATTN_HAS_CPUID
+  if (Cpuid(0).ebx != signature_AMD_ebx) return 0;
+  const unsigned version = Cpuid(1).eax;
+  return (version >> 8 & 0xf) + (version >> 20 & 0xff);
+#else
+  return 0;
+#endif
+}
 
 struct InstructionSet {
   const char* name;  // as `isa()` gives it
@@ -21,28 +59,25 @@ struct InstructionSet {
 /// Those of this architecture that have kernels, the best one last.
 inline auto instruction_sets() {
 #if defined(__x86_64__)
-  __builtin_cpu_init();  // this may run before any constructor
-  // The builtin also asks whether the system saves the registers, but clang's lacks two features.
-  unsigned a = 0;
-  unsigned b = 0;
-  unsigned c = 0;
-  unsigned d = 0;
-  const bool f16c = __get_cpuid(1, &a, &b, &c, &d) != 0 && (c >> 29 & 1) != 0;
-  const bool vnni = __get_cpuid_count(7, 1, &a, &b, &c, &d) != 0 && (a >> 4 & 1) != 0;
-  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && f16c;
-  const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") &&
-                      __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
-                      __builtin_cpu_supports("avx512vl");
-  const bool avx512_vnni = avx512 && __builtin_cpu_supports("avx512vnni");
+  constexpr unsigned ymm_registers = 0x06;
+  constexpr unsigned zmm_registers = 0xe0;
+  const unsigned saved = saved_registers();
+  const Cpuid features(7);
+  const unsigned later_features = features.eax >= 1 ? Cpuid(7, 1).eax : 0;
+  const bool avx2 = has_all(saved, ymm_registers) && has_all(features.ebx, bit_AVX2) &&
+                    has_all(Cpuid(1).ecx, bit_AVX | bit_FMA | bit_F16C);
+  const bool avx512 =
+      avx2 && has_all(saved, zmm_registers) &&
+      has_all(features.ebx, bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | unsigned{1} << 31);  // VL
+  const bool avx512_vnni = avx512 && has_all(features.ecx, bit_AVX512VNNI);
   return std::to_array<InstructionSet>(
       {{"generic", true},
        {"avx2", avx2},
-       {"avx2_vnni", avx2 && vnni},
+       {"avx2_vnni", avx2 && has_all(later_features, 1U << 4)},
        {"avx512", avx512},
        {"avx512_vnni", avx512_vnni},
        // Only AMD's are faster with it; abi.hpp says more.
-       {"avx512_bf16",
-        avx512_vnni && __builtin_cpu_supports("avx512bf16") && __builtin_cpu_is("amd")}});
+       {"avx512_bf16", avx512_vnni && has_all(later_features, 1U << 5) && amd_family() != 0}});
 #elif defined(__aarch64__)
 #if defined(__linux__)
   const bool dotprod = (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0;

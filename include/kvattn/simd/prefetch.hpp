@@ -1,4 +1,4 @@
-// The one hint that every CPU takes in the same way.
+// The prefetch instruction, which the compiler spells in one way for every CPU.
 #pragma once
 
 #include <kvattn/core/index.hpp>
