@@ -21,6 +21,7 @@ int main(int argc, char** argv) try {
   benchmark::AddCustomContext("threads", std::to_string(threads));
   register_decode_benchmarks(threads);
   register_feature_benchmarks(threads);
+  register_prefetch_benchmarks(threads);
   register_dispatch_benchmarks(threads);
 #ifdef KVATTN_HAS_GGML
   register_ggml_benchmarks(threads);
