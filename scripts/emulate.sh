@@ -1,12 +1,14 @@
 #!/usr/bin/env bash
-# Runs the kernels' tests on emulated CPUs: three of Arm and, on an x86 machine, two older x86 ones.
-# Emulation is slow, so it takes a part of them that reaches every format and layout.
+# Runs the kernels' tests on emulated CPUs: three of Arm and, on an x86 machine, other x86 ones,
+# one of them of 32 bits. Emulation is slow, so it takes a part of them that reaches every
+# format and layout.
 set -euo pipefail
 # shellcheck source=scripts/common.sh
 source "$(dirname "$0")/common.sh"
 
 install_missing "${all_packages[@]}" clang g++-aarch64-linux-gnu qemu-user
 quick='Dispatch.*:Format.*:Prompt*:Stores/KnownFault.*:Shapes.EveryPair*:ExternalView.ABad*'
+quick+=':FloatMode.*:SmallWeights.KeepTheir*'
 more='Shapes.Every*:*.ReadsBack*:*_tiled.AttendsToARagged*:*_f16_tiled.Combines*'
 more+=':Conformance_u8_32_tiled.AttendsToHarsh*'
 
@@ -21,7 +23,8 @@ run_as() {
   echo "kvattn: $1, $(basename "${*: -1}"): ${log##*] }"
 }
 
-unset KVATTN_ISA
+unset KVATTN_ISA KVATTN_PREFETCH
+export KVATTN_EXPECTED_PREFETCH=l2
 build_preset arm
 cd "$root/build/arm"
 arm=(qemu-aarch64 -L /usr/aarch64-linux-gnu -cpu)
@@ -35,9 +38,21 @@ run_as neon_dotprod '*' "${arm[@]}" neoverse-n1 ./kvattn-tests-simd-neon_dotprod
 run_as neon_bf16 '*' "${arm[@]}" max ./kvattn-tests-simd-neon_bf16
 
 if [[ $(uname -m) == x86_64 ]] && grep -qw avx2 /proc/cpuinfo; then
-  build_preset test
+  KVATTN_TEST_ISAS=all build_preset test
   cd "$root/build/test"
   run_as generic "$quick" qemu-x86_64 -cpu Nehalem ./kvattn-tests &
   run_as avx2 "$quick" qemu-x86_64 -cpu Haswell ./kvattn-tests
   wait $!
+
+  # Features count whoever made the CPU, but only AMD's family 26 is a Zen 5.
+  choices() { run_as avx2 'Dispatch.*' qemu-x86_64 -cpu "$1" ./kvattn-tests; }
+  choices Dhyana
+  choices Haswell,family=26
+  KVATTN_EXPECTED_PREFETCH=l1 choices EPYC,family=26
+  KVATTN_EXPECTED_PREFETCH=none KVATTN_PREFETCH=none choices EPYC,family=26
+
+  install_missing g++-i686-linux-gnu
+  i686-linux-gnu-g++ -std=c++20 -O1 -msse2 -mfpmath=sse -static "-I$root/include" \
+    -idirafter /usr/include "$root/tests/smoke/narrow_pointers.cpp" -o narrow_pointers
+  qemu-i386 ./narrow_pointers
 fi

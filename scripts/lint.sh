@@ -28,7 +28,7 @@ kernels='dispatch/kernels.cpp -- -DKVATTN_SET=set -DKVATTN_PRECISIONS=0x7fU'
   echo 'bench/common/stores.cpp -- -Ibench'
   printf '%s -- -DKVATTN_DISPATCH -isystem /usr/include/eigen3\n' tests/smoke/smoke_test.cpp \
     tests/manual/given.hpp
-  echo 'cmake/machine_isas.cpp --'
+  printf '%s --\n' cmake/machine_isas.cpp tests/smoke/narrow_pointers.cpp
   echo 'bench/peers/side_kvattn.cpp -- -fopenmp -DKVATTN_DISPATCH'
   [[ ! -d build/ggml/include ]] || echo 'bench/peers/side_ggml.cpp -- -isystem build/ggml/include'
 } | sed "s|\$| -std=c++20 -I$root/include|" | xargs -P "$jobs" -L1 clang-tidy --quiet

@@ -4,10 +4,13 @@ target_link_libraries(kvattn_test_support PUBLIC kvattn_kernels kvattn::testing 
 
 # These depend on the kernels, and run for each instruction set.
 add_executable(kvattn-tests
+    attention/float_mode_test.cpp
     attention/known_faults_test.cpp
     attention/plan_test.cpp
+    attention/prefetch_test.cpp
     attention/property_test.cpp
     attention/shapes_test.cpp
+    attention/small_weights_test.cpp
     cache/page_pool_test.cpp
     format/format_test.cpp
     prompt/bytes_test.cpp
@@ -42,14 +45,17 @@ endif()
 add_executable(kvattn-tests-caches
     attention/features_test.cpp
     attention/latent_test.cpp
+    attention/lifetime_test.cpp
     attention/onnx_test.cpp
     cache/channels_test.cpp
     cache/config_test.cpp
     cache/copy_sequence_test.cpp
     cache/dense_cache_test.cpp
+    cache/many_sequences_test.cpp
     cache/memory_test.cpp
     cache/paged_cache_test.cpp
     cache/random_operations_test.cpp
+    cache/residency_test.cpp
     cache/window_test.cpp
     core/half_test.cpp
     core/rows_test.cpp
@@ -87,6 +93,12 @@ target_link_libraries(kvattn-tests-promises PRIVATE kvattn_kernels kvattn::testi
                       $<TARGET_NAME_IF_EXISTS:kvattn_ggml> kvattn_quick_build)
 set_target_properties(kvattn-tests-promises PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 add_test(NAME promises COMMAND kvattn-tests-promises --gtest_brief=1)
+
+# What scripts/test.sh --quick builds.
+list(TRANSFORM kvattn_test_isas PREPEND kvattn-tests-simd- OUTPUT_VARIABLE simd_tests)
+add_custom_target(kvattn-library-tests)
+add_dependencies(kvattn-library-tests kvattn-tests kvattn-tests-caches kvattn-tests-promises
+                 ${simd_tests})
 
 set(includes $<TARGET_PROPERTY:kvattn-tests-promises,INCLUDE_DIRECTORIES>)
 set(definitions $<TARGET_PROPERTY:kvattn-tests-promises,COMPILE_DEFINITIONS>)

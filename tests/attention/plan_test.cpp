@@ -17,7 +17,7 @@ TEST(Plan, ChoosesDirectKernelsWhereDimOrTokenIsInnermost) {
   const std::map<Precision, std::pair<std::string, std::string>> products = {
       {Precision::f32, {"f32", "f32"}},  {Precision::f16, {"f32", "f32"}},
       {Precision::bf16, {"f32", "f32"}}, {Precision::u8, {"i16", "i16"}},
-      {Precision::s8, {"i16", "i16"}},   {Precision::u4, {"i8", "i8"}},
+      {Precision::s8, {"i16", "i16"}},   {Precision::u4, {"i8", "i16"}},
       {Precision::s4, {"i8", "i16"}}};
   const std::string by_innermost[] = {"", "token-innermost/", "", "dim-innermost/"};
   for (const StoreChoice& store : stores(all_layouts())) {
@@ -38,9 +38,9 @@ TEST(Plan, ChoosesDirectKernelsWhereDimOrTokenIsInnermost) {
 TEST(Plan, KeepsOddHeadSizesOnDirectKernels) {
   EXPECT_EQ(kernels_for({F16::format}, 6), "tiled/f32 tiled/f32");
   EXPECT_EQ(kernels_for({U8<16>::format}, 80), "tiled/i16 tiled/i16");
-  EXPECT_EQ(kernels_for({U4<16>::format}, 80), "tiled/i8 tiled/i8");
-  EXPECT_EQ(kernels_for({U4<WholeHead>::format}, 80), "tiled/i8 tiled/i8");
-  EXPECT_EQ(kernels_for({U4<32>::format}, 96), "tiled/i8 tiled/i8");
+  EXPECT_EQ(kernels_for({U4<16>::format}, 80), "tiled/i8 tiled/i16");
+  EXPECT_EQ(kernels_for({U4<WholeHead>::format}, 80), "tiled/i8 tiled/i16");
+  EXPECT_EQ(kernels_for({U4<32>::format}, 96), "tiled/i8 tiled/i16");
   EXPECT_EQ(kernels_for({U8<WholeHead>::format}, 6), "decoded/f32 tiled/i16");
 }
 

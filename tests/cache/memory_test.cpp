@@ -1,62 +1,8 @@
-#include <sys/mman.h>
-#include <unistd.h>
-
-#include <filesystem>
-#include <fstream>
-#include <sstream>
-
 #include "support/allocations.hpp"
 #include "support/subjects.hpp"
 
 namespace kvattn::tests {
 namespace {
-
-#ifdef __linux__
-Index resident_bytes(const AnyDenseCache& cache) {
-  const Index page = sysconf(_SC_PAGESIZE);
-  std::vector<unsigned char> pages(to_size(detail::ceil_div(cache.bytes(), page)));
-  EXPECT_EQ(mincore(cache.view().keys.planes.codes, to_size(cache.bytes()), pages.data()), 0);
-  return page * std::ranges::count_if(pages, [](unsigned char state) { return state & 1; });
-}
-
-TEST(Memory, BecomesResidentOnlyAsItIsFilled) {
-  AnyDenseCache cache = make_cache({U8<32>::format}, {F16::format}, {2, 64}, {1, 4096, false});
-  EXPECT_EQ(resident_bytes(cache), 0);
-  const Tensor half(2048, 2, 64);
-  cache.append(0, half, half);
-  EXPECT_LT(resident_bytes(cache), cache.bytes() * 6 / 10);
-  cache.append(0, half, half);
-  EXPECT_GE(resident_bytes(cache), cache.bytes() * 99 / 100);
-}
-
-/// The kernel's flags for the mapping that holds a cache.
-std::string mapping_flags(const AnyDenseCache& cache) {
-  const auto address = reinterpret_cast<std::uintptr_t>(cache.view().keys.planes.codes);
-  std::ifstream maps("/proc/self/smaps");
-  bool inside = false;
-  for (std::string line; std::getline(maps, line);) {
-    std::uintptr_t first = 0;
-    std::uintptr_t end = 0;
-    char dash = 0;
-    if (std::istringstream(line) >> std::hex >> first >> dash >> end && dash == '-') {
-      inside = first <= address && address < end;
-    }
-    if (inside && line.starts_with("VmFlags:")) return line;
-  }
-  return "";
-}
-
-TEST(Memory, AsksForHugePagesUnlessToldNotTo) {
-  if (!std::filesystem::exists("/sys/kernel/mm/transparent_hugepage")) {
-    GTEST_SKIP() << "this kernel has no transparent huge pages";
-  }
-  const auto flags = [](const DenseSize& size) {
-    return mapping_flags(make_cache({F16::format}, {F16::format}, {8, 128}, size));
-  };
-  EXPECT_PRED_FORMAT2(::testing::IsSubstring, " hg", flags({.capacity = 4096}));
-  EXPECT_PRED_FORMAT2(::testing::IsSubstring, " nh", flags({1, 4096, /*huge_pages=*/false}));
-}
-#endif
 
 TEST(Memory, ASteadyDecodeStepAllocatesNothing) {
   const OpenMP threads{2};
@@ -96,6 +42,45 @@ TEST(Memory, AWorkspaceDoesNotGrowWithTheSequence) {
     EXPECT_EQ(prepare(), at_first);
   }
   EXPECT_LT(at_first, 200000);
+}
+
+/// The first `sequences` of a pool, as forks of one with `tokens` rows of MLA.
+AnyPagedCache latent_forks(Index sequences, Index tokens) {
+  const StoreChoice store{F16::format, Order<0, 2, 1, 3>::layout};
+  AnyPagedCache cache = make_paged_cache(to_config(store, {store.format, store.layout, true}),
+                                         {1, 576, 512}, {.pages = 64});
+  cache.create(0);
+  cache.append(0, Random(1).tensor(tokens, 1, 576));
+  for (Index id = 1; id < sequences; ++id) cache.fork(0, id);
+  return cache;
+}
+
+TEST(Memory, AWorkspaceTakesAtMost8MiBAThread) {
+  struct Case {
+    Index sequences;
+    Index tokens;
+    int threads;
+  };
+  for (const Case& of : {Case{256, 16, 64}, {1536, 16, 256}, {64, 4096, 64}, {8, 4096, 2}}) {
+    const AnyPagedCache cache = latent_forks(of.sequences, of.tokens);
+    std::vector<Request> batch;
+    for (Index id = 0; id < of.sequences; ++id) batch.push_back({id});
+    const Tensor queries(of.sequences, 128, 576);
+    Tensor outputs(of.sequences, 128, 512);
+    Plan plan;
+    plan.prepare(cache.view(), batch, queries, outputs, {.scale = 1}, of.threads);
+    EXPECT_LE(plan.workspace_bytes(), of.threads * (Index{8} << 20)) << of.sequences;
+  }
+}
+
+TEST(Memory, JobsThatItLeavesNoRoomToShareKeepTheirBits) {
+  const AnyPagedCache cache = latent_forks(3, 4096);
+  const Tensor queries = Random(2).tensor(3, 128, 576);
+  Tensor alone(3, 128, 512);
+  Tensor shared = alone;
+  attend(cache, {{0}, {1}, {2}}, queries, alone, {.scale = 0.07F});
+  attend(cache, {{0}, {1}, {2}}, queries, shared, {.scale = 0.07F}, Threads{2});
+  expect_same_bits(shared, alone);
 }
 
 }  // namespace

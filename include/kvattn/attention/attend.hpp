@@ -2,41 +2,14 @@
 #pragma once
 
 #include <kvattn/attention/plan.hpp>
+#include <kvattn/core/loan.hpp>
 
 namespace kvattn::detail::inline KVATTN_ABI {
 
-/// The calling thread's plan. A pool that steals work may, as the thread waits, use it for another
-/// task that attends; that one gets the next plan in the list.
-class PlanLoan {
- public:
-  PlanLoan() {
-    thread_local Link first;
-    for (link_ = &first; link_->lent; link_ = link_->next) {
-      if (link_->next == nullptr) link_->next = new Link;
-    }
-    link_->lent = true;
-  }
-  PlanLoan(const PlanLoan&) = delete;
-  PlanLoan& operator=(const PlanLoan&) = delete;
-  ~PlanLoan() { link_->lent = false; }
-
-  Plan& plan() const { return link_->plan; }
-
- private:
-  struct Link {
-    Plan plan;
-    bool lent = false;
-    Link* next = nullptr;
-
-    [[gnu::cold, gnu::noinline]] ~Link() { delete next; }
-  };
-  Link* link_;
-};
-
 inline void attend_view(const CacheView& view, Batch batch, const ConstRows& queries,
                         const Rows& outputs, const Options& options, ExecutorRef executor) {
-  const PlanLoan loan;
-  Plan& plan = loan.plan();
+  const Loan<Plan> loan;
+  Plan& plan = *loan;
   plan.prepare(view, batch, queries, outputs, options, executor.threads());
   executor.run(plan.threads(), [&](int thread) { plan.work(thread, plan.threads()); });
 }

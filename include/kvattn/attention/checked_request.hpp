@@ -40,12 +40,10 @@ struct CheckedRequest {
 [[gnu::cold]] inline void check_weights(const Weights& weights, Index queries, Index heads,
                                         Range seen) {
   if (weights.heads.empty()) fail({"weights.heads is empty; name the query heads that you want"});
-  for (const Index& head : weights.heads) {
-    check_range("a head in weights.heads", head, 0, heads - 1);
-    for (const Index* other = weights.heads.data(); other != &head; ++other) {
-      if (*other == head) fail({"weights.heads has head ", head, " twice; name each once"});
-    }
-  }
+  for (const Index head : weights.heads) check_range("a head in weights.heads", head, 0, heads - 1);
+  const auto twice =
+      find_repeat(std::ssize(weights.heads), [&](Index i) { return weights.heads[to_size(i)]; });
+  if (twice) fail({"weights.heads has head ", *twice, " twice; name each once"});
   check_range("weights.keys", weights.keys, 0);
   check_range("weights.first_key", weights.first_key, 0);
   if (!seen.empty() &&
@@ -60,19 +58,16 @@ struct CheckedRequest {
 
 /// Threads would race for an array that two requests wrote to.
 [[gnu::noinline]] inline void check_weights_apart(Batch batch) {
-  const auto used = [](const Request& request) {
+  const auto both = find_overlap(std::ssize(batch), [&](Index i) {
+    const Request& request = batch[to_size(i)];
     const Weights& weights = request.weights;
     const Index first = address_of(weights.data.data());
     const Index floats = request.queries * std::ssize(weights.heads) * weights.keys;
-    return Range{first, first + floats * Index{sizeof(float)}};
-  };
-  for (const Request& one : batch) {
-    for (const Request* other = batch.data(); !used(one).empty() && other != &one; ++other) {
-      if (used(one).within(used(*other)).empty()) continue;
-      fail({"the weights of requests ", other - batch.data(), " and ", &one - batch.data(),
-            " overlap; each needs memory of its own"});
-    }
-  }
+    return Claim{first, first + floats * Index{sizeof(float)} - 1, i};
+  });
+  if (!both) return;
+  fail({"the weights of requests ", both->earlier, " and ", both->later,
+        " overlap; each needs memory of its own"});
 }
 
 /// `sight` has what the options say; `heads` are query heads.

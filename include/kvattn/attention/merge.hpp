@@ -68,6 +68,7 @@ inline void merge(detail::List<Partial> parts, const Rows& outputs, std::span<fl
     detail::check_range("the size of a part's lse", std::ssize(part.lse), rows);
   }
   if (!lse.empty()) detail::check_range("the size of lse", std::ssize(lse), rows);
+  const detail::simd::DefaultFloatMode mode;
   for (Index i = 0; i < rows; ++i) {
     const float merged = detail::merge_row(parts, i / outputs.heads, i % outputs.heads, outputs);
     if (!lse.empty()) lse[detail::to_size(i)] = merged;

@@ -20,6 +20,7 @@ class Plan {
   /// system refuses the workspace; the plan then has no work.
   void prepare(const CacheView& view, detail::Batch batch, const ConstRows& queries,
                const Rows& outputs, const Options& options = {}, int threads = 1) {
+    const detail::simd::DefaultFloatMode mode;
     threads_ = 0;
     detail::check_view(view);
     detail::check_range("threads", threads, 1);
@@ -49,7 +50,6 @@ class Plan {
         problem_.values.has_near_heads()) {
       schedule.join_heads(useful);
     }
-    schedule.spread(threads);
     reserve(threads);
     threads_ = useful;
   }
@@ -59,6 +59,7 @@ class Plan {
   void work(int thread, int thread_count) noexcept {
     const int shares = thread_count < threads() ? thread_count : threads();
     if (thread < 0 || thread >= shares) return;
+    const detail::simd::DefaultFloatMode mode;
     const detail::Schedule& parts = problem_.schedule;
     const detail::Worker worker(problem_, scratch_, workspace(scratch_.size * thread));
     detail::Part last{nullptr, 0, 0, 0};
@@ -97,6 +98,7 @@ class Plan {
 
  private:
   static constexpr Index least_products_per_thread = 32768;
+  static constexpr Index workspace_per_thread = Index{8} << 20;  // bytes
 
   void set_rows(const CacheView& view, Index rows, const ConstRows& queries, const Rows& outputs) {
     if (queries.heads < 1 || queries.heads % view.keys.heads != 0) {
@@ -154,14 +156,20 @@ class Plan {
     detail::fail({name, " is ", value, "; it must be from ", least, " to ", most});
   }
 
-  /// The workspace holds each thread's scratch, then the partial results.
+  /// The workspace holds each thread's scratch, then the partial results of the jobs that threads
+  /// share. No more jobs are shared than leave it within its limit.
   void reserve(int threads) {
+    constexpr Index float_bytes = sizeof(float);
+    const Index limit = workspace_per_thread * threads;
     scratch_ = detail::ScratchMap(problem_);
     partials_start_ = detail::checked_product(scratch_.size, threads);
-    const Index partials = detail::checked_product(problem_.schedule.partial_rows(), row_floats());
-    const Index bytes = detail::checked_product(partials_start_ + partials, sizeof(float));
+    const Index room = detail::greater(0, limit / float_bytes - partials_start_);
+    problem_.schedule.spread(threads, room / row_floats());
+    const Index partials = problem_.schedule.partial_rows() * row_floats();
+    const Index bytes = detail::checked_product(partials_start_ + partials, float_bytes);
     if (bytes > workspace_.bytes()) {
-      workspace_ = detail::Memory(detail::greater(bytes, 2 * workspace_.bytes()), false);
+      const Index doubled = detail::lesser(2 * workspace_.bytes(), limit);
+      workspace_ = detail::Memory(detail::greater(bytes, doubled), /*huge_pages=*/false);
     }
     progress_.reset(threads, problem_.schedule.jobs() * problem_.schedule.heads());
   }

@@ -76,18 +76,26 @@ class Schedule {
     bands_ = heads_ / band_;
   }
 
-  /// Last of all. A job is spread only if a band of it is much of a thread's work. So few are, and
-  /// the partial results do not grow with the batch.
-  void spread(int threads) {
+  /// Last of all. A job is spread only if a band of it is much of a thread's work, and while the
+  /// partial results fit in `most_partials` rows. The largest jobs come first; among similar ones
+  /// the last, as the end of a call is when threads would otherwise be idle.
+  void spread(int threads, Index most_partials) {
     const Index shares = threads > 1 ? Index{16} * threads : 0;
-    partials_ = lesser(partials_, shares * most_parts * most_rows_ * widest_band());
+    partials_ =
+        lesser(lesser(partials_, most_partials), shares * most_parts * most_rows_ * widest_band());
     if (partials_ == 0) return;
-    const Index least = ceil_div(pairs_, shares) * bands_;
-    for (Index i = 0, row = 0; i < jobs(); ++i) {
-      Job& job = jobs_[i];
-      job.spread = job.parts > 1 && job.seen.size() * job.rows >= least;
-      job.first_partial = row;
-      if (job.spread) row += heads_ * job.parts * job.rows;
+    const Index least = greater(1, ceil_div(pairs_, shares) * bands_);
+    Index size = least;
+    while (size <= pairs_ / 2) size *= 2;
+    for (Index row = 0; size >= least; size /= 2) {
+      for (Index i = jobs(); i-- > 0;) {
+        Job& job = jobs_[i];
+        if (job.spread || job.parts == 1 || job.seen.size() * job.rows < size) continue;
+        const Index rows = heads_ * job.parts * job.rows;
+        if (row + rows > partials_) continue;
+        job.spread = true;
+        job.first_partial = std::exchange(row, row + rows);
+      }
     }
   }
 

@@ -58,6 +58,10 @@ class CacheCalls : public Storage {
         }
       }
     } undo{*static_cast<Cache*>(this), batch};
+    for (const Request& request : batch) {
+      const Index length = undo.cache.length(request.sequence);
+      expect_tokens(view, request.sequence, {length - request.queries, length});
+    }
     writer.write(view, batch);
     undo.requests = {};
   }

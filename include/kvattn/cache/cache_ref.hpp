@@ -79,8 +79,13 @@ class Replacement {
 
  private:
   void set(const Extent& extent) const {
-    if (dense_ != nullptr) return dense_->set_extent(sequence_, extent);
-    paged_->table_.replace(sequence_, extent);
+    if (dense_ != nullptr) {
+      dense_->set_extent(sequence_, extent);
+      for (const Range held : extent.held()) dense_->expect_tokens(dense_->view(), sequence_, held);
+    } else {
+      paged_->table_.replace(sequence_, extent);
+      for (const Range held : extent.held()) paged_->expect_tokens(paged_->view(), sequence_, held);
+    }
   }
 
   AnyDenseCache* dense_;

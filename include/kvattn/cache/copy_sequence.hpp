@@ -26,6 +26,7 @@ class SequenceCopy {
     if (const std::string cause = shortage(); !cause.empty()) {
       fail<CapacityError>({"cannot copy sequence ", source_.id, "; ", cause});
     }
+    const simd::DefaultFloatMode mode;
     rows_.zero((to_.keys.is_by_channel() ? tile_tokens : 1) *
                greater(from_.keys.geometry().dim, from_.values.geometry().dim));
     for (const Range tokens : replacement_.extent().held()) {

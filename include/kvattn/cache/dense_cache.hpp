@@ -8,7 +8,7 @@ namespace kvattn {
 struct DenseSize {
   Index sequences = 1;
   Index capacity = 0;  // tokens in each sequence
-  /// Faster to read, but memory then becomes resident in steps of 2 MiB.
+  /// Whether densely written memory moves to huge pages, which are faster to read.
   bool huge_pages = true;
 };
 

@@ -7,21 +7,25 @@ namespace kvattn::detail::inline KVATTN_ABI {
 
 class PageCounts {
  public:
-  explicit PageCounts(Index pages) {
-    holders_.zero(pages);
-    free_.reset(pages);
-    for (Index page = pages; page-- > 0;) free_.add(static_cast<Page>(page));
+  /// It writes nothing for a page until that is first taken, so a large pool costs no memory here.
+  explicit PageCounts(Index pages) : pages_(pages) {
+    holders_.reset(pages);
+    freed_.reset(pages);
   }
 
-  Index free() const { return free_.size(); }
+  Index free() const { return freed_.size() + pages_ - holders_.size(); }
   Index shared() const { return shared_; }
   Index holders(Page page) const { return holders_[page]; }
 
   /// One must be free. The last to be freed goes first, so that no more memory becomes resident
   /// than was ever in use at once.
   Page take() {
-    const Page page = free_[free() - 1];
-    free_.erase({free() - 1, free()});
+    if (freed_.size() == 0) {
+      holders_.add(1);
+      return static_cast<Page>(holders_.size() - 1);
+    }
+    const Page page = freed_[freed_.size() - 1];
+    freed_.erase({freed_.size() - 1, freed_.size()});
     holders_[page] = 1;
     return page;
   }
@@ -32,12 +36,13 @@ class PageCounts {
 
   void let_go(Page page) {
     if (--holders_[page] == 1) --shared_;
-    if (holders_[page] == 0) free_.add(page);
+    if (holders_[page] == 0) freed_.add(page);
   }
 
  private:
-  Buffer<std::int32_t> holders_;
-  Buffer<Page> free_;
+  Index pages_;
+  Buffer<std::int32_t> holders_;  // of the pages that were ever taken, which are the first ones
+  Buffer<Page> freed_;
   Index shared_ = 0;
 };
 

@@ -4,10 +4,10 @@
 #pragma once
 
 #include <kvattn/cache/page_counts.hpp>
+#include <kvattn/cache/sequence_set.hpp>
 #include <kvattn/cache/storage.hpp>
 
 #include <cstdlib>
-#include <vector>
 
 namespace kvattn::detail::inline KVATTN_ABI {
 
@@ -23,26 +23,23 @@ class PageTable {
   const PageCounts& counts() const { return counts_; }
   const Retention& retention() const { return retention_; }
   Index tail_bytes() const { return tail_bytes_; }
-  std::span<const NamedSequence> sequences() const { return sequences_; }
+  NamedSequences sequences() const { return sequences_.view(); }
   const Extent& extent(Index id) const { return find(id).extent; }
-
-  bool contains(Index id) const {
-    const std::size_t place = place_of(sequences_, id);
-    return place < sequences_.size() && sequences_[place].id == id;
-  }
+  bool contains(Index id) const { return sequences().contains(id); }
 
   void create(Index id, Index entries = 0) {
     if (contains(id)) fail({"sequence ", id, " is live already; release it, or pick another id"});
     NamedSequence sequence;
     sequence.id = id;
-    reserve(sequence, entries);
-    sequences_.insert(sequences_.begin() + static_cast<Index>(place_of(sequences_, id)),
-                      std::move(sequence));
+    // A table starts long, so that appends seldom allocate: 128k tokens in pages of 64.
+    sequence.pages.reserve(greater(entries, lesser(pages_, 2048)));
+    if (tail_bytes_ > 0) sequence.tail = Memory(tail_bytes_, /*huge_pages=*/false);
+    sequences_.add(std::move(sequence));
   }
 
   void release(Index id) {
     truncate(id, 0);
-    sequences_.erase(sequences_.begin() + static_cast<Index>(find_named(sequences_, id)));
+    sequences_.remove(id);
   }
 
   void fork(Index from, Index to) {
@@ -56,21 +53,19 @@ class PageTable {
             " sequences; it takes one for each"});
     }
     check_distinct("reorder", ids, [](Index id) { return id; });
-    if (spares_.size() < ids.size()) spares_.resize(ids.size());
     for (std::size_t i = 0; i < ids.size(); ++i) {
-      find(ids[i]);
-      reserve(spares_[i], find(parents[i]).pages.size());
-    }
-    // All copies are made before any sequence changes, as one may be the parent of another.
-    for (std::size_t i = 0; i < ids.size(); ++i) {
-      if (ids[i] != parents[i]) share(spares_[i], find(parents[i]));
+      NamedSequence& sequence = find(ids[i]);
+      sequence.pages.reserve(find(parents[i]).pages.size());
     }
     for (std::size_t i = 0; i < ids.size(); ++i) {
       if (ids[i] == parents[i]) continue;
-      spares_[i].id = ids[i];
-      std::swap(find(ids[i]), spares_[i]);
-      drop(spares_[i], {0, spares_[i].pages.size()});
+      NamedSequence& parent = find(parents[i]);
+      find(ids[i]).parent = &parent;
+      ++parent.children;
     }
+    // It works in place, so a sequence changes only after all its children have copied it.
+    for (const Index id : ids) copy_parents(&find(id));
+    for (const Index id : ids) rotate_cycle(find(id));
   }
 
   void truncate(Index id, Index length) {
@@ -165,14 +160,7 @@ class PageTable {
   }
 
  private:
-  /// A table starts long, so that appends seldom allocate: 128k tokens in pages of 64.
-  void reserve(NamedSequence& sequence, Index entries) const {
-    sequence.pages.reserve(greater(entries, lesser(pages_, 2048)));
-    sequence.tail.reserve(tail_bytes_);
-  }
-
-  const NamedSequence& find(Index id) const { return sequences_[find_named(sequences_, id)]; }
-  NamedSequence& find(Index id) { return sequences_[find_named(sequences_, id)]; }
+  NamedSequence& find(Index id) const { return sequences().find(id); }
 
   static Page& last_page(const NamedSequence& sequence) {
     return sequence.pages[sequence.pages.size() - 1];
@@ -254,13 +242,35 @@ class PageTable {
     }
   }
 
+  /// Lets a sequence without children copy its parent, which may leave that one without any too.
+  void copy_parents(NamedSequence* sequence) {
+    while (sequence->parent != nullptr && sequence->children == 0) {
+      drop(*sequence, {0, sequence->pages.size()});
+      share(*sequence, *sequence->parent);
+      sequence = std::exchange(sequence->parent, nullptr);
+      --sequence->children;
+    }
+  }
+
+  /// What is left after that are cycles, whose members only pass their contents round.
+  static void rotate_cycle(NamedSequence& first) {
+    for (NamedSequence* sequence = &first; sequence->parent != nullptr;) {
+      NamedSequence& parent = *std::exchange(sequence->parent, nullptr);
+      parent.children = 0;
+      if (&parent == &first) return;
+      std::swap(sequence->extent, parent.extent);
+      std::swap(sequence->pages, parent.pages);
+      std::swap(sequence->tail, parent.tail);
+      sequence = &parent;
+    }
+  }
+
   PageCounts counts_;
   Index pages_;
   Index page_size_;
   Index tail_bytes_;
   Retention retention_;
-  std::vector<NamedSequence> sequences_;  // sorted by id
-  std::vector<NamedSequence> spares_;     // without pages; kept, so that no reorder allocates
+  SequenceSet sequences_;
 };
 
 }  // namespace kvattn::detail::inline KVATTN_ABI

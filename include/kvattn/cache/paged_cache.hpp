@@ -14,7 +14,7 @@ struct PagedSize {
   Index window = 0;
   Index keep_first = 0;  // tokens at the start that a window never frees
   Index slack = 0;       // tokens that can always be rolled back, in spite of a window
-  /// Faster to read, but memory then becomes resident in steps of 2 MiB.
+  /// Whether densely written memory moves to huge pages, which are faster to read.
   bool huge_pages = true;
   /// The live sequences that the size queries count, as by-channel keys give each a tail outside
   /// the pages. It is no limit.

@@ -1,8 +1,8 @@
 // The memory of an owning cache, dense or paged: keys, then values, then any tails.
 #pragma once
 
+#include <kvattn/cache/huge_pages.hpp>
 #include <kvattn/cache/store.hpp>
-#include <kvattn/core/memory.hpp>
 #include <kvattn/view/channels.hpp>
 #include <kvattn/view/shared.hpp>
 
@@ -46,10 +46,24 @@ class Storage {
  protected:
   Storage(const PlacedLayer& layer, Index tails, bool huge_pages)
       : shape_(layer.shape),
-        memory_(layer.bytes(tails), huge_pages),
+        memory_(layer.bytes(tails), /*huge_pages=*/false),
         tails_(memory_.data() + layer.bytes(0), to_size(layer.tail * tails)),
         keys_(layer.keys.view_at(memory_.data())),
-        values_(layer.values_at(memory_.data(), memory_.data() + layer.keys.bytes())) {}
+        values_(layer.values_at(memory_.data(), memory_.data() + layer.keys.bytes())) {
+    if (huge_pages) huge_pages_ = {memory_, keys_.slots};
+  }
+
+  /// Call it before some positions of a sequence are written.
+  void expect_tokens(const CacheView& view, Index id, Range positions) {
+    if (!huge_pages_.is_on() || positions.end < round_up(positions.first + 1, block_tokens)) return;
+    const SequenceMap sequence = find_sequence(view, id);
+    for (Index position = positions.first; position < positions.end;) {
+      const Spot spot = sequence.at(position);
+      const Index count = lesser(positions.end - position, keys_.tokens - spot.token);
+      huge_pages_.count(memory_, keys_, values_, spot.slot, {spot.token, spot.token + count});
+      position += count;
+    }
+  }
 
   /// A cache that was moved from has no stores.
   CacheView view_with(std::span<const Index> lengths, const Ledger& ledger) const {
@@ -68,6 +82,7 @@ class Storage {
   std::span<std::byte> tails_;
   StoreView keys_;
   StoreView values_;
+  HugePages huge_pages_;
 };
 
 inline bool can_truncate(const Extent& extent, const Retention& retention, Index length) {

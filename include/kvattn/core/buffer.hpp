@@ -73,7 +73,7 @@ class Buffer {
   [[gnu::cold, gnu::noinline]] void grow(Index room) {
     const Index bytes = checked_product(room, sizeof(T));
     Buffer larger;
-    larger.data_ = static_cast<T*>(::operator new(to_size(bytes), alignment, std::nothrow));
+    larger.data_ = static_cast<T*>(::operator new(addressable(bytes), alignment, std::nothrow));
     if (larger.data_ == nullptr) refuse_memory(bytes);
     if (size_ > 0) std::memcpy(static_cast<void*>(larger.data_), data_, to_size(size_) * sizeof(T));
     larger.size_ = size_;

@@ -103,6 +103,12 @@ inline constexpr Index largest_size = Index{1} << 56;
   fail({name, " is ", value, "; it must be from ", least, " to ", most});
 }
 
+/// The size of an allocation. Throws CapacityError if this machine's pointers cannot span it.
+inline std::size_t addressable(Index bytes) {
+  if (bytes > Index{PTRDIFF_MAX}) refuse_memory(bytes);
+  return to_size(bytes);
+}
+
 /// The product of two sizes, refused if no machine could address it.
 [[gnu::noinline]] inline Index checked_product(Index a, Index b) {
   Index product = 0;

@@ -23,10 +23,11 @@ struct Half {
       result = 0x7c00;
     } else if (magnitude >= 0x38800000U) {
       result = (magnitude - 0x38000000U + 0xfffU + ((magnitude >> 13) & 1U)) >> 13;
-    } else {
-      // Floats from 0.5 up are 2^-24 apart, as subnormal halves are, so this addition rounds.
-      const float sum = __builtin_bit_cast(float, magnitude) + 0.5F;
-      result = __builtin_bit_cast(std::uint32_t, sum) - 0x3f000000U;
+    } else if (magnitude >= 0x33000000U) {
+      // A subnormal half counts in units of 2^-24. Integers round alike in any rounding mode.
+      const std::uint32_t shift = 126 - (magnitude >> 23);
+      const std::uint32_t digits = (magnitude & 0x7fffffU) | 0x800000U;
+      result = (digits + (1U << (shift - 1)) - 1 + ((digits >> shift) & 1U)) >> shift;
     }
     bits = static_cast<std::uint16_t>(((all >> 16) & 0x8000U) | result);
   }

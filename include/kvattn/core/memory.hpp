@@ -11,25 +11,26 @@
 
 namespace kvattn::detail::inline KVATTN_ABI {
 
-/// Zeroed, page-aligned bytes, which become resident as they are first written.
+/// Zeroed, page-aligned bytes, which become resident as they are first written. Until then they are
+/// only addresses, so there may be more of them than the machine has memory.
 class Memory {
  public:
+  static constexpr Index huge_page = Index{2} << 20;
+
   Memory() = default;
 
-  Memory(Index bytes, [[maybe_unused]] bool huge_pages) {
+  /// With `huge_pages`, all of it becomes resident in steps of a huge page.
+  Memory(Index bytes, bool huge_pages) {
     // Only an aligned range can get a huge page, so leave room to find the alignment.
-    const Index alignment = huge_pages && bytes >= huge_page ? huge_page : 1;
-    const std::size_t mapped = to_size(bytes + alignment);
-    void* const start =
-        mmap(nullptr, mapped, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    const Index alignment = bytes >= huge_page ? huge_page : 1;
+    const std::size_t mapped = addressable(greater(1, bytes + alignment - 1));
+    void* const start = mmap(nullptr, mapped, PROT_READ | PROT_WRITE,
+                             MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     if (start == MAP_FAILED) refuse_memory(bytes);  // NOLINT(performance-no-int-to-ptr): its macro
     const Index address = address_of(start);
     mapping_ = {start, mapped,
                 static_cast<std::byte*>(start) + (round_up(address, alignment) - address), bytes};
-#ifdef MADV_HUGEPAGE
-    // This is advice: where the kernel declines it, small pages work too.
-    madvise(data(), to_size(bytes), huge_pages ? MADV_HUGEPAGE : MADV_NOHUGEPAGE);
-#endif
+    advise(start, mapped, huge_pages);
   }
 
   Memory(Memory&& other) noexcept { std::swap(mapping_, other.mapping_); }
@@ -45,8 +46,34 @@ class Memory {
   std::byte* data() const { return mapping_.data; }
   Index bytes() const { return mapping_.bytes; }
 
+  /// Asks that the huge page's worth of bytes with this `number` become one now, keeping what they
+  /// hold. With `lasting`, the system may also do that later, as it must before Linux 6.1; but it
+  /// then keeps a separate record of that range.
+  void make_huge([[maybe_unused]] Index number, [[maybe_unused]] bool lasting) const {
+#ifdef MADV_HUGEPAGE
+    constexpr int collapse = 25;  // MADV_COLLAPSE, which older headers lack
+    // An exchange faults as a write. A read would first map the system's page of zeros.
+    const auto touch = [](std::byte* at) {
+      auto* const byte = reinterpret_cast<volatile unsigned char*>(at);
+      *byte = __atomic_exchange_n(byte, 0, __ATOMIC_RELAXED);
+    };
+    std::byte* const first = data() + number * huge_page;
+    touch(data());  // Linux joins the records again only if the mapping was written before
+    advise(first, huge_page, true);
+    touch(first);
+    madvise(first, huge_page, collapse);
+    if (!lasting) advise(first, huge_page, false);
+#endif
+  }
+
  private:
-  static constexpr Index huge_page = Index{2} << 20;
+  /// This is advice: where the system declines it, small pages work too.
+  static void advise([[maybe_unused]] void* first, [[maybe_unused]] std::size_t bytes,
+                     [[maybe_unused]] bool huge_pages) {
+#ifdef MADV_HUGEPAGE
+    madvise(first, bytes, huge_pages ? MADV_HUGEPAGE : MADV_NOHUGEPAGE);
+#endif
+  }
 
   struct Mapping {
     void* start;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <kvattn/core/bias.hpp>
+#include <kvattn/core/overlap.hpp>
 
 #include <concepts>
 #include <initializer_list>
@@ -60,16 +61,9 @@ inline Shape resolved(Shape shape) {
 /// Throws if two of the items have the same `sequence(item)`.
 template <class T, class Sequence>
 void check_distinct(const char* name, List<T> items, Sequence sequence) {
-  Index highest = INT64_MIN;
-  for (const T& item : items) {
-    // A list in rising order needs no search.
-    for (const T* other = items.data(); sequence(item) <= highest && other != &item; ++other) {
-      if (sequence(*other) == sequence(item)) {
-        fail({name, " names sequence ", sequence(item), " twice; it may change each only once"});
-      }
-    }
-    highest = greater(highest, sequence(item));
-  }
+  const auto twice =
+      find_repeat(std::ssize(items), [&](Index i) { return sequence(items[to_size(i)]); });
+  if (twice) fail({name, " names sequence ", *twice, " twice; it may change each only once"});
 }
 
 /// The rows of all requests together.

@@ -102,7 +102,7 @@ using WordDot = std::conditional_t<simd::byte_codes == simd::ByteCodes::any_sign
                                         !simd::emulates_dots && R == 1),
                                    TwoByteDot, PairDot>;
 
-/// 4-bit codes, and int8 factors: twice the products for each instruction.
+/// 4-bit keys, and int8 factors: twice the products for each instruction.
 struct ByteDot {
   static constexpr const char* name = "i8";
   static constexpr Index factor_bytes = 1;

@@ -2,7 +2,8 @@
 //
 // For each group, w . v = unit * (rounded (w * scale) . centred codes) + w . middle. The scale
 // joins the weight before rounding, so a token with a large weight and a tiny value does not take
-// the others' precision.
+// the others' precision. Weights become int16 in every format: in int8, all that are under 1/254 of
+// a tile's largest would be lost, and together those can be a fifth of it.
 #pragma once
 
 #include <kvattn/kernel/span.hpp>
@@ -11,16 +12,11 @@
 
 namespace kvattn::detail::inline KVATTN_ABI {
 
-/// Int8 weights need the offset, which carries what a token's dims have in common past the
-/// rounding. S4 has none.
-template <Precision P, int R>
-using WeightDot = std::conditional_t<P == Precision::u4, ByteDot, WordDot<R>>;
-
 /// A tile's weights for some groups, rounded the same way for every arrangement.
 template <Precision P, int R>
 class RoundedWeights {
  public:
-  using Dot = WeightDot<P, R>;
+  using Dot = WordDot<R>;
 
   /// Each pass ends in a long chain of dependent steps, and several spans in a row overlap them.
   /// For one row, a single span is as a rule the whole head.
@@ -41,7 +37,7 @@ class RoundedWeights {
     }
     for (Index s = 0; s * G < count; ++s) {
       prefetch_bursts<G>(*tile.ahead);
-      spans_[s].template round<G * R, traits(P).centre()>(
+      spans_[s].template round<G * R, traits(P).centre(), /*Dithered=*/true>(
           G == 1 ? R : count - s * G, round_up(tokens, block_tokens), unrounded[s]);
     }
   }
@@ -95,8 +91,6 @@ template <Precision P, class Reader>
 class IntegerMix {
  public:
   static bool fits(const Geometry& geometry) {
-    // Groups this small store so exactly that int8 weights would cost more than the format does.
-    if (byte_weights && geometry.group < 8) return false;
     // Only `Tiled` leaves room for a vector to run past its group's last column.
     return tiled || geometry.columns % lanes == 0;
   }
@@ -128,11 +122,10 @@ class IntegerMix {
  private:
   static constexpr int per_cell = traits(P).per_cell();
   static constexpr bool tiled = std::is_same_v<Reader, TiledReader>;
-  static constexpr bool byte_weights = std::is_same_v<WeightDot<P, 1>, ByteDot>;
-  /// Where byte products cannot overflow, the high nibbles are not unpacked: their sum follows from
-  /// that of the whole cells, less that of the low nibbles.
+  /// The high nibbles are not unpacked: their sum follows from that of the whole cells, less that
+  /// of the low nibbles. That needs products which take the cells as unsigned.
   static constexpr bool whole_cells =
-      byte_weights && simd::byte_codes == simd::ByteCodes::any_unsigned;
+      per_cell == 2 && simd::byte_codes != simd::ByteCodes::any_signed;
 
   /// N vectors of each group's cells, from `column` on, each for so many `Parts`: vectors of dims.
   /// A `count`, if there is one, is the number of lanes that belong to the group.

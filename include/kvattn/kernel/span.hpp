@@ -10,6 +10,22 @@ namespace kvattn::detail::inline KVATTN_ABI {
 inline constexpr int span_lines = panel_rows;
 constexpr int span_groups(Index rows) { return rows == 1 ? span_lines : 1; }
 
+/// What is added to each of a line's factors before it is rounded, if it is dithered: offsets that
+/// are spread evenly between -1/2 and 1/2, in bit-reversed order. Many factors of a third each then
+/// round to a third of ones and two thirds of zeros, not all to zero. Zero stays zero.
+struct alignas(cache_line) Dither {
+  float offsets[span_length] = {};
+
+  constexpr Dither() {
+    for (int i = 0; i < span_length; ++i) {
+      int reversed = 0;
+      for (int bit = 1; bit < span_length; bit *= 2) reversed = 2 * reversed + (i / bit & 1);
+      offsets[i] = (static_cast<float>(reversed) + 0.5F) / span_length - 0.5F;
+    }
+  }
+};
+inline constexpr Dither dither;
+
 /// The factors of a span between the two passes that round them.
 struct alignas(cache_line) Unrounded {
   float values[span_lines][span_length];
@@ -71,7 +87,7 @@ struct alignas(cache_line) Span {
   }
 
   /// The second pass, for the first `lines` of L, and codes around `Centre`.
-  template <int L, int Centre>
+  template <int L, int Centre, bool Dithered = false>
   KVATTN_STEP void round(Index lines, Index length, const Unrounded& from) {
     Ints centres[L];
     for_cells<L, 1>([&](int line, int) KVATTN_LAMBDA { centres[line] = simd::splat(0); });
@@ -81,7 +97,10 @@ struct alignas(cache_line) Span {
         const Floats inverse = simd::splat(from.inverse[line]);
         const auto rounded = [&](int v) KVATTN_LAMBDA {
           if (v >= vectors) return simd::splat(0);
-          return simd::to_ints(simd::load_floats(from.values[line] + i + v * lanes) * inverse);
+          const Floats x = simd::load_floats(from.values[line] + i + v * lanes);
+          if (!Dithered) return simd::to_ints(x * inverse);
+          return simd::to_ints(
+              simd::fma(x, inverse, simd::load_floats(dither.offsets + i + v * lanes)));
         };
         centres[line] = Dot::pack({rounded(0), rounded(1), rounded(2), rounded(3)},
                                   factors[line] + i * Dot::factor_step, Centre, centres[line]);
@@ -121,14 +140,10 @@ class IntegerSums {
     for_cells<R, 1>([&](int r, int) KVATTN_LAMBDA {
       const std::byte* const four =
           factors_ + first * Dot::factor_step + r * Index{sizeof(span_.factors[0])};
-      if constexpr (N == 1 && std::is_same_v<Dot, ByteDot>) {
-        sums_[r][0] = simd::dot_bytes(sums_[r][0], operands[0], four);
-      } else {
-        const auto factors = Dot::factors(four);
-        for_cells<1, N>([&](int, int n) KVATTN_LAMBDA {
-          sums_[r][n] = Dot::add(sums_[r][n], operands[n], factors);
-        });
-      }
+      const auto factors = Dot::factors(four);
+      for_cells<1, N>([&](int, int n) KVATTN_LAMBDA {
+        sums_[r][n] = Dot::add(sums_[r][n], operands[n], factors);
+      });
     });
   }
 
@@ -143,7 +158,8 @@ class IntegerSums {
 
   /// That of the high nibbles, from the sums of whole cells and of their low nibbles.
   KVATTN_STEP Floats high_total(int r, int whole, int low) const {
-    return simd::to_floats(((sums_[r][whole] - sums_[r][low]) >> 4) + start(r));
+    const Ints sixteenfold = Dot::total(sums_[r][whole]) - Dot::total(sums_[r][low]);
+    return simd::to_floats((sixteenfold >> 4) + start(r));
   }
 
  private:

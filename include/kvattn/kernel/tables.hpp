@@ -45,7 +45,7 @@ template <Precision P, Arrangement A, int... R>
 constexpr TileKernels value_kernels(std::integer_sequence<int, R...>) {
   if constexpr (traits(P).scaled) {
     using Mix = IntegerMix<P, ReaderFor<A, Arrangement::token_innermost>>;
-    return {.dot = WeightDot<P, 1>::name,
+    return {.dot = WordDot<1>::name,
             .reads_whole_blocks = true,
             .fits = Mix::fits,
             .run = {Mix::template mix<R>...}};

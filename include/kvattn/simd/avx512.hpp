@@ -117,14 +117,6 @@ KVATTN_INLINE Ints dot_words(Ints sum, Ints a, Ints b) {
 KVATTN_INLINE Ints dot_bytes(Ints sum, Ints codes, Ints factors) {
   KVATTN_ADD_PRODUCTS("vpdpbusd", "v", sum, codes, factors);
 }
-#define KVATTN_DOTS_FROM_MEMORY
-KVATTN_INLINE Ints dot_bytes(Ints sum, Ints codes, const std::byte* four) {
-  __m512i native = sum;
-  asm("vpdpbusd {%2%{1to16%}, %1, %0|%0, %1, %2%{1to16%}}"
-      : "+v"(native)
-      : "v"(__m512i(codes)), "m"(*reinterpret_cast<const std::byte(*)[4]>(four)));
-  return native;
-}
 #else
 inline constexpr const char* isa_name = "avx512";
 inline constexpr ByteCodes byte_codes = ByteCodes::nibbles_split;

@@ -63,13 +63,6 @@ KVATTN_INLINE Ints splat_quad(const std::byte* four) {
   return splat(quad);
 }
 
-#ifndef KVATTN_DOTS_FROM_MEMORY
-/// For factors that are used once. Some CPUs spread them over the lanes in the same instruction.
-KVATTN_INLINE Ints dot_bytes(Ints sum, Ints codes, const std::byte* four) {
-  return dot_bytes(sum, codes, splat_quad(four));
-}
-#endif
-
 // Operations for `fold`, which moves floats as their bits.
 inline constexpr auto add_floats = [](Ints a, Ints b) KVATTN_LAMBDA {
   return as_ints(as_floats(a) + as_floats(b));

@@ -22,9 +22,9 @@ inline void attends_to_harsh_inputs(Subject& subject) {
   for (const Harshness& harshness : harsh_inputs) {
     SCOPED_TRACE(harshness.name);
     Tensor queries = subject.new_queries(2 * subject.enough_queries());
-    Tokens tokens = subject.new_tokens(300);
+    Tokens tokens = subject.new_tokens(harshness.tokens);
     harshness.apply(queries, tokens);
-    subject.reset(1, 300);
+    subject.reset(1, harshness.tokens);
     subject.append(0, tokens);
     subject.expect_accurate(0, queries, {.causal = false}, /*harsh=*/true);
     subject.expect_accurate(0, queries.slice(0, 1), {.arithmetic = Arithmetic::exact}, true);

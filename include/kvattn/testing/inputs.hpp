@@ -71,10 +71,29 @@ inline void add_sink_token(Tensor& queries, Tokens& tokens) {
   }
 }
 
+/// Gives the values an N(0, 1) mean in each dim, as real ones have. A weight that is lost then
+/// shifts the output, and the shift does not average out over the tokens.
+inline void add_value_means(Tokens& tokens) {
+  const Tensor means = Random(7).tensor(1, 1, tokens.values.dim);
+  change_each(tokens.values, [&](float& x, Index d) { x += means.data[to_size(d)]; });
+}
+
+/// One key in 64 scores `lead` more than the others, whose scores are all but equal.
+inline void put_few_keys_ahead(Tensor& queries, Tokens& tokens, float lead) {
+  const float root = std::sqrt(static_cast<float>(queries.dim));
+  change_each(queries, [&](float& x, Index d) { x = d == 0 ? root : x / 8; });
+  for (Index t = 0; t < tokens.size(); ++t) {
+    for (Index head = 0; head < tokens.keys.heads; ++head) {
+      tokens.keys.at(t, head, 0) = t % 64 == 5 ? lead : 0;
+    }
+  }
+}
+
 /// Turns normal inputs into harsh ones.
 struct Harshness {
   const char* name;
   void (*apply)(Tensor& queries, Tokens& tokens);
+  Index tokens = 300;
 };
 
 inline constexpr Harshness harsh_inputs[] = {
@@ -90,6 +109,17 @@ inline constexpr Harshness harsh_inputs[] = {
      [](Tensor&, Tokens& t) {
        change_each(t.keys, [](float& x, Index d) { x += is_outlier_channel(d) ? 60.0F : 0.0F; });
      }},
-    {"a heavy token with a tiny value", add_sink_token}};
+    {"a heavy token with a tiny value", add_sink_token},
+    // The error of storing shrinks as the context grows, and so uncovers a bias.
+    {"values with a mean, and scores of deviation 2",
+     [](Tensor& q, Tokens& t) {
+       add_value_means(t);
+       change_each(q, [](float& x, Index) { x *= 2; });
+     },
+     1500},
+    {"values with a mean, and one key in 64 ahead by 6", [](Tensor& q, Tokens& t) {
+       add_value_means(t);
+       put_few_keys_ahead(q, t, 6);
+     }}};
 
 }  // namespace kvattn::detail::inline KVATTN_ABI

@@ -2,7 +2,7 @@
 #pragma once
 
 #include <kvattn/core/request.hpp>
-#include <kvattn/view/sequence.hpp>
+#include <kvattn/view/named_sequences.hpp>
 #include <kvattn/view/store_view.hpp>
 
 #include <span>
@@ -13,7 +13,7 @@ namespace kvattn::detail::inline KVATTN_ABI {
 struct Ledger {
   std::span<const Range> freed = {};  // of each dense sequence
   bool paged = false;
-  std::span<const NamedSequence> sequences = {};
+  NamedSequences sequences = {};
   Retention retention = {};
   /// For by-channel keys: the tails of dense sequences, and the only lengths that go with them.
   std::span<std::byte> tails = {};
@@ -153,7 +153,7 @@ inline Range entries_of(const BlockTables& tables, Index sequence) {
 [[gnu::noinline]] inline SequenceMap find_sequence(const CacheView& view, Index sequence) {
   const Index tokens = view.keys.tokens;
   if (view.ledger.paged) {
-    const NamedSequence& named = view.ledger.sequences[find_named(view.ledger.sequences, sequence)];
+    const NamedSequence& named = view.ledger.sequences.find(sequence);
     return {sequence,
             named.extent,
             view.keys.slots * tokens,

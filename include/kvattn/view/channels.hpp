@@ -92,6 +92,7 @@ class ChannelKeys {
 
   /// For a sequence that was cut from a `longer` one: decodes the tokens that had left the tail.
   [[gnu::noinline]] void refill_tail(const Extent& longer) const {
+    const simd::DefaultFloatMode mode;
     const Range lost = in_tail(sequence_.extent).within({0, in_tail(longer).first});
     for (Index position = lost.first; position < lost.end; ++position) {
       for (Index head = 0; head < keys_.heads; ++head) {

@@ -6,6 +6,7 @@
 #pragma once
 
 #include <kvattn/kernel/state.hpp>
+#include <kvattn/simd/float_mode.hpp>
 
 #ifndef KVATTN_DISPATCH
 #include <kvattn/kernel/tables.hpp>

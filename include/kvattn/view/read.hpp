@@ -15,6 +15,7 @@ inline void read_row(const StoreView& store, const SequenceMap& sequence, Index 
 
 inline void read_store(const StoreView& store, const SequenceMap& sequence, Index first,
                        const Rows& to) {
+  const simd::DefaultFloatMode mode;
   Buffer<float> whole;  // for shared values that end within a group
   if (to.dim < store.geometry().dim) whole.zero(store.geometry().dim);
   for (Index token = 0; token < to.tokens; ++token) {

@@ -44,36 +44,6 @@ struct Retention {
   }
 };
 
-/// A sequence of a paged cache.
-struct NamedSequence {
-  Index id = 0;
-  Extent extent;
-  Buffer<Page> pages;
-  Buffer<std::byte> tail;  // of by-channel keys
-};
-
-/// Where `id` is in a list that is sorted by id, or where it belongs.
-inline std::size_t place_of(std::span<const NamedSequence> sequences, Index id) {
-  std::size_t first = 0;
-  for (std::size_t end = sequences.size(); first < end;) {
-    const std::size_t middle = (first + end) / 2;
-    if (sequences[middle].id < id) {
-      first = middle + 1;
-    } else {
-      end = middle;
-    }
-  }
-  return first;
-}
-
-inline std::size_t find_named(std::span<const NamedSequence> sequences, Index id) {
-  const std::size_t place = place_of(sequences, id);
-  if (place == sequences.size() || sequences[place].id != id) {
-    fail({"sequence ", id, " is not live; make it with create or fork first"});
-  }
-  return place;
-}
-
 /// A token's place in a store.
 struct Spot {
   Index slot;

@@ -12,6 +12,7 @@ namespace kvattn::detail::inline KVATTN_ABI {
 /// Throws for the first value that the format cannot hold.
 [[gnu::cold]] inline void refuse_values(const char* name, const ConstRows& rows,
                                         Precision precision) {
+  const simd::DefaultFloatMode mode;
   const float limit = largest_value(precision);
   for (Index i = 0; i < rows.tokens * rows.heads; ++i) {
     Row cell = row_at(rows, i / rows.heads, i % rows.heads);
@@ -51,6 +52,7 @@ class Writer {
   /// tokens. `view` must hold those positions; it then cannot fail.
   void write(const CacheView& view, Batch batch, std::optional<Index> first = {}) const {
     executor_.run(shares_, [&](int share) {
+      const simd::DefaultFloatMode mode;
       const Request* next = batch.data();
       Index end = 0;  // of the rows of the requests before that
       SequenceMap sequence;
@@ -93,6 +95,7 @@ class Writer {
     const float value_limit = largest_value(value_precision);
     std::atomic<bool> bad = false;
     executor_.run(shares_, [&](int share) {
+      const simd::DefaultFloatMode mode;
       for_pairs(share, [&](Index token, Index head) {
         if (!kernels().is_within(row_at(keys_, token, head), keys_.dim, key_limit) ||
             !kernels().is_within(row_at(values_, token, head), values_.dim, value_limit)) {
@@ -143,6 +146,7 @@ class Writer {
   }
 
   [[gnu::noinline]] void write_tails(const CacheView& view, Batch batch) const {
+    const simd::DefaultFloatMode mode;
     Index end = 0;
     for (const Request& request : batch) {
       end += request.queries;

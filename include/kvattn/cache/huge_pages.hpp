@@ -1,0 +1,92 @@
+// Gives huge pages to those parts of a cache that are written densely enough.
+//
+// Huge pages are faster to read, but one written byte makes 2 MiB resident, and each head of each
+// sequence starts somewhere else. So a cache starts on small pages, and counts what is written to
+// each region of 2 MiB. A region becomes a huge page if the huge pages, that one included, are then
+// at least half full on average. A full region thus pays for the next before it is touched.
+#pragma once
+
+#include <kvattn/core/memory.hpp>
+#include <kvattn/view/store_view.hpp>
+
+namespace kvattn::detail::inline KVATTN_ABI {
+
+class HugePages {
+ public:
+  /// One that never asks for any.
+  HugePages() = default;
+
+  HugePages(const Memory& memory, Index slots) : regions_(memory.bytes() / Memory::huge_page) {
+    if (regions_ == 0) return;
+    counts_ =
+        Memory(regions_ * Index{sizeof(Region)} + checked_product(slots, sizeof(Index)), false);
+  }
+
+  bool is_on() const { return counts_.data() != nullptr; }
+
+  /// Before some tokens of a slot are written. Each block counts once, when it is first completed.
+  [[gnu::noinline]] void count(const Memory& memory, const StoreView& keys, const StoreView& values,
+                               Index slot, Range tokens) {
+    Index& counted = counted_blocks()[slot];
+    for (Index block = greater(counted, tokens.first / block_tokens);
+         block < tokens.end / block_tokens; counted = ++block) {
+      for (Index head = 0; head < keys.heads; ++head) {
+        count_block(memory, keys, keys.block_at(slot, block, head));
+        if (!values.is_shared()) count_block(memory, values, values.block_at(slot, block, head));
+      }
+    }
+  }
+
+ private:
+  /// A process may have only some 65,000 mappings, and each run of lasting advice takes two.
+  static constexpr Index most_lasting_runs = 64;
+
+  struct alignas(Index) Region {
+    std::int32_t written;  // bytes
+    bool is_huge;
+    bool is_lasting;  // see `Memory::make_huge`
+  };
+
+  Region* regions() const { return reinterpret_cast<Region*>(counts_.data()); }
+  Index* counted_blocks() const { return reinterpret_cast<Index*>(regions() + regions_); }
+
+  /// A layout may scatter a block over many regions. One cell then stands for all of it, and the
+  /// blocks take their cells in turn, which comes to the same over many blocks.
+  void count_block(const Memory& memory, const StoreView& store, const Planes& block) {
+    const Geometry& geometry = store.geometry();
+    const Index columns = geometry.groups * geometry.columns;
+    turn_ = turn_ * 6364136223846793005U + 1;  // pseudo-random, so as to beat with no stride
+    const auto cell = static_cast<Index>((turn_ >> 33) % to_size(columns * block_tokens));
+    add(memory,
+        block.codes + token_offset(geometry, within_block(cell)) +
+            column_offset(geometry, 0, cell / block_tokens),
+        columns * block_tokens * traits(store.precision).cell_bytes());
+    add(memory, block.scales, block_scale_bytes(store.precision, geometry.scale_rows));
+  }
+
+  void add(const Memory& memory, const std::byte* at, Index bytes) {
+    const Index number = (at - memory.data()) / Memory::huge_page;
+    if (bytes == 0 || number >= regions_) return;
+    Region& region = regions()[number];
+    bytes = lesser(bytes, Memory::huge_page - region.written);
+    region.written += static_cast<std::int32_t>(bytes);
+    if (region.is_huge) {
+      credit_ += 2 * bytes;
+    } else if (const Index cost = Memory::huge_page - 2 * Index{region.written}; cost <= credit_) {
+      credit_ -= cost;
+      const bool joins_a_run = (number > 0 && regions()[number - 1].is_lasting) ||
+                               (number + 1 < regions_ && regions()[number + 1].is_lasting);
+      region.is_huge = true;
+      region.is_lasting = joins_a_run || ++runs_ <= most_lasting_runs;
+      memory.make_huge(number, region.is_lasting);
+    }
+  }
+
+  Index regions_ = 0;
+  Memory counts_;     // a `Region` for each, and then for each slot the blocks that were counted
+  Index credit_ = 0;  // twice what is written to the huge pages, less their size
+  Index runs_ = 0;
+  std::uint64_t turn_ = 0;
+};
+
+}  // namespace kvattn::detail::inline KVATTN_ABI

@@ -1,0 +1,51 @@
+// The sequences of a paged cache, and how one is found by its id.
+#pragma once
+
+#include <kvattn/core/memory.hpp>
+#include <kvattn/view/sequence.hpp>
+
+namespace kvattn::detail::inline KVATTN_ABI {
+
+struct NamedSequence {
+  Index id = 0;
+  Extent extent;
+  Buffer<Page> pages;
+  Memory tail;  // of by-channel keys
+
+  // Only during a reorder: the sequence that this one is yet to copy, and how many are yet to copy
+  // this one.
+  NamedSequence* parent = nullptr;
+  Index children = 0;
+};
+
+/// Sequences in no order, and a hash table of them with linear probing. It owns neither.
+struct NamedSequences : std::span<const NamedSequence> {
+  /// A power of two of them, at most half of which are not null.
+  std::span<NamedSequence* const> buckets = {};
+
+  /// Where the search for an id starts.
+  std::size_t home_of(Index id) const {
+    std::uint64_t hash = static_cast<std::uint64_t>(id) * 0x9e3779b97f4a7c15U;
+    hash = (hash ^ hash >> 32) * 0x9e3779b97f4a7c15U;
+    return static_cast<std::size_t>(hash >> 32) & (buckets.size() - 1);
+  }
+  std::size_t after(std::size_t bucket) const { return (bucket + 1) & (buckets.size() - 1); }
+
+  /// The bucket that has the id, or else the empty one where it belongs. There must be buckets.
+  std::size_t bucket_of(Index id) const {
+    std::size_t bucket = home_of(id);
+    while (buckets[bucket] != nullptr && buckets[bucket]->id != id) bucket = after(bucket);
+    return bucket;
+  }
+
+  bool contains(Index id) const { return !empty() && buckets[bucket_of(id)] != nullptr; }
+
+  NamedSequence& find(Index id) const {
+    NamedSequence* const found = empty() ? nullptr : buckets[bucket_of(id)];
+    if (found == nullptr)
+      fail({"sequence ", id, " is not live; make it with create or fork first"});
+    return *found;
+  }
+};
+
+}  // namespace kvattn::detail::inline KVATTN_ABI
