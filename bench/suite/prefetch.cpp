@@ -1,4 +1,6 @@
 // Each prefetch choice against the default, on one cache.
+#include <kvattn/attention/attend.hpp>
+
 #include <fmt/format.h>
 
 #include "common/read_limit.hpp"

@@ -44,6 +44,7 @@ TEST(Lifetime, AGlobalsDestructorMayAttend) {
     append_and_attend();
     std::exit(0);
   };
+  ::testing::GTEST_FLAG(death_test_style) = "threadsafe";  // earlier tests leave threads behind
   EXPECT_EXIT(program(), ::testing::ExitedWithCode(6), "");
 }
 

@@ -30,7 +30,12 @@ Subject one_against_the_rest(const StoreChoice& values, float lead) {
 
 TEST(SmallWeights, KeepTheirShareOfTheOutput) {
   const Subject subject = one_against_the_rest({U4<32>::format}, 6);
-  EXPECT_NEAR(subject.attend(0, Tensor(1, 1, 1, 1)).data[0], 0.730, 1e-3);
+  // The answer is 0.730 for a value of 1, which an f16 scale of 2/15 stores as 1.001.
+  const double one = subject.stored(0).values.at(9, 0, 0);
+  ASSERT_NEAR(one, 1, 2e-3);
+  const double weight = std::exp(6.0);
+  EXPECT_NEAR(subject.attend(0, Tensor(1, 1, 1, 1)).data[0], (weight * one - 63) / (weight + 63),
+              1e-4);
 }
 
 TEST(SmallWeights, KeepItAtAnyLeadInEveryStore) {

@@ -38,8 +38,11 @@ class SequenceSet {
     NamedSequence& place = view().find(id);
     clear_bucket(view().bucket_of(id));
     NamedSequence& last = sequences_[--size_];
-    if (&place != &last) buckets_[view().bucket_of(last.id)] = &place;
-    place = std::exchange(last, {});
+    if (&place != &last) {
+      buckets_[view().bucket_of(last.id)] = &place;
+      place = std::move(last);
+    }
+    last = {};
     if (room_ > least_room && size_ < room_ / 8) resize(room_ / 2);  // which may as well fail
   }
 
