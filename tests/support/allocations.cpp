@@ -3,14 +3,19 @@
 #include <atomic>
 #include <cstddef>
 #include <cstdlib>
+#include <limits>
 #include <new>
 
 namespace {
 
 std::atomic<long> count = 0;
+// The allocations that fail, by the value of `count` before them.
+std::atomic<long> first_failing = 0;
+std::atomic<long> end_of_failing = 0;
 
 void* try_allocate(std::size_t bytes, std::align_val_t alignment) {
-  ++count;
+  const long number = count++;
+  if (number >= first_failing && number < end_of_failing) return nullptr;
   void* memory = nullptr;
   const auto boundary = static_cast<std::size_t>(alignment);
   return posix_memalign(&memory, boundary, bytes == 0 ? 1 : bytes) == 0 ? memory : nullptr;
@@ -27,6 +32,15 @@ constexpr std::align_val_t usual{alignof(std::max_align_t)};
 }  // namespace
 
 long allocation_count() { return count; }
+
+FailingAllocations::FailingAllocations(long spared, Shortage shortage) : first_(count + spared) {
+  first_failing = first_;
+  end_of_failing = shortage == Shortage::once ? first_ + 1 : std::numeric_limits<long>::max();
+}
+
+FailingAllocations::~FailingAllocations() { end_of_failing = 0; }
+
+bool FailingAllocations::has_failed() const { return count > first_; }
 
 void* operator new(std::size_t bytes) { return allocate(bytes, usual); }
 void* operator new(std::size_t bytes, std::align_val_t alignment) {

@@ -58,38 +58,44 @@ inline void apply_setting(CacheConfig& config, std::string_view setting) {
   if (!found) fail({"there is no setting ", in_quotes(name), "; the settings are ", known});
 }
 
-}  // namespace kvattn::detail::inline KVATTN_ABI
-
-namespace kvattn::inline KVATTN_ABI {
-
-inline CacheConfig CacheConfig::parse(std::string_view text) {
+inline CacheConfig parse_config(std::string_view text) {
   constexpr std::string_view byte_order_mark = "\xef\xbb\xbf";
   if (text.starts_with(byte_order_mark)) text.remove_prefix(byte_order_mark.size());
   if (text.find('\0') != std::string_view::npos) {
-    detail::fail({"the configuration holds zero bytes; it must be text in UTF-8, not UTF-16"});
+    fail({"the configuration holds zero bytes; it must be text in UTF-8, not UTF-16"});
   }
-  const std::string plain = detail::lower_without(text, "");
+  const std::string plain = lower_without(text, "");
   CacheConfig config;
   for (std::string_view lines = plain; !lines.empty();) {
-    std::string_view commented = detail::take_until(lines, "\r\n");
-    for (std::string_view line = detail::take_until(commented, "#"); !line.empty();) {
-      for (std::string_view list = detail::take_until(line, ";"); !list.empty();) {
-        const std::string_view setting = detail::take_setting(list);
-        if (!setting.empty()) detail::apply_setting(config, setting);
+    std::string_view commented = take_until(lines, "\r\n");
+    for (std::string_view line = take_until(commented, "#"); !line.empty();) {
+      for (std::string_view list = take_until(line, ";"); !list.empty();) {
+        const std::string_view setting = take_setting(list);
+        if (!setting.empty()) apply_setting(config, setting);
       }
     }
   }
   return config;
 }
 
-inline std::string CacheConfig::to_string() const {
+inline std::string config_text(const CacheConfig& config) {
   std::string text;
-  detail::for_settings(*this, [&](const char* name, const auto& field) {
-    if (field) {
-      text += detail::join({text.empty() ? "" : "; ", name, "=", detail::value_text(*field)});
-    }
+  for_settings(config, [&](const char* name, const auto& field) {
+    if (field) text += join({text.empty() ? "" : "; ", name, "=", value_text(*field)});
   });
   return text;
+}
+
+}  // namespace kvattn::detail::inline KVATTN_ABI
+
+namespace kvattn::inline KVATTN_ABI {
+
+inline CacheConfig CacheConfig::parse(std::string_view text) {
+  return detail::allocating([&] { return detail::parse_config(text); });
+}
+
+inline std::string CacheConfig::to_string() const {
+  return detail::allocating([&] { return detail::config_text(*this); });
 }
 
 }  // namespace kvattn::inline KVATTN_ABI

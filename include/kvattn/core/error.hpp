@@ -7,6 +7,7 @@
 #include <cstdio>
 #include <cstdlib>
 #include <initializer_list>
+#include <new>
 #include <stdexcept>
 #include <string>
 
@@ -49,14 +50,17 @@ class Piece {
   Piece(Integer number) : kind_(Kind::integer), integer_(static_cast<Index>(number)) {}
   Piece(float number) : kind_(Kind::real), real_(number) {}
 
-  void append_to(std::string& message) const {
-    char digits[32] = {};
+  /// Where a number is spelled.
+  using Digits = char[32];
+
+  const char* text(Digits& digits) const {
+    if (kind_ == Kind::text) return text_;
     if (kind_ == Kind::integer) {
       std::snprintf(digits, sizeof digits, "%lld", static_cast<long long>(integer_));
-    } else if (kind_ == Kind::real) {
+    } else {
       std::snprintf(digits, sizeof digits, "%g", static_cast<double>(real_));
     }
-    message.append(kind_ == Kind::text ? text_ : digits);
+    return digits;
   }
 
  private:
@@ -69,22 +73,77 @@ class Piece {
   };
 };
 
-[[gnu::cold, gnu::noinline]] inline std::string join(std::initializer_list<Piece> pieces) {
-  std::string text;
-  for (const Piece& piece : pieces) piece.append_to(text);
+inline constexpr char message_prefix[] = "kvattn: ";
+
+/// `start` and then the pieces. It may throw std::bad_alloc; `join` is the one to call.
+[[gnu::cold, gnu::noinline]] inline std::string concatenate(const char* start,
+                                                            std::initializer_list<Piece> pieces) {
+  std::string text = start;
+  Piece::Digits digits;
+  for (const Piece& piece : pieces) text.append(piece.text(digits));
   return text;
 }
 
-/// Throws the message or, with exceptions off, prints it and aborts.
+/// A `Kind` of error for when the heap has no room for its message. The message lies in the object,
+/// which the C++ runtime takes from a reserve of its own, and is cut off if it is too long.
+template <class Kind>
+class HeaplessError final : public Kind {
+ public:
+  explicit HeaplessError(std::initializer_list<Piece> pieces) : Kind("") {
+    append(message_prefix);
+    Piece::Digits digits;
+    for (const Piece& piece : pieces) append(piece.text(digits));
+  }
+
+  const char* what() const noexcept override { return message_; }
+
+ private:
+  void append(const char* text) {
+    while (*text != 0 && size_ + 1 < sizeof message_) message_[size_++] = *text++;
+  }
+
+  char message_[512] = {};
+  std::size_t size_ = 0;
+};
+
+/// Throws the message or, with exceptions off, prints it and aborts. Neither needs free memory.
 template <class Kind = ArgumentError>
 [[noreturn, gnu::cold, gnu::noinline]] void fail(std::initializer_list<Piece> pieces) {
-  const std::string message = join({"kvattn: ", join(pieces)});
 #ifdef __cpp_exceptions
-  throw Kind(message.c_str());
+  try {
+    throw Kind(concatenate(message_prefix, pieces).c_str());
+  } catch (const std::bad_alloc&) {
+    throw HeaplessError<Kind>(pieces);
+  }
 #else
-  std::fprintf(stderr, "%s\n", message.c_str());
+  std::fputs(message_prefix, stderr);
+  Piece::Digits digits;
+  for (const Piece& piece : pieces) std::fputs(piece.text(digits), stderr);
+  std::fputs("\n", stderr);
   std::abort();
 #endif
+}
+
+/// Returns `call()`, and turns the standard library's errors for lack of memory into CapacityError.
+/// All code that grows a std::string or a std::vector must run inside such a call.
+template <class Call>
+auto allocating(Call call) {
+#ifdef __cpp_exceptions
+  try {
+    return call();
+  } catch (const std::bad_alloc&) {
+    fail<CapacityError>({"the system refused memory; free some, and try again"});
+  } catch (const std::length_error&) {
+    fail<CapacityError>({"a text or a list is too long for the address space"});
+  }
+#else
+  return call();
+#endif
+}
+
+/// The pieces as one text. Throws CapacityError if the system refuses the memory.
+[[gnu::cold, gnu::noinline]] inline std::string join(std::initializer_list<Piece> pieces) {
+  return allocating([&] { return concatenate("", pieces); });
 }
 
 [[noreturn]] inline void refuse_memory(Index bytes) {

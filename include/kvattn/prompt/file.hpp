@@ -103,13 +103,15 @@ class InputFile {
 };
 
 /// Bytes go to a temporary file beside the path, which `commit` then takes the place of. Until then
-/// the old file stays whole. A failure removes the temporary file, and throws FileError.
+/// the old file stays whole. A failure removes the temporary file, and throws FileError. All memory
+/// is allocated before that file is made.
 class AtomicFile {
  public:
   explicit AtomicFile(const std::string& path) : path_(path), target_(path) {
     if (path.empty() || path.find('\0') != std::string::npos) refuse("that is not a file's name");
     piece_.reset(piece_bytes);
     follow_links();
+    folder_ = beside_target(".");
     struct stat old = {};
     const bool exists = stat(target_.c_str(), &old) == 0;
     if (exists && !S_ISREG(old.st_mode)) refuse("it is not a regular file");
@@ -140,7 +142,7 @@ class AtomicFile {
     temporary_.clear();
     // This makes the new name outlast a power cut. Without it, the old file would be back, whole.
     Descriptor folder;
-    if (folder.open(beside_target("."), O_RDONLY)) fsync(folder.number());
+    if (folder.open(folder_, O_RDONLY)) fsync(folder.number());
   }
 
  private:
@@ -175,9 +177,9 @@ class AtomicFile {
   void create_temporary(mode_t mode) {
     static std::atomic<unsigned> serial = 0;
     while (true) {
-      const std::string name = beside_target(join({".kvattn-", getpid(), "-", serial++, ".tmp"}));
+      std::string name = beside_target(join({".kvattn-", getpid(), "-", serial++, ".tmp"}));
       if (file_.open(name, O_WRONLY | O_CREAT | O_EXCL, mode)) {
-        temporary_ = name;
+        temporary_ = std::move(name);
         return;
       }
       if (errno != EEXIST) refuse(std::strerror(errno));
@@ -195,6 +197,7 @@ class AtomicFile {
 
   std::string path_;
   std::string target_;
+  std::string folder_;
   std::string temporary_;
   Descriptor file_;
   Buffer<std::byte> piece_;

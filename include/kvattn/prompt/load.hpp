@@ -39,8 +39,9 @@ class Loader {
     for (const Replacement& replacement : replacements_.span()) replacement.commit();
     if (!copy_body() || !file_.is_unchanged()) {
       for (const Replacement& replacement : replacements_.span()) replacement.abandon();
-      refuse({file_.error(), "; the sequence is now empty in every layer"});
-      raise(path);
+      // Not through `refuse`, whose lack of memory would be an error that says nothing of this.
+      fail<FileError>({"cannot load '", path, "': ", file_.error(),
+                       "; the sequence is now empty in every layer"});
     }
     for (Index i = 0; i < views_.size(); ++i) {
       if (!views_[i].keys.is_by_channel()) continue;
@@ -287,13 +288,13 @@ namespace kvattn::inline KVATTN_ABI {
 /// damaged or does not fit them, and CapacityError for lack of room; no layer has then changed.
 inline PromptInfo load_prompt(const std::string& path, detail::List<CacheRef> layers,
                               Index sequence, const LoadOptions& options = {}) {
-  return detail::Loader(layers, sequence, options).load(path);
+  return detail::allocating([&] { return detail::Loader(layers, sequence, options).load(path); });
 }
 
-/// Whether that would succeed. It reads the whole file.
+/// Whether that would succeed. It reads the whole file. Throws CapacityError for lack of memory.
 inline bool can_load_prompt(const std::string& path, detail::List<CacheRef> layers, Index sequence,
                             const LoadOptions& options = {}) {
-  return detail::Loader(layers, sequence, options).check(path);
+  return detail::allocating([&] { return detail::Loader(layers, sequence, options).check(path); });
 }
 
 }  // namespace kvattn::inline KVATTN_ABI

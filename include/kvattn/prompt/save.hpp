@@ -9,10 +9,13 @@
 
 namespace kvattn::detail::inline KVATTN_ABI {
 
-/// Writes the parts of a file, each followed by its checksum.
+/// Writes the parts of a file, each followed by its checksum. It allocates nothing once the file
+/// exists, so that a program without exceptions, which would abort then, leaves no file behind.
 class Saver {
  public:
-  explicit Saver(const std::string& path) : file_(path) {}
+  /// `chunk` has room for a chunk of any section.
+  Saver(const std::string& path, Buffer<std::byte> chunk)
+      : buffer_(std::move(chunk)), file_(path) {}
 
   void write(std::span<const std::byte> bytes) {
     checksum_.add(bytes);
@@ -20,7 +23,6 @@ class Saver {
   }
 
   void write(const Section& section, const SequenceMap& sequence) {
-    buffer_.reset(section.chunk_bytes());
     for_chunks(section, {0, section.bytes()}, buffer_, [&](Index at, std::span<std::byte> chunk) {
       section.save(sequence, at, chunk);
       write(chunk);
@@ -32,52 +34,66 @@ class Saver {
   void commit() { file_.commit(); }
 
  private:
+  Buffer<std::byte> buffer_;
   AtomicFile file_;
   Checksum checksum_;
-  Buffer<std::byte> buffer_;
 };
+
+/// Calls `use(section, the sequence's map)` for each section of each layer, in the file's order.
+template <class Use>
+void for_saved_sections(List<CacheRef> layers, Index sequence, Use use) {
+  for (const CacheRef& layer : layers) {
+    const CacheView view = layer.view();
+    const SequenceMap map = find_sequence(view, sequence);
+    for (const Section& section : sections_of(view, map, map.extent)) use(section, map);
+  }
+}
+
+inline void save_layers(const std::string& path, List<CacheRef> layers, Index sequence,
+                        const SaveOptions& options) {
+  check_range("the number of layers", std::ssize(layers), 1);
+  check_range("the length of options.model", std::ssize(options.model), 0, longest_model_name);
+  Buffer<LayerRecord> records;
+  records.reset(std::ssize(layers));
+  for (const CacheRef& layer : layers) {
+    const CacheView view = layer.view();
+    check_view(view);
+    records.add(LayerRecord::of(view, find_sequence(view, sequence).extent));
+  }
+  Preamble preamble{{},
+                    prompt_version,
+                    std::ssize(layers),
+                    std::ssize(options.model),
+                    std::ssize(options.tokens)};
+  std::memcpy(preamble.magic, prompt_magic, sizeof preamble.magic);
+  Buffer<std::byte> chunk;
+  for_saved_sections(layers, sequence, [&](const Section& section, const SequenceMap&) {
+    chunk.reset(section.chunk_bytes());
+  });
+
+  Saver saver(path, std::move(chunk));
+  saver.write(bytes_of(preamble));
+  saver.end_part();
+  saver.write(std::as_bytes(records.span()));
+  saver.write(std::as_bytes(options.tokens));
+  saver.write(std::as_bytes(std::span(options.model)));
+  saver.end_part();
+  for_saved_sections(layers, sequence, [&](const Section& section, const SequenceMap& map) {
+    saver.write(section, map);
+  });
+  saver.end_part();
+  saver.commit();
+}
 
 }  // namespace kvattn::detail::inline KVATTN_ABI
 
 namespace kvattn::inline KVATTN_ABI {
 
 /// Saves `sequence` of every layer, as it is stored. The file appears whole or not at all: after a
-/// FileError or a crash, an older one is as it was.
+/// FileError, a CapacityError for lack of memory, or a crash, an older one is as it was.
 inline void save_prompt(const std::string& path, detail::List<CacheRef> layers, Index sequence,
                         const SaveOptions& options = {}) {
-  detail::check_range("the number of layers", std::ssize(layers), 1);
-  detail::check_range("the length of options.model", std::ssize(options.model), 0,
-                      detail::longest_model_name);
-  detail::Buffer<detail::LayerRecord> records;
-  records.reset(std::ssize(layers));
-  for (const CacheRef& layer : layers) {
-    const CacheView view = layer.view();
-    detail::check_view(view);
-    records.add(detail::LayerRecord::of(view, detail::find_sequence(view, sequence).extent));
-  }
-  detail::Preamble preamble{{},
-                            detail::prompt_version,
-                            std::ssize(layers),
-                            std::ssize(options.model),
-                            std::ssize(options.tokens)};
-  std::memcpy(preamble.magic, detail::prompt_magic, sizeof preamble.magic);
-
-  detail::Saver saver(path);
-  saver.write(detail::bytes_of(preamble));
-  saver.end_part();
-  saver.write(std::as_bytes(records.span()));
-  saver.write(std::as_bytes(options.tokens));
-  saver.write(std::as_bytes(std::span(options.model)));
-  saver.end_part();
-  for (const CacheRef& layer : layers) {
-    const CacheView view = layer.view();
-    const detail::SequenceMap map = detail::find_sequence(view, sequence);
-    for (const detail::Section& section : sections_of(view, map, map.extent)) {
-      saver.write(section, map);
-    }
-  }
-  saver.end_part();
-  saver.commit();
+  detail::allocating([&] { detail::save_layers(path, layers, sequence, options); });
 }
 
 }  // namespace kvattn::inline KVATTN_ABI
