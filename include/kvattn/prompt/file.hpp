@@ -3,11 +3,8 @@
 
 #include <kvattn/core/buffer.hpp>
 #include <kvattn/core/error.hpp>
-
-#include <fcntl.h>
-#include <sys/stat.h>
-#include <sys/uio.h>
-#include <unistd.h>
+#include <kvattn/prompt/access.hpp>
+#include <kvattn/prompt/posix.hpp>
 
 #include <atomic>
 #include <cerrno>
@@ -19,37 +16,13 @@
 
 namespace kvattn::detail::inline KVATTN_ABI {
 
-class Descriptor {
- public:
-  Descriptor() = default;
-  Descriptor(const Descriptor&) = delete;
-  Descriptor& operator=(const Descriptor&) = delete;
-  ~Descriptor() { close(); }
-
-  /// These return false, and leave the cause in errno, on failure.
-  bool open(const std::string& path, int flags, mode_t mode = 0) {
-    if (path.find('\0') != std::string::npos) {
-      errno = EINVAL;
-      return false;
-    }
-    number_ = ::open(path.c_str(), flags | O_CLOEXEC, mode);
-    return number_ >= 0;
-  }
-  bool close() { return number_ < 0 || ::close(std::exchange(number_, -1)) == 0; }
-
-  int number() const { return number_; }
-
- private:
-  int number_ = -1;
-};
-
 /// It is read, not mapped: a mapped file that another program cuts short would kill this one.
 /// Nothing here throws; a call that returns false has set `error()`.
 class InputFile {
  public:
   bool open(const std::string& path) {
     // Without blocking, as the path may name a pipe.
-    if (!file_.open(path, O_RDONLY | O_NONBLOCK) || fstat(file_.number(), &status_) != 0) {
+    if (!file_.open(path, O_RDONLY | O_NONBLOCK) || !read_status(file_.number(), status_)) {
       return refuse(std::strerror(errno));
     }
     return S_ISREG(status_.st_mode) || refuse("it is not a regular file");
@@ -60,7 +33,7 @@ class InputFile {
 
   bool read(Index offset, std::span<std::byte> to) {
     while (!to.empty()) {
-      const ssize_t got = pread(file_.number(), to.data(), to.size(), offset);
+      const Index got = file_.read(offset, to);
       if (got < 0 && errno == EINTR) continue;
       if (got <= 0) return refuse(got == 0 ? "it was cut short meanwhile" : std::strerror(errno));
       to = to.subspan(to_size(got));
@@ -71,34 +44,26 @@ class InputFile {
 
   /// One try at filling the targets in turn. Returns the bytes that it read, or -1.
   Index scatter(Index offset, std::span<const iovec> targets) const {
-    return preadv(file_.number(), targets.data(), static_cast<int>(targets.size()), offset);
+    return file_.scatter(offset, targets);
   }
 
   /// Whether nobody has written to it since it was opened.
   bool is_unchanged() {
-    struct stat now = {};
-    if (fstat(file_.number(), &now) != 0) return refuse(std::strerror(errno));
+    FileStatus now = {};
+    if (!read_status(file_.number(), now)) return refuse(std::strerror(errno));
     const bool same = now.st_size == size() && modified(now).tv_sec == modified(status_).tv_sec &&
                       modified(now).tv_nsec == modified(status_).tv_nsec;
     return same || refuse("another program wrote to it meanwhile");
   }
 
  private:
-  static timespec modified(const struct stat& status) {
-#ifdef __APPLE__
-    return status.st_mtimespec;
-#else
-    return status.st_mtim;
-#endif
-  }
-
   bool refuse(const char* error) {
     error_ = error;
     return false;
   }
 
   Descriptor file_;
-  struct stat status_ = {};
+  FileStatus status_ = {};
   const char* error_ = "";
 };
 
@@ -112,12 +77,14 @@ class AtomicFile {
     piece_.reset(piece_bytes);
     follow_links();
     folder_ = beside_target(".");
-    struct stat old = {};
-    const bool exists = stat(target_.c_str(), &old) == 0;
-    if (exists && !S_ISREG(old.st_mode)) refuse("it is not a regular file");
-    // A prompt may be private, so the new file is never more open than the old one.
-    create_temporary(exists ? old.st_mode & 0777 : 0666);
-    if (exists) fchmod(file_.number(), old.st_mode & 0777);  // some file systems have no modes
+    FileStatus old = {};
+    if (read_status(target_, old)) {
+      create_like(old);
+    } else if (errno == ENOENT) {
+      create_temporary(0666);
+    } else {
+      refuse(std::strerror(errno));
+    }
   }
   AtomicFile(const AtomicFile&) = delete;
   AtomicFile& operator=(const AtomicFile&) = delete;
@@ -184,6 +151,56 @@ class AtomicFile {
       }
       if (errno != EEXIST) refuse(std::strerror(errno));
     }
+  }
+
+  /// A prompt may be private, so the new file is at no time more open than the old one. It starts
+  /// open to its owner alone, a mode that also masks what it inherits from the folder's default
+  /// ACL.
+  void create_like(const FileStatus& old) {
+    if (!S_ISREG(old.st_mode)) refuse("it is not a regular file");
+    const std::span scratch(piece_.data(), to_size(piece_bytes));  // twice the longest ACL
+    const Index acl_bytes = read_acl(target_, scratch);
+    if (acl_bytes < 0) refuse(std::strerror(errno));
+    Access access({old.st_uid, old.st_gid}, old.st_mode, scratch.first(to_size(acl_bytes)));
+
+    create_temporary(old.st_mode & S_IRWXU);
+    if (ownership().group != old.st_gid) {
+      check_change(fchown(file_.number(), static_cast<uid_t>(-1), old.st_gid) == 0);
+    }
+    // Before the file is given away too, as the saver may then have no right to change it.
+    permit(access);
+    if (ownership().user != old.st_uid &&
+        check_change(fchown(file_.number(), old.st_uid, static_cast<gid_t>(-1)) == 0)) {
+      permit(access);
+    }
+  }
+
+  Ownership ownership() {
+    FileStatus status = {};
+    if (!read_status(file_.number(), status)) refuse(std::strerror(errno));
+    return {status.st_uid, status.st_gid};
+  }
+
+  /// Gives the file as much of `access` as is safe with the owner and the group that it has.
+  void permit(Access& access) {
+    const Permissions permissions = access.permissions_for(ownership());
+    // A mode would unmask an inherited ACL. A list replaces it, and sets the mode in the same step.
+    if (permissions.needs_acl || may_have_acl(file_.number())) {
+      check_change(write_acl(file_.number(), permissions.acl));
+    } else {
+      check_change(fchmod(file_.number(), static_cast<mode_t>(permissions.mode)) == 0);
+    }
+  }
+
+  /// For a change of ownership or permissions. The saver may lack the right, the file system the
+  /// means, or a container the id: the file then stays as closed as it was. Other failures, such
+  /// as a full disk, end the save.
+  bool check_change(bool succeeded) {
+    if (succeeded) return true;
+    for (const int not_allowed : {EPERM, EACCES, ENOTSUP, ENOSYS, EINVAL}) {
+      if (errno == not_allowed) return false;
+    }
+    refuse(std::strerror(errno));
   }
 
   void discard() {
