@@ -61,7 +61,10 @@ add_executable(kvattn-tests-caches
     core/rows_test.cpp
     interop/eigen_test.cpp
     layout/placement_test.cpp
+    prompt/access_test.cpp
+    prompt/allocation_test.cpp
     prompt/damage_test.cpp
+    prompt/large_test.cpp
     prompt/prompt_test.cpp
     prompt/saving_test.cpp
     testing/reference_test.cpp)

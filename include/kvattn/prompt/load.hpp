@@ -2,12 +2,25 @@
 #pragma once
 
 #include <kvattn/cache/cache_ref.hpp>
+#include <kvattn/core/overlap.hpp>
 #include <kvattn/prompt/file.hpp>
 #include <kvattn/prompt/options.hpp>
 #include <kvattn/prompt/records.hpp>
 #include <kvattn/prompt/section.hpp>
 
 namespace kvattn::detail::inline KVATTN_ABI {
+
+/// Throws ArgumentError if two layers are one cache.
+inline void check_distinct(const Buffer<CacheView>& layers) {
+  const auto address = [&](Index layer) { return address_of(layers[layer].keys.planes.codes); };
+  const std::optional<Index> repeated = find_repeat(layers.size(), address);
+  if (!repeated) return;
+  Index first = 0;
+  while (address(first) != *repeated) ++first;
+  Index second = first + 1;
+  while (address(second) != *repeated) ++second;
+  fail({"layers ", first, " and ", second, " are the same cache; list each cache once"});
+}
 
 /// A step that finds a fault notes the cause and returns false, so that a program without
 /// exceptions can ask first.
@@ -18,13 +31,8 @@ class Loader {
       : layers_(layers), sequence_(sequence), options_(options) {
     check_range("the number of layers", std::ssize(layers), 1);
     views_.reset(std::ssize(layers));
-    for (Index i = 0; i < std::ssize(layers); ++i) {
-      views_.add(Replacement::view_for_writing(layers[to_size(i)], sequence));
-      for (Index other = 0; other < i; ++other) {
-        if (views_[other].keys.planes.codes != views_[i].keys.planes.codes) continue;
-        fail({"layers ", other, " and ", i, " are the same cache; list each cache once"});
-      }
-    }
+    for (const CacheRef& layer : layers) views_.add(Replacement::view_for_writing(layer, sequence));
+    check_distinct(views_);
   }
 
   bool check(const std::string& path) {
@@ -126,7 +134,7 @@ class Loader {
                      " caches to load into"});
     }
     records_.zero(preamble_.layers);
-    info_.tokens.resize(to_size(preamble_.ids));
+    info_.tokens.resize(addressable(4 * preamble_.ids) / 4);
     body_ = offset_;
     const auto records = std::span(records_.data(), to_size(records_.size()));
     return (file_.read(start, std::as_writable_bytes(records)) &&
