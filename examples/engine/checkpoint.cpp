@@ -10,46 +10,6 @@
 namespace engine {
 namespace {
 
-Index size_setting(const Json& json, const char* name, Index usual = 0) {
-  const Index size = setting(json, name, usual);
-  if (size < 1 || size > 1 << 24) fail("{} must be given, from 1 to {}", name, 1 << 24);
-  return size;
-}
-
-void require(const Json& json, const char* name, const Json& supported) {
-  if (setting(json, name, supported) != supported) {
-    fail("{} is {}; this engine has only {}", name, json[name].dump(), supported.dump());
-  }
-}
-
-ModelConfig parse_config(const Json& json) {
-  const auto type = setting<std::string>(json, "model_type", "");
-  if (type != "llama" && type != "qwen2") fail("model_type is '{}', not llama or qwen2", type);
-  const Json rope = setting(json, "rope_parameters", setting(json, "rope_scaling", Json::object()));
-  require(rope, "rope_type", "default");
-  require(rope, "type", "default");
-  require(json, "hidden_act", "silu");
-  require(json, "use_sliding_window", false);
-
-  const Index hidden = size_setting(json, "hidden_size");
-  const Index heads = size_setting(json, "num_attention_heads");
-  const Index head_dim = size_setting(json, "head_dim", hidden / heads);
-  if (head_dim % 2 != 0) fail("head_dim is {}; rotary embeddings need an even one", head_dim);
-  const Json ends = setting(json, "eos_token_id", Json::array());
-  return {.layers = size_setting(json, "num_hidden_layers"),
-          .hidden = hidden,
-          .intermediate = size_setting(json, "intermediate_size"),
-          .query_heads = heads,
-          .kv_heads = size_setting(json, "num_key_value_heads", heads),
-          .head_dim = head_dim,
-          .vocabulary = size_setting(json, "vocab_size"),
-          .longest_context = size_setting(json, "max_position_embeddings"),
-          .rope_base = setting(rope, "rope_theta", setting(json, "rope_theta", 10000.0F)),
-          .norm_epsilon = setting(json, "rms_norm_eps", 1e-6F),
-          .tied_embeddings = setting(json, "tie_word_embeddings", false),
-          .end_tokens = (ends.is_array() ? ends : Json::array({ends})).get<std::vector<Token>>()};
-}
-
 /// FNV-1a, a number at a time.
 std::uint64_t mix(std::uint64_t hash, std::span<const float> numbers) {
   for (const float x : numbers) hash = (hash ^ std::bit_cast<std::uint32_t>(x)) * 0x100000001b3;
@@ -65,9 +25,7 @@ Weights read_as(std::istream& file, Index rows, Index columns) {
 
 }  // namespace
 
-Checkpoint::Checkpoint(const Path& folder) {
-  const std::string text = read_file(folder / "config.json");
-  config_ = reading(folder / "config.json", [&] { return parse_config(Json::parse(text)); });
+Checkpoint::Checkpoint(const Path& folder) : config_(read_config(folder)) {
   fingerprint_ = mix(0, std::array{config_.rope_base, config_.norm_epsilon});
   for (const auto& entry : std::filesystem::directory_iterator(folder)) {
     const Path& file = entry.path();

@@ -1,4 +1,4 @@
-// A Hugging Face model folder: its config.json, and the tensors of its safetensors files.
+// A Hugging Face model folder: its settings, and the tensors of its safetensors files.
 #pragma once
 
 #include <kvattn/interop/eigen.hpp>
@@ -12,26 +12,11 @@
 #include <string>
 #include <vector>
 
+#include "config.hpp"
+
 namespace engine {
 
-using kvattn::Index;
-using Token = std::int32_t;
 using Weights = Eigen::Matrix<float, Eigen::Dynamic, Eigen::Dynamic, Eigen::RowMajor>;
-
-struct ModelConfig {
-  Index layers;
-  Index hidden;
-  Index intermediate;
-  Index query_heads;
-  Index kv_heads;
-  Index head_dim;
-  Index vocabulary;
-  Index longest_context;
-  float rope_base;
-  float norm_epsilon;
-  bool tied_embeddings;
-  std::vector<Token> end_tokens;
-};
 
 class Checkpoint {
  public:

@@ -28,21 +28,14 @@ inline std::string read_file(const Path& path) {
   return std::move(bytes).str();
 }
 
-/// Returns `read()`, and puts the file's name before any error.
+/// Returns `read()`, and puts the name of the file, or of the setting, before any error.
 template <class Read>
-auto reading(const Path& path, Read read) {
+auto reading(const std::string& name, Read read) {
   try {
     return read();
   } catch (const std::exception& error) {
-    fail("{}: {}", path.string(), error.what());
+    fail("{}: {}", name, error.what());
   }
-}
-
-/// A setting may be left out, or be null.
-template <class T>
-T setting(const Json& object, const char* name, T usual) {
-  const auto found = object.find(name);
-  return found == object.end() || found->is_null() ? usual : found->get<T>();
 }
 
 }  // namespace engine

@@ -10,6 +10,7 @@
 #include "files.hpp"
 #include "generate.hpp"
 #include "measure.hpp"
+#include "text.hpp"
 #include "tokenizer.hpp"
 
 namespace engine {
@@ -77,7 +78,7 @@ class Program {
 
   void print_text() const {
     if (caches_.size() > 1) fail("only --quality and --speed take more than one --cache");
-    std::string text = flags_.prompt_from.empty() ? flags_.prompt : read_file(flags_.prompt_from);
+    std::string text = flags_.prompt_from.empty() ? flags_.prompt : read_text(flags_.prompt_from);
     if (flags_.chat) text = "<|im_start|>user\n" + text + "<|im_end|>\n<|im_start|>assistant\n";
     const Generation job{tokenizer_.encode(text), flags_.tokens.value_or(64), caches_[0],
                          flags_.prompt_cache, flags_.prompt_cache_ro};
@@ -142,8 +143,7 @@ class Program {
   }
 
   std::vector<Token> first_tokens(const Path& file, Index most) const {
-    const std::string text = read_file(file);
-    std::vector<Token> tokens = reading(file, [&] { return tokenizer_.encode(text); });
+    std::vector<Token> tokens = tokenizer_.encode(read_text(file));
     tokens.resize(std::min(tokens.size(), static_cast<std::size_t>(most)));
     return tokens;
   }

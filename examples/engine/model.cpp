@@ -15,6 +15,7 @@ Model::Model(const Path& folder) {
   const Index queries = config_.query_heads * config_.head_dim;
   const Index keys = config_.kv_heads * config_.head_dim;
   const Index wide = config_.intermediate;
+  const Biases biases = config_.biases;
   embedding_ = stack(checkpoint, {{"model.embed_tokens", config_.vocabulary}}, hidden);
   for (Index i = 0; i < config_.layers; ++i) {
     const std::string layer = fmt::format("model.layers.{}.", i);
@@ -26,18 +27,25 @@ Model::Model(const Path& folder) {
                       {{attention + "q_proj", queries},
                        {attention + "k_proj", keys},
                        {attention + "v_proj", keys}},
-                      hidden);
-    added.output = stack(checkpoint, {{attention + "o_proj", hidden}}, queries);
+                      hidden, biases.qkv);
+    added.output = stack(checkpoint, {{attention + "o_proj", hidden}}, queries, biases.output);
     added.mlp_norm = checkpoint.read(layer + "post_attention_layernorm.weight", {hidden});
     added.gate_and_up =
-        stack(checkpoint, {{mlp + "gate_proj", wide}, {mlp + "up_proj", wide}}, hidden);
-    added.down = stack(checkpoint, {{mlp + "down_proj", hidden}}, wide);
+        stack(checkpoint, {{mlp + "gate_proj", wide}, {mlp + "up_proj", wide}}, hidden, biases.mlp);
+    added.down = stack(checkpoint, {{mlp + "down_proj", hidden}}, wide, biases.mlp);
   }
   final_norm_ = checkpoint.read("model.norm.weight", {hidden});
-  if (!config_.tied_embeddings) {
-    head_ = stack(checkpoint, {{"lm_head", config_.vocabulary}}, hidden);
-  }
+  const auto read_head = [&] {
+    return stack(checkpoint, {{"lm_head", config_.vocabulary}}, hidden);
+  };
+  if (!config_.tied_embeddings) head_ = read_head();
   name_ = fmt::format("weights {:016x}", checkpoint.fingerprint());
+  // As in transformers, a stored head that differs from the embedding wins over the setting.
+  if (config_.tied_embeddings && checkpoint.has("lm_head.weight")) {
+    Linear stored = read_head();
+    config_.tied_embeddings = stored.weights == embedding_.weights;
+    if (!config_.tied_embeddings) head_ = std::move(stored);
+  }
 }
 
 Matrix Model::run(std::span<const Token> tokens, Caches& caches, Feeding feeding) const {
@@ -84,14 +92,15 @@ Matrix Model::logits(const Matrix& states) const {
   return apply(config_.tied_embeddings ? embedding_ : head_, states);
 }
 
-Model::Linear Model::stack(Checkpoint& checkpoint, const std::vector<Part>& parts, Index inputs) {
+Model::Linear Model::stack(Checkpoint& checkpoint, const std::vector<Part>& parts, Index inputs,
+                           bool biased) {
   Linear all;
   for (const auto& [name, outputs] : parts) {
     const Weights weights = checkpoint.read(name + ".weight", {outputs, inputs});
     all.weights.conservativeResize(all.weights.rows() + outputs, inputs);
     all.weights.bottomRows(outputs) = weights;
     all.bias.conservativeResizeLike(Eigen::VectorXf::Zero(all.weights.rows()));
-    if (checkpoint.has(name + ".bias")) {
+    if (biased && checkpoint.has(name + ".bias")) {  // transformers too takes a missing one as zero
       all.bias.tail(outputs) = checkpoint.read(name + ".bias", {outputs});
     }
   }

@@ -27,7 +27,7 @@ class Model {
   const ModelConfig& config() const { return config_; }
   kvattn::Shape cache_shape() const { return {config_.kv_heads, config_.head_dim}; }
 
-  /// For prompt files. It is the same only for the same weights.
+  /// For prompt files. It is the same only for weights that give the same keys and values.
   const std::string& name() const { return name_; }
 
   Caches new_caches(const kvattn::CacheConfig& config, Index capacity) const;
@@ -62,7 +62,8 @@ class Model {
     Index outputs;
   };
 
-  static Linear stack(Checkpoint& checkpoint, const std::vector<Part>& parts, Index inputs);
+  static Linear stack(Checkpoint& checkpoint, const std::vector<Part>& parts, Index inputs,
+                      bool biased = false);
   static Matrix apply(const Linear& linear, const Matrix& x);
   Matrix embed(std::span<const Token> tokens) const;
   Matrix normalize(const Matrix& x, const Eigen::VectorXf& gains) const;

@@ -1,21 +1,18 @@
-// Byte-level byte-pair encoding, as a Hugging Face tokenizer.json describes it.
+// Cuts text into added tokens and words, as a Hugging Face tokenizer.json describes it.
 #pragma once
 
 #include <unicode/regex.h>
 #include <nlohmann/json_fwd.hpp>
 
-#include <array>
-#include <cstdint>
 #include <filesystem>
 #include <map>
 #include <memory>
-#include <optional>
 #include <string>
 #include <vector>
 
-namespace engine {
+#include "byte_pairs.hpp"
 
-using Token = std::int32_t;
+namespace engine {
 
 class Tokenizer {
  public:
@@ -30,22 +27,26 @@ class Tokenizer {
  private:
   using Pattern = std::unique_ptr<icu::RegexPattern>;
 
-  struct Merge {
-    std::size_t rank;
-    Token result;
+  /// Tokens that are found by their whole text, before words are split.
+  struct AddedTokens {
+    std::map<std::string, Token> ids;
+    Pattern pattern;
+
+    /// Adds those in `text` to `tokens`, and calls `encode_rest(piece)` for what lies between.
+    template <class EncodeRest>
+    void encode(const icu::UnicodeString& text, std::vector<Token>& tokens,
+                EncodeRest encode_rest) const;
   };
 
-  void read_vocabulary(const nlohmann::json& model);
-  void read_special_tokens(const nlohmann::json& list);
+  void read_added_tokens(const nlohmann::json& list);
   void read_splitters(const nlohmann::json& step);
-  void encode_plain(icu::UnicodeString text, std::vector<Token>& tokens) const;
-  std::vector<Token> encode_word(const std::string& word) const;
+  icu::UnicodeString normalized(const icu::UnicodeString& text) const;
+  void encode_plain(const icu::UnicodeString& text, std::vector<Token>& tokens) const;
 
-  std::map<Token, std::string> bytes_of_;
-  std::array<std::optional<Token>, 256> token_of_byte_;
-  std::map<std::pair<Token, Token>, Merge> merges_;
-  std::map<std::string, Token> special_tokens_;
-  Pattern special_pattern_;
+  BytePairs byte_pairs_;
+  AddedTokens raw_tokens_;         // found in the text as it is given
+  AddedTokens normalized_tokens_;  // found in the rest, once that is normalized
+  std::map<Token, std::string> added_texts_;
   std::vector<Pattern> splitters_;  // no merge crosses the start or the end of their matches
   bool normalizes_ = false;
 };

@@ -1,4 +1,5 @@
-add_executable(kvattn-tests-engine real_model_test.cpp tiny_model_test.cpp)
+add_executable(kvattn-tests-engine
+               config_test.cpp real_model_test.cpp tiny_model_test.cpp tokenizer_test.cpp)
 target_include_directories(kvattn-tests-engine PRIVATE ..)
 target_link_libraries(kvattn-tests-engine PRIVATE kvattn_engine GTest::gmock GTest::gtest_main)
 target_compile_definitions(kvattn-tests-engine PRIVATE

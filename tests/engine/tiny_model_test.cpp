@@ -6,7 +6,7 @@
 #include "engine/files.hpp"
 #include "engine/generate.hpp"
 #include "engine/measure.hpp"
-#include "engine/tokenizer.hpp"
+#include "expect_error.hpp"
 #include "support/files.hpp"
 
 namespace engine {
@@ -17,19 +17,12 @@ using kvattn::tests::write_file;
 
 constexpr const char* by_channel = "key_cache_precision=u4; key_cache_group_size=channel";
 
-std::string random_safetensors(std::uint64_t seed) {
-  kvattn::detail::Random random(seed);
-  Json header;
-  std::string data;
+using TensorShapes = std::vector<std::pair<std::string, std::vector<int>>>;
+
+TensorShapes tiny_tensors() {
+  TensorShapes tensors;
   const auto add = [&](const std::string& name, const std::vector<int>& shape) {
-    const std::vector<float> numbers = random.tensor(shape[0], 1, shape.back()).data;
-    const std::size_t first = data.size();
-    for (int i = 0; i < (shape.size() > 1 ? shape[0] * shape[1] : shape[0]); ++i) {
-      const float x = numbers[static_cast<std::size_t>(i)] / (shape.size() > 1 ? 2.0F : 1.0F);
-      data.append(reinterpret_cast<const char*>(&x), sizeof x);
-    }
-    header["model." + name] = {
-        {"dtype", "F32"}, {"shape", shape}, {"data_offsets", {first, data.size()}}};
+    tensors.emplace_back("model." + name, shape);
   };
   add("embed_tokens.weight", {50, 32});
   add("norm.weight", {32});
@@ -45,14 +38,25 @@ std::string random_safetensors(std::uint64_t seed) {
       add(layer + name + "_proj.bias", {16});
     }
   }
+  return tensors;
+}
+
+std::string random_safetensors(std::uint64_t seed, const TensorShapes& tensors = tiny_tensors()) {
+  kvattn::detail::Random random(seed);
+  Json header;
+  std::string data;
+  for (const auto& [name, shape] : tensors) {
+    const std::vector<float> numbers = random.tensor(shape[0], 1, shape.back()).data;
+    const std::size_t first = data.size();
+    for (int i = 0; i < (shape.size() > 1 ? shape[0] * shape[1] : shape[0]); ++i) {
+      const float x = numbers[static_cast<std::size_t>(i)] / (shape.size() > 1 ? 2.0F : 1.0F);
+      data.append(reinterpret_cast<const char*>(&x), sizeof x);
+    }
+    header[name] = {{"dtype", "F32"}, {"shape", shape}, {"data_offsets", {first, data.size()}}};
+  }
   const std::string text = header.dump();
   const std::uint64_t size = text.size();
   return std::string(reinterpret_cast<const char*>(&size), sizeof size) + text + data;
-}
-
-template <class Call>
-void expect_error(const char* words, Call call) {
-  EXPECT_THAT(call, ::testing::ThrowsMessage<std::exception>(::testing::HasSubstr(words)));
 }
 
 class TinyModel : public ::testing::Test {
@@ -201,19 +205,32 @@ TEST_F(TinyModel, RefusesAModelThatItWouldRunWrongly) {
   }
 }
 
-TEST(Tokenizer, MergesByRankWithinWords) {
-  const kvattn::tests::Folder folder;
-  write_file(folder / "t", R"({"normalizer": {"type": "NFC"}, "decoder": {"type": "ByteLevel"},
-      "added_tokens": [{"id": 20, "content": "<a"}, {"id": 21, "content": "<a>"}],
-      "pre_tokenizer": {"type": "Split", "behavior": "Isolated", "pattern": {"Regex": " "}},
-      "model": {"type": "BPE", "merges": ["b c", ["a", "b"], "c Ġ", "Ã ©"], "vocab":
-          {"a": 0, "b": 1, "c": 2, "Ġ": 3, "ab": 4, "bc": 5, "cĠ": 6, "Ã": 7, "©": 8, "Ã©": 9}}})");
-  const Tokenizer tokenizer(folder / "t");
-  EXPECT_THAT(tokenizer.encode("abc ab<a>c e\u0301<a"),
-              ::testing::ElementsAre(0, 5, 3, 4, 21, 2, 3, 9, 20));
-  EXPECT_EQ(tokenizer.decode(3) + tokenizer.decode(9) + tokenizer.decode(21), " é<a>");
-  expect_error("not UTF-8, at byte 1", [&] { tokenizer.encode("a\xff"); });
-  expect_error("0x64", [&] { tokenizer.encode("d"); });
+TEST_F(TinyModel, ABiasCountsOnlyWhereTheSettingsHaveOne) {
+  const auto logits = [&](const Json& changes) { return run(load(changes), {text, 1}).second; };
+  const Json llama = {{"model_type", "llama"}};
+  const Json attention = {{"model_type", "llama"}, {"attention_bias", true}};
+  const Json mlp = {{"model_type", "llama"}, {"mlp_bias", true}};
+  const Matrix as_qwen = logits(Json::object());
+  const Matrix as_llama = logits(llama);
+  EXPECT_NE(as_llama, as_qwen);
+  EXPECT_EQ(logits(attention), as_qwen);
+
+  write_file(folder / "more.safetensors",
+             random_safetensors(3, {{"model.layers.0.self_attn.o_proj.bias", {32}},
+                                    {"model.layers.1.mlp.down_proj.bias", {32}}}));
+  EXPECT_EQ(logits({{"attention_bias", true}, {"mlp_bias", true}}), as_qwen);
+  EXPECT_EQ(logits(llama), as_llama);
+  EXPECT_NE(logits(attention), as_qwen);
+  EXPECT_NE(logits(mlp), as_llama);
+}
+
+TEST_F(TinyModel, AStoredHeadWinsOverTying) {
+  const Model tied = load();
+  write_file(folder / "head.safetensors", random_safetensors(3, {{"lm_head.weight", {50, 32}}}));
+  const Matrix logits = run(load(), {text, 1}).second;
+  EXPECT_EQ(logits, run(load({{"tie_word_embeddings", false}}), {text, 1}).second);
+  EXPECT_NE(logits, run(tied, {text, 1}).second);
+  EXPECT_EQ(load().name(), tied.name());  // the keys and values are the same
 }
 
 }  // namespace
