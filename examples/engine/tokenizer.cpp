@@ -46,6 +46,16 @@ void split(const Text& text, const icu::RegexPattern& pattern, std::vector<Text>
   cut_at(text.length());
 }
 
+/// ICU sorts a letter's combining marks in quadratic time. No language has more than 30 of them.
+void check_marks(const Text& text, const icu::Normalizer2& nfc) {
+  constexpr int most = 1000;
+  int marks = 0;
+  for (std::int32_t i = 0; i < text.length(); i = text.moveIndex32(i, 1)) {
+    marks = nfc.hasBoundaryBefore(text.char32At(i)) != 0 ? 0 : marks + 1;
+    if (marks > most) fail("the text has more than {} combining marks in a row", most);
+  }
+}
+
 /// Whether a post-processor leaves the tokens as they are.
 bool adds_nothing(const Json& step) {
   return step.is_null() || step.at("type") == "ByteLevel" ||
@@ -141,6 +151,7 @@ Text Tokenizer::normalized(const Text& text) const {
   UErrorCode status = U_ZERO_ERROR;
   const icu::Normalizer2* const nfc = icu::Normalizer2::getNFCInstance(status);
   check(status, "normalize the text");
+  check_marks(text, *nfc);
   Text result = nfc->normalize(text, status);
   check(status, "normalize the text");
   return result;

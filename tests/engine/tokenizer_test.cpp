@@ -62,6 +62,13 @@ TEST_F(TinyTokenizer, TakesAWordOrABlankOfAnyLength) {
   EXPECT_TRUE(tokenizer.encode(std::string(length, ' ')) == std::vector<Token>(length, 3));
 }
 
+TEST_F(TinyTokenizer, RefusesToNormalizeEndlessMarks) {
+  std::string text = "c";
+  for (int i = 0; i < 500; ++i) text += "\u0301\u0323";
+  EXPECT_THAT(load().encode(text + "a\u20d0"), ElementsAre(2, 0));
+  expect_error("1000 combining marks", [&] { load().encode(text + "\u0301"); });
+}
+
 TEST_F(TinyTokenizer, WhatTheEngineLacksIsRefusedByName) {
   const std::pair<const char*, const char*> cases[] = {
       {R"({"model": {"type": "Unigram"}})", "Unigram"},
