@@ -19,8 +19,11 @@ if(KVATTN_BUILD_TUNER)
   kvattn_dependency(nlohmann_json)
   # Objects, so that a build need not wait for the kernels before it starts on them.
   add_library(kvattn_tuner OBJECT
-              tune/advice.cpp tune/arguments.cpp tune/chart.cpp tune/choices.cpp tune/json.cpp
-              tune/model_config.cpp tune/report.cpp tune/search.cpp)
+              tune/advice.cpp tune/arguments.cpp tune/chart.cpp tune/choices.cpp tune/job.cpp
+              tune/json.cpp tune/model.cpp tune/report.cpp tune/search.cpp tune/summary.cpp
+              tune/config/defaults.cpp tune/config/fields.cpp tune/config/file.cpp
+              tune/config/layer_types.cpp tune/config/model_config.cpp
+              tune/config/unknown_fields.cpp)
   target_link_libraries(kvattn_tuner PUBLIC kvattn_bench_common CLI11::CLI11
                         nlohmann_json::nlohmann_json)
   # Nothing in them is timed.

@@ -105,6 +105,10 @@ void Candidate::sample() {
   measurement_.step.add(measurement_.append.last() + measurement_.attention.last());
 }
 
+void Candidate::sample_attention(Prefetch prefetch, Samples& samples) {
+  samples.take(inputs_->workload().cold, [&] { attend(inputs_->queries(), prefetch); });
+}
+
 void Candidate::append() {
   const Index kept = inputs_->workload().tokens - inputs_->workload().queries;
   for (const Request& request : batch_) {
@@ -122,7 +126,8 @@ CacheView Candidate::view() const {
   return std::visit([](const auto& cache) { return cache.view(); }, cache_);
 }
 
-void Candidate::attend(const Tensor& queries) {
+void Candidate::attend(const Tensor& queries, Prefetch prefetch) {
+  options_.prefetch = prefetch;
   kvattn::attend(view(), batch_, queries, outputs_, options_, threads_);
 }
 

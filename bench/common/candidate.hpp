@@ -59,6 +59,8 @@ class Candidate {
 
   /// Times one step: appending each sequence's last tokens again, and attention.
   void sample();
+  /// Times attention alone, with that prefetch choice, and adds the time to `samples`.
+  void sample_attention(Prefetch prefetch, Samples& samples);
 
   const Measurement& measurement() const { return measurement_; }
   CacheView view() const;
@@ -66,7 +68,7 @@ class Candidate {
  private:
   void append(detail::Batch batch, const ConstRows& keys, const ConstRows& values);
   void append();
-  void attend(const Tensor& queries);
+  void attend(const Tensor& queries, Prefetch prefetch = Prefetch::automatic);
 
   const Inputs* inputs_;
   Options options_;

@@ -29,9 +29,14 @@ detail::WritableStoreView pack(const StoreChoice& store, const Axes& extents,
 PackedCache::PackedCache(const StoreChoice& keys, const StoreChoice& values, const Shape& shape,
                          const DenseSize& size) {
   lengths_.zero(size.sequences);
-  view_ = {pack(keys, {size.sequences, size.capacity, shape.heads, shape.key_dim}, keys_),
-           pack(values, {size.sequences, size.capacity, shape.heads, shape.value_dim}, values_),
-           lengths_.span()};
+  const detail::WritableStoreView key_view =
+      pack(keys, {size.sequences, size.capacity, shape.heads, shape.key_dim}, keys_);
+  view_ = {
+      key_view,
+      values.shared
+          ? shared_with_keys(key_view, shape.value_dim)
+          : pack(values, {size.sequences, size.capacity, shape.heads, shape.value_dim}, values_),
+      lengths_.span()};
 }
 
 void PackedCache::append(detail::Batch batch, const ConstRows& keys, const ConstRows& values,

@@ -8,13 +8,17 @@
 namespace kvattn::bench {
 
 std::span<const Workload> workloads() {
+  const auto of = [](Index layers, Workload layer) {
+    layer.layers = layers;
+    return layer;
+  };
   static const std::vector<Workload> all = {
-      {"falcon-40b", 1, 128, {8, 64, 64}, 18725},
-      {"llama3-8b", 1, 32, {8, 128, 128}, 32768},
-      {"llama2-7b", 24, 32, {32, 128, 128}, 1024},
-      {"whisper-cross", 2, 6, {6, 64, 64}, 1500, 0, /*cold=*/false},
-      {"whisper-self", 2, 6, {6, 64, 64}, 21, 128, /*cold=*/false},
-      {"prefill", 1, 32, {8, 128, 128}, 2048, 0, /*cold=*/false, /*queries=*/2048}};
+      of(60, {"falcon-40b", 1, 128, {8, 64, 64}, 18725}),
+      of(32, {"llama3-8b", 1, 32, {8, 128, 128}, 32768}),
+      of(32, {"llama2-7b", 24, 32, {32, 128, 128}, 1024}),
+      of(4, {"whisper-cross", 2, 6, {6, 64, 64}, 1500, 0, /*cold=*/false}),
+      of(4, {"whisper-self", 2, 6, {6, 64, 64}, 21, 128, /*cold=*/false}),
+      of(32, {"prefill", 1, 32, {8, 128, 128}, 2048, 0, /*cold=*/false, /*queries=*/2048})};
   return all;
 }
 

@@ -22,6 +22,7 @@ struct Workload {
   Index window = 0;     // 0 for none, like the next
   float softcap = 0;
   bool sinks = false;
+  Index layers = 1;  // in the whole model
 
   Index room() const { return detail::greater(capacity, tokens); }
   Index visible() const { return window > 0 ? detail::lesser(window, tokens) : tokens; }

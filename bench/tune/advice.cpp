@@ -57,4 +57,17 @@ Advice advise(const Results& results, double max_error) {
   return advice;
 }
 
+Prefetch advise_prefetch(const std::vector<PrefetchTrial>& trials, Prefetch usual) {
+  const auto base = std::ranges::find(trials, usual, &PrefetchTrial::choice);
+  if (base == trials.end()) return usual;
+  const PrefetchTrial* best = &*base;
+  for (const PrefetchTrial& trial : trials) {
+    if (base->attention.slower_than(trial.attention) &&
+        trial.attention.median() < best->attention.median()) {
+      best = &trial;
+    }
+  }
+  return best->choice;
+}
+
 }  // namespace kvattn::bench

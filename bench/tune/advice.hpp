@@ -23,4 +23,7 @@ struct Advice {
 
 Advice advise(const Results& results, double max_error);
 
+/// The fastest of the choices that clearly beat `usual`, or else `usual`.
+Prefetch advise_prefetch(const std::vector<PrefetchTrial>& trials, Prefetch usual);
+
 }  // namespace kvattn::bench

@@ -7,30 +7,10 @@
 #include <algorithm>
 #include <charconv>
 
-#include "common/machine.hpp"
-#include "tune/choices.hpp"
-#include "tune/model_config.hpp"
+#include "tune/job.hpp"
 
 namespace kvattn::bench {
 namespace {
-
-/// What was typed. A count of 0 was not given.
-struct Flags {
-  std::optional<std::string> model;
-  std::optional<std::string> config;
-  Index heads = 0;
-  Index kv_heads = 0;
-  Index head_dim = 0;
-  Index value_dim = 0;
-  Index tokens = 0;
-  Index capacity = 0;
-  Index batch = 0;
-  Index threads = 0;
-  bool hot = false;
-  bool cold = false;
-  std::vector<std::string> formats;
-  std::vector<std::string> layouts = {"all"};
-};
 
 /// A positive decimal number, where a final k multiplies by 1,024.
 Index parse_count(const std::string& flag, const std::string& text, Index most) {
@@ -45,7 +25,7 @@ Index parse_count(const std::string& flag, const std::string& text, Index most) 
   return number * unit;
 }
 
-void declare(CLI::App& app, Flags& flags, Settings& settings) {
+void declare(CLI::App& app, Flags& flags) {
   const auto count = [&](const std::string& flag, Index& value, const std::string& help,
                          Index most = Index{1} << 40) {
     const auto set = [flag, most, &value](const std::string& text) {
@@ -53,6 +33,7 @@ void declare(CLI::App& app, Flags& flags, Settings& settings) {
     };
     app.add_option_function<std::string>(flag, set, help)->type_name("N");
   };
+  constexpr Index most_dims = Index{1} << 20;
   std::vector<std::string> names;
   for (const Workload& workload : workloads()) names.push_back(workload.name);
 
@@ -62,10 +43,20 @@ void declare(CLI::App& app, Flags& flags, Settings& settings) {
   app.add_option("--config", flags.config, "A Hugging Face config.json, or its folder")
       ->type_name("FILE")
       ->excludes(model);
-  count("--heads", flags.heads, "Query heads. Shape flags stand alone, or override the model");
-  count("--kv-heads", flags.kv_heads, "KV heads. Default: as many as query heads");
-  count("--head-dim", flags.head_dim, "The size of a head");
-  count("--value-dim", flags.value_dim, "That of the values, if it differs");
+  count("--heads", flags.heads,
+        "Query heads. Shape flags stand alone, or override every kind of layer", most_dims);
+  count("--kv-heads", flags.kv_heads, "KV heads. Default: as many as query heads, or 1 with --mla",
+        most_dims);
+  count("--head-dim", flags.head_dim, "The size of a head", most_dims);
+  count("--value-dim", flags.value_dim, "That of the values, if it differs", most_dims);
+  const auto set_window = [&flags](const std::string& text) {
+    flags.window = text == "0" ? 0 : parse_count("--window", text, Index{1} << 40);
+  };
+  app.add_option_function<std::string>("--window", set_window, "A sliding window, or 0 for none")
+      ->type_name("N");
+  app.add_flag("--mla", flags.mla,
+               "Latent attention: the values are the keys' first --value-dim dims");
+  count("--layers", flags.layers, "The number of layers of each kind", most_layers);
   count("--tokens", flags.tokens, "The length of each sequence, such as 5000 or 32k");
   count("--capacity", flags.capacity, "The room in each sequence. Default: its length");
   count("--batch", flags.batch, "The number of sequences");
@@ -80,61 +71,25 @@ void declare(CLI::App& app, Flags& flags, Settings& settings) {
   CLI::Option* const hot = app.add_flag("--hot", flags.hot, "Leave the cache in the CPU's caches");
   app.add_flag("--cold", flags.cold, "Evict it before each step. Default, except for small models")
       ->excludes(hot);
-  app.add_option("--max-error", settings.max_error,
+  app.add_option("--max-error", flags.max_error,
                  "The largest relative error to recommend. Default: 0.02")
       ->type_name("X");
-  app.add_flag("--all", settings.show_screening, "Also print how every layout did in screening");
-  app.add_option("--json", settings.json_path, "Write all results here")->type_name("FILE");
-  app.add_option("--svg", settings.svg_path, "Draw a chart here")->type_name("FILE");
-}
-
-Workload base_workload(const Flags& flags) {
-  if (flags.config) return read_model_config(*flags.config);
-  if (flags.model) return find_workload(*flags.model);
-  if (flags.heads + flags.kv_heads + flags.head_dim + flags.value_dim == 0) {
-    return find_workload("llama3-8b");
-  }
-  if (flags.heads == 0 || flags.head_dim == 0) {
-    throw ArgumentError(fmt::format("{} is missing; a shape without --model or --config needs it",
-                                    flags.heads == 0 ? "--heads" : "--head-dim"));
-  }
-  return {"custom", 1, flags.heads, {flags.heads, 0, 0}, 8192};
-}
-
-Workload make_workload(const Flags& flags) {
-  Workload workload = base_workload(flags);
-  const auto set = [](Index& field, Index given) { field = given == 0 ? field : given; };
-  const bool is_prefill = workload.queries > 1;
-  set(workload.query_heads, flags.heads);
-  set(workload.shape.heads, flags.kv_heads);
-  set(workload.shape.key_dim, flags.head_dim);
-  set(workload.shape.value_dim, flags.head_dim);
-  set(workload.shape.value_dim, flags.value_dim);
-  set(workload.tokens, flags.tokens);
-  set(workload.capacity, flags.capacity);
-  set(workload.batch, flags.batch);
-  if (is_prefill) workload.queries = workload.tokens;
-  workload.cold = flags.cold || (workload.cold && !flags.hot);
-
-  if (workload.query_heads % workload.shape.heads != 0) {
-    throw ArgumentError(fmt::format("the {} query heads are no multiple of the {} KV heads",
-                                    workload.query_heads, workload.shape.heads));
-  }
-  if (flags.capacity != 0 && flags.capacity < workload.tokens) {
-    throw ArgumentError(fmt::format("--capacity is {}; it must be at least the {} tokens",
-                                    flags.capacity, workload.tokens));
-  }
-  return workload;
+  app.add_flag("--all", flags.show_screening, "Also print how every layout did in screening");
+  app.add_option("--json", flags.json_path, "Write all results here")->type_name("FILE");
+  CLI::Option* const svg =
+      app.add_option("--svg", flags.svg_path, "Draw a chart here")->type_name("FILE");
+  app.add_flag("--describe", flags.describe,
+               "Print the kinds of layer and their memory; time nothing")
+      ->excludes(svg);
 }
 
 }  // namespace
 
-std::optional<Settings> parse_arguments(std::vector<std::string> arguments) {
+std::optional<Job> parse_arguments(std::vector<std::string> arguments) {
   CLI::App app("Finds the fastest KV cache layout and format for a model on this CPU.",
                "kvattn-tune");
   Flags flags;
-  Settings settings;
-  declare(app, flags, settings);
+  declare(app, flags);
   try {
     std::reverse(arguments.begin(), arguments.end());  // as CLI11 takes them
     app.parse(arguments);
@@ -144,20 +99,10 @@ std::optional<Settings> parse_arguments(std::vector<std::string> arguments) {
   } catch (const CLI::ParseError& error) {
     throw ArgumentError(fmt::format("{}; see --help", error.what()));
   }
-  if (!(settings.max_error >= 0)) {
-    throw ArgumentError(fmt::format("--max-error is {}; it must be 0 or more", settings.max_error));
+  if (!(flags.max_error >= 0)) {
+    throw ArgumentError(fmt::format("--max-error is {}; it must be 0 or more", flags.max_error));
   }
-
-  settings.workload = make_workload(flags);
-  const Shape& shape = settings.workload.shape;
-  if (flags.formats.empty()) {
-    flags.formats = {"f16", "u8"};
-    if (shape.key_dim % 2 == 0 && shape.value_dim % 2 == 0) flags.formats.emplace_back("u4");
-  }
-  settings.formats = parse_formats(flags.formats, shape);
-  settings.layouts = parse_layouts(flags.layouts);
-  settings.threads = flags.threads == 0 ? default_threads() : static_cast<int>(flags.threads);
-  return settings;
+  return make_job(flags);
 }
 
 }  // namespace kvattn::bench

@@ -11,6 +11,6 @@ namespace kvattn::bench {
 
 /// Takes the arguments after the program's name. For --help it prints the help and returns nothing.
 /// Throws ArgumentError.
-std::optional<Settings> parse_arguments(std::vector<std::string> arguments);
+std::optional<Job> parse_arguments(std::vector<std::string> arguments);
 
 }  // namespace kvattn::bench

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "tune/choices.hpp"
-#include "tune/report.hpp"
+#include "tune/summary.hpp"
 
 namespace kvattn::bench {
 namespace {
@@ -52,20 +52,33 @@ std::string chart_legend(double y) {
          svg_text(440, y, "recommended", "font-weight='bold'");
 }
 
-}  // namespace
-
-std::string to_svg(const Report& report) {
+/// A bar for each finalist, from `y` down. It moves `y` past them.
+std::string chart_rows(const Report& report, double& y) {
   const std::vector<Measurement>& finalists = report.results.finalists;
   double longest = 0;
   for (const Measurement& one : finalists) {
     longest = std::max({longest, one.attention.median() + one.append.median(), one.read_seconds});
   }
-  std::string body = svg_text(20, 28, describe_workload(report.settings), "font-weight='bold'") +
-                     svg_text(20, 48, describe_machine(report.settings));
-  double y = 68;
+  std::string rows;
   for (std::size_t i = 0; i < finalists.size(); ++i) {
-    body += chart_row(finalists[i], y, bars_width / longest, i == report.advice.best);
+    rows += chart_row(finalists[i], y, bars_width / longest, i == report.advice.best);
     y += row_height;
+  }
+  return rows;
+}
+
+}  // namespace
+
+std::string to_svg(const Job& job, Reports reports) {
+  std::string body;
+  double y = 0;
+  for (std::size_t kind = 0; kind < reports.size(); ++kind) {
+    const Settings& settings = reports[kind].settings;
+    body +=
+        svg_text(20, y + 28, describe_workload(settings.workload), "font-weight='bold'") +
+        svg_text(20, y + 48, describe(job.model.kinds[kind]) + "; " + describe_machine(settings));
+    y += 68;
+    body += chart_rows(reports[kind], y);
   }
   return fmt::format(
       "<svg xmlns='http://www.w3.org/2000/svg' width='{}' height='{}' font-family='sans-serif' "

@@ -39,27 +39,7 @@ std::string to_code(const StoreChoice& store) {
   return fmt::format("kvattn::Store<kvattn::{}, kvattn::{}>", format, layout);
 }
 
-}  // namespace
-
-std::vector<FormatPair> parse_formats(const std::vector<std::string>& items, const Shape& shape) {
-  std::vector<FormatPair> pairs;
-  std::set<std::string> seen;
-  for (const std::string& item : items) {
-    const std::string text = lower_without(item, " ");
-    const std::size_t slash = text.find('/');
-    const std::string values = slash == std::string::npos ? text : text.substr(slash + 1);
-    FormatPair pair{parse_format(text.substr(0, slash), "keys", shape.key_dim),
-                    parse_format(values, "values", shape.value_dim)};
-    if (detail::is_by_channel(pair.values)) {
-      if (slash != std::string::npos) detail::refuse_values_by_channel();
-      pair.values.group = detail::default_group(pair.values.precision, shape.value_dim);
-    }
-    if (seen.insert(format_name({{pair.keys}, {pair.values}})).second) pairs.push_back(pair);
-  }
-  return pairs;
-}
-
-std::vector<Layout> parse_layouts(const std::vector<std::string>& items) {
+std::vector<Layout> named_layouts(const std::vector<std::string>& items) {
   std::vector<Layout> all = all_layouts();
   std::set<std::string> named;
   for (const std::string& item : items) {
@@ -79,15 +59,74 @@ std::vector<Layout> parse_layouts(const std::vector<std::string>& items) {
   return all;
 }
 
-std::string format_name(const CacheChoice& choice) {
-  const std::string keys = detail::to_text(choice.keys.format);
-  const std::string values = detail::to_text(choice.values.format);
+}  // namespace
+
+FormatPair parse_format_pair(const std::string& item, const Attention& attention) {
+  const std::string text = lower_without(item, " ");
+  const std::size_t slash = text.find('/');
+  const std::string values = slash == std::string::npos ? text : text.substr(slash + 1);
+  const Shape& shape = attention.shape;
+  const Index value_dim = attention.latent ? shape.key_dim : shape.value_dim;
+  FormatPair pair{parse_format(text.substr(0, slash), "keys", shape.key_dim),
+                  parse_format(values, "values", value_dim)};
+  if (attention.latent && (detail::is_by_channel(pair.keys) ||
+                           detail::to_text(pair.keys) != detail::to_text(pair.values))) {
+    throw ArgumentError(fmt::format(
+        "--formats has '{}'; with MLA, keys and values share one format, which is not by channel",
+        item));
+  }
+  if (detail::is_by_channel(pair.values)) {
+    if (slash != std::string::npos) detail::refuse_values_by_channel();
+    pair.values.group = detail::default_group(pair.values.precision, value_dim);
+  }
+  return pair;
+}
+
+std::vector<Layout> parse_layouts(const std::vector<std::string>& items,
+                                  const Attention& attention) {
+  std::vector<Layout> layouts = named_layouts(items);
+  if (!attention.latent) return layouts;
+  std::erase_if(layouts, [](const Layout& layout) { return !detail::is_dim_innermost(layout); });
+  if (layouts.empty()) {
+    throw ArgumentError("with MLA, --layouts needs an order that ends in 3, such as 0,2,1,3");
+  }
+  std::ranges::stable_partition(
+      layouts, [&](const Layout& layout) { return layout == default_layout(attention); });
+  return layouts;
+}
+
+Layout default_layout(const Attention& attention) {
+  return attention.latent ? Order<0, 2, 1, 3>::layout : Tiled::layout;
+}
+
+const char* prefetch_name(Prefetch choice) {
+  switch (choice) {
+    case Prefetch::l1: return "l1";
+    case Prefetch::l2: return "l2";
+    case Prefetch::none: return "none";
+    case Prefetch::automatic: break;
+  }
+  return "automatic";
+}
+
+std::string format_name(const FormatPair& formats) {
+  const std::string keys = detail::to_text(formats.keys);
+  const std::string values = detail::to_text(formats.values);
   return keys == values ? keys : keys + "/" + values;
 }
 
+std::string format_name(const CacheChoice& choice) {
+  return format_name(FormatPair{choice.keys.format, choice.values.format});
+}
+
 std::string to_code(const CacheChoice& choice, const std::string& prefix) {
-  return fmt::format("using {0}Keys = {1};\nusing {0}Values = {2};\n", prefix, to_code(choice.keys),
-                     to_code(choice.values));
+  const std::string keys = fmt::format("using {}Keys = {};\n", prefix, to_code(choice.keys));
+  if (choice.values.shared && choice.packed) {
+    return keys + "// The view's values are kvattn::shared_with_keys(keys, value_dim).\n";
+  }
+  return keys +
+         fmt::format("using {}Values = {};\n", prefix,
+                     choice.values.shared ? "kvattn::SharedWithKeys" : to_code(choice.values));
 }
 
 std::string to_config_text(const CacheChoice& choice) {

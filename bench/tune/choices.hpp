@@ -8,17 +8,27 @@
 
 namespace kvattn::bench {
 
-/// Each item is "u8", "u8:64" or "u8:head", or two of those with a slash for keys and values. A
+/// The item is "u8", "u8:64" or "u8:head", or two of those with a slash for keys and values. A
 /// group that is left out fits the shape. Throws ArgumentError.
-std::vector<FormatPair> parse_formats(const std::vector<std::string>& items, const Shape& shape);
+FormatPair parse_format_pair(const std::string& item, const Attention& attention);
 
-/// Each item holds any number of "all", "tiled", "0,2,3,1" or "0231". Throws ArgumentError.
-std::vector<Layout> parse_layouts(const std::vector<std::string>& items);
+/// Each item holds any number of "all", "tiled", "0,2,3,1" or "0231". The result has those that the
+/// attention can use, with the library's default first. Throws ArgumentError.
+std::vector<Layout> parse_layouts(const std::vector<std::string>& items,
+                                  const Attention& attention);
+
+/// `Tiled`, or for MLA `Order<0, 2, 1, 3>`.
+Layout default_layout(const Attention& attention);
+
+/// As `Prefetch` and KVATTN_PREFETCH spell it.
+const char* prefetch_name(Prefetch choice);
 
 /// "u8:32", or "u8:32/u4:32" if keys and values differ.
+std::string format_name(const FormatPair& formats);
 std::string format_name(const CacheChoice& choice);
 
-/// The `using` lines for an engine, whose names start with `prefix`.
+/// The `using` lines for an engine, whose names start with `prefix`. Packed values that are shared
+/// with the keys have no type, and get a comment.
 std::string to_code(const CacheChoice& choice, const std::string& prefix = "");
 
 /// The same for `CacheConfig::parse`.

@@ -1,10 +1,11 @@
+#include <kvattn/attention/prefetch_choice.hpp>
 #include <kvattn/simd/simd.hpp>
 
 #include <nlohmann/json.hpp>
 
 #include "common/machine.hpp"
 #include "tune/choices.hpp"
-#include "tune/report.hpp"
+#include "tune/summary.hpp"
 
 namespace kvattn::bench {
 namespace {
@@ -21,7 +22,9 @@ Json workload_json(const Workload& workload) {
           {"tokens", workload.tokens},
           {"capacity", workload.room()},
           {"queries", workload.queries},
-          {"cold", workload.cold}};
+          {"cold", workload.cold},
+          {"window", workload.window},
+          {"mla", workload.latent}};
 }
 
 Json store_json(const StoreChoice& store, const std::string& kernels) {
@@ -82,11 +85,55 @@ Json search_json(const Report& report) {
            {{"workload", workload_json(results.screening_workload)}, {"candidates", screened}}}};
 }
 
-}  // namespace
+Json prefetch_json(const std::vector<PrefetchTrial>& trials) {
+  Json times;
+  for (const PrefetchTrial& trial : trials) {
+    times[prefetch_name(trial.choice)] = trial.attention.median() * 1e6;
+  }
+  return {{"default", prefetch_name(default_prefetch())},
+          {"recommended", prefetch_name(advise_prefetch(trials, default_prefetch()))},
+          {"attention_us", times}};
+}
 
-std::string to_json(const Report& report) {
+Json report_json(const Report& report) {
   Json all = search_json(report);
   if (report.prefill) all["prefill"] = search_json(*report.prefill);
+  if (!report.results.prefetch.empty()) all["prefetch"] = prefetch_json(report.results.prefetch);
+  return all;
+}
+
+Json kind_json(const LayerKind& kind, const Settings& settings) {
+  return {{"description", describe(kind)},
+          {"layers", kind.layers},
+          {"sharing_layers", kind.sharing_layers},
+          {"chunked", kind.attention.chunked},
+          {"workload", workload_json(settings.workload)}};
+}
+
+Json model_json(const Job& job, Reports reports) {
+  Json formats = Json::array();
+  for (const Total& total : totals(job, reports)) {
+    formats.push_back(
+        {{"format", total.format}, {"bytes", total.bytes()}, {"kind_bytes", total.kind_bytes}});
+    if (!reports.empty()) formats.back()["attention_us"] = total.seconds * 1e6;
+  }
+  return {{"name", job.model.name},
+          {"tokens", job.model.context},
+          {"layers_known", job.model.layers_known},
+          {"notes", job.model.notes},
+          {"formats", formats}};
+}
+
+}  // namespace
+
+std::string to_json(const Job& job, Reports reports) {
+  Json all = reports.empty() ? Json::object() : report_json(reports[costliest_kind(job, reports)]);
+  all["model"] = model_json(job, reports);
+  for (std::size_t kind = 0; kind < job.searches.size(); ++kind) {
+    Json entry = kind_json(job.model.kinds[kind], job.searches[kind]);
+    if (!reports.empty()) entry.update(report_json(reports[kind]));
+    all["kinds"].push_back(entry);
+  }
   return all.dump(2, ' ', false, Json::error_handler_t::replace) + "\n";
 }
 

@@ -11,8 +11,8 @@
 
 #include "common/machine.hpp"
 #include "tune/arguments.hpp"
-#include "tune/report.hpp"
 #include "tune/search.hpp"
+#include "tune/summary.hpp"
 
 namespace kvattn::bench {
 namespace {
@@ -56,33 +56,52 @@ Report run(const Settings& settings) {
   return {settings, results, advise(results, settings.max_error)};
 }
 
-void tune(const Settings& settings) {
-  if (!settings.json_path.empty() && settings.json_path == settings.svg_path) {
+void print_now(const std::string& text) {
+  fmt::print("{}", text);
+  std::fflush(stdout);
+}
+
+/// Prints each kind's report as soon as it has it.
+std::vector<Report> tune_kinds(const Job& job) {
+  std::vector<Report> reports;
+  for (const Settings& settings : job.searches) {
+    Report report = run(settings);
+    if (settings.workload.queries == 1) {
+      report.prefill =
+          std::make_shared<Report>(run(prefill_settings(settings, report.best().choice)));
+    }
+    print_now(kind_text(job, reports.size(), report));
+    reports.push_back(std::move(report));
+  }
+  return reports;
+}
+
+void tune(const Job& job) {
+  if (!job.json_path.empty() && job.json_path == job.svg_path) {
     throw ArgumentError("--json and --svg name the same file");
   }
-  check_writable(settings.json_path);
-  check_writable(settings.svg_path);
-  warn_about_the_build();
-  fmt::print("{}\n{}\n\n", describe_workload(settings), describe_machine(settings));
-  std::fflush(stdout);
-
-  Report report = run(settings);
-  if (settings.workload.queries == 1) {
-    const CacheChoice& best = report.results.finalists[report.advice.best].choice;
-    report.prefill = std::make_shared<Report>(run(prefill_settings(settings, best)));
+  check_writable(job.json_path);
+  check_writable(job.svg_path);
+  std::vector<Report> reports;
+  if (job.describe_only) {
+    print_now(model_text(job) + totals_text(job, reports));
+  } else {
+    for (const Settings& settings : job.searches) check_memory(settings, available_memory());
+    warn_about_the_build();
+    print_now(model_text(job));
+    reports = tune_kinds(job);
+    print_now(totals_text(job, reports));
   }
-  fmt::print("{}", to_table(report));
-  std::fflush(stdout);
-  if (!settings.json_path.empty()) write_file(settings.json_path, to_json(report), std::ios::out);
-  if (!settings.svg_path.empty()) write_file(settings.svg_path, to_svg(report), std::ios::out);
+  if (!job.json_path.empty()) write_file(job.json_path, to_json(job, reports), std::ios::out);
+  if (!job.svg_path.empty()) write_file(job.svg_path, to_svg(job, reports), std::ios::out);
 }
 
 }  // namespace
 }  // namespace kvattn::bench
 
 int main(int argc, char** argv) try {
-  const auto settings = kvattn::bench::parse_arguments({argv + 1, argv + argc});
-  if (settings) kvattn::bench::tune(*settings);
+  const auto job = kvattn::bench::parse_arguments({argv + 1, argv + argc});
+  if (job) kvattn::bench::tune(*job);
   return 0;
 } catch (const std::exception& error) {
   constexpr std::string_view prefix = "kvattn: ";

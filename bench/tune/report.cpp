@@ -1,19 +1,16 @@
 #include "tune/report.hpp"
 
-#include <kvattn/simd/simd.hpp>
+#include <kvattn/attention/prefetch_choice.hpp>
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
-#include "common/machine.hpp"
+#include <algorithm>
+
 #include "tune/choices.hpp"
 
 namespace kvattn::bench {
 namespace {
-
-std::string plural(Index count, const char* noun) {
-  return fmt::format("{} {}{}", count, noun, count == 1 ? "" : "s");
-}
 
 std::string finalist_rows(const Report& report) {
   const Workload& workload = report.settings.workload;
@@ -35,9 +32,6 @@ std::string finalist_rows(const Report& report) {
         fmt::format("{:.0f}%", 100 * one.share_of_read_limit()),
         one.choice.bytes_per_token(workload.shape), fmt::format("{:.1e}", one.errors.total));
   }
-  text +=
-      "\nOne layer, ranked by append plus attention; = marks a tie. limit: the share of the speed\n"
-      "of just reading the bytes. error: against float64 on random inputs, storage included.\n";
   if (!report.results.interleaved) {
     text += "The finalists did not fit in memory together, so drift may have skewed the ranks.\n";
   }
@@ -76,10 +70,30 @@ std::string prefill_recommendation(const Report& prefill) {
       show_time(best.append.median()), spell(best.choice, "Prefill"));
 }
 
-std::string recommendation(const Report& report) {
+/// The rest of what an engine needs to make the kind's caches.
+std::string cache_constants(const Attention& attention) {
+  const Shape& shape = attention.shape;
+  std::string text = fmt::format(
+      "constexpr kvattn::Shape layer_shape{{.heads = {}, .key_dim = {}, .value_dim = {}}};\n",
+      shape.heads, shape.key_dim, shape.value_dim);
+  if (attention.window > 0) {
+    text += fmt::format("constexpr kvattn::Index layer_window = {};  // for PagedSize::window\n",
+                        attention.window);
+  }
+  if (attention.chunked) text += "// Set each Request's first_key to the start of its chunk.\n";
+  if (attention.latent) text += "// Append the keys alone, and give attend the model's scale.\n";
+  return text;
+}
+
+std::string in_namespace(const std::string& name, const std::string& code) {
+  if (name.empty()) return code;
+  return fmt::format("namespace {0} {{\n{1}}}  // namespace {0}\n", name, code);
+}
+
+std::string recommendation(const Report& report, const Attention& attention,
+                           const std::string& scope) {
   const Advice& advice = report.advice;
-  const std::vector<Measurement>& finalists = report.results.finalists;
-  const Measurement& best = finalists[advice.best];
+  const Measurement& best = report.best();
   const double limit = report.settings.max_error;
   std::string text =
       advice.within_limit
@@ -87,8 +101,9 @@ std::string recommendation(const Report& report) {
                 "// Recommended for {}: nothing with an error under {} is clearly faster.\n",
                 report.settings.workload.queries == 1 ? "decoding" : "prefill", limit)
           : fmt::format("// Recommended as the most accurate: no error is under {}.\n", limit);
-  text += spell(best.choice);
+  text += spell(best.choice) + cache_constants(attention);
   if (report.prefill) text += prefill_recommendation(*report.prefill);
+  text = in_namespace(scope, text);
 
   if (advice.best_plain) {
     const Measurement& plain = report.results.packed[*advice.best_plain];
@@ -98,9 +113,9 @@ std::string recommendation(const Report& report) {
             : "a tie";
     text += fmt::format(
         "\n// The best plain orders, for store_view over your own packed arrays: {}.\n{}", cost,
-        to_code(plain.choice));
+        in_namespace(scope.empty() ? "" : scope + "::packed", to_code(plain.choice)));
   }
-  const Measurement& fastest = finalists.front();
+  const Measurement& fastest = report.results.finalists.front();
   if (best.step.slower_than(fastest.step)) {
     text += fmt::format(
         "\n{} is {:.2f}x as fast, with an error of {:.2g}; --max-error raises the limit.\n",
@@ -110,22 +125,45 @@ std::string recommendation(const Report& report) {
   return text;
 }
 
-}  // namespace
-
-std::string describe_workload(const Settings& settings) {
-  const Workload& workload = settings.workload;
-  const Shape& shape = workload.shape;
-  const std::string values =
-      shape.value_dim == shape.key_dim ? "" : fmt::format(" (values {})", shape.value_dim);
-  const std::string queries = workload.queries == 1 ? "" : ", all queried at once";
-  return fmt::format("{}: {} query / {} KV heads of {}{}, {} of {}{}, {} memory", workload.name,
-                     workload.query_heads, shape.heads, shape.key_dim, values,
-                     plural(workload.batch, "sequence"), plural(workload.tokens, "token"), queries,
-                     workload.cold ? "cold" : "hot");
+std::string prefetch_lines(const std::vector<PrefetchTrial>& trials) {
+  if (trials.empty()) return "";
+  const Prefetch usual = default_prefetch();
+  std::vector<std::string> times;
+  times.reserve(trials.size());
+  for (const PrefetchTrial& trial : trials) {
+    times.push_back(fmt::format("{} {}{}", prefetch_name(trial.choice),
+                                show_time(trial.attention.median()),
+                                trial.choice == usual ? " (the default)" : ""));
+  }
+  const std::string text = fmt::format("\nPrefetch: {}.", fmt::join(times, ", "));
+  const Prefetch best = advise_prefetch(trials, usual);
+  if (best == usual) return text + " No choice clearly beats the default.\n";
+  return text + fmt::format(
+                    "\nThe default is not the best on this CPU. Set KVATTN_PREFETCH={0} in the "
+                    "environment, or\n"
+                    "Options::prefetch = kvattn::Prefetch::{0} for these layers.\n",
+                    prefetch_name(best));
 }
 
-std::string describe_machine(const Settings& settings) {
-  return fmt::format("{}, {} kernels, {}", cpu_name(), isa(), plural(settings.threads, "thread"));
+}  // namespace
+
+const Measurement& Report::best_in(const FormatPair& formats) const {
+  const auto fits = [&](const Measurement& one) {
+    return format_name(one.choice) == format_name(formats);
+  };
+  return fits(best()) ? best() : *std::ranges::find_if(results.finalists, fits);
+}
+
+std::string describe_sequences(const Workload& workload, Index tokens) {
+  return fmt::format("{} of {}{}", plural(workload.batch, "sequence"), plural(tokens, "token"),
+                     workload.queries == 1 ? "" : ", all queried at once");
+}
+
+std::string describe_workload(const Workload& workload) {
+  const Attention attention{
+      .query_heads = workload.query_heads, .shape = workload.shape, .latent = workload.latent};
+  return fmt::format("{}: {}, {}, {} memory", workload.name, describe(attention),
+                     describe_sequences(workload, workload.tokens), workload.cold ? "cold" : "hot");
 }
 
 std::string show_time(double seconds) {
@@ -133,10 +171,10 @@ std::string show_time(double seconds) {
   return fmt::format("{:.1f} us", seconds * 1e6);
 }
 
-std::string to_table(const Report& report) {
+std::string to_table(const Report& report, const Attention& attention, const std::string& scope) {
   const bool screening = report.settings.show_screening && !report.results.screened.empty();
   return (screening ? screening_rows(report.results) : "") + finalist_rows(report) + "\n" +
-         recommendation(report);
+         recommendation(report, attention, scope) + prefetch_lines(report.results.prefetch);
 }
 
 }  // namespace kvattn::bench

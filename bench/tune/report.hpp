@@ -1,4 +1,4 @@
-// The tuner's three outputs: text for a terminal, JSON, and a chart.
+// What was found for one kind of layer, and its text for a terminal.
 #pragma once
 
 #include <memory>
@@ -14,17 +14,21 @@ struct Report {
   Advice advice;
   /// The same search for a prefill cache in the recommended formats, if this one was for decoding.
   std::shared_ptr<const Report> prefill = {};
+
+  const Measurement& best() const { return results.finalists[advice.best]; }
+  /// That if it has these formats, or else the fastest that has them. They are among the settings'.
+  const Measurement& best_in(const FormatPair& formats) const;
 };
 
-/// One line on the workload, and one on the machine.
-std::string describe_workload(const Settings& settings);
-std::string describe_machine(const Settings& settings);
+/// Such as "2 sequences of 100 tokens".
+std::string describe_sequences(const Workload& workload, Index tokens);
+std::string describe_workload(const Workload& workload);
 
 /// With a unit that suits it.
 std::string show_time(double seconds);
 
-std::string to_table(const Report& report);
-std::string to_json(const Report& report);
-std::string to_svg(const Report& report);
+/// The table, the lines to paste and the prefetch times. The lines are in the namespace `scope`,
+/// unless that is empty.
+std::string to_table(const Report& report, const Attention& attention, const std::string& scope);
 
 }  // namespace kvattn::bench

@@ -7,6 +7,7 @@
 #include <set>
 
 #include "common/read_limit.hpp"
+#include "tune/advice.hpp"
 #include "tune/choices.hpp"
 
 namespace kvattn::bench {
@@ -16,6 +17,7 @@ using detail::Side;
 
 constexpr int rounds_before_dropping = 2;
 constexpr int screening_rounds = 9;
+constexpr int prefetch_rounds = 12;
 constexpr double hopeless = 1.5;  // times the best plain order
 
 /// Smaller, but with the same kind of strides: it keeps two sequences, and long rows of tokens.
@@ -52,11 +54,25 @@ Index largest_cache(const Settings& settings) {
   Index largest = 0;
   for (const FormatPair& formats : settings.formats) {
     for (const Layout& layout : settings.layouts) {
-      const CacheChoice choice{{formats.keys, layout}, {formats.values, layout}};
-      largest = std::max(largest, choice.bytes(settings.workload));
+      largest =
+          std::max(largest, settings.choice(formats, layout, layout).bytes(settings.workload));
     }
   }
   return largest;
+}
+
+/// The memory that is left for the caches of a heat.
+Index room_for_caches(const Settings& settings, Index memory) {
+  const Index largest = largest_cache(settings);
+  const Index fixed = Inputs::memory_for(settings.workload) +
+                      ReadLimit::memory_for(largest, settings.workload.cold);
+  const Index room = (memory - fixed) / 10 * 9;
+  if (room >= largest) return room;
+  const auto gib = [](Index bytes) { return static_cast<double>(bytes) / (1 << 30); };
+  throw CapacityError(fmt::format(
+      "this shape needs {:.1f} GiB of memory ({:.1f} GiB for one cache), and {:.1f} GiB are "
+      "available; lower --tokens or --batch, or choose smaller --formats",
+      gib(fixed + largest / 9 * 10), gib(largest), gib(memory)));
 }
 
 class Search {
@@ -113,8 +129,8 @@ class Search {
     std::vector<CacheChoice> choices;
     choices.reserve(groups.size());
     for (const std::vector<Layout>& group : groups) {
-      choices.push_back({{formats.keys, side == Side::keys ? group.front() : base},
-                         {formats.values, side == Side::values ? group.front() : base}});
+      choices.push_back(settings_.choice(formats, side == Side::keys ? group.front() : base,
+                                         side == Side::values ? group.front() : base));
     }
     const std::string stage = fmt::format("Screening {} {}", format_name(choices.front()),
                                           side == Side::keys ? "keys" : "values");
@@ -167,16 +183,18 @@ class Search {
   std::vector<CacheChoice> choose_finalists(const FormatPair& formats, Inputs& inputs) {
     std::vector<CacheChoice> choices;
     const auto add = [&](const Layout& keys, const Layout& values) {
-      choices.push_back({{formats.keys, keys}, {formats.values, values}});
+      choices.push_back(settings_.choice(formats, keys, values));
     };
     // The base always runs, and so does each layout of a list short enough to be a comparison.
     for (const Layout& layout : settings_.layouts) {
       if (choices.empty() || settings_.layouts.size() <= 4) add(layout, layout);
     }
-    if (settings_.layouts.size() == 1) return choices;
+    const bool latent = settings_.workload.latent;
+    if ((latent ? distinct_layouts(settings_).size() : settings_.layouts.size()) == 1)
+      return choices;
 
     std::vector<Layout> keys = screen(formats, Side::keys, inputs);
-    std::vector<Layout> values = screen(formats, Side::values, inputs);
+    std::vector<Layout> values = latent ? keys : screen(formats, Side::values, inputs);
     add(keys.front(), values.front());
     std::erase_if(keys, [](const Layout& layout) { return layout.tiled; });
     std::erase_if(values, [](const Layout& layout) { return layout.tiled; });
@@ -192,8 +210,10 @@ class Search {
     const int rounds = workload.queries == 1 ? 21 : 7;
     Inputs inputs(workload);
     std::vector<Measurement> finalists;
+    std::vector<Candidate> heat;
     while (finalists.size() < choices.size()) {
-      std::vector<Candidate> heat = fill_heat(choices, finalists.size(), inputs, "Finals");
+      heat.clear();
+      heat = fill_heat(choices, finalists.size(), inputs, "Finals");
       results_.interleaved = heat.size() == choices.size();
       for (int round = 0; round < rounds; ++round) {
         show_(fmt::format("Finals: round {} of {}", round + 1, rounds));
@@ -201,7 +221,7 @@ class Search {
         for (Candidate& candidate : heat) {
           candidate.sample();
           const Index bytes = candidate.measurement().choice.bytes_read(workload);
-          if (sizes.insert(bytes).second) limit_.sample(bytes);
+          if (sizes.insert(bytes).second && round % 3 == 0) limit_.sample(bytes);
         }
         limit_.finish_round(*sizes.rbegin());
       }
@@ -214,6 +234,29 @@ class Search {
                              [](const Measurement& one) { return one.step.median(); });
     for (const Measurement& one : finalists) {
       (one.choice.packed ? results_.packed : results_.finalists).push_back(one);
+    }
+    if (workload.queries == 1) try_prefetching(recommended_among(heat, inputs));
+  }
+
+  /// The recommended finalist. If it ran in an earlier heat, it replaces this one.
+  Candidate& recommended_among(std::vector<Candidate>& heat, Inputs& inputs) const {
+    const CacheChoice& best = results_.finalists[advise(results_, settings_.max_error).best].choice;
+    for (Candidate& candidate : heat) {
+      if (candidate.measurement().choice.name() == best.name()) return candidate;
+    }
+    heat.clear();
+    return heat.emplace_back(best, inputs, settings_.threads);
+  }
+
+  void try_prefetching(Candidate& candidate) {
+    std::vector<PrefetchTrial>& trials = results_.prefetch;
+    trials = {{Prefetch::l1}, {Prefetch::l2}, {Prefetch::none}};
+    for (int round = 0; round < prefetch_rounds; ++round) {
+      show_(fmt::format("Prefetching: round {} of {}", round + 1, prefetch_rounds));
+      for (PrefetchTrial& trial : trials) {
+        limit_.finish_round(candidate.measurement().choice.bytes_read(settings_.workload));
+        candidate.sample_attention(trial.choice, trial.attention);
+      }
     }
   }
 
@@ -237,19 +280,10 @@ Settings prefill_settings(Settings settings, const CacheChoice& choice) {
   return settings;
 }
 
+void check_memory(const Settings& settings, Index memory) { room_for_caches(settings, memory); }
+
 Results search(const Settings& settings, Index memory, const ShowProgress& show) {
-  const Index largest = largest_cache(settings);
-  const Index fixed = Inputs::memory_for(settings.workload) +
-                      ReadLimit::memory_for(largest, settings.workload.cold);
-  const Index room = (memory - fixed) / 10 * 9;
-  if (room < largest) {
-    const auto gib = [](Index bytes) { return static_cast<double>(bytes) / (1 << 30); };
-    throw CapacityError(fmt::format(
-        "this shape needs {:.1f} GiB of memory ({:.1f} GiB for one cache), and {:.1f} GiB are "
-        "available; lower --tokens or --batch, or choose smaller --formats",
-        gib(fixed + largest / 9 * 10), gib(largest), gib(memory)));
-  }
-  return Search(settings, room, largest, show).run();
+  return Search(settings, room_for_caches(settings, memory), largest_cache(settings), show).run();
 }
 
 }  // namespace kvattn::bench

@@ -11,6 +11,9 @@ namespace kvattn::bench {
 
 using ShowProgress = std::function<void(const std::string&)>;
 
+/// Throws CapacityError if the search needs more than `memory` bytes.
+void check_memory(const Settings& settings, Index memory);
+
 /// Uses at most `memory` bytes. Throws CapacityError, before it allocates, if they are too few.
 Results search(const Settings& settings, Index memory, const ShowProgress& show);
 

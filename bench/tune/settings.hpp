@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "common/candidate.hpp"
+#include "tune/model.hpp"
 
 namespace kvattn::bench {
 
@@ -13,6 +14,7 @@ struct FormatPair {
   Format values;
 };
 
+/// The search for one kind of layer.
 struct Settings {
   Workload workload;
   int threads = 1;
@@ -20,6 +22,21 @@ struct Settings {
   std::vector<Layout> layouts;
   double max_error = 0.02;  // of what is recommended
   bool show_screening = false;
+
+  /// With MLA, the values lie in the keys, whatever `values` says.
+  CacheChoice choice(const FormatPair& pair, const Layout& keys, const Layout& values) const {
+    if (workload.latent) return {{pair.keys, keys}, {pair.keys, keys, /*shared=*/true}};
+    return {{pair.keys, keys}, {pair.values, values}};
+  }
+};
+
+/// All that the command line asks for.
+struct Job {
+  Model model;
+  /// One for each of the model's kinds. Their `formats` correspond, entry by entry, though a
+  /// default group may differ with the head size.
+  std::vector<Settings> searches;
+  bool describe_only = false;
   std::string json_path;
   std::string svg_path;
 };
@@ -32,12 +49,19 @@ struct Screened {
   bool dropped = false;             // after the first rounds
 };
 
+/// Attention's times with one prefetch choice.
+struct PrefetchTrial {
+  Prefetch choice;
+  Samples attention = {};
+};
+
 struct Results {
   Workload screening_workload;
   std::vector<Screened> screened;
-  std::vector<Measurement> finalists;  // the fastest step first
-  std::vector<Measurement> packed;     // the plain ones again as packed arrays, in the same way
-  bool interleaved = true;             // false if memory forced the finalists into several heats
+  std::vector<Measurement> finalists;   // the fastest step first
+  std::vector<Measurement> packed;      // the plain ones again as packed arrays, in the same way
+  bool interleaved = true;              // false if memory forced the finalists into several heats
+  std::vector<PrefetchTrial> prefetch;  // on the recommended finalist; none for a prefill
 };
 
 }  // namespace kvattn::bench

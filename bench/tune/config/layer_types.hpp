@@ -1,0 +1,28 @@
+// Works out what each layer of a model is, from any of the ways in which configs spell that.
+#pragma once
+
+#include <vector>
+
+#include "tune/config/fields.hpp"
+
+namespace kvattn::bench {
+
+enum class LayerType {
+  full,     // attends to the whole context
+  sliding,  // to a window
+  chunked,  // to its own chunk of the context
+  cross,    // to an encoder's output alone
+  none      // has no attention: it is recurrent, a convolution or only feed-forward
+};
+
+inline constexpr Names window_names = {"sliding_window", "sliding_window_size",
+                                       "attention_window_size", "local_attention_window",
+                                       "window_size"};
+
+/// A type for each layer. It is empty if the config has one type but no count. Throws UnknownModel.
+std::vector<LayerType> read_layer_types(const Fields& fields);
+
+/// The type of a layer about which no pattern says anything.
+LayerType default_layer_type(const Fields& fields);
+
+}  // namespace kvattn::bench

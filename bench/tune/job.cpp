@@ -1,0 +1,161 @@
+#include "tune/job.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <set>
+#include <utility>
+
+#include "common/machine.hpp"
+#include "tune/choices.hpp"
+#include "tune/config/model_config.hpp"
+
+namespace kvattn::bench {
+namespace {
+
+Index given_or(Index given, Index fallback) { return given == 0 ? fallback : given; }
+
+/// The named workload that the flags start from, if any.
+std::optional<Workload> preset(const Flags& flags) {
+  if (flags.model) return find_workload(*flags.model);
+  const bool has_shape = flags.heads + flags.kv_heads + flags.head_dim + flags.value_dim > 0;
+  if (flags.config || has_shape || flags.mla) return std::nullopt;
+  return find_workload("llama3-8b");
+}
+
+/// One kind, whose shape the flags then fill in.
+Model custom_model(const Flags& flags) {
+  if (flags.heads == 0 || flags.head_dim == 0) {
+    throw ArgumentError(fmt::format("{} is missing; a shape without --model or --config needs it",
+                                    flags.heads == 0 ? "--heads" : "--head-dim"));
+  }
+  return {.name = "custom", .kinds = {{{flags.heads, {flags.heads}}}}, .layers_known = false};
+}
+
+Model configured_model(const std::string& path, const Flags& flags) {
+  try {
+    return read_model_config(path);
+  } catch (const UnknownModel& error) {
+    if (flags.heads == 0 || flags.head_dim == 0 || (flags.kv_heads == 0 && !flags.mla)) {
+      throw ArgumentError(fmt::format(
+          "{}.\nDescribe one kind of layer at a time instead, with --layers N --heads N --kv-heads "
+          "N --head-dim N, and with --value-dim N, --window N or --mla where they apply",
+          error.what()));
+    }
+    Model model = custom_model(flags);
+    model.notes.push_back(fmt::format("The flags replace {}.", error.what()));
+    return model;
+  }
+}
+
+Attention overridden(Attention attention, const Flags& flags) {
+  Shape& shape = attention.shape;
+  attention.query_heads = given_or(flags.heads, attention.query_heads);
+  attention.latent = attention.latent || flags.mla;
+  shape.heads = given_or(flags.kv_heads, flags.mla ? 1 : shape.heads);
+  shape.key_dim = given_or(flags.head_dim, shape.key_dim);
+  shape.value_dim = given_or(flags.value_dim, given_or(flags.head_dim, shape.value_dim));
+  attention.window = flags.window.value_or(attention.window);
+  attention.chunked = attention.chunked && !flags.window;
+
+  if (attention.query_heads % shape.heads != 0) {
+    throw ArgumentError(fmt::format("the {} query heads are no multiple of the {} KV heads",
+                                    attention.query_heads, shape.heads));
+  }
+  if (attention.latent && shape.value_dim > shape.key_dim) {
+    throw ArgumentError(fmt::format("--value-dim is {}; with MLA it must be at most the keys' {}",
+                                    shape.value_dim, shape.key_dim));
+  }
+  return attention;
+}
+
+Model base_model(const Flags& flags, const std::optional<Workload>& named) {
+  if (flags.config) return configured_model(*flags.config, flags);
+  if (!named) return custom_model(flags);
+  return {named->name, named->tokens, {{{named->query_heads, named->shape}, named->layers}}};
+}
+
+/// Kinds that the flags make alike become one.
+Model make_model(const Flags& flags, const std::optional<Workload>& named) {
+  Model model = base_model(flags, named);
+  for (LayerKind kind : std::exchange(model.kinds, {})) {
+    kind.attention = overridden(kind.attention, flags);
+    model.add(kind);
+  }
+  if (flags.layers > 0) {
+    for (LayerKind& kind : model.kinds) kind = {kind.attention, flags.layers};
+    model.layers_known = true;
+  }
+  model.context = given_or(flags.tokens, model.context);
+  if (flags.capacity != 0 && flags.capacity < model.context) {
+    throw ArgumentError(fmt::format("--capacity is {}; it must be at least the {} tokens",
+                                    flags.capacity, model.context));
+  }
+  return model;
+}
+
+/// One layer of a kind, with the tokens that it holds at the model's context.
+Workload layer_workload(const Model& model, const Attention& attention, const Flags& flags,
+                        Workload workload) {
+  const auto held = [&](Index tokens) {
+    return attention.window > 0 ? std::min(tokens, attention.window) : tokens;
+  };
+  workload.name = model.name;
+  workload.query_heads = attention.query_heads;
+  workload.shape = attention.shape;
+  workload.latent = attention.latent;
+  workload.window = attention.window;
+  workload.tokens = held(model.context);
+  workload.capacity = held(given_or(flags.capacity, workload.capacity));
+  workload.batch = given_or(flags.batch, workload.batch);
+  workload.cold = flags.cold || (workload.cold && !flags.hot);
+  if (workload.queries > 1) {
+    if (workload.tokens < model.context) {
+      throw ArgumentError("--window is for decoding; the prefill workload holds all its tokens");
+    }
+    workload.queries = workload.tokens;
+  }
+  return workload;
+}
+
+std::vector<std::string> default_formats(const Model& model) {
+  for (const LayerKind& kind : model.kinds) {
+    const Shape& shape = kind.attention.shape;
+    if (shape.key_dim % 2 != 0 || shape.value_dim % 2 != 0) return {"f16", "u8"};
+  }
+  return {"f16", "u8", "u4"};
+}
+
+/// Gives each search its reading of each item, unless an earlier item meant the same for all.
+void add_formats(Job& job, const std::vector<std::string>& items) {
+  std::set<std::string> seen;
+  for (const std::string& item : items) {
+    std::vector<FormatPair> pairs;
+    std::string names;
+    for (const LayerKind& kind : job.model.kinds) {
+      names += format_name(pairs.emplace_back(parse_format_pair(item, kind.attention))) + " ";
+    }
+    if (!seen.insert(names).second) continue;
+    for (std::size_t i = 0; i < pairs.size(); ++i) job.searches[i].formats.push_back(pairs[i]);
+  }
+}
+
+}  // namespace
+
+Job make_job(const Flags& flags) {
+  const std::optional<Workload> named = preset(flags);
+  Job job{make_model(flags, named), {}, flags.describe, flags.json_path, flags.svg_path};
+  for (const LayerKind& kind : job.model.kinds) {
+    job.searches.push_back(
+        {.workload = layer_workload(job.model, kind.attention, flags, named.value_or(Workload())),
+         .threads = flags.threads == 0 ? default_threads() : static_cast<int>(flags.threads),
+         .formats = {},
+         .layouts = parse_layouts(flags.layouts, kind.attention),
+         .max_error = flags.max_error,
+         .show_screening = flags.show_screening});
+  }
+  add_formats(job, flags.formats.empty() ? default_formats(job.model) : flags.formats);
+  return job;
+}
+
+}  // namespace kvattn::bench

@@ -1,0 +1,55 @@
+// A model as the tuner sees it: its layers that attend, sorted into kinds.
+#pragma once
+
+#include <kvattn/core/request.hpp>
+
+#include <string>
+#include <vector>
+
+namespace kvattn::bench {
+
+constexpr Index most_layers = 10000;
+/// The context that is tuned for, unless the user or the model's own limit says otherwise.
+constexpr Index usual_context = 8192;
+
+/// All that decides the size of a layer's cache and the time of its attention.
+struct Attention {
+  Index query_heads = 0;
+  Shape shape;
+  Index window = 0;      // the most tokens that a query sees; 0 for all
+  bool chunked = false;  // the window starts anew at each multiple of its size
+  bool latent = false;   // MLA: the values are the first dims of the keys
+
+  bool operator==(const Attention& other) const;
+};
+
+/// The layers that have the same attention.
+struct LayerKind {
+  Attention attention;
+  Index layers = 1;          // with a cache of their own
+  Index sharing_layers = 0;  // more, which attend over the caches of those
+
+  Index attending_layers() const { return layers + sharing_layers; }
+};
+
+struct Model {
+  std::string name;
+  Index context = usual_context;
+  std::vector<LayerKind> kinds = {};    // in the order of their first layers
+  bool layers_known = true;             // if not, one layer stands for all
+  std::vector<std::string> notes = {};  // sentences on what the kinds leave out
+
+  /// Adds the layers to the kind that has their attention, or as a new kind.
+  void add(const LayerKind& more);
+};
+
+/// Such as "1 token" or "2 tokens".
+std::string plural(Index count, const char* noun);
+
+/// Such as "16 query / 8 KV heads of 256, window 1024".
+std::string describe(const Attention& attention);
+
+/// Such as "25 layers: 16 query / 8 KV heads of 256, window 1024".
+std::string describe(const LayerKind& kind);
+
+}  // namespace kvattn::bench
