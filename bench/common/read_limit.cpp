@@ -43,7 +43,7 @@ const std::array<ReadLimit::Pattern, ReadLimit::pattern_count> ReadLimit::patter
      {8, read_streams<8, 0>}}};
 
 ReadLimit::ReadLimit(Index most_bytes, bool cold, int threads)
-    : memory_(memory_for(most_bytes, cold), /*huge_pages=*/true), cold_(cold), threads_(threads) {
+    : memory_(memory_for(most_bytes, cold), detail::Paging::huge), cold_(cold), threads_(threads) {
   std::memset(memory_.data(), 1, detail::to_size(memory_.bytes()));
 }
 

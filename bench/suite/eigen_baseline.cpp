@@ -43,8 +43,8 @@ EigenBaseline::EigenBaseline(Inputs& inputs, int threads) : inputs_(&inputs), th
       detail::round_up(columns_at_once(workload) * (workload.tokens + key_dim + value_dim) +
                            workload.tokens * value_dim,
                        16);
-  scratch_ = detail::Memory(4 * scratch_floats_ * threads, /*huge_pages=*/true);
-  cache_ = detail::Memory(4 * workload.batch * heads * head_floats(workload), /*huge_pages=*/true);
+  scratch_ = detail::Memory(4 * scratch_floats_ * threads, detail::Paging::huge);
+  cache_ = detail::Memory(4 * workload.batch * heads * head_floats(workload), detail::Paging::huge);
   for (Index i = 0; i < workload.batch * workload.tokens; ++i) {
     const Index sequence = i / workload.tokens;
     const Index t = i % workload.tokens;

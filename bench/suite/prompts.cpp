@@ -43,7 +43,8 @@ void fork_long_sequence(benchmark::State& state) {
 /// What the prompt's functions are measured against: the same number of bytes, in one piece.
 class PlainFile {
  public:
-  PlainFile(std::string path, Index bytes) : path_(std::move(path)), memory_(bytes, true) {
+  PlainFile(std::string path, Index bytes)
+      : path_(std::move(path)), memory_(bytes, detail::Paging::huge) {
     std::memset(memory_.data(), 1, detail::to_size(bytes));
   }
 

@@ -77,7 +77,7 @@ TEST_F(LatentCache, ForksCopiesSavesAndLoads) {
 
 TEST_F(LatentCache, WorksInTheCallersMemory) {
   const Index length = 40;
-  const detail::Memory memory(dense_.bytes(), false);
+  const detail::Memory memory(dense_.bytes(), detail::Paging::small);
   WritableCacheView pool = paged_view<Keys, SharedWithKeys>(
       latent, {.keys = {memory.data(), to_size(memory.bytes())}, .pages = 1});
   const std::int32_t page = 0;

@@ -1,5 +1,7 @@
-add_executable(kvattn-tests-tuner advice_test.cpp arguments_test.cpp model_config_test.cpp
-               search_test.cpp)
+add_executable(kvattn-tests-tuner advice_test.cpp arguments_test.cpp layer_kinds_test.cpp
+               model_config_test.cpp search_test.cpp whole_model_test.cpp)
+target_compile_definitions(kvattn-tests-tuner
+                           PRIVATE "KVATTN_CONFIGS=\"${PROJECT_SOURCE_DIR}/examples/configs\"")
 target_link_libraries(kvattn-tests-tuner PRIVATE kvattn_tuner GTest::gmock GTest::gtest_main)
 target_compile_options(kvattn-tests-tuner PRIVATE $<$<CONFIG:Release>:-O0>)
 set_target_properties(kvattn-tests-tuner PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)

@@ -56,5 +56,14 @@ TEST(Advice, TakesTheFastestWithinTheErrorLimit) {
   EXPECT_FALSE(advise(results, 0).within_limit);
 }
 
+TEST(Advice, LeavesTheDefaultPrefetchUnlessAnotherIsClearlyFaster) {
+  const std::vector<PrefetchTrial> trials = {{Prefetch::l1, rounds_of(1.5)},
+                                             {Prefetch::l2, rounds_of(1)},
+                                             {Prefetch::none, rounds_of(1.01)}};
+  EXPECT_EQ(advise_prefetch(trials, Prefetch::l1), Prefetch::l2);
+  EXPECT_EQ(advise_prefetch(trials, Prefetch::l2), Prefetch::l2);
+  EXPECT_EQ(advise_prefetch(trials, Prefetch::none), Prefetch::none);
+}
+
 }  // namespace
 }  // namespace kvattn::bench

@@ -1,8 +1,5 @@
 #include "tune/arguments.hpp"
 
-#include <iterator>
-#include <sstream>
-
 #include "support.hpp"
 #include "tune/choices.hpp"
 #include "tune/report.hpp"
@@ -10,15 +7,12 @@
 namespace kvattn::bench {
 namespace {
 
-Settings parse(const std::string& line) {
-  std::istringstream words(line);
-  return parse_arguments({std::istream_iterator<std::string>(words), {}}).value();
-}
+Settings parse(const std::string& line) { return job_for(line).searches.front(); }
 
 std::string formats_in(const std::string& line) {
   std::string names;
   for (const FormatPair& pair : parse(line).formats) {
-    names += format_name({{pair.keys}, {pair.values}}) + " ";
+    names += format_name(pair) + " ";
   }
   return names;
 }
@@ -30,7 +24,7 @@ std::string layouts_in(const std::string& line) {
 }
 
 TEST(Arguments, DefaultToLlama3InAllLayouts) {
-  EXPECT_EQ(describe_workload(parse("")),
+  EXPECT_EQ(describe_workload(parse("").workload),
             "llama3-8b: 32 query / 8 KV heads of 128, 1 sequence of 32768 tokens, cold memory");
   EXPECT_EQ(formats_in(""), "f16 u8:32 u4:32 ");
   EXPECT_EQ(parse("").layouts.size(), 25);
@@ -38,9 +32,10 @@ TEST(Arguments, DefaultToLlama3InAllLayouts) {
 
 TEST(Arguments, ShapeFlagsStandAloneOrOverrideAModel) {
   EXPECT_EQ(
-      describe_workload(parse("--heads 12 --kv-heads 4 --head-dim 96 --value-dim 64 --hot")),
+      describe_workload(
+          parse("--heads 12 --kv-heads 4 --head-dim 96 --value-dim 64 --hot").workload),
       "custom: 12 query / 4 KV heads of 96 (values 64), 1 sequence of 8192 tokens, hot memory");
-  EXPECT_EQ(describe_workload(parse("--model whisper-self --tokens 2k --batch 3 --cold")),
+  EXPECT_EQ(describe_workload(parse("--model whisper-self --tokens 2k --batch 3 --cold").workload),
             "whisper-self: 6 query / 6 KV heads of 64, 3 sequences of 2048 tokens, cold memory");
   EXPECT_EQ(parse("--threads 5").threads, 5);
 }
@@ -70,6 +65,12 @@ TEST(Arguments, NameTheCauseOfEachMistake) {
       {"--batch 99999999999999999999", "--batch is"},
       {"--tokens 100 --capacity 99", "at least the 100 tokens"},
       {"--max-error nan", "--max-error"},
+      {"--window -1", "--window is '-1'"},
+      {"--layers 10001", "from 1 to 10000"},
+      {"--mla --heads 4 --head-dim 64 --value-dim 96", "at most the keys' 64"},
+      {"--mla --heads 4 --head-dim 64 --formats u8/u4", "share one format"},
+      {"--mla --heads 4 --head-dim 64 --layouts tiled", "an order that ends in 3"},
+      {"--describe --svg x", "excludes"},
       {"--formats fp8", "the precisions are f32"},
       {"--formats f16:32", "only integer formats"},
       {"--formats u8:0", "positive number"},

@@ -1,4 +1,4 @@
-#include "tune/model_config.hpp"
+#include "tune/config/model_config.hpp"
 
 #include <fmt/format.h>
 
@@ -10,12 +10,14 @@
 namespace kvattn::bench {
 namespace {
 
-std::string describe(const Workload& workload) {
-  return fmt::format("{}/{} x {}+{} @ {}", workload.query_heads, workload.shape.heads,
-                     workload.shape.key_dim, workload.shape.value_dim, workload.tokens);
+std::string shape_of(const Model& model) {
+  EXPECT_EQ(model.kinds.size(), 1);
+  const Attention& attention = model.kinds.front().attention;
+  return fmt::format("{}/{} x {}+{} @ {}", attention.query_heads, attention.shape.heads,
+                     attention.shape.key_dim, attention.shape.value_dim, model.context);
 }
 
-std::string shape_in(const std::string& text) { return describe(parse_model_config(text)); }
+std::string shape_in(const std::string& text) { return shape_of(parse_model_config(text)); }
 
 TEST(ModelConfig, ReadsLlamaQwenAndGemma) {
   EXPECT_EQ(shape_in(R"({"hidden_size": 4096, "num_attention_heads": 32, "num_key_value_heads": 8,
@@ -51,9 +53,10 @@ TEST(ModelConfig, ReadsGpt2AndWhispersDecoder) {
 }
 
 TEST(ModelConfig, TakesTheTextModelAndItsDefaults) {
-  EXPECT_EQ(shape_in(R"({"hidden_size": 1, "vision_config": {"num_attention_heads": 16},
+  EXPECT_EQ(kinds_in(R"({"hidden_size": 1, "vision_config": {"num_attention_heads": 16},
                          "text_config": {"model_type": "gemma3_text", "hidden_size": 2560}})"),
-            "8/4 x 256+256 @ 8192");
+            "22 layers: 8 query / 4 KV heads of 256, window 4096\n"
+            "4 layers: 8 query / 4 KV heads of 256\n");
 }
 
 TEST(ModelConfig, LooksIntoAnAttentionConfig) {
@@ -79,7 +82,7 @@ TEST(ModelConfig, NamesTheCauseOfEachMistake) {
       {R"({"n_head": 0, "n_embd": 768})", "n_head is 0"},
       {R"({"n_head": 7, "n_embd": 768})", "no multiple of its 7 heads"},
       {R"({"n_head": 1, "n_embd": 8, "multi_query": 1})", "true or false"},
-      {R"({"n_head": 1, "n_embd": 8, "kv_lora_rank": 512})", "MLA"}};
+      {R"({"n_head": 1, "n_embd": 8, "kv_lora_rank": 512})", "no qk_rope_head_dim"}};
   for (const auto& mistake : mistakes) {
     EXPECT_THAT([&] { parse_model_config(mistake.first); }, refuses(mistake.second));
   }
@@ -92,8 +95,8 @@ TEST(ModelConfig, ReadsAFileOrItsFolderAndNamesIt) {
   std::ofstream(folder + "/config.json") << "{}";
   EXPECT_THAT([&] { read_model_config(folder); }, refuses("config.json: it has none of"));
   std::ofstream(folder + "/config.json") << R"({"n_embd": 8, "n_head": 2})";
-  EXPECT_EQ(describe(read_model_config(folder)), "2/2 x 4+4 @ 8192");
-  EXPECT_EQ(describe(read_model_config(folder + "/config.json")), "2/2 x 4+4 @ 8192");
+  EXPECT_EQ(shape_of(read_model_config(folder)), "2/2 x 4+4 @ 8192");
+  EXPECT_EQ(shape_of(read_model_config(folder + "/config.json")), "2/2 x 4+4 @ 8192");
   std::filesystem::remove_all(folder);
 }
 

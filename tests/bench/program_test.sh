@@ -19,6 +19,17 @@ grep -q '</svg>' out.svg
 } >engine.cpp
 "${@:2}" -fsyntax-only engine.cpp
 
+echo '{"num_attention_heads": 2, "kv_lora_rank": 32, "qk_rope_head_dim": 16, "sliding_window": 16,
+       "layer_types": ["sliding_attention", "full_attention"]}' >config.json
+"$tuner" --config config.json --tokens 40 --hot --formats f16 >table
+{
+  echo '#include <kvattn/kvattn.hpp>'
+  sed -n '/^namespace/,/^}/p' table
+  echo 'kvattn::PagedCache<window_layers::Keys, window_layers::Values>* window;'
+  echo 'kvattn::DenseCache<mla_layers::PrefillKeys, mla_layers::PrefillValues>* prefill;'
+} >engine.cpp
+"${@:2}" -fsyntax-only engine.cpp
+
 if "$tuner" --json new.json --svg missing/out.svg 2>message; then exit 1; fi
 grep -q 'cannot write missing/out.svg' message
 [[ ! -e new.json ]]

@@ -6,7 +6,7 @@
 #include <set>
 
 #include "support.hpp"
-#include "tune/report.hpp"
+#include "tune/summary.hpp"
 
 namespace kvattn::bench {
 namespace {
@@ -74,19 +74,21 @@ TEST(Report, SaysTheSameInTextJsonAndChart) {
   const std::string code =
       "using Keys = kvattn::Store<kvattn::U8<32>, kvattn::Order<0, 2, 3, 1>>;\n"
       "using Values = kvattn::Store<kvattn::F16, kvattn::Order<0, 2, 3, 1>>;\n";
-  EXPECT_THAT(to_table(report), HasSubstr(code));
+  const Job job{{"a<b", 70, {{{4, {2, 32, 32}}}}}, {settings}, false, "", ""};
+  const std::string text = kind_text(job, 0, report);
+  EXPECT_THAT(text, HasSubstr(code));
 
-  const nlohmann::json best = nlohmann::json::parse(to_json(report)).at("recommended");
+  const nlohmann::json best = nlohmann::json::parse(to_json(job, {&report, 1})).at("recommended");
   EXPECT_EQ(best.at("code"), code);
   const std::string config = best.at("config");
-  EXPECT_THAT(to_table(report), HasSubstr(config));
+  EXPECT_THAT(text, HasSubstr(config));
   EXPECT_EQ(CacheConfig::parse(config),
             CacheConfig::parse("key_cache_precision=u8, kv_cache_layout=0231").resolve({1, 32}));
   EXPECT_EQ(best.at("bytes_per_token"), 2 * (32 + 4 + 64));
   EXPECT_EQ(best.at("keys").at("kernels"), "token-innermost/i16");
 
-  EXPECT_THAT(to_svg(report), HasSubstr(">K 0,2,3,1<"));
-  EXPECT_THAT(to_svg(report), HasSubstr(">a&#60;b: "));
+  EXPECT_THAT(to_svg(job, {&report, 1}), HasSubstr(">K 0,2,3,1<"));
+  EXPECT_THAT(to_svg(job, {&report, 1}), HasSubstr(">a&#60;b: "));
 }
 
 }  // namespace

@@ -108,7 +108,7 @@ TEST(Residency, FollowsWhatIsWrittenWhateverTheCapacity) {
 class HugePagesTest : public ::testing::Test {
  protected:
   void SetUp() override {
-    const detail::Memory memory(4 * mebibyte, /*huge_pages=*/false);
+    const detail::Memory memory(4 * mebibyte, detail::Paging::mixed);
     *memory.data() = std::byte{1};
     memory.make_huge(0, /*lasting=*/false);
     if (Mappings(memory.data(), memory.bytes()).huge_bytes == 0) {
@@ -187,7 +187,7 @@ TEST(Residency, BeamsHaveOnlyTheirOwnTailsAndGiveThemBack) {
   const auto tails = [&] {
     std::vector<std::byte*> all;
     for (const detail::NamedSequence& beam : cache.view().ledger.sequences) {
-      all.push_back(beam.tail.data());
+      all.push_back(beam.tail);
     }
     std::ranges::sort(all);
     return all;
@@ -203,6 +203,24 @@ TEST(Residency, BeamsHaveOnlyTheirOwnTailsAndGiveThemBack) {
   for (const Index id : ids) cache.release(id);
   EXPECT_EQ(cache.bytes(), empty);
   for (std::byte* const first : before) EXPECT_EQ(resident_bytes(first, tail), 0);
+}
+
+TEST(Residency, ManyTailsNeedFewMappingsAndFewSparesStay) {
+  constexpr Index sequences = 200000;  // more than a process may have mappings
+  AnyPagedCache cache =
+      make_paged_cache(to_config({U4<ByChannel>::format}, {U4<32>::format}), {1, 32}, {.pages = 8});
+  for (Index id = 0; id < sequences; ++id) cache.create(id);
+  append_zeros(cache, 1, 10, 10);
+  std::vector<std::byte*> written;
+  for (Index id = 1; id < sequences; id += 2) cache.release(id);
+  for (Index id = 1; id < 100; id += 2) {
+    cache.fork(0, id);
+    written.push_back(cache.view().ledger.sequences.find(id).tail);
+  }
+  for (Index id = 1; id < 100; id += 2) cache.release(id);
+  const auto is_resident = [](std::byte* tail) { return resident_bytes(tail, 1) > 0; };
+  EXPECT_EQ(std::ranges::count_if(written, is_resident), 4);
+  EXPECT_LT(Mappings(nullptr, PTRDIFF_MAX).count, 5000);
 }
 
 }  // namespace

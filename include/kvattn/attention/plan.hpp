@@ -98,7 +98,8 @@ class Plan {
 
  private:
   static constexpr Index least_products_per_thread = 32768;
-  static constexpr Index workspace_per_thread = Index{8} << 20;  // bytes
+  /// In bytes. The manual promises 8 MiB, and the lists of requests and jobs need some of that.
+  static constexpr Index workspace_per_thread = Index{7} << 20;
 
   void set_rows(const CacheView& view, Index rows, const ConstRows& queries, const Rows& outputs) {
     if (queries.heads < 1 || queries.heads % view.keys.heads != 0) {
@@ -169,7 +170,7 @@ class Plan {
     const Index bytes = detail::checked_product(partials_start_ + partials, float_bytes);
     if (bytes > workspace_.bytes()) {
       const Index doubled = detail::lesser(2 * workspace_.bytes(), limit);
-      workspace_ = detail::Memory(detail::greater(bytes, doubled), /*huge_pages=*/false);
+      workspace_ = detail::Memory(detail::greater(bytes, doubled), detail::Paging::small);
     }
     progress_.reset(threads, problem_.schedule.jobs() * problem_.schedule.heads());
   }

@@ -49,7 +49,8 @@ class SequenceCopy {
     const auto shape = [](const CacheView& view) {
       return describe_shape(view.keys.heads, view.keys.geometry().dim, view.values.dim());
     };
-    if (shape(from_) != shape(to_)) {
+    if (from_.keys.heads != to_.keys.heads || from_.keys.dim() != to_.keys.dim() ||
+        from_.values.dim() != to_.values.dim()) {
       fail({"cannot copy from ", shape(from_), " to ", shape(to_), "; the shapes must agree"});
     }
     if (to_.values.is_shared() && !from_.values.is_shared()) {

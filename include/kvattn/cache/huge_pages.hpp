@@ -18,8 +18,8 @@ class HugePages {
 
   HugePages(const Memory& memory, Index slots) : regions_(memory.bytes() / Memory::huge_page) {
     if (regions_ == 0) return;
-    counts_ =
-        Memory(regions_ * Index{sizeof(Region)} + checked_product(slots, sizeof(Index)), false);
+    counts_ = Memory(regions_ * Index{sizeof(Region)} + checked_product(slots, sizeof(Index)),
+                     Paging::small);
   }
 
   bool is_on() const { return counts_.data() != nullptr; }

@@ -6,6 +6,7 @@
 #include <kvattn/cache/page_counts.hpp>
 #include <kvattn/cache/sequence_set.hpp>
 #include <kvattn/cache/storage.hpp>
+#include <kvattn/cache/tail_pool.hpp>
 
 #include <cstdlib>
 
@@ -18,7 +19,8 @@ class PageTable {
         pages_(pages),
         page_size_(page_size),
         tail_bytes_(tail_bytes),
-        retention_(retention) {}
+        retention_(retention),
+        tails_(tail_bytes) {}
 
   const PageCounts& counts() const { return counts_; }
   const Retention& retention() const { return retention_; }
@@ -31,14 +33,18 @@ class PageTable {
     if (contains(id)) fail({"sequence ", id, " is live already; release it, or pick another id"});
     NamedSequence sequence;
     sequence.id = id;
-    // A table starts long, so that appends seldom allocate: 128k tokens in pages of 64.
-    sequence.pages.reserve(greater(entries, lesser(pages_, 2048)));
-    if (tail_bytes_ > 0) sequence.tail = Memory(tail_bytes_, /*huge_pages=*/false);
+    // A table starts long, so that appends seldom allocate: 128k tokens in pages of 64. Among very
+    // many sequences, such tables would take more memory than the tokens.
+    const Index first_entries = sequences().size() < 256 ? 2048 : 16;
+    sequence.pages.reserve(greater(entries, lesser(pages_, first_entries)));
+    tails_.reserve_one();
     sequences_.add(std::move(sequence));
+    find(id).tail = tails_.take();
   }
 
   void release(Index id) {
     truncate(id, 0);
+    tails_.give_back(find(id).tail);
     sequences_.remove(id);
   }
 
@@ -234,7 +240,7 @@ class PageTable {
     to.extent = from.extent;
     if (tail_bytes_ > 0) {
       const Index used = tail_bytes_ / tail_tokens * lesser(from.extent.length, tail_tokens);
-      std::memcpy(to.tail.data(), from.tail.data(), to_size(used));
+      std::memcpy(to.tail, from.tail, to_size(used));
     }
     for (const Page page : from.pages.span()) {
       counts_.hold(page);
@@ -270,6 +276,7 @@ class PageTable {
   Index page_size_;
   Index tail_bytes_;
   Retention retention_;
+  TailPool tails_;
   SequenceSet sequences_;
 };
 

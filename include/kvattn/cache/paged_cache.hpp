@@ -67,7 +67,7 @@ class AnyPagedCache : public detail::CacheCalls<AnyPagedCache> {
   Index window() const { return table_.retention().window; }
   Index keep_first() const { return table_.retention().keep_first; }
   Index slack() const { return table_.retention().slack; }
-  Index free_pages() const { return table_.counts().free(); }
+  Index free_pages() const { return memory_bytes() == 0 ? 0 : table_.counts().free(); }
   /// Those that more than one sequence holds.
   Index shared_pages() const { return table_.counts().shared(); }
 

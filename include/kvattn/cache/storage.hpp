@@ -46,7 +46,7 @@ class Storage {
  protected:
   Storage(const PlacedLayer& layer, Index tails, bool huge_pages)
       : shape_(layer.shape),
-        memory_(layer.bytes(tails), /*huge_pages=*/false),
+        memory_(layer.bytes(tails), huge_pages ? Paging::mixed : Paging::small),
         tails_(memory_.data() + layer.bytes(0), to_size(layer.tail * tails)),
         keys_(layer.keys.view_at(memory_.data())),
         values_(layer.values_at(memory_.data(), memory_.data() + layer.keys.bytes())) {

@@ -164,7 +164,9 @@ inline constexpr Index largest_size = Index{1} << 56;
 
 /// The size of an allocation. Throws CapacityError if this machine's pointers cannot span it.
 inline std::size_t addressable(Index bytes) {
-  if (bytes > Index{PTRDIFF_MAX}) refuse_memory(bytes);
+  if (bytes > Index{PTRDIFF_MAX}) {
+    fail<CapacityError>({bytes, " bytes are more than this program can address; ask for less"});
+  }
   return to_size(bytes);
 }
 

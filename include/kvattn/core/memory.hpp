@@ -4,6 +4,7 @@
 #include <kvattn/core/error.hpp>
 
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include <cstddef>
 #include <cstdint>
@@ -11,18 +12,26 @@
 
 namespace kvattn::detail::inline KVATTN_ABI {
 
+/// The steps in which memory becomes resident.
+enum class Paging {
+  small,
+  mixed,  // small, until `Memory::make_huge` says otherwise
+  huge,
+};
+
 /// Zeroed, page-aligned bytes, which become resident as they are first written. Until then they are
 /// only addresses, so there may be more of them than the machine has memory.
 class Memory {
  public:
   static constexpr Index huge_page = Index{2} << 20;
 
+  static Index small_page() { return sysconf(_SC_PAGESIZE); }
+
   Memory() = default;
 
-  /// With `huge_pages`, all of it becomes resident in steps of a huge page.
-  Memory(Index bytes, bool huge_pages) {
+  Memory(Index bytes, Paging paging) {
     // Only an aligned range can get a huge page, so leave room to find the alignment.
-    const Index alignment = bytes >= huge_page ? huge_page : 1;
+    const Index alignment = paging != Paging::small && bytes >= huge_page ? huge_page : 1;
     const std::size_t mapped = addressable(greater(1, bytes + alignment - 1));
     void* const start = mmap(nullptr, mapped, PROT_READ | PROT_WRITE,
                              MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
@@ -30,7 +39,7 @@ class Memory {
     const Index address = address_of(start);
     mapping_ = {start, mapped,
                 static_cast<std::byte*>(start) + (round_up(address, alignment) - address), bytes};
-    advise(start, mapped, huge_pages);
+    advise(start, mapped, paging);
   }
 
   Memory(Memory&& other) noexcept { std::swap(mapping_, other.mapping_); }
@@ -46,9 +55,14 @@ class Memory {
   std::byte* data() const { return mapping_.data; }
   Index bytes() const { return mapping_.bytes; }
 
+  /// Gives whole pages back to the system. They can be written again, but what they held is lost.
+  static void discard(std::byte* first, Index bytes) {
+    madvise(first, to_size(bytes), MADV_DONTNEED);
+  }
+
   /// Asks that the huge page's worth of bytes with this `number` become one now, keeping what they
   /// hold. With `lasting`, the system may also do that later, as it must before Linux 6.1; but it
-  /// then keeps a separate record of that range.
+  /// then keeps that range as a mapping of its own.
   void make_huge([[maybe_unused]] Index number, [[maybe_unused]] bool lasting) const {
 #ifdef MADV_HUGEPAGE
     constexpr int collapse = 25;  // MADV_COLLAPSE, which older headers lack
@@ -58,20 +72,20 @@ class Memory {
       *byte = __atomic_exchange_n(byte, 0, __ATOMIC_RELAXED);
     };
     std::byte* const first = data() + number * huge_page;
-    touch(data());  // Linux joins the records again only if the mapping was written before
-    advise(first, huge_page, true);
+    touch(data());  // Linux joins mappings again only if the whole was written before
+    advise(first, huge_page, Paging::huge);
     touch(first);
     madvise(first, huge_page, collapse);
-    if (!lasting) advise(first, huge_page, false);
+    if (!lasting) advise(first, huge_page, Paging::small);
 #endif
   }
 
  private:
   /// This is advice: where the system declines it, small pages work too.
   static void advise([[maybe_unused]] void* first, [[maybe_unused]] std::size_t bytes,
-                     [[maybe_unused]] bool huge_pages) {
+                     [[maybe_unused]] Paging paging) {
 #ifdef MADV_HUGEPAGE
-    madvise(first, bytes, huge_pages ? MADV_HUGEPAGE : MADV_NOHUGEPAGE);
+    madvise(first, bytes, paging == Paging::huge ? MADV_HUGEPAGE : MADV_NOHUGEPAGE);
 #endif
   }
 

@@ -22,7 +22,7 @@ struct Overlap {
   Index later;
 };
 
-[[gnu::noinline]] inline std::optional<Overlap> find_overlap(const Buffer<Claim>& claims) {
+[[gnu::noinline]] inline std::optional<Overlap> sort_for_overlap(const Buffer<Claim>& claims) {
   std::sort(claims.data(), claims.data() + claims.size(),
             [](const Claim& a, const Claim& b) { return a.first < b.first; });
   for (Index i = 1; i < claims.size(); ++i) {
@@ -48,7 +48,7 @@ std::optional<Overlap> find_overlap(Index count, ClaimOf claim) {
       for (Index i = 0; i < count; ++i) {
         if (const Claim each = claim(i); each.first <= each.last) claims->add(each);
       }
-      return find_overlap(*claims);
+      return sort_for_overlap(*claims);
     }
     for (Index i = 0; own.first <= highest && i < item; ++i) {
       const Claim other = claim(i);

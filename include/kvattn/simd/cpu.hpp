@@ -61,23 +61,26 @@ inline auto instruction_sets() {
 #if defined(__x86_64__)
   constexpr unsigned ymm_registers = 0x06;
   constexpr unsigned zmm_registers = 0xe0;
+  // Some compilers' headers lack these, or give them as negative numbers.
+  constexpr unsigned avx512_vl = 1U << 31;
+  constexpr unsigned avx_vnni = 1U << 4;
+  constexpr unsigned avx512_bf16 = 1U << 5;
   const unsigned saved = saved_registers();
   const Cpuid features(7);
   const unsigned later_features = features.eax >= 1 ? Cpuid(7, 1).eax : 0;
   const bool avx2 = has_all(saved, ymm_registers) && has_all(features.ebx, bit_AVX2) &&
                     has_all(Cpuid(1).ecx, bit_AVX | bit_FMA | bit_F16C);
-  const bool avx512 =
-      avx2 && has_all(saved, zmm_registers) &&
-      has_all(features.ebx, bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | unsigned{1} << 31);  // VL
+  const bool avx512 = avx2 && has_all(saved, zmm_registers) &&
+                      has_all(features.ebx, bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | avx512_vl);
   const bool avx512_vnni = avx512 && has_all(features.ecx, bit_AVX512VNNI);
   return std::to_array<InstructionSet>(
       {{"generic", true},
        {"avx2", avx2},
-       {"avx2_vnni", avx2 && has_all(later_features, 1U << 4)},
+       {"avx2_vnni", avx2 && has_all(later_features, avx_vnni)},
        {"avx512", avx512},
        {"avx512_vnni", avx512_vnni},
        // Only AMD's are faster with it; abi.hpp says more.
-       {"avx512_bf16", avx512_vnni && has_all(later_features, 1U << 5) && amd_family() != 0}});
+       {"avx512_bf16", avx512_vnni && has_all(later_features, avx512_bf16) && amd_family() != 0}});
 #elif defined(__aarch64__)
 #if defined(__linux__)
   const bool dotprod = (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0;

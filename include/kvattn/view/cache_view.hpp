@@ -160,7 +160,7 @@ inline Range entries_of(const BlockTables& tables, Index sequence) {
             named.pages.span().data(),
             tokens,
             named.extent.freed_pages(tokens),
-            named.tail.data()};
+            named.tail};
   }
   SequenceMap map{sequence, {tokens}, tokens};
   check_sequence(sequence, has_tables(view) ? std::ssize(view.lengths) : view.keys.slots);

@@ -70,12 +70,15 @@ inline Axes byte_strides(const Layout& layout, const Axes& lengths, Index size,
                          const std::optional<Axes>& listed) {
   Axes strides{};
   Index packed = size;
+  Index reach = size;
   for (std::size_t i = 4; i-- > 0;) {
     const std::size_t axis = layout.order[i];
     if (listed) check_range("a stride of the view", (*listed)[i], 0);
     strides[axis] = listed ? checked_product((*listed)[i], size) : packed;
     packed = checked_product(strides[axis], lengths[axis]);
+    reach += checked_product(strides[axis], greater(0, lengths[axis] - 1));
   }
+  addressable(reach);
   return strides;
 }
 

@@ -1,7 +1,6 @@
 // The sequences of a paged cache, and how one is found by its id.
 #pragma once
 
-#include <kvattn/core/memory.hpp>
 #include <kvattn/view/sequence.hpp>
 
 namespace kvattn::detail::inline KVATTN_ABI {
@@ -10,7 +9,7 @@ struct NamedSequence {
   Index id = 0;
   Extent extent;
   Buffer<Page> pages;
-  Memory tail;  // of by-channel keys
+  std::byte* tail = nullptr;  // of by-channel keys
 
   // Only during a reorder: the sequence that this one is yet to copy, and how many are yet to copy
   // this one.
@@ -42,8 +41,9 @@ struct NamedSequences : std::span<const NamedSequence> {
 
   NamedSequence& find(Index id) const {
     NamedSequence* const found = empty() ? nullptr : buckets[bucket_of(id)];
-    if (found == nullptr)
+    if (found == nullptr) {
       fail({"sequence ", id, " is not live; make it with create or fork first"});
+    }
     return *found;
   }
 };
