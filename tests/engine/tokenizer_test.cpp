@@ -63,9 +63,9 @@ TEST_F(TinyTokenizer, TakesAWordOrABlankOfAnyLength) {
 }
 
 TEST_F(TinyTokenizer, RefusesToNormalizeEndlessMarks) {
-  std::string text = "c";
+  std::string text = "?";  // which no mark joins
   for (int i = 0; i < 500; ++i) text += "\u0301\u0323";
-  EXPECT_THAT(load().encode(text + "a\u20d0"), ElementsAre(2, 0));
+  EXPECT_THAT(load().encode(text + "a\u20d0"), ElementsAre(12, 0));
   expect_error("1000 combining marks", [&] { load().encode(text + "\u0301"); });
 }
 
