@@ -23,6 +23,8 @@ set(kvattn_pin_nlohmann_json nlohmann_json::nlohmann_json 3.10
     4b92eb0c06d10683f7447ce9406cb97cd4b453be18d7279320f7b2f025c10187)
 set(kvattn_pin_fmt fmt::fmt 8.1 https://github.com/fmtlib/fmt/archive/12.2.0.tar.gz
     8b852bb5aa6e7d8564f9e81394055395dd1d1936d38dfd3a17792a02bebd7af0)
+set(kvattn_pin_ggml ggml::ggml 0.9 https://github.com/ggml-org/ggml/archive/refs/tags/v0.25.0.tar.gz
+    9ec0856008c30a22026559e36601a88af64b7d5d04e332e0d4542d4285831488)
 
 # Downloads a package. Further arguments go to FetchContent_Declare.
 function(kvattn_fetch name)

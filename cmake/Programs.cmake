@@ -6,11 +6,6 @@ set(CMAKE_CXX_EXTENSIONS OFF)
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 
-find_program(KVATTN_CCACHE ccache)
-if(KVATTN_CCACHE AND PROJECT_IS_TOP_LEVEL AND NOT DEFINED CMAKE_CXX_COMPILER_LAUNCHER)
-  set(CMAKE_CXX_COMPILER_LAUNCHER ${KVATTN_CCACHE})
-endif()
-
 find_package(Threads REQUIRED)
 find_package(OpenMP COMPONENTS CXX QUIET)
 if(NOT OpenMP_CXX_FOUND AND NOT CMAKE_CROSSCOMPILING)
@@ -94,7 +89,6 @@ target_include_directories(kvattn_kernels PUBLIC ${PROJECT_SOURCE_DIR}/bench)
 target_link_libraries(kvattn_kernels PUBLIC kvattn_program)
 
 # ggml is optional. Only its core and its CPU backend are taken, as its own package asks for all.
-set(KVATTN_GGML_DIR "" CACHE PATH "Where ggml is installed, for its example, tests and benchmark")
 find_path(KVATTN_GGML_INCLUDE_DIR ggml-cpu.h HINTS ${KVATTN_GGML_DIR}/include)
 if(NOT KVATTN_BUILD_TESTS)
   # A benchmark needs ggml built for this CPU, and ollama ships such builds.

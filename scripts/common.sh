@@ -53,21 +53,24 @@ install_conda() {
 }
 
 # ggml's headers and a plain build come with llama.cpp, and builds for each x86 CPU with ollama.
+conda_llama='llama.cpp=9222=cpu*'
 install_ggml() {
-  install_conda ggml 'llama.cpp=9222=cpu*' 'ollama=0.24.0=cpu*' ||
+  install_conda ggml "$conda_llama" 'ollama=0.24.0=cpu*' ||
     echo "kvattn: what needs ggml is left out, unless the system has it" >&2
 }
 
-# With KVATTN_WERROR=ON in the environment, warnings are errors. KVATTN_ONNX_CASES is passed on too.
+# With KVATTN_WERROR=ON in the environment, warnings are errors. KVATTN_ONNX_CASES is passed on too,
+# and so are further arguments.
 configure_preset() {
   (cd "$root" && cmake --preset "$1" --log-level=NOTICE --no-warn-unused-cli \
-    "-DKVATTN_WERROR=${KVATTN_WERROR:-OFF}" "-DKVATTN_ONNX_CASES=${KVATTN_ONNX_CASES:-}") >/dev/null
+    "-DKVATTN_WERROR=${KVATTN_WERROR:-OFF}" "-DKVATTN_ONNX_CASES=${KVATTN_ONNX_CASES:-}" \
+    "${@:2}") >/dev/null
 }
 
 # Builds a preset in build/PRESET. It reports on stderr, which leaves stdout to the program that
 # runs next.
 build_preset() {
-  configure_preset "$1"
+  configure_preset "$@"
   (cd "$root" && cmake --build --preset "$1" --parallel "$jobs") >&2
 }
 

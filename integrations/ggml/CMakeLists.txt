@@ -1,0 +1,40 @@
+# libkvattn-ggml.so, and kvattn-ggml, which runs a command with it. docs/llama-cpp.md is the manual.
+if(NOT CMAKE_SYSTEM_NAME STREQUAL Linux)
+  message(FATAL_ERROR "KVATTN_BUILD_GGML needs Linux.")
+endif()
+
+# Only ggml's headers are needed: from an installation, or from a checkout of llama.cpp.
+find_path(ggml_headers ggml-cpu.h HINTS ${KVATTN_GGML_DIR} PATH_SUFFIXES include ggml/include NO_CACHE)
+if(NOT ggml_headers)
+  kvattn_fetch(ggml SOURCE_SUBDIR none)
+  set(ggml_headers ${kvattn_fetched_dir}/include)
+endif()
+
+add_library(kvattn-ggml MODULE attention.cpp host.cpp loader.cpp node.cpp preload.cpp report.cpp
+            survey.cpp takeover.cpp)
+target_include_directories(kvattn-ggml SYSTEM PRIVATE ${ggml_headers})
+if(kvattn_dispatches)
+  target_link_libraries(kvattn-ggml PRIVATE kvattn_kernels)
+else()
+  kvattn_add_dispatch(kvattn_ggml_kernels PRECISIONS f32 f16 bf16 s8 s4)
+  target_link_libraries(kvattn-ggml PRIVATE kvattn_ggml_kernels)
+endif()
+target_link_libraries(kvattn-ggml PRIVATE ${CMAKE_DL_LIBS} $<TARGET_NAME_IF_EXISTS:kvattn_warnings>)
+# It is loaded before the program's own libraries. If it needed the system's C++ or OpenMP runtime,
+# that would stand in for the newer one that a program may bring.
+set(exports ${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
+target_link_options(kvattn-ggml PRIVATE -static-libstdc++ -static-libgcc LINKER:--as-needed
+                    LINKER:--version-script=${exports})
+set_target_properties(kvattn-ggml PROPERTIES LINK_DEPENDS ${exports} UNITY_BUILD ON
+                      LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+
+set(library_from_launcher .)
+configure_file(kvattn-ggml.in ${PROJECT_BINARY_DIR}/kvattn-ggml @ONLY)
+
+if(KVATTN_INSTALL)
+  install(TARGETS kvattn-ggml DESTINATION ${CMAKE_INSTALL_LIBDIR}/kvattn)
+  file(RELATIVE_PATH library_from_launcher ${CMAKE_INSTALL_FULL_BINDIR}
+       ${CMAKE_INSTALL_FULL_LIBDIR}/kvattn)
+  configure_file(kvattn-ggml.in installed/kvattn-ggml @ONLY)
+  install(PROGRAMS ${CMAKE_CURRENT_BINARY_DIR}/installed/kvattn-ggml TYPE BIN)
+endif()

@@ -1,0 +1,73 @@
+#include "attention.hpp"
+
+#include <kvattn/interop/ggml.hpp>
+
+namespace kvattn::ggml {
+namespace {
+
+/// The `count` entries from `first` on, along one axis.
+ggml_tensor slice(ggml_tensor tensor, int axis, Index first, Index count) {
+  tensor.data = static_cast<char*>(tensor.data) + static_cast<std::size_t>(first) * tensor.nb[axis];
+  tensor.ne[axis] = count;
+  return tensor;
+}
+
+CacheView view_of(const Node& node) {
+  CacheView view = view_from_ggml(node.keys, node.values);
+  if (node.shares_keys()) view.values = shared_with_keys(view.keys, node.values->ne[0]);
+  return view;
+}
+
+Options options_of(const Node& node) {
+  Options options{.scale = node.scale, .causal = false, .softcap = node.softcap};
+  if (node.sinks != nullptr) {
+    options.sinks = {static_cast<const float*>(node.sinks->data),
+                     static_cast<std::size_t>(node.sinks->ne[0])};
+  }
+  return options;
+}
+
+/// `first` is the run's first query, within its sequence.
+Request request_of(const Node& node, const QueryRun& run, Index first) {
+  Request request{.sequence = run.sequence / (node.queries->ne[3] / node.keys->ne[3]),
+                  .queries = run.queries};
+  if (node.mask != nullptr) {
+    const ggml_tensor rows = slice(*node.mask, 1, first, run.queries);
+    request.bias = bias_from_ggml(&rows, run.sequence % rows.ne[3], run.queries);
+  }
+  return request;
+}
+
+}  // namespace
+
+void Attention::prepare(const Node& node, const Survey& survey, int threads) {
+  // A plan's rows are evenly spaced. Where those of the sequences are not, each gets its own plan.
+  const ggml_tensor& all = *node.queries;
+  const bool is_even =
+      all.ne[1] == 1 || all.nb[3] == static_cast<std::size_t>(all.ne[1]) * all.nb[1];
+  const Index sequences = is_even ? all.ne[3] : 1;
+  const auto plans = static_cast<std::size_t>(all.ne[3] / sequences);
+  if (plans_.size() < plans) plans_.resize(plans);
+  requests_.reserve(survey.runs().capacity());
+
+  const CacheView view = view_of(node);
+  auto run = survey.runs().begin();
+  prepared_ = 0;
+  for (Index first = 0; first < all.ne[3]; first += sequences) {
+    requests_.clear();
+    for (Index row = 0; row < sequences * all.ne[1]; row += run++->queries) {
+      requests_.push_back(request_of(node, *run, row % all.ne[1]));
+    }
+    const ggml_tensor queries = slice(all, 3, first, sequences);
+    ggml_tensor output = slice(*node.output, 3, first, sequences);
+    plans_[prepared_].prepare(view, requests_, queries_from_ggml(&queries),
+                              outputs_from_ggml(&output), options_of(node), threads);
+    ++prepared_;
+  }
+}
+
+void Attention::work(int thread, int threads) noexcept {
+  for (std::size_t i = 0; i < prepared_; ++i) plans_[i].work(thread, threads);
+}
+
+}  // namespace kvattn::ggml

@@ -1,0 +1,194 @@
+#include "host.hpp"
+
+#include <dlfcn.h>
+
+#include <algorithm>
+#include <bit>
+#include <cstring>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <span>
+#include <stdexcept>
+
+#include "loader.hpp"
+
+/// ggml's function of that name, with the type that the headers give it.
+#define GGML_FUNCTION(name) need<decltype(&(name))>(#name)
+
+namespace kvattn::ggml {
+namespace {
+
+void require(bool holds, const char* otherwise) {
+  if (!holds) throw std::runtime_error(otherwise);
+}
+
+std::int32_t op_of(const ggml_tensor& node) { return std::bit_cast<std::int32_t>(node.op); }
+
+/// Older headers lack the field.
+template <class Plan>
+bool use_ref(const Plan& plan) {
+  if constexpr (requires { plan.use_ref; }) return plan.use_ref;
+  return false;
+}
+
+}  // namespace
+
+Operation Operation::of(const ggml_tensor& node) {
+  return {op_of(node), std::to_array(node.op_params)};
+}
+
+void Operation::apply_to(ggml_tensor& node) const {
+  std::memcpy(&node.op, &op, sizeof op);
+  std::ranges::copy(params, node.op_params);
+}
+
+template <class Function>
+Function Host::find(const char* name) const {
+  void* const own = library_ == nullptr ? nullptr : dlsym(library_, name);
+  // The next `ggml_graph_compute` may be that of another preloaded library, which has no more.
+  return reinterpret_cast<Function>(own != nullptr ? own : dlsym(RTLD_DEFAULT, name));
+}
+
+template <class Function>
+Function Host::need(const char* name) const {
+  const auto function = find<Function>(name);
+  if (function == nullptr) throw std::runtime_error(std::string("it has no ") + name);
+  return function;
+}
+
+const Host& Host::of(const void* caller, ggml_custom_op_t custom) {
+  struct Known {
+    std::mutex mutex;
+    std::map<const void*, const Host*> by_caller;
+    std::map<void*, std::unique_ptr<Host>> by_function;
+  };
+  static Known& known = *new Known;  // never destroyed, as a graph may run while the program ends
+  {
+    const std::scoped_lock lock(known.mutex);
+    if (const auto found = known.by_caller.find(caller); found != known.by_caller.end()) {
+      return *found->second;
+    }
+  }
+  // Outside the lock: the loader has its own, which a library's constructor holds.
+  void* const compute = find_hidden_function("ggml_graph_compute", caller);
+  std::unique_ptr<Host> host(new Host(compute, custom));
+  const std::scoped_lock lock(known.mutex);
+  const auto& kept = known.by_function.try_emplace(compute, std::move(host)).first->second;
+  return *(known.by_caller[caller] = kept.get());
+}
+
+Host::Host(void* compute, ggml_custom_op_t custom)
+    : graph_compute(reinterpret_cast<decltype(graph_compute)>(compute)),
+      library_(hold_library(compute)) {
+  try {
+    graph_n_nodes = GGML_FUNCTION(ggml_graph_n_nodes);
+    graph_node = GGML_FUNCTION(ggml_graph_node);
+    type_name = GGML_FUNCTION(ggml_type_name);
+    buffer_is_host = GGML_FUNCTION(ggml_backend_buffer_is_host);
+    buffer_name = GGML_FUNCTION(ggml_backend_buffer_name);
+    op_name_ = need<decltype(op_name_)>("ggml_op_name");
+    add_sinks_ = find<decltype(add_sinks_)>("ggml_flash_attn_ext_add_sinks");
+    has_reference_ = find<void*>("ggml_backend_cpu_set_use_ref") != nullptr;
+    check_types();
+    const std::unique_ptr<ggml_context, decltype(&ggml_free)> context(
+        GGML_FUNCTION(ggml_init)({.mem_size = 1 << 16, .mem_buffer = nullptr, .no_alloc = false}),
+        GGML_FUNCTION(ggml_free));
+    require(context != nullptr, "it makes no context");
+    check_nodes(context.get(), custom);
+  } catch (const std::runtime_error& error) {
+    misunderstanding_ = error.what();
+  }
+}
+
+void Host::check_types() const {
+  struct Type {
+    ggml_type number;
+    std::string_view name;
+    std::size_t bytes;  // of 32 values
+  };
+  for (const Type& type : {Type{GGML_TYPE_F32, "f32", 128},
+                           {GGML_TYPE_F16, "f16", 64},
+                           {GGML_TYPE_BF16, "bf16", 64},
+                           {GGML_TYPE_Q8_0, "q8_0", 34},
+                           {GGML_TYPE_Q4_0, "q4_0", 18}}) {
+    const char* const name = type_name(type.number);
+    require(name != nullptr && name == type.name &&
+                GGML_FUNCTION(ggml_row_size)(type.number, 32) == type.bytes,
+            "its types have other numbers or sizes");
+  }
+}
+
+void Host::check_nodes(ggml_context* context, ggml_custom_op_t custom) {
+  const auto tensor = [&](ggml_type type, std::int64_t a, std::int64_t b, std::int64_t c) {
+    return GGML_FUNCTION(ggml_new_tensor_4d)(context, type, a, b, c, 1);
+  };
+  // No pointer is followed until the layout is known.
+  ggml_tensor* const q = tensor(GGML_TYPE_F32, 32, 3, 2);
+  require(q->type == GGML_TYPE_F32 && std::ranges::equal(q->ne, std::array{32, 3, 2, 1}) &&
+              std::ranges::equal(q->nb, std::array{4U, 128U, 384U, 768U}) && q->buffer == nullptr &&
+              q->data == GGML_FUNCTION(ggml_get_data)(q) &&
+              q->name == GGML_FUNCTION(ggml_get_name)(q),
+          "its tensors have another layout");
+
+  ggml_tensor* const k = tensor(GGML_TYPE_F16, 32, 64, 1);
+  ggml_tensor* const v = tensor(GGML_TYPE_F16, 16, 64, 1);
+  ggml_tensor* const mask = tensor(GGML_TYPE_F16, 64, 64, 1);  // older ones demand spare rows
+  ggml_tensor* const sinks = knows_sinks() ? tensor(GGML_TYPE_F32, 2, 1, 1) : nullptr;
+  ggml_tensor* const node = GGML_FUNCTION(ggml_flash_attn_ext)(context, q, k, v, mask, 2, 3, 4);
+  if (knows_sinks()) add_sinks_(node, sinks);
+  const Operation expected{.params = {std::bit_cast<std::int32_t>(2.0F),
+                                      std::bit_cast<std::int32_t>(3.0F),
+                                      std::bit_cast<std::int32_t>(4.0F)}};
+  require(
+      std::ranges::equal(node->src, std::array<ggml_tensor*, GGML_MAX_SRC>{q, k, v, mask, sinks}) &&
+          std::ranges::equal(node->ne, std::array{16, 2, 3, 1}) &&
+          Operation::of(*node).params == expected.params && has_op(*node, "FLASH_ATTN_EXT"),
+      "its flash attention has other inputs or parameters");
+  flash_attention_op_ = op_of(*node);
+
+  const ggml_tensor* const other = GGML_FUNCTION(ggml_custom_4d)(
+      context, GGML_TYPE_F32, 1, 1, 1, 1, nullptr, 0, custom, GGML_N_TASKS_MAX, this);
+  custom_op_ = Operation::of(*other);
+  const auto spare = std::span(custom_op_.params).subspan(spare_params / sizeof(std::int32_t));
+  require(has_op(*other, "CUSTOM") && std::ranges::count(spare, 0) == std::ssize(spare),
+          "its custom ops have other parameters");
+}
+
+bool Host::has_op(const ggml_tensor& node, std::string_view name) const {
+  return op_name_(op_of(node)) == name;
+}
+
+bool Host::is_flash_attention(const ggml_tensor& node) const {
+  return op_of(node) == flash_attention_op_;
+}
+
+// A softmax that picks experts has no axis of heads.
+bool Host::is_plain_attention(const ggml_tensor& node) const {
+  return node.ne[2] > 1 && has_op(node, "SOFT_MAX");
+}
+
+bool Host::is_cast(const ggml_tensor& node) const { return has_op(node, "CPY"); }
+
+bool Host::is_given(const ggml_tensor& tensor) const {
+  const ggml_tensor* source = &tensor;
+  while (has_op(*source, "VIEW") || has_op(*source, "RESHAPE")) source = source->src[0];
+  return has_op(*source, "NONE");
+}
+
+bool Host::is_readable(const ggml_tensor& tensor) const {
+  return tensor.data != nullptr && (tensor.buffer == nullptr || buffer_is_host(tensor.buffer));
+}
+
+bool Host::wants_reference(const ggml_cplan& plan) const { return has_reference_ && use_ref(plan); }
+
+}  // namespace kvattn::ggml
+
+// <kvattn/interop/ggml.hpp> calls these three. They are not exported.
+const char* ggml_type_name(ggml_type type) { return kvattn::ggml::Host::current->type_name(type); }
+bool ggml_backend_buffer_is_host(ggml_backend_buffer_t buffer) {
+  return kvattn::ggml::Host::current->buffer_is_host(buffer);
+}
+const char* ggml_backend_buffer_name(ggml_backend_buffer_t buffer) {
+  return kvattn::ggml::Host::current->buffer_name(buffer);
+}

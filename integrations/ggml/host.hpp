@@ -1,0 +1,87 @@
+// The ggml that the program has loaded: where it is, and whether this library understands it.
+//
+// The library links no ggml. It is built with one release's headers and meets any other, so it
+// looks each function up by name, and checks what it assumes on tensors that ggml itself makes.
+#pragma once
+
+#include <ggml-backend.h>
+#include <ggml-cpu.h>
+#include <ggml.h>
+
+#include <array>
+#include <cstdint>
+#include <string>
+#include <string_view>
+
+namespace kvattn::ggml {
+
+/// What makes a node one operation and not another.
+struct Operation {
+  std::int32_t op = 0;  // a number, as each ggml has its own
+  std::array<std::int32_t, GGML_MAX_OP_PARAMS / sizeof(std::int32_t)> params = {};
+
+  static Operation of(const ggml_tensor& node);
+  void apply_to(ggml_tensor& node) const;
+};
+
+/// Where a pointer of ours fits in a custom op's parameters, in bytes. ggml uses only the first
+/// few.
+inline constexpr std::size_t spare_params = GGML_MAX_OP_PARAMS - sizeof(void*);
+
+class Host {
+ public:
+  /// The ggml whose `ggml_graph_compute` the code at `caller` would have reached without this
+  /// library. A process may have several. `custom` is the function for `custom_op`.
+  static const Host& of(const void* caller, ggml_custom_op_t custom);
+
+  /// The host of the graph that this thread works on.
+  static inline thread_local const Host* current = nullptr;
+
+  /// What it failed to understand. If that is not empty, only `graph_compute` may be used.
+  const std::string& misunderstanding() const { return misunderstanding_; }
+
+  bool is_flash_attention(const ggml_tensor& node) const;
+  /// Whether it is the softmax of attention that runs as separate matrix products.
+  bool is_plain_attention(const ggml_tensor& node) const;
+  bool is_cast(const ggml_tensor& node) const;
+  /// Whether its contents are there before a graph runs, as no node computes them.
+  bool is_given(const ggml_tensor& tensor) const;
+  bool is_readable(const ggml_tensor& tensor) const;
+  bool knows_sinks() const { return add_sinks_ != nullptr; }
+  /// Whether the caller asks for ggml's reference kernels.
+  bool wants_reference(const ggml_cplan& plan) const;
+
+  /// A custom op that runs on all threads.
+  const Operation& custom_op() const { return custom_op_; }
+
+  decltype(&ggml_graph_compute) graph_compute;  // null if the program has no ggml
+  decltype(&ggml_graph_n_nodes) graph_n_nodes = nullptr;
+  decltype(&ggml_graph_node) graph_node = nullptr;
+  decltype(&ggml_type_name) type_name = nullptr;
+  decltype(&ggml_backend_buffer_is_host) buffer_is_host = nullptr;
+  decltype(&ggml_backend_buffer_name) buffer_name = nullptr;
+
+ private:
+  Host(void* compute, ggml_custom_op_t custom);
+
+  void check_types() const;
+  void check_nodes(ggml_context* context, ggml_custom_op_t custom);
+  bool has_op(const ggml_tensor& node, std::string_view name) const;
+
+  /// Returns null if ggml has no such function.
+  template <class Function>
+  Function find(const char* name) const;
+  /// Throws if it has none.
+  template <class Function>
+  Function need(const char* name) const;
+
+  void* library_;  // as dlopen gives it
+  std::string misunderstanding_;
+  const char* (*op_name_)(std::int32_t) = nullptr;
+  void (*add_sinks_)(ggml_tensor* node, ggml_tensor* sinks) = nullptr;
+  bool has_reference_ = false;
+  std::int32_t flash_attention_op_ = 0;
+  Operation custom_op_;
+};
+
+}  // namespace kvattn::ggml

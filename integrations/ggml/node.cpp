@@ -1,0 +1,106 @@
+#include "node.hpp"
+
+#include <algorithm>
+#include <bit>
+#include <functional>
+#include <span>
+#include <utility>
+
+namespace kvattn::ggml {
+namespace {
+
+// The places of a node's parameters and inputs.
+enum Param { scale_param, max_bias_param, softcap_param, precision_param, known_params };
+enum Source { queries_source, keys_source, values_source, mask_source, sinks_source };
+
+/// Input, output, parameter, loss and compute. None changes what a node means.
+constexpr std::int32_t known_flags = 0x1f;
+
+/// The bytes of one value or block, or 0 for a type that kvattn cannot read.
+std::size_t element_bytes(ggml_type type) {
+  switch (type) {
+    case GGML_TYPE_F32: return 4;
+    case GGML_TYPE_F16:
+    case GGML_TYPE_BF16: return 2;
+    case GGML_TYPE_Q8_0: return 34;
+    case GGML_TYPE_Q4_0: return 18;
+    default: return 0;
+  }
+}
+
+bool has_packed_rows(const ggml_tensor& tensor, ggml_type type) {
+  return tensor.type == type && tensor.nb[0] == element_bytes(type);
+}
+
+bool is_empty(const ggml_tensor& tensor) { return std::ranges::min(tensor.ne) < 1; }
+
+bool has_known_settings(const Node& node, const Host& host) {
+  const auto& params = node.operation.params;
+  const auto any = [](auto list) { return std::ranges::any_of(list, std::identity{}); };
+  const std::size_t sources = sinks_source + (host.knows_sinks() ? 1 : 0);
+  return !any(std::span(params).subspan(known_params)) &&
+         !any(std::span(node.output->src).subspan(sources)) &&
+         (node.output->flags & ~known_flags) == 0 && node.softcap >= 0 &&
+         (params[precision_param] == 0 || params[precision_param] == GGML_PREC_F32);
+}
+
+bool has_known_shapes(const Node& node) {
+  const ggml_tensor& q = *node.queries;
+  const ggml_tensor& k = *node.keys;
+  const ggml_tensor& v = *node.values;
+  return !is_empty(q) && !is_empty(k) && !is_empty(v) && has_packed_rows(q, GGML_TYPE_F32) &&
+         has_packed_rows(k, k.type) && has_packed_rows(v, v.type) &&
+         has_packed_rows(*node.output, GGML_TYPE_F32) && std::equal(k.ne + 1, k.ne + 4, v.ne + 1) &&
+         q.ne[2] % k.ne[2] == 0 && q.ne[3] % k.ne[3] == 0;
+}
+
+bool has_known_mask(const Node& node) {
+  const ggml_tensor* const mask = node.mask;
+  return mask == nullptr ||
+         (has_packed_rows(*mask, GGML_TYPE_F16) && !is_empty(*mask) &&
+          mask->ne[0] >= node.keys->ne[1] && mask->ne[1] >= node.queries->ne[1] &&
+          (mask->ne[2] == 1 || mask->ne[2] == node.queries->ne[2]));
+}
+
+/// A plan checks the sinks, so they must be there before the graph runs.
+bool has_known_sinks(const Node& node, const Host& host) {
+  const ggml_tensor* const sinks = node.sinks;
+  return sinks == nullptr || (has_packed_rows(*sinks, GGML_TYPE_F32) &&
+                              sinks->ne[0] == node.queries->ne[2] && host.is_given(*sinks));
+}
+
+}  // namespace
+
+Node::Node(ggml_tensor& node)
+    : output(&node),
+      queries(node.src[queries_source]),
+      keys(node.src[keys_source]),
+      values(node.src[values_source]),
+      mask(node.src[mask_source]),
+      sinks(node.src[sinks_source]),
+      operation(Operation::of(node)),
+      scale(std::bit_cast<float>(operation.params[scale_param])),
+      softcap(std::bit_cast<float>(operation.params[softcap_param])) {}
+
+const char* Node::obstacle(const Host& host) const {
+  if (element_bytes(keys->type) == 0 || element_bytes(values->type) == 0) {
+    return "kvattn cannot read this type of cache; pass -ctk and -ctv with f16, q8_0 or q4_0";
+  }
+  if (std::bit_cast<float>(operation.params[max_bias_param]) != 0) return "the model uses ALiBi";
+  if (!has_known_settings(*this, host)) return "it has an input or a parameter that is unknown";
+  if (!has_known_shapes(*this)) return "its queries, keys or values have an unknown shape";
+  if (!has_known_mask(*this)) return "its mask has an unknown type or shape";
+  if (!has_known_sinks(*this, host)) return "its sinks are computed, or have an unknown shape";
+  for (const ggml_tensor* const tensor :
+       {queries, keys, values, mask, sinks, &std::as_const(*output)}) {
+    if (tensor != nullptr && !host.is_readable(*tensor)) return "it is not in the host's memory";
+  }
+  return nullptr;
+}
+
+bool Node::shares_keys() const {
+  return values->data == keys->data && values->type == keys->type && values->ne[0] <= keys->ne[0] &&
+         std::ranges::equal(values->nb, keys->nb);
+}
+
+}  // namespace kvattn::ggml

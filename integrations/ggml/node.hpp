@@ -1,0 +1,28 @@
+// A flash attention node, by the names of its parts.
+#pragma once
+
+#include "host.hpp"
+
+namespace kvattn::ggml {
+
+struct Node {
+  explicit Node(ggml_tensor& node);
+
+  /// Why kvattn cannot compute it, or null if it can. This neither throws nor allocates.
+  const char* obstacle(const Host& host) const;
+
+  /// Whether the values are the first dims of the keys, as in MLA.
+  bool shares_keys() const;
+
+  ggml_tensor* output;         // [dim, head, query, sequence]
+  const ggml_tensor* queries;  // [dim, query, head, sequence]
+  const ggml_tensor* keys;     // [dim, token, KV head, sequence]
+  const ggml_tensor* values;   // the same
+  const ggml_tensor* mask;     // [token, query, head or 1, sequence], or null
+  const ggml_tensor* sinks;    // [head], or null
+  Operation operation;         // as ggml made it
+  float scale;
+  float softcap;
+};
+
+}  // namespace kvattn::ggml

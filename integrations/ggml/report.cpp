@@ -1,0 +1,178 @@
+#include "report.hpp"
+
+#include <kvattn/kvattn.hpp>
+
+#include <algorithm>
+#include <array>
+#include <cinttypes>
+#include <cstdio>
+#include <cstdlib>
+#include <mutex>
+#include <span>
+#include <string_view>
+
+namespace kvattn::ggml::report {
+namespace {
+
+using Line = std::array<char, 400>;
+
+/// What a line says of a node. A model has few kinds.
+struct Kind {
+  std::int64_t query_heads;
+  std::int64_t heads;
+  std::int64_t key_dim;
+  std::int64_t value_dim;
+  const char* key_type;
+  const char* value_type;
+
+  Kind(const Host& host, const Node& node)
+      : query_heads(node.queries->ne[2]),
+        heads(node.keys->ne[2]),
+        key_dim(node.keys->ne[0]),
+        value_dim(node.values->ne[0]),
+        key_type(host.type_name(node.keys->type)),
+        value_type(host.type_name(node.values->type)) {}
+  Kind() = default;
+  bool operator==(const Kind&) const = default;
+
+  Line text() const {
+    Line line;
+    std::snprintf(line.data(), line.size(),
+                  "%" PRId64 " query / %" PRId64 " KV heads, %s keys of %" PRId64
+                  ", %s values of %" PRId64,
+                  query_heads, heads, key_type, key_dim, value_type, value_dim);
+    return line;
+  }
+};
+
+enum class Level { unread, quiet, summary, detail };
+
+/// It has no destructor, so that it serves until the process ends.
+struct State {
+  std::mutex mutex;
+  Level level = Level::unread;
+  std::int64_t taken = 0;
+  std::int64_t left = 0;
+  bool said_taken = false;
+  bool said_why_not = false;
+  bool was_too_small = false;
+  Line why_not = {};  // the first cause, until it is said
+
+  /// The lines of detail that were said. A reason is known by its hash.
+  std::array<std::pair<Kind, std::size_t>, 64> said = {};
+  std::size_t said_count = 0;
+};
+constinit State state;
+
+Level read_level() {
+  const char* const setting = std::getenv("KVATTN_GGML_LOG");
+  const std::string_view name = setting == nullptr ? "" : setting;
+  if (name == "quiet") return Level::quiet;
+  if (name == "detail") return Level::detail;
+  if (!name.empty() && name != "summary") {
+    std::fprintf(stderr, "kvattn: KVATTN_GGML_LOG is '%s'; it must be quiet, summary or detail\n",
+                 setting);
+  }
+  return Level::summary;
+}
+
+/// Holds the lock while it lives.
+class Report {
+ public:
+  Report() {
+    if (state.level == Level::unread) state.level = read_level();
+  }
+
+  template <class... Arguments>
+  void say(Level level, const char* format, Arguments... arguments) const {
+    if (state.level < level) return;
+    Line line;
+    std::snprintf(line.data(), line.size(), format, arguments...);
+    std::fprintf(stderr, "kvattn: %s\n", line.data());
+  }
+
+  /// Whether this is the first node of its kind to be left for that reason, or taken for none.
+  bool is_new_detail(const Kind& kind, std::string_view reason) const {
+    if (state.level < Level::detail || state.said_count == state.said.size()) return false;
+    const std::pair entry(kind, std::hash<std::string_view>{}(reason));
+    if (std::ranges::count(std::span(state.said).first(state.said_count), entry) > 0) return false;
+    state.said[state.said_count++] = entry;
+    return true;
+  }
+
+  void leave(const Kind& kind, const char* reason) const {
+    ++state.left;
+    if (!is_new_detail(kind, reason)) return;
+    say(Level::detail, "left to ggml: %s: %s", kind.text().data(), reason);
+  }
+
+  void say_why_not(const char* cause) const {
+    if (state.said_taken || std::exchange(state.said_why_not, true)) return;
+    say(Level::summary, "took over nothing: %s", cause);
+  }
+
+ private:
+  std::scoped_lock<std::mutex> lock_{state.mutex};
+};
+
+constexpr const char* too_small = "ggml is faster with so few visible tokens";
+
+/// What only the end of a program shows. One that never called ggml gets no line.
+[[gnu::destructor]] void say_totals() {
+  // A child of fork may have inherited the lock.
+  if (state.level == Level::unread || !std::unique_lock(state.mutex, std::try_to_lock)) return;
+  const Report report;
+  report.say_why_not(state.was_too_small
+                         ? too_small
+                         : "no attention ran on the CPU; layers on a GPU keep theirs there");
+  report.say(Level::detail, "took over %" PRId64 " nodes in all, and left %" PRId64 " to ggml",
+             state.taken, state.left);
+}
+
+}  // namespace
+
+void taken(const Host& host, const Node& node) noexcept {
+  const Report report;
+  const Kind kind(host, node);
+  ++state.taken;
+  const bool is_new = report.is_new_detail(kind, "");
+  if (std::exchange(state.said_taken, true) && !is_new) return;
+  report.say(Level::summary, "took over flash attention: %s, on %s kernels", kind.text().data(),
+             std::string(isa()).c_str());
+}
+
+void left(const Host& host, const Node& node, const char* reason) noexcept {
+  const Report report;
+  const Kind kind(host, node);
+  report.leave(kind, reason);
+  if (state.why_not[0] != '\0') return;
+  std::snprintf(state.why_not.data(), state.why_not.size(), "%s (%s keys, %s values)", reason,
+                kind.key_type, kind.value_type);
+}
+
+void left_for_speed(const Host& host, const Node& node) noexcept {
+  Report().leave(Kind(host, node), too_small);
+  const Report report;
+  state.was_too_small = true;
+}
+
+void flash_attention_is_off() noexcept {
+  const Report report;
+  if (state.why_not[0] != '\0') return;
+  std::snprintf(state.why_not.data(), state.why_not.size(), "%s",
+                "flash attention is off; pass -fa on to llama.cpp, -fa to whisper.cpp, or "
+                "flash_attn=True in Python");
+}
+
+void graph_is_read() noexcept {
+  const Report report;
+  if (state.why_not[0] != '\0') report.say_why_not(state.why_not.data());
+}
+
+void takes_nothing(const char* cause, const char* detail) noexcept {
+  Line line;
+  std::snprintf(line.data(), line.size(), "%s%s", cause, detail);
+  Report().say_why_not(line.data());
+}
+
+}  // namespace kvattn::ggml::report

@@ -1,0 +1,23 @@
+// Tells the user, on standard error, what the library does. KVATTN_GGML_LOG says how much.
+//
+// By default that is one line, for the first node that it takes, or for the first graph of which it
+// cannot take any. Any thread may call these functions, and none throws or allocates.
+#pragma once
+
+#include "node.hpp"
+
+namespace kvattn::ggml::report {
+
+void taken(const Host& host, const Node& node) noexcept;
+void left(const Host& host, const Node& node, const char* reason) noexcept;
+/// The same graph may well be taken later, when the context has grown.
+void left_for_speed(const Host& host, const Node& node) noexcept;
+void flash_attention_is_off() noexcept;
+
+/// After the calls above for one graph.
+void graph_is_read() noexcept;
+
+/// For a cause that rules out every graph of a ggml.
+void takes_nothing(const char* cause, const char* detail) noexcept;
+
+}  // namespace kvattn::ggml::report

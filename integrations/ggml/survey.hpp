@@ -1,0 +1,61 @@
+// Reads a mask before its graph runs, to learn which queries belong together and how sparse it is.
+//
+// llama.cpp may keep several sequences in one stream, where only the mask tells them apart. kvattn
+// computes a whole tile of keys for all queries of a request if any of them sees one key of it, so
+// each sequence should be a request of its own. A survey affects speed only: the kernels apply the
+// mask itself.
+#pragma once
+
+#include <kvattn/core/index.hpp>
+
+#include <vector>
+
+#include "node.hpp"
+
+namespace kvattn::ggml {
+
+/// Adjacent queries of one sequence, which see much the same tiles.
+struct QueryRun {
+  Index sequence;
+  Index queries;
+};
+
+class Survey {
+ public:
+  /// Reads the node's mask. If there is none, or it is yet to be computed, every key counts as
+  /// visible.
+  void reset(const Node& node, const Host& host);
+
+  /// Whether it holds for this node too, within one run of a graph.
+  bool fits(const Node& node) const { return subject_ == Subject(node); }
+
+  /// All the queries, in order.
+  const std::vector<QueryRun>& runs() const { return runs_; }
+
+  /// Whether ggml, which skips each hidden key, would compute the node faster than kvattn.
+  bool favours_ggml(const Node& node) const;
+
+ private:
+  struct Subject {
+    const ggml_tensor* mask = nullptr;
+    Index tokens = 0;
+    Index queries = 0;
+    Index sequences = 0;
+
+    Subject() = default;
+    explicit Subject(const Node& node);
+    bool operator==(const Subject&) const = default;
+  };
+
+  /// For a mask whose cells have the bits of `Cell`.
+  template <class Cell>
+  void read(const ggml_tensor& mask, Cell minus_infinity);
+
+  Subject subject_;
+  std::vector<QueryRun> runs_;
+  std::vector<char> seen_;  // for each tile, whether the query before sees any of it
+  Index visible_ = 0;       // pairs of a query and a key that it sees
+  Index tiles_ = 0;         // pairs of a query and a tile of which it sees some
+};
+
+}  // namespace kvattn::ggml

@@ -1,0 +1,43 @@
+// Runs a graph with its flash attention nodes turned into custom ops, and turns them back.
+#pragma once
+
+#include <atomic>
+#include <deque>
+#include <vector>
+
+#include "attention.hpp"
+
+namespace kvattn::ggml {
+
+/// It serves one graph at a time, and keeps its memory for the next.
+class Takeover {
+ public:
+  /// Takes the place of `ggml_graph_compute`.
+  ggml_status compute(const Host& host, ggml_cgraph* graph, ggml_cplan* plan);
+
+  /// The custom op, which ggml calls on each of its threads.
+  static void run_node(ggml_tensor* node, int thread, int threads, void* host) noexcept;
+
+ private:
+  enum class Stage { waiting, preparing, prepared };
+
+  /// A node that is a custom op for now, and whose parameters point here.
+  struct Taken {
+    Takeover* owner;
+    Node node;
+    const Survey* survey;
+    Stage stage = Stage::waiting;  // atomic while the graph runs
+  };
+
+  void consider(const Host& host, const Node& node);
+  const Survey& survey_of(const Host& host, const Node& node);
+  void prepare_once(Taken& taken) noexcept;
+
+  int threads_ = 1;
+  std::vector<Taken> taken_;
+  std::deque<Survey> surveys_;
+  std::size_t surveyed_ = 0;  // how many of them are of this graph
+  Attention attention_;
+};
+
+}  // namespace kvattn::ggml

@@ -1,0 +1,54 @@
+#!/usr/bin/env bash
+# Runs a llama.cpp or whisper.cpp program with kvattn's attention: builds libkvattn-ggml.so if that
+# is needed, and then becomes the command that it is given, with the library preloaded.
+set -euo pipefail
+
+# Says where ggml's headers are. For the system's, or to let CMake download them, it says nothing.
+find_headers() {
+  local folder=${KVATTN_GGML_DIR:-}
+  if [[ -n $folder ]]; then
+    if [[ ! -f $folder/include/ggml-cpu.h && ! -f $folder/ggml/include/ggml-cpu.h ]]; then
+      echo "kvattn: KVATTN_GGML_DIR is '$folder', which has no include/ggml-cpu.h" >&2
+      return 1
+    fi
+    realpath "$folder"
+  elif "${CXX:-c++}" -E -x c++ -include ggml-cpu.h /dev/null &>/dev/null; then
+    return
+  elif [[ -e $root/build/ggml/complete ]]; then
+    echo "$root/build/ggml"
+  elif install_conda ggml-headers "$conda_llama"; then
+    echo "$root/build/ggml-headers"
+  fi
+}
+
+is_built() {
+  [[ -f $built && -f ${built%/*}/libkvattn-ggml.so ]] &&
+    [[ -z ${KVATTN_GGML_DIR:-} || $(<"$built") == "$(realpath -m "$KVATTN_GGML_DIR")" ]] &&
+    [[ -z $(find "$root"/{CMakeLists.txt,cmake,dispatch,include,integrations/ggml} -type f \
+      -newer "$built" -print -quit) ]]
+}
+
+# In a shell of its own, so that the command's environment stays as it was.
+launcher=$(
+  exec 3>&1 >&2 </dev/null
+  shopt -s inherit_errexit
+  unset LD_PRELOAD
+  # shellcheck source=scripts/common.sh
+  source "$(dirname "$(realpath "$0")")/common.sh"
+  built=$root/build/preload/built
+  if ! is_built; then
+    mkdir -p "${built%/*}"
+    exec 4>"$built.lock"
+    flock 4
+  fi
+  if ! is_built; then  # another run may have built it meanwhile
+    echo "kvattn: building libkvattn-ggml.so, which takes a few minutes the first time"
+    install_missing g++ make cmake libxsimd-dev
+    headers=$(find_headers)
+    echo "$headers" >"$built.next"  # dated before the build, so that an edit during it counts
+    build_preset preload "-DKVATTN_GGML_DIR=$headers"
+    mv "$built.next" "$built"
+  fi
+  echo "${built%/*}/kvattn-ggml" >&3
+)
+exec "$launcher" "$@"
