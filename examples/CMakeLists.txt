@@ -15,12 +15,6 @@ foreach(example eigen own_memory paged shared_prefix two_caches)
   add_test(NAME example.${example} COMMAND example-${example})
 endforeach()
 
-if(TARGET kvattn_ggml)
-  add_executable(example-ggml ggml/main.cpp)
-  target_link_libraries(example-ggml PRIVATE kvattn_kernels kvattn_ggml kvattn_quick_build)
-  add_test(NAME example.ggml COMMAND example-ggml)
-endif()
-
 set(MPI_CXX_SKIP_MPICXX ON)
 find_package(MPI COMPONENTS CXX QUIET)
 if(MPI_FOUND)

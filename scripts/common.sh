@@ -37,8 +37,8 @@ install_missing() {
     apt-get install -qq -y --no-install-recommends "${missing[@]}" >/dev/null
 }
 
-# install_conda FOLDER PACKAGE...: unpacks conda-forge packages, without their dependencies, into
-# build/FOLDER. Fails if there is no micromamba.
+# install_conda FOLDER [--no-deps] PACKAGE...: installs conda-forge packages in build/FOLDER. Fails
+# if there is no micromamba.
 install_conda() {
   local prefix=$root/build/$1
   [[ ! -e $prefix/complete ]] || return 0
@@ -48,14 +48,34 @@ install_conda() {
   fi
   echo "kvattn: installing from conda-forge, in build/$1: ${*:2}" >&2
   rm -rf "$prefix"
-  micromamba create --quiet --yes --no-deps --root-prefix "$root/build/conda" --prefix "$prefix" \
+  micromamba create --quiet --yes --root-prefix "$root/build/conda" --prefix "$prefix" \
     --override-channels --channel conda-forge "${@:2}" >&2 && touch "$prefix/complete"
+}
+
+# install_python FOLDER PIP-ARGUMENT...: makes a Python environment in build/FOLDER, unless it has
+# these very packages already.
+install_python() {
+  local folder=$root/build/$1
+  shift
+  [[ -f $folder/installed && $(<"$folder/installed") == "$*" ]] && return
+  echo "kvattn: installing from PyPI, in $folder: $*" >&2
+  python3 -m venv --clear "$folder"
+  "$folder/bin/pip" install --quiet --disable-pip-version-check --no-compile "$@" >&2
+  echo "$*" >"$folder/installed"
+}
+
+# install_llama_python FOLDER [CMAKE-OPTION]: the same, with llama-cpp-python, which compiles a
+# current llama.cpp for this CPU.
+install_llama_python() {
+  install_missing g++ make cmake git python3-venv
+  CMAKE_BUILD_PARALLEL_LEVEL=$jobs CMAKE_ARGS="-DLLAVA_BUILD=OFF ${2:-}" install_python "$1" \
+    --no-cache-dir llama-cpp-python==0.3.38 gguf==0.19.0 numpy==2.4.6 ml_dtypes==0.7.0 safetensors pytest
 }
 
 # ggml's headers and a plain build come with llama.cpp, and builds for each x86 CPU with ollama.
 conda_llama='llama.cpp=9222=cpu*'
 install_ggml() {
-  install_conda ggml "$conda_llama" 'ollama=0.24.0=cpu*' ||
+  install_conda ggml --no-deps "$conda_llama" 'ollama=0.24.0=cpu*' ||
     echo "kvattn: what needs ggml is left out, unless the system has it" >&2
 }
 

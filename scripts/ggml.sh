@@ -16,7 +16,7 @@ find_headers() {
     return
   elif [[ -e $root/build/ggml/complete ]]; then
     echo "$root/build/ggml"
-  elif install_conda ggml-headers "$conda_llama"; then
+  elif install_conda ggml-headers --no-deps "$conda_llama"; then
     echo "$root/build/ggml-headers"
   fi
 }

@@ -8,15 +8,16 @@ install_missing "${all_packages[@]}" clang clang-format clang-tidy libomp-dev sh
   python3-venv libopenmpi-dev g++-aarch64-linux-gnu
 install_ggml
 cd "$root"
-find bench cmake dispatch examples include tests -name '*.[ch]pp' \
+find bench cmake dispatch examples include integrations tests -name '*.[ch]pp' \
   -exec clang-format --dry-run --Werror {} +
-find .ci/run scripts tests -type f \( -name '*.sh' -o -name run \) -exec shellcheck -x {} +
+find .ci/run integrations scripts tests -type f \( -name '*.sh' -o -name '*.in' -o -name run \) \
+  -exec shellcheck -x {} +
 
 [[ -x build/python/bin/pip ]] || python3 -m venv build/python
 build/python/bin/pip install --quiet --disable-pip-version-check ruff==0.17.8 mypy==2.5.0 numpy==2.4.6
 build/python/bin/ruff format --check --quiet bench tests
 build/python/bin/ruff check --quiet bench tests
-for folder in bench/peers tests/engine; do build/python/bin/mypy --no-error-summary "$folder"; done
+for folder in bench/llama bench/peers tests/engine; do build/python/bin/mypy --no-error-summary "$folder"; done
 
 configure_preset lint
 run-clang-tidy -quiet -j "$jobs" -p build/lint

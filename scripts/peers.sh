@@ -8,17 +8,6 @@ source "$(dirname "$0")/common.sh"
 sources=$root/bench/peers
 peers=$root/build/peers
 
-# Makes the Python environment NAME, unless it has these very packages already.
-install_once() {
-  local folder=$peers/$1
-  shift
-  [[ -f $folder/installed && $(<"$folder/installed") == "$*" ]] && return
-  echo "kvattn: installing from PyPI, in $folder: $*" >&2
-  python3 -m venv --clear "$folder"
-  "$folder/bin/pip" install --quiet --disable-pip-version-check --no-compile "$@" >&2
-  echo "$*" >"$folder/installed"
-}
-
 # Builds a side's library, if it is older than its sources or than the folder of its headers.
 build_side() {
   local source=$sources/side_$1.cpp library=$peers/side_$1.so headers=$2
@@ -32,12 +21,12 @@ build_side() {
 install_missing g++ libxsimd-dev python3-venv
 mkdir -p "$peers"
 mapfile -t requirements < <(grep '^[a-z]' "$sources/requirements.txt")
-install_once venv --no-deps "${requirements[@]}"
+install_python peers/venv --no-deps "${requirements[@]}"
 main=("$peers/venv/bin/python" -B "$sources/main.py" "$@")
 [[ " $* " =~ \ (-h|--help)\  ]] && exec "${main[@]}"
 
 # It does not load without its dependencies, which are gigabytes of CUDA libraries.
-install_once torch numpy torch==2.16.0
+install_python peers/torch numpy torch==2.16.0
 install_ggml
 [[ ! -d $root/build/ggml/include ]] || build_side ggml "$root/build/ggml/include"
 # The last two flags let calls within the library be inlined and direct, as they are in a program.

@@ -1,17 +1,17 @@
 // What it costs to read ggml's tensors in place.
+#include <kvattn/interop/ggml.hpp>
 #include <kvattn/testing/accuracy.hpp>
 
+#include "common/ggml_layer.hpp"
 #include "common/read_limit.hpp"
-#include "ggml/attention_op.hpp"
-#include "ggml/layer.hpp"
 #include "suite/rounds.hpp"
 #include "suite/suite.hpp"
 
 namespace kvattn::bench {
 namespace {
 
-/// The example's op and ggml's flash attention, both on ggml's threads and with llama.cpp's strides
-/// and mask, against `Tiled` in the same format.
+/// kvattn and ggml's flash attention on the same tensors, with llama.cpp's strides and mask,
+/// against `Tiled` in the same format.
 void against_ggml(benchmark::State& state, const Setup& setup, ggml_type type, int threads) {
   const Workload& workload = setup.workload;
   const Shape& shape = workload.shape;
@@ -28,28 +28,30 @@ void against_ggml(benchmark::State& state, const Setup& setup, ggml_type type, i
     GgmlLayer::store(layer.k, 0, t, numbers(inputs.keys(0, t, Inputs::chunk)));
     GgmlLayer::store(layer.v, 0, t, numbers(inputs.values(0, t, Inputs::chunk)));
   }
-  AttentionOp op({}, threads);
-  ggml_cgraph* const graphs[] = {
-      layer.graph_of(op.build(layer.context(), layer.q, layer.k, layer.v, layer.mask)),
-      layer.graph_of(layer.flash_attention())};
+  ggml_cgraph* const graph = layer.graph_of(layer.flash_attention());
+  Tensor ours(1, workload.query_heads, shape.value_dim);
+  std::span<const float> theirs;
   ReadLimit evictor(0, true, threads);
-  Samples samples[2];
-  std::span<const float> outputs[2];
+  Samples in_place;
+  Samples stock;
   run_rounds(state, setup, tiled, threads, [&] {
-    for (std::size_t i = 0; i < 2; ++i) {
-      evictor.finish_round(0);
-      // ggml has threads of its own, and OpenMP's would spin beside them for a while.
-      omp_pause_resource_all(omp_pause_soft);
-      samples[i].take(true, [&] { outputs[i] = layer.compute(graphs[i]); });
-    }
+    evictor.finish_round(0);
+    in_place.take(true, [&] {
+      attend(view_from_ggml(layer.k, layer.v), {{.bias = bias_from_ggml(layer.mask, 0, 1)}},
+             queries_from_ggml(layer.q), ours, {.causal = false}, OpenMP{threads});
+    });
+    evictor.finish_round(0);
+    // ggml has threads of its own, and OpenMP's would spin beside them for a while.
+    omp_pause_resource_all(omp_pause_soft);
+    stock.take(true, [&] { theirs = layer.compute(graph); });
   });
   detail::RelativeError difference;
-  difference.add(outputs[0], std::vector<double>(outputs[1].begin(), outputs[1].end()));
-  if (difference.value() > 0.1) throw Error("the op disagrees with ggml's attention");
-  state.counters["op_us"] = samples[0].median() * 1e6;
-  state.counters["ggml_us"] = samples[1].median() * 1e6;
-  state.counters["op_over_tiled"] = samples[0].over(tiled.measurement().attention);
-  state.counters["ggml_over_op"] = samples[1].over(samples[0]);
+  difference.add(ours.data, std::vector<double>(theirs.begin(), theirs.end()));
+  if (difference.value() > 0.1) throw Error("kvattn disagrees with ggml's attention");
+  state.counters["in_place_us"] = in_place.median() * 1e6;
+  state.counters["ggml_us"] = stock.median() * 1e6;
+  state.counters["in_place_over_tiled"] = in_place.over(tiled.measurement().attention);
+  state.counters["ggml_over_in_place"] = stock.over(in_place);
 }
 
 }  // namespace

@@ -4,7 +4,8 @@ if(NOT CMAKE_SYSTEM_NAME STREQUAL Linux)
 endif()
 
 # Only ggml's headers are needed: from an installation, or from a checkout of llama.cpp.
-find_path(ggml_headers ggml-cpu.h HINTS ${KVATTN_GGML_DIR} PATH_SUFFIXES include ggml/include NO_CACHE)
+find_path(ggml_headers ggml-cpu.h HINTS ${KVATTN_GGML_DIR} PATH_SUFFIXES include ggml/include
+          NO_CACHE)
 if(NOT ggml_headers)
   kvattn_fetch(ggml SOURCE_SUBDIR none)
   set(ggml_headers ${kvattn_fetched_dir}/include)

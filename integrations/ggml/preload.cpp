@@ -4,7 +4,7 @@
 #include <memory>
 #include <mutex>
 #include <string>
-#include <vector>
+#include <string_view>
 
 #include "report.hpp"
 #include "takeover.hpp"
@@ -48,7 +48,7 @@ class Lease {
 /// Why kvattn should not run in this process at all, or an empty text.
 std::string find_unfitness() try {
   default_prefetch();
-  if (isa() == "generic") return "kvattn has no vector kernels for this CPU";
+  if (std::string_view(isa()) == "generic") return "kvattn has no vector kernels for this CPU";
   return "";
 } catch (const Error& error) {
   return error.what();

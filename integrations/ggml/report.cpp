@@ -138,7 +138,7 @@ void taken(const Host& host, const Node& node) noexcept {
   const bool is_new = report.is_new_detail(kind, "");
   if (std::exchange(state.said_taken, true) && !is_new) return;
   report.say(Level::summary, "took over flash attention: %s, on %s kernels", kind.text().data(),
-             std::string(isa()).c_str());
+             isa());
 }
 
 void left(const Host& host, const Node& node, const char* reason) noexcept {

@@ -1,14 +1,18 @@
-// The views of ggml's tensors, and the example's custom op, against the real library.
+// The views of ggml's tensors, against the real library.
+#include <kvattn/interop/ggml.hpp>
+
 #include <gtest/gtest.h>
 
 #include <cstring>
 
-#include "ggml/attention_op.hpp"
-#include "ggml/layer.hpp"
+#include "common/ggml_layer.hpp"
 #include "support/subjects.hpp"
 
 namespace kvattn::tests {
 namespace {
+
+using bench::GgmlLayer;
+using bench::LayerShape;
 
 constexpr LayerShape small{
     .sequences = 2, .queries = 3, .tokens = 301, .query_heads = 8, .heads = 2, .dim = 96};
@@ -48,10 +52,18 @@ struct Filled : GgmlLayer {
   }
 
   std::vector<float> ours() const {
-    AttentionOp op({}, 3);
-    const std::span<const float> output = compute(graph_of(op.build(context(), q, k, v, mask)));
-    EXPECT_EQ(op.error(), "");
-    return {output.begin(), output.end()};
+    std::vector<Request> batch;
+    for (Index sequence = 0; sequence < q->ne[3]; ++sequence) {
+      batch.push_back({.sequence = sequence,
+                       .queries = q->ne[1],
+                       .bias = bias_from_ggml(mask, sequence, q->ne[1])});
+    }
+    ggml_tensor* const output =
+        ggml_new_tensor_4d(context(), GGML_TYPE_F32, v->ne[0], q->ne[2], q->ne[1], q->ne[3]);
+    attend(view_from_ggml(k, v), batch, queries_from_ggml(q), outputs_from_ggml(output),
+           {.causal = false});
+    const auto* const first = static_cast<const float*>(output->data);
+    return {first, first + ggml_nelements(output)};
   }
 
   detail::Accuracy accuracy(std::span<const float> output) const {
@@ -168,30 +180,6 @@ TEST(GgmlViews, NameWhatDoesNotFit) {
   expect_refused("must follow each other", [&] { queries_from_ggml(ggml_cont(context, layer.q)); });
   expect_refused("queries, for this mask, is 4", [&] { bias_from_ggml(layer.mask, 0, 4); });
   expect_refused("sequence, for this mask, is 2", [&] { bias_from_ggml(layer.mask, 2, 3); });
-}
-
-TEST(GgmlOp, WritesToTheOutputOfTheGraphThatRuns) {
-  const Filled layer(small, GGML_TYPE_F16, GGML_TYPE_F16);
-  AttentionOp op({}, 3);
-  ggml_tensor* const first = op.build(layer.context(), layer.q, layer.k, layer.v, layer.mask);
-  op.build(layer.context(), layer.q, layer.k, layer.v, layer.mask);
-  EXPECT_TRUE(std::ranges::equal(layer.compute(layer.graph_of(first)), layer.ours()));
-}
-
-TEST(GgmlOp, RefusesOptionsThatNeedPositions) {
-  const float slopes[] = {1};
-  for (const Options& options :
-       {Options{.window = 9}, {.lookahead = 1}, {.alibi_slopes = slopes}}) {
-    expect_refused("use the mask", [&] { const AttentionOp op(options, 1); });
-  }
-}
-
-TEST(GgmlOp, ReportsAnErrorAndGivesNoNumber) {
-  const Filled layer(small, GGML_TYPE_Q8_0, GGML_TYPE_Q5_0);
-  AttentionOp op({}, 3);
-  ggml_tensor* const output = op.build(layer.context(), layer.q, layer.k, layer.v, layer.mask);
-  for (const float x : layer.compute(layer.graph_of(output))) ASSERT_TRUE(std::isnan(x));
-  EXPECT_NE(op.error().find("q5_0"), std::string::npos);
 }
 
 }  // namespace

@@ -31,8 +31,7 @@ extern std::vector<std::int32_t> table, ids, new_ids;
 extern std::span<std::byte> key_span, value_span;
 
 #ifdef KVATTN_HAS_GGML
-#include "ggml/attention_op.hpp"
+#include <kvattn/interop/ggml.hpp>
 
-extern ggml_context* ctx;
 extern ggml_tensor *q_cur, *k_cache, *v_cache, *mask, *result;
 #endif

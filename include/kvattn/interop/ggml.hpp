@@ -1,7 +1,7 @@
 // Views of ggml's tensors, in place. Their axes are those of ggml_flash_attn_ext.
 //
 // Each function throws ArgumentError for a tensor that does not fit, and needs its memory to have
-// been allocated. examples/ggml has them in a custom op.
+// been allocated. integrations/ggml has them in a custom op.
 #pragma once
 
 #include <kvattn/view/cache_view.hpp>

@@ -11,6 +11,8 @@
 #include <span>
 #include <stdexcept>
 
+namespace kvattn::bench {
+
 struct LayerShape {
   std::int64_t sequences = 1;
   std::int64_t queries = 1;  // in each; they are its last tokens
@@ -97,3 +99,5 @@ class GgmlLayer {
   ggml_backend_ptr backend_;
   ggml_context_ptr context_;
 };
+
+}  // namespace kvattn::bench

@@ -1,0 +1,23 @@
+# The preloaded library, on the ggml that CMake found. scripts/test-programs.sh has the rest.
+add_executable(kvattn-tests-preload graphs_test.cpp nodes_test.cpp)
+target_link_libraries(kvattn-tests-preload PRIVATE kvattn_kernels kvattn::testing kvattn_ggml
+                      GTest::gtest_main ${CMAKE_DL_LIBS})
+set_target_properties(kvattn-tests-preload PROPERTIES UNITY_BUILD ON)
+add_dependencies(kvattn-tests-preload kvattn-ggml)
+
+set(launcher ${PROJECT_BINARY_DIR}/kvattn-ggml)
+if(kvattn_best_isa STREQUAL generic)
+  return()  # it takes nothing there
+endif()
+add_test(NAME preload.nodes COMMAND ${launcher} $<TARGET_FILE:kvattn-tests-preload> --gtest_brief=1)
+
+# A sanitizer has its own malloc, and a library that needs its runtime cannot enter other programs.
+if(CMAKE_CXX_FLAGS MATCHES sanitize)
+  return()
+endif()
+target_compile_definitions(kvattn-tests-preload PRIVATE KVATTN_COUNTS_ALLOCATIONS)
+add_library(strange_ggml MODULE strange_ggml.cpp)
+target_include_directories(strange_ggml SYSTEM PRIVATE ${KVATTN_GGML_INCLUDE_DIR})
+add_test(NAME preload.launcher
+         COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/launcher_test.sh ${launcher}
+                 $<TARGET_FILE:kvattn-tests-preload> $<TARGET_FILE:strange_ggml>)

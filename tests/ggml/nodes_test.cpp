@@ -1,0 +1,153 @@
+// Which nodes the preloaded library takes, and what it makes of them.
+#include <gtest/gtest.h>
+
+#include <map>
+
+#include "flash_graph.hpp"
+
+namespace kvattn::tests {
+namespace {
+
+const std::map<ggml_type, Precision> precisions = {{GGML_TYPE_F32, Precision::f32},
+                                                   {GGML_TYPE_F16, Precision::f16},
+                                                   {GGML_TYPE_BF16, Precision::bf16},
+                                                   {GGML_TYPE_Q8_0, Precision::s8},
+                                                   {GGML_TYPE_Q4_0, Precision::s4}};
+
+void expect_taken(const NodeSpec& spec) {
+  SCOPED_TRACE(::testing::Message() << ggml_type_name(spec.keys) << '/'
+                                    << ggml_type_name(spec.values) << ", " << spec.queries);
+  FlashGraph flash(spec);
+  const std::vector<float> ours = flash.output(Side::preloaded);
+  EXPECT_TRUE(flash.was_taken);
+  const detail::Accuracy accuracy = flash.accuracy(ours);
+  EXPECT_LE(accuracy.arithmetic.value(),
+            accuracy.allowed(precisions.at(spec.keys), precisions.at(spec.values)));
+
+  // ggml rounds the queries to 8 bits for quantized keys, and sums f16 values in f16.
+  const std::vector<float> stock = flash.output(Side::stock);
+  EXPECT_FALSE(flash.was_taken);
+  detail::RelativeError difference;
+  difference.add(ours, std::vector<double>(stock.begin(), stock.end()));
+  EXPECT_LE(difference.value(), std::max(2 * accuracy.storage.value(), 1e-2));
+}
+
+/// For one query and for a prompt, in floats and in both kinds of block.
+void expect_always_taken(NodeSpec spec) {
+  for (const ggml_type type : {GGML_TYPE_F16, GGML_TYPE_Q8_0, GGML_TYPE_Q4_0}) {
+    for (const Index queries : {1, 70}) {
+      spec.keys = spec.values = type;
+      spec.queries = queries;
+      expect_taken(spec);
+    }
+  }
+}
+
+void expect_left(FlashGraph& flash) {
+  const std::vector<float> stock = flash.output(Side::stock);
+  ASSERT_FALSE(stock.empty());
+  EXPECT_EQ(flash.output(Side::preloaded), stock);
+  EXPECT_FALSE(flash.was_taken);
+}
+
+void expect_left(const NodeSpec& spec) {
+  FlashGraph flash(spec);
+  expect_left(flash);
+}
+
+TEST(Taken, EveryMixOfTypes) {
+  for (const auto& keys : precisions) {
+    for (const auto& values : precisions) {
+      for (const Index queries : {1, 9}) {
+        expect_taken(
+            {.keys = keys.first, .values = values.first, .queries = queries, .mask = causal(400)});
+      }
+    }
+  }
+}
+
+TEST(Taken, WithoutAMask) { expect_always_taken({.tokens = 300, .query_heads = 3, .heads = 3}); }
+
+TEST(Taken, AWindow) { expect_always_taken({.mask = causal(400, 150)}); }
+
+TEST(Taken, AMaskThatTheGraphCasts) {
+  expect_always_taken({.mask = causal(400), .casts_mask = true});
+}
+
+TEST(Taken, AMaskOfNumbersForEachHead) {
+  const auto numbers = [](MaskCell cell) {
+    return static_cast<float>((cell.key + cell.query + 3 * cell.head) % 8) / 4;
+  };
+  expect_always_taken({.mask = numbers, .mask_heads = 8});
+}
+
+TEST(Taken, Sinks) { expect_always_taken({.mask = causal(400, 128), .has_sinks = true}); }
+
+TEST(Taken, ASoftcap) { expect_always_taken({.mask = causal(400), .softcap = 1.5}); }
+
+TEST(Taken, ValuesOfAnotherSize) {
+  expect_always_taken({.key_dim = 96, .value_dim = 32, .mask = causal(400)});
+}
+
+TEST(Taken, Mla) {
+  expect_always_taken(
+      {.heads = 1, .key_dim = 160, .value_dim = 128, .mask = causal(200), .latent = true});
+}
+
+TEST(Taken, SequencesInStreamsOfTheirOwn) {
+  const auto lengths = [](MaskCell cell) { return causal(150 + 100 * cell.sequence)(cell); };
+  NodeSpec spec{.query_heads = 4, .sequences = 3, .streams = 3, .mask = lengths};
+  expect_always_taken(spec);
+  spec.queries_by_head = true;
+  expect_always_taken(spec);
+}
+
+TEST(Taken, SequencesThatShareAStream) {
+  expect_always_taken({.query_heads = 4, .sequences = 4, .streams = 2, .mask = causal(300)});
+}
+
+TEST(Taken, SequencesThatOnlyTheMaskTellsApart) {
+  const auto blocks = [](MaskCell cell) {
+    return cell.key / 170 == cell.query % 3 ? 0 : -INFINITY;
+  };
+  const auto interleaved = [](MaskCell cell) {
+    return cell.key % 3 == cell.query % 3 ? 0 : -INFINITY;
+  };
+  expect_always_taken({.mask = blocks});
+  expect_always_taken({.mask = interleaved});
+}
+
+TEST(Taken, AQueryThatSeesNothing) {
+  expect_taken(
+      {.queries = 5, .mask = [](MaskCell cell) { return cell.query == 2 ? -INFINITY : 0; }});
+}
+
+TEST(Left, OtherTypes) {
+  for (const ggml_type type : {GGML_TYPE_Q4_1, GGML_TYPE_Q5_0, GGML_TYPE_IQ4_NL}) {
+    expect_left({.keys = type, .mask = causal(400)});
+    expect_left({.values = type, .mask = causal(400)});
+  }
+}
+
+TEST(Left, Alibi) {
+  expect_left({.mask = [](MaskCell cell) { return static_cast<float>(-cell.key); }, .max_bias = 8});
+}
+
+TEST(Left, AMaskThatSomeHeadsShare) { expect_left({.mask = causal(400), .mask_heads = 2}); }
+
+TEST(Left, AnUnknownParameterOrInput) {
+  FlashGraph flash({.mask = causal(400)});
+  flash.node->op_params[9] = 1;
+  expect_left(flash);
+  flash.node->op_params[9] = 0;
+  flash.node->src[7] = flash.node->src[0];
+  expect_left(flash);
+}
+
+TEST(Left, WhatGgmlRunsFaster) {
+  const auto scattered = [](MaskCell cell) { return cell.key % 64 == 0 ? 0 : -INFINITY; };
+  expect_left({.tokens = 4096, .query_heads = 2, .mask = scattered});
+}
+
+}  // namespace
+}  // namespace kvattn::tests
