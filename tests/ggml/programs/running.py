@@ -1,0 +1,31 @@
+"""Runs the programs that scripts/test-programs.sh installs."""
+
+import subprocess
+from pathlib import Path
+
+ROOT = Path(__file__).parents[3]
+BUILD = ROOT / "build"
+PROGRAMS = BUILD / "programs"
+PRELOAD = ROOT / "scripts/ggml.sh"
+TAKEN = "kvattn: took over flash attention"
+
+# About 7,000 tokens of English that no change to the project alters.
+TEXT = Path("/usr/share/common-licenses/GPL-3")
+
+
+def run(*command: object) -> subprocess.CompletedProcess[str]:
+    done = subprocess.run(
+        list(map(str, command)), stdin=subprocess.DEVNULL, capture_output=True, errors="replace"
+    )
+    assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
+    return done
+
+
+def kvattn_lines(text: str) -> list[str]:
+    """They may start in the middle of one of the program's own."""
+    return ["kvattn: " + rest.split("\n")[0] for rest in text.split("kvattn: ")[1:]]
+
+
+def assert_taken(stderr: str) -> None:
+    (line,) = kvattn_lines(stderr)
+    assert line.startswith(TAKEN)
