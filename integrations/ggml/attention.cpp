@@ -29,8 +29,7 @@ Options options_of(const Node& node) {
 
 /// `first` is the run's first query, within its sequence.
 Request request_of(const Node& node, const QueryRun& run, Index first) {
-  Request request{.sequence = run.sequence / (node.queries->ne[3] / node.keys->ne[3]),
-                  .queries = run.queries};
+  Request request{.sequence = run.sequence, .queries = run.queries};
   if (node.mask != nullptr) {
     const ggml_tensor rows = slice(*node.mask, 1, first, run.queries);
     request.bias = bias_from_ggml(&rows, run.sequence % rows.ne[3], run.queries);

@@ -51,7 +51,7 @@ bool has_known_shapes(const Node& node) {
   return !is_empty(q) && !is_empty(k) && !is_empty(v) && has_packed_rows(q, GGML_TYPE_F32) &&
          has_packed_rows(k, k.type) && has_packed_rows(v, v.type) &&
          has_packed_rows(*node.output, GGML_TYPE_F32) && std::equal(k.ne + 1, k.ne + 4, v.ne + 1) &&
-         q.ne[2] % k.ne[2] == 0 && q.ne[3] % k.ne[3] == 0;
+         q.ne[2] % k.ne[2] == 0 && q.ne[3] == k.ne[3];
 }
 
 bool has_known_mask(const Node& node) {

@@ -86,9 +86,7 @@ class Report {
   template <class... Arguments>
   void say(Level level, const char* format, Arguments... arguments) const {
     if (state.level < level) return;
-    Line line;
-    std::snprintf(line.data(), line.size(), format, arguments...);
-    std::fprintf(stderr, "kvattn: %s\n", line.data());
+    std::fprintf(stderr, format, arguments...);
   }
 
   /// Whether this is the first node of its kind to be left for that reason, or taken for none.
@@ -103,12 +101,12 @@ class Report {
   void leave(const Kind& kind, const char* reason) const {
     ++state.left;
     if (!is_new_detail(kind, reason)) return;
-    say(Level::detail, "left to ggml: %s: %s", kind.text().data(), reason);
+    say(Level::detail, "kvattn: left to ggml: %s: %s\n", kind.text().data(), reason);
   }
 
   void say_why_not(const char* cause) const {
     if (state.said_taken || std::exchange(state.said_why_not, true)) return;
-    say(Level::summary, "took over nothing: %s", cause);
+    say(Level::summary, "kvattn: took over nothing: %s\n", cause);
   }
 
  private:
@@ -125,7 +123,8 @@ constexpr const char* too_small = "ggml is faster with so few visible tokens";
   report.say_why_not(state.was_too_small
                          ? too_small
                          : "no attention ran on the CPU; layers on a GPU keep theirs there");
-  report.say(Level::detail, "took over %" PRId64 " nodes in all, and left %" PRId64 " to ggml",
+  report.say(Level::detail,
+             "kvattn: took over %" PRId64 " nodes in all, and left %" PRId64 " to ggml\n",
              state.taken, state.left);
 }
 
@@ -137,8 +136,8 @@ void taken(const Host& host, const Node& node) noexcept {
   ++state.taken;
   const bool is_new = report.is_new_detail(kind, "");
   if (std::exchange(state.said_taken, true) && !is_new) return;
-  report.say(Level::summary, "took over flash attention: %s, on %s kernels", kind.text().data(),
-             isa());
+  report.say(Level::summary, "kvattn: took over flash attention: %s, on %s kernels\n",
+             kind.text().data(), isa());
 }
 
 void left(const Host& host, const Node& node, const char* reason) noexcept {
@@ -151,8 +150,8 @@ void left(const Host& host, const Node& node, const char* reason) noexcept {
 }
 
 void left_for_speed(const Host& host, const Node& node) noexcept {
-  Report().leave(Kind(host, node), too_small);
   const Report report;
+  report.leave(Kind(host, node), too_small);
   state.was_too_small = true;
 }
 

@@ -81,11 +81,23 @@ TEST(LayerKinds, HaveWindowsOnlyWhereTheModelUsesThem) {
             fmt::format("4 layers: {}2 layers: {}", sliding, full));
 }
 
+TEST(LayerKinds, IgnoreWhatLeavesTheCacheAlone) {
+  EXPECT_EQ(kinds_in(with(R"("n_layer": 2, "use_kv_cache": true, "medusa_num_heads": 4,
+      "compression_config": {"quant_method": "compressed-tensors"},
+      "attn_config": {"attn_type": "grouped_query_attention", "kv_n_heads": 2})")),
+            "2 layers: 8 query / 2 KV heads of 64\n");
+}
+
 TEST(LayerKinds, AreNeverGuessed) {
   const std::pair<const char*, const char*> unknown[] = {
       {R"("compress_ratios": [4, 128])", "compress_ratios"},
       {R"("index_topk": 2048)", "index_topk"},
       {R"("kv_reuse_factor": 2)", "kv_reuse_factor"},
+      {R"("kv_compression_scale": 2)", "kv_compression_scale"},
+      {R"("n_shared_head": 8)", "n_shared_head"},
+      {R"("hidden_size_per_head": 256)", "hidden_size_per_head"},
+      {R"("n_layer": 4, "sliding_window": 9, "cache_implementation": "hybrid")", "cache_impl"},
+      {R"("model_type": "zamba2", "num_hidden_layers": 81)", "layers_block_type"},
       {R"("layer_types": ["full_attention", "folded_attention"])", "layer_types[1]"},
       {R"("num_hidden_layers": 3, "layer_types": ["full_attention"])", "layer_types has 1 layer"},
       {R"("num_hidden_layers": 3, "mamba_d_state": 16)", "mamba_d_state"},

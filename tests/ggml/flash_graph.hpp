@@ -34,7 +34,6 @@ struct NodeSpec {
   Index key_dim = 64;
   Index value_dim = 64;
   Index sequences = 1;
-  Index streams = 1;  // of keys and values
   /// A cell of the mask. Without this function there is no mask.
   std::function<float(MaskCell)> mask = {};
   Index mask_heads = 1;
@@ -62,10 +61,10 @@ class FlashGraph {
       : spec_(spec), context_(ggml_init({std::size_t{64} << 20, nullptr, false})) {
     ggml_cpu_init();
     q_ = by_token(GGML_TYPE_F32, {spec.key_dim, spec.query_heads, spec.queries, spec.sequences});
-    k_ = by_token(spec.keys, {spec.key_dim, spec.heads, spec.tokens, spec.streams});
+    k_ = by_token(spec.keys, {spec.key_dim, spec.heads, spec.tokens, spec.sequences});
     v_ = spec.latent
              ? k_
-             : by_token(spec.values, {spec.value_dim, spec.heads, spec.tokens, spec.streams});
+             : by_token(spec.values, {spec.value_dim, spec.heads, spec.tokens, spec.sequences});
     ggml_tensor* const k = k_.tensor;
     node = ggml_flash_attn_ext(
         context(), spec.queries_by_head ? ggml_cont(context(), q_.tensor) : q_.tensor, k,
@@ -197,7 +196,6 @@ class FlashGraph {
              ((sequence * lengths[1] + token) * lengths[2] + head) * lengths[0];
     };
     const float* const query = row(q_, at.sequence, at.query, at.head);
-    const Index stream = at.sequence / (spec_.sequences / spec_.streams);
     const Index head = at.head / (spec_.query_heads / spec_.heads);
     std::vector<double> output(detail::to_size(spec_.value_dim));
     double total = spec_.has_sinks ? std::exp(double{sinks_[detail::to_size(at.head)]}) : 0;
@@ -205,12 +203,12 @@ class FlashGraph {
       const double bias =
           spec_.mask ? spec_.mask({key, at.query, at.head % spec_.mask_heads, at.sequence}) : 0;
       if (std::isinf(bias)) continue;
-      double score =
-          scale * std::inner_product(query, query + spec_.key_dim, row(k_, stream, key, head), 0.0);
+      double score = scale * std::inner_product(query, query + spec_.key_dim,
+                                                row(k_, at.sequence, key, head), 0.0);
       if (spec_.softcap != 0) score = spec_.softcap * std::tanh(score / spec_.softcap);
       const double weight = std::exp(score + bias);
       total += weight;
-      const float* value = row(v_, stream, key, head);
+      const float* value = row(v_, at.sequence, key, head);
       for (double& sum : output) sum += weight * *value++;
     }
     for (double& sum : output) sum = total == 0 ? 0 : sum / total;

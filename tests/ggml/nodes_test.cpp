@@ -96,14 +96,10 @@ TEST(Taken, Mla) {
 
 TEST(Taken, SequencesInStreamsOfTheirOwn) {
   const auto lengths = [](MaskCell cell) { return causal(150 + 100 * cell.sequence)(cell); };
-  NodeSpec spec{.query_heads = 4, .sequences = 3, .streams = 3, .mask = lengths};
+  NodeSpec spec{.query_heads = 4, .sequences = 3, .mask = lengths};
   expect_always_taken(spec);
   spec.queries_by_head = true;
   expect_always_taken(spec);
-}
-
-TEST(Taken, SequencesThatShareAStream) {
-  expect_always_taken({.query_heads = 4, .sequences = 4, .streams = 2, .mask = causal(300)});
 }
 
 TEST(Taken, SequencesThatOnlyTheMaskTellsApart) {

@@ -113,6 +113,9 @@ Pattern at_indices(const Field& list, Index first, Index layers, LayerType liste
 /// Which layers attend, in a model that also has recurrent ones. Empty if no field says.
 Pattern hybrid_pattern(const Fields& fields, Index layers) {
   if (fields.is_type({"falcon_h1"})) return repeating({full});  // each layer is both
+  if (fields.is_type({"zamba2"}) && layers != 54 && !fields.find_given({"hybrid_layer_ids"})) {
+    fields.require({"layers_block_type"});  // the default list is for that many layers
+  }
   if (const Field list =
           fields.find({"attn_layer_indices", "full_attn_idxs", "hybrid_layer_ids"})) {
     return at_indices(list, 0, layers, full, repeating({none}));
@@ -168,6 +171,10 @@ Pattern window_pattern(const Fields& fields, Index layers) {
   }
   if (fields.is_type({"smollm3"})) return by_rope(fields, layers, full, sliding);
   const Field field = fields.find({"max_window_layers"});
+  if (const Field cache = fields.find({"cache_implementation"});
+      !field && cache && cache.value() == "hybrid") {
+    cache.refuse("so only some layers have the window, but no layer_types says which");
+  }
   if (!field || fields.is_type({"qwen3_moe"})) return repeating({sliding});
   const Index bound = field.count(0);
   if (fields.is_type({"qwen2_moe"})) {

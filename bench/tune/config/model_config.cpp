@@ -40,8 +40,10 @@ Index head_dim(const Fields& fields, Index query_heads) {
   const Field dim =
       fields.find({"attention_head_dim", "head_dim", "kv_channels", "d_kv", "d_head", "dim_head"});
   if (dim && !(doubled && dim.name() == "kv_channels")) return dim.count();
-  const Field field = fields.require({"hidden_size", "n_embd", "n_embed", "d_model", "embed_dim"});
-  const Index width = field.count() * (doubled ? 2 : 1);
+  const Field own = fields.find({"attention_hidden_size"});
+  const Field field =
+      own ? own : fields.require({"hidden_size", "n_embd", "n_embed", "d_model", "embed_dim"});
+  const Index width = field.count() * (doubled && !own ? 2 : 1);
   if (width % query_heads != 0) {
     field.refuse(
         fmt::format("that is no multiple of its {} heads, and there is no head_dim", query_heads));
@@ -165,6 +167,7 @@ Model parse_model_config(const std::string& text) {
     model.add({layer_attention(fields, default_layer_type(fields))});
   }
   if (Field("", root).member("is_encoder_decoder").flag_or(false) ||
+      fields.find({"is_encoder_decoder"}).flag_or(false) ||
       fields.find({"add_cross_attention"}).flag_or(false) ||
       fields.find({"cross_attention_layers", "cross_layer_interval"})) {
     model.notes.emplace_back("Cross-attention is left out, as its input sets its length.");

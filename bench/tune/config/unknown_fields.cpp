@@ -25,7 +25,14 @@ constexpr const char* cache_patterns = R"(
     *_ut_steps_* *_recurrence_* *_layer*_type* *_layer*_pattern* *_block_type* *_mixer_*
     *_att*_layer_* *_att*_layers_* *_layer*_attn_* *_att*_type* *_att*_pattern* *_att*_interval_*
     *_att*_period_* *_att*_every_* *_att*_freq* *_att*_idx* *_att*_indices_* *_att*_config*
-    *_att*_setting* *_att*_method_* *_att*_groups_* *_att*_span_* *_multi_query_* *_gqa_* _skip_)";
+    *_att*_setting* *_att*_method_* *_att*_groups_* *_att*_span_* *_multi_query_* *_gqa_* _skip_
+    *_multiquery_* *_mqa_* *_shared_head* *_per_head_* _key_size_ _key_dim_ _key_length_ _d_k_ _d_v_
+    _value_size_ _value_dim_ _value_length_ _qk_dim_ _v_dim_ *_att*_topk_* *_att*_top_k_*
+    *_skip_layer*)";
+
+/// Those of them that no word from `harmless_patterns` excuses.
+constexpr const char* grave_patterns =
+    "*_kv_*compress* *_compress*_kv_* *_kv_*shar* *_shar*_kv_* *_kv_*window* *_qkv_head*";
 
 /// Those of them that the other files of this folder read.
 constexpr const char* read_patterns = R"(
@@ -51,10 +58,11 @@ constexpr const char* harmless_patterns = R"(
     *_encoder_* *_vision_* *_visual_* _vit_* *_audio_* _image_* _video_* _mm_* *resampler_* _t2u_*
     _mtp_* *_mlp_* *_ffn_* *_moe_* *_expert* *_ngram_* *_dropout_* *_pdrop_* *norm* *_bias_*
     *_scale_* *_theta_* *_rope_type* *_gate_* *_dtype_* *_qkv_* _use_cache_ _cache_implementation_
-    _cache_dir_ _*_quant*_ _use_cache_kernel_ _qk_head_dim_ _q_head_dim_ _qk_nope_head_dim_
+    *_cache_dir_ _*_quant*_ _use_cache_kernel_ _qk_head_dim_ _q_head_dim_ _qk_nope_head_dim_
     _mla_use_nope_ _mla_scale_* _cross_attention_hidden_size_ _dual_chunk_attention_config_
     _use_shared_attention_adapter_ _scale_attn_by_inverse_layer_idx_ *_attn_res_*
-    _prefix_dense_sliding_window_pattern_)";
+    _prefix_dense_sliding_window_pattern_ _compression_config_ _for_llm_compressor_ _use_kv_cache_
+    _medusa_* *_classification_*)";
 
 /// Names that describe recurrent layers, whose state has a fixed size.
 constexpr const char* recurrent_patterns = R"(
@@ -89,10 +97,14 @@ std::string key_of(const Field& field) { return field.name().substr(field.name()
 
 bool is_unknown(const Field& field, const std::string& type) {
   const std::string key = key_of(field);
-  if (is_off(field.value()) || field.value() == "multihead_attention") return false;
-  return matches(cache_patterns, key) && !matches(read_patterns, key) &&
-         !matches(harmless_patterns, key) && !matches(recurrent_patterns, key) &&
-         !is_harmless_here(type, key);
+  const nlohmann::json& value = field.value();
+  if (is_off(value) || value == "multihead_attention" || value == "grouped_query_attention") {
+    return false;
+  }
+  if (!matches(cache_patterns, key) || matches(read_patterns, key)) return false;
+  return matches(grave_patterns, key) ||
+         !(matches(harmless_patterns, key) || matches(recurrent_patterns, key) ||
+           is_harmless_here(type, key));
 }
 
 /// The members that are switched on in the attention of each of `block_configs`, and are not read.

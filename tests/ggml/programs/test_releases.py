@@ -14,10 +14,13 @@ PYTHONS_GGML = Path(sysconfig.get_path("platlib")) / "llama_cpp/lib"
 
 
 @pytest.mark.parametrize("folder", [PROGRAMS / "whisper/lib", PYTHONS_GGML], ids=["older", "newer"])
-def test_each_kind_of_node(folder):
+def test_each_kind_of_node(folder, tmp_path):
+    for library in ("libggml-base.so", "libggml-cpu.so"):  # under the names that the tests ask for
+        (tmp_path / f"{library}.0").symlink_to(folder / library)
+    other = ["env", f"LD_LIBRARY_PATH={tmp_path}:{folder}"]
     tests = BUILD / "test/kvattn-tests-preload"
-    assert f"{folder}/libggml-cpu" in run("env", f"LD_LIBRARY_PATH={folder}", "ldd", tests).stdout
-    assert kvattn_lines(run(PRELOAD, "env", f"LD_LIBRARY_PATH={folder}", tests).stderr)
+    assert f"{tmp_path}/libggml-cpu" in run(*other, "ldd", tests).stdout
+    assert kvattn_lines(run(PRELOAD, *other, tests).stderr)
 
 
 def test_llama_cpp_python_gives_stocks_text(smollm):
