@@ -9,7 +9,7 @@ install_missing "${all_packages[@]}" espeak-ng sox
 install_ggml
 # Each brings its own ggml, so they cannot share a folder.
 install_conda programs/llama "$conda_llama"
-install_conda programs/whisper 'whisper.cpp=1.8.3=cpu*'
+install_conda programs/whisper whisper.cpp=1.8.3
 install_llama_python programs/python
 "$root/scripts/download.sh" HuggingFaceTB/SmolLM2-135M-Instruct >/dev/null
 "$root/scripts/download.sh" openai/whisper-tiny >/dev/null

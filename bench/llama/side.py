@@ -82,6 +82,6 @@ def logit_error(setup: Setup, settings: Settings, exact: NDArray[np.float64], pr
 
 
 def exact_logits(setup: Setup, prompt: int) -> NDArray[np.float64]:
-    """Those of stock with an f32 cache, for some steps after a prompt."""
-    with Side(setup, Settings("f32", "f32")) as side:
+    """Those of stock with an f32 cache, which its flash attention would cast to f16."""
+    with Side(setup, Settings("f32", "f32", flash=False)) as side:
         return side.logits(prompt, CHECKED_STEPS)

@@ -12,7 +12,7 @@ if(NOT ggml_headers)
 endif()
 
 add_library(kvattn-ggml MODULE attention.cpp host.cpp loader.cpp node.cpp preload.cpp report.cpp
-            survey.cpp takeover.cpp)
+            row_mask.cpp survey.cpp takeover.cpp)
 target_include_directories(kvattn-ggml SYSTEM PRIVATE ${ggml_headers})
 if(kvattn_dispatches)
   target_link_libraries(kvattn-ggml PRIVATE kvattn_kernels)

@@ -28,10 +28,12 @@ Options options_of(const Node& node) {
 }
 
 /// `first` is the run's first query, within its sequence.
-Request request_of(const Node& node, const QueryRun& run, Index first) {
-  Request request{.sequence = run.sequence, .queries = run.queries};
-  if (node.mask != nullptr) {
-    const ggml_tensor rows = slice(*node.mask, 1, first, run.queries);
+Request request_of(const Node& node, const Survey& survey, const QueryRun& run, Index first) {
+  Request request{.sequence = node.rows == nullptr ? run.sequence : 0,
+                  .queries = run.queries,
+                  .end_key = survey.tokens()};
+  if (survey.mask() != nullptr) {
+    const ggml_tensor rows = slice(*survey.mask(), 1, first, run.queries);
     request.bias = bias_from_ggml(&rows, run.sequence % rows.ne[3], run.queries);
   }
   return request;
@@ -55,7 +57,7 @@ void Attention::prepare(const Node& node, const Survey& survey, int threads) {
   for (Index first = 0; first < all.ne[3]; first += sequences) {
     requests_.clear();
     for (Index row = 0; row < sequences * all.ne[1]; row += run++->queries) {
-      requests_.push_back(request_of(node, *run, row % all.ne[1]));
+      requests_.push_back(request_of(node, survey, *run, row % all.ne[1]));
     }
     const ggml_tensor queries = slice(all, 3, first, sequences);
     ggml_tensor output = slice(*node.output, 3, first, sequences);

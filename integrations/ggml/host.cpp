@@ -146,6 +146,7 @@ void Host::check_nodes(ggml_context* context, ggml_custom_op_t custom) {
           Operation::of(*node).params == expected.params && has_op(*node, "FLASH_ATTN_EXT"),
       "its flash attention has other inputs or parameters");
   flash_attention_op_ = op_of(*node);
+  knows_rows_ = check_rows(context, *node);
 
   const ggml_tensor* const other = GGML_FUNCTION(ggml_custom_4d)(
       context, GGML_TYPE_F32, 1, 1, 1, 1, nullptr, 0, custom, GGML_N_TASKS_MAX, this);
@@ -153,6 +154,22 @@ void Host::check_nodes(ggml_context* context, ggml_custom_op_t custom) {
   const auto spare = std::span(custom_op_.params).subspan(spare_params / sizeof(std::int32_t));
   require(has_op(*other, "CUSTOM") && std::ranges::count(spare, 0) == std::ssize(spare),
           "its custom ops have other parameters");
+}
+
+bool Host::check_rows(ggml_context* context, const ggml_tensor& plain) const {
+  using Tensor = ggml_tensor*;
+  const auto with_rows =
+      find<Tensor (*)(ggml_context*, Tensor, Tensor, Tensor, Tensor, Tensor, float, float, float)>(
+          "ggml_flash_attn_ext_rows");
+  if (with_rows == nullptr) return false;
+  std::array sources = std::to_array(plain.src);
+  sources[4] = nullptr;
+  sources[5] =
+      GGML_FUNCTION(ggml_new_tensor_4d)(context, GGML_TYPE_I32, sources[3]->ne[0], 1, 1, 1);
+  const ggml_tensor* const node =
+      with_rows(context, sources[0], sources[1], sources[2], sources[3], sources[5], 2, 0, 0);
+  return is_flash_attention(*node) && std::ranges::equal(node->src, sources) &&
+         std::ranges::equal(node->ne, plain.ne);
 }
 
 bool Host::has_op(const ggml_tensor& node, std::string_view name) const {

@@ -48,6 +48,7 @@ class Host {
   bool is_given(const ggml_tensor& tensor) const;
   bool is_readable(const ggml_tensor& tensor) const;
   bool knows_sinks() const { return add_sinks_ != nullptr; }
+  bool knows_rows() const { return knows_rows_; }
   /// Whether the caller asks for ggml's reference kernels.
   bool wants_reference(const ggml_cplan& plan) const;
 
@@ -66,6 +67,8 @@ class Host {
 
   void check_types() const;
   void check_nodes(ggml_context* context, ggml_custom_op_t custom);
+  /// Whether ggml makes `plain` with row lists in the way that we expect.
+  bool check_rows(ggml_context* context, const ggml_tensor& plain) const;
   bool has_op(const ggml_tensor& node, std::string_view name) const;
 
   /// Returns null if ggml has no such function.
@@ -79,6 +82,7 @@ class Host {
   std::string misunderstanding_;
   const char* (*op_name_)(std::int32_t) = nullptr;
   void (*add_sinks_)(ggml_tensor* node, ggml_tensor* sinks) = nullptr;
+  bool knows_rows_ = false;
   bool has_reference_ = false;
   std::int32_t flash_attention_op_ = 0;
   Operation custom_op_;

@@ -5,6 +5,11 @@
 
 namespace kvattn::ggml {
 
+template <class Cell>
+const Cell* cells_at(const ggml_tensor& tensor, std::size_t byte_offset) {
+  return reinterpret_cast<const Cell*>(static_cast<const char*>(tensor.data) + byte_offset);
+}
+
 struct Node {
   explicit Node(ggml_tensor& node);
 
@@ -20,6 +25,7 @@ struct Node {
   const ggml_tensor* values;   // the same
   const ggml_tensor* mask;     // [token, query, head or 1, sequence], or null
   const ggml_tensor* sinks;    // [head], or null
+  const ggml_tensor* rows;     // [place in the mask, sequence], or null; see row_mask.hpp
   Operation operation;         // as ggml made it
   float scale;
   float softcap;

@@ -1,7 +1,7 @@
 #include "survey.hpp"
 
 #include <algorithm>
-#include <cstdlib>
+#include <bit>
 #include <utility>
 
 namespace kvattn::ggml {
@@ -36,23 +36,26 @@ Index count_visible(const Cell* cells, Index count, Cell minus_infinity) {
 
 Survey::Subject::Subject(const Node& node)
     : mask(node.mask),
+      rows(node.rows),
       tokens(node.keys->ne[1]),
       queries(node.queries->ne[1]),
       sequences(node.queries->ne[3]) {}
 
 void Survey::reset(const Node& node, const Host& host) {
   subject_ = Subject(node);
+  mask_ = node.rows == nullptr ? node.mask : &row_mask_.spread(node);
+  tokens_ = node.rows == nullptr ? subject_.tokens : mask_->ne[0];
   const Index queries = subject_.queries * subject_.sequences;
   runs_.clear();
   runs_.reserve(static_cast<std::size_t>(queries));
   visible_ = tiles_ = 0;
-  const ggml_tensor* const mask = given_mask(node.mask, host);
+  const ggml_tensor* const mask = node.rows == nullptr ? given_mask(mask_, host) : mask_;
   if (mask == nullptr) {
     for (Index i = 0; i < subject_.sequences; ++i) runs_.push_back({i, subject_.queries});
-    visible_ = queries * subject_.tokens;
-    tiles_ = queries * count_tiles(subject_.tokens);
+    visible_ = queries * tokens_;
+    tiles_ = queries * count_tiles(tokens_);
   } else if (mask->type == GGML_TYPE_F16) {
-    read<std::uint16_t>(*mask, 0xfc00);
+    read<std::uint16_t>(*mask, hidden_half);
   } else {
     read<std::uint32_t>(*mask, 0xff800000);
   }
@@ -60,17 +63,18 @@ void Survey::reset(const Node& node, const Host& host) {
 
 template <class Cell>
 void Survey::read(const ggml_tensor& mask, Cell minus_infinity) {
-  seen_.resize(static_cast<std::size_t>(count_tiles(subject_.tokens)));
+  seen_.reserve(std::bit_ceil(static_cast<std::size_t>(count_tiles(subject_.tokens))));
+  seen_.resize(static_cast<std::size_t>(count_tiles(tokens_)));
   for (Index sequence = 0; sequence < subject_.sequences; ++sequence) {
     for (Index query = 0; query < subject_.queries; ++query) {
-      const auto* const row = reinterpret_cast<const Cell*>(
-          static_cast<const char*>(mask.data) + static_cast<std::size_t>(query) * mask.nb[1] +
-          static_cast<std::size_t>(sequence % mask.ne[3]) * mask.nb[3]);
+      const auto* const row =
+          cells_at<Cell>(mask, static_cast<std::size_t>(query) * mask.nb[1] +
+                                   static_cast<std::size_t>(sequence % mask.ne[3]) * mask.nb[3]);
       Index shared = 0;  // tiles that it and the query before both see
       Index apart = 0;   // and that only one of them does
       Index first = 0;
       for (char& seen : seen_) {
-        const Index visible = count_visible(row + first, subject_.tokens - first, minus_infinity);
+        const Index visible = count_visible(row + first, tokens_ - first, minus_infinity);
         const bool before = std::exchange(seen, visible > 0 ? 1 : 0) != 0;
         shared += before && visible > 0 ? 1 : 0;
         apart += before != (visible > 0) ? 1 : 0;

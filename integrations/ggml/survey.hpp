@@ -2,7 +2,7 @@
 //
 // llama.cpp may keep several sequences in one stream, where only the mask tells them apart. kvattn
 // computes a whole tile of keys for all queries of a request if any of them sees one key of it, so
-// each sequence should be a request of its own. A survey affects speed only: the kernels apply the
+// each sequence should be a request of its own. The runs affect speed only: the kernels apply the
 // mask itself.
 #pragma once
 
@@ -10,7 +10,7 @@
 
 #include <vector>
 
-#include "node.hpp"
+#include "row_mask.hpp"
 
 namespace kvattn::ggml {
 
@@ -23,11 +23,15 @@ struct QueryRun {
 class Survey {
  public:
   /// Reads the node's mask. If there is none, or it is yet to be computed, every key counts as
-  /// visible.
+  /// visible. It may throw.
   void reset(const Node& node, const Host& host);
 
   /// Whether it holds for this node too, within one run of a graph.
   bool fits(const Node& node) const { return subject_ == Subject(node); }
+
+  /// The mask to apply, or null, and how many keys it covers.
+  const ggml_tensor* mask() const { return mask_; }
+  Index tokens() const { return tokens_; }
 
   /// All the queries, in order.
   const std::vector<QueryRun>& runs() const { return runs_; }
@@ -38,6 +42,7 @@ class Survey {
  private:
   struct Subject {
     const ggml_tensor* mask = nullptr;
+    const ggml_tensor* rows = nullptr;
     Index tokens = 0;
     Index queries = 0;
     Index sequences = 0;
@@ -52,6 +57,9 @@ class Survey {
   void read(const ggml_tensor& mask, Cell minus_infinity);
 
   Subject subject_;
+  RowMask row_mask_;
+  const ggml_tensor* mask_ = nullptr;
+  Index tokens_ = 0;
   std::vector<QueryRun> runs_;
   std::vector<char> seen_;  // for each tile, whether the query before sees any of it
   Index visible_ = 0;       // pairs of a query and a key that it sees

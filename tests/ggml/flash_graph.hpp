@@ -36,6 +36,9 @@ struct NodeSpec {
   Index sequences = 1;
   /// A cell of the mask. Without this function there is no mask.
   std::function<float(MaskCell)> mask = {};
+  /// With this, all sequences share one stream of twice the tokens. It gives the row for a column
+  /// of the mask, or -1.
+  std::function<Index(MaskCell)> row = {};
   Index mask_heads = 1;
   bool casts_mask = false;  // from float32, in the graph
   bool has_sinks = false;
@@ -53,6 +56,14 @@ inline auto causal(Index first, Index window = 1 << 20) {
   };
 }
 
+/// `ggml_flash_attn_ext_rows`, or null in a release without it.
+inline auto flash_attention_with_rows() {
+  using Tensor = ggml_tensor*;
+  return reinterpret_cast<Tensor (*)(ggml_context*, Tensor, Tensor, Tensor, Tensor, Tensor, float,
+                                     float, float)>(
+      dlsym(RTLD_DEFAULT, "ggml_flash_attn_ext_rows"));
+}
+
 enum class Side { stock, preloaded };
 
 class FlashGraph {
@@ -61,17 +72,20 @@ class FlashGraph {
       : spec_(spec), context_(ggml_init({std::size_t{64} << 20, nullptr, false})) {
     ggml_cpu_init();
     q_ = by_token(GGML_TYPE_F32, {spec.key_dim, spec.query_heads, spec.queries, spec.sequences});
-    k_ = by_token(spec.keys, {spec.key_dim, spec.heads, spec.tokens, spec.sequences});
-    v_ = spec.latent
-             ? k_
-             : by_token(spec.values, {spec.value_dim, spec.heads, spec.tokens, spec.sequences});
+    const Index rows = spec.row ? 2 * spec.tokens : spec.tokens;
+    const Index streams = spec.row ? 1 : spec.sequences;
+    k_ = by_token(spec.keys, {spec.key_dim, spec.heads, rows, streams});
+    v_ = spec.latent ? k_ : by_token(spec.values, {spec.value_dim, spec.heads, rows, streams});
+    ggml_tensor* const q = spec.queries_by_head ? ggml_cont(context(), q_.tensor) : q_.tensor;
     ggml_tensor* const k = k_.tensor;
-    node = ggml_flash_attn_ext(
-        context(), spec.queries_by_head ? ggml_cont(context(), q_.tensor) : q_.tensor, k,
-        spec.latent ? ggml_view_4d(context(), k, spec.value_dim, k->ne[1], k->ne[2], k->ne[3],
-                                   k->nb[1], k->nb[2], k->nb[3], 0)
-                    : v_.tensor,
-        make_mask(), scale, spec.max_bias, spec.softcap);
+    ggml_tensor* const v = spec.latent
+                               ? ggml_view_4d(context(), k, spec.value_dim, rows, spec.heads,
+                                              streams, k->nb[1], k->nb[2], k->nb[3], 0)
+                               : v_.tensor;
+    node = spec.row ? flash_attention_with_rows()(context(), q, k, v, make_mask(), make_rows(),
+                                                  scale, 0, 0)
+                    : ggml_flash_attn_ext(context(), q, k, v, make_mask(), scale, spec.max_bias,
+                                          spec.softcap);
     if (spec.has_sinks) {
       sinks_ = normal(spec.query_heads, 3);
       ggml_tensor* const sinks = ggml_new_tensor_1d(context(), GGML_TYPE_F32, spec.query_heads);
@@ -178,6 +192,16 @@ class FlashGraph {
     return spec_.casts_mask ? ggml_cast(context(), mask, GGML_TYPE_F16) : mask;
   }
 
+  ggml_tensor* make_rows() {
+    ggml_tensor* const rows =
+        ggml_new_tensor_2d(context(), GGML_TYPE_I32, spec_.tokens, spec_.sequences);
+    for (Index i = 0; i < ggml_nelements(rows); ++i) {
+      static_cast<std::int32_t*>(rows->data)[i] =
+          static_cast<std::int32_t>(spec_.row({i % spec_.tokens, 0, 0, i / spec_.tokens}));
+    }
+    return rows;
+  }
+
   std::vector<double> reference(Numbers numbers) const {
     std::vector<double> all;
     for (Index i = 0; i < spec_.sequences * spec_.queries * spec_.query_heads; ++i) {
@@ -203,12 +227,14 @@ class FlashGraph {
       const double bias =
           spec_.mask ? spec_.mask({key, at.query, at.head % spec_.mask_heads, at.sequence}) : 0;
       if (std::isinf(bias)) continue;
+      const Index stream = spec_.row ? 0 : at.sequence;
+      const Index token = spec_.row ? spec_.row({key, 0, 0, at.sequence}) : key;
       double score = scale * std::inner_product(query, query + spec_.key_dim,
-                                                row(k_, at.sequence, key, head), 0.0);
+                                                row(k_, stream, token, head), 0.0);
       if (spec_.softcap != 0) score = spec_.softcap * std::tanh(score / spec_.softcap);
       const double weight = std::exp(score + bias);
       total += weight;
-      const float* value = row(v_, at.sequence, key, head);
+      const float* value = row(v_, stream, token, head);
       for (double& sum : output) sum += weight * *value++;
     }
     for (double& sum : output) sum = total == 0 ? 0 : sum / total;

@@ -113,6 +113,17 @@ TEST(Taken, SequencesThatOnlyTheMaskTellsApart) {
   expect_always_taken({.mask = interleaved});
 }
 
+TEST(Taken, SequencesWithListsOfRows) {
+  if (flash_attention_with_rows() == nullptr) GTEST_SKIP() << "this ggml has no row lists";
+  // They share a prompt, and then take turns, the later tokens in the earlier rows.
+  const auto row = [](MaskCell cell) -> Index {
+    if (cell.key >= 480) return -1;
+    return cell.key < 300 ? 7 + cell.key : 1000 - 3 * (cell.key - 300) - cell.sequence;
+  };
+  expect_always_taken({.sequences = 3, .mask = causal(400), .row = row, .has_sinks = true});
+  expect_left({.mask = causal(400), .row = [](MaskCell cell) { return cell.key / 2; }});
+}
+
 TEST(Taken, AQueryThatSeesNothing) {
   expect_taken(
       {.queries = 5, .mask = [](MaskCell cell) { return cell.query == 2 ? -INFINITY : 0; }});
