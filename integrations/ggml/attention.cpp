@@ -2,6 +2,8 @@
 
 #include <kvattn/interop/ggml.hpp>
 
+#include <algorithm>
+
 namespace kvattn::ggml {
 namespace {
 
@@ -27,14 +29,28 @@ Options options_of(const Node& node) {
   return options;
 }
 
+/// Where the keys end, without the padding that the mask hides from all of its rows. A tile with
+/// hidden keys costs twice as much as one without, which a short context would notice.
+Index end_of_keys(const ggml_tensor& mask, Index sequence, Index tokens) {
+  constexpr Index most_padding = 256;
+  if (mask.ne[2] > 1) return tokens;
+  Index end = std::max<Index>(0, tokens - most_padding);
+  for (Index query = mask.ne[1]; query-- > 0;) {
+    const auto* const row = mask_row<std::uint16_t>(mask, sequence, query);
+    Index own_end = tokens;
+    while (own_end > end && row[own_end - 1] == hidden_half) --own_end;
+    end = own_end;
+  }
+  return end;
+}
+
 /// `first` is the run's first query, within its sequence.
 Request request_of(const Node& node, const Survey& survey, const QueryRun& run, Index first) {
-  Request request{.sequence = node.rows == nullptr ? run.sequence : 0,
-                  .queries = run.queries,
-                  .end_key = survey.tokens()};
+  Request request{.sequence = node.rows == nullptr ? run.sequence : 0, .queries = run.queries};
   if (survey.mask() != nullptr) {
     const ggml_tensor rows = slice(*survey.mask(), 1, first, run.queries);
     request.bias = bias_from_ggml(&rows, run.sequence % rows.ne[3], run.queries);
+    request.end_key = end_of_keys(rows, run.sequence, survey.tokens());
   }
   return request;
 }

@@ -5,9 +5,15 @@
 
 namespace kvattn::ggml {
 
+/// The bits of minus infinity in f16, with which a mask hides a key.
+inline constexpr std::uint16_t hidden_half = 0xfc00;
+
+/// The cells of a query, for the first head.
 template <class Cell>
-const Cell* cells_at(const ggml_tensor& tensor, std::size_t byte_offset) {
-  return reinterpret_cast<const Cell*>(static_cast<const char*>(tensor.data) + byte_offset);
+const Cell* mask_row(const ggml_tensor& mask, std::int64_t sequence, std::int64_t query) {
+  return reinterpret_cast<const Cell*>(
+      static_cast<const char*>(mask.data) + static_cast<std::size_t>(query) * mask.nb[1] +
+      static_cast<std::size_t>(sequence % mask.ne[3]) * mask.nb[3]);
 }
 
 struct Node {

@@ -55,7 +55,7 @@ struct State {
   std::int64_t left = 0;
   bool said_taken = false;
   bool said_why_not = false;
-  bool was_too_small = false;
+  bool was_scattered = false;
   Line why_not = {};  // the first cause, until it is said
 
   /// The lines of detail that were said. A reason is known by its hash.
@@ -113,15 +113,15 @@ class Report {
   std::scoped_lock<std::mutex> lock_{state.mutex};
 };
 
-constexpr const char* too_small = "ggml is faster with so few visible tokens";
+constexpr const char* scattered = "the visible tokens lie so scattered that ggml is faster";
 
 /// What only the end of a program shows. One that never called ggml gets no line.
 [[gnu::destructor]] void say_totals() {
   // A child of fork may have inherited the lock.
   if (state.level == Level::unread || !std::unique_lock(state.mutex, std::try_to_lock)) return;
   const Report report;
-  report.say_why_not(state.was_too_small
-                         ? too_small
+  report.say_why_not(state.was_scattered
+                         ? scattered
                          : "no attention ran on the CPU; layers on a GPU keep theirs there");
   report.say(Level::detail,
              "kvattn: took over %" PRId64 " nodes in all, and left %" PRId64 " to ggml\n",
@@ -151,8 +151,8 @@ void left(const Host& host, const Node& node, const char* reason) noexcept {
 
 void left_for_speed(const Host& host, const Node& node) noexcept {
   const Report report;
-  report.leave(Kind(host, node), too_small);
-  state.was_too_small = true;
+  report.leave(Kind(host, node), scattered);
+  state.was_scattered = true;
 }
 
 void flash_attention_is_off() noexcept {

@@ -10,7 +10,7 @@ namespace kvattn::ggml::report {
 
 void taken(const Host& host, const Node& node) noexcept;
 void left(const Host& host, const Node& node, const char* reason) noexcept;
-/// The same graph may well be taken later, when the context has grown.
+/// The same graph may well be taken later, with another mask.
 void left_for_speed(const Host& host, const Node& node) noexcept;
 void flash_attention_is_off() noexcept;
 

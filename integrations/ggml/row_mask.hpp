@@ -11,9 +11,6 @@
 
 namespace kvattn::ggml {
 
-/// The bits of minus infinity in f16, with which a mask hides a key.
-inline constexpr std::uint16_t hidden_half = 0xfc00;
-
 class RowMask {
  public:
   /// The result is [row, query, 1, sequence], ends at the last row that is listed, and is valid
@@ -21,6 +18,9 @@ class RowMask {
   const ggml_tensor& spread(const Node& node);
 
  private:
+  /// Returns where the rows of a sequence end.
+  std::int64_t check_list(const Node& node, std::int64_t sequence);
+
   ggml_tensor tensor_ = {};
   std::vector<std::uint16_t> cells_;
   std::vector<char> listed_;  // for each row, whether the list at hand has it

@@ -32,6 +32,19 @@ Index count_visible(const Cell* cells, Index count, Cell minus_infinity) {
   return tile_keys - hidden;
 }
 
+/// ggml's time for a key and a query head, over that with f16 keys.
+double ggml_cost(ggml_type keys) {
+  if (keys == GGML_TYPE_Q4_0) return 4.5;
+  return keys == GGML_TYPE_Q8_0 || keys == GGML_TYPE_BF16 ? 1.75 : 1;
+}
+
+/// Whether ggml too computes whole tiles, as it does for a prompt in floats.
+bool is_tiled_in_ggml(const Node& node) {
+  const ggml_type type = node.keys->type;
+  return node.queries->ne[1] >= 64 && node.values->type == type &&
+         (type == GGML_TYPE_F16 || type == GGML_TYPE_F32);
+}
+
 }  // namespace
 
 Survey::Subject::Subject(const Node& node)
@@ -48,12 +61,11 @@ void Survey::reset(const Node& node, const Host& host) {
   const Index queries = subject_.queries * subject_.sequences;
   runs_.clear();
   runs_.reserve(static_cast<std::size_t>(queries));
-  visible_ = tiles_ = 0;
+  visible_ = plain_ = scattered_ = 0;
   const ggml_tensor* const mask = node.rows == nullptr ? given_mask(mask_, host) : mask_;
   if (mask == nullptr) {
     for (Index i = 0; i < subject_.sequences; ++i) runs_.push_back({i, subject_.queries});
-    visible_ = queries * tokens_;
-    tiles_ = queries * count_tiles(tokens_);
+    visible_ = plain_ = queries * tokens_;
   } else if (mask->type == GGML_TYPE_F16) {
     read<std::uint16_t>(*mask, hidden_half);
   } else {
@@ -67,9 +79,7 @@ void Survey::read(const ggml_tensor& mask, Cell minus_infinity) {
   seen_.resize(static_cast<std::size_t>(count_tiles(tokens_)));
   for (Index sequence = 0; sequence < subject_.sequences; ++sequence) {
     for (Index query = 0; query < subject_.queries; ++query) {
-      const auto* const row =
-          cells_at<Cell>(mask, static_cast<std::size_t>(query) * mask.nb[1] +
-                                   static_cast<std::size_t>(sequence % mask.ne[3]) * mask.nb[3]);
+      const Cell* const row = mask_row<Cell>(mask, sequence, query);
       Index shared = 0;  // tiles that it and the query before both see
       Index apart = 0;   // and that only one of them does
       Index first = 0;
@@ -78,7 +88,12 @@ void Survey::read(const ggml_tensor& mask, Cell minus_infinity) {
         const bool before = std::exchange(seen, visible > 0 ? 1 : 0) != 0;
         shared += before && visible > 0 ? 1 : 0;
         apart += before != (visible > 0) ? 1 : 0;
-        tiles_ += seen;
+        if (visible == tile_keys ||
+            count_visible(row + first, visible, minus_infinity) == visible) {
+          plain_ += visible;
+        } else {
+          scattered_ += tile_keys;
+        }
         visible_ += visible;
         first += tile_keys;
       }
@@ -89,6 +104,16 @@ void Survey::read(const ggml_tensor& mask, Cell minus_infinity) {
   }
 }
 
-bool Survey::favours_ggml(const Node&) const { return false; }
+// The costs were fitted on a Zen 5, to nodes of 1 to 256 rows that see one key in 1 to 64.
+bool Survey::favours_ggml(const Node& node) const {
+  if (is_tiled_in_ggml(node)) return false;
+  // The rows of a run share the cost of reading a key.
+  const Index rows = subject_.queries * subject_.sequences * node.queries->ne[2] / node.keys->ne[2];
+  const double per_key =
+      0.18 + 0.85 * static_cast<double>(runs_.size()) / static_cast<double>(rows);
+  const double ours =
+      per_key * (0.6 * static_cast<double>(plain_) + static_cast<double>(scattered_));
+  return ggml_cost(node.keys->type) * static_cast<double>(visible_) < ours;
+}
 
 }  // namespace kvattn::ggml

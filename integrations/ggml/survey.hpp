@@ -62,8 +62,11 @@ class Survey {
   Index tokens_ = 0;
   std::vector<QueryRun> runs_;
   std::vector<char> seen_;  // for each tile, whether the query before sees any of it
-  Index visible_ = 0;       // pairs of a query and a key that it sees
-  Index tiles_ = 0;         // pairs of a query and a tile of which it sees some
+
+  // Sums over the queries:
+  Index visible_ = 0;    // the keys that a query sees
+  Index plain_ = 0;      // those of them in tiles that hide nothing but their end
+  Index scattered_ = 0;  // all the keys of the other tiles of which it sees some
 };
 
 }  // namespace kvattn::ggml

@@ -107,7 +107,7 @@ TEST(Taken, SequencesThatOnlyTheMaskTellsApart) {
     return cell.key / 170 == cell.query % 3 ? 0 : -INFINITY;
   };
   const auto interleaved = [](MaskCell cell) {
-    return cell.key % 3 == cell.query % 3 ? 0 : -INFINITY;
+    return cell.key % 2 == cell.query % 2 ? 0 : -INFINITY;
   };
   expect_always_taken({.mask = blocks});
   expect_always_taken({.mask = interleaved});

@@ -5,7 +5,7 @@ import pytest
 from convert_whisper import convert_whisper
 from running import BUILD, PRELOAD, PROGRAMS, assert_taken, kvattn_lines, run
 
-SENTENCE = "The weather is very nice today, and we are going to the market."
+SENTENCE = "Good morning. We are going to the market today."
 
 
 @pytest.fixture(scope="module")
