@@ -24,7 +24,7 @@ def repeat_state(state: bytes, times: int) -> bytes:
     cells[:, 0] = np.arange(tokens * times)
     parts.append(cells.tobytes())
 
-    transposes_values, layers = keep("<II")
+    transposes_values, layers, _, _ = keep("<IIII")
     for is_transposed in [False] * layers + [transposes_values] * layers:
         if is_transposed:
             _, size, rows = keep("<III")  # the type, a value's bytes, and the values of a token

@@ -79,29 +79,40 @@ void Survey::read(const ggml_tensor& mask, Cell minus_infinity) {
   seen_.resize(static_cast<std::size_t>(count_tiles(tokens_)));
   for (Index sequence = 0; sequence < subject_.sequences; ++sequence) {
     for (Index query = 0; query < subject_.queries; ++query) {
-      const Cell* const row = mask_row<Cell>(mask, sequence, query);
-      Index shared = 0;  // tiles that it and the query before both see
-      Index apart = 0;   // and that only one of them does
-      Index first = 0;
-      for (char& seen : seen_) {
-        const Index visible = count_visible(row + first, tokens_ - first, minus_infinity);
-        const bool before = std::exchange(seen, visible > 0 ? 1 : 0) != 0;
-        shared += before && visible > 0 ? 1 : 0;
-        apart += before != (visible > 0) ? 1 : 0;
-        if (visible == tile_keys ||
-            count_visible(row + first, visible, minus_infinity) == visible) {
-          plain_ += visible;
-        } else {
-          scattered_ += tile_keys;
-        }
-        visible_ += visible;
-        first += tile_keys;
-      }
-      // A causal mask, or a window, moves on by a tile at each end.
-      if (query == 0 || apart > shared / 2 + (shared > 0 ? 2 : 0)) runs_.push_back({sequence, 0});
+      const bool is_apart = read_row(mask_row<Cell>(mask, sequence, query), minus_infinity);
+      if (query == 0 || is_apart) runs_.push_back({sequence, 0});
       ++runs_.back().queries;
     }
   }
+}
+
+template <class Cell>
+bool Survey::read_row(const Cell* row, Cell minus_infinity) {
+  Index shared = 0;  // tiles that it and the query before both see
+  Index apart = 0;   // and that only one of them does
+  Index last = 0;    // where the last tile that it sees starts
+  Index last_visible = 0;
+  Index first = 0;
+  for (char& seen : seen_) {
+    const Index visible = count_visible(row + first, tokens_ - first, minus_infinity);
+    const bool before = std::exchange(seen, visible > 0 ? 1 : 0) != 0;
+    if (before != (visible > 0)) ++apart;
+    if (visible > 0) {
+      if (before) ++shared;
+      (visible == tile_keys ? plain_ : scattered_) += tile_keys;
+      visible_ += visible;
+      last = first;
+      last_visible = visible;
+    }
+    first += tile_keys;
+  }
+  if (last_visible % tile_keys != 0 &&
+      count_visible(row + last, last_visible, minus_infinity) == last_visible) {
+    scattered_ -= tile_keys;
+    plain_ += last_visible;
+  }
+  // A causal mask, or a window, moves on by a tile at each end.
+  return apart > shared / 2 + (shared > 0 ? 2 : 0);
 }
 
 // The costs were fitted on a Zen 5, to nodes of 1 to 256 rows that see one key in 1 to 64.

@@ -55,6 +55,9 @@ class Survey {
   /// For a mask whose cells have the bits of `Cell`.
   template <class Cell>
   void read(const ggml_tensor& mask, Cell minus_infinity);
+  /// Adds a query to the sums. Returns whether it sees other tiles than the query before.
+  template <class Cell>
+  bool read_row(const Cell* row, Cell minus_infinity);
 
   Subject subject_;
   RowMask row_mask_;
@@ -65,7 +68,7 @@ class Survey {
 
   // Sums over the queries:
   Index visible_ = 0;    // the keys that a query sees
-  Index plain_ = 0;      // those of them in tiles that hide nothing but their end
+  Index plain_ = 0;      // those of them in tiles that hide nothing, or only the padding
   Index scattered_ = 0;  // all the keys of the other tiles of which it sees some
 };
 
