@@ -68,8 +68,15 @@ install_python() {
 # current llama.cpp for this CPU.
 install_llama_python() {
   install_missing g++ make cmake git python3-venv
-  CMAKE_BUILD_PARALLEL_LEVEL=$jobs CMAKE_ARGS="-DLLAVA_BUILD=OFF ${2:-}" install_python "$1" \
-    --no-cache-dir llama-cpp-python==0.3.38 gguf==0.19.0 numpy==2.4.6 ml_dtypes==0.7.0 safetensors pytest
+  # Its Python code needs only the core library, which takes half the time to compile.
+  local core_only
+  core_only=$(mktemp)
+  echo 'set(LLAMA_BUILD_COMMON OFF)' >"$core_only"
+  CMAKE_BUILD_PARALLEL_LEVEL=$jobs \
+    CMAKE_ARGS="-DLLAVA_BUILD=OFF -DCMAKE_PROJECT_llama.cpp_INCLUDE=$core_only ${2:-}" \
+    install_python "$1" --no-cache-dir llama-cpp-python==0.3.38 gguf==0.19.0 numpy==2.4.6 \
+    ml_dtypes==0.7.0 safetensors==0.8.0 pytest==9.2.0
+  rm "$core_only"
 }
 
 # ggml's headers and a plain build come with llama.cpp, and builds for each x86 CPU with ollama.

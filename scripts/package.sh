@@ -18,6 +18,9 @@ cp -r "$root/tests/consumer" engine
 examples=$work/moved/share/doc/kvattn/examples
 
 moved/bin/kvattn-tune --heads 2 --head-dim 32 --tokens 40 --hot --formats u8 --layouts tiled >/dev/null
+if [[ -d $root/build/ggml/include ]]; then
+  moved/bin/kvattn-ggml "$root/build/test/kvattn-tests-preload" --gtest_filter=Taken.Sinks >/dev/null
+fi
 read -ra flags < <(PKG_CONFIG_PATH=moved/share/pkgconfig pkg-config --cflags kvattn)
 c++ -std=c++20 -fopenmp "${flags[@]}" -fsyntax-only "$examples/decode.cpp"
 

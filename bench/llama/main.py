@@ -31,8 +31,8 @@ class Case:
 CASES = (
     Case("decode-128", LLAMA3_8B, 128, batch=1, steps=7, rounds=31),
     Case("decode-128-no-openmp", LLAMA3_8B, 128, batch=1, steps=7, rounds=31, openmp=False),
-    Case("decode-8k", LLAMA3_8B, 8192, batch=1, steps=5, rounds=11),
-    Case("decode-32k", LLAMA3_8B, 32768, batch=1, steps=3, rounds=11),
+    Case("decode-8k", LLAMA3_8B, 8192, batch=1, steps=5, rounds=21),
+    Case("decode-32k", LLAMA3_8B, 32768, batch=1, steps=3, rounds=15),
     Case("prompt-8k", LLAMA3_8B, 8192, batch=256, steps=1, rounds=7, types=["f16"]),
     Case("narrow-decode-3k", NARROW, NARROW_TOKENS, batch=1, steps=9, rounds=11),
     Case("narrow-prompt-3k", NARROW, NARROW_TOKENS, batch=256, steps=1, rounds=5),
@@ -69,7 +69,7 @@ def report(case: Case, setup: Setup) -> None:
     def against(one: Settings, other: Settings) -> str:
         ratios = [a / b for a, b in zip(times[other], times[one], strict=True)]
         low, middle, high = statistics.quantiles(ratios)
-        return f"{middle:.2f} ({low:.2f}-{high:.2f}) x {rate(other):.1f}, {other}"
+        return f"{middle:.2f} ({low:.2f}-{high:.2f}); {other} at {rate(other):.1f}"
 
     for one in ours:
         alike = [other for other in stock if (other.keys, other.values) == (one.keys, one.values)]
@@ -103,7 +103,7 @@ def main() -> None:
         model = write_random_model(shape, arguments.models)
         return Setup(arguments.launcher, model, tokens + 256, arguments.threads)
 
-    print("Tokens a second, and kvattn's speed over stock's, as median (quartiles) x stock's rate.")
+    print("Tokens a second, and kvattn's speed over stock's: the median and quartiles of the rounds.")
     print("\n| Case | Cache | With kvattn | Over stock's best for that cache | For any cache |")
     print("|---|---|--:|---|---|")
     for case in CASES:

@@ -2,6 +2,7 @@
 
 import ctypes
 import json
+import logging
 import statistics
 import sys
 import time
@@ -81,7 +82,7 @@ class Context:
 
 def main() -> None:
     model, room, threads, settings = sys.argv[1:]
-    llama._logger.set_verbose(False)
+    logging.getLogger("llama-cpp-python").setLevel(logging.ERROR)
     context = Context(model, int(room), int(threads), Settings(**json.loads(settings)))
     for line in sys.stdin:
         method, *arguments = json.loads(line)
