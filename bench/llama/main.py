@@ -44,7 +44,9 @@ def stock_settings(cache_type: str) -> list[Settings]:
     return [Settings(cache_type, cache_type), Settings(cache_type, "f16", flash=False)]
 
 
-def time_by_turns(case: Case, setup: Setup, all_settings: list[Settings]) -> dict[Settings, list[float]]:
+def time_by_turns(
+    case: Case, setup: Setup, all_settings: list[Settings]
+) -> dict[Settings, list[float]]:
     times: dict[Settings, list[float]] = {settings: [] for settings in all_settings}
     with ExitStack() as stack:
         sides = {settings: stack.enter_context(Side(setup, settings)) for settings in times}
@@ -91,8 +93,14 @@ def report_errors(setup: Setup) -> None:
 def main() -> None:
     names = [case.name for case in CASES] + ["errors"]
     parser = argparse.ArgumentParser(prog="scripts/bench-llama.sh", description=__doc__)
-    parser.add_argument("--cases", nargs="+", choices=names, default=names, metavar="CASE",
-                        help=f"of: {' '.join(names)}")
+    parser.add_argument(
+        "--cases",
+        nargs="+",
+        choices=names,
+        default=names,
+        metavar="CASE",
+        help=f"of: {' '.join(names)}",
+    )
     parser.add_argument("--threads", type=int, default=2)
     for path in ("--launcher", "--models", "--python-without-openmp"):
         parser.add_argument(path, type=Path, required=True, help=argparse.SUPPRESS)
@@ -103,7 +111,9 @@ def main() -> None:
         model = write_random_model(shape, arguments.models)
         return Setup(arguments.launcher, model, tokens + 256, arguments.threads)
 
-    print("Tokens a second, and kvattn's speed over stock's: the median and quartiles of the rounds.")
+    print(
+        "Tokens a second, and kvattn's speed over stock's: the median and quartiles of the rounds."
+    )
     print("\n| Case | Cache | With kvattn | Over stock's best for that cache | For any cache |")
     print("|---|---|--:|---|---|")
     for case in CASES:

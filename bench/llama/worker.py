@@ -20,7 +20,9 @@ CHUNK = 256  # tokens in a batch of the prompt
 class Context:
     def __init__(self, model: str, room: int, threads: int, settings: Settings) -> None:
         llama.llama_backend_init()
-        loaded = llama.llama_model_load_from_file(model.encode(), llama.llama_model_default_params())
+        loaded = llama.llama_model_load_from_file(
+            model.encode(), llama.llama_model_default_params()
+        )
         parameters = llama.llama_context_default_params()
         parameters.n_ctx = room
         parameters.n_batch = parameters.n_ubatch = CHUNK
@@ -34,7 +36,7 @@ class Context:
         self._random = np.random.default_rng(0)
 
     def fill(self, tokens: int) -> list[float]:
-        """Reads one chunk, and repeats its keys and values, as stock would take hours to read more."""
+        """Reads one chunk and repeats its keys and values, as stock is slow to read more."""
         self._cut(0)
         self._decode(min(tokens, CHUNK))
         if tokens > CHUNK:

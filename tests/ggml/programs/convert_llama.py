@@ -44,5 +44,7 @@ def convert_llama(folder: Path, path: Path) -> None:
             # llama.cpp rotates adjacent dims together, and transformers the two halves of a head.
             halves = array.reshape(-1, 2, dim // 2, array.shape[1])
             array = halves.transpose(0, 2, 1, 3).reshape(array.shape)
-        writer.add_tensor(names.get_name(name, try_suffixes=[".weight"]), np.ascontiguousarray(array))
+        writer.add_tensor(
+            names.get_name(name, try_suffixes=[".weight"]), np.ascontiguousarray(array)
+        )
     save(writer)

@@ -32,7 +32,7 @@ RENAMES = {
 
 
 def mel_filters(bands: int) -> NDArray[np.float32]:
-    """Triangles of equal area over 201 frequencies, on Slaney's scale: linear up to 15, or 1 kHz."""
+    """Triangles of equal area, on Slaney's scale, which is linear up to 15 mels or 1 kHz."""
     step = np.log(6.4) / 27
     mels = np.linspace(0, 15 + np.log(8) / step, bands + 2)
     corners = np.where(mels < 15, mels * 1000 / 15, 1000 * np.exp(step * (mels - 15)))
