@@ -3,6 +3,16 @@
 # is needed, and then becomes the command that it is given, with the library preloaded.
 set -euo pipefail
 
+if [[ $# == 0 || $1 == -h || $1 == --help ]]; then
+  echo "Runs a llama.cpp or whisper.cpp program with kvattn's attention. Give it the whole command:" >&2
+  echo "  $0 llama-server -m model.gguf -ctk q8_0 -ctv q8_0" >&2
+  exit $(($# == 0 ? 2 : 0))
+fi
+if ! type -P -- "$1" >/dev/null && [[ ! -e $1 ]]; then
+  echo "kvattn: there is no program '$1'" >&2
+  exit 127
+fi
+
 # Says where ggml's headers are. For the system's, or to let CMake download them, it says nothing.
 find_headers() {
   local folder=${KVATTN_GGML_DIR:-}
@@ -12,11 +22,12 @@ find_headers() {
       return 1
     fi
     realpath "$folder"
-  elif "${CXX:-c++}" -E -x c++ -include ggml-cpu.h /dev/null &>/dev/null; then
+  elif "${CXX:-c++}" -fsyntax-only -x c++ -include ggml-cpu.h - <<<'auto f = ggml_custom_4d;' \
+    2>/dev/null; then
     return
   elif [[ -e $root/build/ggml/complete ]]; then
     echo "$root/build/ggml"
-  elif install_conda ggml-headers --no-deps "$conda_llama"; then
+  elif command -v micromamba >/dev/null && install_conda ggml-headers --no-deps "$conda_llama"; then
     echo "$root/build/ggml-headers"
   fi
 }
@@ -43,7 +54,7 @@ launcher=$(
   fi
   if ! is_built; then  # another run may have built it meanwhile
     echo "kvattn: building libkvattn-ggml.so, which takes a few minutes the first time"
-    install_missing g++ make cmake libxsimd-dev
+    install_missing g++ make cmake libxsimd-dev || echo "kvattn: trying to build without those"
     headers=$(find_headers)
     echo "$headers" >"$built.next"  # dated before the build, so that an edit during it counts
     build_preset preload "-DKVATTN_GGML_DIR=$headers"

@@ -90,8 +90,8 @@ std::vector<Layout> parse_layouts(const std::vector<std::string>& items,
   if (layouts.empty()) {
     throw ArgumentError("with MLA, --layouts needs an order that ends in 3, such as 0,2,1,3");
   }
-  std::ranges::stable_partition(
-      layouts, [&](const Layout& layout) { return layout == default_layout(attention); });
+  std::stable_partition(layouts.begin(), layouts.end(),
+                        [&](const Layout& layout) { return layout == default_layout(attention); });
   return layouts;
 }
 

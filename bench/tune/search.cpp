@@ -190,8 +190,9 @@ class Search {
       if (choices.empty() || settings_.layouts.size() <= 4) add(layout, layout);
     }
     const bool latent = settings_.workload.latent;
-    if ((latent ? distinct_layouts(settings_).size() : settings_.layouts.size()) == 1)
+    if ((latent ? distinct_layouts(settings_).size() : settings_.layouts.size()) == 1) {
       return choices;
+    }
 
     std::vector<Layout> keys = screen(formats, Side::keys, inputs);
     std::vector<Layout> values = latent ? keys : screen(formats, Side::values, inputs);

@@ -47,8 +47,9 @@ std::string aligned(const std::vector<std::vector<std::string>>& rows) {
   std::string text;
   for (const std::vector<std::string>& row : rows) {
     text += fmt::format("{:<{}}", row[0], widths[0]);
-    for (std::size_t i = 1; i < row.size(); ++i)
+    for (std::size_t i = 1; i < row.size(); ++i) {
       text += fmt::format("   {:>{}}", row[i], widths[i]);
+    }
     text += '\n';
   }
   return text;

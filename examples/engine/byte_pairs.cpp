@@ -31,8 +31,9 @@ BytePairs::BytePairs(const Json& model) : fuses_unknown_(setting(model, "fuse_un
   read_vocabulary(vocabulary);
   read_merges(model.at("merges"), vocabulary);
   const auto unknown = setting<std::string>(model, "unk_token", "");
-  if (!unknown.empty())
+  if (!unknown.empty()) {
     unknown_ = reading("unk_token", [&] { return vocabulary.at(unknown).get<Token>(); });
+  }
 }
 
 void BytePairs::read_vocabulary(const Json& vocabulary) {

@@ -6,7 +6,10 @@ endif()
 # Only ggml's headers are needed: from an installation, or from a checkout of llama.cpp.
 find_path(ggml_headers ggml-cpu.h HINTS ${KVATTN_GGML_DIR} PATH_SUFFIXES include ggml/include
           NO_CACHE)
-if(NOT ggml_headers)
+if(ggml_headers)
+  file(STRINGS ${ggml_headers}/ggml.h custom_ops REGEX ggml_custom_4d)  # since April 2025
+endif()
+if(NOT custom_ops)
   kvattn_fetch(ggml SOURCE_SUBDIR none)
   set(ggml_headers ${kvattn_fetched_dir}/include)
 endif()

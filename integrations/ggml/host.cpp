@@ -185,11 +185,15 @@ bool Host::is_plain_attention(const ggml_tensor& node) const {
   return node.ne[2] > 1 && has_op(node, "SOFT_MAX");
 }
 
-bool Host::is_cast(const ggml_tensor& node) const { return has_op(node, "CPY"); }
+bool Host::is_copy(const ggml_tensor& node) const {
+  return has_op(node, "CPY") || has_op(node, "CONT");
+}
 
 bool Host::is_given(const ggml_tensor& tensor) const {
   const ggml_tensor* source = &tensor;
-  while (has_op(*source, "VIEW") || has_op(*source, "RESHAPE")) source = source->src[0];
+  while (has_op(*source, "VIEW") || has_op(*source, "RESHAPE") || has_op(*source, "PERMUTE")) {
+    source = source->src[0];
+  }
   return has_op(*source, "NONE");
 }
 

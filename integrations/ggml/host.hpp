@@ -43,7 +43,7 @@ class Host {
   bool is_flash_attention(const ggml_tensor& node) const;
   /// Whether it is the softmax of attention that runs as separate matrix products.
   bool is_plain_attention(const ggml_tensor& node) const;
-  bool is_cast(const ggml_tensor& node) const;
+  bool is_copy(const ggml_tensor& node) const;
   /// Whether its contents are there before a graph runs, as no node computes them.
   bool is_given(const ggml_tensor& tensor) const;
   bool is_readable(const ggml_tensor& tensor) const;

@@ -51,7 +51,8 @@ std::string find_unfitness() try {
   if (std::string_view(isa()) == "generic") return "kvattn has no vector kernels for this CPU";
   return "";
 } catch (const Error& error) {
-  return error.what();
+  const std::string message = error.what();
+  return message.substr(message.find(' ') + 1);  // without its "kvattn: "
 }
 
 ggml_status compute(const void* caller, ggml_cgraph* graph, ggml_cplan* plan) {

@@ -51,6 +51,7 @@ enum class Level { unread, quiet, summary, detail };
 struct State {
   std::mutex mutex;
   Level level = Level::unread;
+  std::int64_t graphs = 0;
   std::int64_t taken = 0;
   std::int64_t left = 0;
   bool said_taken = false;
@@ -90,7 +91,7 @@ class Report {
   }
 
   /// Whether this is the first node of its kind to be left for that reason, or taken for none.
-  bool is_new_detail(const Kind& kind, std::string_view reason) const {
+  static bool is_new_detail(const Kind& kind, std::string_view reason) {
     if (state.level < Level::detail || state.said_count == state.said.size()) return false;
     const std::pair entry(kind, std::hash<std::string_view>{}(reason));
     if (std::ranges::count(std::span(state.said).first(state.said_count), entry) > 0) return false;
@@ -113,16 +114,20 @@ class Report {
   std::scoped_lock<std::mutex> lock_{state.mutex};
 };
 
-constexpr const char* scattered = "the visible tokens lie so scattered that ggml is faster";
+constexpr const char* scattered = "ggml is faster where the mask is sparse, or may be";
+
+/// For a program that has run graphs, of which none gave a cause.
+const char* likely_cause() {
+  return state.was_scattered ? scattered
+                             : "no attention ran on the CPU; layers on a GPU keep theirs there";
+}
 
 /// What only the end of a program shows. One that never called ggml gets no line.
 [[gnu::destructor]] void say_totals() {
   // A child of fork may have inherited the lock.
   if (state.level == Level::unread || !std::unique_lock(state.mutex, std::try_to_lock)) return;
   const Report report;
-  report.say_why_not(state.was_scattered
-                         ? scattered
-                         : "no attention ran on the CPU; layers on a GPU keep theirs there");
+  report.say_why_not(likely_cause());
   report.say(Level::detail,
              "kvattn: took over %" PRId64 " nodes in all, and left %" PRId64 " to ggml\n",
              state.taken, state.left);
@@ -134,7 +139,7 @@ void taken(const Host& host, const Node& node) noexcept {
   const Report report;
   const Kind kind(host, node);
   ++state.taken;
-  const bool is_new = report.is_new_detail(kind, "");
+  const bool is_new = Report::is_new_detail(kind, "");
   if (std::exchange(state.said_taken, true) && !is_new) return;
   report.say(Level::summary, "kvattn: took over flash attention: %s, on %s kernels\n",
              kind.text().data(), isa());
@@ -166,6 +171,8 @@ void flash_attention_is_off() noexcept {
 void graph_is_read() noexcept {
   const Report report;
   if (state.why_not[0] != '\0') report.say_why_not(state.why_not.data());
+  constexpr int patience = 50;  // a step may be cut into several graphs before its first attention
+  if (++state.graphs == patience) report.say_why_not(likely_cause());
 }
 
 void takes_nothing(const char* cause, const char* detail) noexcept {

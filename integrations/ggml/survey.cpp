@@ -15,10 +15,11 @@ Index count_tiles(Index tokens) { return (tokens + tile_keys - 1) / tile_keys; }
 /// float32 mask, and cast it in the graph.
 const ggml_tensor* given_mask(const ggml_tensor* mask, const Host& host) {
   if (mask == nullptr || host.is_given(*mask)) return mask;
-  if (!host.is_cast(*mask)) return nullptr;
+  if (!host.is_copy(*mask)) return nullptr;
   const ggml_tensor* const source = mask->src[0];
-  const bool is_twin = source->type == GGML_TYPE_F32 && source->nb[0] == sizeof(float) &&
-                       std::ranges::equal(source->ne, mask->ne);
+  const bool is_packed = (source->type == GGML_TYPE_F32 && source->nb[0] == sizeof(float)) ||
+                         (source->type == mask->type && source->nb[0] == mask->nb[0]);
+  const bool is_twin = is_packed && std::ranges::equal(source->ne, mask->ne);
   return is_twin && host.is_given(*source) && host.is_readable(*source) ? source : nullptr;
 }
 
@@ -65,7 +66,8 @@ void Survey::reset(const Node& node, const Host& host) {
   const ggml_tensor* const mask = node.rows == nullptr ? given_mask(mask_, host) : mask_;
   if (mask == nullptr) {
     for (Index i = 0; i < subject_.sequences; ++i) runs_.push_back({i, subject_.queries});
-    visible_ = plain_ = queries * tokens_;
+    plain_ = queries * tokens_;
+    visible_ = mask_ == nullptr ? plain_ : 0;
   } else if (mask->type == GGML_TYPE_F16) {
     read<std::uint16_t>(*mask, hidden_half);
   } else {
@@ -117,7 +119,11 @@ bool Survey::read_row(const Cell* row, Cell minus_infinity) {
 
 // The costs were fitted on a Zen 5, to nodes of 1 to 256 rows that see one key in 1 to 64.
 bool Survey::favours_ggml(const Node& node) const {
-  if (is_tiled_in_ggml(node)) return false;
+  if (is_tiled_in_ggml(node)) {
+    // With row lists, its tiles hold only the listed rows.
+    const Index listed = visible_ + tile_keys * subject_.queries * subject_.sequences;
+    return node.rows != nullptr && 5 * (plain_ + scattered_) > 7 * listed;
+  }
   // The rows of a run share the cost of reading a key.
   const Index rows = subject_.queries * subject_.sequences * node.queries->ne[2] / node.keys->ne[2];
   const double per_key =

@@ -22,8 +22,8 @@ struct QueryRun {
 
 class Survey {
  public:
-  /// Reads the node's mask. If there is none, or it is yet to be computed, every key counts as
-  /// visible. It may throw.
+  /// Reads the node's mask. One that is yet to be computed counts as the worst: the graph makes
+  /// such masks for sparse attention. It may throw.
   void reset(const Node& node, const Host& host);
 
   /// Whether it holds for this node too, within one run of a graph.

@@ -47,8 +47,9 @@ struct Mappings {
         inside = !range.within(all).empty();
         count += inside ? 1 : 0;
       }
-      if (inside && line.starts_with("AnonHugePages:"))
+      if (inside && line.starts_with("AnonHugePages:")) {
         huge_bytes += 1024 * std::stol(line.substr(14));
+      }
     }
   }
 

@@ -174,7 +174,7 @@ class FlashGraph {
     return array;
   }
 
-  ggml_tensor* make_mask() {
+  ggml_tensor* make_mask() const {
     if (!spec_.mask) return nullptr;
     const Index rows = detail::round_up(spec_.queries, 64);  // as older releases of ggml demand
     std::vector<float> cells;
@@ -192,7 +192,7 @@ class FlashGraph {
     return spec_.casts_mask ? ggml_cast(context(), mask, GGML_TYPE_F16) : mask;
   }
 
-  ggml_tensor* make_rows() {
+  ggml_tensor* make_rows() const {
     ggml_tensor* const rows =
         ggml_new_tensor_2d(context(), GGML_TYPE_I32, spec_.tokens, spec_.sequences);
     for (Index i = 0; i < ggml_nelements(rows); ++i) {

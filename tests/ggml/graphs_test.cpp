@@ -55,8 +55,9 @@ TEST(Graphs, AreAsTheyWereAfterEachCallEvenAnAbortedOne) {
 TEST(Graphs, GiveTheSameBitsOnAnyNumberOfThreads) {
   const NodeSpec spec{.queries = 2, .tokens = 2048, .mask = causal(2000)};
   const std::vector<float> alone = FlashGraph(spec, 1).output(Side::preloaded);
-  for (const int threads : {2, 7})
+  for (const int threads : {2, 7}) {
     EXPECT_EQ(FlashGraph(spec, threads).output(Side::preloaded), alone);
+  }
 }
 
 TEST(Graphs, MayFeedOneNodeToAnother) {

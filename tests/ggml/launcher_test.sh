@@ -32,5 +32,7 @@ expect "$taken.*q8_0.*q4_0.*took over 6 nodes in all, and left 0 to ggml" \
   env KVATTN_GGML_LOG=detail "$launcher" "$nodes" --gtest_filter=Taken.AWindow
 expect "kvattn: took over nothing: ${rest}pass -ctk$rest" \
   "$launcher" "$nodes" --gtest_filter=Left.OtherTypes
+expect "kvattn: took over nothing: the environment's KVATTN_ISA$rest" \
+  env KVATTN_ISA=best "$launcher" "$nodes" --gtest_filter=Left.Alibi
 expect "kvattn: took over nothing: this ggml is not understood$rest" \
   env "LD_PRELOAD=${launcher%/*}/libkvattn-ggml.so:$strange" "$nodes" --gtest_filter=Left.*

@@ -118,10 +118,14 @@ TEST(Taken, SequencesWithListsOfRows) {
   // They share a prompt, and then take turns, the later tokens in the earlier rows.
   const auto row = [](MaskCell cell) -> Index {
     if (cell.key >= 480) return -1;
-    return cell.key < 300 ? 7 + cell.key : 1000 - 3 * (cell.key - 300) - cell.sequence;
+    return cell.key < 300 ? 7 + cell.key : 900 - 2 * (cell.key - 300) - cell.sequence;
   };
-  expect_always_taken({.sequences = 3, .mask = causal(400), .row = row, .has_sinks = true});
+  expect_always_taken({.sequences = 2, .mask = causal(300), .row = row, .has_sinks = true});
   expect_left({.mask = causal(400), .row = [](MaskCell cell) { return cell.key / 2; }});
+  // ggml reads only the listed rows, which here are one in eight.
+  expect_left({.queries = 64, .mask = causal(60), .row = [](MaskCell cell) {
+                 return cell.key < 128 ? 8 * cell.key : -1;
+               }});
 }
 
 TEST(Taken, AQueryThatSeesNothing) {
@@ -148,6 +152,15 @@ TEST(Left, AnUnknownParameterOrInput) {
   expect_left(flash);
   flash.node->op_params[9] = 0;
   flash.node->src[7] = flash.node->src[0];
+  expect_left(flash);
+}
+
+TEST(Left, AMaskThatTheGraphComputes) {
+  FlashGraph flash({.mask = causal(400)});
+  ggml_tensor*& mask = flash.node->src[3];
+  mask = ggml_add(flash.context(), mask, mask);
+  ggml_graph_clear(flash.graph);
+  ggml_build_forward_expand(flash.graph, flash.node);
   expect_left(flash);
 }
 

@@ -132,7 +132,7 @@ Pattern hybrid_pattern(const Fields& fields, Index layers) {
   if (const Field field = fields.find({"attn_layer_period"})) {
     const Index period = field.count();
     const Index offset = fields.require({"attn_layer_offset"}).count(0, period - 1);
-    const Pattern periodic = [=](Index i) { return i % period == offset ? full : none; };
+    Pattern periodic = [=](Index i) { return i % period == offset ? full : none; };
     if (!fields.is_type({"zamba"})) return periodic;
     const Pattern start = repeating({none, none, full});
     return [=](Index i) { return i < 3 ? start(i) : periodic(i - 3); };
