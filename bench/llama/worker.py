@@ -2,7 +2,6 @@
 
 import ctypes
 import json
-import logging
 import statistics
 import sys
 import time
@@ -14,6 +13,7 @@ import numpy as np
 from side import Settings
 from state import repeat_state
 
+ERROR_LEVEL = 4  # of ggml's log
 CHUNK = 256  # tokens in a batch of the prompt
 
 
@@ -82,9 +82,15 @@ class Context:
             raise RuntimeError("llama_decode failed")
 
 
+def print_errors(level: int, text: bytes, _: object) -> None:
+    if level == ERROR_LEVEL:
+        sys.stderr.buffer.write(text)
+
+
 def main() -> None:
     model, room, threads, settings = sys.argv[1:]
-    logging.getLogger("llama-cpp-python").setLevel(logging.ERROR)
+    log = llama.llama_log_callback(print_errors)
+    llama.llama_log_set(log, None)
     context = Context(model, int(room), int(threads), Settings(**json.loads(settings)))
     for line in sys.stdin:
         method, *arguments = json.loads(line)
