@@ -154,6 +154,7 @@ TEST(GgmlViews, TakeTransposedValuesAndAMaskWithSpareRows) {
   const std::vector<float> plain = layer.ours();
   ggml_context* const context = layer.context();
   layer.v = ggml_transpose(context, ggml_cont(context, ggml_transpose(context, layer.v)));
+  layer.compute(layer.graph_of(layer.v));
   ggml_tensor* const padded = ggml_set_zero(ggml_new_tensor_2d(context, GGML_TYPE_F16, 512, 64));
   std::memcpy(padded->data, layer.mask->data, layer.mask->nb[3]);
   layer.mask = padded;
