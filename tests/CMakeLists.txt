@@ -72,7 +72,10 @@ set_target_properties(kvattn-tests-caches PROPERTIES UNITY_BUILD ON UNITY_BUILD_
 kvattn_dependency(nlohmann_json)
 target_link_libraries(kvattn-tests-caches PRIVATE kvattn_test_support nlohmann_json::nlohmann_json
                       kvattn_quick_build)
-add_test(NAME caches COMMAND kvattn-tests-caches --gtest_brief=1 --gtest_filter=-Onnx.*:*Ggml*)
+add_test(NAME caches COMMAND kvattn-tests-caches --gtest_brief=1
+                             --gtest_filter=-Onnx.*:*Ggml*:FileAccess*)
+# They fork often, which is slow in a process that other tests have made large.
+add_test(NAME caches.access COMMAND kvattn-tests-caches --gtest_brief=1 --gtest_filter=FileAccess*)
 
 set(KVATTN_ONNX_CASES "" CACHE PATH "A folder of ONNX Attention test cases; see docs/testing.md")
 target_compile_definitions(kvattn-tests-caches PRIVATE KVATTN_ONNX_CASES="${KVATTN_ONNX_CASES}")

@@ -13,6 +13,10 @@ add_test(NAME preload.nodes COMMAND ${launcher} $<TARGET_FILE:kvattn-tests-prelo
 
 # A sanitizer has its own malloc, and a library that needs its runtime cannot enter other programs.
 if(CMAKE_CXX_FLAGS MATCHES sanitize)
+  # LLVM's OpenMP runtime keeps some memory of each thread that called ggml and has ended.
+  set(leaks ${CMAKE_CURRENT_BINARY_DIR}/leaks.txt)
+  file(WRITE ${leaks} "leak:libomp.so\n")
+  set_tests_properties(preload.nodes PROPERTIES ENVIRONMENT "LSAN_OPTIONS=suppressions='${leaks}'")
   return()
 endif()
 target_compile_definitions(kvattn-tests-preload PRIVATE KVATTN_COUNTS_ALLOCATIONS)
