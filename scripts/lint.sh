@@ -13,8 +13,7 @@ find bench cmake dispatch examples include integrations tests -name '*.[ch]pp' \
 find .ci/run integrations scripts tests -type f \( -name '*.sh' -o -name '*.in' -o -name run \) \
   -exec shellcheck -x {} +
 
-[[ -x build/python/bin/pip ]] || python3 -m venv build/python
-build/python/bin/pip install --quiet --disable-pip-version-check ruff==0.17.8 mypy==2.5.0 numpy==2.4.6
+install_python python ruff==0.17.8 mypy==2.5.0 numpy==2.4.6
 build/python/bin/ruff format --check --quiet bench tests
 build/python/bin/ruff check --quiet bench tests
 for folder in bench/llama bench/peers tests/engine; do build/python/bin/mypy --no-error-summary "$folder"; done

@@ -102,19 +102,10 @@ Host::Host(void* compute, ggml_custom_op_t custom)
 }
 
 void Host::check_types() const {
-  struct Type {
-    ggml_type number;
-    std::string_view name;
-    std::size_t bytes;  // of 32 values
-  };
-  for (const Type& type : {Type{GGML_TYPE_F32, "f32", 128},
-                           {GGML_TYPE_F16, "f16", 64},
-                           {GGML_TYPE_BF16, "bf16", 64},
-                           {GGML_TYPE_Q8_0, "q8_0", 34},
-                           {GGML_TYPE_Q4_0, "q4_0", 18}}) {
+  for (const KnownType& type : known_types) {
     const char* const name = type_name(type.number);
     require(name != nullptr && name == type.name &&
-                GGML_FUNCTION(ggml_row_size)(type.number, 32) == type.bytes,
+                GGML_FUNCTION(ggml_row_size)(type.number, type.values) == type.bytes,
             "its types have other numbers or sizes");
   }
 }
@@ -163,11 +154,12 @@ bool Host::check_rows(ggml_context* context, const ggml_tensor& plain) const {
           "ggml_flash_attn_ext_rows");
   if (with_rows == nullptr) return false;
   std::array sources = std::to_array(plain.src);
-  sources[4] = nullptr;
-  sources[5] =
-      GGML_FUNCTION(ggml_new_tensor_4d)(context, GGML_TYPE_I32, sources[3]->ne[0], 1, 1, 1);
+  sources[sinks_source] = nullptr;
+  sources[rows_source] = GGML_FUNCTION(ggml_new_tensor_4d)(context, GGML_TYPE_I32,
+                                                           sources[mask_source]->ne[0], 1, 1, 1);
   const ggml_tensor* const node =
-      with_rows(context, sources[0], sources[1], sources[2], sources[3], sources[5], 2, 0, 0);
+      with_rows(context, sources[queries_source], sources[keys_source], sources[values_source],
+                sources[mask_source], sources[rows_source], 2, 0, 0);
   return is_flash_attention(*node) && std::ranges::equal(node->src, sources) &&
          std::ranges::equal(node->ne, plain.ne);
 }

@@ -15,6 +15,23 @@
 
 namespace kvattn::ggml {
 
+/// A type that kvattn can read.
+struct KnownType {
+  ggml_type number;
+  std::string_view name;
+  std::int64_t values;  // in an element, which is a block for the quantized ones
+  std::size_t bytes;    // of an element
+};
+
+inline constexpr KnownType known_types[] = {{GGML_TYPE_F32, "f32", 1, 4},
+                                            {GGML_TYPE_F16, "f16", 1, 2},
+                                            {GGML_TYPE_BF16, "bf16", 1, 2},
+                                            {GGML_TYPE_Q8_0, "q8_0", 32, 34},
+                                            {GGML_TYPE_Q4_0, "q4_0", 32, 18}};
+
+/// The places of a flash attention node's inputs.
+enum Source { queries_source, keys_source, values_source, mask_source, sinks_source, rows_source };
+
 /// What makes a node one operation and not another.
 struct Operation {
   std::int32_t op = 0;  // a number, as each ggml has its own

@@ -9,23 +9,16 @@
 namespace kvattn::ggml {
 namespace {
 
-// The places of a node's parameters and inputs.
+// The places of a node's parameters.
 enum Param { scale_param, max_bias_param, softcap_param, precision_param, known_params };
-enum Source { queries_source, keys_source, values_source, mask_source, sinks_source, rows_source };
 
 /// Input, output, parameter, loss and compute. None changes what a node means.
 constexpr std::int32_t known_flags = 0x1f;
 
 /// The bytes of one value or block, or 0 for a type that kvattn cannot read.
 std::size_t element_bytes(ggml_type type) {
-  switch (type) {
-    case GGML_TYPE_F32: return 4;
-    case GGML_TYPE_F16:
-    case GGML_TYPE_BF16: return 2;
-    case GGML_TYPE_Q8_0: return 34;
-    case GGML_TYPE_Q4_0: return 18;
-    default: return 0;
-  }
+  const auto* const known = std::ranges::find(known_types, type, &KnownType::number);
+  return known == std::end(known_types) ? 0 : known->bytes;
 }
 
 bool has_packed_rows(const ggml_tensor& tensor, ggml_type type) {

@@ -54,7 +54,6 @@ struct State {
   std::int64_t graphs = 0;
   std::int64_t taken = 0;
   std::int64_t left = 0;
-  bool said_taken = false;
   bool said_why_not = false;
   bool was_scattered = false;
   Line why_not = {};  // the first cause, until it is said
@@ -106,7 +105,7 @@ class Report {
   }
 
   void say_why_not(const char* cause) const {
-    if (state.said_taken || std::exchange(state.said_why_not, true)) return;
+    if (state.taken > 0 || std::exchange(state.said_why_not, true)) return;
     say(Level::summary, "kvattn: took over nothing: %s\n", cause);
   }
 
@@ -140,7 +139,7 @@ void taken(const Host& host, const Node& node) noexcept {
   const Kind kind(host, node);
   ++state.taken;
   const bool is_new = Report::is_new_detail(kind, "");
-  if (std::exchange(state.said_taken, true) && !is_new) return;
+  if (state.taken > 1 && !is_new) return;
   report.say(Level::summary, "kvattn: took over flash attention: %s, on %s kernels\n",
              kind.text().data(), isa());
 }
