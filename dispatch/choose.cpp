@@ -52,10 +52,10 @@ const KernelSet& dispatched_kernels() {
   return chosen;
 }
 
-const KernelSet& dispatched_kernels(Precision needed) {
+const KernelSet& dispatched_kernels(std::size_t needed_format) {
   const KernelSet& set = dispatched_kernels();
-  if (set.stores[static_cast<int>(needed)] == nullptr) {
-    fail({"this program has no ", traits(needed).name,
+  if (set.stores[needed_format] == nullptr) {
+    fail({"this program has no ", Formats::infos[needed_format]->name,
           " kernels; add them to the PRECISIONS of kvattn_add_dispatch"});
   }
   return set;

@@ -5,25 +5,20 @@
 namespace kvattn::detail {
 namespace {
 
-template <Precision P>
-constexpr void add_tables(KernelSet& set) {
-  if constexpr ((KVATTN_PRECISIONS & only(P)) != 0) {
-    set.stores[static_cast<int>(P)] = &store_table<P>;
-    if constexpr (traits(P).offset) set.channels[static_cast<int>(P)] = &channel_table<P>;
-  }
+template <class F>
+constexpr const Kernels* table_if_wanted() {
+  if constexpr ((KVATTN_PRECISIONS & only(F::precision)) != 0) return &store_table<F>;
+  return nullptr;
 }
 
-template <int... P>
-constexpr KernelSet make_set(std::integer_sequence<int, P...>) {
-  KernelSet set{&row_table, {}, {}};
-  (add_tables<Precision{P}>(set), ...);
-  return set;
+template <class... F>
+constexpr KernelSet make_set(FormatList<F...>) {
+  return {&row_table, {table_if_wanted<F>()...}};
 }
 
 }  // namespace
 
 // A constant, so that nothing here runs before the CPU has been asked.
-extern constexpr KernelSet KVATTN_SET =
-    make_set(std::make_integer_sequence<int, std::size(precision_table)>{});
+extern constexpr KernelSet KVATTN_SET = make_set(Formats{});
 
 }  // namespace kvattn::detail

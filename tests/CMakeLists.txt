@@ -67,7 +67,8 @@ add_executable(kvattn-tests-caches
     prompt/large_test.cpp
     prompt/prompt_test.cpp
     prompt/saving_test.cpp
-    testing/reference_test.cpp)
+    testing/reference_test.cpp
+    view/runs_test.cpp)
 set_target_properties(kvattn-tests-caches PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 kvattn_dependency(nlohmann_json)
 target_link_libraries(kvattn-tests-caches PRIVATE kvattn_test_support nlohmann_json::nlohmann_json
@@ -112,6 +113,9 @@ set(definitions $<TARGET_PROPERTY:kvattn-tests-promises,COMPILE_DEFINITIONS>)
 add_test(NAME manual.cpp COMMAND_EXPAND_LISTS
          COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/manual/compile.sh ${CMAKE_CXX_COMPILER} -std=c++20
                  ${OpenMP_CXX_FLAGS} "-I$<JOIN:${includes},;-I>" "-D$<JOIN:${definitions},;-D>")
+add_test(NAME formats.incomplete COMMAND_EXPAND_LISTS
+         COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/format/incomplete_test.sh ${CMAKE_CXX_COMPILER} -std=c++20
+                 "-I$<JOIN:${includes},;-I>")
 add_test(NAME include_order COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/include_order.sh)
 
 add_subdirectory(fuzz)

@@ -10,9 +10,9 @@ namespace kvattn::bench {
 namespace {
 
 Index head_bytes(Format format, Index dim) {
-  const Index rows = detail::count_scale_rows("heads", format, dim);
-  return dim * detail::traits(format.precision).bits / 8 +
-         detail::block_scale_bytes(format.precision, rows) / detail::block_tokens;
+  const detail::FormatInfo& info = detail::format_info(format);
+  const Index rows = detail::scale_rows(info, dim, dim / detail::group_size("heads", format, dim));
+  return dim * info.packing.bits / 8 + rows * info.packing.scale_planes * detail::scale_bytes;
 }
 
 void extend(Tensor& tensor, const ConstRows& packed) {

@@ -8,7 +8,7 @@ namespace {
 /// Allocates the codes, scales and offsets one after another. `extents` are by axis.
 detail::WritableStoreView pack(const StoreChoice& store, const Axes& extents,
                                detail::Memory& memory) {
-  const detail::PrecisionTraits format = detail::traits(store.format.precision);
+  const detail::Packing format = detail::format_info(store.format).packing;
   const Index dim = extents[detail::dim_axis];
   const Index values = extents[0] * extents[1] * extents[2] * dim;
   const Index code_bytes = detail::round_up(values * format.bits / 8, detail::cache_line);
@@ -16,8 +16,8 @@ detail::WritableStoreView pack(const StoreChoice& store, const Axes& extents,
   memory = detail::Memory(code_bytes + 2 * scale_bytes, detail::Paging::huge);
 
   Scales scales;
-  if (format.scaled) scales.scales = memory.data() + code_bytes;
-  if (format.offset) scales.offsets = memory.data() + code_bytes + scale_bytes;
+  if (format.scale_planes > 0) scales.scales = memory.data() + code_bytes;
+  if (format.scale_planes > 1) scales.offsets = memory.data() + code_bytes + scale_bytes;
   Axes lengths{};
   for (std::size_t i = 0; i < 4; ++i) lengths[i] = extents[store.layout.order[i]];
   return detail::view_external(store.format, store.spec().kernels, store.layout, memory.data(),

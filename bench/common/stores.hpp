@@ -9,8 +9,7 @@
 #include <vector>
 
 #ifndef KVATTN_DISPATCH
-extern template const kvattn::detail::Kernels* kvattn::detail::any_kernels<void>(kvattn::Precision);
-extern template const kvattn::detail::ChannelKernels* kvattn::detail::any_channel_kernels<void>(
+extern template const kvattn::detail::Kernels* kvattn::detail::any_kernels<void>(
     kvattn::detail::Format);
 #endif
 
@@ -25,8 +24,7 @@ struct StoreChoice {
   bool shared = false;  // values within the keys, whose format and layout these are
 
   detail::StoreSpec spec() const {
-    return {format, layout, detail::any_kernels<void>(format.precision), shared,
-            detail::any_channel_kernels<void>(format)};
+    return {format, layout, detail::any_kernels<void>(format), shared};
   }
   std::string name() const { return detail::to_text(format) + " " + detail::to_text(layout); }
 };

@@ -20,17 +20,17 @@ void multiply_and_add(Index count, int threads) {
             benchmark::DoNotOptimize(seed);
             const simd::Floats factor = simd::splat(seed);
             simd::Floats sums[2][chains / 2];
-            detail::for_cells<2, chains / 2>([&](int r, int n) KVATTN_LAMBDA {
+            detail::unroll<2, chains / 2>([&](int r, int n) KVATTN_LAMBDA {
               sums[r][n] = simd::splat(seed + static_cast<float>(r + 2 * n));
             });
             for (Index i = 0; i < steps; ++i) {
-              detail::for_cells<2, chains / 2>([&](int r, int n) KVATTN_LAMBDA {
+              detail::unroll<2, chains / 2>([&](int r, int n) KVATTN_LAMBDA {
                 sums[r][n] = simd::fma(sums[r][n], factor, factor);
               });
             }
             simd::Floats total = simd::zero();
-            detail::for_cells<2, chains / 2>([&](int r, int n)
-                                                 KVATTN_LAMBDA { total = total + sums[r][n]; });
+            detail::unroll<2, chains / 2>([&](int r, int n)
+                                              KVATTN_LAMBDA { total = total + sums[r][n]; });
             benchmark::DoNotOptimize(simd::reduce(total, simd::add_floats));
           });
 }

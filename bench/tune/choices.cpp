@@ -17,7 +17,7 @@ Format parse_format(const std::string& text, const char* side, Index dim) {
   Format format{detail::parse_precision(text.substr(0, mark))};
   format.group = detail::default_group(format.precision, dim);
   if (mark != std::string::npos) {
-    if (!detail::traits(format.precision).scaled) {
+    if (!detail::stated_group(format)) {
       throw ArgumentError(fmt::format("'{}' has a group size; only integer formats do", text));
     }
     format.group = detail::parse_group(lower_without(text.substr(mark + 1), ">"));
@@ -27,9 +27,9 @@ Format parse_format(const std::string& text, const char* side, Index dim) {
 }
 
 std::string to_code(const StoreChoice& store) {
-  std::string format = detail::traits(store.format.precision).name;
+  std::string format = detail::format_info(store.format).name;
   for (char& c : format) c = static_cast<char>(std::toupper(c));
-  if (detail::traits(store.format.precision).scaled) {
+  if (detail::stated_group(store.format)) {
     const Index group = store.format.group;
     const char* const name = group == WholeHead ? "<kvattn::WholeHead>" : "<kvattn::ByChannel>";
     format += group < 0 ? name : fmt::format("<{}>", group);
@@ -69,14 +69,14 @@ FormatPair parse_format_pair(const std::string& item, const Attention& attention
   const Index value_dim = attention.latent ? shape.key_dim : shape.value_dim;
   FormatPair pair{parse_format(text.substr(0, slash), "keys", shape.key_dim),
                   parse_format(values, "values", value_dim)};
-  if (attention.latent && (detail::is_by_channel(pair.keys) ||
+  if (attention.latent && (pair.keys.group == ByChannel ||
                            detail::to_text(pair.keys) != detail::to_text(pair.values))) {
     throw ArgumentError(fmt::format(
         "--formats has '{}'; with MLA, keys and values share one format, which is not by channel",
         item));
   }
-  if (detail::is_by_channel(pair.values)) {
-    if (slash != std::string::npos) detail::refuse_values_by_channel();
+  if (pair.values.group == ByChannel) {
+    if (slash != std::string::npos) detail::refuse_as_values();
     pair.values.group = detail::default_group(pair.values.precision, value_dim);
   }
   return pair;

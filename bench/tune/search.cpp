@@ -97,7 +97,7 @@ class Search {
     }
     for (CacheChoice choice : std::vector(finalists)) {
       choice.packed = !choice.keys.layout.tiled && !choice.values.layout.tiled &&
-                      !detail::is_by_channel(choice.keys.format);
+                      choice.keys.format.group != ByChannel;
       if (choice.packed) finalists.push_back(choice);
     }
     run_finals(finalists);

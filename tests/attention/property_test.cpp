@@ -17,7 +17,7 @@ TEST(Property, AnyFeaturesInAnyStoresAndContainer) {
       shape.value_dim = random.between(shape.key_dim / 2, shape.key_dim);
     }
     Index page_size = random.between(0, 1) * (16 << random.between(0, 4));
-    if (seed % 2 == 1 && detail::traits(keys.format.precision).offset && !values.shared) {
+    if (seed % 2 == 1 && detail::stated(keys.format.precision).offset && !values.shared) {
       keys.format.group = ByChannel;
       page_size = detail::round_up(page_size, 64);
     }

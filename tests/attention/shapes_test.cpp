@@ -19,8 +19,8 @@ TEST(Shapes, EveryFormatInEveryLayout) {
 }
 
 TEST(Shapes, EveryPairOfFormats) {
-  for (const Precision keys : detail::all_precisions) {
-    for (const Precision values : detail::all_precisions) {
+  for (const Precision keys : all_precisions()) {
+    for (const Precision values : all_precisions()) {
       const StoreChoice key_store{{keys, 16}};
       const StoreChoice value_store{{values, 32}};
       SCOPED_TRACE(key_store.name() + " and " + value_store.name());
@@ -34,7 +34,7 @@ TEST(Shapes, EveryPairOfFormats) {
 TEST(Shapes, EachSideAloneSurvivesHarshInputs) {
   for (const Index group : {Index{2}, Index{4}, Index{8}, Index{32}, WholeHead}) {
     for (const StoreChoice& store : stores(std::array{Tiled::layout}, group)) {
-      if (!detail::traits(store.format.precision).scaled) continue;
+      if (!detail::stated(store.format.precision).scaled()) continue;
       for (const bool keys : {true, false}) {
         SCOPED_TRACE(store.name() + (keys ? " keys" : " values"));
         const StoreChoice floats{F32::format};
@@ -67,7 +67,7 @@ TEST(Shapes, ARowAloneGetsWhatItDoesInAPanel) {
   };
   for (const Index group : {16, 32, 96}) {
     for (const StoreChoice& store : stores(std::array{Tiled::layout}, group)) {
-      if (!detail::traits(store.format.precision).scaled) continue;
+      if (!detail::stated(store.format.precision).scaled()) continue;
       for (const Index groups : {1, 2, 3, 5, 9}) {
         SCOPED_TRACE(::testing::Message() << groups << " groups of " << store.name());
         for (const detail::Harshness& harshness : detail::harsh_inputs) {

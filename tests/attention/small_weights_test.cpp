@@ -9,8 +9,9 @@ namespace {
 
 std::vector<StoreChoice> integer_stores(std::span<const Layout> layouts, Index group) {
   std::vector<StoreChoice> all = stores(layouts, group);
-  std::erase_if(
-      all, [](const StoreChoice& store) { return !detail::traits(store.format.precision).scaled; });
+  std::erase_if(all, [](const StoreChoice& store) {
+    return !detail::stated(store.format.precision).scaled();
+  });
   return all;
 }
 

@@ -90,7 +90,7 @@ TEST(PagePool, ACopyTakesOnlyWhatAWindowNeedsAndACacheMayHold) {
   copy_sequence(pool.view, 0, cache, 0);
   expect_same_bits(stored(cache.view(), 0, {48, 90}), stored(pool.view, 0, {48, 90}));
   EXPECT_FALSE(cache.can_truncate(0, 60));
-  pool.view.keys.token_at(2, 0, 0).scales[1] |= std::byte{0x80};
+  token_at(pool.view.keys, 2, 0, 0).scales[1] |= std::byte{0x80};
   expect_refused("must not be negative", [&] { copy_sequence(pool.view, 0, cache, 0); });
 }
 

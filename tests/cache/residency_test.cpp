@@ -178,7 +178,7 @@ TEST(Residency, ACacheMayBeLargerThanTheMachine) {
 
 TEST(Residency, BeamsHaveOnlyTheirOwnTailsAndGiveThemBack) {
   constexpr Index beams = 100;
-  const Index tail = detail::tail_bytes(8, 128);
+  const Index tail = Index{128} * 8 * 128 * 2;
   AnyPagedCache cache = make_paged_cache(to_config({U4<ByChannel>::format}, {U4<32>::format}),
                                          {8, 128}, {.pages = 8});
   const Index empty = cache.bytes();
@@ -188,7 +188,7 @@ TEST(Residency, BeamsHaveOnlyTheirOwnTailsAndGiveThemBack) {
   const auto tails = [&] {
     std::vector<std::byte*> all;
     for (const detail::NamedSequence& beam : cache.view().ledger.sequences) {
-      all.push_back(beam.tail);
+      all.push_back(beam.exact);
     }
     std::ranges::sort(all);
     return all;
@@ -216,7 +216,7 @@ TEST(Residency, ManyTailsNeedFewMappingsAndFewSparesStay) {
   for (Index id = 1; id < sequences; id += 2) cache.release(id);
   for (Index id = 1; id < 100; id += 2) {
     cache.fork(0, id);
-    written.push_back(cache.view().ledger.sequences.find(id).tail);
+    written.push_back(cache.view().ledger.sequences.find(id).exact);
   }
   for (Index id = 1; id < 100; id += 2) cache.release(id);
   const auto is_resident = [](std::byte* tail) { return resident_bytes(tail, 1) > 0; };

@@ -24,7 +24,7 @@ Encoded encode(Precision precision, const std::vector<float>& values) {
     return static_cast<float>(x);
   };
   Encoded encoded{{}, half(planes.scales), half(planes.offsets)};
-  for (Index i = 0; i < dim / detail::traits(precision).per_cell(); ++i) {
+  for (Index i = 0; i < dim / per_cell(precision); ++i) {
     encoded.bytes.push_back(std::to_integer<int>(planes.codes[i]));
   }
   return encoded;
@@ -56,10 +56,50 @@ TEST(Format, S4GivesTheLargestMagnitudeCodeZero) {
   EXPECT_EQ(encoded.scale, -2);
 }
 
+/// What a format's scalar `encode` and `decode` make of a value, in a group with these scales.
+template <class F>
+float scalar_round_trip(float value, const Encoded& group) {
+  if constexpr (F::coding == detail::Coding::floats) {
+    return F::decode(F::encode(value));
+  } else {
+    const float offset = F::has_offsets ? group.offset : 0;
+    const float level = std::nearbyint(F::encode(value, group.scale, offset));
+    return F::decode(std::clamp<float>(level, F::lowest, F::highest), group.scale, offset);
+  }
+}
+
+template <class F>
+void expect_kernels_follow_the_traits() {
+  if (F::coding == detail::Coding::by_channel) return;  // its traits are those of a by-token format
+  SCOPED_TRACE(F::name);
+  const StoreChoice store{{F::precision, WholeHead}};
+  const Tensor token = Random(5).tensor(1, 1, 202);
+  AnyDenseCache cache = make_cache(store, store, {1, 202}, {.capacity = 1});
+  cache.append(0, token, token);
+  const Encoded group = encode(F::precision, token.data);
+  Tensor expected = token;
+  for (float& x : expected.data) x = scalar_round_trip<F>(x, group);
+  EXPECT_EQ(stored(cache.view(), 0, {0, 1}).keys.data, expected.data);
+}
+
+TEST(Format, KernelsEncodeAndDecodeAsTheScalarTraitsDo) {
+  []<class... F>(detail::FormatList<F...>) {
+    (expect_kernels_follow_the_traits<F>(), ...);
+  }(detail::Formats{});
+}
+
+TEST(Format, NoTwoPrecisionsShareANumberInFiles) {
+  for (const detail::FormatInfo* const a : detail::Formats::infos) {
+    for (const detail::FormatInfo* const b : detail::Formats::infos) {
+      EXPECT_EQ(a->file_number == b->file_number, a->precision == b->precision) << a->name;
+    }
+  }
+}
+
 TEST(Format, TheLargestValuesFit) {
   for (const StoreChoice& store : stores()) {
     SCOPED_TRACE(store.name());
-    const float most = detail::largest_value(store.format.precision);
+    const float most = detail::stated(store.format.precision).largest;
     Subject subject = make_subject(store, store, {{1, 32}});
     subject.reset(1, 3);
     Tensor extremes(3, 1, 32, most);

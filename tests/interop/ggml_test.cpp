@@ -127,7 +127,8 @@ TEST_P(Ggml, AgreesWithFloat64AndWithGgml) {
     const std::vector<float> output = layer.ours();
     const detail::Accuracy ours = layer.accuracy(output);
     const CacheView view = view_from_ggml(layer.k, layer.v);
-    EXPECT_LE(ours.arithmetic.value(), ours.allowed(view.keys.precision, view.values.precision));
+    EXPECT_LE(ours.arithmetic.value(),
+              ours.allowed(view.keys.info->precision, view.values.info->precision));
 
     const std::span<const float> flash = layer.compute(layer.graph_of(layer.flash_attention()));
     detail::RelativeError difference;

@@ -23,12 +23,12 @@ bool claim_token(const detail::StoreView& store, const detail::Planes& token,
     }
   };
   const detail::Geometry& geometry = store.geometry();
-  const detail::PrecisionTraits format = detail::traits(store.precision);
+  const detail::StatedFormat format = detail::stated(store.info->precision);
   for (Index group = 0; group < geometry.groups; ++group) {
     for (Index column = 0; column < geometry.columns; ++column) {
-      claim(token.codes + detail::column_offset(geometry, group, column), format.cell_bytes());
+      claim(token.codes + detail::column_offset(geometry, group, column), (format.bits + 7) / 8);
     }
-    if (format.scaled) claim(token.scales + group * geometry.scale_group_stride, 2);
+    if (format.scaled()) claim(token.scales + group * geometry.scale_group_stride, 2);
     if (format.offset) claim(token.offsets + group * geometry.scale_group_stride, 2);
   }
   return ok;
@@ -45,7 +45,7 @@ TEST(Layout, EveryCellAndScaleHasAPlaceOfItsOwn) {
         std::vector<std::byte> memory(to_size(placed.bytes()));
         const detail::StoreView view = placed.view_at(memory.data());
         for (Index i = 0; i < slots * tokens * heads; ++i) {
-          const auto token = view.token_at(i / heads / tokens, i / heads % tokens, i % heads);
+          const auto token = token_at(view, i / heads / tokens, i / heads % tokens, i % heads);
           ASSERT_TRUE(claim_token(view, token, memory)) << store.name();
         }
       }
@@ -58,7 +58,9 @@ TEST(Layout, AnOrderListsTheAxesOutermostFirst) {
     if (layout.tiled) continue;
     const Axes lengths = {2, 16, 3, 6};  // a slot is then a whole number of cache lines
     const detail::Addressing at =
-        detail::place(Precision::f16, layout, detail::Side::keys, {2, 16, 3, 6, 6, 1}).addressing;
+        detail::place(detail::head_geometry(detail::format_info({Precision::f16}).packing, 6, 6),
+                      layout, detail::Side::keys, {2, 16, 3})
+            .addressing;
     const Axes strides = {at.codes.slot, at.geometry.token_stride, at.codes.head,
                           at.geometry.column_stride};
     Index packed = 2;
@@ -70,8 +72,8 @@ TEST(Layout, AnOrderListsTheAxesOutermostFirst) {
 
 TEST(Layout, PaddingCostsLittle) {
   for (const StoreChoice& store : stores(all_layouts())) {
-    const detail::PrecisionTraits format = detail::traits(store.format.precision);
-    const Index group_bytes = 4 * format.bits + (format.scaled ? 2 : 0) + (format.offset ? 2 : 0);
+    const detail::StatedFormat format = detail::stated(store.format.precision);
+    const Index group_bytes = 4 * format.bits + (format.scaled() ? 2 : 0) + (format.offset ? 2 : 0);
     const Index least = Index{2} * 4 * 4096 * 8 * (128 / 32) * group_bytes;
     const Index bytes = dense_cache_bytes(to_config(store, store), {8, 128}, {4, 4096});
     EXPECT_GE(bytes, least) << store.name();

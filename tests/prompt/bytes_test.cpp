@@ -28,17 +28,18 @@ TEST(Checksum, IsXxh64InPiecesOfAnySize) {
 /// Decodes a value from a block of 16 tokens, by the manual's formulas alone.
 float value_in_block(const char* block, Precision precision, bool keys, Index dim, Index group,
                      Index token, Index d) {
-  const detail::PrecisionTraits format = detail::traits(precision);
-  const Index columns = dim / format.per_cell();
-  const Index half = group / format.per_cell();
+  const detail::StatedFormat format = detail::stated(precision);
+  const Index columns = dim / per_cell(precision);
+  const Index half = group / per_cell(precision);
   const Index column = d / group * half + d % half;
-  if (!format.scaled) {
-    float value = 0;
+  if (!format.scaled()) {
     const Index cell = keys ? column * 16 + token : token * columns + column;
-    auto* const at = reinterpret_cast<std::byte*>(const_cast<char*>(block));
-    detail::kernels().convert_row({at + cell * format.cell_bytes(), precision, 4},
-                                  detail::float_row(&value), 1);
-    return value;
+    const auto load = [&](auto number) {
+      std::memcpy(&number, block + to_size(cell) * sizeof number, sizeof number);
+      return static_cast<float>(number);
+    };
+    if (precision == Precision::f32) return load(0.0F);
+    return precision == Precision::f16 ? load(Half{}) : load(BFloat16{});
   }
   const Index cell = keys ? (column / 4 * 16 + token) * 4 + column % 4
                           : (token / 4 * columns + column) * 4 + token % 4;
@@ -67,9 +68,9 @@ TEST(PromptFile, HoldsWhatTheManualSays) {
     const std::string file = read_file(folder / "a");
     EXPECT_EQ(with_checksums(file), file);
     EXPECT_EQ(file.substr(0, 8), "\x89KVATTN\n");
-    const detail::PrecisionTraits format = detail::traits(store.format.precision);
+    const detail::StatedFormat format = detail::stated(store.format.precision);
     const auto code = static_cast<Index>(store.format.precision);
-    const Index group = format.scaled ? 6 : 18;
+    const Index group = format.scaled() ? 6 : 18;
     std::vector<Index> numbers;
     for (std::size_t at = 8; at < 136; at += at == 32 ? 16 : 8) {
       numbers.push_back(number_at(file, at));
@@ -81,10 +82,10 @@ TEST(PromptFile, HoldsWhatTheManualSays) {
     const char* section = &file[155];
     const Tokens held = stored(cache.view(), 0, {0, 21});
     for (const bool keys : {true, false}) {
-      const Index columns = 18 / format.per_cell();
-      const Index bytes =
-          16 * (keys && format.scaled ? (columns + 3) / 4 * 4 : columns) * format.cell_bytes() +
-          (format.scaled ? 96 : 0) + (format.offset ? 96 : 0);
+      const Index columns = 18 / per_cell(store.format.precision);
+      const Index bytes = 16 * (keys && format.scaled() ? (columns + 3) / 4 * 4 : columns) *
+                              ((format.bits + 7) / 8) +
+                          (format.scaled() ? 96 : 0) + (format.offset ? 96 : 0);
       for (Index i = 0; i < Index{32} * 2 * 18; ++i) {
         const Index token = i / 36;
         const Index head = i / 18 % 2;

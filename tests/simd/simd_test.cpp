@@ -12,7 +12,7 @@ namespace simd = detail::simd;
 
 float first_lane(simd::Floats x) {
   float lanes[simd::lanes];
-  simd::store(lanes, x);
+  simd::store_floats(lanes, x);
   return lanes[0];
 }
 
@@ -81,9 +81,9 @@ TEST(Simd, BFloatDotsPairTheirLanesAndRoundToNearest) {
     return simd::pair_bfloats(simd::round_factors(a), simd::round_factors(b));
   };
   float sums[simd::lanes];
-  simd::store(sums,
-              simd::dot_bfloats(pairs(simd::load_floats(low), simd::load_floats(high)),
-                                pairs(simd::splat(1.0F), simd::splat(-8.0F)), simd::splat(0.5F)));
+  simd::store_floats(
+      sums, simd::dot_bfloats(pairs(simd::load_floats(low), simd::load_floats(high)),
+                              pairs(simd::splat(1.0F), simd::splat(-8.0F)), simd::splat(0.5F)));
   for (int i = 0; i < simd::lanes; ++i) EXPECT_EQ(sums[i], 0.5 - 31 * (i + 1)) << i;
 }
 

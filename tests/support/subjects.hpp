@@ -65,9 +65,10 @@ inline StoreChoice random_store(Random& random, Index dim) {
   const std::vector<Layout> layouts = all_layouts();
   const Layout layout = layouts[to_size(random.between(0, 2) == 0 ? 0 : random.between(1, 24))];
   while (true) {
-    const Precision precision = detail::all_precisions[random.between(0, 6)];
+    const Precision precision =
+        detail::stated_formats[random.between(0, std::ssize(detail::stated_formats) - 1)].precision;
     const Index group = random.between(1, dim);
-    if (dim % group == 0 && group % detail::traits(precision).per_cell() == 0) {
+    if (dim % group == 0 && group % per_cell(precision) == 0) {
       return {{precision, group}, layout};
     }
   }

@@ -60,16 +60,16 @@ struct OwnStore {
   detail::WritableStoreView view;
 
   OwnStore(const StoreChoice& store, Index tokens, Index dim)
-      : codes(4 * tokens * dim * detail::traits(store.format.precision).bits / 8),
+      : codes(4 * tokens * dim * detail::stated(store.format.precision).bits / 8),
         scales(8 * tokens * dim / detail::group_size("", store.format, dim)),
         offsets(8 * tokens * dim / detail::group_size("", store.format, dim)) {
     const Axes by_axis = {2, tokens, 2, dim};
     Axes lengths{};
     for (std::size_t i = 0; i < 4; ++i) lengths[i] = by_axis[store.layout.order[i]];
-    const detail::PrecisionTraits format = detail::traits(store.format.precision);
+    const detail::StatedFormat format = detail::stated(store.format.precision);
     view = {detail::view_external(
         store.format, store.spec().kernels, store.layout, codes.data(), lengths, {},
-        {format.scaled ? scales.data() : nullptr, format.offset ? offsets.data() : nullptr})};
+        {format.scaled() ? scales.data() : nullptr, format.offset ? offsets.data() : nullptr})};
   }
 };
 
@@ -111,12 +111,12 @@ TEST(ExternalView, ReadsNothingPastItsLengthOrItsMemory) {
 
 /// Overwrites a value of head 0, or else its scale.
 void spoil(const detail::StoreView& store, Index position, float bad) {
-  const detail::Planes token = store.token_at(0, position, 0);
-  detail::kernels().convert_row(detail::float_row(&bad),
-                                detail::traits(store.precision).scaled
-                                    ? detail::Row{token.scales, Precision::f16, 2}
-                                    : detail::Row{token.codes, store.precision, 4},
-                                1);
+  const detail::Planes token = token_at(store, 0, position, 0);
+  const Precision precision = store.info->precision;
+  const auto put = [](std::byte* at, auto number) { std::memcpy(at, &number, sizeof number); };
+  if (precision == Precision::f32) return put(token.codes, bad);
+  if (precision == Precision::bf16) return put(token.codes, BFloat16(bad));
+  put(precision == Precision::f16 ? token.codes : token.scales, Half(bad));
 }
 
 TEST(ExternalView, ABadTokenGivesNoNumberIfVisibleAndHasNoEffectIfHidden) {
@@ -225,11 +225,11 @@ TEST(ExternalView, TakesScalesWithStridesOfTheirOwn) {
   EXPECT_EQ(kernels_for({store, store}), "dim-innermost/i16 dim-innermost/i16");
 }
 
-static_assert(detail::may_hold<const std::uint16_t, Precision::bf16>());
-static_assert(detail::may_hold<std::byte, Precision::f32>());
-static_assert(!detail::may_hold<float, Precision::f16>());
-static_assert(!detail::may_hold<const Half, Precision::bf16>());
-static_assert(!detail::may_hold<std::int32_t, Precision::u8>());
+static_assert(detail::may_hold<const std::uint16_t>(detail::format_info({Precision::bf16})));
+static_assert(detail::may_hold<std::byte>(detail::format_info({Precision::f32})));
+static_assert(!detail::may_hold<float>(detail::format_info({Precision::f16})));
+static_assert(!detail::may_hold<const Half>(detail::format_info({Precision::bf16})));
+static_assert(!detail::may_hold<std::int32_t>(detail::format_info({Precision::u8})));
 
 TEST(ExternalView, ReadsButDoesNotWriteWhatIsSharedOrConst) {
   std::int8_t codes[8] = {4, 4, 4, 4, 4, 4, 4, 4};

@@ -1,7 +1,7 @@
 // A request whose fields have been checked, with its defaults filled in.
 #pragma once
 
-#include <kvattn/attention/sight.hpp>
+#include <kvattn/attention/visibility.hpp>
 
 namespace kvattn::detail::inline KVATTN_ABI {
 
@@ -9,15 +9,15 @@ struct CheckedRequest {
   SequenceMap sequence;
   Index queries;
   Index first_row;  // in the batch
-  Sight sight;
+  Visibility visibility;
   Bias bias;  // with a stride of zero where it broadcasts
   Weights weights;
 
   bool has_bias() const { return bias.array.data != nullptr; }
 };
 
-/// `seen` spans the keys that any query sees.
-[[gnu::cold]] inline Bias checked_bias(Bias bias, Index queries, Index heads, Range seen) {
+/// `visible` reaches from the first key that any query sees to the last.
+[[gnu::cold]] inline Bias checked_bias(Bias bias, Index queries, Index heads, Range visible) {
   ConstRows& array = bias.array;
   check_range("bias.first_key", bias.first_key, 0);
   if (array.data == nullptr && array.dim != 0) fail({"the bias is null; it must point to memory"});
@@ -26,11 +26,11 @@ struct CheckedRequest {
     fail({"the bias is for ", array.tokens, " queries and ", array.heads, " heads; it must be for ",
           queries, " or 1, and ", heads, " or 1"});
   }
-  if (array.dim != 1 && !seen.empty() && array.dim < seen.end - bias.first_key) {
+  if (array.dim != 1 && !visible.empty() && array.dim < visible.end - bias.first_key) {
     fail({"the bias has ", array.dim, " keys from key ", bias.first_key, "; it must have 1, or ",
-          seen.end - bias.first_key, " to reach the last visible one"});
+          visible.end - bias.first_key, " to reach the last visible one"});
   }
-  if (traits(array.precision).scaled) fail({"the bias holds integers; make it with bias()"});
+  if (!is_element(array.precision)) fail({"the bias holds integers; make it with bias()"});
   if (array.tokens == 1) array.token_stride = 0;
   if (array.heads == 1) array.head_stride = 0;
   if (array.dim == 1) array.dim_stride = 0;
@@ -38,7 +38,7 @@ struct CheckedRequest {
 }
 
 [[gnu::cold]] inline void check_weights(const Weights& weights, Index queries, Index heads,
-                                        Range seen) {
+                                        Range visible) {
   if (weights.heads.empty()) fail({"weights.heads is empty; name the query heads that you want"});
   for (const Index head : weights.heads) check_range("a head in weights.heads", head, 0, heads - 1);
   const auto twice =
@@ -46,10 +46,10 @@ struct CheckedRequest {
   if (twice) fail({"weights.heads has head ", *twice, " twice; name each once"});
   check_range("weights.keys", weights.keys, 0);
   check_range("weights.first_key", weights.first_key, 0);
-  if (!seen.empty() &&
-      (weights.first_key > seen.first || weights.first_key + weights.keys < seen.end)) {
+  if (!visible.empty() &&
+      (weights.first_key > visible.first || weights.first_key + weights.keys < visible.end)) {
     fail({"the weights have ", weights.keys, " keys from key ", weights.first_key,
-          "; they must cover the visible ones, ", seen.first, " to ", seen.end - 1});
+          "; they must cover the visible ones, ", visible.first, " to ", visible.end - 1});
   }
   const Index rows = checked_product(queries, std::ssize(weights.heads));
   check_range("the size of weights.data", std::ssize(weights.data),
@@ -70,14 +70,14 @@ struct CheckedRequest {
         " overlap; each needs memory of its own"});
 }
 
-/// `sight` has what the options say; `heads` are query heads.
+/// `visibility` has what the options say; `heads` are query heads.
 inline CheckedRequest check_request(const CacheView& view, const Request& request, Index first_row,
-                                    Index heads, Sight sight, bool causal) {
+                                    Index heads, Visibility visibility, bool causal) {
   CheckedRequest checked{
       find_sequence(view, request.sequence), request.queries, first_row, {}, {}, {}};
   const Index length = checked.sequence.extent.length;
   if (request.causal.value_or(causal)) {
-    sight.lookahead = 0;
+    visibility.lookahead = 0;
     if (!request.position && request.queries > length) {
       fail({"sequence ", request.sequence, " has ", length, " tokens for ", request.queries,
             " causal queries; append the queries' own tokens first, or set causal to false"});
@@ -86,19 +86,19 @@ inline CheckedRequest check_request(const CacheView& view, const Request& reques
   if (request.position) check_range("position", *request.position, -largest_size);
   if (request.first_key != 0) check_range("first_key", request.first_key, 0);
   if (request.end_key) check_range("end_key", *request.end_key, request.first_key, INT64_MAX);
-  sight.position = request.position.value_or(length - request.queries);
-  sight.keys = {request.first_key, lesser(length, request.end_key.value_or(length))};
-  checked.sight = sight;
+  visibility.position = request.position.value_or(length - request.queries);
+  visibility.keys = {request.first_key, lesser(length, request.end_key.value_or(length))};
+  checked.visibility = visibility;
   if (request.queries == 0) return checked;
 
-  const Seen seen = sight.by_any({0, request.queries});
-  if (!seen.kept.empty()) check_held(view, checked.sequence, seen.kept);
-  check_held(view, checked.sequence, seen.recent);
+  const VisibleKeys visible = visibility.to_any({0, request.queries});
+  if (!visible.kept.empty()) check_held(view, checked.sequence, visible.kept);
+  check_held(view, checked.sequence, visible.recent);
   if (request.bias.array.data != nullptr || request.bias.array.heads != 0) {
-    checked.bias = checked_bias(request.bias, request.queries, heads, seen.span());
+    checked.bias = checked_bias(request.bias, request.queries, heads, visible.hull());
   }
   if (!request.weights.heads.empty() || !request.weights.data.empty()) {
-    check_weights(request.weights, request.queries, heads, seen.span());
+    check_weights(request.weights, request.queries, heads, visible.hull());
     checked.weights = request.weights;
   }
   return checked;

@@ -16,22 +16,22 @@ struct Partial {
 
 namespace kvattn::detail::inline KVATTN_ABI {
 
-/// One head of one row. It reads each stretch of dims from every part before it writes them, so the
+/// One head of one row. It reads each chunk of dims from every part before it writes them, so the
 /// output may be one of the parts. Returns the lse.
 inline float merge_row(List<Partial> parts, Index token, Index head, const Rows& outputs) {
   const std::size_t at = to_size(token * outputs.heads + head);
   float top = -0x1.fffffep127F;
   for (const Partial& part : parts) top = part.lse[at] > top ? part.lse[at] : top;
 
-  constexpr Index stretch = 256;
+  constexpr Index chunk = 256;
   float total = 0;
-  for (Index first = 0; first < outputs.dim; first += stretch) {
-    const Index dims = lesser(stretch, outputs.dim - first);
+  for (Index first = 0; first < outputs.dim; first += chunk) {
+    const Index dims = lesser(chunk, outputs.dim - first);
     const auto from_first = [first](Row row) {
       return Row{row.data + first * row.stride, row.precision, row.stride};
     };
-    float sums[stretch] = {};
-    float terms[stretch] = {};
+    float sums[chunk] = {};
+    float terms[chunk] = {};
     total = 0;
     for (const Partial& part : parts) {
       if (is_minus_infinity(part.lse[at])) continue;  // whatever its outputs hold

@@ -26,28 +26,29 @@ class Plan {
     detail::check_range("threads", threads, 1);
     set_rows(view, detail::count_rows(batch), queries, outputs);
     set_options(options, view.values.is_shared());
-    // In place, as they are large enough that a small call would notice a copy.
-    new (&problem_.keys) detail::TileSource(view.keys, detail::Side::keys, options.arithmetic);
-    new (&problem_.values)
-        detail::TileSource(view.values, detail::Side::values, options.arithmetic);
-    if (view.keys.is_by_channel()) problem_.channels = {view.keys, options.arithmetic};
+    set_readers(problem_.keys, view.keys, detail::Side::keys);
+    set_readers(problem_.values, view.values, detail::Side::values);
     detail::Schedule& schedule = problem_.schedule;
-    schedule.reset(view.keys.heads, queries.heads / view.keys.heads, std::ssize(batch));
-    const auto sight = detail::Sight::of(options, view.ledger.retention);
+    const Index job_rows = detail::lesser(problem_.keys.body.usual().table->job_rows,
+                                          problem_.values.body.usual().table->job_rows);
+    schedule.reset(view.keys.heads, queries.heads / view.keys.heads, job_rows, std::ssize(batch));
+    const auto visibility = detail::Visibility::of(options, view.ledger.retention);
     Index row = 0;
+    problem_.has_bias = false;
     for (const Request& request : batch) {
-      schedule.add(detail::check_request(view, request, row, queries.heads, sight, options.causal));
+      schedule.add(
+          detail::check_request(view, request, row, queries.heads, visibility, options.causal));
       row += request.queries;
+      problem_.has_bias |= request.bias.array.data != nullptr;
     }
     if (batch.size() > 1) detail::check_weights_apart(batch);
     const Index least_pairs =
         detail::ceil_div(least_products_per_thread, view.keys.heads * (queries.dim + outputs.dim));
-    const int useful = detail::useful_threads(detail::useful_threads(threads, schedule.parts(), 1),
+    const int useful = detail::useful_threads(detail::useful_threads(threads, schedule.splits(), 1),
                                               schedule.pairs(), least_pairs);
     problem_.prefetch.reset(view.keys, view.values, schedule.tokens(), options.prefetch);
-    // The heads of a band share the fixed costs of a small call, and read near memory in one run.
-    if (problem_.prefetch.empty() || problem_.keys.has_near_heads() ||
-        problem_.values.has_near_heads()) {
+    // The heads of a band share the fixed costs of a small call, and read near memory in one sweep.
+    if (problem_.prefetch.empty() || has_near_heads(view.keys) || has_near_heads(view.values)) {
       schedule.join_heads(useful);
     }
     reserve(threads);
@@ -60,19 +61,20 @@ class Plan {
     const int shares = thread_count < threads() ? thread_count : threads();
     if (thread < 0 || thread >= shares) return;
     const detail::simd::DefaultFloatMode mode;
-    const detail::Schedule& parts = problem_.schedule;
-    const detail::Worker worker(problem_, scratch_, workspace(scratch_.size * thread));
-    detail::Part last{nullptr, 0, 0, 0};
+    const detail::Schedule& splits = problem_.schedule;
+    const detail::Worker worker(problem_, workspace_.data() + scratch_bytes_ * thread);
+    detail::Split last{nullptr, 0, 0, 0};
     Index last_number = -2;
-    progress_.take_parts(thread, shares, parts.parts(), [&](Index number) {
-      const detail::Part part = number == last_number + 1 ? parts.after(last) : parts.part(number);
-      if (part.job->spread) {
-        if (part.job != last.job || part.head != last.head) worker.load_queries(part);
-        share_band(worker, part);
-      } else if (part.index == 0) {
-        worker.do_band(part);
+    progress_.take_splits(thread, shares, splits.splits(), [&](Index number) {
+      const detail::Split split =
+          number == last_number + 1 ? splits.after(last) : splits.split(number);
+      if (split.job->is_shared) {
+        if (split.job != last.job || split.head != last.head) worker.load_queries(split);
+        share_band(worker, split);
+      } else if (split.index == 0) {
+        worker.do_band(split);
       }
-      last = part;
+      last = split;
       last_number = number;
     });
   }
@@ -85,11 +87,11 @@ class Plan {
 
   /// The kernels that were chosen, as "arrangement/product": the arrangement is tiled,
   /// dim-innermost, token-innermost or decoded, and the product f32, bf16, i16 or i8.
-  std::string key_kernels() const { return problem_.keys.name(); }
-  std::string value_kernels() const { return problem_.values.name(); }
+  std::string key_kernels() const { return problem_.keys.body.name(); }
+  std::string value_kernels() const { return problem_.values.body.name(); }
 
   /// For a request of the batch: "gemv" if it is one query, whose heads read each tile once, and
-  /// "gemm" if its rows are cut into blocks that each do.
+  /// "gemm" if its rows are cut into jobs that each do.
   std::string blocking(Index request) const {
     const auto requests = problem_.schedule.requests();
     detail::check_range("request", request, 0, std::ssize(requests) - 1);
@@ -100,6 +102,22 @@ class Plan {
   static constexpr Index least_products_per_thread = 32768;
   /// In bytes. The manual promises 8 MiB, and the lists of requests and jobs need some of that.
   static constexpr Index workspace_per_thread = Index{7} << 20;
+
+  /// In place, as readers are large enough that a small call would notice a copy.
+  void set_readers(detail::SideReaders& readers, const detail::StoreView& store,
+                   detail::Side side) const {
+    new (&readers.body) detail::TileReader(store, side, problem_.options.arithmetic);
+    if (!store.has_exact_tokens()) return;
+    new (&readers.exact)
+        detail::TileReader(exact_store(store, nullptr), side, problem_.options.arithmetic);
+  }
+
+  /// Whether the next head's tile starts about where this head's ends, or sooner, as in a page.
+  static bool has_near_heads(const detail::StoreView& store) {
+    const detail::Geometry& geometry = store.geometry();
+    return store.addressing.codes.head <=
+           3 * detail::tile_tokens * geometry.dim * geometry.packing.bits / 8;
+  }
 
   void set_rows(const CacheView& view, Index rows, const ConstRows& queries, const Rows& outputs) {
     if (queries.heads < 1 || queries.heads % view.keys.heads != 0) {
@@ -160,14 +178,12 @@ class Plan {
   /// The workspace holds each thread's scratch, then the partial results of the jobs that threads
   /// share. No more jobs are shared than leave it within its limit.
   void reserve(int threads) {
-    constexpr Index float_bytes = sizeof(float);
     const Index limit = workspace_per_thread * threads;
-    scratch_ = detail::ScratchMap(problem_);
-    partials_start_ = detail::checked_product(scratch_.size, threads);
-    const Index room = detail::greater(0, limit / float_bytes - partials_start_);
-    problem_.schedule.spread(threads, room / row_floats());
-    const Index partials = problem_.schedule.partial_rows() * row_floats();
-    const Index bytes = detail::checked_product(partials_start_ + partials, float_bytes);
+    scratch_bytes_ = detail::Scratch(problem_, nullptr).bytes;
+    partials_start_ = detail::checked_product(scratch_bytes_, threads);
+    problem_.schedule.share_jobs(threads,
+                                 detail::greater(0, limit - partials_start_) / row_bytes());
+    const Index bytes = partials_start_ + problem_.schedule.partial_rows() * row_bytes();
     if (bytes > workspace_.bytes()) {
       const Index doubled = detail::lesser(2 * workspace_.bytes(), limit);
       workspace_ = detail::Memory(detail::greater(bytes, doubled), detail::Paging::small);
@@ -175,32 +191,32 @@ class Plan {
     progress_.reset(threads, problem_.schedule.jobs() * problem_.schedule.heads());
   }
 
-  float* workspace(Index offset) const {
-    return reinterpret_cast<float*>(workspace_.data()) + offset;
+  Index row_bytes() const {
+    return detail::Softmax::row_floats(problem_.values.body.dim()) * Index{sizeof(float)};
   }
 
-  Index row_floats() const { return detail::Softmax::row_floats(problem_.values.dim()); }
-
-  void share_band(const detail::Worker& worker, const detail::Part& part) {
-    const detail::Job& job = *part.job;
+  void share_band(const detail::Worker& worker, const detail::Split& split) {
+    const detail::Job& job = *split.job;
     const auto partial = [&](Index index) {
-      const Index row = job.first_partial + (part.head * job.parts + index * part.heads) * job.rows;
-      return detail::Softmax(workspace(partials_start_ + row * row_floats()), part.rows(),
-                             problem_.values.dim());
+      const Index row =
+          job.first_partial + (split.head * job.splits + index * split.heads) * job.rows;
+      return detail::Softmax(
+          reinterpret_cast<float*>(workspace_.data() + partials_start_ + row * row_bytes()),
+          split.rows(), problem_.values.body.dim());
     };
-    worker.attend(part, partial(part.index));
+    worker.attend(split, partial(split.index));
     // Whoever finishes last merges, always in the same order.
-    if (!progress_.finishes_band(problem_.schedule.head_number(part), job.parts)) return;
-    for (Index index = 1; index < job.parts; ++index) {
+    if (!progress_.finishes_band(problem_.schedule.head_number(split), job.splits)) return;
+    for (Index index = 1; index < job.splits; ++index) {
       detail::kernels().merge(partial(0), partial(index));
     }
-    worker.write_outputs(part, partial(0));
+    worker.write_outputs(split, partial(0));
   }
 
   detail::Problem problem_;
-  detail::ScratchMap scratch_;
   detail::Memory workspace_;
-  Index partials_start_ = 0;
+  Index scratch_bytes_ = 0;   // for each thread
+  Index partials_start_ = 0;  // in bytes
   detail::Progress progress_;
   int threads_ = 0;
 };

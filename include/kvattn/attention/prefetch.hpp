@@ -1,7 +1,7 @@
 // Plans the order in which the next tile is fetched from memory.
 //
-// Kernels read a tile in strips, but DRAM is half again as fast when asked for long, rising
-// runs of addresses. So the order is laid down here, once for all tiles, and kernels set only the
+// Kernels read a tile out of order, but DRAM is half again as fast when asked for long, rising
+// ranges of addresses. So the order is laid down here, once for all tiles, and kernels set only the
 // pace.
 #pragma once
 
@@ -29,14 +29,15 @@ class PrefetchPlan {
     add_store(keys, 0);
     const Index key_bursts = streams_.size();
     if (!values.is_shared()) add_store(values, tile_blocks);
-    // Two long runs at once are faster than one, but scattered lines do better a store at a time.
+    // Two long streams at once are faster than one, but scattered lines do better a store at a
+    // time.
     interleave(strided_ ? streams_.size() : key_bursts);
   }
 
   bool empty() const { return bursts_.size() == 0; }
 
   /// All the bursts of the tile that lies in `blocks`.
-  Lookahead of_tile(const Planes* blocks) const {
+  PrefetchQueue of_tile(const Planes* blocks) const {
     return {bursts_.data(), bursts_.data() + bursts_.size(), blocks, into_l1_};
   }
 
@@ -64,8 +65,7 @@ class PrefetchPlan {
 
   void add_store(const StoreView& store, Index first_block) {
     const Geometry& geometry = store.geometry();
-    const PrecisionTraits format = traits(store.precision);
-    const auto add = [&](std::byte* Planes::*plane, const BlockStrides& strides, Region region) {
+    const auto add = [&](Plane plane, const BlockStrides& strides, Region region) {
       const Index start = address_of(store.planes.*plane);
       const bool aligned = (start | strides.slot | strides.head | region.stride) % cache_line == 0;
       const Index within = address_of(&(store.planes.*plane)) - address_of(&store.planes);
@@ -73,7 +73,7 @@ class PrefetchPlan {
     };
     const BlockStrides& codes = store.addressing.codes;
     const Index columns = geometry.groups * geometry.columns;
-    const Index cell = format.cell_bytes();
+    const Index cell = geometry.packing.cell_bytes();
     switch (geometry.arrangement) {
       case Arrangement::scattered: return;
       case Arrangement::tiled: return add(&Planes::codes, codes, {1, 0, codes.block});
@@ -89,8 +89,8 @@ class PrefetchPlan {
         geometry.scale_token_stride == scale_bytes
             ? Region{geometry.scale_rows, geometry.scale_group_stride, block_tokens * scale_bytes}
             : Region{block_tokens, geometry.scale_token_stride, geometry.groups * scale_bytes};
-    if (format.scaled) add(&Planes::scales, store.addressing.scales, scales);
-    if (format.offset) add(&Planes::offsets, store.addressing.scales, scales);
+    for (const Plane plane : scale_planes(geometry.packing))
+      add(plane, store.addressing.scales, scales);
   }
 
   void add_plane(Index plane, Region region, const BlockStrides& strides, bool aligned) {

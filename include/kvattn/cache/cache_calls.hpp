@@ -7,7 +7,7 @@
 
 namespace kvattn::detail::inline KVATTN_ABI {
 
-/// `Cache` has `view` and `extent`, an `append` and a `can_append` for batches, and `cut`, which
+/// `Cache` has `view` and `length`, an `append` and a `can_append` for batches, and `cut`, which
 /// changes a length and nothing that is stored.
 template <class Cache>
 class CacheCalls : public Storage {
@@ -33,10 +33,9 @@ class CacheCalls : public Storage {
   /// Keeps a sequence's first `length` tokens. It needs no room.
   void truncate(Index sequence, Index length) {
     Cache& cache = *static_cast<Cache*>(this);
-    const Extent before = cache.extent(sequence);
+    const Index longer = cache.length(sequence);
     cache.cut(sequence, length);
-    if (!keys().is_by_channel()) return;
-    ChannelKeys(keys(), find_sequence(cache.view(), sequence)).refill_tail(before);
+    refill_exact_runs(cache.view(), sequence, longer);
   }
 
   /// Fills the rows with what is stored from position `first` on, dequantized.

@@ -32,7 +32,8 @@ class CacheRef {
 
 namespace kvattn::detail::inline KVATTN_ABI {
 
-/// Other tokens for a sequence, in steps, so that many layers can change together or not at all.
+/// Replaces the tokens of a sequence. It works in steps, so that many layers can change together or
+/// not at all.
 class Replacement {
  public:
   /// `offered` must meet the cache's retention. A window takes only what it needs of it.
@@ -40,7 +41,11 @@ class Replacement {
       : dense_(const_cast<AnyDenseCache*>(cache.dense_)),
         paged_(const_cast<AnyPagedCache*>(cache.paged_)),
         sequence_(sequence),
-        extent_(paged_ != nullptr ? paged_->table_.needed_of(offered) : offered) {}
+        extent_(offered) {
+    if (paged_ == nullptr) return;
+    extent_ = paged_->table_.needed_of(offered,
+                                       freeing_unit(*paged_->keys().info, *paged_->values().info));
+  }
 
   /// Throws unless the cache can be written, and has the sequence.
   static CacheView view_for_writing(const CacheRef& cache, Index sequence) {
@@ -74,7 +79,7 @@ class Replacement {
   /// The caller must then write every token that the extent holds.
   void commit() const { set(extent_); }
 
-  /// For when it could not.
+  /// Empties the sequence, if the caller could not.
   void abandon() const { set({}); }
 
  private:

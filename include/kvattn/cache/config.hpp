@@ -82,12 +82,11 @@ struct SideSettings {
         group(side == Side::keys ? config.key_cache_group_size : config.value_cache_group_size),
         layout(side == Side::keys ? config.key_cache_layout : config.value_cache_layout),
         wanted_group(group) {
-    const bool u4 = config.kv_cache_precision == Precision::u4;
-    if (!precision) {
-      precision = u4 && side == Side::keys ? Precision::u8 : config.kv_cache_precision;
-    }
     if (!layout) layout = config.kv_cache_layout;
-    if (!group && u4) wanted_group = 32;
+    if (!config.kv_cache_precision) return;
+    const Hint& hint = format_info({*config.kv_cache_precision}).hint;
+    if (!precision) precision = side == Side::keys ? hint.keys : config.kv_cache_precision;
+    if (!group && hint.group != 0) wanted_group = hint.group;
   }
 };
 
@@ -96,23 +95,8 @@ inline StoreSpec choose_store(const CacheConfig& config, const CacheConfig& mode
   const SideSettings own(config, side);
   const SideSettings model(model_defaults, side);
   const Precision precision = own.precision.value_or(model.precision.value_or(Precision::f16));
-  const Index per_cell = traits(precision).per_cell();
-  Index group = own.wanted_group.value_or(model.wanted_group.value_or(0));
-  if (group == ByChannel) {
-    // The user's own is checked below. With a float format, no group size means anything.
-    if (own.group && side == Side::values) refuse_values_by_channel();
-    if (!own.group && (side == Side::values || !traits(precision).offset)) {
-      group = default_group(precision, dim);
-    }
-  } else if (group != WholeHead && (group < 1 || dim % group != 0 || group % per_cell != 0)) {
-    if (own.group) {
-      fail({side == Side::keys ? "key" : "value", "_cache_group_size is ", group, "; it must ",
-            per_cell > 1 ? "be even and " : "", "divide the head size, ", dim});
-    }
-    group = default_group(precision, dim);
-  }
-  const Format format{precision, traits(precision).scaled ? group : WholeHead};
-  group_size(side == Side::keys ? "keys" : "values", format, dim);
+  const Index group = own.wanted_group.value_or(model.wanted_group.value_or(0));
+  const Format format = choose_format(side, precision, dim, group, own.group.has_value());
   return {format, own.layout.value_or(model.layout.value_or(usual)), nullptr};
 }
 
@@ -134,7 +118,7 @@ inline ConfiguredStores choose_stores(const CacheConfig& config, const CacheConf
   }
   const StoreSpec keys =
       choose_store(config, model, Side::keys, shape.key_dim, Order<0, 2, 1, 3>{});
-  if (is_by_channel(keys.format)) refuse_values_by_channel();
+  if (keys.info->exact.size() > 0) refuse_as_values();
   check_sharing(is_dim_innermost(keys.layout), shape.key_dim, shape.value_dim);
   return {keys, {keys.format, keys.layout, nullptr, true}};
 }
@@ -143,14 +127,14 @@ inline CacheConfig to_config(const ConfiguredStores& stores) {
   CacheConfig config;
   const auto& [keys, values] = stores;
   config.key_cache_precision = keys.format.precision;
-  if (traits(keys.format.precision).scaled) config.key_cache_group_size = keys.format.group;
+  config.key_cache_group_size = stated_group(keys.format);
   config.key_cache_layout = keys.layout;
   if (values.shared) {
     config.values_shared_with_keys = true;
     return config;
   }
   config.value_cache_precision = values.format.precision;
-  if (traits(values.format.precision).scaled) config.value_cache_group_size = values.format.group;
+  config.value_cache_group_size = stated_group(values.format);
   config.value_cache_layout = values.layout;
   return config;
 }

@@ -23,7 +23,7 @@ inline void parse_value(std::string_view text, std::optional<bool>& to) {
 }
 
 inline std::string value_text(bool flag) { return flag ? "true" : "false"; }
-inline std::string value_text(Precision precision) { return traits(precision).name; }
+inline std::string value_text(Precision precision) { return format_info({precision}).name; }
 inline std::string value_text(Index group) { return group_text(group); }
 inline std::string value_text(const Layout& layout) { return to_text(layout); }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <kvattn/cache/cache_ref.hpp>
+#include <kvattn/view/guard.hpp>
 
 namespace kvattn::detail::inline KVATTN_ABI {
 
@@ -27,20 +28,20 @@ class SequenceCopy {
       fail<CapacityError>({"cannot copy sequence ", source_.id, "; ", cause});
     }
     const simd::DefaultFloatMode mode;
-    rows_.zero((to_.keys.is_by_channel() ? tile_tokens : 1) *
+    rows_.zero(greater(to_.keys.info->unit(), to_.values.info->unit()) *
                greater(from_.keys.geometry().dim, from_.values.geometry().dim));
-    for (const Range tokens : replacement_.extent().held()) {
-      check_values("keys", to_.keys, from_.keys, tokens);
-      if (!to_.values.is_shared()) check_values("values", to_.values, from_.values, tokens);
-    }
+    check_values("keys", to_.keys, from_.keys);
+    if (!to_.values.is_shared()) check_values("values", to_.values, from_.values);
     replacement_.prepare();
     replacement_.commit();
     const SequenceMap target = find_sequence(to_, target_);
-    for (const Range tokens : replacement_.extent().held()) {
-      if (!to_.keys.is_by_channel()) copy(to_.keys, target, from_.keys, tokens);
-      if (!to_.values.is_shared()) copy(to_.values, target, from_.values, tokens);
+    for (const auto side : {&CacheView::keys, &CacheView::values}) {
+      const Runs from(from_.*side, source_);
+      const Runs to(to_.*side, target);
+      for (const Run& run : to.stored()) {
+        for (const Range tokens : run.blocks_of(target.extent)) copy(run, from, tokens);
+      }
     }
-    if (to_.keys.is_by_channel()) copy_channels(target);
   }
 
  private:
@@ -62,9 +63,12 @@ class SequenceCopy {
           {"cannot copy sequence ", source, "; ", describe_lack(map.extent, to_.ledger.retention)});
     }
     const Range freed = map.extent.freed;
-    if (to_.keys.is_by_channel() && (freed.first | freed.end) % tile_tokens != 0) {
-      fail({"cannot copy sequence ", source, " to by-channel keys; its window has freed tokens ",
-            freed.first, " to ", freed.end - 1, ", and they must be whole tiles of ", tile_tokens});
+    const Index unit = freeing_unit(*to_.keys.info, *to_.values.info);
+    if ((freed.first | freed.end) % unit != 0) {
+      fail({"cannot copy sequence ", source, " to ",
+            exact_format_name(to_.keys.format(), to_.values.format()),
+            "; its window has freed tokens ", freed.first, " to ", freed.end - 1,
+            ", and they must be whole tiles of ", unit});
     }
     return map;
   }
@@ -77,83 +81,60 @@ class SequenceCopy {
     return from_.keys.planes.codes == to_.keys.planes.codes && source_.id == target_;
   }
 
-  Row decode(const StoreView& store, Index position, Index head, Index into = 0) const {
-    const Row row = float_row(&rows_[into * store.geometry().dim]);
-    read_row(store, source_, position, head, row);
+  /// Into the row of `rows_` with that number.
+  Row decode(const Runs& from, Index position, Index head, Index into = 0) const {
+    const Row row = float_row(&rows_[into * from.dim()]);
+    from.read(position, head, row);
     return row;
   }
 
-  bool has_negative_scale(const StoreView& store, Index position, Index head) const {
-    const Spot spot = source_.at(position);
-    const std::byte* const scales = store.token_at(spot.slot, spot.token, head).scales;
-    for (Index g = 0; traits(store.precision).offset && g < store.geometry().groups; ++g) {
-      if (scales[g * store.geometry().scale_group_stride + 1] >= std::byte{0x80}) return true;
-    }
-    return false;
-  }
-
   /// A cache holds only what `append` would take, whatever the source does.
-  void check_values(const char* name, const StoreView& to, const StoreView& from,
-                    Range tokens) const {
-    const bool exact = keeps_bits(to, from);
-    if (exact && from.guard == nullptr) return;
-    const float limit = largest_value(exact ? Precision::f32 : to.precision);
-    for (Index t = tokens.first; t < tokens.end; ++t) {
-      for (Index head = 0; head < from.heads; ++head) {
-        if (exact && has_negative_scale(from, t, head)) {
-          fail({"cannot copy the ", name, " of token ", t, ", head ", head, "; a ",
-                traits(to.precision).name, " scale must not be negative"});
+  void check_values(const char* name, const StoreView& to, const StoreView& from) const {
+    const bool same_bits = keeps_bits(to, from);
+    if (same_bits && from.guard == nullptr) return;  // it is another cache
+    const Runs runs(from, source_);
+    for (const Range tokens : replacement_.extent().held()) {
+      for (Index i = tokens.first * from.heads; i < tokens.end * from.heads; ++i) {
+        const Index t = i / from.heads;
+        const Index head = i % from.heads;
+        const Flaws flaws =
+            same_bits
+                ? token_flaws(from, runs.at(t).token_at(t, head))
+                : Flaws{!kernels().is_within(decode(runs, t, head), to.dim(), to.info->largest)};
+        if (flaws.negative) {
+          fail({"cannot copy the ", name, " of token ", t, ", head ", head, "; a ", to.info->name,
+                " scale must not be negative"});
         }
-        if (kernels().is_within(decode(from, t, head), to.dim(), limit)) continue;
-        fail({"cannot copy the ", name, " of token ", t, ", head ", head, "; ",
-              traits(to.precision).name, " takes finite values of magnitude up to ",
-              largest_value(to.precision)});
+        if (!flaws.not_finite) continue;
+        fail({"cannot copy the ", name, " of token ", t, ", head ", head, "; ", to.info->name,
+              " takes finite values of magnitude up to ", to.info->largest});
       }
     }
   }
 
-  void copy(const StoreView& to, const SequenceMap& target, const StoreView& from,
-            Range tokens) const {
-    const bool exact = keeps_bits(to, from);
-    for (Index t = tokens.first; t < tokens.end; t += exact ? block_tokens : 1) {
-      const Spot a = target.at(t);
-      const Spot b = source_.at(t);
-      for (Index head = 0; head < from.heads; ++head) {
-        if (exact) {
-          copy_block({to, a.slot, a.token, head}, {from, b.slot, b.token, head}, tokens.end - t);
-        } else {
-          to.kernels->encode(to.geometry(), decode(from, t, head),
-                             to.token_at(a.slot, a.token, head));
-        }
+  /// The source's run of the same kind and format as `to` that has the block at `position`, if any.
+  const Run* find_twin(const Run& to, const Runs& from, Index position) const {
+    for (const Run& run : from.all()) {
+      if (run.is_exact() != to.is_exact() || !keeps_bits(*to.store, *run.store)) continue;
+      for (const Range tokens : run.blocks_of(source_.extent)) {
+        if (tokens.contains(position)) return &run;
       }
     }
+    return nullptr;
   }
 
-  void copy_channels(const SequenceMap& target) const {
-    const ChannelKeys keys(to_.keys, target);
-    const bool exact = keeps_bits(to_.keys, from_.keys);
-    for (const Range held : target.extent.held()) {
-      const Range tiles = held.within({0, finished_tokens(target.extent.length)});
-      if (exact) {
-        copy(to_.keys, target, from_.keys, tiles);
-        continue;
-      }
-      for (Index head = 0; head < to_.keys.heads; ++head) {
-        for (Index first = tiles.first; first < tiles.end; first += tile_tokens) {
-          keys.finish_tile(first, head,
-                           [&](Index t) { return decode(from_.keys, t, head, t - first); });
+  /// Blocks keep their bits if they have a twin, and are otherwise decoded and encoded anew.
+  void copy(const Run& to, const Runs& from, Range tokens) const {
+    for (Index first = tokens.first; first < tokens.end; first += block_tokens) {
+      const Run* const twin = find_twin(to, from, first);
+      for (Index head = 0; head < to.store->heads; ++head) {
+        if (twin != nullptr) {
+          copy_block(to.block(first, head), twin->block(first, head), tokens.end - first);
+          continue;
         }
-      }
-    }
-    copy_tail(keys, in_tail(target.extent));
-  }
-
-  void copy_tail(const ChannelKeys& to, Range tokens) const {
-    const ChannelKeys from(from_.keys, source_);
-    for (Index t = tokens.first; t < tokens.end; ++t) {
-      for (Index head = 0; head < to_.keys.heads; ++head) {
-        to.keep(t, head,
-                from_.keys.is_by_channel() ? from.tail_row(t, head) : decode(from_.keys, t, head));
+        for (Index t = first; t < lesser(first + block_tokens, tokens.end); ++t) {
+          to.write(t, head, [&](Index at) { return decode(from, at, head, at % to.unit); });
+        }
       }
     }
   }

@@ -52,8 +52,9 @@ class AnyDenseCache : public detail::CacheCalls<AnyDenseCache> {
 
   /// Valid until the cache is next changed.
   CacheView view() const {
-    return view_with(lengths_.span(),
-                     {.freed = freed_.span(), .tails = tails(), .own_lengths = lengths_.data()});
+    return view_with(
+        lengths_.span(),
+        {.freed = freed_.span(), .exact = exact_memory(), .own_lengths = lengths_.data()});
   }
 
   /// Whether every request's sequence has room for its `queries` more tokens. Throws ArgumentError

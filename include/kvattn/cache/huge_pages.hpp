@@ -38,8 +38,8 @@ class HugePages {
   }
 
  private:
-  /// A process may have only some 65,000 mappings, and each run of lasting advice takes two.
-  static constexpr Index most_lasting_runs = 64;
+  /// A process may have only some 65,000 mappings, and each range of lasting advice takes two.
+  static constexpr Index most_lasting_ranges = 64;
 
   struct alignas(Index) Region {
     std::int32_t written;  // bytes
@@ -60,8 +60,8 @@ class HugePages {
     add(memory,
         block.codes + token_offset(geometry, within_block(cell)) +
             column_offset(geometry, 0, cell / block_tokens),
-        columns * block_tokens * traits(store.precision).cell_bytes());
-    add(memory, block.scales, block_scale_bytes(store.precision, geometry.scale_rows));
+        columns * block_tokens * geometry.packing.cell_bytes());
+    add(memory, block.scales, block_scale_bytes(geometry));
   }
 
   void add(const Memory& memory, const std::byte* at, Index bytes) {
@@ -74,10 +74,10 @@ class HugePages {
       credit_ += 2 * bytes;
     } else if (const Index cost = Memory::huge_page - 2 * Index{region.written}; cost <= credit_) {
       credit_ -= cost;
-      const bool joins_a_run = (number > 0 && regions()[number - 1].is_lasting) ||
-                               (number + 1 < regions_ && regions()[number + 1].is_lasting);
+      const bool joins_a_range = (number > 0 && regions()[number - 1].is_lasting) ||
+                                 (number + 1 < regions_ && regions()[number + 1].is_lasting);
       region.is_huge = true;
-      region.is_lasting = joins_a_run || ++runs_ <= most_lasting_runs;
+      region.is_lasting = joins_a_range || ++ranges_ <= most_lasting_ranges;
       memory.make_huge(number, region.is_lasting);
     }
   }
@@ -85,7 +85,7 @@ class HugePages {
   Index regions_ = 0;
   Memory counts_;     // a `Region` for each, and then for each slot the blocks that were counted
   Index credit_ = 0;  // twice what is written to the huge pages, less their size
-  Index runs_ = 0;
+  Index ranges_ = 0;
   std::uint64_t turn_ = 0;
 };
 

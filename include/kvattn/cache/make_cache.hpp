@@ -13,9 +13,8 @@ namespace kvattn::detail::inline KVATTN_ABI {
 template <class Deferred>
 ConfiguredStores stores_with_kernels(const CacheConfig& config, const Shape& shape) {
   ConfiguredStores stores = choose_stores(config, {}, shape);
-  stores.keys.kernels = any_kernels<Deferred>(stores.keys.format.precision);
-  stores.keys.channels = any_channel_kernels<Deferred>(stores.keys.format);
-  stores.values.kernels = any_kernels<Deferred>(stores.values.format.precision);
+  stores.keys.kernels = any_kernels<Deferred>(stores.keys.format);
+  stores.values.kernels = any_kernels<Deferred>(stores.values.format);
   return stores;
 }
 

@@ -33,8 +33,9 @@ inline PageBytes bytes_of_page(const StoreSpec& keys, const StoreSpec& values, c
     fail({"the layout of the ", is_slot_outermost(keys.layout) ? "values" : "keys",
           " scatters a page; it must be Tiled, or an order that starts with axis 0"});
   }
-  if (is_by_channel(keys.format)) {
-    fail({"by-channel keys cannot lie in the caller's pages; a PagedCache keeps their f16 tail"});
+  if (keys.info->exact.size() + values.info->exact.size() > 0) {
+    fail({exact_format_name(keys.format, values.format),
+          " cannot lie in the caller's pages; it needs a PagedCache, which keeps its f16 tokens"});
   }
   check_page_size("page_size", page_size);
   const PlacedLayer page = place_paged(keys, values, shape, {1, page_size});

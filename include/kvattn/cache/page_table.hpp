@@ -1,12 +1,12 @@
-// The bookkeeping of a paged cache: which pages, and which tail, each sequence has.
+// The bookkeeping of a paged cache: which pages, and which exact memory, each sequence has.
 //
 // Each operation checks and allocates first, and changes things only once it cannot fail.
 #pragma once
 
+#include <kvattn/cache/exact_pool.hpp>
 #include <kvattn/cache/page_counts.hpp>
 #include <kvattn/cache/sequence_set.hpp>
 #include <kvattn/cache/storage.hpp>
-#include <kvattn/cache/tail_pool.hpp>
 
 #include <cstdlib>
 
@@ -14,17 +14,15 @@ namespace kvattn::detail::inline KVATTN_ABI {
 
 class PageTable {
  public:
-  PageTable(Index pages, Index page_size, const Retention& retention, Index tail_bytes)
+  PageTable(Index pages, Index page_size, const Retention& retention, Index exact_bytes)
       : counts_(pages),
         pages_(pages),
         page_size_(page_size),
-        tail_bytes_(tail_bytes),
         retention_(retention),
-        tails_(tail_bytes) {}
+        exact_(exact_bytes) {}
 
   const PageCounts& counts() const { return counts_; }
   const Retention& retention() const { return retention_; }
-  Index tail_bytes() const { return tail_bytes_; }
   NamedSequences sequences() const { return sequences_.view(); }
   const Extent& extent(Index id) const { return find(id).extent; }
   bool contains(Index id) const { return sequences().contains(id); }
@@ -37,23 +35,24 @@ class PageTable {
     // many sequences, such tables would take more memory than the tokens.
     const Index first_entries = sequences().size() < 256 ? 2048 : 16;
     sequence.pages.reserve(greater(entries, lesser(pages_, first_entries)));
-    tails_.reserve_one();
+    exact_.reserve_one();
     sequences_.add(std::move(sequence));
-    find(id).tail = tails_.take();
+    find(id).exact = exact_.take();
   }
 
   void release(Index id) {
     truncate(id, 0);
-    tails_.give_back(find(id).tail);
+    exact_.give_back(find(id).exact);
     sequences_.remove(id);
   }
 
-  void fork(Index from, Index to) {
+  /// Here and below, `stores` is the cache's view, which says how its exact tokens lie.
+  void fork(Index from, Index to, const CacheView& stores) {
     create(to, find(from).pages.size());
-    share(find(to), find(from));
+    share(find(to), find(from), stores);
   }
 
-  void reorder(List<Index> ids, List<Index> parents) {
+  void reorder(List<Index> ids, List<Index> parents, const CacheView& stores) {
     if (ids.size() != parents.size()) {
       fail({"reorder has ", parents.size(), " parents for ", ids.size(),
             " sequences; it takes one for each"});
@@ -70,7 +69,7 @@ class PageTable {
       ++parent.children;
     }
     // It works in place, so a sequence changes only after all its children have copied it.
-    for (const Index id : ids) copy_parents(&find(id));
+    for (const Index id : ids) copy_parents(&find(id), stores);
     for (const Index id : ids) rotate_cycle(find(id));
   }
 
@@ -87,14 +86,13 @@ class PageTable {
     expire(sequence, expired(sequence.extent, shortest, page_size_));
   }
 
-  /// All that it takes of another cache's sequence. Whole blocks, and not whole pages, are left
-  /// out, because the source may have smaller pages, and have let go of those.
-  Extent needed_of(const Extent& extent) const {
-    return expired(extent, extent.length - retention_.slack,
-                   tail_bytes_ > 0 ? tile_tokens : block_tokens);
+  /// The tokens that this cache takes of another's sequence. It leaves out whole `unit`s, and not
+  /// whole pages, because the source may have smaller pages, and have let go of those.
+  Extent needed_of(const Extent& extent, Index unit) const {
+    return expired(extent, extent.length - retention_.slack, unit);
   }
 
-  /// By how many an append would lower the number of free pages, or 0 if it would not.
+  /// How many free pages an append would use up, or 0 if it would free more than it takes.
   Index pages_needed(Batch batch) const {
     // Count a write into a page as taking a new one and letting go of the old. A page comes back
     // if all of its holders let go of it.
@@ -196,7 +194,8 @@ class PageTable {
     return count;
   }
 
-  /// Without the whole `unit`s of tokens that are out of sight at every length from `shortest` up.
+  /// Without the whole `unit`s of tokens that are outside the window at every length from
+  /// `shortest` up.
   Extent expired(Extent extent, Index shortest, Index unit) const {
     Range freed{round_up(retention_.keep_first, unit),
                 round_down(shortest - retention_.window, unit)};
@@ -236,12 +235,9 @@ class PageTable {
   }
 
   /// Makes `to`, which is empty and has room, hold the pages of `from` too.
-  void share(NamedSequence& to, const NamedSequence& from) {
+  void share(NamedSequence& to, const NamedSequence& from, const CacheView& stores) {
     to.extent = from.extent;
-    if (tail_bytes_ > 0) {
-      const Index used = tail_bytes_ / tail_tokens * lesser(from.extent.length, tail_tokens);
-      std::memcpy(to.tail, from.tail, to_size(used));
-    }
+    copy_exact_runs(stores, to.exact, from.exact, from.extent.length);
     for (const Page page : from.pages.span()) {
       counts_.hold(page);
       to.pages.add(page);
@@ -249,10 +245,10 @@ class PageTable {
   }
 
   /// Lets a sequence without children copy its parent, which may leave that one without any too.
-  void copy_parents(NamedSequence* sequence) {
+  void copy_parents(NamedSequence* sequence, const CacheView& stores) {
     while (sequence->parent != nullptr && sequence->children == 0) {
       drop(*sequence, {0, sequence->pages.size()});
-      share(*sequence, *sequence->parent);
+      share(*sequence, *sequence->parent, stores);
       sequence = std::exchange(sequence->parent, nullptr);
       --sequence->children;
     }
@@ -266,7 +262,7 @@ class PageTable {
       if (&parent == &first) return;
       std::swap(sequence->extent, parent.extent);
       std::swap(sequence->pages, parent.pages);
-      std::swap(sequence->tail, parent.tail);
+      std::swap(sequence->exact, parent.exact);
       sequence = &parent;
     }
   }
@@ -274,9 +270,8 @@ class PageTable {
   PageCounts counts_;
   Index pages_;
   Index page_size_;
-  Index tail_bytes_;
   Retention retention_;
-  TailPool tails_;
+  ExactPool exact_;
   SequenceSet sequences_;
 };
 

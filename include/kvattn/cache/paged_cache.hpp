@@ -35,9 +35,9 @@ inline PlacedLayer place_paged(const StoreSpec& keys, const StoreSpec& values, c
   check_range("size.keep_first", size.keep_first, 0);
   check_range("size.slack", size.slack, 0);
   check_range("size.sequences", size.sequences, 0);
-  if (is_by_channel(keys.format) && size.page_size < tile_tokens) {
-    fail({"size.page_size is ", size.page_size, "; by-channel keys need pages of ", tile_tokens,
-          " tokens or more"});
+  if (const Index least = freeing_unit(*keys.info, *values.info); size.page_size < least) {
+    fail({"size.page_size is ", size.page_size, "; ", exact_format_name(keys.format, values.format),
+          " needs pages of ", least, " tokens or more"});
   }
   return {keys, values, shape, size.pages, size.page_size};
 }
@@ -60,7 +60,7 @@ class AnyPagedCache : public detail::CacheCalls<AnyPagedCache> {
 
   /// The storage that it takes when full, with `size.sequences` sequences or those that are live.
   Index bytes() const {
-    return memory_bytes() + table_.tail_bytes() * detail::greater(counted_tails_, sequences());
+    return memory_bytes() + exact_bytes_ * detail::greater(counted_sequences_, sequences());
   }
   Index pages() const { return keys().slots; }
   Index page_size() const { return keys().tokens; }
@@ -87,12 +87,12 @@ class AnyPagedCache : public detail::CacheCalls<AnyPagedCache> {
   void release(Index sequence) { table_.release(sequence); }
 
   /// Starts `to` as a copy of `from`. They share pages, until an append writes to one.
-  void fork(Index from, Index to) { table_.fork(from, to); }
+  void fork(Index from, Index to) { table_.fork(from, to, view()); }
 
   /// Makes each of `sequences` a fork of its parent, all at once, as a beam search does after a
   /// step. Parents are ids too, of any live sequences.
   void reorder(detail::List<Index> sequences, detail::List<Index> parents) {
-    table_.reorder(sequences, parents);
+    table_.reorder(sequences, parents, view());
   }
 
   /// The free pages that an append would use up: new ones and copies of shared ones, less those
@@ -142,25 +142,28 @@ class AnyPagedCache : public detail::CacheCalls<AnyPagedCache> {
 
   AnyPagedCache(const detail::PlacedLayer& layer, const PagedSize& size)
       : CacheCalls(layer, 0, size.huge_pages),
-        table_(size.pages, size.page_size, {size.window, size.keep_first, size.slack}, layer.tail),
-        counted_tails_(size.sequences) {}
+        table_(size.pages, size.page_size, {size.window, size.keep_first, size.slack},
+               layer.exact_bytes),
+        exact_bytes_(layer.exact_bytes),
+        counted_sequences_(size.sequences) {}
 
-  detail::Extent extent(Index sequence) const { return table_.extent(sequence); }
   void cut(Index sequence, Index length) { table_.truncate(sequence, length); }
 
   void copy_page(Index to, Index from, Index tokens) const {
     for (const detail::StoreView* const store : {&keys(), &values()}) {
       for (Index head = 0; head < store->heads && !store->is_shared(); ++head) {
-        for (Index t = 0; t < tokens; t += detail::block_tokens) {
+        for (Index b = 0; b * detail::block_tokens < tokens; ++b) {
           // A whole block is the quicker copy, and what lies past the length does no harm.
-          detail::copy_block({*store, to, t, head}, {*store, from, t, head}, detail::block_tokens);
+          detail::copy_block({*store, store->block_at(to, b, head)},
+                             {*store, store->block_at(from, b, head)}, detail::block_tokens);
         }
       }
     }
   }
 
   detail::PageTable table_;
-  Index counted_tails_;
+  Index exact_bytes_;  // for each sequence
+  Index counted_sequences_;
 };
 
 /// The same cache, with its stores named as types. Construction reserves the storage and touches

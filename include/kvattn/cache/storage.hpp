@@ -1,9 +1,9 @@
-// The memory of an owning cache, dense or paged: keys, then values, then any tails.
+// The memory of an owning cache, dense or paged: keys, then values, then any exact tokens.
 #pragma once
 
 #include <kvattn/cache/huge_pages.hpp>
 #include <kvattn/cache/store.hpp>
-#include <kvattn/view/channels.hpp>
+#include <kvattn/view/runs.hpp>
 #include <kvattn/view/shared.hpp>
 
 namespace kvattn::detail::inline KVATTN_ABI {
@@ -14,7 +14,8 @@ struct PlacedLayer {
   PlacedStore keys;
   PlacedStore values;
   bool shared;
-  Index tail;  // the bytes that each sequence has to itself
+  Index exact_keys;   // the bytes that each sequence has to itself, for its exact keys
+  Index exact_bytes;  // and for those and its exact values together
 
   [[gnu::cold]] PlacedLayer(const StoreSpec& key_spec, const StoreSpec& value_spec,
                             const Shape& given, Index slots, Index tokens)
@@ -23,13 +24,15 @@ struct PlacedLayer {
         values(value_spec, Side::values, slots, tokens, shape.heads,
                value_spec.shared ? shape.key_dim : shape.value_dim),
         shared(value_spec.shared),
-        tail(is_by_channel(key_spec.format) ? tail_bytes(shape.heads, shape.key_dim) : 0) {
+        exact_keys(exact_store_bytes(*key_spec.info, shape.heads, shape.key_dim)),
+        exact_bytes(exact_keys +
+                    exact_store_bytes(*value_spec.info, shape.heads, shape.value_dim)) {
     if (shared) check_sharing(is_dim_innermost(key_spec.layout), shape.key_dim, shape.value_dim);
   }
 
   Index value_bytes() const { return shared ? 0 : values.bytes(); }
-  Index bytes(Index tails) const {
-    return keys.bytes() + value_bytes() + checked_product(tail, tails);
+  Index bytes(Index sequences) const {
+    return keys.bytes() + value_bytes() + checked_product(exact_bytes, sequences);
   }
 
   WritableStoreView values_at(std::byte* key_start, std::byte* value_start) const {
@@ -44,12 +47,14 @@ class Storage {
   const Shape& shape() const { return shape_; }
 
  protected:
-  Storage(const PlacedLayer& layer, Index tails, bool huge_pages)
+  /// It has memory for the exact tokens of so many `sequences`.
+  Storage(const PlacedLayer& layer, Index sequences, bool huge_pages)
       : shape_(layer.shape),
-        memory_(layer.bytes(tails), huge_pages ? Paging::mixed : Paging::small),
-        tails_(memory_.data() + layer.bytes(0), to_size(layer.tail * tails)),
+        memory_(layer.bytes(sequences), huge_pages ? Paging::mixed : Paging::small),
+        exact_(memory_.data() + layer.bytes(0), to_size(layer.exact_bytes * sequences)),
         keys_(layer.keys.view_at(memory_.data())),
         values_(layer.values_at(memory_.data(), memory_.data() + layer.keys.bytes())) {
+    values_.exact_start = layer.exact_keys;
     if (huge_pages) huge_pages_ = {memory_, keys_.slots};
   }
 
@@ -72,14 +77,14 @@ class Storage {
   }
 
   Index memory_bytes() const { return memory_.bytes(); }
-  std::span<std::byte> tails() const { return tails_; }
+  std::span<std::byte> exact_memory() const { return exact_; }
   const StoreView& keys() const { return keys_; }
   const StoreView& values() const { return values_; }
 
  private:
   Shape shape_;
   Memory memory_;
-  std::span<std::byte> tails_;
+  std::span<std::byte> exact_;
   StoreView keys_;
   StoreView values_;
   HugePages huge_pages_;

@@ -21,35 +21,29 @@ concept ValueStoreType = StoreType<T> || std::same_as<T, SharedWithKeys>;
 template <StoreType Keys, ValueStoreType Values>
 StoreSpec value_spec() {
   if constexpr (StoreType<Values>) {
-    static_assert(!is_by_channel(Values::format),
+    static_assert(format_info(Values::format).serves_values(),
                   "ByChannel is for keys; name the values' store too, such as Store<U4<32>>");
     return Values::value_spec();
   } else {
     static_assert(
         is_dim_innermost(Keys::layout),
         "SharedWithKeys needs keys in an Order that ends in 3, such as Order<0, 2, 1, 3>");
-    static_assert(!is_by_channel(Keys::format), "SharedWithKeys cannot have ByChannel keys");
+    static_assert(format_info(Keys::format).exact.size() == 0,
+                  "SharedWithKeys cannot have keys with f16 tokens, such as ByChannel");
     StoreSpec spec = Keys::value_spec();
     spec.shared = true;
     return spec;
   }
 }
 
-/// For a precision that is chosen at run time. Calling it compiles the kernels of all of them;
-/// `Deferred`, which is void, sees to it that merely including it does not.
-template <class Deferred, int P = 0>
-const Kernels* any_kernels(Precision precision) {
-  if constexpr (P + 1 < std::ssize(precision_table)) {
-    if (precision != Precision{P}) return any_kernels<Deferred, P + 1>(precision);
+/// For a format that is chosen at run time, and exists. Calling it compiles the kernels of all of
+/// them; `Deferred`, which is void, sees to it that merely including it does not.
+template <class Deferred, std::size_t Number = 0>
+const Kernels* any_kernels(Format format) {
+  if constexpr (Number + 1 < Formats::infos.size()) {
+    if (find_format(format) != Number) return any_kernels<Deferred, Number + 1>(format);
   }
-  return find_kernels<Precision{P}>();
-}
-
-/// Null unless the format is by channel.
-template <class Deferred, Precision Narrow = Precision::u4, Precision Wide = Precision::u8>
-const ChannelKernels* any_channel_kernels(Format format) {
-  if (!is_by_channel(format)) return nullptr;
-  return format.precision == Narrow ? find_channel_kernels<Narrow>() : find_channel_kernels<Wide>();
+  return find_kernels<Number>();
 }
 
 }  // namespace kvattn::detail::inline KVATTN_ABI
@@ -69,12 +63,8 @@ struct Store {
   template <detail::Side Side>
   static detail::StoreSpec spec() {
     constexpr unsigned arrangement = detail::only(detail::direct_arrangement(layout));
-    detail::StoreSpec result{
-        format, layout, detail::find_kernels<format.precision, detail::only(Side), arrangement>()};
-    if constexpr (detail::is_by_channel(format)) {
-      result.channels = detail::find_channel_kernels<format.precision>();
-    }
-    return result;
+    return {format, layout,
+            detail::find_kernels<*detail::find_format(format), detail::only(Side), arrangement>()};
   }
 };
 

@@ -43,6 +43,7 @@ struct Range {
 
   KVATTN_INLINE constexpr bool empty() const { return end <= first; }
   KVATTN_INLINE constexpr Index size() const { return greater(0, end - first); }
+  KVATTN_INLINE constexpr bool contains(Index i) const { return i >= first && i < end; }
   KVATTN_INLINE constexpr Range within(Range other) const {
     return {greater(first, other.first), lesser(end, other.end)};
   }

@@ -24,13 +24,13 @@ struct Request {
 
   // Only attention reads the rest.
 
-  /// That of the first query, which may be negative: by default the length less the queries.
+  /// The first query's position. Defaults to length - queries; may be negative.
   std::optional<Index> position = {};
   Bias bias = {};
-  /// No query sees a key outside these.
+  /// No query sees a key before `first_key`, or one from `end_key` on.
   Index first_key = 0;
   std::optional<Index> end_key = {};
-  /// Overrides the options.
+  /// Overrides `Options::causal`.
   std::optional<bool> causal = {};
   Weights weights = {};
 };

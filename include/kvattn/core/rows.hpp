@@ -58,9 +58,15 @@ inline constexpr Precision precision_of = std::same_as<T, float>  ? Precision::f
                                           : std::same_as<T, Half> ? Precision::f16
                                                                   : Precision::bf16;
 
+/// Rows hold floats of three types. That is apart from the formats that stores can have.
+constexpr bool is_element(Precision precision) {
+  return precision == Precision::f32 || precision == Precision::f16 || precision == Precision::bf16;
+}
+constexpr Index element_bytes(Precision precision) { return precision == Precision::f32 ? 4 : 2; }
+
 /// Only a row of `Rows`, never one of `ConstRows`, may be written.
 inline Row row_at(const ConstRows& rows, Index token, Index head) {
-  const Index size = traits(rows.precision).cell_bytes();
+  const Index size = element_bytes(rows.precision);
   auto* const first = static_cast<std::byte*>(const_cast<void*>(rows.data));
   return {first + (token * rows.token_stride + head * rows.head_stride) * size, rows.precision,
           rows.dim_stride * size};
@@ -76,23 +82,21 @@ inline void check_rows(const char* name, const ConstRows& rows, Index tokens, In
   }
   if (tokens < 0) fail({name, " have ", tokens, " tokens; they must have 0 or more"});
   if (rows.data == nullptr && tokens > 0) fail({name, " are null; they must point to memory"});
-  if (traits(rows.precision).scaled) {
-    fail({name, " are ", traits(rows.precision).name, "; they must be f32, f16 or bf16"});
-  }
+  if (!is_element(rows.precision)) fail({name, " are quantized; they must be f32, f16 or bf16"});
 }
 
 /// An axis of an array that is to be written.
-struct Step {
+struct StridedAxis {
   Index stride;
   Index extent;
 };
 
 /// Whether each axis steps over all that the finer ones cover, so that no two elements coincide.
 template <std::size_t N>
-bool are_disjoint(const Step (&axes)[N]) {
-  for (const Step& axis : axes) {
+bool are_disjoint(const StridedAxis (&axes)[N]) {
+  for (const StridedAxis& axis : axes) {
     Index covered = 0;
-    for (const Step& other : axes) {
+    for (const StridedAxis& other : axes) {
       if (other.extent == 0) return true;
       if (&other != &axis && std::abs(other.stride) <= std::abs(axis.stride)) {
         covered += std::abs(other.stride) * (other.extent - 1);

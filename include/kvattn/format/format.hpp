@@ -1,97 +1,113 @@
-// The formats: what the bits of a store mean.
+// The list of all formats, and the rules for their group sizes.
 #pragma once
 
 #include <kvattn/core/error.hpp>
-#include <kvattn/core/precision.hpp>
+#include <kvattn/format/floats.hpp>
+#include <kvattn/format/integers.hpp>
 
+#include <array>
 #include <concepts>
-
-namespace kvattn {
-
-/// As a group size: one scale for all dims of a head.
-inline constexpr Index WholeHead = -1;
-
-/// As a group size, for `U8` or `U4` keys: a scale and offset for each dim of 64 tokens, so that
-/// channels which are large or biased cost the others nothing. The newest tokens stay in f16.
-inline constexpr Index ByChannel = -2;
-
-}  // namespace kvattn
+#include <optional>
+#include <tuple>
 
 namespace kvattn::detail {
 
-/// A format as a run-time value.
-struct Format {
-  Precision precision = Precision::f16;
-  Index group = WholeHead;
-
-  bool operator==(const Format&) const = default;
+template <class... Traits>
+struct FormatList {
+  static constexpr std::array<const FormatInfo*, sizeof...(Traits)> infos = {&info_of<Traits>...};
+  template <std::size_t Number>
+  using At = std::tuple_element_t<Number, std::tuple<Traits...>>;
 };
 
-template <Precision P, Index Group>
-struct FormatTag {
-  static_assert(Group > 0 || Group == WholeHead || (Group == ByChannel && traits(P).offset),
-                "a group size is positive, WholeHead or, for U8 and U4, ByChannel");
-  static_assert(Group < 0 || Group % traits(P).per_cell() == 0, "a 4-bit group size must be even");
-  static constexpr Format format{P, Group};
-};
+/// A format's place in this list is its number, by which the tables of kernels are indexed.
+using Formats = FormatList<F32Traits, F16Traits, BF16Traits,        //
+                           U8Traits, S8Traits, U4Traits, S4Traits,  //
+                           ByChannelTraits<U8Traits>, ByChannelTraits<U4Traits>>;
 
 }  // namespace kvattn::detail
-
-namespace kvattn {
-
-struct F32 : detail::FormatTag<Precision::f32, WholeHead> {};
-struct F16 : detail::FormatTag<Precision::f16, WholeHead> {};
-struct BF16 : detail::FormatTag<Precision::bf16, WholeHead> {};
-
-/// value = code * scale + offset, with an f16 scale and offset for each `Group` dims of a token.
-template <Index Group>
-struct U8 : detail::FormatTag<Precision::u8, Group> {};
-template <Index Group>
-struct U4 : detail::FormatTag<Precision::u4, Group> {};
-
-/// value = code * scale, the code being an int8. S8<32> means what ggml's q8_0 does.
-template <Index Group>
-struct S8 : detail::FormatTag<Precision::s8, Group> {};
-
-/// value = (code - 8) * scale, and the scale has a sign. S4<32> means what ggml's q4_0 does.
-template <Index Group>
-struct S4 : detail::FormatTag<Precision::s4, Group> {};
-
-}  // namespace kvattn
 
 namespace kvattn::detail::inline KVATTN_ABI {
 
 template <class T>
 concept FormatType = std::same_as<decltype(T::format), const Format>;
 
-KVATTN_INLINE constexpr bool is_by_channel(Format format) { return format.group == ByChannel; }
+constexpr std::optional<std::size_t> find_format(Format format) {
+  for (std::size_t number = 0; number < Formats::infos.size(); ++number) {
+    const FormatInfo& info = *Formats::infos[number];
+    const bool by_channel = info.coding == Coding::by_channel;
+    if (info.precision == format.precision && by_channel == (format.group == ByChannel))
+      return number;
+  }
+  return {};
+}
 
-[[noreturn]] inline void refuse_values_by_channel() {
+/// Throws ArgumentError if there is no such format.
+constexpr const FormatInfo& format_info(Format format) {
+  if (const auto number = find_format(format)) return *Formats::infos[*number];
+  if (format.group != ByChannel)
+    fail({"there is no precision ", static_cast<int>(format.precision)});
+  fail({"the keys are ", format_info({format.precision}).name,
+        "; only u8 and u4 can be by channel"});
+}
+
+[[noreturn]] inline void refuse_as_values() {
   fail({"values cannot be by channel; that is for keys that do not serve as values too"});
 }
 
-/// The dims in each group of a head of `dim`. Throws if the format cannot hold such a head. The
-/// codes of a by-channel format lie as if the head were one group.
+/// The dims in each group of a head of `dim`. Throws if the format cannot hold such a head. Floats
+/// and by-channel codes lie as if the head were one group.
 inline Index group_size(const char* name, Format format, Index dim) {
-  if (is_by_channel(format) && !traits(format.precision).offset) {
-    fail({name, " are ", traits(format.precision).name, "; only u8 and u4 can be by channel"});
-  }
-  const bool grouped =
-      traits(format.precision).scaled && format.group != WholeHead && !is_by_channel(format);
+  const FormatInfo& info = format_info(format);
+  const bool grouped = info.coding == Coding::by_token && format.group != WholeHead;
   const Index group = grouped ? format.group : dim;
   if (group < 1 || dim % group != 0) {
     fail({name, " have a group size of ", group, "; it must divide their head size, ", dim});
   }
-  if (group % traits(format.precision).per_cell() != 0) {
+  if (group % info.packing.per_cell() != 0) {
     fail({name, " have 4-bit groups of ", group, " dims; that number must be even"});
   }
   return group;
 }
 
-/// The largest magnitude that a format accepts. Integer formats have f16 scales and offsets.
-constexpr float largest_value(Precision precision) {
-  if (precision == Precision::f32) return 0x1.fffffep127F;
-  return precision == Precision::bf16 ? 0x1.fep127F : 65504.0F;
+/// How many rows of 16 scales a block has, if the head has `groups`.
+constexpr Index scale_rows(const FormatInfo& info, Index dim, Index groups) {
+  return info.coding == Coding::by_channel ? ceil_div(dim, tile_tokens) : groups;
+}
+
+/// The format of a store whose groups have that many dims.
+constexpr Format format_of(const FormatInfo& info, Index group) {
+  return {info.precision, info.coding == Coding::by_channel ? ByChannel : group};
+}
+
+/// A format's group size as a setting: nothing, if it has no scales.
+constexpr std::optional<Index> stated_group(Format format) {
+  if (format_info({format.precision}).coding == Coding::floats) return {};
+  return format.group;
+}
+
+/// The group size for a user who named none. Smaller groups would be mostly scales.
+constexpr Index default_group(Precision precision, Index dim) {
+  const Index group = dim % 32 == 0 ? 32 : 16;
+  return dim % group == 0 ? stated_group({precision, group}).value_or(WholeHead) : WholeHead;
+}
+
+/// For a configuration that wants some `group`, or 0 for any. If that does not fit, it is an error
+/// where the user `insists` on it, and otherwise gives way to the default.
+inline Format choose_format(Side side, Precision precision, Index dim, Index group, bool insists) {
+  const Index per_cell = format_info({precision}).packing.per_cell();
+  bool fits = group == WholeHead || (group >= 1 && dim % group == 0 && group % per_cell == 0);
+  if (group == ByChannel) {
+    if (insists && side == Side::values) refuse_as_values();
+    fits = insists || (side == Side::keys && find_format({precision, group}));
+  }
+  if (insists && !fits) {
+    fail({side == Side::keys ? "key" : "value", "_cache_group_size is ", group, "; it must ",
+          per_cell > 1 ? "be even and " : "", "divide the head size, ", dim});
+  }
+  if (!fits) group = default_group(precision, dim);
+  const Format format{precision, stated_group({precision, group}).value_or(WholeHead)};
+  group_size(side == Side::keys ? "keys" : "values", format, dim);
+  return format;
 }
 
 }  // namespace kvattn::detail::inline KVATTN_ABI

@@ -31,8 +31,8 @@ class GgmlTensor {
       case GGML_TYPE_F32: return float_store<F32>();
       case GGML_TYPE_F16: return float_store<F16>();
       case GGML_TYPE_BF16: return float_store<BF16>();
-      case GGML_TYPE_Q8_0: return block_store<Precision::s8>();
-      case GGML_TYPE_Q4_0: return block_store<Precision::s4>();
+      case GGML_TYPE_Q8_0: return block_store<S8<block_dims>>();
+      case GGML_TYPE_Q4_0: return block_store<S4<block_dims>>();
       default: refuse_type("f32, f16, bf16, q8_0 or q4_0");
     }
   }
@@ -77,7 +77,7 @@ class GgmlTensor {
 
   /// In elements.
   Index stride(int axis) const {
-    const Index size = traits(float_precision()).cell_bytes();
+    const Index size = element_bytes(float_precision());
     if (bytes(axis) % size != 0) {
       refuse({"has a stride of ", bytes(axis), " bytes; it must be a multiple of ", size});
     }
@@ -92,20 +92,22 @@ class GgmlTensor {
   }
 
   /// A row is a list of blocks, each an f16 scale and then the codes of 32 dims.
-  template <Precision P>
+  template <class Format>
   StoreView block_store() const {
-    constexpr Index block_bytes = scale_bytes + block_dims / traits(P).per_cell();
+    constexpr Index block_bytes =
+        scale_bytes + block_dims / format_info(Format::format).packing.per_cell();
     if (bytes(0) != block_bytes || length(0) % block_dims != 0) {
       refuse({"is ", ggml_type_name(tensor_->type), " with ", length(0), " dims at a stride of ",
               bytes(0), " bytes; it must not be transposed, and must have whole blocks"});
     }
     auto* const start = static_cast<std::byte*>(tensor_->data);
     // Viewed first as if it had no scales between its codes.
-    StoreView view =
-        view_external({P, block_dims}, find_kernels<P, every, only(Arrangement::dim_innermost)>(),
-                      Order<0, 2, 1, 3>::layout, start + scale_bytes,
-                      {length(3), length(2), length(1), length(0)},
-                      Axes{bytes(3), bytes(2), bytes(1), 1}, {start});
+    StoreView view = view_external(
+        Format::format,
+        find_kernels<*find_format(Format::format), every, only(Arrangement::dim_innermost)>(),
+        Order<0, 2, 1, 3>::layout, start + scale_bytes,
+        {length(3), length(2), length(1), length(0)}, Axes{bytes(3), bytes(2), bytes(1), 1},
+        {start});
     Geometry& geometry = view.addressing.geometry;
     geometry.group_stride = geometry.scale_group_stride = block_bytes;
     geometry.scale_token_stride = geometry.token_stride;

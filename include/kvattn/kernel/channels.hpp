@@ -1,91 +1,61 @@
-// By-channel keys: encodes a tile, decodes a token, and folds a tile's scales into the queries.
+// The codec and the scores of by-channel keys: key[t][d] = codes[t][d] * scale[d] + offset[d].
 //
-// q . k = (q * scales) . codes + q . offsets. So the kernels that score a token's groups serve here
-// too, given the scaled queries, a scale of 1 and an offset of 0.
+//   scores[r][t] = sum over d of (queries[r][d] * scale[d]) * codes[t][d]
+//                  + sum over d of queries[r][d] * offset[d]
+//
+// Each tile has its own scales and offsets, [D]; `channel_place` says where. The first term is what
+// the by-token kernels compute from the scaled queries, given a scale of 1 and an offset of 0.
 #pragma once
 
-#include <kvattn/kernel/codec.hpp>
+#include <kvattn/kernel/integer_score.hpp>
 
 namespace kvattn::detail::inline KVATTN_ABI {
 
 /// The scales or the offsets of up to a vector of dims, one at a time.
-[[gnu::noinline]] inline Floats gather_channels(const Planes* blocks, std::byte* Planes::*plane,
-                                                Range dims) {
+[[gnu::noinline]] inline Floats gather_channels(const Planes* blocks, Plane plane, Range dims) {
   std::byte halves[lanes * scale_bytes] = {};
   for (Index i = 0; i < lesser(lanes, dims.size()); ++i) {
     const ChannelPlace at = channel_place(dims.first + i);
     std::memcpy(halves + i * scale_bytes, blocks[at.block].*plane + at.offset, scale_bytes);
   }
-  return FloatCells<Precision::f16>::load(halves);
+  return load_halves(halves);
 }
 
-/// Lanes past the last dim hold something finite.
-KVATTN_INLINE Steps load_channels(const Planes* blocks, Range dims) {
+/// Both of them. Lanes past the last dim hold something finite.
+KVATTN_INLINE Scaling load_channels(const Planes* blocks, Range dims) {
   if ((dims.first & (lanes - 1)) != 0) {
     return {gather_channels(blocks, &Planes::scales, dims),
             gather_channels(blocks, &Planes::offsets, dims)};
   }
   const ChannelPlace at = channel_place(dims.first);
-  return {FloatCells<Precision::f16>::load(blocks[at.block].scales + at.offset),
-          FloatCells<Precision::f16>::load(blocks[at.block].offsets + at.offset)};
+  return {load_halves(blocks[at.block].scales + at.offset),
+          load_halves(blocks[at.block].offsets + at.offset)};
 }
 
-KVATTN_KERNEL inline void fold_channels(const Geometry& geometry, const Planes* blocks,
-                                        const Panel& queries, Index rows, float* scaled,
-                                        float* sums) {
-  const Index dim = geometry.dim;
-  const Index stride = queries.stride;
-  const float* const unscaled = queries.rows;
-  for (Index first = 0; first < rows; first += panel_rows) {
-    const Index count = lesser(rows - first, panel_rows);
-    Floats totals[panel_rows] = {simd::zero(), simd::zero(), simd::zero(), simd::zero()};
-    for (Index d = 0; d < dim; d += lanes) {
-      Steps by = load_channels(blocks, {round_down(d, lanes), dim});
-      for_cells<panel_rows, 1>([&](int r, int) KVATTN_LAMBDA {
-        if (r >= count) return;
-        const Index at = (first + r) * stride + d;
-        const Floats query = simd::load_floats(unscaled + at);
-        simd::store(scaled + at, query * by.scale);
-        totals[r] = simd::fma(query, by.offset, totals[r]);
-      });
-    }
-    simd::store(sums + first, fold_rows(totals, simd::add_floats));
-  }
-}
-
-inline void shift_scores(const Panel& queries, Index rows, Index tokens, const float* sums) {
-  for (Index r = 0; r < rows; ++r) {
-    for (Index t = 0; t < tokens; t += lanes) {
-      add_to(queries.scores + r * tile_tokens + t, simd::splat(sums[r]));
-    }
-  }
-}
-
-template <Precision P>
+template <class F>
 class ChannelCodec {
  public:
-  /// Values are rounded to f16 first, as those are that waited in the tail. So the codes do not
+  /// Values are rounded to f16 first, as those were that waited in the tail. So the codes do not
   /// depend on how the tokens were split among appends.
-  KVATTN_KERNEL static void encode(const Geometry& layout, const Row (&from)[tile_tokens],
-                                   const Planes* blocks) {
+  KVATTN_KERNEL static void encode(const Geometry& layout, const Row* from, const Planes* blocks,
+                                   Index) {
     const Geometry geometry = layout;  // a copy, which the stores below cannot alias
     for (Index column = 0; column < geometry.columns; column += lanes) {
-      const CodeCells<P> cells(geometry, 0, column);
-      Floats values[CodeCells<P>::per_cell][tile_tokens];
-      Steps steps[CodeCells<P>::per_cell];
-      for (int part = 0; part < CodeCells<P>::per_cell; ++part) {
-        const Range dims = cells.dims(part);
+      const CodeCells<F> cells(geometry, 0, column);
+      Floats values[F::per_cell][tile_tokens];
+      Scaling by[F::per_cell];
+      for (int nibble = 0; nibble < F::per_cell; ++nibble) {
+        const Range dims = cells.dims(nibble);
         for (Index t = 0; t < tile_tokens; ++t) {
-          values[part][t] =
-              simd::from_halves(simd::to_halves(load_dims(from[t], dims.first, dims.end)));
+          values[nibble][t] = simd::from_halves(simd::to_halves(load_dims(from[t], dims)));
         }
-        fit(values[part], dims, blocks);
-        steps[part] = load_channels(blocks, dims);
+        fit(values[nibble], dims, blocks);
+        by[nibble] = load_channels(blocks, dims);
       }
       for (Index t = 0; t < tile_tokens; ++t) {
-        cells.encode([&](int part) KVATTN_LAMBDA { return values[part][t]; },
-                     [&](int part) KVATTN_LAMBDA { return steps[part]; },
-                     codes_of(geometry, blocks, t));
+        cells.encode([&](int nibble) KVATTN_LAMBDA { return values[nibble][t]; },
+                     [&](int nibble) KVATTN_LAMBDA { return by[nibble]; },
+                     token_in(geometry, blocks, t).codes);
       }
     }
   }
@@ -94,20 +64,15 @@ class ChannelCodec {
                                    const Row& to) {
     const Geometry geometry = layout;
     for (Index column = 0; column < geometry.columns; column += lanes) {
-      const CodeCells<P> cells(geometry, 0, column);
-      const auto steps = [&](int part)
-                             KVATTN_LAMBDA { return load_channels(blocks, cells.dims(part)); };
-      cells.decode(codes_of(geometry, blocks, token), steps, to);
+      const CodeCells<F> cells(geometry, 0, column);
+      const auto by = [&](int nibble)
+                          KVATTN_LAMBDA { return load_channels(blocks, cells.dims(nibble)); };
+      cells.decode(token_in(geometry, blocks, token).codes, by, to);
     }
   }
 
  private:
-  KVATTN_INLINE static std::byte* codes_of(const Geometry& geometry, const Planes* blocks,
-                                           Index token) {
-    return blocks[block_of(token)].codes + token_offset(geometry, within_block(token));
-  }
-
-  /// Stores the scales and offsets of a vector of dims.
+  /// Chooses and stores the scales and offsets of a vector of dims.
   static void fit(const Floats (&values)[tile_tokens], Range dims, const Planes* blocks) {
     Floats low = values[0];
     Floats high = low;
@@ -116,12 +81,74 @@ class ChannelCodec {
       high = simd::max(high, x);
     }
     GroupScales fitted;
-    fitted.fit<P>(low, high);
+    fitted.fit<F>(low, high);
     for (Index i = 0; i < lesser(lanes, dims.size()); ++i) {
       const ChannelPlace at = channel_place(dims.first + i);
       std::memcpy(blocks[at.block].scales + at.offset, &fitted.scale_bits[i], scale_bytes);
       std::memcpy(blocks[at.block].offsets + at.offset, &fitted.offset_bits[i], scale_bytes);
     }
+  }
+};
+
+/// Scores up to four `rows` with the `by_token` kernels. `Panel::prepared` is scratch here: first
+/// what those kernels need, and then the scaled queries.
+KVATTN_KERNEL [[gnu::noinline]] inline void score_channels(const TileKernels& by_token, Index rows,
+                                                           const Geometry& geometry,
+                                                           const Tile& tile, const Panel& queries) {
+  const Index dim = geometry.dim;
+  const Panel scaled{
+      reinterpret_cast<float*>(queries.prepared + set_strips * by_token.prepared_bytes(geometry)),
+      padded_dim(dim), queries.scores, queries.prepared};
+  const Panel from = queries;  // a copy, which the stores below cannot alias
+  Floats sums[set_strips] = {simd::zero(), simd::zero(), simd::zero(), simd::zero()};
+  for (Index d = 0; d < dim; d += lanes) {
+    Scaling by = load_channels(tile.blocks, {round_down(d, lanes), dim});
+    unroll<set_strips>([&](int r) KVATTN_LAMBDA {
+      if (r >= rows) return;
+      const Floats query = simd::load_floats(from.rows + r * from.stride + d);
+      simd::store_floats(scaled.rows + r * scaled.stride + d, query * by.scale);
+      sums[r] = simd::fma(query, by.offset, sums[r]);
+    });
+  }
+  float offset_terms[lanes];
+  simd::store_floats(offset_terms, reduce_rows(sums, simd::add_floats));
+
+  // A block's scales of 1 and offsets of 0, as four halves to a word.
+  constexpr std::uint64_t ones = 0x3c003c003c003c00;
+  static constexpr std::uint64_t neutral[8] = {ones, ones, ones, ones};
+  auto* const halves = reinterpret_cast<std::byte*>(const_cast<std::uint64_t*>(neutral));
+  Planes blocks[tile_blocks];
+  unroll<tile_blocks>([&](int b) KVATTN_LAMBDA {
+    blocks[b] = {tile.blocks[b].codes, halves, halves + block_tokens * scale_bytes};
+  });
+  by_token.prepare(geometry, scaled, rows);
+  by_token.panels[to_size(rows - 1)].multiply(geometry, {tile.tokens, blocks, tile.ahead}, scaled);
+
+  for (Index r = 0; r < rows; ++r) {
+    for (Index t = 0, end = tile.tokens; t < end; t += lanes) {
+      add_to(from.scores + r * tile_tokens + t, simd::splat(offset_terms[r]));
+    }
+  }
+}
+
+template <class F, class Loader>
+struct ChannelScore {
+  static constexpr TileKernels by_token = IntegerScore<typename F::ByToken, Loader>::entry();
+
+  /// The queries are rounded anew for each tile, so there is nothing to prepare.
+  static constexpr TileKernels entry() {
+    TileKernels kernels = by_token;
+    kernels.panels = panels_of<ChannelScore, 1, 2, 3, 4>;
+    kernels.prepared_bytes = [](const Geometry& geometry) {
+      return by_token.prepared_bytes(geometry) + padded_dim(geometry.dim) * Index{sizeof(float)};
+    };
+    kernels.prepare = nullptr;
+    return kernels;
+  }
+
+  template <int R>
+  static void multiply(const Geometry& geometry, const Tile& tile, const Panel& queries) {
+    score_channels(by_token, R, geometry, tile, queries);
   }
 };
 

@@ -1,16 +1,19 @@
-// Reads a block of integer codes as vectors of quads, and its scales as vectors of tokens.
+// Loads a block's integer codes as vectors of quads, and its scales as vectors of tokens.
+//
+// A quad is the four codes in a 32-bit lane that a byte dot product adds up: four columns of a key,
+// or four tokens of a value. That axis is the summed axis.
 #pragma once
 
-#include <kvattn/kernel/cells.hpp>
+#include <kvattn/kernel/codec.hpp>
 
 namespace kvattn::detail::inline KVATTN_ABI {
 
-// A reader loads `steps` vectors: for each lane, that many successive quads of the summed axis.
-// Strides are in bytes, from one lane to the next and from one summed cell to the next. Given the
-// store's own, `lane_stride` and `key_stride` return them as constants where they can.
+// A loader fills `steps` vectors: for each lane, that many successive quads. Strides are in bytes,
+// from one lane to the next and from one summed cell to the next. `lane_stride` and `key_stride`
+// take the store's strides, and return them as constants where the arrangement fixes them.
 
 /// The quads are stored as they are needed.
-struct TiledReader {
+struct TiledLoader {
   static constexpr int steps = 1;
   KVATTN_STEP static Index lane_stride(Index) { return 4; }
   KVATTN_STEP static Index key_stride(Index) { return block_tokens; }
@@ -19,8 +22,8 @@ struct TiledReader {
   }
 };
 
-/// The summed axis is innermost, so each lane has a line of its own.
-struct AlongReader {
+/// The summed axis is innermost, so each lane loads from a place of its own.
+struct AlongLoader {
   static constexpr int steps = 4;
   KVATTN_STEP static Index lane_stride(Index stride) { return stride; }
   KVATTN_STEP static Index key_stride(Index) { return 1; }
@@ -29,8 +32,8 @@ struct AlongReader {
   }
 };
 
-/// The lanes' axis is innermost, so each cell of a quad has a line of its own.
-struct AcrossReader {
+/// The lanes' axis is innermost, so each cell of a quad loads from a place of its own.
+struct AcrossLoader {
   static constexpr int steps = 1;
   KVATTN_STEP static Index lane_stride(Index) { return 1; }
   KVATTN_STEP static Index key_stride(Index stride) { return stride; }
@@ -39,38 +42,30 @@ struct AcrossReader {
   }
 };
 
-/// The unsigned codes in quads of cells: the low nibbles for part 0, the high ones for part 1.
-template <Precision P>
-KVATTN_STEP Ints unsigned_codes(Ints cells, int part) {
-  if constexpr (P == Precision::s8) {
-    return cells ^ simd::splat(static_cast<std::int32_t>(0x80808080));
-  }
-  if constexpr (P == Precision::u8) return cells;
-  return (part == 0 ? cells : simd::shift_right(cells, 4)) & simd::splat(0x0f0f0f0f);
+/// The unsigned codes in quads of cells. For 4-bit codes, those in one `nibble`.
+template <class F>
+KVATTN_STEP Ints unsigned_codes(Ints cells, int nibble) {
+  if constexpr (F::flip != 0) cells = cells ^ simd::splat(static_cast<int>(F::flip * 0x01010101U));
+  if constexpr (F::per_cell == 1) return cells;
+  return (nibble == 0 ? cells : simd::shift_right(cells, 4)) & simd::splat(0x0f0f0f0f);
 }
 
-/// Half a vector of 4-bit cells, as a whole one whose low nibbles are first their low ones, and
-/// then their high ones.
+/// Loads half a vector of 4-bit cells. The low nibbles of the result's first half are their low
+/// nibbles, and those of its second half their high ones.
 KVATTN_STEP Ints load_both_nibbles(const std::byte* from) {
   const Ints cells = simd::load_twice(from);
   return simd::as_ints(simd::keep_first(simd::as_floats(cells), lanes / 2,
                                         simd::as_floats(simd::shift_right(cells, 4))));
 }
 
-/// What the codes of a vector of tokens stand for: value = (code - centre) * scale + middle.
-struct Scaling {
-  Floats scale;
-  Floats middle;  // zero if the format has no offset
-};
-
-/// From adjacent halves, `at` bytes into a block's scales and offsets.
-template <Precision P>
-KVATTN_STEP Scaling load_scaling(const Planes& block, Index at) {
-  using Halves = FloatCells<Precision::f16>;
-  const Floats scale = Halves::load(block.scales + at);
-  if constexpr (!traits(P).offset) return {scale, simd::zero()};
-  const Floats centre = simd::splat(float{traits(P).centre()});
-  return {scale, simd::fma(scale, centre, Halves::load(block.offsets + at))};
+/// For a vector of tokens, `at` bytes into a block's scales. The offset is moved to the centre
+/// code: value = (code - centre) * scale + offset. For a format without offsets, that makes it
+/// zero.
+template <class F>
+KVATTN_STEP Scaling load_centred(const Planes& block, Index at) {
+  const Floats scale = load_halves(block.scales + at);
+  if constexpr (!F::has_offsets) return {scale, simd::zero()};
+  return {scale, simd::fma(scale, simd::splat(float{F::centre}), load_halves(block.offsets + at))};
 }
 
 }  // namespace kvattn::detail::inline KVATTN_ABI

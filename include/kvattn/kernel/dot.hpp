@@ -1,23 +1,25 @@
 // Integer dot products of stored codes with rounded factors: queries, or weights.
 //
-// Each lane holds a quad: four unsigned codes that belong to one result. A step multiplies every
-// lane by the same four factors. Sums are exact, and start at minus the centre code times the sum
-// of the factors, so that they come out as if the codes were signed.
+//   sum[lane] += codes[lane][0..3] . factors[0..3]
+//
+// Each lane holds a quad of unsigned codes, and every lane meets the same four factors. Sums are
+// exact. They start at -centre * (the sum of the factors), and so come out as if codes were signed.
 #pragma once
 
 #include <kvattn/kernel/codes.hpp>
+#include <kvattn/kernel/lone_row.hpp>
 
 #include <type_traits>
 
 namespace kvattn::detail::inline KVATTN_ABI {
 
-/// The most factors that share a rounding unit and an integer sum. With that many, each half of a
-/// split byte sum reaches at most 32 * 127 * 8, and so fits in an int16.
-inline constexpr Index span_length = 64;
+/// A strip is the factors that share a rounding unit and an integer sum. At this length, each half
+/// of a split byte sum reaches at most 32 * 127 * 8, and so fits in an int16.
+inline constexpr Index strip_length = 64;
 
-// A dot product says how factors are stored and multiplied. `factor_step` is the bytes from one
-// factor to the next, and `pack` stores four vectors of them. It also adds `centre` times each
-// to some lane of `sum`, and returns that.
+// Each type below says how factors are stored and multiplied. `factor_step` is the bytes from one
+// factor to the next. `pack` stores four vectors of factors, and returns `sum` with `centre` times
+// each factor added to one of its lanes.
 
 /// Any codes, and int16 factors, on products of words.
 struct PairDot {
@@ -45,9 +47,9 @@ struct PairDot {
   KVATTN_STEP static Ints total(Sum sum) { return sum; }
 
   KVATTN_STEP static Ints pack(const Ints (&x)[4], std::byte* to, int centre, Ints sum) {
-    for_cells<1, 2>([&](int, int half) KVATTN_LAMBDA {
+    unroll<2>([&](int half) KVATTN_LAMBDA {
       const Ints words = simd::pack_words(x[2 * half], x[2 * half + 1]);
-      simd::store(to + half * (4 * lanes), words);
+      simd::store_ints(to + half * (4 * lanes), words);
       // However the words meet the lanes, each is counted once.
       sum = simd::dot_words(sum, words, simd::splat(centre * 0x10001));
     });
@@ -74,7 +76,7 @@ struct TwoByteDot {
     return shift == 0 ? quads : quads ^ simd::splat(static_cast<std::int32_t>(0x80808080));
   }
   KVATTN_STEP static Sum factors(const std::byte* four) {
-    return {simd::splat_quad(four), simd::splat_quad(four + span_length)};
+    return {simd::splat_quad(four), simd::splat_quad(four + strip_length)};
   }
   KVATTN_STEP static Sum add(const Sum& sum, Ints a, const Sum& b) {
     return {simd::dot_bytes(sum.low, a, b.low), simd::dot_bytes(sum.high, a, b.high)};
@@ -84,22 +86,20 @@ struct TwoByteDot {
   KVATTN_STEP static Ints pack(const Ints (&x)[4], std::byte* to, int centre, Ints sum) {
     Ints low[4];
     Ints high[4];
-    for_cells<1, 4>([&](int, int v) KVATTN_LAMBDA {
+    unroll<4>([&](int v) KVATTN_LAMBDA {
       high[v] = (x[v] + simd::splat(128)) >> 8;
       low[v] = x[v] - simd::shift_left(high[v], 8);
     });
-    simd::store(to, simd::pack_bytes(low));
-    simd::store(to + span_length, simd::pack_bytes(high));
+    simd::store_ints(to, simd::pack_bytes(low));
+    simd::store_ints(to + strip_length, simd::pack_bytes(high));
     return sum + ((x[0] + x[1]) + (x[2] + x[3])) * simd::splat(centre - shift);
   }
 };
 
-/// For R rows. With one, unpacking the codes into words costs as much as the products do, so bytes
-/// are faster on x86 too.
+/// int16 factors for a panel of R rows, by the faster of those two.
 template <int R>
 using WordDot = std::conditional_t<simd::byte_codes == simd::ByteCodes::any_signed ||
-                                       (simd::byte_codes == simd::ByteCodes::any_unsigned &&
-                                        !simd::emulates_dots && R == 1),
+                                       (R == 1 && LoneRow::multiplies_bytes),
                                    TwoByteDot, PairDot>;
 
 /// 4-bit keys, and int8 factors: twice the products for each instruction.
@@ -119,12 +119,12 @@ struct ByteDot {
 
   KVATTN_STEP static Ints pack(const Ints (&x)[4], std::byte* to, int centre, Ints sum) {
     const Ints bytes = simd::pack_bytes(x);
-    simd::store(to, bytes);
+    simd::store_ints(to, bytes);
     return add(sum, simd::splat(centre * 0x01010101), bytes);
   }
 };
 
-/// The vectors of results in each row of a panel, some sums being two registers.
+/// As `panel_width`, where a sum may take two registers.
 template <class Dot>
 constexpr int integer_panel_width(int rows) {
   return rows > 2 && sizeof(typename Dot::Sum) > sizeof(Ints) ? 2 : panel_width(rows);

@@ -1,221 +1,215 @@
-// Score and mix on float cells.
+// Scores and accumulates float cells.
 //
-// Both multiply a few rows by a tile, and there are two ways to do it. If the tile's adjacent cells
-// belong to different results, each lane sums its own: that is `across`. If they belong to one
-// result, the lanes share a sum and are folded at the end: that is `along`.
+//   scores[r][t]   = sum over d of queries[r][d] * key[t][d]        queries, outputs: [R][D]
+//   outputs[r][d] += sum over t of weights[r][t] * value[t][d]      scores, weights:  [R][64]
+//
+// There are two ways to do either. If adjacent cells belong to different results, a vector lies
+// *across* the sums, and each lane keeps its own. If they belong to one result, a vector lies
+// *along* the sum, and its lanes are added up at the end.
 #pragma once
 
+#include <kvattn/kernel/lone_row.hpp>
 #include <kvattn/kernel/products.hpp>
 
 namespace kvattn::detail::inline KVATTN_ABI {
 
-template <Precision P>
-class FloatKernels {
- public:
-  using Across = FastestProducts<P>;
+/// Panels have six rows, unless that would leave one or two by themselves. With 48 rows in a job,
+/// reading a tile costs little beside the arithmetic, and their queries and sums still stay near.
+template <class Kernel, class Products>
+inline constexpr TileKernels float_entry = {
+    Products::name, panels_of<Kernel, 1, 2, 3, 4, 4, 6, 4, 4, 6>, /*job_rows=*/48};
 
-  /// For `score_across`, if its products take rounded factors.
-  static void round_queries(const Geometry& geometry, const Panel& panel, Index rows) {
-    for (Index r = 0; r < rows; ++r) Across::round(panel.rows + r * panel.stride, geometry.dim);
+// Below, a trailing `count` is the number of cells in a partial vector.
+
+/// For token-innermost keys, as `Tiled` has them.
+template <class F>
+struct ScoreAcross {
+  using Products = FastestProducts<F>;
+  static constexpr Index depth = Products::depth;
+  static constexpr Index size = FloatCells<F>::size;
+
+  static constexpr TileKernels entry() {
+    TileKernels kernels = float_entry<ScoreAcross, Products>;
+    if constexpr (depth > 1) kernels.prepared_bytes = packed_bytes, kernels.prepare = pack;
+    return kernels;
   }
 
-  // A trailing `count`, where there is one, is the number of cells in a partial vector.
+  static Index packed_floats(const Geometry& geometry) {
+    return round_up(geometry.dim, lanes) / depth;
+  }
+  static Index packed_bytes(const Geometry& geometry) { return 4 * packed_floats(geometry); }
+  static void pack(const Geometry& geometry, const Panel& panel, Index rows) {
+    for (Index r = 0; r < rows; ++r) {
+      Products::pack(panel.rows + r * panel.stride, geometry.dim,
+                     reinterpret_cast<float*>(panel.prepared) + r * packed_floats(geometry));
+    }
+  }
 
-  /// For token-innermost keys.
   template <int R>
-  KVATTN_KERNEL static void score_across(const Geometry& geometry, const Tile& tile,
-                                         const Panel& panel) {
-    const float* const queries = panel.rows;
+  KVATTN_KERNEL static void multiply(const Geometry& geometry, const Tile& tile,
+                                     const Panel& panel) {
+    const float* const queries = depth > 1 ? reinterpret_cast<float*>(panel.prepared) : panel.rows;
+    const Index row_stride = depth > 1 ? packed_floats(geometry) : panel.stride;
     float* const scores = panel.scores;
-    const Index row_stride = panel.stride;
     constexpr int per_block = block_tokens / lanes;
     const Index stride = geometry.column_stride;
     const Index dim = geometry.dim;
     const Index readable =
         geometry.whole_blocks ? round_up(tile.tokens, block_tokens) : tile.tokens;
-    cover_with_panels<panel_width(R), 2>(readable, [&]<int N>(Constant<N>, Index token,
-                                                              auto... count) KVATTN_LAMBDA {
+    for_all_vectors<panel_width(R), 2>(readable, [&]<int N>(Constant<N>, Index token,
+                                                            auto... count) KVATTN_LAMBDA {
       const std::byte* cells[N];
-      for_cells<1, N>([&](int, int n) KVATTN_LAMBDA {
+      unroll<N>([&](int n) KVATTN_LAMBDA {
         cells[n] = tile.blocks[block_of(token) + to_size(n / per_block)].codes +
-                   within_block(token) * Cells::size + n % per_block * vector_bytes;
+                   (within_block(token) + n % per_block * lanes) * size;
       });
-      // One row has too few sums to hide a multiply-add's latency, so its dims take two by turns.
-      constexpr int turns = R == 1 ? 2 : 1;
-      constexpr Index together = turns * depth;
-      Sums<R, N, Across> sums[turns];
-      const auto add = [&](int turn, Index i, Index next) KVATTN_LAMBDA {
-        sums[turn].add([&](int r)
-                           KVATTN_LAMBDA { return simd::splat(queries[r * row_stride + i]); },
-                       [&](int n) KVATTN_LAMBDA {
-                         return Across::load(cells[n] + i * depth * stride, next, count...);
-                       });
+      constexpr int chains = R == 1 ? LoneRow::score_chains : 1;
+      constexpr Index together = chains * depth;
+      FloatSums<Products, R, N> sums[chains];
+      const auto add = [&](int chain, Index i, Index next) KVATTN_LAMBDA {
+        sums[chain].add([&](int r)
+                            KVATTN_LAMBDA { return simd::splat(queries[r * row_stride + i]); },
+                        [&](int n) KVATTN_LAMBDA {
+                          return Products::load(cells[n] + i * depth * stride, next, count...);
+                        });
       };
       if (dim >= together) {
-        for_steps<together * N * vector_bytes>(tile, dim / together, [&](Index i) KVATTN_LAMBDA {
-          for_cells<1, turns>([&](int, int turn)
-                                  KVATTN_LAMBDA { add(turn, i * turns + turn, stride); });
+        for_steps<together * N * lanes * size>(tile, dim / together, [&](Index i) KVATTN_LAMBDA {
+          unroll<chains>([&](int chain) KVATTN_LAMBDA { add(chain, i * chains + chain, stride); });
         });
       }
       // A last dim that has no partner is read twice, and once meets a zero.
-      for (Index d = round_down(dim, together); d < dim; d += depth) {
+      for (Index d = round_down(dim, together); d < dim; d += depth)
         add(0, d / depth, d + 1 < dim ? stride : 0);
-      }
-      for_cells<R, N>([&](int r, int n) KVATTN_LAMBDA {
-        simd::store(scores + r * tile_tokens + token + n * lanes,
-                    turns == 1 ? sums[0].at[r][n] : sums[0].at[r][n] + sums[turns - 1].at[r][n]);
+      unroll<R, N>([&](int r, int n) KVATTN_LAMBDA {
+        simd::store_floats(
+            scores + r * tile_tokens + token + n * lanes,
+            chains == 1 ? sums[0].at[r][n] : sums[0].at[r][n] + sums[chains - 1].at[r][n]);
       });
     });
   }
+};
 
-  /// For dim-innermost values.
+/// For dim-innermost values, as `Tiled` has them.
+template <class F>
+struct AccumulateAcross {
+  using Products = FastestProducts<F>;
+  static constexpr Index depth = Products::depth;
+  static constexpr Index size = FloatCells<F>::size;
+
+  static constexpr TileKernels entry() { return float_entry<AccumulateAcross, Products>; }
+
   template <int R>
-  KVATTN_KERNEL static void mix_across(const Geometry& geometry, const Tile& tile,
-                                       const Panel& panel) {
+  KVATTN_KERNEL static void multiply(const Geometry& geometry, const Tile& tile,
+                                     const Panel& panel) {
     float* const weights = panel.scores;
     float* const outputs = panel.rows;
     const Index row_stride = panel.stride;
     const Index stride = geometry.token_stride;
     const Index tokens = tile.tokens;
-    for (Index r = 0; r < R; ++r) Across::round(weights + r * tile_tokens, tokens);
-    constexpr int most = R == 1 ? lesser(8, tile_tokens / lanes) : panel_width(R);
-    cover_with_panels<most, 2>(geometry.dim, [&]<int N>(Constant<N>, Index dim,
-                                                        auto... count) KVATTN_LAMBDA {
-      Sums<R, N, Across> sums;
+    if constexpr (depth > 1) {
+      for (Index r = 0; r < R; ++r)
+        Products::pack(weights + r * tile_tokens, tokens, weights + r * tile_tokens);
+    }
+    for_all_vectors<panel_width(R), 2>(geometry.dim, [&]<int N>(Constant<N>, Index dim,
+                                                                auto... count) KVATTN_LAMBDA {
+      FloatSums<Products, R, N> sums;
       for (Index first = 0; first < tokens; first += block_tokens) {
-        const std::byte* const start = tile.blocks[block_of(first)].codes + dim * Cells::size;
+        const std::byte* const start = tile.blocks[block_of(first)].codes + dim * size;
         const Index present = lesser(block_tokens, tokens - first);
         const auto step = [&](Index i) KVATTN_LAMBDA {
-          const Index next = i * depth + 1 < present ? stride : 0;  // as for a last dim
+          const Index next = i * depth + 1 < present ? stride : 0;  // an odd last token, as above
           sums.add(
               [&](int r) KVATTN_LAMBDA {
                 return simd::splat(weights[r * tile_tokens + first / depth + i]);
               },
               [&](int n) KVATTN_LAMBDA {
-                return Across::load(start + i * depth * stride + n * vector_bytes, next, count...);
+                return Products::load(start + i * depth * stride + n * lanes * size, next,
+                                      count...);
               });
         };
-        for_steps<depth * N * vector_bytes>(tile, ceil_div(present, depth), step);
+        for_steps<depth * N * lanes * size>(tile, ceil_div(present, depth), step);
       }
-      for_cells<R, N>([&](int r, int n) KVATTN_LAMBDA {
+      unroll<R, N>([&](int r, int n) KVATTN_LAMBDA {
         add_to(outputs + r * row_stride + dim + n * lanes, sums.at[r][n]);
       });
     });
   }
+};
 
-  /// For dim-innermost keys.
-  template <int R>
-  KVATTN_KERNEL static void score_along(const Geometry& geometry, const Tile& tile,
-                                        const Panel& panel) {
-    const float* const queries = panel.rows;
-    float* const scores = panel.scores;
-    const Index row_stride = panel.stride;
-    constexpr int count = panel_width(R);
-    Index step = 0;
-    for (Index token = 0; token < tile.tokens; token += count) {
-      const Index first = within_block(token);
-      Index lines[count];
-      find_lines(lines, first, first + tile.tokens - token, geometry.token_stride);
-      Sums<R, count> sums;
-      const std::byte* const start = tile.blocks[block_of(token)].codes;
-      for (Index d = 0; d < geometry.dim; d += block_tokens) {
-        keep_pace<count * block_tokens * Cells::size>(tile, step++);
-        add_along(sums, start + d * Cells::size, lines, geometry.dim - d, queries + d, row_stride);
-      }
-      sums.fold([&](int r, int n, float total)
-                    KVATTN_LAMBDA { scores[r * tile_tokens + token + n] = total; });
-    }
+/// Dot products of R rows with N results, each of which has its cells adjacent.
+template <class F, int R, int N = panel_width(R)>
+struct AlongSums : FloatSums<FloatProducts<F>, R, N> {
+  static constexpr Index step_bytes = N * block_tokens * FloatCells<F>::size;
+  Index starts[N];
+
+  /// For the first N of some `results`, which are `stride` bytes apart. Any beyond the last repeat
+  /// it, and go unused.
+  KVATTN_STEP AlongSums(Range results, Index stride) {
+    unroll<N>([&](int n) KVATTN_LAMBDA {
+      starts[n] = lesser(results.first + n, results.end - 1) * stride;
+    });
   }
 
-  /// For token-innermost values.
-  template <int R>
-  KVATTN_KERNEL static void mix_along(const Geometry& geometry, const Tile& tile,
-                                      const Panel& panel) {
-    const float* const weights = panel.scores;
-    float* const outputs = panel.rows;
-    const Index row_stride = panel.stride;
-    constexpr int count = panel_width(R);
-    Index step = 0;
-    for (Index dim = 0; dim < geometry.dim; dim += count) {
-      Index lines[count];
-      find_lines(lines, dim, geometry.dim, geometry.column_stride);
-      Sums<R, count> sums;
-      for (Index first = 0; first < tile.tokens; first += block_tokens) {
-        keep_pace<count * block_tokens * Cells::size>(tile, step++);
-        add_along(sums, tile.blocks[block_of(first)].codes, lines, tile.tokens - first,
-                  weights + first, tile_tokens);
-      }
-      sums.fold([&](int r, int n, float total)
-                    KVATTN_LAMBDA { outputs[r * row_stride + dim + n] += total; });
-    }
-  }
-
- private:
-  using Cells = FloatCells<P>;
-  static constexpr Index vector_bytes = lanes * Cells::size;
-  static constexpr Index depth = Across::depth;
-
-  template <int R, int N, class Products = FloatProducts<P>>
-  struct Sums {
-    Floats at[R][N];
-
-    KVATTN_STEP Sums() {
-      for_cells<R, N>([&](int r, int n) KVATTN_LAMBDA { at[r][n] = simd::zero(); });
-    }
-
-    /// Adds factor(r) * cells(n) to every sum.
-    template <class Factor, class Load>
-    KVATTN_STEP void add(Factor factor, Load load) {
-      Floats cells[N];
-      for_cells<1, N>([&](int, int n) KVATTN_LAMBDA { cells[n] = load(n); });
-      for_cells<R, 1>([&](int r, int) KVATTN_LAMBDA {
-        Floats by = factor(r);
-        for_cells<1, N>([&](int, int n)
-                            KVATTN_LAMBDA { at[r][n] = Products::add(by, cells[n], at[r][n]); });
-      });
-    }
-
-    /// Calls `use(r, n, total)` with the total of each sum's lanes.
-    template <class Use>
-    KVATTN_STEP void fold(Use use) const {
-      KVATTN_UNROLL
-      for (int first = 0; first < R * N; first += 4) {
-        const auto sum = [&](int i) KVATTN_LAMBDA {
-          return simd::as_ints(at[(first + i) / N % R][(first + i) % N]);
-        };
-        float totals[lanes];
-        simd::store(totals, simd::as_floats(
-                                simd::fold({sum(0), sum(1), sum(2), sum(3)}, simd::add_floats)));
-        for_cells<1, 4>([&](int, int i) KVATTN_LAMBDA {
-          if (first + i < R * N) use((first + i) / N, (first + i) % N, totals[i]);
-        });
-      }
-    }
-  };
-
-  /// Adds the products of up to 16 adjacent cells of each of N lines with as many of each row.
-  template <int R, int N>
-  KVATTN_STEP static void add_along(Sums<R, N>& sums, const std::byte* start,
-                                    const Index (&lines)[N], Index count, const float* rows,
-                                    Index row_stride) {
-    const auto step = [&](Index i, auto... n) KVATTN_LAMBDA {
-      sums.add([&](int r) KVATTN_LAMBDA { return simd::load_floats(rows + r * row_stride + i); },
-               [&](int line) KVATTN_LAMBDA {
-                 return Cells::load(start + lines[line] + i * Cells::size, n...);
-               });
+  /// Adds the products of `count` cells, but at most 16, with as many factors of each row.
+  KVATTN_STEP void add_cells(const std::byte* cells, Index count, const float* rows, Index stride) {
+    const auto step = [&](Index i, auto... rest) KVATTN_LAMBDA {
+      this->add([&](int r) KVATTN_LAMBDA { return simd::load_floats(rows + r * stride + i); },
+                [&](int n) KVATTN_LAMBDA {
+                  return load_cells(F{}, cells + starts[n] + i * FloatCells<F>::size, rest...);
+                });
     };
     if (count >= block_tokens) [[likely]] {
-      for_cells<1, block_tokens / lanes>([&](int, int v) KVATTN_LAMBDA { step(v * lanes); });
+      unroll<block_tokens / lanes>([&](int v) KVATTN_LAMBDA { step(v * lanes); });
     } else {
       for (Index i = 0; i < count; i += lanes) step(i, lesser(count - i, lanes));
     }
   }
+};
 
-  /// Offsets of the N lines from `first`. Those beyond `end` repeat the last, and go unused.
-  template <int N>
-  KVATTN_STEP static void find_lines(Index (&lines)[N], Index first, Index end, Index stride) {
-    for_cells<1, N>([&](int, int n)
-                        KVATTN_LAMBDA { lines[n] = lesser(first + n, end - 1) * stride; });
+/// For dim-innermost keys.
+template <class F>
+struct ScoreAlong {
+  static constexpr TileKernels entry() { return float_entry<ScoreAlong, FloatProducts<F>>; }
+
+  template <int R>
+  KVATTN_KERNEL static void multiply(const Geometry& geometry, const Tile& tile,
+                                     const Panel& given) {
+    const Panel panel = given;  // a copy, which the stores below cannot alias
+    for (Index token = 0, step = 0; token < tile.tokens; token += panel_width(R)) {
+      const Index first = within_block(token);
+      AlongSums<F, R> sums({first, first + tile.tokens - token}, geometry.token_stride);
+      const std::byte* const start = tile.blocks[block_of(token)].codes;
+      for (Index d = 0; d < geometry.dim; d += block_tokens) {
+        keep_pace<AlongSums<F, R>::step_bytes>(tile, step++);
+        sums.add_cells(start + d * FloatCells<F>::size, geometry.dim - d, panel.rows + d,
+                       panel.stride);
+      }
+      sums.reduce([&](int r, int n, float total)
+                      KVATTN_LAMBDA { panel.scores[r * tile_tokens + token + n] = total; });
+    }
+  }
+};
+
+/// For token-innermost values.
+template <class F>
+struct AccumulateAlong {
+  static constexpr TileKernels entry() { return float_entry<AccumulateAlong, FloatProducts<F>>; }
+
+  template <int R>
+  KVATTN_KERNEL static void multiply(const Geometry& geometry, const Tile& tile,
+                                     const Panel& given) {
+    const Panel panel = given;
+    for (Index dim = 0, step = 0; dim < geometry.dim; dim += panel_width(R)) {
+      AlongSums<F, R> sums({dim, geometry.dim}, geometry.column_stride);
+      for (Index t = 0; t < tile.tokens; t += block_tokens) {
+        keep_pace<AlongSums<F, R>::step_bytes>(tile, step++);
+        sums.add_cells(tile.blocks[block_of(t)].codes, tile.tokens - t, panel.scores + t,
+                       tile_tokens);
+      }
+      sums.reduce([&](int r, int n, float total)
+                      KVATTN_LAMBDA { panel.rows[r * panel.stride + dim + n] += total; });
+    }
   }
 };
 

@@ -19,25 +19,31 @@ inline constexpr unsigned every = ~0U;
 template <int N>
 using Constant = std::integral_constant<int, N>;
 
-/// Calls `cell(r, n)` for each cell of an R x N panel, unrolled.
-template <int R, int N, class Cell>
-KVATTN_STEP void for_cells(Cell cell) {
+/// Calls `body(i)` for each i below N, unrolled.
+template <int N, class Body>
+KVATTN_STEP void unroll(Body body) {
+  KVATTN_UNROLL
+  for (int i = 0; i < N; ++i) body(i);
+}
+
+/// The same for `body(r, n)`, over R x N.
+template <int R, int N, class Body>
+KVATTN_STEP void unroll(Body body) {
   KVATTN_UNROLL
   for (int r = 0; r < R; ++r) {
     KVATTN_UNROLL
-    for (int n = 0; n < N; ++n) cell(r, n);
+    for (int n = 0; n < N; ++n) body(r, n);
   }
 }
 
-/// Tokens are never negative; saying so turns the division into a shift.
-KVATTN_INLINE std::size_t block_of(Index token) { return to_size(token) / block_tokens; }
-KVATTN_INLINE Index within_block(Index token) { return token & (block_tokens - 1); }
+/// The floats in a row of queries: whole vectors, and one more.
+constexpr Index padded_dim(Index dim) { return round_up(dim, most_lanes) + most_lanes; }
 
 KVATTN_INLINE Row float_row(float* data) {
   return {reinterpret_cast<std::byte*>(data), Precision::f32, sizeof(float)};
 }
 
-/// It refers to the row.
+/// A list of one row, which must outlive it.
 KVATTN_INLINE RowList as_list(const Row& row) { return {&row.data, 1, row.precision, row.stride}; }
 
 /// Copies `n` cells of `Size` bytes between two strides.
@@ -47,8 +53,8 @@ KVATTN_INLINE void copy_cells(std::byte* to, Index to_stride, const std::byte* f
   for (Index i = 0; i < n; ++i) std::memcpy(to + i * to_stride, from + i * from_stride, Size);
 }
 
-/// The same pointer or offset. g++ then addresses from it, and does not fill the registers with a
-/// running sum for each use.
+/// Returns a pointer or offset, hiding its origin. g++ then addresses from it, and does not fill
+/// the registers with a running sum for each use.
 template <class T>
 KVATTN_INLINE T opaque(T x) {
   asm("" : "+r"(x));
@@ -60,15 +66,15 @@ KVATTN_INLINE T opaque(T x) {
 template <int N, class Address>
 KVATTN_STEP void prefetch_lines(bool into_l1, Address address) {
   if (into_l1) {
-    for_cells<1, N>([&](int, int i) KVATTN_LAMBDA { simd::prefetch<1>(address(i)); });
+    unroll<N>([&](int i) KVATTN_LAMBDA { simd::prefetch<1>(address(i)); });
   } else {
-    for_cells<1, N>([&](int, int i) KVATTN_LAMBDA { simd::prefetch<2>(address(i)); });
+    unroll<N>([&](int i) KVATTN_LAMBDA { simd::prefetch<2>(address(i)); });
   }
 }
 
-/// Takes `Count` bursts, if so many are left.
+/// Prefetches the next `Count` bursts, if so many are left.
 template <int Count = 1>
-KVATTN_STEP void prefetch_bursts(Lookahead& ahead) {
+KVATTN_STEP void prefetch_bursts(PrefetchQueue& ahead) {
   const Burst* const bursts = ahead.next;
   if (Count == 1 ? bursts == ahead.end : ahead.end - bursts < Count) return;
   ahead.next = bursts + Count;
@@ -93,7 +99,7 @@ KVATTN_STEP void keep_pace(const Tile& tile, Index step) {
   prefetch_bursts<ceil_div(Bytes, burst)>(*tile.ahead);
 }
 
-/// Calls `step(i)` for each i below a positive `count`, at that pace.
+/// Calls `step(i)` for each i below a positive `count`, and prefetches at that pace.
 template <Index Bytes, class Step>
 KVATTN_STEP void for_steps(const Tile& tile, Index count, Step step) {
   if (count < 1) __builtin_unreachable();

@@ -1,4 +1,7 @@
-// Cuts a kernel's work into panels whose size is a constant, so that their sums stay in registers.
+// Cuts a kernel's work into pieces of a constant size, so that their sums stay in registers.
+//
+// A panel has R rows. Its kernel goes over the results, which are tokens or dims, N vectors at a
+// time, with R x N sums.
 #pragma once
 
 #include <kvattn/kernel/loops.hpp>
@@ -12,40 +15,45 @@ using simd::Floats;
 using simd::Ints;
 using simd::lanes;
 
-/// The vectors of sums in each row of a panel. The other registers are for operands.
+/// N, for a panel of so many rows. The other registers are for operands.
 constexpr int panel_width(int rows) { return rows <= 2 || simd::registers >= 32 ? 4 : 2; }
 
-/// Covers [first, end) with `panel(Constant<N>, start)`, each for N vectors. N is `Most` while that
-/// fits, and then halves, down to `Least`. Returns where the last panel ended.
+/// For `TileKernels::panels`: `Kernel::multiply<R>` for each R.
+template <class Kernel, int... R>
+inline constexpr PanelKernel panels_of[] = {{R, Kernel::template multiply<R>}...};
+
+/// Covers [first, end) with `use(Constant<N>, start)`, each for N vectors. N is `Most` while that
+/// fits, and then halves, down to `Least`. Returns where the last call ended.
 template <int Most, int Least = 1, class Use>
-KVATTN_STEP Index for_vector_panels(Index first, Index end, Use panel) {
-  for (; first + Most * lanes <= end; first += Most * lanes) panel(Constant<Most>{}, first);
-  if constexpr (Most > Least) return for_vector_panels<Most / 2, Least>(first, end, panel);
+KVATTN_STEP Index for_whole_vectors(Index first, Index end, Use use) {
+  for (; first + Most * lanes <= end; first += Most * lanes) use(Constant<Most>{}, first);
+  if constexpr (Most > Least) return for_whole_vectors<Most / 2, Least>(first, end, use);
   return first;
 }
 
-/// Covers all of [0, end): the rest with `panel(Constant<1>, start, count)`, each for the first
-/// `count` lanes of one vector.
-template <int Most, int Least, class Use>
-KVATTN_STEP void cover_with_panels(Index end, Use panel) {
-  for (Index first = for_vector_panels<Most, Least>(0, end, panel); first < end; first += lanes) {
-    panel(Constant<1>{}, first, lesser(end - first, lanes));
+/// Covers all of [0, end). The rest goes to `use(Constant<1>, start, count)`, each for the first
+/// `count` lanes of one vector. It is not compiled if the caller knows that there is no `Rest`.
+template <int Most, int Least, bool Rest = true, class Use>
+KVATTN_STEP void for_all_vectors(Index end, Use use) {
+  Index first = for_whole_vectors<Most, Least>(0, end, use);
+  if constexpr (Rest) {
+    for (; first < end; first += lanes) use(Constant<1>{}, first, lesser(end - first, lanes));
   }
 }
 
-/// Lane r is all lanes of rows[r], joined by `op`, for r below R. Repeats spare some shuffles.
+/// Lane r is all lanes of rows[r], joined by `op`, for R of at most 4. Repeats spare some shuffles.
 template <int R, class Vector, class Op>
-KVATTN_STEP Ints fold_rows(const Vector (&rows)[R], Op op) {
-  const auto bits = [&](int r) KVATTN_LAMBDA {
-    if constexpr (std::is_same_v<Vector, Ints>) {
-      return rows[r % R];
-    } else {
-      return simd::as_ints(rows[r % R]);
-    }
-  };
-  return simd::fold({bits(0), bits(1), bits(2), bits(3)}, op);
+KVATTN_STEP Vector reduce_rows(const Vector (&rows)[R], Op op) {
+  if constexpr (std::is_same_v<Vector, Ints>) {
+    return simd::reduce_four({rows[0], rows[1 % R], rows[2 % R], rows[3 % R]}, op);
+  } else {
+    const auto bits = [&](int r) KVATTN_LAMBDA { return simd::as_ints(rows[r % R]); };
+    return simd::as_floats(simd::reduce_four({bits(0), bits(1), bits(2), bits(3)}, op));
+  }
 }
 
-KVATTN_INLINE void add_to(float* sum, Floats x) { simd::store(sum, simd::load_floats(sum) + x); }
+KVATTN_INLINE void add_to(float* sum, Floats x) {
+  simd::store_floats(sum, simd::load_floats(sum) + x);
+}
 
 }  // namespace kvattn::detail::inline KVATTN_ABI

@@ -1,4 +1,4 @@
-// The products of float cells with factors: queries, or weights.
+// The products of float cells with factors, which are queries or weights, and the sums of those.
 #pragma once
 
 #include <kvattn/kernel/cells.hpp>
@@ -7,19 +7,17 @@
 
 namespace kvattn::detail::inline KVATTN_ABI {
 
-// A step takes `depth` successive cells of the summed axis for each lane, the last of them `next`
-// bytes after the first. After `round`, float i of a row of factors is what step i multiplies by.
+// One step adds `depth` products to each lane: those of successive cells of the summed axis, of
+// which the second lies `next` bytes after the first. `pack` turns `count` factors, padded to whole
+// vectors, into a float's worth of bits for each step; it may work in place.
 
-template <Precision P>
+template <class F>
 struct FloatProducts {
   static constexpr const char* name = "f32";
   static constexpr Index depth = 1;
 
-  KVATTN_STEP static void round(float*, Index) {}
-
-  template <class... Count>
-  KVATTN_STEP static Floats load(const std::byte* from, Index, Count... n) {
-    return FloatCells<P>::load(from, n...);
+  KVATTN_STEP static Floats load(const std::byte* from, Index, std::integral auto... n) {
+    return load_cells(F{}, from, n...);
   }
   KVATTN_STEP static Floats add(Floats a, Floats b, Floats sum) { return simd::fma(a, b, sum); }
 };
@@ -29,15 +27,13 @@ struct BFloatProducts {
   static constexpr const char* name = "bf16";
   static constexpr Index depth = 2;
 
-  /// In place, for `count` factors that are padded to whole vectors.
-  KVATTN_STEP static void round(float* factors, Index count) {
+  KVATTN_STEP static void pack(const float* factors, Index count, float* to) {
     for (Index i = 0; i < count; i += lanes) {
-      simd::store_words(factors + i / 2, simd::round_factors(simd::load_floats(factors + i)));
+      simd::store_words(to + i / 2, simd::round_factors(simd::load_floats(factors + i)));
     }
   }
 
-  template <class... Count>
-  KVATTN_STEP static Floats load(const std::byte* from, Index next, Count... n) {
+  KVATTN_STEP static Floats load(const std::byte* from, Index next, std::integral auto... n) {
     return simd::pair_bfloats(simd::load_words(from, n...), simd::load_words(from + next, n...));
   }
   KVATTN_STEP static Floats add(Floats a, Floats b, Floats sum) {
@@ -45,8 +41,45 @@ struct BFloatProducts {
   }
 };
 
-template <Precision P>
-using FastestProducts = std::conditional_t<P == Precision::bf16 && simd::has_bfloat_dots,
-                                           BFloatProducts, FloatProducts<P>>;
+template <class F>
+using FastestProducts = std::conditional_t<std::is_same_v<F, BF16Traits> && simd::has_bfloat_dots,
+                                           BFloatProducts, FloatProducts<F>>;
+
+/// R rows of N vectors.
+template <class Products, int R, int N>
+struct FloatSums {
+  Floats at[R][N];
+
+  KVATTN_STEP FloatSums() {
+    unroll<R, N>([&](int r, int n) KVATTN_LAMBDA { at[r][n] = simd::zero(); });
+  }
+
+  /// at[r][n] += factor(r) * load(n)
+  template <class Factor, class Load>
+  KVATTN_STEP void add(Factor factor, Load load) {
+    Floats cells[N];
+    unroll<N>([&](int n) KVATTN_LAMBDA { cells[n] = load(n); });
+    unroll<R>([&](int r) KVATTN_LAMBDA {
+      Floats by = factor(r);
+      unroll<N>([&](int n) KVATTN_LAMBDA { at[r][n] = Products::add(by, cells[n], at[r][n]); });
+    });
+  }
+
+  /// Calls `use(r, n, total)` with the total of each sum's lanes.
+  template <class Use>
+  KVATTN_STEP void reduce(Use use) const {
+    unroll<(R * N + 3) / 4>([&](int four) KVATTN_LAMBDA {
+      const int first = 4 * four;
+      const auto sum = [&](int i)
+                           KVATTN_LAMBDA { return at[(first + i) / N % R][(first + i) % N]; };
+      float totals[lanes];
+      simd::store_floats(
+          totals, reduce_rows<4, Floats>({sum(0), sum(1), sum(2), sum(3)}, simd::add_floats));
+      unroll<4>([&](int i) KVATTN_LAMBDA {
+        if (first + i < R * N) use((first + i) / N, (first + i) % N, totals[i]);
+      });
+    });
+  }
+};
 
 }  // namespace kvattn::detail::inline KVATTN_ABI

@@ -1,5 +1,8 @@
 // Chooses the f16 scale and offset of a group, for a vector of groups at once.
 //
+//   with offsets:  offset = low, and scale = (high - offset) / peak
+//   without:       scale = (whichever of low and high is further from zero) / peak
+//
 // The offset is rounded down and the scale away from zero. Codes are then rounded against them as
 // stored, so no value is off by more than half a stored step.
 #pragma once
@@ -28,25 +31,22 @@ struct GroupScales {
   float offsets[lanes];
 
   /// For groups whose values reach from `low` to `high`.
-  template <Precision P>
+  template <class F>
   KVATTN_STEP void fit(Floats low, Floats high) {
-    constexpr float centre = traits(P).centre();
     simd::Words offset = simd::narrow(simd::splat(0));
-    // Without an offset, the end that lies further from zero sets the scale.
-    Floats scale = simd::select_less(simd::magnitude(low), simd::magnitude(high), high, low);
-    if constexpr (traits(P).offset) {
+    Floats extreme = simd::select_less(simd::magnitude(low), simd::magnitude(high), high, low);
+    if constexpr (F::has_offsets) {
       offset = round_directed(low, simd::shift_right(simd::as_ints(low), 31));
-      scale = (high - simd::from_halves(offset)) / simd::splat(2 * centre - 1);
-    } else if constexpr (P == Precision::s8) {
-      scale = simd::as_floats(simd::magnitude(scale)) / simd::splat(centre - 1);
-    } else {
-      scale = scale / simd::splat(-centre);  // it gets the code -8, which has no opposite
+      extreme = high - simd::from_halves(offset);
+    } else if constexpr (F::peak > 0) {
+      extreme = simd::as_floats(simd::magnitude(extreme));  // the opposite level exists too
     }
+    const Floats scale = extreme / simd::splat(float{F::peak});
     const simd::Words rounded = round_directed(scale, simd::splat(1));
     simd::store_words(scale_bits, rounded);
     simd::store_words(offset_bits, offset);
-    simd::store(scales, simd::from_halves(rounded));
-    simd::store(offsets, simd::from_halves(offset));
+    simd::store_floats(scales, simd::from_halves(rounded));
+    simd::store_floats(offsets, simd::from_halves(offset));
   }
 };
 

@@ -8,34 +8,34 @@
 
 namespace kvattn::detail::inline KVATTN_ABI {
 
-/// By selection: what the scores were does not matter.
+/// Overwrites them, so even a NaN is hidden.
 inline void hide_scores(float* scores, Range hidden) {
   for (Index t = round_down(hidden.first, lanes); t < hidden.end; t += lanes) {
     const Floats x = simd::load_floats(scores + t);
     const Floats rest = simd::keep_first(simd::splat(hidden_score), hidden.end - t, x);
-    simd::store(scores + t, simd::keep_first(x, hidden.first - t, rest));
+    simd::store_floats(scores + t, simd::keep_first(x, hidden.first - t, rest));
   }
 }
 
-/// cap * tanh(score / cap). An infinite score stays so, and does not pass for the cap.
+/// score = cap * tanh(score / cap). An infinite score stays so, and does not pass for the cap.
 inline void cap_scores(float* scores, Index tokens, float cap) {
   const Floats inverse = simd::splat(1 / cap);
   for (Index t = 0; t < tokens; t += lanes) {
     const Floats x = simd::load_floats(scores + t);
     const Floats capped = simd::tanh(x * inverse) * simd::splat(cap);
-    simd::store(scores + t,
-                simd::select_less(simd::magnitude(x), simd::splat(infinity_bits), capped, x));
+    simd::store_floats(
+        scores + t, simd::select_less(simd::magnitude(x), simd::splat(infinity_bits), capped, x));
   }
 }
 
-/// Subtracts slope * |distance + t| from score t.
+/// For ALiBi: subtracts slope * |distance + t| from score t.
 inline void slope_scores(float* scores, Index tokens, float slope, Index distance) {
   static constexpr float steps[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
   for (Index t = 0; t < tokens; t += lanes) {
     const Floats away = simd::splat(static_cast<float>(distance + t)) + simd::load_floats(steps);
     const Floats x = simd::load_floats(scores + t);
-    simd::store(scores + t,
-                simd::fma(simd::as_floats(simd::magnitude(away)), simd::splat(-slope), x));
+    simd::store_floats(scores + t,
+                       simd::fma(simd::as_floats(simd::magnitude(away)), simd::splat(-slope), x));
   }
 }
 
@@ -54,7 +54,7 @@ inline void bias_scores(float* scores, Index tokens, const float* bias) {
     const Floats sum = simd::fma(kept, simd::splat(log2_e), simd::load_floats(scores + t));
     const Ints infinite = simd::splat(infinity_bits);
     const Floats hidden = simd::select_less(infinite, depth, given, simd::splat(hidden_score));
-    simd::store(scores + t, simd::select_less(depth, infinite, sum, hidden));
+    simd::store_floats(scores + t, simd::select_less(depth, infinite, sum, hidden));
   }
 }
 
@@ -67,9 +67,9 @@ inline void load_mask(const std::byte* mask, Index stride, Index count, float* b
       std::memset(gathered, 1, sizeof gathered);
       copy_cells<1>(gathered, 1, mask + t * stride, stride, lesser(count - t, lanes));
     }
-    simd::store(bias + t,
-                simd::select_less(simd::splat(0), simd::load_bytes(whole ? mask + t : gathered),
-                                  simd::zero(), simd::splat(minus_infinity)));
+    simd::store_floats(
+        bias + t, simd::select_less(simd::splat(0), simd::load_bytes(whole ? mask + t : gathered),
+                                    simd::zero(), simd::splat(minus_infinity)));
   }
 }
 
@@ -80,15 +80,15 @@ inline Index count_hidden(const float* bias) {
     // This is zero for minus infinity, and positive for all else.
     const Ints other =
         simd::as_ints(simd::load_floats(bias + t)) ^ simd::as_ints(simd::splat(minus_infinity));
-    const Ints folded = simd::magnitude(simd::as_floats(other)) | simd::shift_right(other, 31);
-    count = count + simd::select_less(folded, simd::splat(1), simd::splat(1.0F), simd::zero());
+    const Ints distance = simd::magnitude(simd::as_floats(other)) | simd::shift_right(other, 31);
+    count = count + simd::select_less(distance, simd::splat(1), simd::splat(1.0F), simd::zero());
   }
   return static_cast<Index>(simd::reduce(count, simd::add_floats));
 }
 
 /// Turns scores into factor * 2^(score - maximum), in the caller's memory and no further.
 inline void exponentiate(float* scores, Index count, float maximum, float factor) {
-  using Cells = FloatCells<Precision::f32>;
+  using Cells = FloatCells<F32Traits>;
   for (Index t = 0; t < count; t += lanes) {
     std::byte* const at = float_row(scores + t).data;
     Floats x[1] = {Cells::gather(at, Cells::size, count - t) - simd::splat(maximum)};

@@ -1,4 +1,9 @@
 // Online softmax in base 2: how a tile's scores join a state, and how two states merge.
+//
+//   weights[r][t] = 2^(scores[r][t] - maximum[r])        sum[r] += sum over t of weights[r][t]
+//
+// Scores and weights are [row][64], in the same memory. When a row's maximum rises from m to n, its
+// outputs and its sum are multiplied by 2^(m - n). state.hpp has the memory of the state.
 #pragma once
 
 #include <kvattn/kernel/scores.hpp>
@@ -9,19 +14,14 @@ class SoftmaxKernels {
  public:
   /// Turns a tile's scores into weights, in place, and adds them to the sums. The weights after
   /// the last token are zero, to the end of its block.
-  KVATTN_KERNEL [[gnu::noinline]] static void weigh(const SoftmaxRows& rows, float* scores,
-                                                    Index tokens) {
+  KVATTN_KERNEL [[gnu::noinline]] static void update(const SoftmaxRows& rows, float* scores,
+                                                     Index tokens) {
     const Softmax state{{rows.memory, rows.rows, rows.stride}};
-    if (tokens == tile_tokens) return weigh_rows(state, scores, tile_tokens);
+    if (tokens == tile_tokens) return update_rows(state, scores, tile_tokens);
     const Index end = round_up(tokens, block_tokens);
-    for (Index t = round_down(tokens, lanes); t < end; t += lanes) {
-      for (Index row = 0; row < state.rows; ++row) {
-        float* const at = scores + row * tile_tokens + t;
-        simd::store(at,
-                    simd::keep_first(simd::load_floats(at), tokens - t, simd::splat(hidden_score)));
-      }
-    }
-    weigh_rows(state, scores, end);
+    for (Index row = 0; row < state.rows; ++row)
+      hide_scores(scores + row * tile_tokens, {tokens, end});
+    update_rows(state, scores, end);
   }
 
   /// Takes in the tokens of another state.
@@ -38,15 +38,15 @@ class SoftmaxKernels {
     }
   }
 
-  /// Of each row's weights. It writes up to a vector past them.
+  /// The sum of each row's weights. It writes up to a vector past them.
   KVATTN_KERNEL static void totals(const SoftmaxRows& rows, float* to) {
     const Softmax state = rows;
     for (Index first = 0; first < state.rows; first += 4) {
       Floats sums[4];
-      for_cells<4, 1>([&](int r, int) KVATTN_LAMBDA {
+      unroll<4>([&](int r) KVATTN_LAMBDA {
         sums[r] = simd::load_floats(state.sums(lesser(first + r, state.rows - 1)));
       });
-      simd::store(to + first, fold_rows(sums, simd::add_floats));
+      simd::store_floats(to + first, reduce_rows(sums, simd::add_floats));
     }
   }
 
@@ -65,16 +65,17 @@ class SoftmaxKernels {
 
   [[gnu::noinline]] static void rescale(float* first, const float* last, float exponent) {
     const Floats factor = simd::exp2(exponent);
-    for (; first <= last; first += lanes) simd::store(first, simd::load_floats(first) * factor);
+    for (; first <= last; first += lanes)
+      simd::store_floats(first, simd::load_floats(first) * factor);
   }
 
-  KVATTN_STEP static void weigh_rows(const Softmax& state, float* scores, Index end) {
+  KVATTN_STEP static void update_rows(const Softmax& state, float* scores, Index end) {
     for (Index row = 0; row < state.rows; ++row) {
-      const float* const line = scores + row * tile_tokens;
-      Floats top = simd::load_floats(line);
+      const float* const own = scores + row * tile_tokens;
+      Floats top = simd::load_floats(own);
       KVATTN_UNROLL
       for (Index t = lanes; t < tile_tokens; t += lanes) {
-        if (t < end) top = simd::max(top, simd::load_floats(line + t));
+        if (t < end) top = simd::max(top, simd::load_floats(own + t));
       }
       if (simd::any_less(simd::splat(state.maximum(row) + maximum_slack), top)) {
         raise_maximum(state, row, simd::reduce(top, simd::max_floats));
@@ -83,15 +84,15 @@ class SoftmaxKernels {
     for (Index row = 0; row < state.rows; ++row, scores += tile_tokens) {
       const Floats shift = simd::splat(state.maximum(row));
       Floats sum = simd::zero();
-      for_vector_panels<4, block_tokens / lanes>(
+      for_whole_vectors<4, block_tokens / lanes>(
           0, end, [&]<int N>(Constant<N>, Index t) KVATTN_LAMBDA {
             Floats x[N];
-            for_cells<1, N>([&](int, int v) KVATTN_LAMBDA {
+            unroll<N>([&](int v) KVATTN_LAMBDA {
               x[v] = simd::load_floats(scores + t + v * lanes) - shift;
             });
             simd::exp2(x);
-            for_cells<1, N>([&](int, int v) KVATTN_LAMBDA {
-              simd::store(scores + t + v * lanes, x[v]);
+            unroll<N>([&](int v) KVATTN_LAMBDA {
+              simd::store_floats(scores + t + v * lanes, x[v]);
               sum = sum + x[v];
             });
           });

@@ -24,19 +24,14 @@ inline bool is_minus_infinity(float x) {
 }
 
 /// Attention over some tokens, not yet divided by the sum of the weights. A weight is
-/// 2^(score - maximum). Each row is its outputs, room for a vector of padding, room for a vector
-/// whose lanes add up to that sum, and the maximum.
+/// 2^(score - maximum). With V = 16 floats, the widest vector, each row is:
+///
+///   | outputs, to a multiple of V | V of padding | V that add up to the sum | maximum, in V |
 struct Softmax : SoftmaxRows {
-  static constexpr Index row_floats(Index dim) {
-    return round_up(dim, most_lanes) + 3 * most_lanes;
-  }
+  static constexpr Index row_floats(Index dim) { return padded_dim(dim) + 2 * most_lanes; }
 
   Softmax(const SoftmaxRows& all) : SoftmaxRows(all) {}
   Softmax(float* start, Index count, Index dim) : SoftmaxRows{start, count, row_floats(dim)} {}
-
-  Softmax slice(Index first, Index count) const { return {{output(first), count, stride}}; }
-  /// For mixing values into the outputs.
-  Panel panel(float* weights) const { return {memory, stride, weights, nullptr}; }
 
   float* output(Index row) const { return memory + row * stride; }
   float* sums(Index row) const { return output(row + 1) - 2 * most_lanes; }

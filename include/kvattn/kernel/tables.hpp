@@ -1,122 +1,77 @@
-// Gathers kernels into tables: one for each precision, side and arrangement.
+// Picks the kernels for each format, side and arrangement, and gathers them into tables.
 #pragma once
 
 #include <kvattn/kernel/channels.hpp>
 #include <kvattn/kernel/float_kernels.hpp>
-#include <kvattn/kernel/integer_mix.hpp>
-#include <kvattn/kernel/integer_score.hpp>
+#include <kvattn/kernel/integer_accumulate.hpp>
 #include <kvattn/kernel/softmax.hpp>
 #include <kvattn/kernel/untile.hpp>
 
 #include <type_traits>
-#include <utility>
 
 namespace kvattn::detail::inline KVATTN_ABI {
 
-/// The reader for an arrangement, if kernels sum over the axis that is innermost in `Summed`.
-template <Arrangement A, Arrangement Summed>
-using ReaderFor = std::conditional_t<A == Arrangement::tiled, TiledReader,
-                                     std::conditional_t<A == Summed, AlongReader, AcrossReader>>;
-
-template <Precision P, Arrangement A, int... R>
-constexpr TileKernels key_kernels(std::integer_sequence<int, R...>) {
-  if constexpr (traits(P).scaled) {
-    using Score = IntegerScore<P, ReaderFor<A, Arrangement::dim_innermost>>;
-    return {.dot = QueryDot<P, 1>::name,
-            .reads_whole_blocks = true,
-            .fits = Score::fits,
-            .rounded_bytes = RoundedQueries<P, QueryDot<P, 1>>::bytes,
-            .prepare = round_queries<P>,
-            .run = {Score::template score<R>...}};
-  } else if constexpr (A == Arrangement::dim_innermost) {
-    return {.dot = "f32",
-            .run = {FloatKernels<P>::template score_along<R>...},
-            .run_wide = FloatKernels<P>::template score_along<wide_rows>};
-  } else {
-    using Products = typename FloatKernels<P>::Across;
-    return {.dot = Products::name,
-            .prepare = Products::depth > 1 ? FloatKernels<P>::round_queries : nullptr,
-            .run = {FloatKernels<P>::template score_across<R>...},
-            .run_wide = FloatKernels<P>::template score_across<wide_rows>};
+template <class F, Side S, Arrangement A>
+constexpr TileKernels pick_kernels() {
+  constexpr bool keys = S == Side::keys;
+  // Whether adjacent cells belong to one sum: keys sum over dims, and values over tokens.
+  constexpr bool along = A == (keys ? Arrangement::dim_innermost : Arrangement::token_innermost);
+  using Loader = std::conditional_t<A == Arrangement::tiled, TiledLoader,
+                                    std::conditional_t<along, AlongLoader, AcrossLoader>>;
+  if constexpr (F::coding == Coding::floats) {
+    using Score = std::conditional_t<along, ScoreAlong<F>, ScoreAcross<F>>;
+    using Accumulate = std::conditional_t<along, AccumulateAlong<F>, AccumulateAcross<F>>;
+    return std::conditional_t<keys, Score, Accumulate>::entry();
+  } else if constexpr (F::coding == Coding::by_token) {
+    return std::conditional_t<keys, IntegerScore<F, Loader>, IntegerAccumulate<F, Loader>>::entry();
+  } else if constexpr (keys) {
+    return ChannelScore<F, Loader>::entry();
   }
+  return {};
 }
 
-template <Precision P, Arrangement A, int... R>
-constexpr TileKernels value_kernels(std::integer_sequence<int, R...>) {
-  if constexpr (traits(P).scaled) {
-    using Mix = IntegerMix<P, ReaderFor<A, Arrangement::token_innermost>>;
-    return {.dot = WordDot<1>::name,
-            .reads_whole_blocks = true,
-            .fits = Mix::fits,
-            .run = {Mix::template mix<R>...}};
-  } else if constexpr (A == Arrangement::token_innermost) {
-    return {.dot = "f32",
-            .run = {FloatKernels<P>::template mix_along<R>...},
-            .run_wide = FloatKernels<P>::template mix_along<wide_rows>};
-  } else {
-    return {.dot = FloatKernels<P>::Across::name,
-            .run = {FloatKernels<P>::template mix_across<R>...},
-            .run_wide = FloatKernels<P>::template mix_across<wide_rows>};
-  }
-}
+template <class F, unsigned Sides, unsigned Arrangements>
+constexpr Kernels make_kernels();
 
-/// A kernel for R rows, from the one for a single row.
-template <int R, auto Kernel>
-void row_by_row(const Geometry& geometry, const Tile& tile, const Panel& panel) {
-  for (Index r = 0; r < R; ++r) {
-    Kernel(geometry, tile,
-           {panel.rows + r * panel.stride, panel.stride, panel.scores + r * tile_tokens, nullptr});
-  }
-}
+/// A format's kernels for some sides and arrangements. Only those are compiled.
+template <class F, unsigned Sides = every, unsigned Arrangements = every>
+inline constexpr Kernels store_table = make_kernels<F, Sides, Arrangements>();
 
-/// For tiles that were decoded. Every program has these and decoding takes most of their time, so
-/// they are kept few.
-template <auto One, auto Four>
-inline constexpr TileKernels two_kernels = {
-    .dot = "f32", .run = {One, row_by_row<2, One>, row_by_row<3, One>, Four}};
-
-/// The tables for some sides and arrangements. Only those are compiled; the others stay empty.
-template <Precision P, unsigned Sides, unsigned Arrangements>
+template <class F, unsigned Sides, unsigned Arrangements>
 constexpr Kernels make_kernels() {
-  using Codec = std::conditional_t<traits(P).scaled, IntegerCodec<P>, FloatCodec<P>>;
-  Kernels kernels{lanes, Codec::encode, Codec::decode, {}, {}};
-  const auto add = [&]<Arrangement A>() {
-    if constexpr ((Arrangements & only(A)) != 0) {
-      using Counts = std::integer_sequence<int, 1, 2, 3, 4>;
-      static_assert(Counts::size() == panel_rows);
-      constexpr int i = static_cast<int>(A);
-      if constexpr ((Sides & only(Side::keys)) != 0) kernels.keys[i] = key_kernels<P, A>(Counts{});
-      if constexpr ((Sides & only(Side::values)) != 0) {
-        kernels.values[i] = value_kernels<P, A>(Counts{});
-      }
+  using Codec = std::conditional_t<
+      F::coding == Coding::floats, FloatCodec<F>,
+      std::conditional_t<F::coding == Coding::by_token, IntegerCodec<F>, ChannelCodec<F>>>;
+  Kernels kernels{lanes, Codec::encode, Codec::decode};
+  const auto add = [&]<int S, int A>(Constant<S>, Constant<A>) {
+    if constexpr ((Sides & only(S)) != 0 && (Arrangements & only(A)) != 0) {
+      kernels.tiles[S][A] = pick_kernels<F, Side{S}, Arrangement{A}>();
     }
   };
-  add.template operator()<Arrangement::tiled>();
-  add.template operator()<Arrangement::dim_innermost>();
-  add.template operator()<Arrangement::token_innermost>();
+  [&]<int... I>(std::integer_sequence<int, I...>) {
+    (add(Constant<I / 3>{}, Constant<I % 3>{}), ...);
+  }
+  (std::make_integer_sequence<int, 2 * 3>{});  // the sides, and the arrangements with kernels
+  if constexpr (F::exact.size() > 0) {
+    kernels.exact = &store_table<F16Traits, Sides, only(Arrangement::dim_innermost)>;
+  }
   return kernels;
 }
 
-template <Precision P, unsigned Sides = every, unsigned Arrangements = every>
-inline constexpr Kernels store_table = make_kernels<P, Sides, Arrangements>();
-
-template <Precision P, Precision Tail = Precision::f16>
-inline constexpr ChannelKernels channel_table = {
-    &store_table<Tail, only(Side::keys), only(Arrangement::dim_innermost)>, ChannelCodec<P>::encode,
-    ChannelCodec<P>::decode, fold_channels, shift_scores};
-
-using DecodedKernels = FloatKernels<Precision::f32>;
+/// For tiles that were decoded. Every program compiles these, and decoding takes most of their
+/// time, so they have two sizes of panel only.
+template <class Kernel>
+inline constexpr TileKernels decoded_entry = {"f32", panels_of<Kernel, 1, 1, 1, 4>,
+                                              /*job_rows=*/48};
 
 inline constexpr RowKernels row_table = {
     .isa = simd::isa_name,
     .lanes = lanes,
-    .decoded = {&two_kernels<DecodedKernels::score_along<1>, DecodedKernels::score_along<4>>,
-                &two_kernels<DecodedKernels::mix_across<1>, DecodedKernels::mix_across<4>>},
-    .convert_row = convert_row,
+    .decoded = {decoded_entry<ScoreAlong<F32Traits>>, decoded_entry<AccumulateAcross<F32Traits>>},
     .load_rows = load_rows,
     .store_rows = store_rows,
     .is_within = is_within,
-    .weigh = SoftmaxKernels::weigh,
+    .update_softmax = SoftmaxKernels::update,
     .merge = SoftmaxKernels::merge,
     .totals = SoftmaxKernels::totals,
     .hide_scores = hide_scores,

@@ -1,23 +1,23 @@
 // What kernels are given, and the tables through which they are called.
+//
+// With R rows, T <= 64 tokens and D dims, the two sides of a tile have one kernel each:
+//
+//   score:       scores[r][t]   = sum over d of queries[r][d] * key[t][d]
+//   accumulate:  outputs[r][d] += sum over t of weights[r][t] * value[t][d]
+//
+// A row is one query head of one query. layout/geometry.hpp draws the memory of a tile.
 #pragma once
 
 #include <kvattn/core/rows.hpp>
+#include <kvattn/format/format.hpp>
 #include <kvattn/layout/geometry.hpp>
 
 namespace kvattn::detail {
 
-/// Where a block, or one token of it, starts in each plane. A plane that the format lacks
-/// points somewhere in the store too, and is never used.
-struct Planes {
-  std::byte* codes;
-  std::byte* scales;
-  std::byte* offsets;
-};
-
 inline constexpr Index most_lanes = 16;  // in the vectors of any instruction set
 inline constexpr Index burst_lines = 4;
 
-/// Four cache lines of the next tile, from `offset` bytes into a plane of one of its blocks.
+/// Four cache lines to prefetch, from `offset` bytes into a plane of one of the next tile's blocks.
 struct Burst {
   Index plane;  // where that plane's pointer is, in bytes from the first block's `Planes`
   Index offset;
@@ -26,74 +26,64 @@ struct Burst {
 
 /// The bursts that are still to be prefetched. Kernels take one for every four lines that they
 /// read.
-struct Lookahead {
+struct PrefetchQueue {
   const Burst* next;
   const Burst* end;
   const Planes* blocks;
   bool into_l1;  // or else into L2
 };
 
-/// Up to 64 tokens of one head, in four blocks that need not be near each other. Those past its end
-/// can be read as well as the others, but may hold anything.
+/// Up to 64 tokens of one head. All four blocks can be read, but those past the last token may hold
+/// anything.
 struct Tile {
   Index tokens;
   const Planes* blocks;
-  Lookahead* ahead;
+  PrefetchQueue* ahead;
 };
 
-/// The most rows that share one pass over a tile, and the rows of a wide panel, which fills more of
-/// the registers with sums.
-inline constexpr int panel_rows = 4;
-inline constexpr int wide_rows = 6;
-
-/// Some rows that read one KV head: query heads, of one query or of several.
+/// Some rows that read the same KV head.
 struct Panel {
-  /// Queries for keys, scaled so that scores come out in base 2, and outputs for values. Each row
-  /// is padded with at least one vector. A query is zero to the end of its last vector only.
+  /// [row][dim]: the queries, scaled so that scores come out in base 2, or the outputs. Each row is
+  /// padded with at least one vector. A query is zero only up to the end of its last vector.
   float* rows;
   Index stride;
-  float* scores;       // [row][64]; for values, they have become weights
-  std::byte* rounded;  // what `prepare` made of the queries
+  float* scores;        // [row][64]; by the time that values read them, they are weights
+  std::byte* prepared;  // what `TileKernels::prepare` made of the queries
 };
 
-/// The attention kernels for one precision, side and arrangement. `run` has one for every
-/// number of rows, from 1. They need the scales of a group's tokens side by side.
+/// Scores or accumulates for exactly `rows` rows, whose sums it keeps in registers. Scoring may
+/// write garbage after the tile's last token, and accumulating may overwrite the weights.
+struct PanelKernel {
+  Index rows;
+  void (*multiply)(const Geometry&, const Tile&, const Panel&);
+};
+
+/// The kernels for one format, side and arrangement, and the shape of the work that suits them.
+/// They need the scales of a block's tokens side by side.
 struct TileKernels {
-  const char* dot = nullptr;  // the type of their products; null if there are no kernels
+  const char* product = nullptr;  // the type in which they multiply; null if there are no kernels
+  /// Entry i is the kernel to call next when i + 1 rows are left. The last entry serves any more.
+  std::span<const PanelKernel> panels = {};
+  /// The most rows that should pass over a tile together.
+  Index job_rows = 0;
   /// Whether they read all of a block, even if only some of its tokens are in the tile.
   bool reads_whole_blocks = false;
   /// Whether they can read a store; null if they can read any.
   bool (*fits)(const Geometry&) = nullptr;
-  /// `prepare` rounds the queries, once for many tiles: into `Panel::rounded`, if there are
-  /// `rounded_bytes`, and else in place. It is null if nothing is rounded.
-  Index (*rounded_bytes)(const Geometry&) = nullptr;
+  /// The size of `Panel::prepared`, for each row. Any panel may use as much as the widest does.
+  Index (*prepared_bytes)(const Geometry&) = nullptr;
+  /// Packs a panel's queries, once for many tiles; null if they are read as they are.
   void (*prepare)(const Geometry&, const Panel&, Index rows) = nullptr;
-  /// Keys write the scores of the tile's tokens, and may write garbage after them. Values sum
-  /// weight times value over the tile's tokens, add that to the outputs, and may spoil the weights.
-  void (*run[panel_rows])(const Geometry&, const Tile&, const Panel&) = {};
-  /// The same for a wide panel; null if there is none, as for integer kernels.
-  void (*run_wide)(const Geometry&, const Tile&, const Panel&) = nullptr;
 };
 
-/// The kernels for one precision.
+/// The kernels for one format. The codec counts `token` from the first of `blocks`, which start
+/// with a unit of the format; `encode` takes a row for each token of that unit.
 struct Kernels {
   Index lanes;  // in their vectors, by which their arguments must be padded
-  void (*encode)(const Geometry&, const Row& from, const Planes& token);
-  void (*decode)(const Geometry&, const Planes& token, const Row& to);
-  TileKernels keys[4];  // by Arrangement
-  TileKernels values[4];
-};
-
-/// What by-channel keys need beside those. `blocks` are all four of a finished tile.
-struct ChannelKernels {
-  const Kernels* tail;  // for f16 keys with the dim innermost
-  void (*encode)(const Geometry&, const Row (&from)[tile_tokens], const Planes* blocks);
+  void (*encode)(const Geometry&, const Row* from, const Planes* blocks, Index token);
   void (*decode)(const Geometry&, const Planes* blocks, Index token, const Row& to);
-  /// Multiplies `rows` queries by the scales, into `scaled`, and by the offsets, into a sum each.
-  void (*fold)(const Geometry&, const Planes* blocks, const Panel& queries, Index rows,
-               float* scaled, float* sums);
-  /// Adds each row's sum to its scores.
-  void (*shift)(const Panel& queries, Index rows, Index tokens, const float* sums);
+  TileKernels tiles[2][4] = {};    // by Side and Arrangement
+  const Kernels* exact = nullptr;  // for its exact tokens, if it has any
 };
 
 /// Rows that differ only in where they start.
@@ -111,20 +101,19 @@ struct SoftmaxRows {
   Index stride;
 };
 
-/// The kernels that no store has a say in. cells.hpp, softmax.hpp, scores.hpp and untile.hpp say
-/// what each does.
+/// The kernels that are the same for every store. convert.hpp, softmax.hpp, scores.hpp and
+/// untile.hpp say what each does.
 struct RowKernels {
   const char* isa;
   Index lanes;
-  const TileKernels* decoded[2];  // by Side, for tiles that were decoded to floats
+  TileKernels decoded[2];  // by Side, for tiles that were decoded to floats
 
-  void (*convert_row)(Row from, Row to, Index dim);
   void (*load_rows)(const RowList& from, Index dim, float factor, float* to, Index stride);
   void (*store_rows)(const float* from, Index stride, Index dim, const float* factors,
                      const RowList& to);
   bool (*is_within)(const Row&, Index dim, float limit);
 
-  void (*weigh)(const SoftmaxRows&, float* scores, Index tokens);
+  void (*update_softmax)(const SoftmaxRows&, float* scores, Index tokens);
   void (*merge)(const SoftmaxRows& into, const SoftmaxRows& from);
   void (*totals)(const SoftmaxRows&, float* to);
 
@@ -136,14 +125,13 @@ struct RowKernels {
   Index (*count_hidden)(const float* bias);
   void (*exponentiate)(float* scores, Index count, float maximum, float factor);
 
-  bool (*untile)(const Geometry&, Index size, const std::byte* from, std::byte* to, Index stride);
+  bool (*untile)(const Geometry&, const std::byte* from, std::byte* to, Index stride);
 };
 
-/// All the tables of one instruction set, by Precision. Those that were not built are null.
+/// All the tables of one instruction set. Those of formats that were not built are null.
 struct KernelSet {
   const RowKernels* rows;
-  const Kernels* stores[std::size(precision_table)];
-  const ChannelKernels* channels[std::size(precision_table)];
+  const Kernels* stores[Formats::infos.size()];
 };
 
 }  // namespace kvattn::detail

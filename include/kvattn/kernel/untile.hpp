@@ -1,4 +1,6 @@
 // Rearranges the codes of a `Tiled` block into a row for each token, with vectors.
+//
+// to[token][column] = the block's cell of that token and column, wherever geometry.hpp draws it.
 #pragma once
 
 #include <kvattn/kernel/panels.hpp>
@@ -7,12 +9,12 @@ namespace kvattn::detail::inline KVATTN_ABI {
 
 class Untile {
  public:
-  /// Cells have `size` bytes, and rows are `stride` apart. Does nothing, and returns false, unless
-  /// a row is whole vectors.
-  KVATTN_KERNEL static bool run(const Geometry& tiled, Index size, const std::byte* from,
-                                std::byte* to, Index stride) {
-    const Index bytes = tiled.groups * tiled.columns * size;
-    if (bytes % vector_bytes != 0) return false;
+  /// Rows are `stride` bytes apart. Does nothing, and returns false, for a block that it has no way
+  /// for: if a row is not whole vectors, or for keys of single bytes.
+  KVATTN_KERNEL static bool run(const Geometry& tiled, const std::byte* from, std::byte* to,
+                                Index stride) {
+    const Index bytes = tiled.groups * tiled.columns * tiled.packing.cell_bytes();
+    if (bytes % vector_bytes != 0 || tiled.token_stride == 1) return false;
     if (tiled.quads == Quads::tokens) {
       split_quads(from, bytes, to, stride);
     } else if (tiled.token_stride == 4) {
@@ -35,12 +37,12 @@ class Untile {
                                       Index stride) {
     for (Index token = 0; token < block_tokens; token += 4) {
       for (Index at = 0; at < bytes; at += vector_bytes, from += 4 * vector_bytes) {
-        for_cells<1, 4>([&](int, int t) KVATTN_LAMBDA {
+        unroll<4>([&](int t) KVATTN_LAMBDA {
           const auto cells = [&](int v) KVATTN_LAMBDA -> Ints {
             return simd::shift_left(simd::load_ints(from + v * vector_bytes), 24 - 8 * t) >> 24;
           };
-          simd::store(to + (token + t) * stride + at,
-                      simd::pack_bytes({cells(0), cells(1), cells(2), cells(3)}));
+          simd::store_ints(to + (token + t) * stride + at,
+                           simd::pack_bytes({cells(0), cells(1), cells(2), cells(3)}));
         });
       }
     }
@@ -53,7 +55,7 @@ class Untile {
       for (Index first = 0; first < RowBytes / 4; first += 4) {
         Ints columns[4];
         simd::load_transposed(from + row * RowBytes + 4 * first, RowBytes, columns);
-        for_cells<1, 4>([&](int, int i) KVATTN_LAMBDA { use(row, first + i, columns[i]); });
+        unroll<4>([&](int i) KVATTN_LAMBDA { use(row, first + i, columns[i]); });
       }
     }
   }
@@ -62,7 +64,7 @@ class Untile {
   KVATTN_STEP static void transpose_lanes(const std::byte* from, Index bytes, std::byte* to,
                                           Index stride) {
     for_columns<4 * block_tokens>(from, bytes / 4, [&](Index row, Index t, Ints x) KVATTN_LAMBDA {
-      simd::store(to + t * stride + 4 * row, x);
+      simd::store_ints(to + t * stride + 4 * row, x);
     });
   }
 

@@ -55,7 +55,7 @@ constexpr bool is_dim_innermost(const Layout& layout) {
   return !layout.tiled && layout.order[3] == dim_axis;
 }
 
-/// Whether each slot is one run of bytes.
+/// Whether each slot is contiguous.
 constexpr bool is_slot_outermost(const Layout& layout) {
   return layout.tiled || layout.order[0] == slot_axis;
 }

@@ -52,9 +52,7 @@ class Loader {
                        "; the sequence is now empty in every layer"});
     }
     for (Index i = 0; i < views_.size(); ++i) {
-      if (!views_[i].keys.is_by_channel()) continue;
-      ChannelKeys(views_[i].keys, find_sequence(views_[i], sequence_))
-          .refill_tail(records_[i].extent);
+      refill_exact_runs(views_[i], sequence_, records_[i].extent.length);
     }
     return std::move(info_);
   }
@@ -149,12 +147,15 @@ class Loader {
       const auto shape = [](const LayerRecord& layer) {
         return describe_shape(layer.heads, layer.keys.dim, layer.values.dim);
       };
-      if (!saved.is_sound()) return refuse({"it is damaged: layer ", i, " has impossible sizes"});
+      const bool same_formats = saved.keys == own.keys && saved.values == own.values;
+      const Index unit = freeing_unit(*views_[i].keys.info, *views_[i].values.info);
+      if (!saved.is_sound(same_formats ? unit : block_tokens))
+        return refuse({"it is damaged: layer ", i, " has impossible sizes"});
       if (shape(saved) != shape(own)) {
         return refuse(
             {"layer ", i, " has another shape: ", shape(saved), ", and the cache ", shape(own)});
       }
-      if (saved.keys != own.keys || saved.values != own.values) {
+      if (!same_formats) {
         return refuse({"layer ", i, " has another format: keys ", saved.keys.format_name(),
                        " and values ", saved.values.format_name(), ", and the cache ",
                        own.keys.format_name(), " and ", own.values.format_name()});
@@ -169,21 +170,21 @@ class Loader {
 
   /// Calls `use(layer, section, where it starts)` for each, while that returns true.
   template <class Use>
-  bool for_sections(Use use) const {
+  bool for_all_sections(Use use) const {
     Index start = body_;
+    bool goes_on = true;
     for (Index i = 0; i < records_.size(); ++i) {
-      const SequenceMap map = find_sequence(views_[i], sequence_);
-      for (const Section& section : sections_of(views_[i], map, records_[i].extent)) {
-        if (!use(i, section, start)) return false;
+      for_sections(views_[i], sequence_, records_[i].extent, [&](const Section& section) {
+        goes_on = goes_on && use(i, section, start);
         start = lesser(start + section.bytes(), largest_size);
-      }
+      });
     }
-    return true;
+    return goes_on;
   }
 
   bool check_size() {
     Index size = 0;
-    for_sections([&](Index, const Section& section, Index start) {
+    for_all_sections([&](Index, const Section& section, Index start) {
       size = start + section.bytes() + checksum_bytes;
       buffer_.reset(section.chunk_bytes());
       return true;
@@ -195,7 +196,7 @@ class Loader {
 
   bool check_body() {
     bool sound = true;
-    const bool whole = for_sections([&](Index, const Section& section, Index) {
+    const bool whole = for_all_sections([&](Index, const Section& section, Index) {
       return for_chunks(section, {0, section.bytes()}, buffer_,
                         [&](Index, std::span<std::byte> chunk) {
                           if (!read(chunk)) return false;
@@ -212,8 +213,8 @@ class Loader {
   Index usable_prefix(Index layer, Index wanted) const {
     const Extent& saved = records_[layer].extent;
     if (wanted >= saved.length) return wanted;
-    if (views_[layer].keys.is_by_channel() && wanted < in_tail(saved).first) {
-      wanted = finished_tokens(wanted);
+    for (const StoreView* const store : {&views_[layer].keys, &views_[layer].values}) {
+      wanted = lossless_prefix(*store->info, saved.length, wanted);
     }
     Retention needed = views_[layer].ledger.retention;
     if (needed.window == 0) needed = {records_[layer].window};
@@ -257,12 +258,11 @@ class Loader {
   }
 
   bool copy_body() {
-    return for_sections([&](Index layer, const Section& section, Index start) {
-      const SequenceMap map = find_sequence(views_[layer], sequence_);
+    return for_all_sections([&](Index layer, const Section& section, Index start) {
       const auto copy = [&](Index at, std::span<std::byte> chunk) {
-        return section.load(file_, start + at, map, at, chunk);
+        return section.load(file_, start + at, at, chunk);
       };
-      const auto [first, last] = map.extent.held();
+      const auto [first, last] = replacements_[layer].extent().held();
       return for_chunks(section, section.bytes_of(first), buffer_, copy) &&
              for_chunks(section, section.bytes_of(last), buffer_, copy);
     });

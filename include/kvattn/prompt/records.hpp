@@ -29,21 +29,23 @@ struct Preamble {
 
 struct StoreRecord {
   Index dim;
-  Index precision;  // as `Precision` numbers them
+  Index precision;  // the format's `file_number`
   Index group;
 
   static constexpr Index shared = -1;  // as the precision of values that lie within the keys
 
   static StoreRecord of(const StoreView& store) {
     if (store.is_shared()) return {store.dim(), shared, 0};
-    return {store.geometry().dim, static_cast<Index>(store.precision), store.format().group};
+    return {store.geometry().dim, store.info->file_number, store.format().group};
   }
   bool operator==(const StoreRecord&) const = default;
 
   std::string format_name() const {
     if (precision == shared) return "shared with the keys";
-    if (precision < 0 || precision >= std::ssize(all_precisions)) return "in an unknown format";
-    return to_text(Format{all_precisions[precision], group});
+    for (const FormatInfo* const info : Formats::infos) {
+      if (info->file_number == precision) return to_text(Format{info->precision, group});
+    }
+    return "in an unknown format";
   }
 };
 
@@ -59,14 +61,13 @@ struct LayerRecord {
             view.ledger.retention.window};
   }
 
-  /// Whether its tokens are those of some sequence.
-  bool is_sound() const {
+  /// Whether its tokens are those of some sequence, whose window frees whole `unit`s.
+  bool is_sound(Index unit) const {
     const auto [first, end] = extent.freed;
     if (extent.length < 0 || extent.length > largest_size) return false;
     if (window < 0 || window > largest_size) return false;
     if (first == 0 && end == 0) return true;
-    return first >= 0 && first < end && end <= extent.length - window &&
-           (first | end) % (keys.group == ByChannel ? tile_tokens : block_tokens) == 0;
+    return first >= 0 && first < end && end <= extent.length - window && (first | end) % unit == 0;
   }
 };
 

@@ -22,9 +22,9 @@ class Saver {
     file_.write(bytes);
   }
 
-  void write(const Section& section, const SequenceMap& sequence) {
+  void write(const Section& section) {
     for_chunks(section, {0, section.bytes()}, buffer_, [&](Index at, std::span<std::byte> chunk) {
-      section.save(sequence, at, chunk);
+      section.save(at, chunk);
       write(chunk);
       return true;
     });
@@ -39,13 +39,12 @@ class Saver {
   Checksum checksum_;
 };
 
-/// Calls `use(section, the sequence's map)` for each section of each layer, in the file's order.
+/// Calls `use(section)` for each section of each layer, in the file's order.
 template <class Use>
 void for_saved_sections(List<CacheRef> layers, Index sequence, Use use) {
   for (const CacheRef& layer : layers) {
     const CacheView view = layer.view();
-    const SequenceMap map = find_sequence(view, sequence);
-    for (const Section& section : sections_of(view, map, map.extent)) use(section, map);
+    for_sections(view, sequence, find_sequence(view, sequence).extent, use);
   }
 }
 
@@ -67,9 +66,8 @@ inline void save_layers(const std::string& path, List<CacheRef> layers, Index se
                     std::ssize(options.tokens)};
   std::memcpy(preamble.magic, prompt_magic, sizeof preamble.magic);
   Buffer<std::byte> chunk;
-  for_saved_sections(layers, sequence, [&](const Section& section, const SequenceMap&) {
-    chunk.reset(section.chunk_bytes());
-  });
+  for_saved_sections(layers, sequence,
+                     [&](const Section& section) { chunk.reset(section.chunk_bytes()); });
 
   Saver saver(path, std::move(chunk));
   saver.write(bytes_of(preamble));
@@ -78,9 +76,7 @@ inline void save_layers(const std::string& path, List<CacheRef> layers, Index se
   saver.write(std::as_bytes(options.tokens));
   saver.write(std::as_bytes(std::span(options.model)));
   saver.end_part();
-  for_saved_sections(layers, sequence, [&](const Section& section, const SequenceMap& map) {
-    saver.write(section, map);
-  });
+  for_saved_sections(layers, sequence, [&](const Section& section) { saver.write(section); });
   saver.end_part();
   saver.commit();
 }

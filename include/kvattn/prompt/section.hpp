@@ -1,42 +1,29 @@
-// The keys, the values or the tail of one layer as a prompt file holds them.
+// One run of a layer's keys or values, as a prompt file holds it.
 //
-// They are a list of blocks, by position and then by head, each as `Tiled` has it but unpadded. So
-// the default layout saves and loads by plain copies. They pass through memory in small chunks.
+// It is a list of blocks, by position and then by head, each as `Tiled` has it but unpadded. So the
+// default layout saves and loads by plain copies. Blocks pass through memory in small chunks.
 #pragma once
 
+#include <kvattn/format/flaws.hpp>
 #include <kvattn/prompt/file.hpp>
-#include <kvattn/view/channels.hpp>
-#include <kvattn/view/copy.hpp>
+#include <kvattn/view/runs.hpp>
 
 namespace kvattn::detail::inline KVATTN_ABI {
 
 class Section {
  public:
-  /// `saved` is what the file holds: positions from `start` on, which it counts from 0.
-  Section(const StoreView& store, Side side, const Extent& saved, Index start = 0)
-      : store_(store), saved_(saved), start_(start) {
-    const Geometry& geometry = store.geometry();
-    file_.precision = store.precision;
-    file_.addressing.geometry = tiled_geometry(store.precision, side, geometry.dim, geometry.group);
-    file_.addressing.geometry.scale_rows = geometry.scale_rows;
-    code_bytes_ = tiled_code_bytes(store.precision, file_.geometry());
-    block_bytes_ = code_bytes_ + block_scale_bytes(store.precision, geometry.scale_rows);
-  }
+  /// `saved` is the sequence that the file holds, and `run` must be laid out for its length.
+  Section(const Run& run, Side side, const Extent& saved)
+      : run_(run),
+        file_{.addressing = {tiled_geometry(run.store->geometry(), side)}},
+        tokens_(run.blocks_of(saved)),
+        code_bytes_(tiled_code_bytes(file_.geometry())),
+        block_bytes_(code_bytes_ + block_scale_bytes(file_.geometry())) {}
 
-  /// That of by-channel `keys`, and for others an empty one.
-  static Section of_tail(const StoreView& keys, std::byte* tail, const Extent& saved) {
-    if (!keys.is_by_channel()) return {keys, Side::keys, {}};
-    const Range tokens = in_tail(saved);
-    Section section(tail_store(keys, tail), Side::keys, {tokens.size()}, tokens.first);
-    section.is_tail_ = true;
-    return section;
-  }
-
-  /// Or more than any file has.
+  /// Its size, or `largest_size` if that is less. No file is that large.
   Index bytes() const {
-    if (store_.is_shared()) return 0;
-    const Index blocks = saved_.held_pages(block_tokens);
-    const Index each = block_bytes_ * store_.heads;
+    const Index blocks = ceil_div(tokens_[0].size() + tokens_[1].size(), block_tokens);
+    const Index each = block_bytes_ * run_.store->heads;
     return blocks > largest_size / each ? largest_size : blocks * each;
   }
 
@@ -45,20 +32,19 @@ class Section {
     return greater(1, lesser((Index{128} << 10) / block_bytes_, most_chunk_blocks)) * block_bytes_;
   }
 
-  /// The bytes that hold what it has of some tokens. Those start at a block, and include no freed
-  /// one.
+  /// The bytes that hold whichever of some `tokens` it has. They must start with a block.
   Range bytes_of(Range tokens) const {
-    tokens = Range{tokens.first - start_, tokens.end - start_}.within({0, saved_.length});
-    if (tokens.empty() || store_.is_shared()) return {};
-    const Index skipped = tokens.first < saved_.freed.first ? 0 : saved_.freed.size();
-    const Index each = block_bytes_ * store_.heads;
-    return {(tokens.first - skipped) / block_tokens * each,
-            ceil_div(tokens.end - skipped, block_tokens) * each};
+    const auto bytes_before = [&](Index position) {
+      const Index count =
+          tokens_[0].within({0, position}).size() + tokens_[1].within({0, position}).size();
+      return ceil_div(count, block_tokens) * block_bytes_ * run_.store->heads;
+    };
+    return {bytes_before(tokens.first), bytes_before(tokens.end)};
   }
 
   /// Fills a chunk that lies `offset` bytes into the section.
-  void save(const SequenceMap& sequence, Index offset, std::span<std::byte> chunk) const {
-    for_blocks(sequence, offset, chunk, [&](const BlockOf& file, const BlockOf& own, Index tokens) {
+  void save(Index offset, std::span<std::byte> chunk) const {
+    for_blocks(offset, chunk, [&](const BlockOf& file, const BlockOf& own, Index tokens) {
       // What lies past the length may be another sequence's, and stays out of the file.
       std::memset(file.planes.codes, 0, to_size(block_bytes_));
       copy_block(file, own, tokens);
@@ -67,34 +53,27 @@ class Section {
 
   /// Reads the chunk that lies at `place` in the file. Blocks that need no rearranging go straight
   /// into the cache, and others through `chunk`.
-  bool load(InputFile& input, Index place, const SequenceMap& sequence, Index offset,
-            std::span<std::byte> chunk) const {
-    if (store_.geometry().arrangement == Arrangement::tiled &&
-        scatter(input, place, sequence, offset, chunk)) {
+  bool load(InputFile& input, Index place, Index offset, std::span<std::byte> chunk) const {
+    if (run_.store->geometry().arrangement == Arrangement::tiled &&
+        scatter(input, place, offset, chunk)) {
       return true;
     }
     if (!input.read(place, chunk)) return false;
-    for_blocks(sequence, offset, chunk, [](const BlockOf& file, const BlockOf& own, Index tokens) {
+    for_blocks(offset, chunk, [](const BlockOf& file, const BlockOf& own, Index tokens) {
       copy_block(own, file, tokens);
     });
     return true;
   }
 
-  /// Whether a chunk holds only what a cache can: finite numbers, and with an offset no negative
-  /// scale. Attention relies on that.
+  /// Whether a chunk holds only numbers that a cache can. Attention relies on that.
   bool is_sound(std::span<std::byte> chunk) const {
-    const PrecisionTraits format = traits(store_.precision);
-    constexpr std::uint32_t halves = 0x7c007c00;
-    if (!format.scaled) {
-      constexpr std::uint32_t exponents[] = {0x7f800000, halves, 0x7f807f80};  // by precision
-      return are_sound(chunk, exponents[static_cast<int>(store_.precision)], false);
-    }
-    const std::size_t plane = to_size(file_.geometry().scale_rows * block_tokens * scale_bytes);
-    for (std::size_t at = to_size(code_bytes_); at < chunk.size(); at += to_size(block_bytes_)) {
-      if (!are_sound(chunk.subspan(at, plane), halves, format.offset)) return false;
-      if (format.offset && !are_sound(chunk.subspan(at + plane, plane), halves, false)) {
-        return false;
-      }
+    const Geometry& geometry = file_.geometry();
+    const Index cell = geometry.packing.cell_bytes();
+    for (Index at = 0; at < std::ssize(chunk); at += block_bytes_) {
+      const Flaws flaws =
+          find_flaws(*run_.store->info, planes_at(chunk.data() + at), {code_bytes_ / cell, cell},
+                     {geometry.scale_rows * block_tokens, scale_bytes});
+      if (flaws.not_finite || flaws.negative) return false;
     }
     return true;
   }
@@ -102,30 +81,21 @@ class Section {
  private:
   static constexpr Index most_chunk_blocks = 512;  // within what one system call can scatter
 
-  /// For a multiple of 32 bytes of floats, which have the `exponents` bits in each 32. Adding one
-  /// to an exponent carries into the sign's place only for infinity and NaN.
-  static bool are_sound(std::span<const std::byte> floats, std::uint32_t exponents, bool positive) {
-    const std::uint32_t ones = exponents & ~(exponents << 1);
-    const std::uint32_t signs = exponents + ones;
-    const std::uint32_t forbidden = positive ? signs : 0;
-    using Words = std::uint32_t __attribute__((vector_size(32)));
-    Words found = {};
-    for (std::size_t at = 0; at < floats.size(); at += sizeof found) {
-      Words words;
-      std::memcpy(&words, &floats[at], sizeof words);
-      found |= ((words & exponents) + ones) | (words & forbidden);
+  Planes planes_at(std::byte* block) const {
+    Planes planes{block, block, block};
+    std::byte* next = block + code_bytes_;
+    for (const Plane plane : scale_planes(file_.geometry().packing)) {
+      planes.*plane =
+          std::exchange(next, next + file_.geometry().scale_rows * block_tokens * scale_bytes);
     }
-    std::uint32_t all = 0;
-    for (int i = 0; i < 8; ++i) all |= found[i];
-    return (all & signs) == 0;
+    return planes;
   }
 
   /// Returns whether all of the chunk went straight into the cache.
-  bool scatter(InputFile& input, Index place, const SequenceMap& sequence, Index offset,
-               std::span<std::byte> chunk) const {
+  bool scatter(InputFile& input, Index place, Index offset, std::span<std::byte> chunk) const {
     iovec targets[most_chunk_blocks];
     std::size_t plain = 0;
-    for_blocks(sequence, offset, chunk, [&](const BlockOf& file, const BlockOf& own, Index tokens) {
+    for_blocks(offset, chunk, [&](const BlockOf& file, const BlockOf& own, Index tokens) {
       if (is_plain_copy(own, file, tokens)) {
         targets[plain++] = {own.planes.codes, to_size(block_bytes_)};
       }
@@ -136,29 +106,23 @@ class Section {
 
   /// Calls `use(the file's block, the store's, tokens from its first to the sequence's end)`.
   template <class Use>
-  void for_blocks(const SequenceMap& sequence, Index offset, std::span<std::byte> chunk,
-                  Use use) const {
-    const Index scales = traits(store_.precision).scaled ? code_bytes_ : 0;
-    const Index offsets = traits(store_.precision).offset ? (code_bytes_ + block_bytes_) / 2 : 0;
+  void for_blocks(Index offset, std::span<std::byte> chunk, Use use) const {
+    const Index heads = run_.store->heads;
     for (Index at = 0; at < std::ssize(chunk); at += block_bytes_) {
       const Index block = (offset + at) / block_bytes_;
-      Index position = start_ + block / store_.heads * block_tokens;
-      if (position >= saved_.freed.first) position += saved_.freed.size();
-      const Spot spot = is_tail_ ? tail_spot(position) : sequence.at(position);
-      std::byte* const start = chunk.data() + at;
-      use(BlockOf(file_, {start, start + scales, start + offsets}),
-          BlockOf(store_, spot.slot, spot.token, block % store_.heads),
-          sequence.extent.length - position);
+      const Index token = block / heads * block_tokens;
+      const Index later = token - tokens_[0].size();
+      const Index position = later < 0 ? tokens_[0].first + token : tokens_[1].first + later;
+      use(BlockOf{file_, planes_at(chunk.data() + at)}, run_.block(position, block % heads),
+          run_.sequence->extent.length - position);
     }
   }
 
-  StoreView store_;
-  StoreView file_;  // only its geometry is set
-  Extent saved_;
-  Index start_;
-  bool is_tail_ = false;
-  Index code_bytes_ = 0;
-  Index block_bytes_ = 0;
+  const Run& run_;
+  StoreView file_;               // only its geometry is set
+  std::array<Range, 2> tokens_;  // before and after those that a window freed
+  Index code_bytes_;
+  Index block_bytes_;
 };
 
 /// Calls `use(offset, chunk)` for each chunk of some bytes of a section, while that returns true.
@@ -173,13 +137,15 @@ bool for_chunks(const Section& section, Range bytes, const Buffer<std::byte>& bu
   return true;
 }
 
-/// The sections of a layer, in the file's order, for one of its sequences.
-inline std::array<Section, 3> sections_of(const CacheView& view, const SequenceMap& sequence,
-                                          const Extent& saved) {
-  const Extent coded =
-      view.keys.is_by_channel() ? saved.prefix(finished_tokens(saved.length)) : saved;
-  return {Section(view.keys, Side::keys, coded), Section::of_tail(view.keys, sequence.tail, saved),
-          Section(view.values, Side::values, saved)};
+/// Calls `use(section)` for each of a layer's, in the file's order: the runs of its keys, and then
+/// those of its values. The file holds `saved`, which goes to or comes from the sequence `id`.
+template <class Use>
+void for_sections(const CacheView& view, Index id, const Extent& saved, Use use) {
+  const SequenceMap sequence = find_sequence(view, id);
+  for (const Side side : {Side::keys, Side::values}) {
+    const Runs runs(side == Side::keys ? view.keys : view.values, sequence, saved.length);
+    for (const Run& run : runs.stored()) use(Section(run, side, saved));
+  }
 }
 
 }  // namespace kvattn::detail::inline KVATTN_ABI

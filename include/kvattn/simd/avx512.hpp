@@ -61,7 +61,7 @@ KVATTN_INLINE void store_bytes(void* to, Ints x) {
 }
 
 template <class Op>
-KVATTN_INLINE Ints fold(const Ints (&x)[4], Op op) {
+KVATTN_INLINE Ints reduce_four(const Ints (&x)[4], Op op) {
   const Ints low = op(_mm512_unpacklo_epi32(x[0], x[1]), _mm512_unpackhi_epi32(x[0], x[1]));
   const Ints high = op(_mm512_unpacklo_epi32(x[2], x[3]), _mm512_unpackhi_epi32(x[2], x[3]));
   const Ints all = op(_mm512_unpacklo_epi64(low, high), _mm512_unpackhi_epi64(low, high));

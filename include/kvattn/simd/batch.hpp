@@ -37,8 +37,10 @@ KVATTN_INLINE Floats load_floats(const void* from) {
 KVATTN_INLINE Ints load_ints(const void* from) {
   return Ints::load_unaligned(static_cast<const std::int32_t*>(from));
 }
-KVATTN_INLINE void store(void* to, Floats x) { x.store_unaligned(static_cast<float*>(to)); }
-KVATTN_INLINE void store(void* to, Ints x) { x.store_unaligned(static_cast<std::int32_t*>(to)); }
+KVATTN_INLINE void store_floats(void* to, Floats x) { x.store_unaligned(static_cast<float*>(to)); }
+KVATTN_INLINE void store_ints(void* to, Ints x) {
+  x.store_unaligned(static_cast<std::int32_t*>(to));
+}
 
 KVATTN_INLINE Floats max(Floats a, Floats b) { return xsimd::max(a, b); }
 KVATTN_INLINE Floats min(Floats a, Floats b) { return xsimd::min(a, b); }

@@ -38,8 +38,8 @@ KVATTN_INLINE Ints splat(std::int32_t x) { return Ints{x, x, x, x}; }
 KVATTN_INLINE Floats load_floats(const void* from) { return load_part<Floats>(from); }
 KVATTN_INLINE Ints load_ints(const void* from) { return load_part<Ints>(from); }
 KVATTN_INLINE Words load_words(const void* from) { return load_part<Words>(from); }
-KVATTN_INLINE void store(void* to, Floats x) { std::memcpy(to, &x, sizeof x); }
-KVATTN_INLINE void store(void* to, Ints x) { std::memcpy(to, &x, sizeof x); }
+KVATTN_INLINE void store_floats(void* to, Floats x) { std::memcpy(to, &x, sizeof x); }
+KVATTN_INLINE void store_ints(void* to, Ints x) { std::memcpy(to, &x, sizeof x); }
 KVATTN_INLINE void store_words(void* to, Words x) { std::memcpy(to, &x, sizeof x); }
 
 /// These read only the first `n` lanes, 0 < n <= lanes, and zero the others.
@@ -131,7 +131,7 @@ KVATTN_INLINE Words to_halves(Floats x) {
 
 /// Lane i of the result, for i below 4, is all lanes of x[i] joined by `op`, in one fixed order.
 template <class Op>
-KVATTN_INLINE Ints fold(const Ints (&x)[4], Op op) {
+KVATTN_INLINE Ints reduce_four(const Ints (&x)[4], Op op) {
   const auto column = [&](int i) { return Ints{x[0][i], x[1][i], x[2][i], x[3][i]}; };
   return op(op(column(0), column(2)), op(column(1), column(3)));
 }

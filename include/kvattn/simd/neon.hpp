@@ -90,7 +90,7 @@ KVATTN_INLINE void transpose(const Ints (&rows)[4], Ints (&columns)[4]) {
 }
 
 template <class Op>
-KVATTN_INLINE Ints fold(const Ints (&x)[4], Op op) {
+KVATTN_INLINE Ints reduce_four(const Ints (&x)[4], Op op) {
   const Ints low = op(vuzp1q_s32(x[0], x[1]), vuzp2q_s32(x[0], x[1]));
   const Ints high = op(vuzp1q_s32(x[2], x[3]), vuzp2q_s32(x[2], x[3]));
   return op(vuzp1q_s32(low, high), vuzp2q_s32(low, high));

@@ -63,7 +63,7 @@ KVATTN_INLINE Ints splat_quad(const std::byte* four) {
   return splat(quad);
 }
 
-// Operations for `fold`, which moves floats as their bits.
+// Operations for `reduce_four`, which moves floats as their bits.
 inline constexpr auto add_floats = [](Ints a, Ints b) KVATTN_LAMBDA {
   return as_ints(as_floats(a) + as_floats(b));
 };
@@ -77,10 +77,9 @@ inline constexpr auto max_ints = [](Ints a, Ints b) KVATTN_LAMBDA { return max(a
 template <class Op>
 KVATTN_INLINE float reduce(Floats x, Op op) {
   const Ints bits = as_ints(x);
-  float folded[lanes];
-  // Unqualified, this would be the store of xsimd, which needs an aligned address.
-  simd::store(folded, as_floats(fold({bits, bits, bits, bits}, op)));
-  return folded[0];
+  float totals[lanes];
+  store_floats(totals, as_floats(reduce_four({bits, bits, bits, bits}, op)));
+  return totals[0];
 }
 
 /// 2^x for x below 127, within 3e-7; exactly 1 at 0, and 0 below -126.5. Minus infinity gives NaN,

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <kvattn/testing/reference.hpp>
+#include <kvattn/testing/stated.hpp>
 #include <kvattn/view/kernels.hpp>
 
 #include <algorithm>
@@ -63,7 +64,8 @@ struct Accuracy {
                  bool harsh = false) const {
     double most = harsh ? 1e-3 : 1e-5;
     if (mode == Arithmetic::exact) return most;
-    if (traits(keys).scaled || traits(values).scaled) most = std::max(storage.value() / 2, 1e-3);
+    if (stated(keys).scaled() || stated(values).scaled())
+      most = std::max(storage.value() / 2, 1e-3);
     // Rounding the queries to bf16 costs about what rounding the keys did, and a weight is off by
     // one rounding at most.
     if (keys == Precision::bf16 && has_bf16_products()) most += 2 * storage.value();

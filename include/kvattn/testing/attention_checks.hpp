@@ -8,7 +8,7 @@
 
 namespace kvattn::detail::inline KVATTN_ABI {
 
-/// Each side of a vector, a block, a tile and a part.
+/// Each side of a vector, a block, a tile and a split.
 inline void attends_at_awkward_lengths(Subject& subject) {
   subject.reset(1, 1100);
   for (const Index length : {1, 2, 3, 7, 15, 16, 17, 33, 63, 64, 65, 129, 257, 1100}) {

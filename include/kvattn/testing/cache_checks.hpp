@@ -14,29 +14,23 @@ inline constexpr float infinity = __builtin_bit_cast(float, 0x7f800000);
 
 /// How far a value of this group may move when it is stored.
 inline float allowed_rounding(Precision precision, std::span<const float> group, float value) {
+  const StatedFormat& format = stated(precision);
+  if (!format.scaled()) return std::max(std::abs(value) * format.relative, format.absolute);
   const auto [low, high] = std::minmax_element(group.begin(), group.end());
   const float largest = std::max(-*low, *high);
   // Rounding a scale or an offset to f16 moves it by a thousandth at most, or one subnormal.
   const auto outward = [](float x) { return x * (1 + 0x1p-10F) + 0x1p-24F; };
   const float range = *high - *low + outward(std::abs(*low)) - std::abs(*low);
   const float noise = largest * 0x1p-22F;  // of float arithmetic
-  switch (precision) {
-    case Precision::f32: return 0;
-    case Precision::f16: return std::max(std::abs(value) * 0x1p-11F, 0x1p-25F);
-    case Precision::bf16: return std::abs(value) * 0x1p-8F;
-    case Precision::u8: return outward(range / 255) / 2 + noise;
-    case Precision::u4: return outward(range / 15) / 2 + noise;
-    case Precision::s8: return outward(largest / 127) / 2 + noise;
-    case Precision::s4: break;
-  }
-  const bool clipped = std::abs(value) > largest * 7 / 8;
-  return outward(largest / 8) / (clipped ? 1.0F : 2.0F) + noise;
+  const bool clipped = precision == Precision::s4 && std::abs(value) > largest * 7 / 8;
+  return outward((format.offset ? range : largest) / format.steps) / (clipped ? 1.0F : 2.0F) +
+         noise;
 }
 
 /// The values that share a scale with element `i`. There are none in a by-channel tail.
 inline std::vector<float> group_of(const StoreView& store, const Tensor& tensor, Index i) {
-  if (!store.is_by_channel()) {
-    const Index size = traits(store.precision).scaled ? store.geometry().group : 1;
+  if (store.format().group != ByChannel) {
+    const Index size = stated(store.info->precision).scaled() ? store.geometry().group : 1;
     const auto first = tensor.data.begin() + (i - i % size);
     return {first, first + size};
   }
@@ -55,8 +49,9 @@ inline void expect_within_rounding(const StoreView& store, const Tensor& stored,
   for (std::size_t i = 0; i < original.data.size(); ++i) {
     const float value = original.data[i];
     const std::vector<float> group = group_of(store, original, static_cast<Index>(i));
-    float allowed = group.empty() ? 0 : allowed_rounding(store.precision, group, value);
-    if (store.is_by_channel()) allowed += allowed_rounding(Precision::f16, {&value, 1}, value);
+    float allowed = group.empty() ? 0 : allowed_rounding(store.info->precision, group, value);
+    if (store.format().group == ByChannel)
+      allowed += allowed_rounding(Precision::f16, {&value, 1}, value);
     if (!(std::abs(stored.data[i] - original.data[i]) <= allowed)) {
       FAIL() << "element " << i << " was " << original.data[i] << " and reads back as "
              << stored.data[i] << ", more than " << allowed << " away";
@@ -74,7 +69,8 @@ inline void expect_holds_what_was_appended(Subject& subject, Index sequence) {
 
 inline void reads_back_within_half_a_step(Subject& subject) {
   subject.reset(1, 70);
-  for (const float magnitude : {1.0F, 1e-6F, 0.01F, 300.0F, 10000.0F}) {
+  const float shrink = std::min(1.0F, subject.largest() / 65504);
+  for (const float magnitude : {1.0F, 1e-6F, 0.01F, 300.0F * shrink, 10000.0F * shrink}) {
     for (const float bias : {0.0F, -1.0F}) {
       Tokens tokens = subject.new_tokens(7);
       const auto change = [&](float& x, Index) { x = (x + 5 * bias) * magnitude / (1 - bias); };
@@ -105,10 +101,11 @@ inline void truncated_tokens_leave_no_trace(Subject& subject) {
   for (const Index kept : {1, 13, 66}) {
     subject.reset(2, 140);
     // By-channel keys promise that for a rollback of up to 64 tokens.
-    const bool by_channel = subject.cache().view().keys.is_by_channel();
+    const bool by_channel = subject.cache().view().keys.format().group == ByChannel;
     Tokens stale = subject.new_tokens(by_channel ? tile_tokens : 140 - kept);
-    change_each(stale.keys, [](float& x, Index) { x *= 1e4F; });
-    change_each(stale.values, [](float& x, Index) { x *= 1e4F; });
+    const auto enlarge = [&](float& x, Index) { x *= std::min(1e4F, subject.largest() / 6.5F); };
+    change_each(stale.keys, enlarge);
+    change_each(stale.values, enlarge);
     const Tokens tokens = subject.new_tokens(kept + 1);
     subject.append(0, tokens);
     subject.append(1, tokens.slice(0, kept));
@@ -224,11 +221,11 @@ inline void bad_input_changes_nothing(Subject& subject) {
     expect_refused("at token 2, head 0, dim 0", [&] { append(bad); });
     expect_refused("values are", [&] { append({good.keys, good.values.slice(0, 3)}); });
   }
-  const Precision precision = subject.cache().view().values.precision;
-  if (precision != Precision::f32 && precision != Precision::bf16) {
+  const float largest = stated(subject.cache().view().values.info->precision).largest;
+  if (largest < 1e6F) {
     Tokens bad = good;
-    (subject.shares_values() ? bad.keys : bad.values).data.back() = -65505;
-    expect_refused("65504", [&] { append(bad); });
+    (subject.shares_values() ? bad.keys : bad.values).data.back() = -largest - 1;
+    expect_refused(join({largest}).c_str(), [&] { append(bad); });
   }
   expect_refused("keys are", [&] {
     append({Tensor(4, subject.shape.heads, subject.shape.key_dim + 1), good.values});

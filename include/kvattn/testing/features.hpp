@@ -77,12 +77,12 @@ class Features {
     const Index first = sometimes() ? amount(length) : 0;
     const Index keys = random_.between(0, 7) == 0 ? 1 : greater(1, length - first);
     Tensor values = random_.tensor(sometimes() ? 1 : queries, sometimes() ? 1 : heads_, keys);
-    // Hide single keys, and a run that may take in whole tiles.
+    // Hide single keys, and a range that may take in whole tiles.
     const Index start = amount(keys);
-    const Range run{start, sometimes() ? start : start + amount(200)};
+    const Range range{start, sometimes() ? start : start + amount(200)};
     const bool scattered = sometimes();
     change_each(values, [&](float& x, Index key) {
-      const bool hidden = (key >= run.first && key < run.end) || (scattered && sometimes());
+      const bool hidden = (key >= range.first && key < range.end) || (scattered && sometimes());
       if (hidden) x = __builtin_bit_cast(float, 0xff800000);
     });
     switch (random_.between(0, 3)) {

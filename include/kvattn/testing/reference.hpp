@@ -22,7 +22,7 @@ inline Eigen::MatrixXd head_matrix(const Tensor& tensor, Index head) {
       .cast<double>();
 }
 
-inline bool is_in_sight(Index key, Index position, const Options& options, const Request& request) {
+inline bool is_visible(Index key, Index position, const Options& options, const Request& request) {
   if (key < request.first_key || (request.end_key && key >= *request.end_key)) return false;
   if (key > position) {
     if (request.causal.value_or(options.causal)) return false;
@@ -71,11 +71,11 @@ class Reference {
         heads_(queries.heads) {
     const double scale = options.scale ? static_cast<double>(*options.scale)
                                        : 1 / std::sqrt(static_cast<double>(queries.dim));
-    const Index group = queries.heads / tokens.keys.heads;
+    const Index gqa_ratio = queries.heads / tokens.keys.heads;
     for (Index kv_head = 0; kv_head < tokens.keys.heads; ++kv_head) {
       const Eigen::MatrixXd keys = head_matrix(tokens.keys, kv_head);
       const Eigen::MatrixXd values = head_matrix(tokens.values, kv_head);
-      for (Index head = kv_head * group; head < (kv_head + 1) * group; ++head) {
+      for (Index head = kv_head * gqa_ratio; head < (kv_head + 1) * gqa_ratio; ++head) {
         const Eigen::MatrixXd scaled = scale * head_matrix(queries, head);
         for (Index query = 0; query < queries.tokens; ++query) {
           answer(query, head, score(query, head, scaled.col(query), keys), values);
@@ -98,7 +98,7 @@ class Reference {
     const double slope = slopes.empty() ? 0 : static_cast<double>(slopes[to_size(head)]);
     std::vector<Score> scores;
     for (Index key = 0; key < keys.cols(); ++key) {
-      if (!is_in_sight(key, position, options_, request_)) continue;
+      if (!is_visible(key, position, options_, request_)) continue;
       const std::optional<double> bias = bias_at(request_.bias, query, head, key);
       if (!bias) continue;
       double value = keys.col(key).dot(scaled);

@@ -86,6 +86,13 @@ class Subject {
   /// Filled with a number that no right answer has, in case some are not written.
   Tensor new_outputs(Index count) const { return {count, query_heads, shape.value_dim, 1e30F}; }
 
+  /// The largest magnitude that both sides take.
+  float largest() const {
+    const CacheView view = cache_->view();
+    return std::min(stated(view.keys.info->precision).largest,
+                    stated(view.values.info->precision).largest);
+  }
+
   bool shares_values() const { return cache_->view().values.is_shared(); }
 
   /// With the scale, which a cache that shares its values must be told.
@@ -145,8 +152,9 @@ class Subject {
   void expect_accurate(const Accuracy& accuracy, Arithmetic arithmetic = Arithmetic::fast,
                        bool harsh = false) const {
     const CacheView view = cache_->view();
-    EXPECT_LE(accuracy.arithmetic.value(),
-              accuracy.allowed(view.keys.precision, view.values.precision, arithmetic, harsh))
+    EXPECT_LE(
+        accuracy.arithmetic.value(),
+        accuracy.allowed(view.keys.info->precision, view.values.info->precision, arithmetic, harsh))
         << "relative error against float64 attention over what read returns";
   }
 

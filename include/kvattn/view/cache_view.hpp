@@ -2,6 +2,7 @@
 #pragma once
 
 #include <kvattn/core/request.hpp>
+#include <kvattn/format/format_text.hpp>
 #include <kvattn/view/named_sequences.hpp>
 #include <kvattn/view/store_view.hpp>
 
@@ -9,14 +10,14 @@
 
 namespace kvattn::detail::inline KVATTN_ABI {
 
-/// What an owning cache adds to its view.
+/// The bookkeeping that an owning cache adds to its view.
 struct Ledger {
   std::span<const Range> freed = {};  // of each dense sequence
   bool paged = false;
   NamedSequences sequences = {};
   Retention retention = {};
-  /// For by-channel keys: the tails of dense sequences, and the only lengths that go with them.
-  std::span<std::byte> tails = {};
+  /// The exact tokens of all dense sequences, and the only lengths that go with them.
+  std::span<std::byte> exact = {};
   const Index* own_lengths = nullptr;
 };
 
@@ -91,12 +92,13 @@ inline bool has_tables(const CacheView& view) {
   }
 }
 
-[[gnu::cold]] inline void check_channels(const CacheView& view) {
-  if (view.values.is_by_channel()) refuse_values_by_channel();
+[[gnu::cold]] inline void check_exact_tokens(const CacheView& view) {
+  if (!view.values.info->serves_values()) refuse_as_values();
   if (view.ledger.paged) return;
-  if (view.ledger.tails.empty() || view.lengths.data() != view.ledger.own_lengths ||
+  if (view.ledger.exact.empty() || view.lengths.data() != view.ledger.own_lengths ||
       has_tables(view)) {
-    fail({"by-channel keys need their cache's view as it is; limit a request with end_key"});
+    fail({exact_format_name(view.keys.format(), view.values.format()),
+          " needs its cache's view as it is; limit a request with end_key"});
   }
 }
 
@@ -124,7 +126,7 @@ inline void check_view(const CacheView& view) {
   if (view.ledger.paged && (!view.lengths.empty() || has_tables(view))) {
     fail({"a paged cache's view takes no lengths or tables; limit a request with end_key"});
   }
-  if (keys.is_by_channel() || values.is_by_channel()) check_channels(view);
+  if (keys.has_exact_tokens() || values.has_exact_tokens()) check_exact_tokens(view);
   if (has_tables(view)) return check_tables(view);
   if (!view.lengths.empty() && std::ssize(view.lengths) != keys.slots) {
     fail({"the view has ", view.lengths.size(), " lengths; it must have block tables, or one for ",
@@ -160,7 +162,7 @@ inline Range entries_of(const BlockTables& tables, Index sequence) {
             named.pages.span().data(),
             tokens,
             named.extent.freed_pages(tokens),
-            named.tail};
+            named.exact};
   }
   SequenceMap map{sequence, {tokens}, tokens};
   check_sequence(sequence, has_tables(view) ? std::ssize(view.lengths) : view.keys.slots);
@@ -171,8 +173,8 @@ inline Range entries_of(const BlockTables& tables, Index sequence) {
   }
   if (!view.lengths.empty()) map.extent.length = view.lengths[to_size(sequence)];
   if (!view.ledger.freed.empty()) map.extent.freed = view.ledger.freed[to_size(sequence)];
-  if (const std::span<std::byte> tails = view.ledger.tails; !tails.empty()) {
-    map.tail = tails.data() + sequence * (std::ssize(tails) / view.keys.slots);
+  if (const std::span<std::byte> exact = view.ledger.exact; !exact.empty()) {
+    map.exact = exact.data() + sequence * (std::ssize(exact) / view.keys.slots);
   }
   check_range("the sequence's length in the view", map.extent.length, 0, map.room);
   return map;

@@ -7,15 +7,10 @@
 
 namespace kvattn::detail::inline KVATTN_ABI {
 
-/// Some tokens of one head, all in one block of a store.
+/// One block of a store.
 struct BlockOf {
   const StoreView& store;
   Planes planes;
-
-  BlockOf(const StoreView& owner, const Planes& start) : store(owner), planes(start) {}
-  /// The block that holds a token.
-  BlockOf(const StoreView& owner, Index slot, Index token, Index head)
-      : BlockOf(owner, owner.block_at(slot, token / block_tokens, head)) {}
 };
 
 /// Whether a token's groups follow each other with nothing between them.
@@ -40,11 +35,11 @@ KVATTN_KERNEL void copy_squares(const Geometry& a, std::byte* to, const Geometry
   };
   for (Index rest = columns;; rest -= 4, to += to_square, from += from_square) {
     if (rest < 4) {
-      for (Index c = 0; c < rest; ++c) for_cells<Tokens, 1>([&](int t, int) { copy(t, c, 1); });
+      for (Index c = 0; c < rest; ++c) unroll<Tokens>([&](int t) { copy(t, c, 1); });
     } else if (to_column == Size && from_column == Size) {
-      for_cells<Tokens, 1>([&](int t, int) KVATTN_LAMBDA { copy(t, 0, 4); });
+      unroll<Tokens>([&](int t) KVATTN_LAMBDA { copy(t, 0, 4); });
     } else {
-      for_cells<Tokens, 4>([&](int t, int c) KVATTN_LAMBDA { copy(t, c, 1); });
+      unroll<Tokens, 4>([&](int t, int c) KVATTN_LAMBDA { copy(t, c, 1); });
     }
     if (rest <= 4) break;  // the pointers may not move past the store
   }
@@ -54,11 +49,11 @@ KVATTN_KERNEL void copy_squares(const Geometry& a, std::byte* to, const Geometry
 inline void copy_scales(const BlockOf& to, const BlockOf& from, Range tokens) {
   const Geometry& a = to.store.geometry();
   const Geometry& b = from.store.geometry();
-  const Planes target = to.store.token_in(to.planes, tokens.first);
-  const Planes source = from.store.token_in(from.planes, tokens.first);
+  const Planes target = token_in(a, &to.planes, tokens.first);
+  const Planes source = token_in(b, &from.planes, tokens.first);
   const bool whole = tokens.size() == block_tokens && a.scale_token_stride == scale_bytes &&
                      b.scale_token_stride == scale_bytes;
-  const auto copy_plane = [&](std::byte* Planes::*plane) {
+  for (const Plane plane : scale_planes(a.packing)) {
     for (Index group = 0; group < a.scale_rows; ++group) {
       std::byte* const into = target.*plane + group * a.scale_group_stride;
       const std::byte* const row = source.*plane + group * b.scale_group_stride;
@@ -69,9 +64,7 @@ inline void copy_scales(const BlockOf& to, const BlockOf& from, Range tokens) {
                                 tokens.size());
       }
     }
-  };
-  if (traits(to.store.precision).scaled) copy_plane(&Planes::scales);
-  if (traits(to.store.precision).offset) copy_plane(&Planes::offsets);
+  }
 }
 
 /// The codes of `Tokens` tokens of a block, from `first` on.
@@ -79,7 +72,7 @@ template <int Tokens>
 void copy_codes(const BlockOf& to, const BlockOf& from, Index first) {
   const Geometry& a = to.store.geometry();
   const Geometry& b = from.store.geometry();
-  const Index size = traits(to.store.precision).cell_bytes();
+  const Index size = a.packing.cell_bytes();
   const Index together = groups_abut(a) && groups_abut(b) ? a.groups : 1;
   for (Index group = 0; group < a.groups; group += together) {
     std::byte* const target = to.planes.codes + token_offset(a, first) + group * a.group_stride;
@@ -96,11 +89,11 @@ inline bool untile(const BlockOf& to, const BlockOf& from) {
   const Geometry& rows = to.store.geometry();
   return from.store.geometry().arrangement == Arrangement::tiled &&
          rows.arrangement == Arrangement::dim_innermost && groups_abut(rows) &&
-         kernels().untile(from.store.geometry(), rows.column_stride, from.planes.codes,
-                          to.planes.codes, rows.token_stride);
+         kernels().untile(from.store.geometry(), from.planes.codes, to.planes.codes,
+                          rows.token_stride);
 }
 
-/// Whether those tokens of a block are the same run of bytes in both stores.
+/// Whether those tokens of a block are the same contiguous bytes in both stores.
 inline bool is_plain_copy(const BlockOf& to, const BlockOf& from, Index tokens) {
   const Geometry& geometry = to.store.geometry();
   // Unused cells stay as they are: in a cache and in a file, zero.
@@ -115,10 +108,8 @@ inline bool is_plain_copy(const BlockOf& to, const BlockOf& from, Index tokens) 
 inline void copy_block(const BlockOf& to, const BlockOf& from, Index tokens) {
   if (is_plain_copy(to, from, tokens)) {
     const Geometry& geometry = to.store.geometry();
-    const Precision precision = to.store.precision;
     std::memcpy(to.planes.codes, from.planes.codes,
-                to_size(tiled_code_bytes(precision, geometry) +
-                        block_scale_bytes(precision, geometry.scale_rows)));
+                to_size(tiled_code_bytes(geometry) + block_scale_bytes(geometry)));
     return;
   }
   const Index end = lesser(tokens, block_tokens);

@@ -16,16 +16,16 @@ struct OptionalAxes : std::optional<Axes> {
   OptionalAxes(Index a, Index b, Index c, Index d) : std::optional<Axes>(Axes{a, b, c, d}) {}
 };
 
-/// Whether a pointer to T may point to cells of precision P: T is void, a byte, that very type, or
+/// Whether a pointer to T may point to cells of that format: T is void, a byte, that very type, or
 /// an engine's own type of the same size.
-template <class T, Precision P>
-constexpr bool may_hold() {
+template <class T>
+constexpr bool may_hold(const FormatInfo& info) {
   if constexpr (std::is_void_v<T>) {
     return true;
   } else if constexpr (Element<std::remove_cv_t<T>>) {
-    return precision_of<std::remove_cv_t<T>> == P;
+    return precision_of<std::remove_cv_t<T>> == info.precision;
   } else {
-    return sizeof(T) == 1 || sizeof(T) == traits(P).cell_bytes();
+    return sizeof(T) == 1 || sizeof(T) == info.packing.cell_bytes();
   }
 }
 
@@ -38,7 +38,7 @@ struct HalfPointer {
   HalfPointer(std::nullptr_t) {}
   template <class T>
   HalfPointer(T* halves) : data(halves), is_const(std::is_const_v<T>) {
-    static_assert(may_hold<T, Precision::f16>(), "scales and offsets are f16");
+    static_assert(may_hold<T>(info_of<F16Traits>), "scales and offsets are f16");
   }
 };
 
@@ -83,9 +83,9 @@ inline Axes byte_strides(const Layout& layout, const Axes& lengths, Index size,
 }
 
 inline std::byte* plane_start(const char* name, const void* data, bool needed, Index tokens,
-                              Precision precision) {
+                              const char* format) {
   if (needed ? data == nullptr && tokens > 0 : data != nullptr) {
-    fail({"the view's ", name, needed ? " are null; " : " are given; ", traits(precision).name,
+    fail({"the view's ", name, needed ? " are null; " : " are given; ", format,
           needed ? " needs them" : " has none"});
   }
   return static_cast<std::byte*>(const_cast<void*>(data));
@@ -101,7 +101,8 @@ inline bool overlaps(const Axes& strides, const Axes& lengths) {
 inline WritableStoreView view_external(Format format, const Kernels* kernels, const Layout& layout,
                                        const void* data, const Axes& listed_lengths,
                                        const std::optional<Axes>& strides, const Scales& scales) {
-  const Precision precision = format.precision;
+  const FormatInfo& info = format_info(format);
+  const Packing& packing = info.packing;
   Axes lengths = by_axis(layout, listed_lengths);
   const Index dim = lengths[dim_axis];
   check_range("the view's number of slots", lengths[slot_axis], 1);
@@ -110,13 +111,13 @@ inline WritableStoreView view_external(Format format, const Kernels* kernels, co
   check_range("the view's head size", dim, 1);
   const Index group = group_size("the view's codes", format, dim);
 
-  lengths[dim_axis] = dim / traits(precision).per_cell();
-  const Axes cells = byte_strides(layout, lengths, traits(precision).cell_bytes(), strides);
-  Addressing addressing = address_cells(precision, dim, group, cells);
+  lengths[dim_axis] = dim / packing.per_cell();
+  const Axes cells = byte_strides(layout, lengths, packing.cell_bytes(), strides);
+  Addressing addressing = address_cells(head_geometry(packing, dim, group), cells);
   const char* flaw = overlaps(cells, lengths) ? "strides that overlap" : nullptr;
   lengths[dim_axis] = dim / group;
   Axes steps{};
-  if (traits(precision).scaled) {
+  if (packing.scale_planes > 0) {
     steps = byte_strides(layout, lengths, scale_bytes, scales.strides);
     if (overlaps(steps, lengths)) flaw = "scales whose strides overlap";
     if (scales.scales.is_const || scales.offsets.is_const) flaw = "const scales or offsets";
@@ -127,12 +128,12 @@ inline WritableStoreView view_external(Format format, const Kernels* kernels, co
 
   const Index tokens = lengths[token_axis];
   Planes planes = {
-      plane_start("data", data, true, tokens, precision),
-      plane_start("scales", scales.scales.data, traits(precision).scaled, tokens, precision),
-      plane_start("offsets", scales.offsets.data, traits(precision).offset, tokens, precision)};
+      plane_start("data", data, true, tokens, info.name),
+      plane_start("scales", scales.scales.data, packing.scale_planes > 0, tokens, info.name),
+      plane_start("offsets", scales.offsets.data, packing.scale_planes > 1, tokens, info.name)};
   if (planes.scales == nullptr) planes.scales = planes.codes;
   if (planes.offsets == nullptr) planes.offsets = planes.scales;
-  return {{precision, kernels, planes, addressing, lengths[slot_axis], tokens, lengths[head_axis],
+  return {{&info, kernels, planes, addressing, lengths[slot_axis], tokens, lengths[head_axis],
            guard_tile},
           flaw};
 }
@@ -150,12 +151,13 @@ auto store_view(Data* data, const Axes& lengths, const detail::OptionalAxes& str
                 const Scales& scales = {}) {
   static_assert(!AxisOrder::layout.tiled,
                 "a view of the caller's memory takes an Order, not Tiled");
-  static_assert(!detail::is_by_channel(Format::format),
-                "ByChannel keys need a DenseCache or a PagedCache, which keeps their f16 tail");
-  static_assert(detail::may_hold<Data, Format::format.precision>(),
+  static_assert(detail::format_info(Format::format).exact.size() == 0,
+                "a format with f16 tokens, such as ByChannel, needs a DenseCache or a PagedCache");
+  static_assert(detail::may_hold<Data>(detail::format_info(Format::format)),
                 "the data's type is not the format's; pass void* to overrule that");
   constexpr unsigned plain = ~detail::only(detail::Arrangement::tiled);
-  const auto* kernels = detail::find_kernels<Format::format.precision, detail::every, plain>();
+  const auto* kernels =
+      detail::find_kernels<*detail::find_format(Format::format), detail::every, plain>();
   using View =
       std::conditional_t<std::is_const_v<Data>, detail::StoreView, detail::WritableStoreView>;
   return View{detail::view_external(Format::format, kernels, AxisOrder::layout, data, lengths,

@@ -1,27 +1,20 @@
 // Keeps what hidden tokens hold out of a result, when the memory is the caller's.
 //
-// A hidden token has a weight of zero, but zero times NaN is NaN. So a tile that has both is mixed
+// A hidden token has a weight of zero, but zero times NaN is NaN. So a tile that has both is read
 // from a clean copy. The copy is arranged as the store is, so that the same kernels give the same
 // bits. Only a program that views its own memory compiles this.
 #pragma once
 
+#include <kvattn/format/flaws.hpp>
 #include <kvattn/view/copy.hpp>
 #include <kvattn/view/placed_store.hpp>
 
 namespace kvattn::detail::inline KVATTN_ABI {
 
-inline bool token_is_finite(const StoreView& store, const Planes& token) {
+inline Flaws token_flaws(const StoreView& store, const Planes& token) {
   const Geometry& geometry = store.geometry();
-  const float limit = largest_value(Precision::f32);
-  if (!traits(store.precision).scaled) {
-    return kernels().is_within({token.codes, store.precision, geometry.column_stride}, geometry.dim,
-                               limit);
-  }
-  const auto halves = [&](std::byte* first) {
-    return kernels().is_within({first, Precision::f16, geometry.scale_group_stride},
-                               geometry.groups, limit);
-  };
-  return halves(token.scales) && (!traits(store.precision).offset || halves(token.offsets));
+  return find_flaws(*store.info, token, {geometry.dim, geometry.column_stride},
+                    {geometry.groups, geometry.scale_group_stride});
 }
 
 /// The `Guard` of every such store.
@@ -29,8 +22,8 @@ inline std::uint64_t guard_tile(const StoreView& store, const Tile& tile, std::b
                                 StoreView& copy) {
   std::uint64_t bad = 0;
   for (Index t = 0; t < tile.tokens; ++t) {
-    const Planes token = store.token_in(tile.blocks[block_of(t)], within_block(t));
-    if (!token_is_finite(store, token)) bad |= std::uint64_t{1} << t;
+    if (token_flaws(store, token_in(store.geometry(), tile.blocks, t)).not_finite)
+      bad |= std::uint64_t{1} << t;
   }
   if (bad == 0) return 0;
 
@@ -46,8 +39,8 @@ inline std::uint64_t guard_tile(const StoreView& store, const Tile& tile, std::b
   copy.addressing.geometry.whole_blocks = geometry.whole_blocks;
   for (Index t = 0; t < tile.tokens; ++t) {
     if ((bad >> t & 1) != 0) continue;
-    const BlockOf to(copy, 0, t, 0);
-    const BlockOf from(store, tile.blocks[block_of(t)]);
+    const BlockOf to{copy, copy.block_at(0, t / block_tokens, 0)};
+    const BlockOf from{store, tile.blocks[block_of(t)]};
     copy_codes<1>(to, from, within_block(t));
     copy_scales(to, from, {within_block(t), within_block(t) + 1});
   }

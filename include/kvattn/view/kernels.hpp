@@ -17,9 +17,9 @@
 namespace kvattn::detail {
 
 /// These choose the instruction set on first use. They throw ArgumentError if there is none to
-/// choose, or if the precision was not built.
+/// choose, or if the format was not built.
 const KernelSet& dispatched_kernels();
-const KernelSet& dispatched_kernels(Precision needed);
+const KernelSet& dispatched_kernels(std::size_t needed_format);
 
 }  // namespace kvattn::detail
 
@@ -30,14 +30,10 @@ inline const RowKernels& kernels() {
   return chosen;
 }
 
-template <Precision P, unsigned Sides = every, unsigned Arrangements = every>
+/// For the format with that `Number`.
+template <std::size_t Number, unsigned Sides = every, unsigned Arrangements = every>
 const Kernels* find_kernels() {
-  return dispatched_kernels(P).stores[static_cast<int>(P)];
-}
-
-template <Precision P>
-const ChannelKernels* find_channel_kernels() {
-  return dispatched_kernels(P).channels[static_cast<int>(P)];
+  return dispatched_kernels(Number).stores[Number];
 }
 
 }  // namespace kvattn::detail::inline KVATTN_ABI
@@ -48,14 +44,9 @@ namespace kvattn::detail::inline KVATTN_ABI {
 
 KVATTN_INLINE constexpr const RowKernels& kernels() { return row_table; }
 
-template <Precision P, unsigned Sides = every, unsigned Arrangements = every>
+template <std::size_t Number, unsigned Sides = every, unsigned Arrangements = every>
 const Kernels* find_kernels() {
-  return &store_table<P, Sides, Arrangements>;
-}
-
-template <Precision P>
-const ChannelKernels* find_channel_kernels() {
-  return &channel_table<P>;
+  return &store_table<Formats::At<Number>, Sides, Arrangements>;
 }
 
 }  // namespace kvattn::detail::inline KVATTN_ABI

@@ -9,7 +9,7 @@ struct NamedSequence {
   Index id = 0;
   Extent extent;
   Buffer<Page> pages;
-  std::byte* tail = nullptr;  // of by-channel keys
+  std::byte* exact = nullptr;  // see `SequenceMap`
 
   // Only during a reorder: the sequence that this one is yet to copy, and how many are yet to copy
   // this one.

@@ -11,26 +11,19 @@ struct StoreSpec {
   Layout layout;
   const Kernels* kernels;
   bool shared = false;  // values that lie within the keys, whose format and layout these are
-  const ChannelKernels* channels = nullptr;
+  const FormatInfo* info = &format_info(format);
 };
-
-inline Index count_scale_rows(const char* name, Format format, Index dim) {
-  const Index group = group_size(name, format, dim);
-  return is_by_channel(format) ? ceil_div(dim, tile_tokens) : dim / group;
-}
 
 class PlacedStore {
  public:
   [[gnu::cold, gnu::noinline]] PlacedStore(const StoreSpec& spec, Side side, Index slots,
                                            Index tokens, Index heads, Index dim) {
-    if (side == Side::values && is_by_channel(spec.format)) refuse_values_by_channel();
-    const char* const name = side == Side::keys ? "keys" : "values";
-    const Precision precision = spec.format.precision;
-    placement_ = place(precision, spec.layout, side,
-                       {slots, tokens, heads, dim, group_size(name, spec.format, dim),
-                        count_scale_rows(name, spec.format, dim)});
-    view_ = {precision, spec.kernels, {}, placement_.addressing, slots, tokens, heads};
-    view_.channels = spec.channels;
+    if (side == Side::values && !spec.info->serves_values()) refuse_as_values();
+    const Index group = group_size(side == Side::keys ? "keys" : "values", spec.format, dim);
+    Geometry head = head_geometry(spec.info->packing, dim, group);
+    head.scale_rows = scale_rows(*spec.info, dim, head.groups);
+    placement_ = place(head, spec.layout, side, {slots, tokens, heads});
+    view_ = {spec.info, spec.kernels, {}, placement_.addressing, slots, tokens, heads};
   }
 
   Index bytes() const { return placement_.bytes; }

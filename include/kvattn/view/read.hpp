@@ -1,29 +1,22 @@
 // Reads back through a view what is stored, dequantized.
 #pragma once
 
-#include <kvattn/view/channels.hpp>
+#include <kvattn/view/runs.hpp>
 
 namespace kvattn::detail::inline KVATTN_ABI {
-
-/// One head of a token that is held, with all the dims of the store's geometry.
-inline void read_row(const StoreView& store, const SequenceMap& sequence, Index position,
-                     Index head, const Row& to) {
-  if (store.is_by_channel()) return ChannelKeys(store, sequence).read(position, head, to);
-  const Spot spot = sequence.at(position);
-  store.kernels->decode(store.geometry(), store.token_at(spot.slot, spot.token, head), to);
-}
 
 inline void read_store(const StoreView& store, const SequenceMap& sequence, Index first,
                        const Rows& to) {
   const simd::DefaultFloatMode mode;
+  const Runs runs(store, sequence);
   Buffer<float> whole;  // for shared values that end within a group
-  if (to.dim < store.geometry().dim) whole.zero(store.geometry().dim);
+  if (to.dim < store.geometry().dim) whole.zero(padded_dim(store.geometry().dim));
   for (Index token = 0; token < to.tokens; ++token) {
     for (Index head = 0; head < to.heads; ++head) {
       const Row row = row_at(to, token, head);
-      read_row(store, sequence, first + token, head,
-               whole.size() > 0 ? float_row(whole.data()) : row);
-      if (whole.size() > 0) kernels().convert_row(float_row(whole.data()), row, to.dim);
+      runs.read(first + token, head, whole.size() > 0 ? float_row(whole.data()) : row);
+      const float one = 1;
+      if (whole.size() > 0) kernels().store_rows(whole.data(), 0, to.dim, &one, as_list(row));
     }
   }
 }

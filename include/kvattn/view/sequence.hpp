@@ -14,11 +14,11 @@ using Page = std::int32_t;
 /// The tokens of a sequence.
 struct Extent {
   Index length = 0;
-  Range freed = {};  // by a sliding window: whole blocks, or tiles if by channel; or {0, 0}
+  Range freed = {};  // by a sliding window: multiples of `freeing_unit`; or {0, 0}
 
   std::array<Range, 2> held() const { return {{{0, freed.first}, {freed.end, length}}}; }
 
-  /// Its first `tokens`. That is a sequence only if they do not end among the freed ones.
+  /// Its first `tokens`. The result is a valid extent only if they do not end among the freed ones.
   Extent prefix(Index tokens) const { return {tokens, tokens <= freed.first ? Range{} : freed}; }
 
   /// The pages that hold freed tokens only. A table leaves them out, and so stays short.
@@ -50,7 +50,7 @@ struct Spot {
   Index token;
 };
 
-/// A sequence of any container.
+/// One sequence of a cache or view, dense or paged.
 struct SequenceMap {
   Index id = 0;  // and its slot, if it has no pages
   Extent extent = {};
@@ -58,7 +58,7 @@ struct SequenceMap {
   const Page* pages = nullptr;
   Index page_size = 0;  // a power of two, or 0 without pages
   Range freed_pages = {};
-  std::byte* tail = nullptr;  // of by-channel keys
+  std::byte* exact = nullptr;  // the memory for its exact tokens, if its formats have any
 
   Index page_index(Index position) const { return position >> __builtin_ctzll(to_size(page_size)); }
 

@@ -21,12 +21,13 @@ namespace kvattn::inline KVATTN_ABI {
 /// innermost. Throws ArgumentError.
 template <std::derived_from<detail::StoreView> View>
 View shared_with_keys(View keys, Index value_dim) {
-  if (keys.is_by_channel()) detail::refuse_values_by_channel();
+  if (keys.has_exact_tokens()) detail::refuse_as_values();
   detail::Geometry& geometry = keys.addressing.geometry;
   detail::check_sharing(geometry.arrangement == detail::Arrangement::dim_innermost, geometry.dim,
                         value_dim);
-  // The kernels work on whole groups, and the dims past value_dim are dropped at the end.
-  if (!detail::traits(keys.precision).scaled) {
+  // The kernels work on whole groups, and the dims past value_dim are dropped at the end. Without
+  // scales, any number of dims makes a group.
+  if (geometry.packing.scale_planes == 0) {
     geometry.group = geometry.columns = value_dim;
     geometry.group_stride = value_dim * geometry.column_stride;
   }

@@ -1,7 +1,6 @@
 // A store, keys or values, as attention sees it: planes, strides and kernels.
 #pragma once
 
-#include <kvattn/format/format.hpp>
 #include <kvattn/layout/placement.hpp>
 #include <kvattn/view/kernels.hpp>
 
@@ -18,7 +17,7 @@ using Guard = std::uint64_t (*)(const StoreView& store, const Tile& tile, std::b
 constexpr Index guard_bytes(Index dim) { return (6 * dim + 16) * tile_tokens; }
 
 struct StoreView {
-  Precision precision = Precision::f32;
+  const FormatInfo* info = &info_of<F32Traits>;
   const Kernels* kernels = nullptr;
   Planes planes = {};
   Addressing addressing = {};
@@ -28,35 +27,26 @@ struct StoreView {
   Guard guard = nullptr;      // for the caller's memory; a cache's own holds only finite numbers
   bool needs_tables = false;  // its slots are the caller's pages
   Index shared_dim = 0;       // for values that are this many dims of the keys
-  const ChannelKernels* channels = nullptr;  // for by-channel keys
+  Index exact_start = 0;  // where its exact tokens are, in the memory that a sequence has for those
 
-  bool is_by_channel() const { return channels != nullptr; }
+  bool has_exact_tokens() const { return info->exact.size() > 0; }
   bool is_shared() const { return shared_dim > 0; }
-  /// As the caller sees it. For shared values, the geometry rounds it up to whole groups.
+  /// The head size as the caller sees it. For shared values, the geometry rounds it up to whole
+  /// groups.
   Index dim() const { return is_shared() ? shared_dim : geometry().dim; }
-  /// With `WholeHead` as a number.
-  Format format() const { return {precision, is_by_channel() ? ByChannel : geometry().group}; }
+  /// Its group size is a number of dims, never `WholeHead`.
+  Format format() const { return format_of(*info, geometry().group); }
   const Geometry& geometry() const { return addressing.geometry; }
 
   Planes block_at(Index slot, Index block, Index head) const {
-    const Index at = block_offset(addressing.scales, slot, block, head);
-    return {planes.codes + block_offset(addressing.codes, slot, block, head), planes.scales + at,
-            planes.offsets + at};
-  }
-
-  Planes token_in(const Planes& block, Index token) const {
-    const Index at = token * geometry().scale_token_stride;
-    return {block.codes + token_offset(geometry(), token), block.scales + at, block.offsets + at};
-  }
-
-  Planes token_at(Index slot, Index token, Index head) const {
-    return token_in(block_at(slot, token / block_tokens, head), within_block(token));
+    return moved(planes, block_offset(addressing.codes, slot, block, head),
+                 block_offset(addressing.scales, slot, block, head));
   }
 };
 
 /// The same, over codes that are not const.
 struct WritableStoreView : StoreView {
-  const char* flaw = nullptr;  // what it has that forbids writing after all
+  const char* flaw = nullptr;  // why it may not be written after all, if there is a reason
 };
 
 }  // namespace kvattn::detail::inline KVATTN_ABI

@@ -2,7 +2,7 @@
 #pragma once
 
 #include <kvattn/core/executor.hpp>
-#include <kvattn/view/channels.hpp>
+#include <kvattn/view/runs.hpp>
 
 #include <atomic>
 #include <optional>
@@ -11,18 +11,17 @@ namespace kvattn::detail::inline KVATTN_ABI {
 
 /// Throws for the first value that the format cannot hold.
 [[gnu::cold]] inline void refuse_values(const char* name, const ConstRows& rows,
-                                        Precision precision) {
+                                        const FormatInfo& format) {
   const simd::DefaultFloatMode mode;
-  const float limit = largest_value(precision);
   for (Index i = 0; i < rows.tokens * rows.heads; ++i) {
     Row cell = row_at(rows, i / rows.heads, i % rows.heads);
     for (Index d = 0; d < rows.dim; ++d, cell.data += cell.stride) {
-      if (kernels().is_within(cell, 1, limit)) continue;
-      float value = 0;
-      kernels().convert_row(cell, float_row(&value), 1);
-      fail({name, " hold ", value, " at token ", i / rows.heads, ", head ", i % rows.heads,
-            ", dim ", d, "; ", traits(precision).name, " takes finite values of magnitude up to ",
-            limit});
+      if (kernels().is_within(cell, 1, format.largest)) continue;
+      float value[most_lanes];
+      kernels().load_rows(as_list(cell), 1, 1, value, 0);
+      fail({name, " hold ", value[0], " at token ", i / rows.heads, ", head ", i % rows.heads,
+            ", dim ", d, "; ", format.name, " takes finite values of magnitude up to ",
+            format.largest});
     }
   }
 }
@@ -45,118 +44,112 @@ class Writer {
     pairs_ = checked_product(tokens, keys.heads);
     shares_ = useful_threads(executor.threads(), checked_product(pairs_, keys.dim + values.dim),
                              least_values_per_thread);
-    check_values(view.keys.precision, view.values.precision);
+    check_values(*view.keys.info, *view.values.info);
   }
 
   /// The requests take the rows in order, from position `first` on or else as their sequences' last
   /// tokens. `view` must hold those positions; it then cannot fail.
   void write(const CacheView& view, Batch batch, std::optional<Index> first = {}) const {
-    executor_.run(shares_, [&](int share) {
-      const simd::DefaultFloatMode mode;
-      const Request* next = batch.data();
-      Index end = 0;  // of the rows of the requests before that
-      SequenceMap sequence;
-      Index shift = 0;  // from a row to its position
-      for_pairs(share, [&](Index token, Index head) {
-        const bool starts = token >= end;
-        if (starts) {
-          while (token >= end) end += next++->queries;
-          sequence = find_sequence(view, next[-1].sequence);
-          shift = (first ? *first + next[-1].queries : sequence.extent.length) - end;
-        }
-        const Spot spot = sequence.at(token + shift);
-        if (next[-1].queries == 1) prefetch_heads(view, spot, head, starts);
-        if (!view.keys.is_by_channel()) {
-          encode(view.keys, row_at(keys_, token, head), spot, head);
-        } else if ((token + shift + 1) % tile_tokens == 0) {
-          finish_tile({view.keys, sequence}, {end - next[-1].queries, token + 1}, shift, head);
-        }
-        if (!view.values.is_shared()) encode(view.values, row_at(values_, token, head), spot, head);
-      });
-    });
-    // Last of all: tiles were finished from the old tails, and an executor that threw spared them.
-    if (view.keys.is_by_channel()) write_tails(view, batch);
+    executor_.run(shares_,
+                  [&](int share) { write_runs(view, batch, first, pairs_of(share), false); });
+    // Exact runs come last. Bodies were encoded from what they held, and they must stay as they
+    // were if the executor throws.
+    if (view.keys.has_exact_tokens() || view.values.has_exact_tokens()) {
+      write_runs(view, batch, first, {0, pairs_}, true);
+    }
   }
 
  private:
   static constexpr Index least_values_per_thread = 8192;
   static constexpr Index heads_ahead = 7;
 
-  template <class Visit>
-  void for_pairs(int share, Visit visit) const {
+  Range pairs_of(int share) const {
     const Index each = ceil_div(pairs_, shares_);
-    for (Index i = share * each; i < lesser(pairs_, (share + 1) * each); ++i) {
-      visit(i / keys_.heads, i % keys_.heads);
-    }
+    return {share * each, lesser(pairs_, (share + 1) * each)};
   }
 
-  void check_values(Precision key_precision, Precision value_precision) const {
-    const float key_limit = largest_value(key_precision);
-    const float value_limit = largest_value(value_precision);
+  void check_values(const FormatInfo& keys, const FormatInfo& values) const {
     std::atomic<bool> bad = false;
     executor_.run(shares_, [&](int share) {
       const simd::DefaultFloatMode mode;
-      for_pairs(share, [&](Index token, Index head) {
-        if (!kernels().is_within(row_at(keys_, token, head), keys_.dim, key_limit) ||
-            !kernels().is_within(row_at(values_, token, head), values_.dim, value_limit)) {
+      const Range pairs = pairs_of(share);
+      for (Index i = pairs.first; i < pairs.end; ++i) {
+        const Index token = i / keys_.heads;
+        const Index head = i % keys_.heads;
+        if (!kernels().is_within(row_at(keys_, token, head), keys_.dim, keys.largest) ||
+            !kernels().is_within(row_at(values_, token, head), values_.dim, values.largest)) {
           bad.store(true, std::memory_order_relaxed);
         }
-      });
+      }
     });
     if (!bad.load(std::memory_order_relaxed)) return;
-    refuse_values("keys", keys_, key_precision);
-    refuse_values("values", values_, value_precision);
+    refuse_values("keys", keys_, keys);
+    refuse_values("values", values_, values);
   }
 
-  /// A decoded token goes to cold lines, which its stores alone would wait for one by one. This
-  /// asks for those of a later head or, as a request `starts`, of all heads up to that one.
-  static void prefetch_heads(const CacheView& view, Spot spot, Index head, bool starts) {
-    const Index last = lesser(head + heads_ahead, view.keys.heads - 1);
-    for (Index h = starts ? head : head + heads_ahead; h <= last; ++h) {
-      if (!view.keys.is_by_channel()) prefetch_token(view.keys, spot, h);
-      if (!view.values.is_shared()) prefetch_token(view.values, spot, h);
+  /// The new tokens of one request, and which of its (token, head) pairs are to be written now.
+  struct NewTokens {
+    Range positions;
+    Index first_row;
+    Range pairs;  // counted from position 0
+  };
+
+  /// Writes some pairs to the runs that are `exact`, or to those that are not.
+  [[gnu::noinline]] void write_runs(const CacheView& view, Batch batch, std::optional<Index> first,
+                                    Range pairs, bool exact) const {
+    const simd::DefaultFloatMode mode;
+    const Index heads = keys_.heads;
+    Index end = 0;
+    for (const Request& request : batch) {
+      const Index row = std::exchange(end, end + request.queries);
+      const Range own = pairs.within({row * heads, end * heads});
+      if (own.empty()) continue;
+      const SequenceMap sequence = find_sequence(view, request.sequence);
+      const Index start = first.value_or(sequence.extent.length - request.queries);
+      const NewTokens tokens{{start, start + request.queries},
+                             row,
+                             {own.first + (start - row) * heads, own.end + (start - row) * heads}};
+      const Runs sides[] = {{view.keys, sequence, tokens.positions.end},
+                            {view.values, sequence, tokens.positions.end}};
+      for (const Side side : {Side::keys, Side::values}) {
+        const Runs& runs = sides[static_cast<int>(side)];
+        for (const Run& run : runs.stored()) {
+          if (run.is_exact() == exact)
+            write_run(run, runs, side == Side::keys ? keys_ : values_, tokens);
+        }
+      }
     }
   }
 
-  [[gnu::noinline]] static void prefetch_token(const StoreView& store, Spot spot, Index head) {
-    const Geometry& geometry = store.geometry();
-    const Planes token = store.token_at(spot.slot, spot.token, head);
+  static void write_run(const Run& run, const Runs& runs, const ConstRows& rows,
+                        const NewTokens& tokens) {
+    const Index heads = rows.heads;
+    const Range pairs = tokens.pairs.within({run.holds.first * heads, run.holds.end * heads});
+    const bool is_decoding = tokens.positions.size() == 1 && run.unit == 1;
+    for (Index i = pairs.first, fetched = i; i < pairs.end; ++i) {
+      for (; is_decoding && fetched < lesser(i + heads_ahead + 1, pairs.end); ++fetched) {
+        prefetch_token(run, fetched / heads, fetched % heads);
+      }
+      run.write(i / heads, i % heads, [&](Index position) {
+        // A unit may start with tokens of an earlier append, which have waited in the tail.
+        if (position < tokens.positions.first) return runs.tail().row(position, i % heads);
+        return row_at(rows, tokens.first_row + position - tokens.positions.first, i % heads);
+      });
+    }
+  }
+
+  /// A decoded token goes to cold cache lines, which its stores alone would wait for one by one.
+  [[gnu::noinline]] static void prefetch_token(const Run& run, Index position, Index head) {
+    const Geometry& geometry = run.store->geometry();
+    const Planes token = run.token_at(position, head);
     const auto prefetch = [](const std::byte* first, Index count, Index stride) {
       for (Index at = 0; at < count * stride; at += greater(stride, cache_line)) {
         simd::prefetch(address_of(first) + at);
       }
     };
     prefetch(token.codes, geometry.groups * geometry.columns, geometry.column_stride);
-    if (!traits(store.precision).scaled) return;
-    prefetch(token.scales, geometry.groups, geometry.scale_group_stride);
-    prefetch(token.offsets, geometry.groups, geometry.scale_group_stride);
-  }
-
-  static void encode(const StoreView& store, const Row& row, Spot spot, Index head) {
-    store.kernels->encode(store.geometry(), row, store.token_at(spot.slot, spot.token, head));
-  }
-
-  /// The tile ends with a request's `rows` so far, and what comes before them is in the tail.
-  [[gnu::noinline]] void finish_tile(const ChannelKeys& keys, Range rows, Index shift,
-                                     Index head) const {
-    keys.finish_tile(rows.end + shift - tile_tokens, head, [&](Index position) {
-      const Index row = position - shift;
-      return row < rows.first ? keys.tail_row(position, head) : row_at(keys_, row, head);
-    });
-  }
-
-  [[gnu::noinline]] void write_tails(const CacheView& view, Batch batch) const {
-    const simd::DefaultFloatMode mode;
-    Index end = 0;
-    for (const Request& request : batch) {
-      end += request.queries;
-      const SequenceMap sequence = find_sequence(view, request.sequence);
-      const Index length = sequence.extent.length;
-      for (Index t = greater(tail_start(length), length - request.queries); t < length; ++t) {
-        for (Index head = 0; head < keys_.heads; ++head) {
-          ChannelKeys(view.keys, sequence).keep(t, head, row_at(keys_, t + end - length, head));
-        }
-      }
+    for (const Plane plane : scale_planes(geometry.packing)) {
+      prefetch(token.*plane, geometry.groups, geometry.scale_group_stride);
     }
   }
 

@@ -11,14 +11,14 @@ constexpr Index count_tiles(Range keys) {
   return keys.empty() ? 0 : ceil_div(keys.end, tile_tokens) - keys.first / tile_tokens;
 }
 
-/// The keys in `count` of those tiles, from number `first`, which may be negative.
+/// Those of the keys that lie in `count` of their tiles, from number `first`. It may be negative.
 constexpr Range in_tiles(Range keys, Index first, Index count) {
   const Index start = round_down(keys.first, tile_tokens) + first * tile_tokens;
   return keys.within({start, start + count * tile_tokens});
 }
 
-/// Keys in two runs: those that stay visible at the start, and those in the window.
-struct Seen {
+/// Keys in two ranges: those that stay visible at the start, and those in the window.
+struct VisibleKeys {
   Range kept;
   Range recent;
 
@@ -27,32 +27,33 @@ struct Seen {
   Index tiles() const { return count_tiles(kept) + count_tiles(recent); }
   Range front() const { return kept.empty() ? recent : kept; }
   /// From the first key to the last.
-  Range span() const { return {front().first, recent.empty() ? kept.end : recent.end}; }
+  Range hull() const { return {front().first, recent.empty() ? kept.end : recent.end}; }
 
   bool covers(Range keys) const {
     return (keys.first >= recent.first && keys.end <= recent.end) ||
            (keys.first >= kept.first && keys.end <= kept.end);
   }
 
-  Seen slice(Index first_tile, Index tiles) const {
+  VisibleKeys slice(Index first_tile, Index tiles) const {
     return {in_tiles(kept, first_tile, tiles),
             in_tiles(recent, first_tile - count_tiles(kept), tiles)};
   }
 
-  /// Moves past up to `tiles` of one run, and returns their keys.
+  /// Moves past up to `tiles` of one range, and returns their keys.
   Range take(Index tiles) {
-    Range& run = kept.empty() ? recent : kept;
-    const Range taken = in_tiles(run, 0, tiles);
-    run.first = taken.end;
+    Range& range = kept.empty() ? recent : kept;
+    const Range taken = in_tiles(range, 0, tiles);
+    range.first = taken.end;
     return taken;
   }
 };
 
-struct Sight {
+/// The rules for one request: causality, its window, and its limits on the keys.
+struct Visibility {
   Index window = everything;
   Index lookahead = everything;  // 0 if causal
   Index keep_first = 0;
-  Index position = 0;  // of the first query
+  Index position = 0;  // the first query's
   Range keys = {};
 
   /// More than any distance between a query and a key.
@@ -60,30 +61,32 @@ struct Sight {
 
   /// What the options say. Throws if that is more than the cache promises to keep, even while it
   /// happens to have it.
-  static Sight of(const Options& options, const Retention& kept) {
+  static Visibility of(const Options& options, const Retention& kept) {
     const auto given = [](const char* name, std::optional<Index> option, Index least, Index usual) {
       if (option) check_range(name, *option, least, INT64_MAX);
       return lesser(option.value_or(usual), everything);
     };
     if (options.window == 0) fail({"options.window is 0; it must be at least 1, or left out"});
-    const Sight sight{
+    const Visibility visibility{
         given("options.window", options.window, 1, kept.window > 0 ? kept.window : everything),
         given("options.lookahead", options.lookahead, 0, everything),
         given("options.keep_first", options.keep_first, 0, kept.keep_first)};
-    if (kept.window > 0 && (sight.window > kept.window || sight.keep_first > kept.keep_first)) {
-      fail({"the options ask for a window of ", sight.window, " and the first ", sight.keep_first,
-            " tokens; the cache keeps only ", kept.window, " and ", kept.keep_first});
+    if (kept.window > 0 &&
+        (visibility.window > kept.window || visibility.keep_first > kept.keep_first)) {
+      fail({"the options ask for a window of ", visibility.window, " and the first ",
+            visibility.keep_first, " tokens; the cache keeps only ", kept.window, " and ",
+            kept.keep_first});
     }
-    return sight;
+    return visibility;
   }
 
-  /// What at least one of some queries sees, and what each of them does.
-  Seen by_any(Range queries) const { return between(queries.first, queries.end - 1); }
-  Seen by_all(Range queries) const { return between(queries.end - 1, queries.first); }
+  /// The keys that at least one of some queries sees, and those that all of them see.
+  VisibleKeys to_any(Range queries) const { return between(queries.first, queries.end - 1); }
+  VisibleKeys to_all(Range queries) const { return between(queries.end - 1, queries.first); }
 
  private:
   /// From the start of one query's window to the end of another's.
-  Seen between(Index opening, Index closing) const {
+  VisibleKeys between(Index opening, Index closing) const {
     const Index end = lesser(keys.end, position + closing + lookahead + 1);
     const Index first = greater(keys.first, position + opening - window + 1);
     if (first <= keep_first) return {{}, {keys.first, end}};

@@ -1,0 +1,123 @@
+// The arithmetic for one step of a walk: score, apply the rules, update the softmax, accumulate.
+#pragma once
+
+#include <kvattn/attention/tile_walk.hpp>
+
+namespace kvattn::detail::inline KVATTN_ABI {
+
+class TileArithmetic {
+ public:
+  /// It adds to the `state` of the split's rows.
+  TileArithmetic(const Problem& problem, const Scratch& scratch, const Split& split,
+                 const Softmax& state)
+      : problem_(problem),
+        scratch_(scratch),
+        split_(split),
+        rows_(split.job->rows),
+        keys_(problem.keys, rows_),
+        values_(problem.values, rows_) {
+    for (Index i = 0; i < split.heads; ++i) {
+      keys_.panels[i] = scratch.panel(i, rows_);
+      values_.panels[i] = {state.output(i * rows_), state.stride, nullptr, nullptr};
+    }
+  }
+
+  KVATTN_INLINE void attend(TileStep& step) {
+    const Panel& outputs = values_.panels[step.head];
+    const SoftmaxRows state{outputs.rows, step.heads * rows_, outputs.stride};
+    multiply(keys_, Side::keys, step);
+    if (step.tile.has_rules && apply_rules(step) && attend_clean_copy(step, state)) return;
+    kernels().update_softmax(state, scratch_.queries.scores, step.tile.tokens.size());
+    multiply(values_, Side::values, step);
+  }
+
+ private:
+  /// What stays the same from tile to tile, on one side.
+  struct Operands {
+    const SideReaders& readers;
+    const Geometry& geometry;
+    PanelKernel kernel;         // for the first panel of the body's tiles
+    Panel panels[widest_band];  // all rows of each head
+
+    Operands(const SideReaders& all, Index rows)
+        : readers(all),
+          geometry(all.body.usual().geometry),
+          kernel(all.body.usual().first_of(rows)) {}
+  };
+
+  /// Scores the step's keys, or accumulates its values. In decoding, that is one call for each
+  /// head.
+  KVATTN_INLINE void multiply(Operands& operands, Side side, TileStep& step) const {
+    const bool exact = step.tile.is_exact[static_cast<int>(side)];
+    const TileReader& reader = exact ? operands.readers.exact : operands.readers.body;
+    const Index tokens = step.tile.tokens.size();
+    const bool is_one_call = !exact && operands.kernel.rows == rows_ && reader.is_in_place(tokens);
+    float* scores = scratch_.queries.scores;
+    Index i = step.head;
+    do {
+      const Tile tile{tokens, step.tile.blocks_of(side, i), &step.ahead};
+      Panel& panel = operands.panels[i];
+      panel.scores = std::exchange(scores, scores + rows_ * tile_tokens);
+      if (is_one_call) [[likely]] {
+        operands.kernel.multiply(operands.geometry, tile, panel);
+      } else {
+        multiply_in_pieces(reader, tile, panel);
+      }
+    } while (++i < step.head + step.heads);
+  }
+
+  /// The same for several panels, or for a tile that must first be made readable.
+  [[gnu::noinline]] void multiply_in_pieces(const TileReader& reader, const Tile& tile,
+                                            const Panel& all) const {
+    for (Index first = 0; first < tile.tokens;) {
+      Planes blocks[tile_blocks];
+      const ReadableTile piece = reader.read(tile, first, scratch_.copies, blocks);
+      piece.kernels.for_panels({all.rows, all.stride, all.scores + first, all.prepared}, rows_,
+                               [&](const PanelKernel& kernel, const Panel& panel) KVATTN_LAMBDA {
+                                 kernel.multiply(piece.kernels.geometry, piece.tile, panel);
+                               });
+      first += piece.tile.tokens;
+    }
+  }
+
+  /// Returns whether any score may now be hidden.
+  bool apply_rules(const TileStep& step) const {
+    const LocatedTile& tile = step.tile;
+    return ScoreRules(problem_, split_)
+        .apply(scratch_.queries.scores, step.head, tile.tokens, tile.first_key, tile.bias);
+  }
+
+  /// The last two stages, for a tile that has hidden tokens. Does nothing, and returns false,
+  /// unless its values are the caller's and some are not finite.
+  [[gnu::noinline]] bool attend_clean_copy(TileStep& step, const Softmax& state) const {
+    const StoreView& store = values_.readers.body.store();
+    if (store.guard == nullptr) return false;
+    const Tile tile{step.tile.tokens.size(), step.tile.blocks_of(Side::values, step.head),
+                    &step.ahead};
+    StoreView copy;
+    const std::uint64_t bad = store.guard(store, tile, scratch_.clean, copy);
+    if (bad == 0) return false;
+    float* const scores = scratch_.queries.scores;
+    for (Index i = 0; i < rows_ * tile_tokens; ++i) {
+      // A row that does see such a token must not come out as a plausible number.
+      if ((bad >> (i % tile_tokens) & 1) != 0 && scores[i] != hidden_score)
+        scores[i] = spoiled_score;
+    }
+    kernels().update_softmax(state, scores, tile.tokens);
+    Planes blocks[tile_blocks];
+    for (Index b = 0; b < tile_blocks; ++b) blocks[b] = copy.block_at(0, b, 0);
+    multiply_in_pieces({copy, Side::values, problem_.options.arithmetic},
+                       {tile.tokens, blocks, tile.ahead},
+                       {state.memory, state.stride, scores, nullptr});
+    return true;
+  }
+
+  const Problem& problem_;
+  const Scratch& scratch_;
+  const Split& split_;
+  Index rows_;  // for each KV head
+  Operands keys_;
+  Operands values_;
+};
+
+}  // namespace kvattn::detail::inline KVATTN_ABI

@@ -1,0 +1,144 @@
+// Brings a tile of one store into a form that kernels read: in place, with gathered scales, or
+// decoded to floats.
+#pragma once
+
+#include <kvattn/attention/options.hpp>
+#include <kvattn/simd/gather.hpp>
+#include <kvattn/view/store_view.hpp>
+
+#include <string>
+#include <utility>
+
+namespace kvattn::detail::inline KVATTN_ABI {
+
+/// A table of kernels, and the geometry of the tiles that they will be given.
+struct BoundKernels {
+  const TileKernels* table = nullptr;
+  Geometry geometry = {};
+  Index prepared_bytes = 0;  // for each row
+
+  /// The room for so many prepared queries.
+  Index prepared_size(Index rows) const {
+    return round_up(rows, table->panels.back().rows) * prepared_bytes;
+  }
+
+  /// The kernel for the first panel of so many rows.
+  const PanelKernel& first_of(Index rows) const {
+    return table->panels[to_size(lesser(rows, std::ssize(table->panels)) - 1)];
+  }
+
+  /// Cuts any number of `rows` into the table's panels, and calls `use(kernel, panel)` for each.
+  template <class Use>
+  KVATTN_INLINE void for_panels(const Panel& all, Index rows, Use use) const {
+    for (Index r = 0; r < rows;) {
+      const PanelKernel& kernel = first_of(rows - r);
+      use(kernel, Panel{all.rows + r * all.stride, all.stride, all.scores + r * tile_tokens,
+                        all.prepared + r * prepared_bytes});
+      r += kernel.rows;
+    }
+  }
+};
+
+/// Some successive tokens of a tile, and the kernels that can read them.
+struct ReadableTile {
+  const BoundKernels& kernels;
+  Tile tile;
+};
+
+class TileReader {
+ public:
+  TileReader() = default;
+
+  [[gnu::noinline]] TileReader(const StoreView& store, Side side, Arithmetic arithmetic)
+      : store_(store) {
+    const Geometry& geometry = store.geometry();
+    decoded_ = {&kernels().decoded[static_cast<int>(side)],
+                {.dim = geometry.dim, .token_stride = geometry.dim * Index{sizeof(float)}}};
+    const TileKernels& own =
+        store.kernels->tiles[static_cast<int>(side)][static_cast<int>(geometry.arrangement)];
+    if (arithmetic == Arithmetic::exact || own.product == nullptr) return;
+    if (own.fits != nullptr && !own.fits(geometry)) return;
+    gathers_scales_ =
+        geometry.packing.scale_planes > 0 && geometry.scale_token_stride != scale_bytes;
+    direct_.table = &own;
+    direct_.geometry = geometry;
+    if (gathers_scales_) direct_.geometry.scale_group_stride = block_tokens * scale_bytes;
+    if (own.prepared_bytes != nullptr)
+      direct_.prepared_bytes = own.prepared_bytes(direct_.geometry);
+    // The caller's memory may end with the last token, in the middle of a block.
+    direct_mask_ = own.reads_whole_blocks && !geometry.whole_blocks ? -block_tokens : -1;
+  }
+
+  const StoreView& store() const { return store_; }
+  Index dim() const { return store_.geometry().dim; }
+
+  /// The kernels that read all but perhaps a sequence's last block.
+  const BoundKernels& usual() const { return direct_mask_ == 0 ? decoded_ : direct_; }
+
+  std::string name() const {
+    if (direct_mask_ == 0) return "decoded/f32";
+    constexpr const char* arrangements[] = {"tiled/", "dim-innermost/", "token-innermost/"};
+    return std::string(arrangements[static_cast<int>(store_.geometry().arrangement)]) +
+           direct_.table->product;
+  }
+
+  /// Whether the usual kernels read a tile of so many tokens just as it lies.
+  bool is_in_place(Index tokens) const {
+    return (tokens & direct_mask_) == tokens && !gathers_scales_;
+  }
+
+  /// Makes a tile's tokens from `first` on readable, or else the whole blocks among them. `scratch`
+  /// has room for 64 rows of floats, and `blocks` may be made to point into it.
+  ReadableTile read(const Tile& tile, Index first, float* scratch, Planes* blocks) const {
+    if (is_in_place(tile.tokens)) return {direct_, {tile.tokens, tile.blocks, tile.ahead}};
+    const Index direct = tile.tokens & direct_mask_;
+    if (first == direct) return {decoded_, decode(tile, first, scratch, blocks)};
+    const Index used = ceil_div(direct, block_tokens);
+    for (Index b = 0; b < used; ++b) blocks[b] = tile.blocks[b];
+    if (gathers_scales_) gather_scales(used, scratch, blocks);
+    for (Index b = used; b < tile_blocks; ++b) blocks[b] = blocks[0];
+    return {direct_, {direct, blocks, tile.ahead}};
+  }
+
+ private:
+  /// Kernels want each group's scales for a block side by side, and its offsets too.
+  KVATTN_KERNEL [[gnu::noinline]] void gather_scales(Index count, float* scratch,
+                                                     Planes* blocks) const {
+    const Index groups = store_.geometry().groups;
+    const Index group_stride = store_.geometry().scale_group_stride;
+    const Index token_stride = store_.geometry().scale_token_stride;
+    auto* to = reinterpret_cast<std::byte*>(scratch);
+    for (const Plane plane : scale_planes(store_.geometry().packing)) {
+      for (Index b = 0; b < count; ++b) {
+        const std::byte* const first = std::exchange(blocks[b].*plane, to);
+        for (Index group = 0; group < groups; ++group, to += block_tokens * scale_bytes) {
+          unroll<block_tokens / 8>([&](int i) KVATTN_LAMBDA {
+            simd::gather_eight(to + 8 * scale_bytes * i,
+                               opaque(first + group * group_stride + 8 * token_stride * i),
+                               token_stride);
+          });
+        }
+      }
+    }
+  }
+
+  Tile decode(const Tile& tile, Index first, float* scratch, Planes* blocks) const {
+    for (Index t = first; t < tile.tokens; ++t) {
+      store_.kernels->decode(store_.geometry(), tile.blocks, t,
+                             float_row(scratch + (t - first) * dim()));
+    }
+    for (Index b = 0; b < tile_blocks; ++b) {
+      std::byte* const start = float_row(scratch + b * block_tokens * dim()).data;
+      blocks[b] = {start, start, start};
+    }
+    return {tile.tokens - first, blocks, tile.ahead};
+  }
+
+  StoreView store_;
+  BoundKernels direct_;    // for the stored bits
+  BoundKernels decoded_;   // for floats in the scratch
+  Index direct_mask_ = 0;  // a tile's tokens & this are read directly: none, whole blocks or all
+  bool gathers_scales_ = false;
+};
+
+}  // namespace kvattn::detail::inline KVATTN_ABI

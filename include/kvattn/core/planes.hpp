@@ -1,0 +1,44 @@
+// What formats and layouts both speak of: a store's side, its planes, and how values fill them.
+#pragma once
+
+#include <kvattn/core/index.hpp>
+
+#include <span>
+
+namespace kvattn::detail {
+
+enum class Side { keys, values };
+
+inline constexpr Index block_tokens = 16;  // the unit that layouts place and files store
+inline constexpr Index tile_tokens = 64;   // the unit that kernels work on
+inline constexpr Index tile_blocks = tile_tokens / block_tokens;
+inline constexpr Index scale_bytes = 2;  // scales and offsets are f16
+
+/// All that a layout needs to know of a format.
+struct Packing {
+  Index bits = 0;          // for each value
+  Index scale_planes = 0;  // 0; 1 for scales; 2 for scales and offsets
+  bool quads = false;      // whether `Tiled` keeps four cells together, for byte dot products
+
+  /// A cell is the smallest thing with an address: one value, or a byte of two 4-bit codes.
+  KVATTN_INLINE constexpr Index cell_bytes() const { return bits < 8 ? 1 : bits / 8; }
+  KVATTN_INLINE constexpr Index per_cell() const { return bits < 8 ? 8 / bits : 1; }
+};
+
+/// Where a store, a block or a token starts in each plane. A plane that the format lacks points
+/// somewhere into the store too, and is never read.
+struct Planes {
+  std::byte* codes;
+  std::byte* scales;
+  std::byte* offsets;
+};
+
+using Plane = std::byte* Planes::*;
+
+/// The planes that a format has beside its codes, for a range-based loop.
+KVATTN_INLINE std::span<const Plane> scale_planes(const Packing& packing) {
+  static constexpr Plane both[] = {&Planes::scales, &Planes::offsets};
+  return {both, to_size(packing.scale_planes)};
+}
+
+}  // namespace kvattn::detail

@@ -1,0 +1,64 @@
+// Finds numbers that no cache holds, in memory that comes from outside: a file, or the caller.
+#pragma once
+
+#include <kvattn/format/floats.hpp>
+
+#include <cstring>
+
+namespace kvattn::detail::inline KVATTN_ABI {
+
+/// `count` numbers of one plane, `stride` bytes apart.
+struct Numbers {
+  Index count;
+  Index stride;
+};
+
+struct Flaws {
+  bool not_finite = false;
+  bool negative = false;  // a scale, in a format with offsets, whose kernels rely on its sign
+};
+
+/// For floats of `size` bytes, of which those with all the `not_finite` bits are NaN or infinite.
+/// Those bits lie just under the sign, so adding their lowest carries into it only for such a
+/// float.
+inline Flaws scan_floats(const std::byte* first, Numbers numbers, Index size,
+                         std::uint32_t not_finite) {
+  for (Index width = size; width < 4; width *= 2) not_finite |= not_finite << (8 * width);
+  const std::uint32_t lowest = not_finite & ~(not_finite << 1);
+  using Words = std::uint32_t __attribute__((vector_size(32)));
+  Words carries = {};
+  Words signs = {};
+  Index at = 0;
+  for (; numbers.stride == size && at + 32 <= numbers.count * size; at += 32) {
+    Words words;
+    std::memcpy(&words, first + at, sizeof words);
+    carries |= (words & not_finite) + lowest;
+    signs |= words;
+  }
+  std::uint32_t carry = 0;
+  std::uint32_t sign = 0;
+  for (int i = 0; i < 8; ++i) carry |= carries[i], sign |= signs[i];
+  for (Index i = at / size; i < numbers.count; ++i) {  // only a float's top two bytes matter
+    const auto* const top =
+        reinterpret_cast<const std::uint8_t*>(first + i * numbers.stride) + size - 1;
+    const std::uint32_t word = std::uint32_t{top[0]} << 24 | std::uint32_t{top[size > 1 ? -1 : 0]}
+                                                                 << 16;
+    carry |= (word & not_finite) + lowest;
+    sign |= word;
+  }
+  return {(carry & (not_finite + lowest)) != 0, (sign & (not_finite + lowest)) != 0};
+}
+
+/// Among some `cells` and some `scales`, with as many offsets, all from `first` on.
+inline Flaws find_flaws(const FormatInfo& info, const Planes& first, Numbers cells,
+                        Numbers scales) {
+  if (info.coding == Coding::floats) {
+    return {scan_floats(first.codes, cells, info.packing.cell_bytes(), info.not_finite).not_finite};
+  }
+  const Flaws flaws = scan_floats(first.scales, scales, scale_bytes, F16Traits::not_finite);
+  if (info.packing.scale_planes == 1) return {flaws.not_finite};
+  const Flaws offsets = scan_floats(first.offsets, scales, scale_bytes, F16Traits::not_finite);
+  return {flaws.not_finite || offsets.not_finite, flaws.negative};
+}
+
+}  // namespace kvattn::detail::inline KVATTN_ABI

@@ -1,0 +1,209 @@
+// Accumulates integer values, without dequantizing them. For each dim d of a group:
+//
+//   outputs[r][d] += unit[r] * sum over t of factors[r][t] * (codes[t][d] - centre)
+//                    + sum over t of weights[r][t] * offset[t]
+//   factors[r][t]  = round(weights[r][t] * scale[t] / unit[r])
+//
+// weights are [R][64] and outputs [R][D]; scales and offsets are [group][token]. The scale joins
+// the weight before rounding, so a token with a large weight and a tiny value does not take the
+// others' precision. Factors are int16 in every format: in int8, all that are under 1/254 of a
+// tile's largest would be lost, and together those can be a fifth of it.
+#pragma once
+
+#include <kvattn/kernel/factors.hpp>
+
+#include <type_traits>
+
+namespace kvattn::detail::inline KVATTN_ABI {
+
+/// A tile's weights for some groups, rounded the same way for every arrangement.
+template <class F, int R>
+class RoundedWeights {
+ public:
+  using Dot = WordDot<R>;
+
+  /// Each pass ends in a long chain of dependent steps, and taking eight sets in a row overlaps
+  /// them. A lone row takes one set, which as a rule is its whole head.
+  static constexpr Index most_sets = R == 1 ? 1 : 8;
+  static constexpr Index most_groups = most_sets * groups_per_set(R);
+
+  KVATTN_KERNEL [[gnu::noinline]] RoundedWeights(const Geometry& geometry, const Tile& tile,
+                                                 Range groups, const float* weights) {
+    const Index tokens = tile.tokens;
+    const Index count = groups.end - groups.first;
+    const Index stride = geometry.scale_group_stride;
+    const Planes* const blocks = tile.blocks;
+    const Index sets = R == 1 ? 1 : count;
+    Unrounded unrounded[most_sets];
+    for (Index s = 0; s < sets; ++s) {
+      prefetch_bursts<per_set>(*tile.ahead);
+      measure({blocks, tokens, (groups.first + s) * stride, stride, count}, weights, sets_[s],
+              unrounded[s]);
+    }
+    for (Index s = 0; s < sets; ++s) {
+      prefetch_bursts<per_set>(*tile.ahead);
+      sets_[s].template round<per_set * R, F::centre, /*Dithered=*/true>(
+          R == 1 ? count : R, round_up(tokens, block_tokens), unrounded[s]);
+    }
+  }
+
+  /// Empty sums for group `i` of them.
+  template <int N>
+  KVATTN_STEP IntegerSums<Dot, R, N> sums(Index i) const {
+    return {sets_[R == 1 ? 0 : i], i};
+  }
+
+ private:
+  static constexpr int per_set = groups_per_set(R);
+
+  /// The scales for one set. Those of its first group start `at` bytes into each block's.
+  struct SetScales {
+    const Planes* blocks;
+    Index tokens;
+    Index at;
+    Index stride;
+    Index groups;  // of a lone row
+  };
+
+  KVATTN_STEP static void measure(SetScales from, const float* weights, FactorSet<Dot>& set,
+                                  Unrounded& to) {
+    const auto vectors = [&](Index block, Index t, auto take) KVATTN_LAMBDA {
+      Floats x[R];
+      unroll<R>([&](int r) KVATTN_LAMBDA {
+        x[r] = simd::load_floats(weights + r * tile_tokens + block + t);
+      });
+      unroll<per_set>([&](int g) KVATTN_LAMBDA {
+        if (g > 0 && g >= from.groups) return;
+        Scaling by = load_centred<F>(*from.blocks, from.at + g * from.stride + t * scale_bytes);
+        if (block == round_down(from.tokens, block_tokens)) [[unlikely]] {
+          // A weight of zero would not cancel a NaN in spare memory.
+          by.scale = simd::keep_first(by.scale, within_block(from.tokens) - t, simd::zero());
+          by.offset = simd::keep_first(by.offset, within_block(from.tokens) - t, simd::zero());
+        }
+        unroll<R>([&](int r) KVATTN_LAMBDA { take(g * R + r, x[r], by); });
+      });
+      if (t + lanes == block_tokens) ++from.blocks;
+    };
+    // Only a format without offsets may have negative scales.
+    set.template measure<per_set * R, !F::has_offsets>(round_up(from.tokens, block_tokens), to,
+                                                       vectors);
+  }
+
+  FactorSet<Dot> sets_[most_sets];
+};
+
+template <class F, class Loader>
+class IntegerAccumulate {
+ public:
+  static constexpr TileKernels entry() {
+    return {.product = WordDot<1>::name,
+            .panels = panels_of<IntegerAccumulate, 1, 2, 3, 4>,
+            .job_rows = 48,
+            .reads_whole_blocks = true,
+            .fits = fits};
+  }
+
+  /// Only `Tiled` leaves room for a vector to reach past its group's last column.
+  static bool fits(const Geometry& geometry) { return tiled || geometry.columns % lanes == 0; }
+
+  template <int R>
+  KVATTN_KERNEL static void multiply(const Geometry& geometry, const Tile& tile,
+                                     const Panel& panel) {
+    using Weights = RoundedWeights<F, R>;
+    constexpr int most = integer_panel_width<typename Weights::Dot>(R) / per_cell;
+    for (Index first = 0; first < geometry.groups; first += Weights::most_groups) {
+      const Range groups{first, lesser(first + Weights::most_groups, geometry.groups)};
+      const Weights weights(geometry, tile, groups, panel.scores);
+      const auto add = [&]<int N>(Constant<N>, Index column, auto... count) KVATTN_LAMBDA {
+        add_columns<N, per_cell>(geometry, tile, panel, groups, weights, column, count...);
+      };
+      if constexpr (tiled && per_cell == 2) {
+        if (geometry.group == lanes) {  // its low and its high nibbles fill one vector together
+          add_columns<1, 1>(geometry, tile, panel, groups, weights, 0);
+          continue;
+        }
+      }
+      for_all_vectors<most, 1, /*Rest=*/tiled>(geometry.columns, add);
+    }
+  }
+
+ private:
+  static constexpr int per_cell = F::per_cell;
+  static constexpr bool tiled = std::is_same_v<Loader, TiledLoader>;
+  /// The high nibbles are not unpacked: their sum follows from that of the whole cells, less that
+  /// of the low nibbles. That needs products which take the cells as unsigned.
+  static constexpr bool whole_cells =
+      per_cell == 2 && simd::byte_codes != simd::ByteCodes::any_signed;
+
+  /// N vectors of each group's cells, from `column` on, each of which makes `Nibbles` vectors of
+  /// dims. A `count`, if there is one, is the number of lanes that belong to the group.
+  template <int N, int Nibbles, int R, class... Count>
+  KVATTN_STEP static void add_columns(const Geometry& geometry, const Tile& tile,
+                                      const Panel& panel, Range groups,
+                                      const RoundedWeights<F, R>& weights, Index column,
+                                      Count... count) {
+    const Index lane_stride = Loader::lane_stride(geometry.column_stride);
+    const Index stride = geometry.token_stride;
+    const Planes* const blocks = tile.blocks;
+    const Index used = ceil_div(tile.tokens, block_tokens);
+    for (Index group = groups.first; group < groups.end; ++group) {
+      auto sums = weights.template sums<N * Nibbles>(group - groups.first);
+      const Index at = group * geometry.group_stride + column * lane_stride;
+      for_steps<N * Nibbles * lanes * block_tokens / per_cell>(
+          tile, used, [&](Index b) KVATTN_LAMBDA {
+            add_block<N, Nibbles>(sums, blocks[b].codes + at, lane_stride, stride);
+            sums.skip(block_tokens);
+          });
+      add_outputs<R, N, Nibbles>(sums, panel.rows + group * geometry.group + column, panel.stride,
+                                 geometry.columns, count...);
+    }
+  }
+
+  /// Sums over a block.
+  template <int N, int Nibbles, class Sums>
+  KVATTN_STEP static void add_block(Sums& sums, const std::byte* cells, Index lane_stride,
+                                    Index stride) {
+    // Unrolled, emulated dot products would run out of registers.
+#pragma GCC unroll(simd::emulates_dots ? 1 : 4)
+    for (Index token = 0; token < block_tokens; token += 4 * Loader::steps) {
+      Ints quads[N][Loader::steps];
+      unroll<N>([&](int n) KVATTN_LAMBDA {
+        const std::byte* const from = cells + token * stride + n * lanes * lane_stride;
+        if constexpr (Nibbles < per_cell) {
+          quads[n][0] = load_both_nibbles(from);
+        } else {
+          Loader::load(from, lane_stride, stride, quads[n]);
+        }
+      });
+      unroll<Loader::steps>([&](int step) KVATTN_LAMBDA {
+        sums.add(token + Index{4} * step, [&](int i) KVATTN_LAMBDA {
+          const Ints cells_of_lane = quads[i / Nibbles][step];
+          return whole_cells && i % 2 == 1 ? cells_of_lane
+                                           : unsigned_codes<F>(cells_of_lane, i % Nibbles);
+        });
+      });
+    }
+  }
+
+  /// The dims of the high nibbles lie `columns` after those of the low ones.
+  template <int R, int N, int Nibbles, class Sums, class... Count>
+  KVATTN_STEP static void add_outputs(const Sums& sums, float* outputs, Index row_stride,
+                                      Index columns, Count... count) {
+    unroll<R>([&](int r) KVATTN_LAMBDA {
+      const Floats unit = sums.unit(r);
+      const Floats offset = sums.exact_term(r);
+      unroll<N, Nibbles>([&](int n, int nibble) KVATTN_LAMBDA {
+        Floats total = sums.total(r, n * Nibbles + nibble);
+        if constexpr (whole_cells && Nibbles == 2) {
+          if (nibble == 1) total = sums.high_total(r, 2 * n + 1, 2 * n);
+        }
+        Floats x = simd::fma(total, unit, offset);
+        if constexpr (sizeof...(count) > 0) x = simd::keep_first(x, count..., simd::zero());
+        add_to(outputs + nibble * columns + n * lanes, x);
+      });
+      outputs += row_stride;
+    });
+  }
+};
+
+}  // namespace kvattn::detail::inline KVATTN_ABI

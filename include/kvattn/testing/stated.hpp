@@ -1,0 +1,37 @@
+// What the manual says of each precision. Tests take it from here and never from a format's traits,
+// so that a mistake in those cannot hide itself.
+#pragma once
+
+#include <kvattn/core/error.hpp>
+#include <kvattn/core/precision.hpp>
+
+namespace kvattn::detail::inline KVATTN_ABI {
+
+struct StatedFormat {
+  Precision precision;
+  Index bits;
+  float largest;
+  float relative = 0;  // rounding moves a float by at most this share of its magnitude,
+  float absolute = 0;  // or by this much, if that is more
+  float steps =
+      0;  // integers only: how many a group's range, or its largest magnitude, is cut into
+  bool offset = false;
+
+  bool scaled() const { return steps > 0; }
+};
+
+inline constexpr StatedFormat stated_formats[] = {
+    {Precision::f32, 32, 0x1.fffffep127F},       {Precision::f16, 16, 65504, 0x1p-11F, 0x1p-25F},
+    {Precision::bf16, 16, 0x1.fep127F, 0x1p-8F}, {Precision::u8, 8, 65504, 0, 0, 255, true},
+    {Precision::s8, 8, 65504, 0, 0, 127},        {Precision::u4, 4, 65504, 0, 0, 15, true},
+    {Precision::s4, 4, 65504, 0, 0, 8},
+};
+
+inline const StatedFormat& stated(Precision precision) {
+  for (const StatedFormat& format : stated_formats) {
+    if (format.precision == precision) return format;
+  }
+  fail({"precision ", static_cast<int>(precision), " has no row in testing/stated.hpp"});
+}
+
+}  // namespace kvattn::detail::inline KVATTN_ABI
