@@ -4,25 +4,122 @@
 #include <kvattn/attention/prefetch.hpp>
 #include <kvattn/attention/schedule.hpp>
 #include <kvattn/attention/tile_reader.hpp>
+#include <kvattn/core/executor.hpp>
+#include <kvattn/view/runs.hpp>
+
+#include <new>
 
 namespace kvattn::detail::inline KVATTN_ABI {
+
+[[gnu::noinline]] inline void check_number(const char* name, float value, float least, float most) {
+  const bool finite = (__builtin_bit_cast(int, value) & INT32_MAX) < infinity_bits;
+  if (finite && value >= least && value <= most) return;
+  fail({name, " is ", value, "; it must be from ", least, " to ", most});
+}
+
+inline void check_per_head(const char* name, std::span<const float> each, Index heads) {
+  if (each.empty() || std::ssize(each) == heads) return;
+  fail({name, " has ", each.size(), " entries; it must have one for each of the ", heads,
+        " query heads, or none"});
+}
+
+/// Returns the scale of the scores.
+inline float check_options(const Options& options, const ConstRows& queries, bool shared_values) {
+  if (shared_values && !options.scale) {
+    fail({"options.scale is missing; values that are shared with the keys need it, as a model's ",
+          "scale does not follow from the latent head size"});
+  }
+  const float scale = options.scale.value_or(1 / __builtin_sqrtf(static_cast<float>(queries.dim)));
+  check_number("options.scale", scale, -1e38F, 1e38F);
+  if (__builtin_bit_cast(unsigned, options.softcap) << 1 != 0) {
+    check_number("options.softcap, if it is not 0,", options.softcap, 1e-30F, 1e30F);
+  }
+  check_per_head("options.alibi_slopes", options.alibi_slopes, queries.heads);
+  check_per_head("options.sinks", options.sinks, queries.heads);
+  for (const float x : options.alibi_slopes) check_number("an ALiBi slope", x, -1e18F, 1e18F);
+  for (const float x : options.sinks) {
+    if (!is_minus_infinity(x)) check_number("a sink", x, -0x1.fffffep127F, 1e38F);
+  }
+  if (!options.lse.empty()) {
+    const Index rows = checked_product(queries.tokens, queries.heads);
+    check_range("the size of options.lse", std::ssize(options.lse), rows);
+  }
+  return scale;
+}
 
 /// The readers for the runs of one side. Only the body's kernels may need prepared queries.
 struct SideReaders {
   TileReader body;
   TileReader exact;  // if the side has exact runs
+
+  /// In place, as readers are large enough that a small call would notice a copy.
+  void reset(const StoreView& store, Side side, Arithmetic mode) {
+    new (&body) TileReader(store, side, mode);
+    if (store.has_exact_tokens()) new (&exact) TileReader(exact_store(store, nullptr), side, mode);
+  }
 };
 
 struct Problem {
-  SideReaders keys;
-  SideReaders values;
   ConstRows queries = {};
   Rows outputs = {};
   Options options = {};
   float scale = 0;        // times log2(e)
   bool has_bias = false;  // in some request
+  SideReaders keys;
+  SideReaders values;
   Schedule schedule;
   PrefetchPlan prefetch;
+
+  /// Checks the first three members against a view and a batch, and sets the others. Returns how
+  /// many of the `threads` are worth waking.
+  int plan(const CacheView& view, Batch batch, int threads) {
+    check_view(view);
+    check_range("threads", threads, 1);
+    const Index rows = count_rows(batch);
+    const Index heads = view.keys.heads;
+    if (queries.heads < 1 || queries.heads % heads != 0) {
+      fail({"queries have ", queries.heads, " heads; that must be a positive multiple of ", heads,
+            ", the number of KV heads"});
+    }
+    check_rows("queries", queries, rows, queries.heads, view.keys.dim());
+    check_output_rows("outputs", outputs, rows, queries.heads, view.values.dim());
+    scale = check_options(options, queries, view.values.is_shared()) * log2_e;
+    keys.reset(view.keys, Side::keys, options.arithmetic);
+    values.reset(view.values, Side::values, options.arithmetic);
+    schedule_requests(view, batch);
+
+    const Index least_pairs = ceil_div(least_products, heads * (queries.dim + outputs.dim));
+    threads = useful_threads(threads, schedule.splits(), 1);
+    threads = useful_threads(threads, schedule.pairs(), least_pairs);
+    prefetch.reset(view.keys, view.values, schedule.tokens(), options.prefetch);
+    // The heads of a band share the fixed costs of a small call, and read near memory in one sweep.
+    const bool is_near = has_near_heads(view.keys) || has_near_heads(view.values);
+    if (prefetch.empty() || is_near) schedule.join_heads(threads);
+    return threads;
+  }
+
+ private:
+  static constexpr Index least_products = 32768;  // for each thread
+
+  /// Whether the next head's tile starts about where this head's ends, or sooner, as in a page.
+  static bool has_near_heads(const StoreView& store) {
+    const Index tile_bytes = tile_tokens * store.geometry().dim * store.info->packing.bits / 8;
+    return store.addressing.codes.head <= 3 * tile_bytes;
+  }
+
+  void schedule_requests(const CacheView& view, Batch batch) {
+    const Index job_rows = lesser(keys.body.job_rows(), values.body.job_rows());
+    schedule.reset(view.keys.heads, queries.heads / view.keys.heads, job_rows, std::ssize(batch));
+    const auto visibility = Visibility::of(options, view.ledger.retention);
+    Index row = 0;
+    has_bias = false;
+    for (const Request& request : batch) {
+      schedule.add(check_request(view, request, row, queries.heads, visibility, options.causal));
+      row += request.queries;
+      has_bias = has_bias || request.bias.array.data != nullptr;
+    }
+    if (batch.size() > 1) check_weights_apart(batch);
+  }
 };
 
 }  // namespace kvattn::detail::inline KVATTN_ABI

@@ -44,12 +44,13 @@ class Schedule {
 
   /// Last of all. Threads share a job only if one band of it is much of a thread's work, and while
   /// the partial results fit in `most_partials` rows. The largest jobs come first; among similar
-  /// ones the last, as the end of a call is when threads would otherwise be idle.
-  void share_jobs(int threads, Index most_partials) {
+  /// ones the last, as the end of a call is when threads would otherwise be idle. Returns the rows
+  /// to make room for.
+  Index share_jobs(int threads, Index most_partials) {
     const Index shares = threads > 1 ? Index{16} * threads : 0;
-    partials_ =
-        lesser(lesser(partials_, most_partials), shares * most_splits * most_rows_ * most_heads());
-    if (partials_ == 0) return;
+    const Index useful = shares * most_splits * most_rows_ * most_heads();
+    const Index room = lesser(lesser(partials_, most_partials), useful);
+    if (room <= 0) return 0;
     const Index least = greater(1, ceil_div(pairs_, shares) * bands_);
     Index size = least;
     while (size <= pairs_ / 2) size *= 2;
@@ -58,21 +59,20 @@ class Schedule {
         Job& job = jobs_[i];
         if (job.is_shared || job.splits == 1 || job.visible.size() * job.rows < size) continue;
         const Index rows = heads_ * job.splits * job.rows;
-        if (row + rows > partials_) continue;
+        if (row + rows > room) continue;
         job.is_shared = true;
         job.first_partial = std::exchange(row, row + rows);
       }
     }
+    return room;
   }
 
   Index heads() const { return heads_; }
   std::span<const CheckedRequest> requests() const { return requests_.span(); }
   Index jobs() const { return jobs_.size(); }
-  Index most_heads() const {
-    return lesser(lesser(heads_, widest_band), job_rows_ / most_rows_);
-  }  // in a band
+  /// In a band.
+  Index most_heads() const { return lesser(lesser(heads_, widest_band), job_rows_ / most_rows_); }
   Index splits() const { return splits_ * bands_; }
-  Index partial_rows() const { return partials_; }
   Index most_rows() const { return most_rows_; }  // in a job
   Index tokens() const { return tokens_; }        // that are read, for each KV head
   Index pairs() const { return pairs_; }          // of a row and a key, for each KV head
@@ -141,8 +141,8 @@ class Schedule {
   Index job_rows_ = 0;
   Index band_ = 0;
   Index bands_ = 0;
-  Index splits_ = 0;  // of one band
-  Index partials_ = 0;
+  Index splits_ = 0;    // of one band
+  Index partials_ = 0;  // the rows of partial results, if all jobs were shared
   Index tokens_ = 0;
   Index pairs_ = 0;
   Index most_rows_ = 0;

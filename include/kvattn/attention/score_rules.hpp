@@ -21,7 +21,7 @@ class ScoreRules {
 
   /// Whether `apply` has work for a `tile`, whose keys before `first` are hidden.
   bool apply_to(Range tile, Index first, const TileBias& bias) const {
-    return is_for_all_ || !bias.is_zero() || is_partly_hidden(tile, first);
+    return is_for_all_ || !bias.is_zero || is_partly_hidden(tile, first);
   }
   bool needs_finish() const {
     return !options_.sinks.empty() || !options_.lse.empty() || has_weights();
@@ -31,17 +31,16 @@ class ScoreRules {
   [[gnu::noinline]] bool apply(float* scores, Index i, Range tile, Index first,
                                const TileBias& bias) const {
     const bool partly = is_partly_hidden(tile, first);
+    const float cap = options_.softcap * log2_e;
     bool hides = partly;
-    for (const SplitRow row : SplitRows(split_.of_head(i))) {
-      if (options_.softcap > 0) {
-        kernels().cap_scores(scores, tile.size(), options_.softcap * log2_e);
-      }
+    for_rows(split_.of_head(i), [&](SplitRow row) {
+      if (cap > 0) kernels().cap_scores(scores, tile.size(), cap);
       if (!options_.alibi_slopes.empty()) {
         kernels().slope_scores(scores, tile.size(),
                                options_.alibi_slopes[to_size(row.head)] * log2_e,
                                tile.first - request_.visibility.position - row.query);
       }
-      if (!bias.is_zero() && bias.of(i, row.number).values != nullptr) {
+      if (!bias.is_zero && bias.of(i, row.number).values != nullptr) {
         kernels().bias_scores(scores, tile.size(), bias.of(i, row.number).values);
         hides = hides || bias.of(i, row.number).hides;
       }
@@ -51,14 +50,14 @@ class ScoreRules {
                     to_size(tile.end - first) * sizeof(float));
       }
       scores += tile_tokens;
-    }
+    });
     return hides;
   }
 
   /// In place of `apply`, for keys that the bias hides from all of the split's rows.
   void skip(Range keys) const {
     if (!has_weights()) return;
-    for (const SplitRow row : SplitRows(split_)) fill_weights(weights_of(row), keys, hidden_score);
+    for_rows(split_, [&](SplitRow row) { fill_weights(weights_of(row), keys, hidden_score); });
   }
 
   /// Takes in the row's sink, and writes its lse and its weights. Returns the factor for its

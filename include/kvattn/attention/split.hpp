@@ -50,37 +50,18 @@ struct SplitRow {
   Index head;
 };
 
-/// The rows of a split, for a range-based loop.
-class SplitRows {
- public:
-  explicit SplitRows(const Split& split)
-      : job_(*split.job),
-        heads_end_((split.head + 1) * job_.gqa_ratio),
-        row_{0, job_.query, heads_end_ - job_.gqa_ratio + job_.head},
-        rows_(split.rows()),
-        rows_end_(job_.rows) {}
-
-  SplitRows begin() const { return *this; }
-  Index end() const { return rows_; }
-
-  bool operator!=(Index end) const { return row_.number != end; }
-  SplitRow operator*() const { return row_; }
-  void operator++() {
-    if (++row_.number == rows_end_) {
-      row_ = {row_.number, job_.query, heads_end_ + job_.head};
-      rows_end_ += job_.rows;
-      heads_end_ += job_.gqa_ratio;
-    } else if (++row_.head == heads_end_) {
-      row_ = {row_.number, row_.query + 1, heads_end_ - job_.gqa_ratio};
+/// Calls `visit(row)` for each of a split's rows, in order.
+template <class Visit>
+KVATTN_INLINE void for_rows(const Split& split, Visit visit) {
+  const Job& job = *split.job;
+  for (Index i = 0, number = 0; i < split.heads; ++i) {
+    const Index first = (split.head + i) * job.gqa_ratio;
+    for (SplitRow row{number, job.query, first + job.head}; number < (i + 1) * job.rows;) {
+      visit(row);
+      row = {++number, row.query, row.head + 1};
+      if (row.head == first + job.gqa_ratio) row = {number, row.query + 1, first};
     }
   }
-
- private:
-  const Job& job_;
-  Index heads_end_;  // where the query heads of the present KV head end
-  SplitRow row_;
-  Index rows_;
-  Index rows_end_;  // where its rows do
-};
+}
 
 }  // namespace kvattn::detail::inline KVATTN_ABI

@@ -12,7 +12,6 @@ class TileArithmetic {
                  const Softmax& state)
       : problem_(problem),
         scratch_(scratch),
-        split_(split),
         rows_(split.job->rows),
         keys_(problem.keys, rows_),
         values_(problem.values, rows_) {
@@ -23,11 +22,15 @@ class TileArithmetic {
   }
 
   KVATTN_INLINE void attend(TileStep& step) {
+    const LocatedTile& tile = step.tile;
     const Panel& outputs = values_.panels[step.head];
-    const SoftmaxRows state{outputs.rows, step.heads * rows_, outputs.stride};
+    const Softmax state{outputs.rows, step.heads * rows_, outputs.stride};
+    float* const scores = scratch_.queries.scores;
     multiply(keys_, Side::keys, step);
-    if (step.tile.has_rules && apply_rules(step) && attend_clean_copy(step, state)) return;
-    kernels().update_softmax(state, scratch_.queries.scores, step.tile.tokens.size());
+    const bool hides = tile.has_rules &&
+                       step.rules.apply(scores, step.head, tile.tokens, tile.first_key, tile.bias);
+    if (hides && attend_clean_copy(step, state)) return;
+    kernels().update_softmax(state, scores, tile.tokens.size());
     multiply(values_, Side::values, step);
   }
 
@@ -45,8 +48,7 @@ class TileArithmetic {
           kernel(all.body.usual().first_of(rows)) {}
   };
 
-  /// Scores the step's keys, or accumulates its values. In decoding, that is one call for each
-  /// head.
+  /// Scores the step's keys, or accumulates its values. In decoding, each head takes one call.
   KVATTN_INLINE void multiply(Operands& operands, Side side, TileStep& step) const {
     const bool exact = step.tile.is_exact[static_cast<int>(side)];
     const TileReader& reader = exact ? operands.readers.exact : operands.readers.body;
@@ -71,20 +73,10 @@ class TileArithmetic {
                                             const Panel& all) const {
     for (Index first = 0; first < tile.tokens;) {
       Planes blocks[tile_blocks];
-      const ReadableTile piece = reader.read(tile, first, scratch_.copies, blocks);
-      piece.kernels.for_panels({all.rows, all.stride, all.scores + first, all.prepared}, rows_,
-                               [&](const PanelKernel& kernel, const Panel& panel) KVATTN_LAMBDA {
-                                 kernel.multiply(piece.kernels.geometry, piece.tile, panel);
-                               });
-      first += piece.tile.tokens;
+      const auto [kernels, piece] = reader.read(tile, first, scratch_.copies, blocks);
+      kernels.multiply(piece, {all.rows, all.stride, all.scores + first, all.prepared}, rows_);
+      first += piece.tokens;
     }
-  }
-
-  /// Returns whether any score may now be hidden.
-  bool apply_rules(const TileStep& step) const {
-    const LocatedTile& tile = step.tile;
-    return ScoreRules(problem_, split_)
-        .apply(scratch_.queries.scores, step.head, tile.tokens, tile.first_key, tile.bias);
   }
 
   /// The last two stages, for a tile that has hidden tokens. Does nothing, and returns false,
@@ -92,29 +84,27 @@ class TileArithmetic {
   [[gnu::noinline]] bool attend_clean_copy(TileStep& step, const Softmax& state) const {
     const StoreView& store = values_.readers.body.store();
     if (store.guard == nullptr) return false;
-    const Tile tile{step.tile.tokens.size(), step.tile.blocks_of(Side::values, step.head),
-                    &step.ahead};
+    Tile tile{step.tile.tokens.size(), step.tile.blocks_of(Side::values, step.head), &step.ahead};
     StoreView copy;
     const std::uint64_t bad = store.guard(store, tile, scratch_.clean, copy);
     if (bad == 0) return false;
     float* const scores = scratch_.queries.scores;
     for (Index i = 0; i < rows_ * tile_tokens; ++i) {
       // A row that does see such a token must not come out as a plausible number.
-      if ((bad >> (i % tile_tokens) & 1) != 0 && scores[i] != hidden_score)
-        scores[i] = spoiled_score;
+      const bool is_bad = (bad >> (i % tile_tokens) & 1) != 0;
+      if (is_bad && scores[i] != hidden_score) scores[i] = spoiled_score;
     }
     kernels().update_softmax(state, scores, tile.tokens);
     Planes blocks[tile_blocks];
     for (Index b = 0; b < tile_blocks; ++b) blocks[b] = copy.block_at(0, b, 0);
-    multiply_in_pieces({copy, Side::values, problem_.options.arithmetic},
-                       {tile.tokens, blocks, tile.ahead},
-                       {state.memory, state.stride, scores, nullptr});
+    tile.blocks = blocks;
+    const TileReader reader(copy, Side::values, problem_.options.arithmetic);
+    multiply_in_pieces(reader, tile, {state.memory, state.stride, scores, nullptr});
     return true;
   }
 
   const Problem& problem_;
   const Scratch& scratch_;
-  const Split& split_;
   Index rows_;  // for each KV head
   Operands keys_;
   Operands values_;

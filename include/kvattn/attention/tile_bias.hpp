@@ -14,60 +14,52 @@ struct alignas(cache_line) BiasRow {
   bool hides;           // whether it hides some key
 };
 
-class TileBias {
- public:
-  /// `rows` has room for those of a split.
-  explicit TileBias(BiasRow* rows) : rows_(rows) {}
-
-  bool is_zero() const { return is_zero_; }
+struct TileBias {
+  BiasRow* rows;        // with room for those of a split
+  Index head_rows = 0;  // from one KV head's rows to the next one's
+  bool is_zero = true;
 
   /// For a row of the band's head `i`, unless the bias `is_zero`.
-  const BiasRow& of(Index i, Index row) const { return rows_[i * head_rows_ + row]; }
+  const BiasRow& of(Index i, Index row) const { return rows[i * head_rows + row]; }
 
   /// For the `keys` of a tile that begins at position `start`. Returns whether any row sees any.
   [[gnu::noinline]] bool load(const Split& split, Index start, Range keys) {
     const Bias& bias = split.job->request->bias;
     const ConstRows& array = bias.array;
     const Range biased = keys.within({bias.first_key, keys.end});
-    is_zero_ = true;
+    is_zero = true;
     if (biased.empty()) return true;
-    head_rows_ = array.head_stride == 0 ? 0 : split.job->rows;  // one KV head may stand for all
+    head_rows = array.head_stride == 0 ? 0 : split.job->rows;  // one KV head may stand for all
 
     const Index size = bias.boolean ? 1 : element_bytes(array.precision);
+    const Index stride = size * array.dim_stride;
+    auto* const data = static_cast<std::byte*>(const_cast<void*>(array.data));
     bool shows = biased.first > keys.first;
     std::byte* source = nullptr;
-    for (const SplitRow row : SplitRows(head_rows_ == 0 ? split.of_head(0) : split)) {
-      BiasRow& to = rows_[row.number];
-      std::byte* const from =
-          static_cast<std::byte*>(const_cast<void*>(array.data)) +
-          size * (row.query * array.token_stride + row.head * array.head_stride +
-                  (biased.first - bias.first_key) * array.dim_stride);
+    for_rows(head_rows == 0 ? split.of_head(0) : split, [&](SplitRow row) {
+      BiasRow& to = rows[row.number];
+      const Index at = size * (row.query * array.token_stride + row.head * array.head_stride);
+      std::byte* const from = data + at + (biased.first - bias.first_key) * stride;
       if (std::exchange(source, from) == from) {
-        to.values = rows_[row.number - 1].values;
-        to.hides = rows_[row.number - 1].hides;
-        continue;
+        to.values = rows[row.number - 1].values;
+        to.hides = rows[row.number - 1].hides;
+        return;
       }
       std::memset(to.own, 0, sizeof to.own);
       float* const values = to.own + (biased.first - start);
       if (bias.boolean) {
-        kernels().load_mask(source, array.dim_stride, biased.size(), values);
+        kernels().load_mask(source, stride, biased.size(), values);
       } else {
-        kernels().load_rows({&source, 1, array.precision, size * array.dim_stride}, biased.size(),
-                            1, values, 0);
+        kernels().load_rows({&source, 1, array.precision, stride}, biased.size(), 1, values, 0);
       }
       to.values = kernels().is_within(float_row(to.own), tile_tokens, 0) ? nullptr : to.own;
       const Index hidden = to.values == nullptr ? 0 : kernels().count_hidden(to.own);
       to.hides = hidden > 0;
       shows = shows || hidden < biased.size();
-      is_zero_ = is_zero_ && to.values == nullptr;
-    }
+      is_zero = is_zero && to.values == nullptr;
+    });
     return shows;
   }
-
- private:
-  BiasRow* rows_;
-  Index head_rows_ = 0;  // from one KV head's rows to the next one's
-  bool is_zero_ = true;
 };
 
 }  // namespace kvattn::detail::inline KVATTN_ABI

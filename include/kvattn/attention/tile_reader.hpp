@@ -27,22 +27,24 @@ struct BoundKernels {
     return table->panels[to_size(lesser(rows, std::ssize(table->panels)) - 1)];
   }
 
-  /// Cuts any number of `rows` into the table's panels, and calls `use(kernel, panel)` for each.
-  template <class Use>
-  KVATTN_INLINE void for_panels(const Panel& all, Index rows, Use use) const {
-    for (Index r = 0; r < rows;) {
-      const PanelKernel& kernel = first_of(rows - r);
-      use(kernel, Panel{all.rows + r * all.stride, all.stride, all.scores + r * tile_tokens,
-                        all.prepared + r * prepared_bytes});
-      r += kernel.rows;
+  // These two cut any number of `rows` into the table's panels.
+
+  void prepare(const Panel& all, Index rows) const {
+    for (Index r = 0; r < rows; r += first_of(rows - r).rows) {
+      table->prepare(geometry, from_row(all, r), first_of(rows - r).rows);
     }
   }
-};
 
-/// Some successive tokens of a tile, and the kernels that can read them.
-struct ReadableTile {
-  const BoundKernels& kernels;
-  Tile tile;
+  void multiply(const Tile& tile, const Panel& all, Index rows) const {
+    for (Index r = 0; r < rows; r += first_of(rows - r).rows) {
+      first_of(rows - r).multiply(geometry, tile, from_row(all, r));
+    }
+  }
+
+  Panel from_row(const Panel& all, Index r) const {
+    return {all.rows + r * all.stride, all.stride, all.scores + r * tile_tokens,
+            all.prepared + r * prepared_bytes};
+  }
 };
 
 class TileReader {
@@ -75,6 +77,8 @@ class TileReader {
   /// The kernels that read all but perhaps a sequence's last block.
   const BoundKernels& usual() const { return direct_mask_ == 0 ? decoded_ : direct_; }
 
+  Index job_rows() const { return usual().table->job_rows; }
+
   std::string name() const {
     if (direct_mask_ == 0) return "decoded/f32";
     constexpr const char* arrangements[] = {"tiled/", "dim-innermost/", "token-innermost/"};
@@ -87,9 +91,11 @@ class TileReader {
     return (tokens & direct_mask_) == tokens && !gathers_scales_;
   }
 
-  /// Makes a tile's tokens from `first` on readable, or else the whole blocks among them. `scratch`
-  /// has room for 64 rows of floats, and `blocks` may be made to point into it.
-  ReadableTile read(const Tile& tile, Index first, float* scratch, Planes* blocks) const {
+  /// Makes a tile's tokens from `first` on readable, or else the whole blocks among them, and
+  /// returns them with their kernels. `scratch` has room for 64 rows of floats, and `blocks` may be
+  /// made to point into it.
+  std::pair<const BoundKernels&, Tile> read(const Tile& tile, Index first, float* scratch,
+                                            Planes* blocks) const {
     if (is_in_place(tile.tokens)) return {direct_, {tile.tokens, tile.blocks, tile.ahead}};
     const Index direct = tile.tokens & direct_mask_;
     if (first == direct) return {decoded_, decode(tile, first, scratch, blocks)};

@@ -5,7 +5,6 @@
 
 #include <kvattn/attention/score_rules.hpp>
 #include <kvattn/attention/scratch.hpp>
-#include <kvattn/view/runs.hpp>
 
 namespace kvattn::detail::inline KVATTN_ABI {
 
@@ -18,7 +17,7 @@ struct LocatedTile {
   bool is_exact[2] = {};   // by Side: whether its run is
   Planes blocks[widest_band][2 * tile_blocks];  // for each head the keys', and then the values'
 
-  explicit LocatedTile(BiasRow* rows) : bias(rows) {}
+  explicit LocatedTile(BiasRow* rows) : bias{rows} {}
   const Planes* blocks_of(Side side, Index head) const {
     return blocks[head] + static_cast<int>(side) * tile_blocks;
   }
@@ -27,6 +26,7 @@ struct LocatedTile {
 /// Some heads of a tile, which are attended to together. If the tile has rules, it is one head.
 struct TileStep {
   const LocatedTile& tile;
+  const ScoreRules& rules;
   Index head;  // the first, within the band
   Index heads;
   PrefetchQueue ahead;
@@ -57,7 +57,7 @@ class TileWalk {
       const bool has_next = prefetches && (goes_on || locate_following(*next));
       // In a call that is too small to prefetch, each stage of the arithmetic would wait for the
       // one before it. If a step has all heads, their waits overlap.
-      TileStep step{*tile, 0, prefetches || tile->has_rules ? 1 : heads, {}};
+      TileStep step{*tile, rules_, 0, prefetches || tile->has_rules ? 1 : heads, {}};
       do {
         if (step.head + step.heads < heads) {
           step.ahead = prefetch.of_tile(tile->blocks[step.head + 1]);

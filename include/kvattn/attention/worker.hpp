@@ -12,12 +12,13 @@ class Worker {
 
   /// Does all the splits of a band in turn, given the first.
   void do_band(const Split& split) const {
-    const Softmax total = own_state(0, split);
+    const Softmax total = state_at(scratch_.states, 0, split);
+    const Softmax later = state_at(scratch_.states, split.rows(), split);
     load_queries(split);
     attend(split, total);
     for (Index index = 1; index < split.job->splits; ++index) {
-      attend({split.job, split.head, split.heads, index}, own_state(1, split));
-      kernels().merge(total, own_state(1, split));
+      attend({split.job, split.head, split.heads, index}, later);
+      kernels().merge(total, later);
     }
     write_outputs(split, total);
   }
@@ -28,12 +29,8 @@ class Worker {
                         problem_.scale, scratch_.queries.rows, scratch_.queries.stride);
     const BoundKernels& keys = problem_.keys.body.usual();
     const Index rows = split.job->rows;
-    for (Index i = 0; keys.table->prepare != nullptr && i < split.heads; ++i) {
-      keys.for_panels(scratch_.panel(i, rows), rows,
-                      [&](const PanelKernel& kernel, const Panel& panel) {
-                        keys.table->prepare(keys.geometry, panel, kernel.rows);
-                      });
-    }
+    if (keys.table->prepare == nullptr) return;
+    for (Index i = 0; i < split.heads; ++i) keys.prepare(scratch_.panel(i, rows), rows);
   }
 
   /// Makes `state` the attention of the split's rows over its keys.
@@ -41,8 +38,9 @@ class Worker {
     VisibleKeys rest = split.keys();
     attend_segment(split, rest, state);
     while (!rest.empty()) {
-      attend_segment(split, rest, own_state(2, split));
-      kernels().merge(state, own_state(2, split));
+      const Softmax later = state_at(scratch_.states, 2 * split.rows(), split);
+      attend_segment(split, rest, later);
+      kernels().merge(state, later);
     }
   }
 
@@ -51,14 +49,20 @@ class Worker {
     float* const factors = scratch_.factors;
     kernels().totals(state, factors);
     if (const ScoreRules rules(problem_, split); rules.needs_finish()) {
-      for (const SplitRow row : SplitRows(split)) {
+      for_rows(split, [&](SplitRow row) {
         factors[row.number] = rules.finish(row, state.maximum(row.number), factors[row.number]);
-      }
+      });
     } else {
       for (float& sum : std::span(factors, to_size(state.rows))) sum = sum == 0 ? 0 : 1 / sum;
     }
     kernels().store_rows(state.memory, state.stride, problem_.outputs.dim, factors,
                          list_rows(problem_.outputs, split));
+  }
+
+  /// The state of a split's rows, from row number `first` of some `memory` on.
+  Softmax state_at(float* memory, Index first, const Split& split) const {
+    const Index stride = Softmax::row_floats(problem_.values.body.dim());
+    return {memory + first * stride, split.rows(), stride};
   }
 
  private:
@@ -70,7 +74,7 @@ class Worker {
                                         const Softmax& state) const {
     const Range segment = keys.take(segment_tiles);
     TileArithmetic arithmetic(problem_, scratch_, split, state);
-    state.clear();
+    clear(state);
     TileWalk(problem_, split, segment, keys).run(scratch_, [&](TileStep& step) KVATTN_LAMBDA {
       arithmetic.attend(step);
     });
@@ -82,15 +86,10 @@ class Worker {
     const ConstRows rows = all;  // a copy, which the stores below cannot alias
     const Index first_row = split.job->request->first_row;
     std::byte** const starts = scratch_.starts;
-    for (const SplitRow row : SplitRows(split)) {
+    for_rows(split, [&](SplitRow row) {
       starts[row.number] = row_at(rows, first_row + row.query, row.head).data;
-    }
+    });
     return {starts, split.rows(), rows.precision, row_at(rows, first_row, 0).stride};
-  }
-
-  Softmax own_state(Index which, const Split& split) const {
-    const Index dim = problem_.values.body.dim();
-    return {scratch_.states + which * split.rows() * Softmax::row_floats(dim), split.rows(), dim};
   }
 
   const Problem& problem_;

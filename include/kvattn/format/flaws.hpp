@@ -19,8 +19,7 @@ struct Flaws {
 };
 
 /// For floats of `size` bytes, of which those with all the `not_finite` bits are NaN or infinite.
-/// Those bits lie just under the sign, so adding their lowest carries into it only for such a
-/// float.
+/// Those bits lie just under the sign, so only there does adding their lowest carry into it.
 inline Flaws scan_floats(const std::byte* first, Numbers numbers, Index size,
                          std::uint32_t not_finite) {
   for (Index width = size; width < 4; width *= 2) not_finite |= not_finite << (8 * width);
@@ -37,14 +36,16 @@ inline Flaws scan_floats(const std::byte* first, Numbers numbers, Index size,
   }
   std::uint32_t carry = 0;
   std::uint32_t sign = 0;
-  for (int i = 0; i < 8; ++i) carry |= carries[i], sign |= signs[i];
   for (Index i = at / size; i < numbers.count; ++i) {  // only a float's top two bytes matter
-    const auto* const top =
-        reinterpret_cast<const std::uint8_t*>(first + i * numbers.stride) + size - 1;
-    const std::uint32_t word = std::uint32_t{top[0]} << 24 | std::uint32_t{top[size > 1 ? -1 : 0]}
-                                                                 << 16;
+    const auto* const last =
+        reinterpret_cast<const std::uint8_t*>(first) + i * numbers.stride + size - 1;
+    const std::uint32_t word = (*last * 256U + last[size > 1 ? -1 : 0]) << 16;
     carry |= (word & not_finite) + lowest;
     sign |= word;
+  }
+  for (int i = 0; i < 8; ++i) {
+    carry |= carries[i];
+    sign |= signs[i];
   }
   return {(carry & (not_finite + lowest)) != 0, (sign & (not_finite + lowest)) != 0};
 }

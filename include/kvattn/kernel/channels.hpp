@@ -37,9 +37,9 @@ class ChannelCodec {
  public:
   /// Values are rounded to f16 first, as those were that waited in the tail. So the codes do not
   /// depend on how the tokens were split among appends.
-  KVATTN_KERNEL static void encode(const Geometry& layout, const Row* from, const Planes* blocks,
+  KVATTN_KERNEL static void encode(const Geometry& given, const Row* from, const Planes* blocks,
                                    Index) {
-    const Geometry geometry = layout;  // a copy, which the stores below cannot alias
+    const Geometry geometry = given;  // a copy, which the stores below cannot alias
     for (Index column = 0; column < geometry.columns; column += lanes) {
       const CodeCells<F> cells(geometry, 0, column);
       Floats values[F::per_cell][tile_tokens];
@@ -60,9 +60,9 @@ class ChannelCodec {
     }
   }
 
-  KVATTN_KERNEL static void decode(const Geometry& layout, const Planes* blocks, Index token,
-                                   const Row& to) {
-    const Geometry geometry = layout;
+  KVATTN_KERNEL static void decode(const Geometry& given, const Planes* blocks, Index token,
+                                   Row to) {
+    const Geometry geometry = given;
     for (Index column = 0; column < geometry.columns; column += lanes) {
       const CodeCells<F> cells(geometry, 0, column);
       const auto by = [&](int nibble)

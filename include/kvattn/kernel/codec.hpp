@@ -14,27 +14,19 @@ template <class F>
 struct FloatCodec {
   KVATTN_KERNEL static void encode(const Geometry& geometry, const Row* from, const Planes* blocks,
                                    Index token) {
-    for_cells(geometry, blocks, token, [row = *from](Range dims, auto... cells) KVATTN_LAMBDA {
-      FloatCells<F>::scatter(cells..., load_dims(row, dims));
-    });
+    std::byte* const cells = token_in(geometry, blocks, token).codes;
+    const Row row = *from;  // copies, which the stores below cannot alias
+    for (Index d = 0, dim = geometry.dim, stride = geometry.column_stride; d < dim; d += lanes) {
+      FloatCells<F>::scatter(cells + d * stride, stride, dim - d, load_dims(row, {d, dim}));
+    }
   }
 
   KVATTN_KERNEL static void decode(const Geometry& geometry, const Planes* blocks, Index token,
-                                   const Row& to) {
-    for_cells(geometry, blocks, token, [to](Range dims, auto... cells) KVATTN_LAMBDA {
-      store_dims(to, dims, FloatCells<F>::gather(cells...));
-    });
-  }
-
- private:
-  /// Calls `use(dims, first cell, stride, cells left)` for each vector of a token's dims.
-  template <class Use>
-  KVATTN_STEP static void for_cells(const Geometry& geometry, const Planes* blocks, Index token,
-                                    Use use) {
-    std::byte* const first = token_in(geometry, blocks, token).codes;
-    const Index dim = geometry.dim;
-    const Index stride = geometry.column_stride;
-    for (Index d = 0; d < dim; d += lanes) use(Range{d, dim}, first + d * stride, stride, dim - d);
+                                   Row to) {
+    const std::byte* const cells = token_in(geometry, blocks, token).codes;
+    for (Index d = 0, dim = geometry.dim, stride = geometry.column_stride; d < dim; d += lanes) {
+      store_dims(to, {d, dim}, FloatCells<F>::gather(cells + d * stride, stride, dim - d));
+    }
   }
 };
 
@@ -121,9 +113,9 @@ class CodeCells {
 template <class F>
 class IntegerCodec {
  public:
-  KVATTN_KERNEL static void encode(const Geometry& layout, const Row* from, const Planes* blocks,
+  KVATTN_KERNEL static void encode(const Geometry& given, const Row* from, const Planes* blocks,
                                    Index token) {
-    const Geometry geometry = layout;  // a copy, which the stores below cannot alias
+    const Geometry geometry = given;  // a copy, which the stores below cannot alias
     const Planes to = token_in(geometry, blocks, token);
     GroupScales fitted;
     for (Index group = 0; group < geometry.groups; ++group) {
@@ -141,9 +133,9 @@ class IntegerCodec {
     }
   }
 
-  KVATTN_KERNEL static void decode(const Geometry& layout, const Planes* blocks, Index token,
-                                   const Row& to) {
-    const Geometry geometry = layout;
+  KVATTN_KERNEL static void decode(const Geometry& given, const Planes* blocks, Index token,
+                                   Row to) {
+    const Geometry geometry = given;
     const Planes from = token_in(geometry, blocks, token);
     for (Index group = 0; group < geometry.groups; ++group) {
       const Index at = group * geometry.scale_group_stride;

@@ -30,32 +30,25 @@ struct ScoreAcross {
 
   static constexpr TileKernels entry() {
     TileKernels kernels = float_entry<ScoreAcross, Products>;
-    if constexpr (depth > 1) kernels.prepared_bytes = packed_bytes, kernels.prepare = pack;
+    if constexpr (depth > 1) {
+      kernels.prepared_bytes = [](const Geometry& keys) { return 4 * padded_dim(keys.dim); };
+      kernels.prepare = [](const Geometry& keys, const Panel& panel, Index rows) {
+        auto* const packed = reinterpret_cast<float*>(panel.prepared);
+        Products::pack(panel.rows, packed, panel.stride, rows, keys.dim);
+      };
+    }
     return kernels;
   }
 
-  static Index packed_floats(const Geometry& geometry) {
-    return round_up(geometry.dim, lanes) / depth;
-  }
-  static Index packed_bytes(const Geometry& geometry) { return 4 * packed_floats(geometry); }
-  static void pack(const Geometry& geometry, const Panel& panel, Index rows) {
-    for (Index r = 0; r < rows; ++r) {
-      Products::pack(panel.rows + r * panel.stride, geometry.dim,
-                     reinterpret_cast<float*>(panel.prepared) + r * packed_floats(geometry));
-    }
-  }
-
   template <int R>
-  KVATTN_KERNEL static void multiply(const Geometry& geometry, const Tile& tile,
-                                     const Panel& panel) {
+  KVATTN_KERNEL static void multiply(const Geometry& keys, const Tile& tile, const Panel& panel) {
     const float* const queries = depth > 1 ? reinterpret_cast<float*>(panel.prepared) : panel.rows;
-    const Index row_stride = depth > 1 ? packed_floats(geometry) : panel.stride;
+    const Index row_stride = panel.stride;
     float* const scores = panel.scores;
     constexpr int per_block = block_tokens / lanes;
-    const Index stride = geometry.column_stride;
-    const Index dim = geometry.dim;
-    const Index readable =
-        geometry.whole_blocks ? round_up(tile.tokens, block_tokens) : tile.tokens;
+    const Index stride = keys.column_stride;
+    const Index dim = keys.dim;
+    const Index readable = keys.whole_blocks ? round_up(tile.tokens, block_tokens) : tile.tokens;
     for_all_vectors<panel_width(R), 2>(readable, [&]<int N>(Constant<N>, Index token,
                                                             auto... count) KVATTN_LAMBDA {
       const std::byte* cells[N];
@@ -67,11 +60,9 @@ struct ScoreAcross {
       constexpr Index together = chains * depth;
       FloatSums<Products, R, N> sums[chains];
       const auto add = [&](int chain, Index i, Index next) KVATTN_LAMBDA {
-        sums[chain].add([&](int r)
-                            KVATTN_LAMBDA { return simd::splat(queries[r * row_stride + i]); },
-                        [&](int n) KVATTN_LAMBDA {
-                          return Products::load(cells[n] + i * depth * stride, next, count...);
-                        });
+        sums[chain].add_splat(queries + i, row_stride, [&](int n) KVATTN_LAMBDA {
+          return Products::load(cells[n] + i * depth * stride, next, count...);
+        });
       };
       if (dim >= together) {
         for_steps<together * N * lanes * size>(tile, dim / together, [&](Index i) KVATTN_LAMBDA {
@@ -79,12 +70,12 @@ struct ScoreAcross {
         });
       }
       // A last dim that has no partner is read twice, and once meets a zero.
-      for (Index d = round_down(dim, together); d < dim; d += depth)
+      for (Index d = round_down(dim, together); d < dim; d += depth) {
         add(0, d / depth, d + 1 < dim ? stride : 0);
+      }
       unroll<R, N>([&](int r, int n) KVATTN_LAMBDA {
-        simd::store_floats(
-            scores + r * tile_tokens + token + n * lanes,
-            chains == 1 ? sums[0].at[r][n] : sums[0].at[r][n] + sums[chains - 1].at[r][n]);
+        if (chains > 1) sums[0].at[r][n] += sums[chains - 1].at[r][n];
+        simd::store_floats(scores + r * tile_tokens + token + n * lanes, sums[0].at[r][n]);
       });
     });
   }
@@ -100,33 +91,24 @@ struct AccumulateAcross {
   static constexpr TileKernels entry() { return float_entry<AccumulateAcross, Products>; }
 
   template <int R>
-  KVATTN_KERNEL static void multiply(const Geometry& geometry, const Tile& tile,
-                                     const Panel& panel) {
+  KVATTN_KERNEL static void multiply(const Geometry& values, const Tile& tile, const Panel& panel) {
     float* const weights = panel.scores;
     float* const outputs = panel.rows;
     const Index row_stride = panel.stride;
-    const Index stride = geometry.token_stride;
+    const Index stride = values.token_stride;
     const Index tokens = tile.tokens;
-    if constexpr (depth > 1) {
-      for (Index r = 0; r < R; ++r)
-        Products::pack(weights + r * tile_tokens, tokens, weights + r * tile_tokens);
-    }
-    for_all_vectors<panel_width(R), 2>(geometry.dim, [&]<int N>(Constant<N>, Index dim,
-                                                                auto... count) KVATTN_LAMBDA {
+    if constexpr (depth > 1) Products::pack(weights, weights, tile_tokens, R, tokens);
+    for_all_vectors<panel_width(R), 2>(values.dim, [&]<int N>(Constant<N>, Index dim,
+                                                              auto... count) KVATTN_LAMBDA {
       FloatSums<Products, R, N> sums;
       for (Index first = 0; first < tokens; first += block_tokens) {
         const std::byte* const start = tile.blocks[block_of(first)].codes + dim * size;
         const Index present = lesser(block_tokens, tokens - first);
         const auto step = [&](Index i) KVATTN_LAMBDA {
           const Index next = i * depth + 1 < present ? stride : 0;  // an odd last token, as above
-          sums.add(
-              [&](int r) KVATTN_LAMBDA {
-                return simd::splat(weights[r * tile_tokens + first / depth + i]);
-              },
-              [&](int n) KVATTN_LAMBDA {
-                return Products::load(start + i * depth * stride + n * lanes * size, next,
-                                      count...);
-              });
+          sums.add_splat(weights + first / depth + i, tile_tokens, [&](int n) KVATTN_LAMBDA {
+            return Products::load(start + i * depth * stride + n * lanes * size, next, count...);
+          });
         };
         for_steps<depth * N * lanes * size>(tile, ceil_div(present, depth), step);
       }
@@ -173,17 +155,15 @@ struct ScoreAlong {
   static constexpr TileKernels entry() { return float_entry<ScoreAlong, FloatProducts<F>>; }
 
   template <int R>
-  KVATTN_KERNEL static void multiply(const Geometry& geometry, const Tile& tile,
-                                     const Panel& given) {
+  KVATTN_KERNEL static void multiply(const Geometry& keys, const Tile& tile, const Panel& given) {
     const Panel panel = given;  // a copy, which the stores below cannot alias
     for (Index token = 0, step = 0; token < tile.tokens; token += panel_width(R)) {
       const Index first = within_block(token);
-      AlongSums<F, R> sums({first, first + tile.tokens - token}, geometry.token_stride);
+      AlongSums<F, R> sums({first, first + tile.tokens - token}, keys.token_stride);
       const std::byte* const start = tile.blocks[block_of(token)].codes;
-      for (Index d = 0; d < geometry.dim; d += block_tokens) {
+      for (Index d = 0; d < keys.dim; d += block_tokens) {
         keep_pace<AlongSums<F, R>::step_bytes>(tile, step++);
-        sums.add_cells(start + d * FloatCells<F>::size, geometry.dim - d, panel.rows + d,
-                       panel.stride);
+        sums.add_cells(start + d * FloatCells<F>::size, keys.dim - d, panel.rows + d, panel.stride);
       }
       sums.reduce([&](int r, int n, float total)
                       KVATTN_LAMBDA { panel.scores[r * tile_tokens + token + n] = total; });
@@ -197,11 +177,10 @@ struct AccumulateAlong {
   static constexpr TileKernels entry() { return float_entry<AccumulateAlong, FloatProducts<F>>; }
 
   template <int R>
-  KVATTN_KERNEL static void multiply(const Geometry& geometry, const Tile& tile,
-                                     const Panel& given) {
+  KVATTN_KERNEL static void multiply(const Geometry& values, const Tile& tile, const Panel& given) {
     const Panel panel = given;
-    for (Index dim = 0, step = 0; dim < geometry.dim; dim += panel_width(R)) {
-      AlongSums<F, R> sums({dim, geometry.dim}, geometry.column_stride);
+    for (Index dim = 0, step = 0; dim < values.dim; dim += panel_width(R)) {
+      AlongSums<F, R> sums({dim, values.dim}, values.column_stride);
       for (Index t = 0; t < tile.tokens; t += block_tokens) {
         keep_pace<AlongSums<F, R>::step_bytes>(tile, step++);
         sums.add_cells(tile.blocks[block_of(t)].codes, tile.tokens - t, panel.scores + t,

@@ -104,26 +104,25 @@ class IntegerAccumulate {
   }
 
   /// Only `Tiled` leaves room for a vector to reach past its group's last column.
-  static bool fits(const Geometry& geometry) { return tiled || geometry.columns % lanes == 0; }
+  static bool fits(const Geometry& values) { return tiled || values.columns % lanes == 0; }
 
   template <int R>
-  KVATTN_KERNEL static void multiply(const Geometry& geometry, const Tile& tile,
-                                     const Panel& panel) {
+  KVATTN_KERNEL static void multiply(const Geometry& values, const Tile& tile, const Panel& panel) {
     using Weights = RoundedWeights<F, R>;
     constexpr int most = integer_panel_width<typename Weights::Dot>(R) / per_cell;
-    for (Index first = 0; first < geometry.groups; first += Weights::most_groups) {
-      const Range groups{first, lesser(first + Weights::most_groups, geometry.groups)};
-      const Weights weights(geometry, tile, groups, panel.scores);
+    for (Index first = 0; first < values.groups; first += Weights::most_groups) {
+      const Range groups{first, lesser(first + Weights::most_groups, values.groups)};
+      const Weights weights(values, tile, groups, panel.scores);
       const auto add = [&]<int N>(Constant<N>, Index column, auto... count) KVATTN_LAMBDA {
-        add_columns<N, per_cell>(geometry, tile, panel, groups, weights, column, count...);
+        add_columns<N, per_cell>(values, tile, panel, groups, weights, column, count...);
       };
       if constexpr (tiled && per_cell == 2) {
-        if (geometry.group == lanes) {  // its low and its high nibbles fill one vector together
-          add_columns<1, 1>(geometry, tile, panel, groups, weights, 0);
+        if (values.group == lanes) {  // its low and its high nibbles fill one vector together
+          add_columns<1, 1>(values, tile, panel, groups, weights, 0);
           continue;
         }
       }
-      for_all_vectors<most, 1, /*Rest=*/tiled>(geometry.columns, add);
+      for_all_vectors<most, 1, /*Rest=*/tiled>(values.columns, add);
     }
   }
 
@@ -138,24 +137,23 @@ class IntegerAccumulate {
   /// N vectors of each group's cells, from `column` on, each of which makes `Nibbles` vectors of
   /// dims. A `count`, if there is one, is the number of lanes that belong to the group.
   template <int N, int Nibbles, int R, class... Count>
-  KVATTN_STEP static void add_columns(const Geometry& geometry, const Tile& tile,
-                                      const Panel& panel, Range groups,
-                                      const RoundedWeights<F, R>& weights, Index column,
-                                      Count... count) {
-    const Index lane_stride = Loader::lane_stride(geometry.column_stride);
-    const Index stride = geometry.token_stride;
+  KVATTN_STEP static void add_columns(const Geometry& values, const Tile& tile, const Panel& panel,
+                                      Range groups, const RoundedWeights<F, R>& weights,
+                                      Index column, Count... count) {
+    const Index lane_stride = Loader::lane_stride(values.column_stride);
+    const Index stride = values.token_stride;
     const Planes* const blocks = tile.blocks;
     const Index used = ceil_div(tile.tokens, block_tokens);
     for (Index group = groups.first; group < groups.end; ++group) {
       auto sums = weights.template sums<N * Nibbles>(group - groups.first);
-      const Index at = group * geometry.group_stride + column * lane_stride;
+      const Index at = group * values.group_stride + column * lane_stride;
       for_steps<N * Nibbles * lanes * block_tokens / per_cell>(
           tile, used, [&](Index b) KVATTN_LAMBDA {
             add_block<N, Nibbles>(sums, blocks[b].codes + at, lane_stride, stride);
             sums.skip(block_tokens);
           });
-      add_outputs<R, N, Nibbles>(sums, panel.rows + group * geometry.group + column, panel.stride,
-                                 geometry.columns, count...);
+      add_outputs<R, N, Nibbles>(sums, panel.rows + group * values.group + column, panel.stride,
+                                 values.columns, count...);
     }
   }
 

@@ -39,24 +39,23 @@ class RoundedQueries {
   using Entry = QueryPiece<Dot>;
 
   /// For each of a panel's four rows.
-  static Index bytes(const Geometry& geometry) {
-    return (list_bytes(geometry) + most_pieces(geometry) * Index{sizeof(FactorSet<Dot>)}) /
-           set_strips;
+  static Index bytes(const Geometry& keys) {
+    return (list_bytes(keys) + most_pieces(keys) * Index{sizeof(FactorSet<Dot>)}) / set_strips;
   }
 
-  KVATTN_KERNEL [[gnu::noinline]] static void prepare(const Geometry& geometry, const Panel& panel,
+  KVATTN_KERNEL [[gnu::noinline]] static void prepare(const Geometry& keys, const Panel& panel,
                                                       Index rows) {
     Next next{reinterpret_cast<Entry*>(panel.prepared),
-              reinterpret_cast<FactorSet<Dot>*>(panel.prepared + list_bytes(geometry))};
-    for (Index group = 0; group < geometry.groups; group += groups_per_set(rows)) {
-      const Index groups = lesser(groups_per_set(rows), geometry.groups - group);
-      for (Index first = 0; first < geometry.columns; first += strip_columns) {
-        const Source source{panel.rows + group * geometry.group + first,
-                            groups > 1 ? geometry.group : panel.stride, groups * rows,
-                            lesser(geometry.columns - first, strip_columns), geometry.columns};
+              reinterpret_cast<FactorSet<Dot>*>(panel.prepared + list_bytes(keys))};
+    for (Index group = 0; group < keys.groups; group += groups_per_set(rows)) {
+      const Index groups = lesser(groups_per_set(rows), keys.groups - group);
+      for (Index first = 0; first < keys.columns; first += strip_columns) {
+        const Source source{panel.rows + group * keys.group + first,
+                            groups > 1 ? keys.group : panel.stride, groups * rows,
+                            lesser(keys.columns - first, strip_columns), keys.columns};
         add_terms(source, groups, next, [&](const FactorSet<Dot>& set, Index g) {
-          const Index cells = (group + g) * geometry.group_stride + first * geometry.column_stride;
-          const Index scales = (group + g) * geometry.scale_group_stride;
+          const Index cells = (group + g) * keys.group_stride + first * keys.column_stride;
+          const Index scales = (group + g) * keys.scale_group_stride;
           return Entry{&set, g, source.columns, source.high_factors(), cells, scales};
         });
       }
@@ -69,11 +68,11 @@ class RoundedQueries {
   static constexpr Index strip_columns = strip_length / per_cell;
   static constexpr bool refines = std::is_same_v<Dot, ByteDot>;
 
-  static Index most_pieces(const Geometry& geometry) {
-    return (refines ? 2 : 1) * geometry.groups * ceil_div(geometry.columns, strip_columns);
+  static Index most_pieces(const Geometry& keys) {
+    return (refines ? 2 : 1) * keys.groups * ceil_div(keys.columns, strip_columns);
   }
-  static Index list_bytes(const Geometry& geometry) {
-    return round_up(most_pieces(geometry) * Index{sizeof(Entry)}, cache_line);
+  static Index list_bytes(const Geometry& keys) {
+    return round_up(most_pieces(keys) * Index{sizeof(Entry)}, cache_line);
   }
 
   /// The queries for the strips of a set.
@@ -102,8 +101,7 @@ class RoundedQueries {
     for (bool is_first = true;; is_first = false) {
       FactorSet<Dot>& set = *new (next.set++) FactorSet<Dot>;
       round(source, set, unrounded);
-      if (!is_first)
-        simd::store_floats(set.exact_term, simd::zero());  // the first set has the whole term
+      if (!is_first) simd::store_floats(set.exact_term, simd::zero());  // the first has it all
       for (; groups != 0; groups &= groups - 1) {
         new (next.piece++) Entry(piece(set, __builtin_ctz(groups)));
       }
@@ -160,11 +158,11 @@ class RoundedQueries {
 };
 
 template <class F>
-void round_queries(const Geometry& geometry, const Panel& panel, Index rows) {
+void round_queries(const Geometry& keys, const Panel& panel, Index rows) {
   // Their memory is sized for one of the two.
   static_assert(sizeof(FactorSet<QueryDot<F, 1>>) == sizeof(FactorSet<QueryDot<F, 4>>));
-  if (rows == 1) return RoundedQueries<F, QueryDot<F, 1>>::prepare(geometry, panel, rows);
-  RoundedQueries<F, QueryDot<F, 4>>::prepare(geometry, panel, rows);
+  if (rows == 1) return RoundedQueries<F, QueryDot<F, 1>>::prepare(keys, panel, rows);
+  RoundedQueries<F, QueryDot<F, 4>>::prepare(keys, panel, rows);
 }
 
 template <class F, class Loader>
@@ -180,16 +178,15 @@ class IntegerScore {
             .prepare = round_queries<F>};
   }
 
-  static bool fits(const Geometry& geometry) { return geometry.columns % step_columns == 0; }
+  static bool fits(const Geometry& keys) { return keys.columns % step_columns == 0; }
 
   template <int R>
-  KVATTN_KERNEL static void multiply(const Geometry& geometry, const Tile& tile,
-                                     const Panel& panel) {
+  KVATTN_KERNEL static void multiply(const Geometry& keys, const Tile& tile, const Panel& panel) {
     using Dot = QueryDot<F, R>;
     const auto* const pieces = reinterpret_cast<const QueryPiece<Dot>*>(panel.prepared);
     float* const scores = panel.scores;
-    const Index lane_stride = Loader::lane_stride(geometry.token_stride);
-    const Index stride = Loader::key_stride(geometry.column_stride);
+    const Index lane_stride = Loader::lane_stride(keys.token_stride);
+    const Index stride = Loader::key_stride(keys.column_stride);
     const auto score_vectors = [&]<int N>(Constant<N>, Index token) KVATTN_LAMBDA {
       const Vectors<N> vectors{tile.blocks + block_of(token),
                                N < per_block ? within_block(token) : 0};
@@ -232,20 +229,18 @@ class IntegerScore {
     });
     Index at = piece.cells_at;
     const Index high = piece.high_factors;
-    for_steps<N * lanes * step_columns>(
-        tile, ceil_div(piece.columns, step_columns), [&](Index) KVATTN_LAMBDA {
-          Ints quads[N][Loader::steps];
-          unroll<N>([&](int n) KVATTN_LAMBDA {
-            Loader::load(starts[n] + at, lane_stride, stride, quads[n]);
-          });
-          unroll<Loader::steps, F::per_cell>([&](int step, int nibble) KVATTN_LAMBDA {
-            sums.add(nibble * high + Index{4} * step, [&](int n) KVATTN_LAMBDA {
-              return unsigned_codes<F>(quads[n][step], nibble);
-            });
-          });
-          sums.skip(step_columns);
-          at = opaque(at + step_columns * stride);
-        });
+    const auto step = [&](Index) KVATTN_LAMBDA {
+      Ints quads[N][Loader::steps];
+      unroll<N>([&](int n)
+                    KVATTN_LAMBDA { Loader::load(starts[n] + at, lane_stride, stride, quads[n]); });
+      unroll<Loader::steps, F::per_cell>([&](int i, int nibble) KVATTN_LAMBDA {
+        sums.add(nibble * high + Index{4} * i,
+                 [&](int n) KVATTN_LAMBDA { return unsigned_codes<F>(quads[n][i], nibble); });
+      });
+      sums.skip(step_columns);
+      at = opaque(at + step_columns * stride);
+    };
+    for_steps<N * lanes * step_columns>(tile, ceil_div(piece.columns, step_columns), step);
   }
 
   template <class Dot, int R, int N>

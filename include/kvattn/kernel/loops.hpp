@@ -36,9 +36,6 @@ KVATTN_STEP void unroll(Body body) {
   }
 }
 
-/// The floats in a row of queries: whole vectors, and one more.
-constexpr Index padded_dim(Index dim) { return round_up(dim, most_lanes) + most_lanes; }
-
 KVATTN_INLINE Row float_row(float* data) {
   return {reinterpret_cast<std::byte*>(data), Precision::f32, sizeof(float)};
 }

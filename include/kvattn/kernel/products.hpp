@@ -8,8 +8,7 @@
 namespace kvattn::detail::inline KVATTN_ABI {
 
 // One step adds `depth` products to each lane: those of successive cells of the summed axis, of
-// which the second lies `next` bytes after the first. `pack` turns `count` factors, padded to whole
-// vectors, into a float's worth of bits for each step; it may work in place.
+// which the second lies `next` bytes after the first. Its factors take the 32 bits of one float.
 
 template <class F>
 struct FloatProducts {
@@ -27,9 +26,13 @@ struct BFloatProducts {
   static constexpr const char* name = "bf16";
   static constexpr Index depth = 2;
 
-  KVATTN_STEP static void pack(const float* factors, Index count, float* to) {
-    for (Index i = 0; i < count; i += lanes) {
-      simd::store_words(to + i / 2, simd::round_factors(simd::load_floats(factors + i)));
+  /// Rounds `count` factors, padded to whole vectors, in each of some rows. It may work in place.
+  KVATTN_STEP static void pack(const float* from, float* to, Index stride, Index rows,
+                               Index count) {
+    for (Index r = 0; r < rows; ++r, from += stride, to += stride) {
+      for (Index i = 0; i < count; i += lanes) {
+        simd::store_words(to + i / 2, simd::round_factors(simd::load_floats(from + i)));
+      }
     }
   }
 
@@ -63,6 +66,12 @@ struct FloatSums {
       Floats by = factor(r);
       unroll<N>([&](int n) KVATTN_LAMBDA { at[r][n] = Products::add(by, cells[n], at[r][n]); });
     });
+  }
+
+  /// The same, where factor(r) is factors[r * stride] in every lane.
+  template <class Load>
+  KVATTN_STEP void add_splat(const float* factors, Index stride, Load load) {
+    add([&](int r) KVATTN_LAMBDA { return simd::splat(factors[r * stride]); }, load);
   }
 
   /// Calls `use(r, n, total)` with the total of each sum's lanes.

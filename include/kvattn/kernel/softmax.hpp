@@ -3,7 +3,7 @@
 //   weights[r][t] = 2^(scores[r][t] - maximum[r])        sum[r] += sum over t of weights[r][t]
 //
 // Scores and weights are [row][64], in the same memory. When a row's maximum rises from m to n, its
-// outputs and its sum are multiplied by 2^(m - n). state.hpp has the memory of the state.
+// outputs and its sum are multiplied by 2^(m - n). tile.hpp has the memory of the state.
 #pragma once
 
 #include <kvattn/kernel/scores.hpp>
@@ -14,20 +14,17 @@ class SoftmaxKernels {
  public:
   /// Turns a tile's scores into weights, in place, and adds them to the sums. The weights after
   /// the last token are zero, to the end of its block.
-  KVATTN_KERNEL [[gnu::noinline]] static void update(const SoftmaxRows& rows, float* scores,
+  KVATTN_KERNEL [[gnu::noinline]] static void update(const Softmax& rows, float* scores,
                                                      Index tokens) {
-    const Softmax state{{rows.memory, rows.rows, rows.stride}};
+    const Softmax state{rows.memory, rows.rows, rows.stride};  // a copy, which stores cannot alias
     if (tokens == tile_tokens) return update_rows(state, scores, tile_tokens);
     const Index end = round_up(tokens, block_tokens);
-    for (Index row = 0; row < state.rows; ++row)
-      hide_scores(scores + row * tile_tokens, {tokens, end});
+    for (Index r = 0; r < state.rows; ++r) hide_scores(scores + r * tile_tokens, {tokens, end});
     update_rows(state, scores, end);
   }
 
   /// Takes in the tokens of another state.
-  [[gnu::noinline]] static void merge(const SoftmaxRows& into, const SoftmaxRows& from) {
-    const Softmax state = into;
-    const Softmax other = from;
+  [[gnu::noinline]] static void merge(const Softmax& state, const Softmax& other) {
     for (Index row = 0; row < state.rows; ++row) {
       if (other.maximum(row) > state.maximum(row)) raise_maximum(state, row, other.maximum(row));
       const Floats factor = simd::exp2(other.maximum(row) - state.maximum(row));
@@ -39,8 +36,7 @@ class SoftmaxKernels {
   }
 
   /// The sum of each row's weights. It writes up to a vector past them.
-  KVATTN_KERNEL static void totals(const SoftmaxRows& rows, float* to) {
-    const Softmax state = rows;
+  KVATTN_KERNEL static void totals(const Softmax& state, float* to) {
     for (Index first = 0; first < state.rows; first += 4) {
       Floats sums[4];
       unroll<4>([&](int r) KVATTN_LAMBDA {

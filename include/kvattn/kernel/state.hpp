@@ -1,5 +1,4 @@
-// The state that an online softmax builds up, and the special values of scores, which are in
-// base 2.
+// The special values of scores, which are in base 2, and the state of a softmax over no tokens.
 #pragma once
 
 #include <kvattn/kernel/loops.hpp>
@@ -23,24 +22,9 @@ inline bool is_minus_infinity(float x) {
   return __builtin_bit_cast(std::int32_t, x) == (INT32_MIN | infinity_bits);
 }
 
-/// Attention over some tokens, not yet divided by the sum of the weights. A weight is
-/// 2^(score - maximum). With V = 16 floats, the widest vector, each row is:
-///
-///   | outputs, to a multiple of V | V of padding | V that add up to the sum | maximum, in V |
-struct Softmax : SoftmaxRows {
-  static constexpr Index row_floats(Index dim) { return padded_dim(dim) + 2 * most_lanes; }
-
-  Softmax(const SoftmaxRows& all) : SoftmaxRows(all) {}
-  Softmax(float* start, Index count, Index dim) : SoftmaxRows{start, count, row_floats(dim)} {}
-
-  float* output(Index row) const { return memory + row * stride; }
-  float* sums(Index row) const { return output(row + 1) - 2 * most_lanes; }
-  float& maximum(Index row) const { return sums(row)[most_lanes]; }
-
-  void clear() const {
-    std::memset(memory, 0, to_size(rows * stride) * sizeof(float));
-    for (Index row = 0; row < rows; ++row) maximum(row) = initial_maximum;
-  }
-};
+inline void clear(const Softmax& state) {
+  std::memset(state.memory, 0, to_size(state.rows * state.stride) * sizeof(float));
+  for (Index row = 0; row < state.rows; ++row) state.maximum(row) = initial_maximum;
+}
 
 }  // namespace kvattn::detail::inline KVATTN_ABI

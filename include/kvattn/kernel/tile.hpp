@@ -17,6 +17,9 @@ namespace kvattn::detail {
 inline constexpr Index most_lanes = 16;  // in the vectors of any instruction set
 inline constexpr Index burst_lines = 4;
 
+/// The floats in a row of queries: whole vectors, and one more.
+KVATTN_INLINE Index padded_dim(Index dim) { return round_up(dim, most_lanes) + most_lanes; }
+
 /// Four cache lines to prefetch, from `offset` bytes into a plane of one of the next tile's blocks.
 struct Burst {
   Index plane;  // where that plane's pointer is, in bytes from the first block's `Planes`
@@ -81,7 +84,7 @@ struct TileKernels {
 struct Kernels {
   Index lanes;  // in their vectors, by which their arguments must be padded
   void (*encode)(const Geometry&, const Row* from, const Planes* blocks, Index token);
-  void (*decode)(const Geometry&, const Planes* blocks, Index token, const Row& to);
+  void (*decode)(const Geometry&, const Planes* blocks, Index token, Row to);
   TileKernels tiles[2][4] = {};    // by Side and Arrangement
   const Kernels* exact = nullptr;  // for its exact tokens, if it has any
 };
@@ -94,11 +97,19 @@ struct RowList {
   Index stride;
 };
 
-/// The memory of a `Softmax`.
-struct SoftmaxRows {
+/// The state of an online softmax: attention over some tokens, not yet divided by the sum of the
+/// weights. A weight is 2^(score - maximum). With V = 16 floats, the widest vector, each row is:
+///
+///   | outputs, to a multiple of V | V of padding | V that add up to the sum | maximum, in V |
+struct Softmax {
   float* memory;
   Index rows;
   Index stride;
+
+  KVATTN_INLINE static Index row_floats(Index dim) { return padded_dim(dim) + 2 * most_lanes; }
+  KVATTN_INLINE float* output(Index row) const { return memory + row * stride; }
+  KVATTN_INLINE float* sums(Index row) const { return output(row + 1) - 2 * most_lanes; }
+  KVATTN_INLINE float& maximum(Index row) const { return sums(row)[most_lanes]; }
 };
 
 /// The kernels that are the same for every store. convert.hpp, softmax.hpp, scores.hpp and
@@ -113,9 +124,9 @@ struct RowKernels {
                      const RowList& to);
   bool (*is_within)(const Row&, Index dim, float limit);
 
-  void (*update_softmax)(const SoftmaxRows&, float* scores, Index tokens);
-  void (*merge)(const SoftmaxRows& into, const SoftmaxRows& from);
-  void (*totals)(const SoftmaxRows&, float* to);
+  void (*update_softmax)(const Softmax&, float* scores, Index tokens);
+  void (*merge)(const Softmax& into, const Softmax& from);
+  void (*totals)(const Softmax&, float* to);
 
   void (*hide_scores)(float* scores, Range hidden);
   void (*cap_scores)(float* scores, Index tokens, float cap);

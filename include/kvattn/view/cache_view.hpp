@@ -156,13 +156,9 @@ inline Range entries_of(const BlockTables& tables, Index sequence) {
   const Index tokens = view.keys.tokens;
   if (view.ledger.paged) {
     const NamedSequence& named = view.ledger.sequences.find(sequence);
-    return {sequence,
-            named.extent,
-            view.keys.slots * tokens,
-            named.pages.span().data(),
-            tokens,
-            named.extent.freed_pages(tokens),
-            named.exact};
+    const Index room = view.keys.slots * tokens;
+    const Range freed = named.extent.freed_pages(tokens);
+    return {sequence, named.extent, room, named.pages.data(), tokens, freed, named.exact};
   }
   SequenceMap map{sequence, {tokens}, tokens};
   check_sequence(sequence, has_tables(view) ? std::ssize(view.lengths) : view.keys.slots);

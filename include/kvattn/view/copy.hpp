@@ -106,10 +106,9 @@ inline bool is_plain_copy(const BlockOf& to, const BlockOf& from, Index tokens) 
 /// Copies a block's first `tokens`, or all of it if those are more. Both stores hold keys, or both
 /// values.
 inline void copy_block(const BlockOf& to, const BlockOf& from, Index tokens) {
-  if (is_plain_copy(to, from, tokens)) {
-    const Geometry& geometry = to.store.geometry();
-    std::memcpy(to.planes.codes, from.planes.codes,
-                to_size(tiled_code_bytes(geometry) + block_scale_bytes(geometry)));
+  if (const Geometry& tiled = to.store.geometry(); is_plain_copy(to, from, tokens)) {
+    const Index bytes = tiled_code_bytes(tiled) + block_scale_bytes(tiled);
+    std::memcpy(to.planes.codes, from.planes.codes, to_size(bytes));
     return;
   }
   const Index end = lesser(tokens, block_tokens);

@@ -58,13 +58,6 @@ struct Scales {
 
 namespace kvattn::detail::inline KVATTN_ABI {
 
-/// Reorders numbers from the order in which `layout` lists the axes to slot, token, head, dim.
-inline Axes by_axis(const Layout& layout, const Axes& listed) {
-  Axes result{};
-  for (std::size_t i = 0; i < 4; ++i) result[layout.order[i]] = listed[i];
-  return result;
-}
-
 /// Byte strides by axis, from those that the caller listed, or else for a packed array.
 inline Axes byte_strides(const Layout& layout, const Axes& lengths, Index size,
                          const std::optional<Axes>& listed) {
@@ -92,10 +85,8 @@ inline std::byte* plane_start(const char* name, const void* data, bool needed, I
 }
 
 inline bool overlaps(const Axes& strides, const Axes& lengths) {
-  return !are_disjoint({{strides[0], lengths[0]},
-                        {strides[1], lengths[1]},
-                        {strides[2], lengths[2]},
-                        {strides[3], lengths[3]}});
+  const auto axis = [&](std::size_t i) { return StridedAxis{strides[i], lengths[i]}; };
+  return !are_disjoint({axis(0), axis(1), axis(2), axis(3)});
 }
 
 inline WritableStoreView view_external(Format format, const Kernels* kernels, const Layout& layout,
@@ -103,7 +94,8 @@ inline WritableStoreView view_external(Format format, const Kernels* kernels, co
                                        const std::optional<Axes>& strides, const Scales& scales) {
   const FormatInfo& info = format_info(format);
   const Packing& packing = info.packing;
-  Axes lengths = by_axis(layout, listed_lengths);
+  Axes lengths{};  // by axis
+  for (std::size_t i = 0; i < 4; ++i) lengths[layout.order[i]] = listed_lengths[i];
   const Index dim = lengths[dim_axis];
   check_range("the view's number of slots", lengths[slot_axis], 1);
   check_range("the view's number of tokens", lengths[token_axis], 0);

@@ -8,10 +8,6 @@
 #include <kvattn/kernel/state.hpp>
 #include <kvattn/simd/float_mode.hpp>
 
-#ifndef KVATTN_DISPATCH
-#include <kvattn/kernel/tables.hpp>
-#endif
-
 #ifdef KVATTN_DISPATCH
 
 namespace kvattn::detail {
@@ -39,6 +35,8 @@ const Kernels* find_kernels() {
 }  // namespace kvattn::detail::inline KVATTN_ABI
 
 #else
+
+#include <kvattn/kernel/tables.hpp>
 
 namespace kvattn::detail::inline KVATTN_ABI {
 

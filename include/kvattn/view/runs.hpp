@@ -46,13 +46,9 @@ inline Index exact_store_bytes(const FormatInfo& info, Index heads, Index dim) {
   const Index dim = store.geometry().dim;
   const Index row = dim * Index{sizeof(Half)};
   std::byte* const start = memory == nullptr ? nullptr : memory + store.exact_start;
-  return {&info_of<F16Traits>,
-          store.kernels->exact,
-          {start, start, start},
-          address_cells(head_geometry(F16Traits::packing, dim, dim),
-                        {0, store.heads * row, row, sizeof(Half)}),
-          1,
-          store.info->exact.size(),
+  const Axes strides = {0, store.heads * row, row, sizeof(Half)};
+  const Addressing cells = address_cells(head_geometry(F16Traits::packing, dim, dim), strides);
+  return {&info_of<F16Traits>, store.kernels->exact, {start, start, start}, cells, 1, 0,
           store.heads};
 }
 
@@ -105,13 +101,6 @@ struct Run {
     });
   }
 
-  void read(Index position, Index head, const Row& to) const {
-    const Index first = round_down(position, greater(unit, block_tokens));
-    Planes blocks[tile_blocks];
-    locate({first, position + 1}, head, blocks);
-    store->kernels->decode(store->geometry(), blocks, position - first, to);
-  }
-
   /// If a unit ends with this position, encodes it from `row(p)` for each of its positions p. Those
   /// that belong to the head repeat the next one, and so stay out of the unit's range of values.
   template <class RowAt>
@@ -126,58 +115,51 @@ struct Run {
   }
 };
 
-/// The runs of one side of a sequence, by position. Some may be empty. It refers to its arguments.
+/// The runs of one side of a sequence: its head, its body and its tail, of which any may be empty.
+/// It refers to its arguments.
 class Runs {
  public:
-  Runs(const StoreView& store, const SequenceMap& sequence)
-      : Runs(store, sequence, sequence.extent.length) {}
-
-  /// As they would be at another `length`.
-  Runs(const StoreView& store, const SequenceMap& sequence, Index length)
-      : is_shared_(store.is_shared()) {
+  /// With a `length`, they are laid out as if the sequence had that.
+  Runs(const StoreView& store, const SequenceMap& sequence, std::optional<Index> length = {}) {
     const ExactTokens& exact = store.info->exact;
+    const Index end = length.value_or(sequence.extent.length);
+    const Index head = lesser(exact.head, end);
+    const Index tail =
+        exact.tail == 0 ? end : greater(head, round_down(end, tile_tokens) - exact.lag);
     const Index unit = store.info->unit();
-    const Range head{0, lesser(exact.head, length)};
-    const Range tail{
-        exact.tail > 0 ? greater(head.end, round_down(length, tile_tokens) - exact.lag) : length,
-        length};
-    const StoreView* const f16 =
-        exact.size() > 0 ? &exact_.emplace(exact_store(store, sequence.exact)) : nullptr;
-    if (exact.head > 0) runs_[size_++] = {f16, &sequence, head, head, {0, exact.head}};
-    runs_[size_++] = {
-        &store, &sequence, {head.end, tail.first}, {exact.head, round_down(length, unit)},
-        {},     unit};
-    if (exact.tail > 0) {
-      runs_[size_++] = {
-          f16, &sequence, tail, {tail_start(exact, length), length}, {exact.head, exact.size()}};
-    }
+    const Range ring{exact.head, exact.size()};
+    if (exact.size() > 0) exact_ = exact_store(store, sequence.exact);
+    const StoreView* const f16 = exact_ ? &*exact_ : &store;
+    runs_[0] = {f16, &sequence, {0, head}, {0, head}, {0, exact.head}};
+    runs_[1] = {&store, &sequence, {head, tail}, {exact.head, round_down(end, unit)}, {}, unit};
+    runs_[2] = {f16, &sequence, {tail, end}, {tail_start(exact, end), end}, ring};
   }
   Runs(const Runs&) = delete;
   Runs& operator=(const Runs&) = delete;
 
-  std::span<const Run> all() const { return {runs_, size_}; }
+  std::span<const Run> all() const { return runs_; }
   /// Those with memory of their own, which values that lie within the keys have not.
-  std::span<const Run> stored() const { return all().first(is_shared_ ? 0 : size_); }
-  const Run& tail() const { return runs_[size_ - 1]; }
-  Index dim() const { return runs_[0].store->geometry().dim; }
+  std::span<const Run> stored() const { return all().first(runs_[1].store->is_shared() ? 0 : 3); }
+  const Run& tail() const { return runs_[2]; }
+  Index dim() const { return runs_[1].store->geometry().dim; }
 
   /// The one that a position is read from.
   const Run& at(Index position) const {
-    const Run* run = runs_;
-    while (position >= run->reads.end && run != &tail()) ++run;
-    return *run;
+    return runs_[(position < runs_[0].reads.end ? 0 : 1) + (position < runs_[1].reads.end ? 0 : 1)];
   }
 
   /// One head of a token that is held, with all of `dim()`.
   void read(Index position, Index head, const Row& to) const {
-    at(position).read(position, head, to);
+    const Run& run = at(position);
+    const Index first = round_down(position, greater(run.unit, block_tokens));
+    Planes blocks[tile_blocks];
+    run.locate({first, position + 1}, head, blocks);
+    run.store->kernels->decode(run.store->geometry(), blocks, position - first, to);
   }
 
  private:
   std::optional<StoreView> exact_;
   Run runs_[3];
-  std::size_t size_ = 0;
-  bool is_shared_;
 };
 
 /// For a fork: gives a sequence the exact tokens of another, which has that `length`.
@@ -191,32 +173,23 @@ inline void copy_exact_runs(const CacheView& view, std::byte* to, const std::byt
   }
 }
 
-/// The top level may stand for a little more than the largest half. This makes it that half.
-inline void make_finite(const Row& halves, Index dim) {
-  for (Index d = 0; d < dim; ++d) {
-    std::uint16_t bits = 0;
-    std::memcpy(&bits, halves.data + d * halves.stride, sizeof bits);
-    if ((bits & F16Traits::not_finite) == F16Traits::not_finite) --bits;
-    std::memcpy(halves.data + d * halves.stride, &bits, sizeof bits);
-  }
-}
-
-/// For a sequence that was cut from a `longer` one. An exact run may now hold positions that it had
-/// let go of; they are decoded from the body.
+/// For a sequence that was cut from a `longer` one. Its tails may now hold positions that they had
+/// let go of; those are decoded from the bodies.
 [[gnu::noinline]] inline void refill_exact_runs(const CacheView& view, Index id, Index longer) {
   const simd::DefaultFloatMode mode;
   const SequenceMap sequence = find_sequence(view, id);
   for (const StoreView* const store : {&view.keys, &view.values}) {
     const Runs before(*store, sequence, longer);
     const Runs now(*store, sequence);
-    for (std::size_t i = 0; i < now.all().size(); ++i) {
-      const Run& run = now.all()[i];
-      for (const Range held : run.blocks_of(sequence.extent)) {
-        const Range lost = held.within({0, run.is_exact() ? before.all()[i].holds.first : 0});
-        for (Index pair = lost.first * store->heads; pair < lost.end * store->heads; ++pair) {
-          const Row row = run.row(pair / store->heads, pair % store->heads);
-          before.read(pair / store->heads, pair % store->heads, row);
-          make_finite(row, now.dim());
+    for (const Range held : now.tail().blocks_of(sequence.extent)) {
+      const Range lost = held.within({0, before.tail().holds.first});
+      for (Index pair = lost.first * store->heads; pair < lost.end * store->heads; ++pair) {
+        const Row row = now.tail().row(pair / store->heads, pair % store->heads);
+        before.read(pair / store->heads, pair % store->heads, row);
+        // The top level may stand for a little more than the largest half, and so round to
+        // infinity.
+        for (Half& x : std::span(reinterpret_cast<Half*>(row.data), to_size(now.dim()))) {
+          if ((x.bits & F16Traits::not_finite) == F16Traits::not_finite) --x.bits;
         }
       }
     }

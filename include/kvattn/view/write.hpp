@@ -87,54 +87,50 @@ class Writer {
     refuse_values("values", values_, values);
   }
 
-  /// The new tokens of one request, and which of its (token, head) pairs are to be written now.
-  struct NewTokens {
-    Range positions;
-    Index first_row;
-    Range pairs;  // counted from position 0
-  };
-
   /// Writes some pairs to the runs that are `exact`, or to those that are not.
   [[gnu::noinline]] void write_runs(const CacheView& view, Batch batch, std::optional<Index> first,
                                     Range pairs, bool exact) const {
     const simd::DefaultFloatMode mode;
-    const Index heads = keys_.heads;
     Index end = 0;
     for (const Request& request : batch) {
       const Index row = std::exchange(end, end + request.queries);
-      const Range own = pairs.within({row * heads, end * heads});
+      const Range own = pairs.within({row * keys_.heads, end * keys_.heads});
       if (own.empty()) continue;
       const SequenceMap sequence = find_sequence(view, request.sequence);
       const Index start = first.value_or(sequence.extent.length - request.queries);
-      const NewTokens tokens{{start, start + request.queries},
-                             row,
-                             {own.first + (start - row) * heads, own.end + (start - row) * heads}};
-      const Runs sides[] = {{view.keys, sequence, tokens.positions.end},
-                            {view.values, sequence, tokens.positions.end}};
-      for (const Side side : {Side::keys, Side::values}) {
-        const Runs& runs = sides[static_cast<int>(side)];
-        for (const Run& run : runs.stored()) {
-          if (run.is_exact() == exact)
-            write_run(run, runs, side == Side::keys ? keys_ : values_, tokens);
-        }
-      }
+      const NewTokens tokens{{start, start + request.queries}, start - row, own, exact};
+      write_side({view.keys, sequence, tokens.positions.end}, keys_, tokens);
+      write_side({view.values, sequence, tokens.positions.end}, values_, tokens);
     }
   }
 
-  static void write_run(const Run& run, const Runs& runs, const ConstRows& rows,
-                        const NewTokens& tokens) {
+  /// A request's tokens, and what of them is to be written now.
+  struct NewTokens {
+    Range positions;
+    Index shift;  // from a row of the batch to its position
+    Range pairs;
+    bool exact;
+  };
+
+  static void write_side(const Runs& runs, const ConstRows& rows, const NewTokens& tokens) {
     const Index heads = rows.heads;
-    const Range pairs = tokens.pairs.within({run.holds.first * heads, run.holds.end * heads});
-    const bool is_decoding = tokens.positions.size() == 1 && run.unit == 1;
-    for (Index i = pairs.first, fetched = i; i < pairs.end; ++i) {
-      for (; is_decoding && fetched < lesser(i + heads_ahead + 1, pairs.end); ++fetched) {
-        prefetch_token(run, fetched / heads, fetched % heads);
+    const Index shift = tokens.shift;
+    for (const Run& run : runs.stored()) {
+      if (run.is_exact() != tokens.exact) continue;
+      const Range pairs =
+          tokens.pairs.within({(run.holds.first - shift) * heads, (run.holds.end - shift) * heads});
+      const bool is_decoding = tokens.positions.size() == 1 && run.unit == 1 && !run.is_exact();
+      for (Index i = pairs.first, fetched = i; i < pairs.end; ++i) {
+        const Index head = i % heads;
+        for (; is_decoding && fetched < lesser(i + heads_ahead + 1, pairs.end); ++fetched) {
+          prefetch_token(run, tokens.positions.first, head + fetched - i);
+        }
+        run.write(i / heads + shift, head, [&](Index position) {
+          // A unit may start with tokens of an earlier append, which have waited in the tail.
+          if (position < tokens.positions.first) return runs.tail().row(position, head);
+          return row_at(rows, position - shift, head);
+        });
       }
-      run.write(i / heads, i % heads, [&](Index position) {
-        // A unit may start with tokens of an earlier append, which have waited in the tail.
-        if (position < tokens.positions.first) return runs.tail().row(position, i % heads);
-        return row_at(rows, tokens.first_row + position - tokens.positions.first, i % heads);
-      });
     }
   }
 
@@ -162,10 +158,9 @@ class Writer {
 
 inline CacheView checked_for_writing(const WritableCacheView& view) {
   check_view(view);
-  if (view.keys.flaw != nullptr || view.values.flaw != nullptr) {
-    const bool in_keys = view.keys.flaw != nullptr;
-    fail({"cannot write to the view; its ", in_keys ? "keys" : "values", " have ",
-          in_keys ? view.keys.flaw : view.values.flaw});
+  for (const auto& [name, flaw] :
+       {std::pair("keys", view.keys.flaw), {"values", view.values.flaw}}) {
+    if (flaw != nullptr) fail({"cannot write to the view; its ", name, " have ", flaw});
   }
   return view;
 }
