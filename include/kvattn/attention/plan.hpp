@@ -90,7 +90,7 @@ class Plan {
     progress_.reset(threads, problem_.schedule.jobs() * problem_.schedule.heads());
   }
 
-  void share_band(const detail::Worker& worker, const detail::Split& split) {
+  [[gnu::noinline]] void share_band(const detail::Worker& worker, const detail::Split& split) {
     const detail::Job& job = *split.job;
     auto* const partials = reinterpret_cast<float*>(workspace_.data() + partials_start_);
     const auto partial = [&](Index index) {

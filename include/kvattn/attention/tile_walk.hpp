@@ -75,7 +75,7 @@ class TileWalk {
   /// The keys that are left, and the runs that they lie in.
   class Cursor {
    public:
-    [[gnu::noinline]] Cursor(const Problem& problem, const Split& split, Range keys)
+    Cursor(const Problem& problem, const Split& split, Range keys)
         : runs_{{problem.keys.body.store(), split.job->request->sequence},
                 {problem.values.body.store(), split.job->request->sequence}},
           keys_(keys) {}
@@ -127,7 +127,7 @@ class TileWalk {
   };
 
   /// To the next tile that the bias does not hide from every row. Returns whether there is one.
-  KVATTN_INLINE bool advance(LocatedTile& tile) {
+  bool advance(LocatedTile& tile) {
     while (!cursor_.empty()) {
       cursor_.take(tile);
       const Range keys{tile.first_key, tile.tokens.end};

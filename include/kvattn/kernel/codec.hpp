@@ -117,17 +117,18 @@ class IntegerCodec {
                                    Index token) {
     const Geometry geometry = given;  // a copy, which the stores below cannot alias
     const Planes to = token_in(geometry, blocks, token);
+    const Row row = *from;
     GroupScales fitted;
     for (Index group = 0; group < geometry.groups; ++group) {
       const Index lane = group % lanes;
-      if (lane == 0) fit_groups(geometry, *from, group, fitted);
+      if (lane == 0) fit_groups(geometry, row, group, fitted);
       const Index at = group * geometry.scale_group_stride;
       std::memcpy(to.scales + at, &fitted.scale_bits[lane], scale_bytes);
       if (F::has_offsets) std::memcpy(to.offsets + at, &fitted.offset_bits[lane], scale_bytes);
       Scaling by{simd::splat(fitted.scales[lane]), simd::splat(fitted.offsets[lane])};
       for (Index column = 0; column < geometry.columns; column += lanes) {
         const CodeCells<F> cells(geometry, group, column);
-        cells.encode([&](int nibble) KVATTN_LAMBDA { return load_dims(*from, cells.dims(nibble)); },
+        cells.encode([&](int nibble) KVATTN_LAMBDA { return load_dims(row, cells.dims(nibble)); },
                      [&](int) KVATTN_LAMBDA { return by; }, to.codes);
       }
     }

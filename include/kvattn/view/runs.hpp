@@ -69,13 +69,13 @@ struct Run {
   }
 
   /// The block that has a position.
-  KVATTN_INLINE BlockOf block(Index position, Index head) const {
+  BlockOf block(Index position, Index head) const {
     const Spot spot =
         is_exact() ? Spot{0, ring.first + position % ring.size()} : sequence->at(position);
     return {*store, store->block_at(spot.slot, static_cast<Index>(block_of(spot.token)), head)};
   }
 
-  Planes token_at(Index position, Index head) const {
+  [[gnu::noinline]] Planes token_at(Index position, Index head) const {
     const Planes start = block(position, head).planes;
     return token_in(store->geometry(), &start, within_block(position));
   }
@@ -94,7 +94,7 @@ struct Run {
     Planes at = block(tokens.first, head).planes;
     unroll<tile_blocks>([&](int b) KVATTN_LAMBDA {
       if (b > 0 && b < count) {
-        at = is_scattered ? block(tokens.first + b * block_tokens, head).planes
+        at = is_scattered ? token_at(tokens.first + b * block_tokens, head)
                           : moved(at, strides.codes.block, strides.scales.block);
       }
       blocks[b] = {at.codes, at.scales, at.offsets};
@@ -110,7 +110,8 @@ struct Run {
     Row rows[tile_tokens];
     for (Index t = 0; t < unit; ++t) rows[t] = row_at(greater(start + t, holds.first));
     Planes blocks[tile_blocks];
-    locate({round_down(start, block_tokens), position + 1}, head, blocks);
+    for (Index t = 0; t < unit; t += block_tokens)
+      blocks[block_of(t)] = block(start + t, head).planes;
     store->kernels->encode(store->geometry(), rows, blocks, within_block(start));
   }
 };
@@ -120,7 +121,8 @@ struct Run {
 class Runs {
  public:
   /// With a `length`, they are laid out as if the sequence had that.
-  Runs(const StoreView& store, const SequenceMap& sequence, std::optional<Index> length = {}) {
+  [[gnu::noinline]] Runs(const StoreView& store, const SequenceMap& sequence,
+                         std::optional<Index> length = {}) {
     const ExactTokens& exact = store.info->exact;
     const Index end = length.value_or(sequence.extent.length);
     const Index head = lesser(exact.head, end);
@@ -176,6 +178,7 @@ inline void copy_exact_runs(const CacheView& view, std::byte* to, const std::byt
 /// For a sequence that was cut from a `longer` one. Its tails may now hold positions that they had
 /// let go of; those are decoded from the bodies.
 [[gnu::noinline]] inline void refill_exact_runs(const CacheView& view, Index id, Index longer) {
+  if (!view.keys.has_exact_tokens() && !view.values.has_exact_tokens()) return;
   const simd::DefaultFloatMode mode;
   const SequenceMap sequence = find_sequence(view, id);
   for (const StoreView* const store : {&view.keys, &view.values}) {

@@ -112,7 +112,8 @@ class Writer {
     bool exact;
   };
 
-  static void write_side(const Runs& runs, const ConstRows& rows, const NewTokens& tokens) {
+  [[gnu::noinline]] static void write_side(const Runs& runs, const ConstRows& rows,
+                                           const NewTokens& tokens) {
     const Index heads = rows.heads;
     const Index shift = tokens.shift;
     for (const Run& run : runs.stored()) {
