@@ -1,4 +1,4 @@
-// The short forms of the calls that dense and paged caches share.
+// The calls that dense and paged caches share: append, truncate and read.
 #pragma once
 
 #include <kvattn/cache/storage.hpp>
@@ -7,63 +7,97 @@
 
 namespace kvattn::detail::inline KVATTN_ABI {
 
-/// `Cache` has `view` and `length`, an `append` and a `can_append` for batches, and `cut`, which
-/// changes a length and nothing that is stored.
+class Replacement;
+
+/// The base of both caches. `Cache` provides `view()` and these, which may be private:
+///
+///   extent(sequence), retention()   the tokens that a sequence holds, and those it must keep
+///   has_room(batch)                 whether an append fits
+///   refuse_append(batch, tokens)    throws the CapacityError for one that does not
+///   lengthen(batch)                 makes the sequences longer, without writing their tokens
+///   cut(sequence, length)           makes one shorter, and changes no stored token
 template <class Cache>
 class CacheCalls : public Storage {
  public:
+  /// The number of tokens, including any that a sliding window has freed.
+  Index length(Index sequence) const { return cache().extent(sequence).length; }
+
+  /// Appends each request's `queries` rows to its sequence, which the batch may name only once.
+  /// Keys and values are [rows of all requests][heads][dim]. Throws CapacityError if a dense
+  /// sequence lacks room or the pages run out, and ArgumentError for a wrong shape or a value that
+  /// the format cannot hold.
+  [[gnu::noinline]] void append(Batch batch, const ConstRows& keys, const ConstRows& values,
+                                ExecutorRef executor = {}) {
+    const Index tokens = count_appended_rows(batch);
+    if (!cache().has_room(batch)) cache().refuse_append(batch, tokens);
+    const CacheView view = cache().view();
+    const Writer writer(view, keys, values, tokens, executor);
+    cache().lengthen(batch);
+    Undo undo{cache(), batch};  // from here on, only the executor can throw
+    for (const Request& request : batch) {
+      const Index end = length(request.sequence);
+      expect_tokens(view, request.sequence, {end - request.queries, end});
+    }
+    writer.write(view, batch);
+    undo.requests = {};
+  }
+
   /// Appends all the rows to one sequence.
   void append(Index sequence, const ConstRows& keys, const ConstRows& values,
               ExecutorRef executor = {}) {
-    static_cast<Cache*>(this)->append({{sequence, keys.tokens}}, keys, values, executor);
+    append({{sequence, keys.tokens}}, keys, values, executor);
   }
 
-  /// For values that are `SharedWithKeys`.
+  /// These two take keys only, for a cache whose values are `SharedWithKeys`.
   void append(Index sequence, const ConstRows& keys, ExecutorRef executor = {}) {
     append(sequence, keys, ConstRows{}, executor);
   }
   void append(Batch batch, const ConstRows& keys, ExecutorRef executor = {}) {
-    static_cast<Cache*>(this)->append(batch, keys, ConstRows{}, executor);
+    append(batch, keys, ConstRows{}, executor);
   }
 
-  bool can_append(Index sequence, Index tokens) const {
-    return static_cast<const Cache*>(this)->can_append({{sequence, tokens}});
+  /// Whether there is room to append each request's `queries` tokens. Throws ArgumentError if the
+  /// batch itself is invalid.
+  bool can_append(Batch batch) const {
+    count_appended_rows(batch);
+    return cache().has_room(batch);
+  }
+  bool can_append(Index sequence, Index tokens) const { return can_append({{sequence, tokens}}); }
+
+  /// False if the sequence has fewer than `tokens`, or would then need some that were freed.
+  bool can_truncate(Index sequence, Index tokens) const {
+    return detail::can_truncate(cache().extent(sequence), cache().retention(), tokens);
   }
 
-  /// Keeps a sequence's first `length` tokens. It needs no room.
-  void truncate(Index sequence, Index length) {
-    Cache& cache = *static_cast<Cache*>(this);
-    const Index longer = cache.length(sequence);
-    cache.cut(sequence, length);
-    refill_exact_runs(cache.view(), sequence, longer);
+  /// Keeps only the first `tokens` of a sequence. It needs no free room in the cache.
+  void truncate(Index sequence, Index tokens) {
+    const Index longer = length(sequence);
+    cache().cut(sequence, tokens);
+    refill_exact_runs(cache().view(), sequence, longer);
   }
 
-  /// Fills the rows with what is stored from position `first` on, dequantized.
+  /// Fills `keys` and `values` with the stored tokens from position `first` on, dequantized.
   void read(Index sequence, Index first, const Rows& keys, const Rows& values = {}) const {
-    kvattn::read(static_cast<const Cache*>(this)->view(), sequence, first, keys, values);
+    kvattn::read(cache().view(), sequence, first, keys, values);
   }
 
  protected:
   using Storage::Storage;
 
-  /// The end of an append, when the sequences are longer already. Only the executor can throw.
-  void write_or_undo(const Writer& writer, const CacheView& view, Batch batch) {
-    struct Undo {
-      Cache& cache;
-      std::span<const Request> requests;
-      ~Undo() {  // NOLINT(bugprone-exception-escape): an append can always be undone
-        for (const Request& request : requests) {
-          cache.cut(request.sequence, cache.length(request.sequence) - request.queries);
-        }
+ private:
+  /// On destruction, shortens the sequences of `requests` to what they were before an append.
+  struct Undo {
+    Cache& owner;
+    std::span<const Request> requests;
+    ~Undo() {  // NOLINT(bugprone-exception-escape): an append can always be undone
+      for (const Request& request : requests) {
+        owner.cut(request.sequence, owner.length(request.sequence) - request.queries);
       }
-    } undo{*static_cast<Cache*>(this), batch};
-    for (const Request& request : batch) {
-      const Index length = undo.cache.length(request.sequence);
-      expect_tokens(view, request.sequence, {length - request.queries, length});
     }
-    writer.write(view, batch);
-    undo.requests = {};
-  }
+  };
+
+  Cache& cache() { return static_cast<Cache&>(*this); }
+  const Cache& cache() const { return static_cast<const Cache&>(*this); }
 };
 
 }  // namespace kvattn::detail::inline KVATTN_ABI

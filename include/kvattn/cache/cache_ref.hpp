@@ -1,4 +1,4 @@
-// Any owning cache as an argument, and the one way to replace a sequence in it.
+// A reference to either kind of owning cache, and the only way to replace a sequence in one.
 #pragma once
 
 #include <kvattn/cache/dense_cache.hpp>
@@ -8,7 +8,8 @@
 
 namespace kvattn::inline KVATTN_ABI {
 
-/// Refers to a dense or a paged cache, which must outlive it. One to a const cache only reads.
+/// Refers to a dense or a paged cache, which must outlive it. It is read-only if the cache is
+/// const.
 class CacheRef {
  public:
   CacheRef(AnyDenseCache& cache) : dense_(&cache), writable_(true) {}
@@ -32,19 +33,19 @@ class CacheRef {
 
 namespace kvattn::detail::inline KVATTN_ABI {
 
-/// Replaces the tokens of a sequence. It works in steps, so that many layers can change together or
-/// not at all.
+/// Replaces the tokens of a sequence in three steps: `shortage`, `prepare` and `commit`. Many
+/// layers can thus change together or not at all.
 class Replacement {
  public:
-  /// `offered` must meet the cache's retention. A window takes only what it needs of it.
+  /// `offered` must meet the cache's retention. A sliding-window cache takes only what it needs.
   Replacement(const CacheRef& cache, Index sequence, const Extent& offered)
       : dense_(const_cast<AnyDenseCache*>(cache.dense_)),
         paged_(const_cast<AnyPagedCache*>(cache.paged_)),
         sequence_(sequence),
         extent_(offered) {
     if (paged_ == nullptr) return;
-    extent_ = paged_->table_.needed_of(offered,
-                                       freeing_unit(*paged_->keys().info, *paged_->values().info));
+    const Index unit = freeing_unit(*paged_->keys().info, *paged_->values().info);
+    extent_ = paged_->table_.needed_of(offered, unit);
   }
 
   /// Throws unless the cache can be written, and has the sequence.
@@ -58,7 +59,7 @@ class Replacement {
 
   const Extent& extent() const { return extent_; }
 
-  /// Why there is no room, or "".
+  /// Describes why the new tokens do not fit, or returns "" if they do.
   std::string shortage() const {
     if (dense_ != nullptr) {
       if (extent_.length <= dense_->capacity()) return "";
@@ -71,15 +72,15 @@ class Replacement {
                  paged_->pages(), " are available"});
   }
 
-  /// The last step that can fail.
+  /// Allocates what `commit` needs. This is the last step that can fail.
   void prepare() const {
     if (paged_ != nullptr) paged_->table_.prepare_to_replace(sequence_, extent_);
   }
 
-  /// The caller must then write every token that the extent holds.
+  /// Gives the sequence its new extent. The caller must then write every token that it holds.
   void commit() const { set(extent_); }
 
-  /// Empties the sequence, if the caller could not.
+  /// Empties the sequence. Call it if writing the tokens failed after `commit`.
   void abandon() const { set({}); }
 
  private:
@@ -103,7 +104,7 @@ inline std::string describe_shape(Index heads, Index key_dim, Index value_dim) {
   return join({heads, " heads with keys of ", key_dim, " and values of ", value_dim});
 }
 
-/// For an extent that does not meet a retention.
+/// The message for an extent that lacks tokens which the retention requires.
 inline std::string describe_lack(const Extent& extent, const Retention& retention) {
   return join({"tokens ", extent.freed.first, " to ", extent.freed.end - 1, " of ", extent.length,
                " were freed, and the cache needs the last ", retention.window, " and the first ",

@@ -12,34 +12,36 @@
 
 namespace kvattn::inline KVATTN_ABI {
 
-/// Each setting may be left out. Those for keys or values override the `kv_` hints. With none at
-/// all, a cache is f16 and `Tiled`.
+/// A cache's formats and layouts, chosen at run time. Every setting is optional. The `key_` and
+/// `value_` settings override the `kv_` ones, which are hints for both. The default is f16 and
+/// `Tiled`.
 struct CacheConfig {
   /// The hint u4 means u8 keys, u4 values and groups of 32, as keys suffer more from few bits.
   std::optional<Precision> kv_cache_precision = {};
   std::optional<Precision> key_cache_precision = {};
   std::optional<Precision> value_cache_precision = {};
-  /// A divisor of the head size, `WholeHead` or, for u8 and u4 keys, `ByChannel`. Left out, it is
-  /// 32, 16 or the head: what fits.
+  /// The quantization group size: a divisor of the head size, `WholeHead` or, for u8 and u4 keys,
+  /// `ByChannel`. Defaults to the first of 32, 16 and the whole head that fits.
   std::optional<Index> key_cache_group_size = {};
   std::optional<Index> value_cache_group_size = {};
   /// `Tiled{}`, or an order such as `Order<0, 2, 1, 3>{}`.
   std::optional<detail::Layout> kv_cache_layout = {};
   std::optional<detail::Layout> key_cache_layout = {};
   std::optional<detail::Layout> value_cache_layout = {};
-  /// As `SharedWithKeys`. The keys' layout then defaults to 0,2,1,3, and values have no settings.
+  /// True means `SharedWithKeys`. The keys' layout then defaults to 0,2,1,3, and the `value_`
+  /// settings must be left out.
   std::optional<bool> values_shared_with_keys = {};
 
-  /// From `name=value` settings, with commas, semicolons or line ends between them. The names are
+  /// Parses `name=value` settings, separated by commas, semicolons or line ends. The names are
   /// those of the fields. Throws ArgumentError.
   static CacheConfig parse(std::string_view text);
 
-  /// The settings that are not left out, as `parse` reads them.
+  /// The settings that are present, in the form that `parse` reads.
   std::string to_string() const;
 
-  /// Puts these settings over the model's, and spells out for keys and for values what a cache of
-  /// this shape gets. A group size that does not fit is an ArgumentError if it is one of these
-  /// settings, and is adjusted if it is the model's.
+  /// Returns the explicit key and value settings that a cache of this shape gets, with these
+  /// settings overriding `model_defaults`. A group size that does not fit the shape is an
+  /// ArgumentError if it comes from these settings, and is adjusted if it comes from the model's.
   CacheConfig resolve(const CacheConfig& model_defaults, const Shape& shape) const;
   CacheConfig resolve(const Shape& shape) const { return resolve({}, shape); }
 
@@ -70,12 +72,12 @@ void for_settings(Config& config, Visit visit) {
   visit("values_shared_with_keys", config.values_shared_with_keys);
 }
 
-/// What one config says of keys, or of values, with its hints applied.
+/// One config's settings for keys, or for values, with its `kv_` hints applied.
 struct SideSettings {
   std::optional<Precision> precision;
   std::optional<Index> group;
   std::optional<Layout> layout;
-  std::optional<Index> wanted_group;  // that, or else the one that a hint implies
+  std::optional<Index> wanted_group;  // `group`, or else the size that a hint implies
 
   SideSettings(const CacheConfig& config, Side side)
       : precision(side == Side::keys ? config.key_cache_precision : config.value_cache_precision),
@@ -100,7 +102,7 @@ inline StoreSpec choose_store(const CacheConfig& config, const CacheConfig& mode
   return {format, own.layout.value_or(model.layout.value_or(usual)), nullptr};
 }
 
-/// What a config comes to for a shape. The stores have no kernels yet, which will do for a size.
+/// The stores that a config selects for a shape. Their kernels are null; size queries need none.
 struct ConfiguredStores {
   StoreSpec keys;
   StoreSpec values;

@@ -27,7 +27,8 @@ inline std::string value_text(Precision precision) { return format_info({precisi
 inline std::string value_text(Index group) { return group_text(group); }
 inline std::string value_text(const Layout& layout) { return to_text(layout); }
 
-/// Takes one `name=value` from the start of a list with commas. An order has commas of its own.
+/// Removes and returns the first `name=value` of a comma-separated list. A comma before a digit
+/// belongs to the value, as in the order 0,2,1,3.
 inline std::string_view take_setting(std::string_view& list) {
   const std::string_view whole = list;
   std::size_t size = take_until(list, ",").size();

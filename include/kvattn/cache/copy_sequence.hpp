@@ -81,17 +81,17 @@ class SequenceCopy {
     return from_.keys.planes.codes == to_.keys.planes.codes && source_.id == target_;
   }
 
-  /// Into the row of `rows_` with that number.
+  /// Decodes one head of a token into row number `into` of `rows_`.
   Row decode(const Runs& from, Index position, Index head, Index into = 0) const {
     const Row row = float_row(&rows_[into * from.dim()]);
     from.read(position, head, row);
     return row;
   }
 
-  /// A cache holds only what `append` would take, whatever the source does.
+  /// Refuses values that `append` would refuse, as the source may be the caller's memory.
   void check_values(const char* name, const StoreView& to, const StoreView& from) const {
     const bool same_bits = keeps_bits(to, from);
-    if (same_bits && from.guard == nullptr) return;  // it is another cache
+    if (same_bits && from.guard == nullptr) return;  // an owning cache has checked its values
     const Runs runs(from, source_);
     for (const Range tokens : replacement_.extent().held()) {
       for (Index i = tokens.first * from.heads; i < tokens.end * from.heads; ++i) {
@@ -112,7 +112,8 @@ class SequenceCopy {
     }
   }
 
-  /// The source's run of the same kind and format as `to` that has the block at `position`, if any.
+  /// Finds the twin of `to`: a source run of the same format and exactness that holds the block at
+  /// `position`. Returns null if there is none.
   const Run* find_twin(const Run& to, const Runs& from, Index position) const {
     for (const Run& run : from.all()) {
       if (run.is_exact() != to.is_exact() || !keeps_bits(*to.store, *run.store)) continue;
@@ -123,7 +124,7 @@ class SequenceCopy {
     return nullptr;
   }
 
-  /// Blocks keep their bits if they have a twin, and are otherwise decoded and encoded anew.
+  /// Copies each block bit for bit if it has a twin, and otherwise decodes and re-encodes it.
   void copy(const Run& to, const Runs& from, Range tokens) const {
     for (Index first = tokens.first; first < tokens.end; first += block_tokens) {
       const Run* const twin = find_twin(to, from, first);
@@ -152,14 +153,14 @@ class SequenceCopy {
 namespace kvattn::inline KVATTN_ABI {
 
 /// Replaces the sequence `target` of `to` with the tokens of `source` in a cache or view of the
-/// same shape. Keys, and values, keep their bits if the formats agree, and are otherwise stored
-/// anew. Throws CapacityError or ArgumentError, having changed nothing.
+/// same shape. Keys and values are each copied bit for bit if the formats agree, and are otherwise
+/// decoded and re-encoded. Throws CapacityError or ArgumentError, having changed nothing.
 template <detail::Viewable Cache>
 void copy_sequence(const Cache& from, Index source, CacheRef to, Index target) {
   detail::SequenceCopy(from.view(), source, to, target).run();
 }
 
-/// Whether there is room for that.
+/// Whether `to` has room for that `copy_sequence` call.
 template <detail::Viewable Cache>
 bool can_copy_sequence(const Cache& from, Index source, CacheRef to, Index target) {
   return detail::SequenceCopy(from.view(), source, to, target).shortage().empty();

@@ -16,8 +16,6 @@ struct DenseSize {
 
 namespace kvattn::detail::inline KVATTN_ABI {
 
-class Replacement;
-
 inline PlacedLayer place_dense(const StoreSpec& keys, const StoreSpec& values, const Shape& shape,
                                const DenseSize& size) {
   check_range("size.sequences", size.sequences, 1);
@@ -33,9 +31,6 @@ namespace kvattn::inline KVATTN_ABI {
 /// and start empty. Any call that throws has changed nothing. It can be moved, but not copied.
 class AnyDenseCache : public detail::CacheCalls<AnyDenseCache> {
  public:
-  using CacheCalls::append;
-  using CacheCalls::can_append;
-
   [[gnu::cold]] AnyDenseCache(const detail::StoreSpec& keys, const detail::StoreSpec& values,
                               const Shape& shape, const DenseSize& size)
       : CacheCalls(detail::place_dense(keys, values, shape, size), size.sequences,
@@ -44,11 +39,10 @@ class AnyDenseCache : public detail::CacheCalls<AnyDenseCache> {
     freed_.zero(size.sequences);
   }
 
-  /// The storage that it takes when full.
+  /// The bytes of storage that the cache takes when it is full.
   Index bytes() const { return memory_bytes(); }
   Index sequences() const { return lengths_.size(); }
   Index capacity() const { return keys().tokens; }
-  Index length(Index sequence) const { return extent(sequence).length; }
 
   /// Valid until the cache is next changed.
   CacheView view() const {
@@ -57,37 +51,23 @@ class AnyDenseCache : public detail::CacheCalls<AnyDenseCache> {
         {.freed = freed_.span(), .exact = exact_memory(), .own_lengths = lengths_.data()});
   }
 
-  /// Whether every request's sequence has room for its `queries` more tokens. Throws ArgumentError
-  /// for a batch that no room would help.
-  bool can_append(detail::Batch batch) const {
-    detail::count_appended_rows(batch);
-    return first_without_room(batch) == nullptr;
-  }
-
-  /// Appends each request's `queries` rows to its sequence, which the batch may name only once.
-  /// Keys and values are [rows of all requests][heads][dim]. Throws CapacityError if a sequence
-  /// lacks room, and ArgumentError for a wrong shape or a value that the format cannot hold.
-  [[gnu::noinline]] void append(detail::Batch batch, const ConstRows& keys, const ConstRows& values,
-                                detail::ExecutorRef executor = {}) {
-    const Index tokens = detail::count_appended_rows(batch);
-    if (const Request* const full = first_without_room(batch)) {
-      detail::fail<CapacityError>({"cannot append ", full->queries, " tokens to sequence ",
-                                   full->sequence, "; it holds ", length(full->sequence),
-                                   " and its capacity is ", capacity()});
-    }
-    const CacheView stores = view();
-    const detail::Writer writer(stores, keys, values, tokens, executor);
-    for (const Request& request : batch) lengths_[request.sequence] += request.queries;
-    write_or_undo(writer, stores, batch);
-  }
-
-  bool can_truncate(Index sequence, Index length) const {
-    return detail::can_truncate(extent(sequence), {}, length);
-  }
-
  private:
   friend CacheCalls;
   friend detail::Replacement;
+
+  static detail::Retention retention() { return {}; }
+  bool has_room(detail::Batch batch) const { return first_without_room(batch) == nullptr; }
+
+  [[noreturn]] void refuse_append(detail::Batch batch, Index /*tokens*/) const {
+    const Request& full = *first_without_room(batch);
+    detail::fail<CapacityError>({"cannot append ", full.queries, " tokens to sequence ",
+                                 full.sequence, "; it holds ", length(full.sequence),
+                                 " and its capacity is ", capacity()});
+  }
+
+  void lengthen(detail::Batch batch) {
+    for (const Request& request : batch) lengths_[request.sequence] += request.queries;
+  }
 
   void cut(Index sequence, Index length) {
     set_extent(sequence, detail::truncated(extent(sequence), {}, length));
@@ -113,12 +93,12 @@ class AnyDenseCache : public detail::CacheCalls<AnyDenseCache> {
   }
 
   detail::Buffer<Index> lengths_;
-  detail::Buffer<detail::Range> freed_;  // by the window of a cache that the sequence came from
+  detail::Buffer<detail::Range> freed_;  // by a window, before a sequence was copied or loaded here
 };
 
-/// The same cache, with its stores named as types. Construction reserves the storage and touches
-/// none of it. Throws ArgumentError for a shape that the formats cannot hold, and CapacityError if
-/// the system refuses the memory.
+/// An `AnyDenseCache` whose stores are named as types. Construction reserves the storage and
+/// touches none of it. Throws ArgumentError for a shape that the formats cannot hold, and
+/// CapacityError if the system refuses the memory.
 template <detail::StoreType Keys, detail::ValueStoreType Values = Keys>
 class DenseCache : public AnyDenseCache {
  public:

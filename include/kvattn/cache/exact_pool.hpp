@@ -1,7 +1,7 @@
 // The memory for the exact tokens of a paged cache's sequences: one piece for each.
 //
-// Pieces come from a few large mappings, as the heap would keep their memory after a release, and a
-// process may not have a mapping for each.
+// Pieces come from a few large mappings. The heap would keep their memory resident after a release,
+// and one mapping for each could exceed the process's limit on mappings.
 #pragma once
 
 #include <kvattn/core/buffer.hpp>
@@ -13,7 +13,7 @@ class ExactPool {
  public:
   explicit ExactPool(Index piece_bytes) : stride_(round_up(piece_bytes, Memory::small_page())) {}
 
-  /// Makes sure that the next `take` finds one. Throws CapacityError if the system refuses.
+  /// Ensures that the next `take` finds a piece. Throws CapacityError if the system refuses memory.
   void reserve_one() {
     if (stride_ == 0 || free_.size() > 0) return;
     const Index added = greater(1, pieces_);
@@ -24,13 +24,11 @@ class ExactPool {
     pieces_ += added;
   }
 
-  /// It is null if pieces have no bytes.
+  /// Returns a free piece, or null if the formats have no exact tokens.
   std::byte* take() {
     if (stride_ == 0) return nullptr;
-    std::byte* const piece = free_[free_.size() - 1];
-    free_.erase({free_.size() - 1, free_.size()});
     spares_ = greater(0, spares_ - 1);
-    return piece;
+    return free_.pop();
   }
 
   void give_back(std::byte* piece) {
@@ -43,7 +41,7 @@ class ExactPool {
   }
 
  private:
-  /// A fork into a piece that is still resident is many times quicker.
+  /// This many free pieces may stay resident, because a fork into one is many times faster.
   static constexpr Index most_spares = 4;
 
   Index stride_;

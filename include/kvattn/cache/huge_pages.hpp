@@ -1,9 +1,9 @@
 // Gives huge pages to those parts of a cache that are written densely enough.
 //
 // Huge pages are faster to read, but one written byte makes 2 MiB resident, and each head of each
-// sequence starts somewhere else. So a cache starts on small pages, and counts what is written to
-// each region of 2 MiB. A region becomes a huge page if the huge pages, that one included, are then
-// at least half full on average. A full region thus pays for the next before it is touched.
+// sequence starts at a different address. So a cache starts on small pages, and counts the bytes
+// written to each region of 2 MiB. A region becomes a huge page if all huge pages, including it,
+// are then at least half full on average. So one full region lets the next become huge at once.
 #pragma once
 
 #include <kvattn/core/memory.hpp>
@@ -13,7 +13,7 @@ namespace kvattn::detail::inline KVATTN_ABI {
 
 class HugePages {
  public:
-  /// One that never asks for any.
+  /// A disabled instance, which never asks for huge pages.
   HugePages() = default;
 
   HugePages(const Memory& memory, Index slots) : regions_(memory.bytes() / Memory::huge_page) {
@@ -24,7 +24,7 @@ class HugePages {
 
   bool is_on() const { return counts_.data() != nullptr; }
 
-  /// Before some tokens of a slot are written. Each block counts once, when it is first completed.
+  /// Call it before writing `tokens` of a slot. A block counts once, when it is first completed.
   [[gnu::noinline]] void count(const Memory& memory, const StoreView& keys, const StoreView& values,
                                Index slot, Range tokens) {
     Index& counted = counted_blocks()[slot];
@@ -50,12 +50,12 @@ class HugePages {
   Region* regions() const { return reinterpret_cast<Region*>(counts_.data()); }
   Index* counted_blocks() const { return reinterpret_cast<Index*>(regions() + regions_); }
 
-  /// A layout may scatter a block over many regions. One cell then stands for all of it, and the
-  /// blocks take their cells in turn, which comes to the same over many blocks.
+  /// A layout may scatter a block over many regions. All of the block's bytes are counted at one
+  /// cell, picked at random, which over many blocks gives each region its true count.
   void count_block(const Memory& memory, const StoreView& store, const Planes& block) {
     const Geometry& geometry = store.geometry();
     const Index columns = geometry.groups * geometry.columns;
-    turn_ = turn_ * 6364136223846793005U + 1;  // pseudo-random, so as to beat with no stride
+    turn_ = turn_ * 6364136223846793005U + 1;  // pseudo-random, so no stride aliases with it
     const auto cell = static_cast<Index>((turn_ >> 33) % to_size(columns * block_tokens));
     add(memory,
         block.codes + token_offset(geometry, within_block(cell)) +
@@ -83,8 +83,8 @@ class HugePages {
   }
 
   Index regions_ = 0;
-  Memory counts_;     // a `Region` for each, and then for each slot the blocks that were counted
-  Index credit_ = 0;  // twice what is written to the huge pages, less their size
+  Memory counts_;     // all `Region`s, then each slot's number of counted blocks
+  Index credit_ = 0;  // 2 x bytes written to huge pages - their total size
   Index ranges_ = 0;
   std::uint64_t turn_ = 0;
 };

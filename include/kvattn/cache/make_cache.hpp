@@ -1,7 +1,7 @@
 // Caches from a run-time configuration.
 //
-// A file that calls one of these compiles the kernels of every format, which takes about a minute.
-// They are templates only so that a file which does not, does not.
+// A file that makes a cache or a view with these compiles the kernels of every format, which takes
+// about a minute. They are templates only so that other files do not pay that cost.
 #pragma once
 
 #include <kvattn/cache/config_text.hpp>
@@ -22,8 +22,8 @@ ConfiguredStores stores_with_kernels(const CacheConfig& config, const Shape& sha
 
 namespace kvattn::inline KVATTN_ABI {
 
-/// A cache with the stores that `config.resolve(shape)` names, and the same bits as its typed twin.
-/// Throws as `resolve` and that twin's constructor do.
+/// Makes a cache with the stores that `config.resolve(shape)` names. It gives the same bits as the
+/// `DenseCache` or `PagedCache` of those stores, and throws as `resolve` and their constructors do.
 template <class Deferred = void>
 AnyDenseCache make_dense_cache(const CacheConfig& config, const Shape& shape,
                                const DenseSize& size) {
@@ -51,7 +51,7 @@ inline Index paged_cache_bytes(const CacheConfig& config, const Shape& shape,
   return detail::place_paged(stores.keys, stores.values, shape, size).bytes(size.sequences);
 }
 
-/// As the typed `page_bytes` and `paged_view`.
+/// The forms of `page_bytes` and `paged_view` that take a config in place of store types.
 inline PageBytes page_bytes(const CacheConfig& config, const Shape& shape, Index page_size) {
   const auto stores = detail::choose_stores(config, {}, shape);
   return detail::bytes_of_page(stores.keys, stores.values, shape, page_size);

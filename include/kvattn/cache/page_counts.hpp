@@ -7,7 +7,7 @@ namespace kvattn::detail::inline KVATTN_ABI {
 
 class PageCounts {
  public:
-  /// It writes nothing for a page until that is first taken, so a large pool costs no memory here.
+  /// A page's count is first written when the page is taken, so a large pool costs no memory here.
   explicit PageCounts(Index pages) : pages_(pages) {
     holders_.reset(pages);
     freed_.reset(pages);
@@ -17,15 +17,14 @@ class PageCounts {
   Index shared() const { return shared_; }
   Index holders(Page page) const { return holders_[page]; }
 
-  /// One must be free. The last to be freed goes first, so that no more memory becomes resident
-  /// than was ever in use at once.
+  /// Takes a free page, which must exist. The most recently freed one is reused first, so resident
+  /// memory never exceeds the peak that was in use.
   Page take() {
     if (freed_.size() == 0) {
       holders_.add(1);
       return static_cast<Page>(holders_.size() - 1);
     }
-    const Page page = freed_[freed_.size() - 1];
-    freed_.erase({freed_.size() - 1, freed_.size()});
+    const Page page = freed_.pop();
     holders_[page] = 1;
     return page;
   }
@@ -41,7 +40,7 @@ class PageCounts {
 
  private:
   Index pages_;
-  Buffer<std::int32_t> holders_;  // of the pages that were ever taken, which are the first ones
+  Buffer<std::int32_t> holders_;  // reference counts of the pages ever taken, which start at 0
   Buffer<Page> freed_;
   Index shared_ = 0;
 };

@@ -6,7 +6,7 @@
 
 namespace kvattn {
 
-/// What one page of one layer takes, scales included. Each size is a multiple of the alignment.
+/// The bytes in one page of one layer, scales included. Each size is a multiple of `alignment`.
 struct PageBytes {
   Index keys = 0;
   Index values = 0;
@@ -15,11 +15,11 @@ struct PageBytes {
 
 /// The caller's memory for one layer's pages. It need not be initialized.
 struct PagePool {
-  std::span<std::byte> keys = {};    // from the first page's start to the last one's end, or beyond
+  std::span<std::byte> keys = {};    // must cover all pages, and may be longer
   std::span<std::byte> values = {};  // unused if they are `SharedWithKeys`
   Index pages = 0;
   Index page_size = 64;
-  /// The bytes from one page to the next, in both spans, if pages do not abut.
+  /// The bytes from one page to the next, in both spans. 0 means that pages are contiguous.
   Index stride = 0;
 };
 
@@ -81,7 +81,7 @@ inline WritableCacheView view_pool(const StoreSpec& keys, const StoreSpec& value
   }
   const Range value_span = view_pages("values", layer.values, pool.values, pool, view.values);
   if (!key_span.within(value_span).empty()) {
-    // That is sound only if the pages take turns.
+    // The spans may overlap only if key pages and value pages interleave.
     const Index stride = greater(1, pool.stride);
     const Index apart = ((value_span.first - key_span.first) % stride + stride) % stride;
     if (apart < bytes.keys || apart + bytes.values > stride) {
@@ -104,8 +104,8 @@ PageBytes page_bytes(const Shape& shape, Index page_size) {
                                page_size);
 }
 
-/// Views such pages. Set the view's `lengths` and `tables` before each step. Throws ArgumentError
-/// if the pool is too small or misaligned.
+/// Views the caller's pool of pages. Set the view's `lengths` and `tables` before each step. Throws
+/// ArgumentError if the pool is too small or misaligned.
 template <detail::StoreType Keys, detail::ValueStoreType Values = Keys>
 WritableCacheView paged_view(const Shape& shape, const PagePool& pool) {
   return detail::view_pool(Keys::key_spec(), detail::value_spec<Keys, Values>(), shape, pool);

@@ -1,4 +1,4 @@
-// The bookkeeping of a paged cache: which pages, and which exact memory, each sequence has.
+// The bookkeeping of a paged cache: each sequence's pages, and the memory for its exact tokens.
 //
 // Each operation checks and allocates first, and changes things only once it cannot fail.
 #pragma once
@@ -29,10 +29,9 @@ class PageTable {
 
   void create(Index id, Index entries = 0) {
     if (contains(id)) fail({"sequence ", id, " is live already; release it, or pick another id"});
-    NamedSequence sequence;
-    sequence.id = id;
-    // A table starts long, so that appends seldom allocate: 128k tokens in pages of 64. Among very
-    // many sequences, such tables would take more memory than the tokens.
+    NamedSequence sequence{id, {}, {}};
+    // A table starts with room for 128k tokens in pages of 64, so that appends seldom allocate.
+    // With many sequences it starts small, or the tables would take more memory than the tokens.
     const Index first_entries = sequences().size() < 256 ? 2048 : 16;
     sequence.pages.reserve(greater(entries, lesser(pages_, first_entries)));
     exact_.reserve_one();
@@ -46,7 +45,7 @@ class PageTable {
     sequences_.remove(id);
   }
 
-  /// Here and below, `stores` is the cache's view, which says how its exact tokens lie.
+  /// Here and below, `stores` is the cache's view, which gives the layout of its exact tokens.
   void fork(Index from, Index to, const CacheView& stores) {
     create(to, find(from).pages.size());
     share(find(to), find(from), stores);
@@ -59,8 +58,7 @@ class PageTable {
     }
     check_distinct("reorder", ids, [](Index id) { return id; });
     for (std::size_t i = 0; i < ids.size(); ++i) {
-      NamedSequence& sequence = find(ids[i]);
-      sequence.pages.reserve(find(parents[i]).pages.size());
+      find(ids[i]).pages.reserve(find(parents[i]).pages.size());
     }
     for (std::size_t i = 0; i < ids.size(); ++i) {
       if (ids[i] == parents[i]) continue;
@@ -81,21 +79,21 @@ class PageTable {
 
   void trim(Index id) {
     NamedSequence& sequence = find(id);
-    // The last token can always be computed again, as an engine does that needs its logits.
+    // Keep enough to roll back one token, as an engine may recompute the last one for its logits.
     const Index shortest = sequence.extent.length - greater(retention_.slack, 1);
     expire(sequence, expired(sequence.extent, shortest, page_size_));
   }
 
-  /// The tokens that this cache takes of another's sequence. It leaves out whole `unit`s, and not
-  /// whole pages, because the source may have smaller pages, and have let go of those.
+  /// The tokens that this cache needs of a sequence that is copied or loaded into it. It omits
+  /// whole `unit`s and not whole pages, because the source may have freed smaller pages.
   Extent needed_of(const Extent& extent, Index unit) const {
     return expired(extent, extent.length - retention_.slack, unit);
   }
 
   /// How many free pages an append would use up, or 0 if it would free more than it takes.
   Index pages_needed(Batch batch) const {
-    // Count a write into a page as taking a new one and letting go of the old. A page comes back
-    // if all of its holders let go of it.
+    // Count a write into a partly filled page as taking a new page and releasing the old one. A
+    // page becomes free if all of its holders release it.
     Index needed = most_pages_needed(batch);
     Buffer<Page> shared;
     const auto let_go = [&](Page page) {
@@ -120,8 +118,8 @@ class PageTable {
     return most_pages_needed(batch) <= counts_.free() || pages_needed(batch) <= counts_.free();
   }
 
-  /// Lengthens the sequences of a batch for which `can_append`. `copy(to, from, tokens)` fills the
-  /// page that takes the place of a shared one.
+  /// Lengthens the sequences of a batch that passed `can_append`. A shared last page is copied on
+  /// write: `copy(to, from, tokens)` fills its replacement.
   template <class Copy>
   void append(Batch batch, Copy copy) {
     for (const Request& request : batch) {
@@ -145,7 +143,7 @@ class PageTable {
     }
   }
 
-  /// The pages that could take a sequence's place: the free ones, and those that it alone holds.
+  /// The pages available for replacing a sequence: the free ones, and those that it alone holds.
   Index pages_for_replacing(Index id) const {
     Index pages = counts_.free();
     for (const Page page : find(id).pages.span()) pages += counts_.holders(page) == 1 ? 1 : 0;
@@ -170,7 +168,7 @@ class PageTable {
     return sequence.pages[sequence.pages.size() - 1];
   }
 
-  /// The pages that a batch writes to.
+  /// The number of pages that a batch writes to, which is an upper bound on `pages_needed`.
   Index most_pages_needed(Batch batch) const {
     Index pages = 0;
     for (const Request& request : batch) {
@@ -180,7 +178,7 @@ class PageTable {
     return pages;
   }
 
-  /// How many pages are in the list once for each of their holders.
+  /// How many pages become free when each entry of the list releases one reference. Sorts the list.
   Index count_unheld(Buffer<Page>& list) const {
     if (list.size() == 0) return 0;
     std::qsort(list.data(), to_size(list.size()), sizeof(Page), [](const void* a, const void* b) {
@@ -194,8 +192,8 @@ class PageTable {
     return count;
   }
 
-  /// Without the whole `unit`s of tokens that are outside the window at every length from
-  /// `shortest` up.
+  /// Returns `extent` after freeing the whole `unit`s of tokens that are outside the window at
+  /// every length from `shortest` up.
   Extent expired(Extent extent, Index shortest, Index unit) const {
     Range freed{round_up(retention_.keep_first, unit),
                 round_down(shortest - retention_.window, unit)};
@@ -206,14 +204,15 @@ class PageTable {
     return {extent.length, freed};
   }
 
-  /// An append can always be undone, and that also keeps what its first query sees.
+  /// The extent after an append has freed old tokens, and before it adds new ones. It keeps enough
+  /// to undo the append, which includes all that the append's first query sees.
   Extent before_append(const NamedSequence& sequence, const Request& request) const {
     const Index length = sequence.extent.length;
     return expired(sequence.extent, lesser(length, length + request.queries - retention_.slack),
                    page_size_);
   }
 
-  /// The entries of a table that go when more tokens are freed.
+  /// The table entries to remove when a sequence's extent goes from `before` to `after`.
   Range entries_between(const Extent& before, const Extent& after) const {
     const Range freed = after.freed_pages(page_size_);
     return {freed.first, freed.first + freed.size() - before.freed_pages(page_size_).size()};
@@ -244,7 +243,7 @@ class PageTable {
     }
   }
 
-  /// Lets a sequence without children copy its parent, which may leave that one without any too.
+  /// Copies a sequence from its parent once it has no children left, and continues with the parent.
   void copy_parents(NamedSequence* sequence, const CacheView& stores) {
     while (sequence->parent != nullptr && sequence->children == 0) {
       drop(*sequence, {0, sequence->pages.size()});
@@ -254,7 +253,7 @@ class PageTable {
     }
   }
 
-  /// What is left after that are cycles, whose members only pass their contents round.
+  /// After `copy_parents` only cycles remain. Their members swap contents, with no copying.
   static void rotate_cycle(NamedSequence& first) {
     for (NamedSequence* sequence = &first; sequence->parent != nullptr;) {
       NamedSequence& parent = *std::exchange(sequence->parent, nullptr);

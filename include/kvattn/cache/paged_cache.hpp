@@ -16,16 +16,14 @@ struct PagedSize {
   Index slack = 0;       // tokens that can always be rolled back, in spite of a window
   /// Whether densely written memory moves to huge pages, which are faster to read.
   bool huge_pages = true;
-  /// The live sequences that the size queries count, as by-channel keys give each a tail outside
-  /// the pages. It is no limit.
+  /// The number of live sequences that `bytes` and `bytes_for` assume, as each sequence's exact
+  /// tokens lie outside the pages. It does not limit how many can be created.
   Index sequences = 1;
 };
 
 }  // namespace kvattn
 
 namespace kvattn::detail::inline KVATTN_ABI {
-
-class Replacement;
 
 inline PlacedLayer place_paged(const StoreSpec& keys, const StoreSpec& values, const Shape& shape,
                                const PagedSize& size) {
@@ -51,31 +49,26 @@ namespace kvattn::inline KVATTN_ABI {
 /// nothing. It can be moved, but not copied.
 class AnyPagedCache : public detail::CacheCalls<AnyPagedCache> {
  public:
-  using CacheCalls::append;
-  using CacheCalls::can_append;
-
   AnyPagedCache(const detail::StoreSpec& keys, const detail::StoreSpec& values, const Shape& shape,
                 const PagedSize& size)
       : AnyPagedCache(detail::place_paged(keys, values, shape, size), size) {}
 
-  /// The storage that it takes when full, with `size.sequences` sequences or those that are live.
+  /// The bytes of storage when full, for the greater of `size.sequences` and the live sequences.
   Index bytes() const {
     return memory_bytes() + exact_bytes_ * detail::greater(counted_sequences_, sequences());
   }
   Index pages() const { return keys().slots; }
   Index page_size() const { return keys().tokens; }
-  Index window() const { return table_.retention().window; }
-  Index keep_first() const { return table_.retention().keep_first; }
-  Index slack() const { return table_.retention().slack; }
+  Index window() const { return retention().window; }
+  Index keep_first() const { return retention().keep_first; }
+  Index slack() const { return retention().slack; }
   Index free_pages() const { return memory_bytes() == 0 ? 0 : table_.counts().free(); }
-  /// Those that more than one sequence holds.
+  /// The number of pages that more than one sequence holds.
   Index shared_pages() const { return table_.counts().shared(); }
 
-  /// How many are live.
+  /// The number of live sequences.
   Index sequences() const { return std::ssize(table_.sequences()); }
   bool contains(Index sequence) const { return table_.contains(sequence); }
-  /// With the tokens that a window has freed.
-  Index length(Index sequence) const { return table_.extent(sequence).length; }
 
   /// Valid until the cache is next changed.
   CacheView view() const {
@@ -89,14 +82,14 @@ class AnyPagedCache : public detail::CacheCalls<AnyPagedCache> {
   /// Starts `to` as a copy of `from`. They share pages, until an append writes to one.
   void fork(Index from, Index to) { table_.fork(from, to, view()); }
 
-  /// Makes each of `sequences` a fork of its parent, all at once, as a beam search does after a
-  /// step. Parents are ids too, of any live sequences.
+  /// Makes `sequences[i]` a fork of `parents[i]`, for all i at once, as a beam search does after a
+  /// step. A parent may be the id of any live sequence.
   void reorder(detail::List<Index> sequences, detail::List<Index> parents) {
     table_.reorder(sequences, parents, view());
   }
 
-  /// The free pages that an append would use up: new ones and copies of shared ones, less those
-  /// that it frees first. Throws ArgumentError for a batch that no room would help.
+  /// The free pages that an append would use up: new pages and copies of shared ones, minus those
+  /// that it frees first. Throws ArgumentError if the batch itself is invalid.
   Index pages_needed(detail::Batch batch) const {
     detail::count_appended_rows(batch);
     return table_.pages_needed(batch);
@@ -105,35 +98,8 @@ class AnyPagedCache : public detail::CacheCalls<AnyPagedCache> {
     return pages_needed({{sequence, tokens}});
   }
 
-  bool can_append(detail::Batch batch) const {
-    detail::count_appended_rows(batch);
-    return table_.can_append(batch);
-  }
-
-  /// Appends each request's `queries` rows to its sequence, which the batch may name only once.
-  /// Keys and values are [rows of all requests][heads][dim]. Throws CapacityError if the pages run
-  /// out, and ArgumentError for a wrong shape or a value that the format cannot hold.
-  void append(detail::Batch batch, const ConstRows& keys, const ConstRows& values,
-              detail::ExecutorRef executor = {}) {
-    const Index tokens = detail::count_appended_rows(batch);
-    if (!table_.can_append(batch)) {
-      detail::fail<CapacityError>({"cannot append ", tokens, " tokens; they need ",
-                                   table_.pages_needed(batch), " pages, and ", free_pages(), " of ",
-                                   pages(), " are free"});
-    }
-    const CacheView stores = view();
-    const detail::Writer writer(stores, keys, values, tokens, executor);
-    table_.append(batch, [this](Index to, Index from, Index used) { copy_page(to, from, used); });
-    write_or_undo(writer, stores, batch);
-  }
-
-  /// False if the sequence is shorter, or if its window would reach tokens that were freed.
-  bool can_truncate(Index sequence, Index length) const {
-    return detail::can_truncate(table_.extent(sequence), table_.retention(), length);
-  }
-
-  /// Frees all that the window and the slack do not need. An append keeps more: what its own
-  /// queries see, and what undoing it would take.
+  /// Frees every page that the window and the slack do not need. An append frees less, as it keeps
+  /// the tokens that its own queries see and those needed to undo it.
   void trim(Index sequence) { table_.trim(sequence); }
 
  private:
@@ -147,7 +113,20 @@ class AnyPagedCache : public detail::CacheCalls<AnyPagedCache> {
         exact_bytes_(layer.exact_bytes),
         counted_sequences_(size.sequences) {}
 
+  const detail::Extent& extent(Index sequence) const { return table_.extent(sequence); }
+  const detail::Retention& retention() const { return table_.retention(); }
+  bool has_room(detail::Batch batch) const { return table_.can_append(batch); }
   void cut(Index sequence, Index length) { table_.truncate(sequence, length); }
+
+  [[noreturn]] void refuse_append(detail::Batch batch, Index tokens) const {
+    detail::fail<CapacityError>({"cannot append ", tokens, " tokens; they need ",
+                                 table_.pages_needed(batch), " pages, and ", free_pages(), " of ",
+                                 pages(), " are free"});
+  }
+
+  void lengthen(detail::Batch batch) {
+    table_.append(batch, [this](Index to, Index from, Index used) { copy_page(to, from, used); });
+  }
 
   void copy_page(Index to, Index from, Index tokens) const {
     for (const detail::StoreView* const store : {&keys(), &values()}) {
@@ -166,9 +145,9 @@ class AnyPagedCache : public detail::CacheCalls<AnyPagedCache> {
   Index counted_sequences_;
 };
 
-/// The same cache, with its stores named as types. Construction reserves the storage and touches
-/// none of it. Throws ArgumentError for a shape that the formats cannot hold, and CapacityError if
-/// the system refuses the memory.
+/// An `AnyPagedCache` whose stores are named as types. Construction reserves the storage and
+/// touches none of it. Throws ArgumentError for a shape that the formats cannot hold, and
+/// CapacityError if the system refuses the memory.
 template <detail::StoreType Keys, detail::ValueStoreType Values = Keys>
 class PagedCache : public AnyPagedCache {
  public:

@@ -1,6 +1,7 @@
 // Owns the sequences of a paged cache. Adding, finding and removing one take constant time.
 #pragma once
 
+#include <kvattn/core/unique.hpp>
 #include <kvattn/view/named_sequences.hpp>
 
 #include <new>
@@ -10,24 +11,15 @@ namespace kvattn::detail::inline KVATTN_ABI {
 
 class SequenceSet {
  public:
-  SequenceSet() = default;
-  SequenceSet(SequenceSet&& other) noexcept { swap(other); }
-  SequenceSet& operator=(SequenceSet&& other) noexcept {
-    SequenceSet(std::move(other)).swap(*this);
-    return *this;
-  }
-  ~SequenceSet() {
-    delete[] sequences_;
-    delete[] buckets_;
-  }
-
   /// Valid until a sequence is added or removed.
-  NamedSequences view() const { return {{sequences_, size_}, {buckets_, 2 * room_}}; }
+  NamedSequences view() const {
+    return {{own_.sequences, own_.size}, {own_.buckets, 2 * own_.room}};
+  }
 
   /// Its id must be new. Throws CapacityError if the system refuses the memory.
   void add(NamedSequence&& sequence) {
-    const std::size_t larger = room_ == 0 ? least_room : 2 * room_;
-    if (size_ == room_ && !resize(larger)) {
+    const std::size_t larger = own_.room == 0 ? least_room : 2 * own_.room;
+    if (own_.size == own_.room && !resize(larger)) {
       refuse_memory(static_cast<Index>(larger * sizeof(NamedSequence)));
     }
     put(std::move(sequence));
@@ -37,56 +29,57 @@ class SequenceSet {
   void remove(Index id) {
     NamedSequence& place = view().find(id);
     clear_bucket(view().bucket_of(id));
-    NamedSequence& last = sequences_[--size_];
+    NamedSequence& last = own_.sequences[--own_.size];
     if (&place != &last) {
-      buckets_[view().bucket_of(last.id)] = &place;
+      own_.buckets[view().bucket_of(last.id)] = &place;
       place = std::move(last);
     }
     last = {};
-    if (room_ > least_room && size_ < room_ / 8) resize(room_ / 2);  // which may as well fail
+    // Shrinking is optional, so a failure is ignored.
+    if (own_.room > least_room && own_.size < own_.room / 8) resize(own_.room / 2);
   }
 
  private:
   static constexpr std::size_t least_room = 16;
 
-  void swap(SequenceSet& other) noexcept {
-    std::swap(sequences_, other.sequences_);
-    std::swap(buckets_, other.buckets_);
-    std::swap(size_, other.size_);
-    std::swap(room_, other.room_);
-  }
+  struct Arrays {
+    NamedSequence* sequences = nullptr;
+    NamedSequence** buckets = nullptr;  // twice `room` of them
+    std::size_t size = 0;
+    std::size_t room = 0;
+
+    void release() const {
+      delete[] sequences;
+      delete[] buckets;
+    }
+  };
 
   void put(NamedSequence&& sequence) {
-    buckets_[view().bucket_of(sequence.id)] = &sequences_[size_];
-    sequences_[size_++] = std::move(sequence);
+    own_.buckets[view().bucket_of(sequence.id)] = &own_.sequences[own_.size];
+    own_.sequences[own_.size++] = std::move(sequence);
   }
 
   /// Returns false, having changed nothing, if there is no memory.
   [[gnu::cold, gnu::noinline]] bool resize(std::size_t room) {
-    SequenceSet other;
-    other.sequences_ = new (std::nothrow) NamedSequence[room];
-    other.buckets_ = new (std::nothrow) NamedSequence*[2 * room]();
-    if (other.sequences_ == nullptr || other.buckets_ == nullptr) return false;
-    other.room_ = room;
-    for (std::size_t i = 0; i < size_; ++i) other.put(std::move(sequences_[i]));
-    swap(other);
+    Unique<Arrays> other({new (std::nothrow) NamedSequence[room],
+                          new (std::nothrow) NamedSequence*[2 * room](), 0, room});
+    if (other.sequences == nullptr || other.buckets == nullptr) return false;
+    std::swap(own_, other);
+    for (std::size_t i = 0; i < other.size; ++i) put(std::move(other.sequences[i]));
     return true;
   }
 
-  /// A search stops at an empty bucket, so the entries after this one are entered anew.
+  /// Linear probing stops at an empty bucket, so the entries after this one are reinserted.
   void clear_bucket(std::size_t bucket) {
     const NamedSequences all = view();
-    buckets_[bucket] = nullptr;
-    for (bucket = all.after(bucket); buckets_[bucket] != nullptr; bucket = all.after(bucket)) {
-      NamedSequence* const entry = std::exchange(buckets_[bucket], nullptr);
-      buckets_[all.bucket_of(entry->id)] = entry;
+    own_.buckets[bucket] = nullptr;
+    for (bucket = all.after(bucket); all.buckets[bucket] != nullptr; bucket = all.after(bucket)) {
+      NamedSequence* const entry = std::exchange(own_.buckets[bucket], nullptr);
+      own_.buckets[all.bucket_of(entry->id)] = entry;
     }
   }
 
-  NamedSequence* sequences_ = nullptr;
-  NamedSequence** buckets_ = nullptr;
-  std::size_t size_ = 0;
-  std::size_t room_ = 0;
+  Unique<Arrays> own_;
 };
 
 }  // namespace kvattn::detail::inline KVATTN_ABI

@@ -8,14 +8,14 @@
 
 namespace kvattn::detail::inline KVATTN_ABI {
 
-/// Both stores of a layer, with `slots` of `tokens` each. Every size query asks this.
+/// The placement of a layer's two stores, with `slots` of `tokens` each. All size queries use it.
 struct PlacedLayer {
   Shape shape;
   PlacedStore keys;
   PlacedStore values;
   bool shared;
-  Index exact_keys;   // the bytes that each sequence has to itself, for its exact keys
-  Index exact_bytes;  // and for those and its exact values together
+  Index exact_keys;   // bytes per sequence, for its exact keys
+  Index exact_bytes;  // bytes per sequence, for its exact keys and values together
 
   [[gnu::cold]] PlacedLayer(const StoreSpec& key_spec, const StoreSpec& value_spec,
                             const Shape& given, Index slots, Index tokens)
@@ -43,11 +43,11 @@ struct PlacedLayer {
 
 class Storage {
  public:
-  /// With `value_dim` filled in.
+  /// The cache's shape, with `value_dim` filled in.
   const Shape& shape() const { return shape_; }
 
  protected:
-  /// It has memory for the exact tokens of so many `sequences`.
+  /// Reserves both stores, and room for the exact tokens of that many `sequences`.
   Storage(const PlacedLayer& layer, Index sequences, bool huge_pages)
       : shape_(layer.shape),
         memory_(layer.bytes(sequences), huge_pages ? Paging::mixed : Paging::small),
@@ -58,7 +58,7 @@ class Storage {
     if (huge_pages) huge_pages_ = {memory_, keys_.slots};
   }
 
-  /// Call it before some positions of a sequence are written.
+  /// Call it before writing `positions` of a sequence, so that their memory can move to huge pages.
   void expect_tokens(const CacheView& view, Index id, Range positions) {
     if (!huge_pages_.is_on() || positions.end < round_up(positions.first + 1, block_tokens)) return;
     const SequenceMap sequence = find_sequence(view, id);
@@ -94,7 +94,7 @@ inline bool can_truncate(const Extent& extent, const Retention& retention, Index
   return length >= 0 && length <= extent.length && retention.is_met_by(extent.prefix(length));
 }
 
-/// Throws unless `can_truncate`.
+/// The extent cut to `length`. Throws ArgumentError unless `can_truncate`.
 inline Extent truncated(const Extent& extent, const Retention& retention, Index length) {
   check_range("the length to truncate to", length, 0, extent.length);
   if (!can_truncate(extent, retention, length)) {

@@ -5,7 +5,8 @@
 
 namespace kvattn {
 
-/// In place of the values' store, for MLA: they are the first `value_dim` dims of the keys.
+/// Use it as the values' store for MLA, where the values are the first `value_dim` dims of the
+/// keys.
 struct SharedWithKeys {};
 
 }  // namespace kvattn
@@ -36,8 +37,8 @@ StoreSpec value_spec() {
   }
 }
 
-/// For a format that is chosen at run time, and exists. Calling it compiles the kernels of all of
-/// them; `Deferred`, which is void, sees to it that merely including it does not.
+/// The kernels of a valid format that is chosen at run time. A call compiles the kernels of every
+/// format. `Deferred` is always void; it keeps a mere include of this header from compiling them.
 template <class Deferred, std::size_t Number = 0>
 const Kernels* any_kernels(Format format) {
   if constexpr (Number + 1 < Formats::infos.size()) {
@@ -50,7 +51,7 @@ const Kernels* any_kernels(Format format) {
 
 namespace kvattn::inline KVATTN_ABI {
 
-/// How keys, or values, are kept: `Store<U8<32>, Order<0, 2, 1, 3>>`.
+/// The format and layout of keys or of values, such as `Store<U8<32>, Order<0, 2, 1, 3>>`.
 template <detail::FormatType Format, detail::LayoutType Layout = Tiled>
 struct Store {
   static constexpr detail::Format format = Format::format;

@@ -1,7 +1,7 @@
 // Names the inline namespace that keeps apart copies of the library built with different flags.
 //
-// The linker keeps one definition of each inline function. Were the names equal, link order would
-// decide whether a file built for any x86 ran another file's AVX-512 code. Only plain structs and
+// The linker keeps one definition of each inline function. If the copies had the same names, link
+// order could make a file built for any x86 run another file's AVX-512 code. Only plain structs and
 // the errors lie outside this namespace, so that such files can share them.
 #pragma once
 

@@ -1,5 +1,4 @@
-// Views of the caller's arrays that have an entry for each key: a bias going in, weights coming
-// out.
+// Views of the caller's per-key arrays: the bias that attention adds, and the weights it returns.
 #pragma once
 
 #include <kvattn/core/rows.hpp>
@@ -8,7 +7,7 @@
 
 namespace kvattn {
 
-/// Distances in elements. One that is left out is that of a packed array.
+/// Strides in elements. An omitted stride defaults to that of a packed array.
 struct BiasStrides {
   std::optional<Index> query = {};
   std::optional<Index> head = {};
@@ -17,8 +16,8 @@ struct BiasStrides {
 
 /// What is added to one request's scores, as [query][head][key]. Make one with `bias`.
 struct Bias {
-  ConstRows array = {};  // with queries as its tokens, and keys as its dim; no data means no bias
-  bool boolean = false;  // it holds bool, whatever its precision says
+  ConstRows array = {};  // tokens = queries, dim = keys; null data means no bias
+  bool boolean = false;  // if set, the elements are bool and `array.precision` is ignored
   /// The position of the array's first key. Earlier keys get no bias.
   Index first_key = 0;
 
@@ -26,11 +25,11 @@ struct Bias {
   Bias starting_at(Index key) const { return {array, boolean, key}; }
 };
 
-/// Room for one request's weights after softmax, packed as [query][chosen head][key].
+/// An output buffer for one request's weights after softmax, packed as [query][chosen head][key].
 struct Weights {
   std::span<float> data = {};
-  std::span<const Index> heads = {};  // query heads, in any order; none means no weights
-  Index keys = 0;                     // in each row
+  std::span<const Index> heads = {};  // query heads, in any order; empty means no weights
+  Index keys = 0;                     // the length of each row
   Index first_key = 0;                // the position of a row's first key
 };
 

@@ -1,17 +1,17 @@
-// A list of plain values that keeps its memory.
+// A growable array of trivially destructible values, which keeps its memory when it is emptied.
 //
-// std::vector would do, but its helpers have the same names whatever the flags (abi.hpp says why
-// that matters), and it is slow to compile.
+// It replaces std::vector, which is slow to compile, and whose helper functions have the same
+// symbol names under any compiler flags (abi.hpp says why that matters).
 #pragma once
 
 #include <kvattn/core/error.hpp>
+#include <kvattn/core/unique.hpp>
 
 #include <cstddef>
 #include <cstring>
 #include <new>
 #include <span>
 #include <type_traits>
-#include <utility>
 
 namespace kvattn::detail::inline KVATTN_ABI {
 
@@ -20,70 +20,62 @@ class Buffer {
  public:
   static_assert(std::is_trivially_destructible_v<T>);
 
-  Buffer() = default;
-  Buffer(Buffer&& other) noexcept { swap(other); }
-  Buffer& operator=(Buffer&& other) noexcept {
-    Buffer(std::move(other)).swap(*this);
-    return *this;
-  }
-  ~Buffer() {
-    if (data_ != nullptr) ::operator delete(data_, alignment);
-  }
-
   /// Makes room for `most` values in all. Throws CapacityError if the system refuses.
   void reserve(Index most) {
-    if (most > room_) grow(greater(most, 2 * room_));
+    if (most > array_.room) grow(greater(most, 2 * array_.room));
   }
 
-  /// The same, and empties it.
+  /// Empties the buffer, and makes room for `most` values.
   void reset(Index most) {
-    size_ = 0;
+    array_.size = 0;
     reserve(most);
   }
 
-  /// The same, and then fills it with zeros.
+  /// Replaces the contents with `count` zeros.
   void zero(Index count) {
     reset(count);
-    for (; size_ < count; ++size_) new (data_ + size_) T{};
+    while (size() < count) new (data() + array_.size++) T{};
   }
 
-  /// There must be room.
-  void add(const T& value) { new (data_ + size_++) T(value); }
+  /// Appends a value. The room for it must have been reserved.
+  void add(const T& value) { new (array_.data + array_.size++) T(value); }
+
+  /// Removes and returns the last value, which must exist.
+  T pop() { return array_.data[--array_.size]; }
 
   void erase(Range range) {
     if (range.empty()) return;
-    std::memmove(data_ + range.first, data_ + range.end, to_size(size_ - range.end) * sizeof(T));
-    size_ -= range.size();
+    std::memmove(data() + range.first, data() + range.end, to_size(size() - range.end) * sizeof(T));
+    array_.size -= range.size();
   }
 
-  Index size() const { return size_; }
-  T* data() const { return data_; }
-  T& operator[](Index i) const { return data_[i]; }
-  std::span<const T> span() const { return {data_, to_size(size_)}; }
+  Index size() const { return array_.size; }
+  T* data() const { return array_.data; }
+  T& operator[](Index i) const { return array_.data[i]; }
+  std::span<const T> span() const { return {array_.data, to_size(array_.size)}; }
 
  private:
   static constexpr std::align_val_t alignment{cache_line};
 
-  void swap(Buffer& other) noexcept {
-    std::swap(data_, other.data_);
-    std::swap(size_, other.size_);
-    std::swap(room_, other.room_);
-  }
+  struct Array {
+    T* data = nullptr;
+    Index size = 0;
+    Index room = 0;
+
+    void release() const {
+      if (data != nullptr) ::operator delete(data, alignment);
+    }
+  };
 
   [[gnu::cold, gnu::noinline]] void grow(Index room) {
     const Index bytes = checked_product(room, sizeof(T));
-    Buffer larger;
-    larger.data_ = static_cast<T*>(::operator new(addressable(bytes), alignment, std::nothrow));
-    if (larger.data_ == nullptr) refuse_memory(bytes);
-    if (size_ > 0) std::memcpy(static_cast<void*>(larger.data_), data_, to_size(size_) * sizeof(T));
-    larger.size_ = size_;
-    larger.room_ = room;
-    swap(larger);
+    void* const larger = ::operator new(addressable(bytes), alignment, std::nothrow);
+    if (larger == nullptr) refuse_memory(bytes);
+    if (size() > 0) std::memcpy(larger, data(), to_size(size()) * sizeof(T));
+    array_ = Unique<Array>({static_cast<T*>(larger), size(), room});
   }
 
-  T* data_ = nullptr;
-  Index size_ = 0;
-  Index room_ = 0;
+  Unique<Array> array_;
 };
 
 }  // namespace kvattn::detail::inline KVATTN_ABI

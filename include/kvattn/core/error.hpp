@@ -50,17 +50,16 @@ class Piece {
   Piece(Integer number) : kind_(Kind::integer), integer_(static_cast<Index>(number)) {}
   Piece(float number) : kind_(Kind::real), real_(number) {}
 
-  /// Where a number is spelled.
-  using Digits = char[32];
-
-  const char* text(Digits& digits) const {
-    if (kind_ == Kind::text) return text_;
+  /// Calls `put(text)`. It allocates nothing.
+  template <class Put>
+  void print(Put put) const {
+    char digits[32];
     if (kind_ == Kind::integer) {
       std::snprintf(digits, sizeof digits, "%lld", static_cast<long long>(integer_));
-    } else {
+    } else if (kind_ == Kind::real) {
       std::snprintf(digits, sizeof digits, "%g", static_cast<double>(real_));
     }
-    return digits;
+    put(kind_ == Kind::text ? text_ : digits);
   }
 
  private:
@@ -75,24 +74,23 @@ class Piece {
 
 inline constexpr char message_prefix[] = "kvattn: ";
 
-/// `start` and then the pieces. It may throw std::bad_alloc; `join` is the one to call.
+/// Returns `start` followed by the pieces. It may throw std::bad_alloc, so call `join` instead.
 [[gnu::cold, gnu::noinline]] inline std::string concatenate(const char* start,
                                                             std::initializer_list<Piece> pieces) {
   std::string text = start;
-  Piece::Digits digits;
-  for (const Piece& piece : pieces) text.append(piece.text(digits));
+  for (const Piece& piece : pieces) piece.print([&](const char* more) { text += more; });
   return text;
 }
 
-/// A `Kind` of error for when the heap has no room for its message. The message lies in the object,
-/// which the C++ runtime takes from a reserve of its own, and is cut off if it is too long.
+/// An error of type `Kind` for when the heap has no room for its message. The message is stored in
+/// the exception object, which the C++ runtime allocates from an emergency reserve, and is
+/// truncated if it is too long.
 template <class Kind>
 class HeaplessError final : public Kind {
  public:
   explicit HeaplessError(std::initializer_list<Piece> pieces) : Kind("") {
     append(message_prefix);
-    Piece::Digits digits;
-    for (const Piece& piece : pieces) append(piece.text(digits));
+    for (const Piece& piece : pieces) piece.print([&](const char* text) { append(text); });
   }
 
   const char* what() const noexcept override { return message_; }
@@ -117,8 +115,7 @@ template <class Kind = ArgumentError>
   }
 #else
   std::fputs(message_prefix, stderr);
-  Piece::Digits digits;
-  for (const Piece& piece : pieces) std::fputs(piece.text(digits), stderr);
+  for (const Piece& piece : pieces) piece.print([](const char* text) { std::fputs(text, stderr); });
   std::fputs("\n", stderr);
   std::abort();
 #endif
@@ -162,7 +159,7 @@ inline constexpr Index largest_size = Index{1} << 56;
   fail({name, " is ", value, "; it must be from ", least, " to ", most});
 }
 
-/// The size of an allocation. Throws CapacityError if this machine's pointers cannot span it.
+/// Converts an allocation's size to size_t. Throws CapacityError if it exceeds the address space.
 inline std::size_t addressable(Index bytes) {
   if (bytes > Index{PTRDIFF_MAX}) {
     fail<CapacityError>({bytes, " bytes are more than this program can address; ask for less"});
@@ -170,7 +167,7 @@ inline std::size_t addressable(Index bytes) {
   return to_size(bytes);
 }
 
-/// The product of two sizes, refused if no machine could address it.
+/// The product of two sizes. Throws CapacityError if it overflows or exceeds `largest_size`.
 [[gnu::noinline]] inline Index checked_product(Index a, Index b) {
   Index product = 0;
   if (__builtin_mul_overflow(a, b, &product) || product > largest_size) {

@@ -12,8 +12,8 @@
 
 namespace kvattn::inline KVATTN_ABI {
 
-/// What an executor runs: `task(i)` does share i of the work. It is cheap to copy, and never
-/// throws or waits for another share.
+/// What an executor runs: `task(i)` does the i-th share of the work. A task is cheap to copy, never
+/// throws, and never waits for another share.
 class Task {
  public:
   template <std::invocable<int> Function>
@@ -28,8 +28,9 @@ class Task {
   void (*call_)(const void*, int);
 };
 
-/// `threads()` is how many shares it can run at once. `run(count, task)` calls `task(i)` once for
-/// each i below count, on any threads and in any order, and returns when all have returned.
+/// A source of threads. `threads()` is how many shares it can run at once. `run(count, task)` calls
+/// `task(i)` once for each i below count, on any threads and in any order, and returns when all
+/// calls have returned.
 template <class T>
 concept Executor = requires(T& executor, int count, Task task) {
   { executor.threads() } -> std::convertible_to<int>;
@@ -74,7 +75,7 @@ class ExecutorRef;
 template <class E>
 concept ErasableExecutor = !std::same_as<std::remove_cvref_t<E>, ExecutorRef> && Executor<E>;
 
-/// Any executor as an argument, so that the code behind it is compiled once.
+/// A type-erased reference to an executor, so that the code that takes one is compiled once.
 class ExecutorRef {
  public:
   ExecutorRef() = default;
@@ -109,7 +110,7 @@ class ExecutorRef {
   };
 };
 
-/// How many of `threads` are worth waking, if each must get `least` of the `work`.
+/// How many of `threads` to use so that each gets at least `least` of the `work`. At least 1.
 inline int useful_threads(int threads, Index work, Index least) {
   return static_cast<int>(greater(1, lesser(threads, work / least)));
 }

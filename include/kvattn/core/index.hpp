@@ -36,7 +36,7 @@ KVATTN_INLINE Index address_of(const void* pointer) {
 
 namespace kvattn::detail {
 
-/// From `first` up to, but not including, `end`. It is empty unless `end` is the greater.
+/// The half-open range [first, end). It is empty if end <= first.
 struct Range {
   Index first = 0;
   Index end = 0;

@@ -1,4 +1,4 @@
-// Lends each thread an object that keeps its memory from one call to the next.
+// Per-thread scratch objects, which keep their memory from one call to the next.
 #pragma once
 
 #include <kvattn/core/error.hpp>
@@ -7,8 +7,8 @@
 
 namespace kvattn::detail::inline KVATTN_ABI {
 
-/// The calling thread's own T, for as long as the loan lives. Loans may nest: a pool that steals
-/// work may run another task while its thread waits, and that task gets another T.
+/// Borrows a thread-local T for the lifetime of the loan. Loans may nest: a work-stealing pool may
+/// run another task while its thread waits, and that task gets a different T.
 template <class T>
 class Loan {
  public:

@@ -2,25 +2,24 @@
 #pragma once
 
 #include <kvattn/core/error.hpp>
+#include <kvattn/core/unique.hpp>
 
 #include <sys/mman.h>
 #include <unistd.h>
 
 #include <cstddef>
-#include <cstdint>
-#include <utility>
 
 namespace kvattn::detail::inline KVATTN_ABI {
 
-/// The steps in which memory becomes resident.
+/// The size of the system pages that back a `Memory`.
 enum class Paging {
   small,
-  mixed,  // small, until `Memory::make_huge` says otherwise
+  mixed,  // small, except where `Memory::make_huge` is called
   huge,
 };
 
-/// Zeroed, page-aligned bytes, which become resident as they are first written. Until then they are
-/// only addresses, so there may be more of them than the machine has memory.
+/// Zeroed, page-aligned bytes, which become resident when they are first written. Until then they
+/// take only address space, so the size may exceed the machine's memory.
 class Memory {
  public:
   static constexpr Index huge_page = Index{2} << 20;
@@ -36,20 +35,9 @@ class Memory {
     void* const start = mmap(nullptr, mapped, PROT_READ | PROT_WRITE,
                              MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     if (start == MAP_FAILED) refuse_memory(bytes);  // NOLINT(performance-no-int-to-ptr): its macro
-    const Index address = address_of(start);
-    mapping_ = {start, mapped,
-                static_cast<std::byte*>(start) + (round_up(address, alignment) - address), bytes};
+    const Index padding = round_up(address_of(start), alignment) - address_of(start);
+    mapping_ = Unique<Mapping>({start, mapped, static_cast<std::byte*>(start) + padding, bytes});
     advise(start, mapped, paging);
-  }
-
-  Memory(Memory&& other) noexcept { std::swap(mapping_, other.mapping_); }
-  Memory& operator=(Memory&& other) noexcept {
-    Memory taken(std::move(other));
-    std::swap(mapping_, taken.mapping_);
-    return *this;
-  }
-  ~Memory() {
-    if (mapping_.start != nullptr) munmap(mapping_.start, mapping_.mapped);
   }
 
   std::byte* data() const { return mapping_.data; }
@@ -60,9 +48,9 @@ class Memory {
     madvise(first, to_size(bytes), MADV_DONTNEED);
   }
 
-  /// Asks that the huge page's worth of bytes with this `number` become one now, keeping what they
-  /// hold. With `lasting`, the system may also do that later, as it must before Linux 6.1; but it
-  /// then keeps that range as a mapping of its own.
+  /// Asks the system to back the `number`-th 2 MiB with a huge page now, keeping its contents. With
+  /// `lasting`, the advice stays in force, so the system may also do it later, which is the only
+  /// way before Linux 6.1. The cost is that the range stays a separate mapping.
   void make_huge([[maybe_unused]] Index number, [[maybe_unused]] bool lasting) const {
 #ifdef MADV_HUGEPAGE
     constexpr int collapse = 25;  // MADV_COLLAPSE, which older headers lack
@@ -72,7 +60,7 @@ class Memory {
       *byte = __atomic_exchange_n(byte, 0, __ATOMIC_RELAXED);
     };
     std::byte* const first = data() + number * huge_page;
-    touch(data());  // Linux joins mappings again only if the whole was written before
+    touch(data());  // Linux merges split mappings only if the original had been written to
     advise(first, huge_page, Paging::huge);
     touch(first);
     madvise(first, huge_page, collapse);
@@ -81,7 +69,7 @@ class Memory {
   }
 
  private:
-  /// This is advice: where the system declines it, small pages work too.
+  /// Failure is ignored, because small pages work too.
   static void advise([[maybe_unused]] void* first, [[maybe_unused]] std::size_t bytes,
                      [[maybe_unused]] Paging paging) {
 #ifdef MADV_HUGEPAGE
@@ -90,12 +78,16 @@ class Memory {
   }
 
   struct Mapping {
-    void* start;
-    std::size_t mapped;
-    std::byte* data;  // what lies between is lost to alignment
-    Index bytes;
+    void* start = nullptr;
+    std::size_t mapped = 0;
+    std::byte* data = nullptr;  // `start`, rounded up to the alignment
+    Index bytes = 0;
+
+    void release() const {
+      if (start != nullptr) munmap(start, mapped);
+    }
   };
-  Mapping mapping_ = {};
+  Unique<Mapping> mapping_;
 };
 
 }  // namespace kvattn::detail::inline KVATTN_ABI

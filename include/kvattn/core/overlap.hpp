@@ -9,14 +9,14 @@
 
 namespace kvattn::detail::inline KVATTN_ABI {
 
-/// The numbers from `first` to `last`, both included, that an item of a list takes up.
+/// The inclusive range [first, last] that the list's item number `item` occupies.
 struct Claim {
   Index first;
   Index last;
   Index item;
 };
 
-/// Two items of a list, the earlier one first.
+/// The indices of two items whose claims overlap.
 struct Overlap {
   Index earlier;
   Index later;
@@ -33,8 +33,8 @@ struct Overlap {
   return {};
 }
 
-/// Among `count` items, each of which claims `claim(item)`; one whose `last` is below its `first`
-/// claims nothing. A long list that does not rise is sorted, in memory that the thread keeps.
+/// Finds two of `count` items whose ranges `claim(item)` overlap. A claim with last < first is
+/// empty. A long list that is not in ascending order is sorted, in thread-local scratch memory.
 template <class ClaimOf>
 std::optional<Overlap> find_overlap(Index count, ClaimOf claim) {
   constexpr Index short_list = 64;  // up to here, comparing all pairs is as quick
@@ -59,7 +59,7 @@ std::optional<Overlap> find_overlap(Index count, ClaimOf claim) {
   return {};
 }
 
-/// A number that `number(item)` gives for two of `count` items.
+/// Finds a value that `number(item)` returns for two of `count` items.
 template <class Number>
 std::optional<Index> find_repeat(Index count, Number number) {
   const auto both = find_overlap(count, [&](Index i) { return Claim{number(i), number(i), i}; });

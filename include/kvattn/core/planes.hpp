@@ -1,4 +1,4 @@
-// What formats and layouts both speak of: a store's side, its planes, and how values fill them.
+// Terms that formats and layouts share: sides, blocks, tiles, cells and planes.
 #pragma once
 
 #include <kvattn/core/index.hpp>
@@ -20,13 +20,14 @@ struct Packing {
   Index scale_planes = 0;  // 0; 1 for scales; 2 for scales and offsets
   bool quads = false;      // whether `Tiled` keeps four cells together, for byte dot products
 
-  /// A cell is the smallest thing with an address: one value, or a byte of two 4-bit codes.
+  /// A cell is the smallest addressed unit: one value, or a byte of two 4-bit codes.
   KVATTN_INLINE constexpr Index cell_bytes() const { return bits < 8 ? 1 : bits / 8; }
   KVATTN_INLINE constexpr Index per_cell() const { return bits < 8 ? 8 / bits : 1; }
 };
 
-/// Where a store, a block or a token starts in each plane. A plane that the format lacks points
-/// somewhere into the store too, and is never read.
+/// A plane is one of a store's arrays: codes, scales or offsets. These point to where a store, a
+/// block or a token starts in each. If the format lacks a plane, its pointer still points into the
+/// store, and is never read.
 struct Planes {
   std::byte* codes;
   std::byte* scales;

@@ -1,4 +1,4 @@
-// A model's shape and a batch's requests: what caches and attention both speak of.
+// A layer's shape and a batch's requests, which both caches and attention take.
 #pragma once
 
 #include <kvattn/core/bias.hpp>
@@ -10,14 +10,14 @@
 
 namespace kvattn {
 
-/// One layer's keys and values.
+/// The dimensions of one layer's keys and values.
 struct Shape {
   Index heads = 0;  // KV heads; the number of query heads comes with the queries
   Index key_dim = 0;
   Index value_dim = 0;  // 0 means key_dim
 };
 
-/// One sequence's share of a batch.
+/// The work that a batch asks for on one sequence.
 struct Request {
   Index sequence = 0;
   Index queries = 1;  // its rows in the batch: tokens to append, or queries to answer
@@ -27,7 +27,7 @@ struct Request {
   /// The first query's position. Defaults to length - queries; may be negative.
   std::optional<Index> position = {};
   Bias bias = {};
-  /// No query sees a key before `first_key`, or one from `end_key` on.
+  /// Queries see only the keys at positions in [first_key, end_key).
   Index first_key = 0;
   std::optional<Index> end_key = {};
   /// Overrides `Options::causal`.
@@ -39,7 +39,7 @@ struct Request {
 
 namespace kvattn::detail::inline KVATTN_ABI {
 
-/// A list as an argument: a vector, an array, a span or values in braces.
+/// A read-only list parameter. It accepts a vector, an array, a span or values in braces.
 template <class T>
 class List : public std::span<const T> {
  public:
@@ -66,7 +66,7 @@ void check_distinct(const char* name, List<T> items, Sequence sequence) {
   if (twice) fail({name, " names sequence ", *twice, " twice; it may change each only once"});
 }
 
-/// The rows of all requests together.
+/// The total of `queries` over the batch. Throws ArgumentError if a count is out of range.
 inline Index count_rows(Batch batch) {
   Index total = 0;
   for (const Request& request : batch) {
@@ -77,7 +77,7 @@ inline Index count_rows(Batch batch) {
   return total;
 }
 
-/// The same for an append, which takes one request for each sequence.
+/// As `count_rows`, and also throws if the batch names a sequence twice.
 inline Index count_appended_rows(Batch batch) {
   check_distinct("the batch", batch, [](const Request& request) { return request.sequence; });
   return count_rows(batch);

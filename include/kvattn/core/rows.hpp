@@ -9,11 +9,10 @@
 #include <cstddef>
 #include <optional>
 #include <type_traits>
-#include <utility>
 
 namespace kvattn {
 
-/// Distances in elements. One that is left out is that of packed rows.
+/// Strides in elements. An omitted stride defaults to that of packed rows.
 struct RowStrides {
   std::optional<Index> token = {};
   std::optional<Index> head = {};
@@ -32,7 +31,7 @@ struct ConstRows {
   Index dim_stride = 1;
 };
 
-/// The same, known to be writable.
+/// A writable [token][head][dim] array that the caller owns. Make one with `rows`.
 struct Rows : ConstRows {};
 
 }  // namespace kvattn
@@ -58,13 +57,13 @@ inline constexpr Precision precision_of = std::same_as<T, float>  ? Precision::f
                                           : std::same_as<T, Half> ? Precision::f16
                                                                   : Precision::bf16;
 
-/// Rows hold floats of three types. That is apart from the formats that stores can have.
+/// Whether rows can have this precision. Stores can have quantized ones too.
 constexpr bool is_element(Precision precision) {
   return precision == Precision::f32 || precision == Precision::f16 || precision == Precision::bf16;
 }
 constexpr Index element_bytes(Precision precision) { return precision == Precision::f32 ? 4 : 2; }
 
-/// Only a row of `Rows`, never one of `ConstRows`, may be written.
+/// The result may be written only if `rows` is really a `Rows`.
 inline Row row_at(const ConstRows& rows, Index token, Index head) {
   const Index size = element_bytes(rows.precision);
   auto* const first = static_cast<std::byte*>(const_cast<void*>(rows.data));
@@ -91,7 +90,8 @@ struct StridedAxis {
   Index extent;
 };
 
-/// Whether each axis steps over all that the finer ones cover, so that no two elements coincide.
+/// Whether each stride exceeds the span of all axes with smaller strides, so that no two elements
+/// have the same address.
 template <std::size_t N>
 bool are_disjoint(const StridedAxis (&axes)[N]) {
   for (const StridedAxis& axis : axes) {

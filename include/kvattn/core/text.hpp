@@ -1,4 +1,4 @@
-// Reads what people type: any case, stray spaces, and whole numbers.
+// Helpers for parsing typed text, which may have any case and stray spaces.
 #pragma once
 
 #include <kvattn/core/index.hpp>
@@ -24,14 +24,14 @@ inline std::string_view trimmed(std::string_view text, std::string_view dropped)
   return text.substr(first, text.find_last_not_of(dropped) + 1 - first);
 }
 
-/// Removes all up to the first of the `separators`, and that too. Returns what came before it.
+/// Returns the text before the first of the `separators`, and removes both from `text`.
 inline std::string_view take_until(std::string_view& text, std::string_view separators) {
   const std::string_view taken = text.substr(0, text.find_first_of(separators));
   text.remove_prefix(taken.size() < text.size() ? taken.size() + 1 : text.size());
   return taken;
 }
 
-/// The number that up to 15 digits spell, or -1.
+/// Parses 1 to 15 decimal digits. Returns -1 for anything else.
 inline Index parse_count(std::string_view digits) {
   if (digits.empty() || digits.size() > 15) return -1;
   Index count = 0;
@@ -42,7 +42,7 @@ inline Index parse_count(std::string_view digits) {
   return count;
 }
 
-/// Text from outside, made fit for a message: in quotes, short, and without control characters.
+/// Prepares untrusted text for a message: quoted, shortened, and without control characters.
 inline std::string in_quotes(std::string_view text) {
   constexpr std::size_t longest = 120;
   std::string result = "'";

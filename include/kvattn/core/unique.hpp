@@ -1,0 +1,25 @@
+// Single ownership of a resource, without the compile time of <memory>.
+#pragma once
+
+#include <kvattn/core/abi.hpp>
+
+#include <utility>
+
+namespace kvattn::detail::inline KVATTN_ABI {
+
+/// Makes a plain struct move-only, and calls its `release()` on destruction. A default `Resource`
+/// must own nothing; that is the state after a move.
+template <class Resource>
+struct Unique : Resource {
+  Unique() = default;
+  explicit Unique(const Resource& resource) : Resource(resource) {}
+  Unique(Unique&& other) noexcept { std::swap<Resource>(*this, other); }
+  Unique& operator=(Unique&& other) noexcept {
+    Unique taken(std::move(other));
+    std::swap<Resource>(*this, taken);
+    return *this;
+  }
+  ~Unique() { this->release(); }
+};
+
+}  // namespace kvattn::detail::inline KVATTN_ABI
