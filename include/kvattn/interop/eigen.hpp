@@ -21,7 +21,7 @@ concept EigenTensor = requires {
 }
 || requires { std::remove_cvref_t<T>::NumIndices; };
 
-/// Rows over Eigen's scalars, which are const if those are.
+/// Views Eigen's scalars as `Rows`, or as `ConstRows` if they are const.
 template <class Scalar>
 auto eigen_rows(Scalar* data, Index tokens, Index heads, Index dim, const RowStrides& strides) {
   using Plain = std::remove_const_t<Scalar>;
@@ -71,8 +71,8 @@ auto rows(Tensor&& tensor) {
                             row_major ? RowStrides{} : RowStrides{1, tokens, tokens * heads});
 }
 
-/// Runs on a pool that it borrows, with the calling thread in place of one of the pool's. On a
-/// thread of that pool it works alone, since waiting there for the others could deadlock.
+/// An executor that borrows an Eigen thread pool, with the calling thread in place of one of the
+/// pool's. Called from a thread of that pool it runs serially, since waiting there could deadlock.
 class EigenPool {
  public:
   explicit EigenPool(Eigen::ThreadPoolInterface& pool) : pool_(&pool) {}

@@ -1,7 +1,7 @@
 // Views of ggml's tensors, in place. Their axes are those of ggml_flash_attn_ext.
 //
-// Each function throws ArgumentError for a tensor that does not fit, and needs its memory to have
-// been allocated. integrations/ggml has them in a custom op.
+// Each function needs the tensor's memory to be allocated, and throws ArgumentError for a tensor
+// that does not fit. integrations/ggml uses them in a custom op.
 #pragma once
 
 #include <kvattn/view/cache_view.hpp>
@@ -25,7 +25,7 @@ class GgmlTensor {
 
   Index length(int axis) const { return tensor_->ne[axis]; }
 
-  /// For [dim, token, head, sequence].
+  /// Views a [dim, token, head, sequence] tensor as a store.
   StoreView store() const {
     switch (tensor_->type) {
       case GGML_TYPE_F32: return float_store<F32>();
@@ -37,13 +37,13 @@ class GgmlTensor {
     }
   }
 
-  /// The dim is axis 0. These are the rows of the first sequence, on axis 3.
+  /// The rows of the first sequence. Dims are on axis 0, and sequences on axis 3.
   ConstRows first_rows(int token_axis, int head_axis) const {
     return {tensor_->data, float_precision(),  length(token_axis), length(head_axis),
             length(0),     stride(token_axis), stride(head_axis),  stride(0)};
   }
 
-  /// Those of all sequences, one after another.
+  /// The rows of all sequences, one after another.
   ConstRows all_rows(int token_axis, int head_axis) const {
     ConstRows all = first_rows(token_axis, head_axis);
     if (all.tokens == 1) all.token_stride = stride(3);
@@ -91,7 +91,8 @@ class GgmlTensor {
                                                  {stride(3), stride(2), stride(1), stride(0)});
   }
 
-  /// A row is a list of blocks, each an f16 scale and then the codes of 32 dims.
+  /// For q8_0 and q4_0. A row is a list of groups, each an f16 scale and then the codes of 32 dims.
+  /// ggml calls such a group a block.
   template <class Format>
   StoreView block_store() const {
     constexpr Index block_bytes =

@@ -1,4 +1,4 @@
-// Who may use a file, and what of that can pass to a file with another owner or group.
+// A file's permissions, and how they carry over safely to a file with another owner or group.
 #pragma once
 
 #include <kvattn/core/buffer.hpp>
@@ -16,9 +16,9 @@ struct Ownership {
 
 /// The permissions to give a file.
 struct Permissions {
-  /// An access control list as Linux stores it, which says all that there is to say.
+  /// The complete permissions, as an access control list in Linux's stored form.
   std::span<const std::byte> acl;
-  /// Whether it names users or groups. If not, `mode` says the same.
+  /// Whether the list names users or groups. If it does not, `mode` is equivalent to it.
   bool needs_acl = false;
   std::uint32_t mode = 0;
 };
@@ -47,8 +47,9 @@ class Access {
     std::memcpy(stored_.data(), &version, sizeof version);
   }
 
-  /// For a file that has the ownership `now`: the same permissions if that is the same, and else
-  /// ones under which nobody gains a right but the new owner. They last until the next call.
+  /// The permissions for a file whose ownership is `now`. They are unchanged if the ownership is,
+  /// and are otherwise reduced so that only the new owner can gain a right. The result is valid
+  /// until the next call.
   Permissions permissions_for(Ownership now) {
     Permissions result{stored_.span(), entries_.size() > 3};
     std::byte* next = stored_.data() + sizeof version;

@@ -66,14 +66,14 @@ class Checksum {
     return std::rotl(sum + input * prime2, 31) * prime1;
   }
 
-  /// The whole stripes among the bytes.
+  /// Hashes the whole 32-byte stripes of `bytes`, and ignores the rest.
   void add_stripes(std::span<const std::byte> bytes) {
-    Word sums[4] = {sums_[0], sums_[1], sums_[2], sums_[3]};  // which the bytes cannot alias
+    Word sums[4] = {sums_[0], sums_[1], sums_[2], sums_[3]};  // a copy that `bytes` cannot alias
     for (std::size_t at = 0; at + stripe <= bytes.size(); at += stripe) {
       KVATTN_UNROLL
       for (std::size_t i = 0; i < 4; ++i) {
         sums[i] = stir(sums[i], load<Word>(&bytes[at + 8 * i]));
-        asm("" : "+r"(sums[i]));  // vectors multiply 64-bit numbers more slowly than this
+        asm("" : "+r"(sums[i]));  // stay scalar: 64-bit vector multiplies are slower
       }
     }
     std::memcpy(sums_, sums, sizeof sums);

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <kvattn/core/buffer.hpp>
-#include <kvattn/core/error.hpp>
 #include <kvattn/prompt/access.hpp>
 #include <kvattn/prompt/posix.hpp>
 
@@ -16,13 +15,13 @@
 
 namespace kvattn::detail::inline KVATTN_ABI {
 
-/// It is read, not mapped: a mapped file that another program cuts short would kill this one.
-/// Nothing here throws; a call that returns false has set `error()`.
-class InputFile {
+/// A file to read. It is not mapped, because the process would be killed if another program
+/// truncated a mapped file. Nothing here throws; a call that returns false has set `error()`.
+class InputFile : private Descriptor {
  public:
   bool open(const std::string& path) {
     // Without blocking, as the path may name a pipe.
-    if (!file_.open(path, O_RDONLY | O_NONBLOCK) || !read_status(file_.number(), status_)) {
+    if (!Descriptor::open(path, O_RDONLY | O_NONBLOCK) || !read_status(number(), status_)) {
       return refuse(std::strerror(errno));
     }
     return S_ISREG(status_.st_mode) || refuse("it is not a regular file");
@@ -33,7 +32,7 @@ class InputFile {
 
   bool read(Index offset, std::span<std::byte> to) {
     while (!to.empty()) {
-      const Index got = file_.read(offset, to);
+      const Index got = Descriptor::read(offset, to);
       if (got < 0 && errno == EINTR) continue;
       if (got <= 0) return refuse(got == 0 ? "it was cut short meanwhile" : std::strerror(errno));
       to = to.subspan(to_size(got));
@@ -42,15 +41,12 @@ class InputFile {
     return true;
   }
 
-  /// One try at filling the targets in turn. Returns the bytes that it read, or -1.
-  Index scatter(Index offset, std::span<const iovec> targets) const {
-    return file_.scatter(offset, targets);
-  }
+  using Descriptor::scatter;
 
   /// Whether nobody has written to it since it was opened.
   bool is_unchanged() {
     FileStatus now = {};
-    if (!read_status(file_.number(), now)) return refuse(std::strerror(errno));
+    if (!read_status(number(), now)) return refuse(std::strerror(errno));
     const bool same = now.st_size == size() && modified(now).tv_sec == modified(status_).tv_sec &&
                       modified(now).tv_nsec == modified(status_).tv_nsec;
     return same || refuse("another program wrote to it meanwhile");
@@ -62,12 +58,11 @@ class InputFile {
     return false;
   }
 
-  Descriptor file_;
   FileStatus status_ = {};
   const char* error_ = "";
 };
 
-/// Bytes go to a temporary file beside the path, which `commit` then takes the place of. Until then
+/// Writes to a temporary file beside the path, and `commit` renames it onto the path. Until then
 /// the old file stays whole. A failure removes the temporary file, and throws FileError. All memory
 /// is allocated before that file is made.
 class AtomicFile {
@@ -80,10 +75,9 @@ class AtomicFile {
     FileStatus old = {};
     if (read_status(target_, old)) {
       create_like(old);
-    } else if (errno == ENOENT) {
-      create_temporary(0666);
     } else {
-      refuse(std::strerror(errno));
+      require(errno == ENOENT);
+      create_temporary(0666);
     }
   }
   AtomicFile(const AtomicFile&) = delete;
@@ -102,12 +96,11 @@ class AtomicFile {
 
   void commit() {
     flush();
-    if (fsync(file_.number()) != 0 || !file_.close() ||
-        std::rename(temporary_.c_str(), target_.c_str()) != 0) {
-      refuse(std::strerror(errno));
-    }
+    require(fsync(file_.number()) == 0 && file_.close());
+    require(std::rename(temporary_.c_str(), target_.c_str()) == 0);
     temporary_.clear();
-    // This makes the new name outlast a power cut. Without it, the old file would be back, whole.
+    // Syncing the folder makes the rename survive a power cut. If it fails, a power cut may bring
+    // back the old file, which is still whole.
     Descriptor folder;
     if (folder.open(folder_, O_RDONLY)) fsync(folder.number());
   }
@@ -149,25 +142,24 @@ class AtomicFile {
         temporary_ = std::move(name);
         return;
       }
-      if (errno != EEXIST) refuse(std::strerror(errno));
+      require(errno == EEXIST);
     }
   }
 
-  /// A prompt may be private, so the new file is at no time more open than the old one. It starts
-  /// open to its owner alone, a mode that also masks what it inherits from the folder's default
-  /// ACL.
+  /// A prompt may be private, so the new file never grants more access than the old one. It starts
+  /// with an owner-only mode, which also masks any entries inherited from the folder's default ACL.
   void create_like(const FileStatus& old) {
     if (!S_ISREG(old.st_mode)) refuse("it is not a regular file");
     const std::span scratch(piece_.data(), to_size(piece_bytes));  // twice the longest ACL
     const Index acl_bytes = read_acl(target_, scratch);
-    if (acl_bytes < 0) refuse(std::strerror(errno));
+    require(acl_bytes >= 0);
     Access access({old.st_uid, old.st_gid}, old.st_mode, scratch.first(to_size(acl_bytes)));
 
     create_temporary(old.st_mode & S_IRWXU);
     if (ownership().group != old.st_gid) {
       check_change(fchown(file_.number(), static_cast<uid_t>(-1), old.st_gid) == 0);
     }
-    // Before the file is given away too, as the saver may then have no right to change it.
+    // Set permissions before changing the owner too, as the saver may have no right to afterwards.
     permit(access);
     if (ownership().user != old.st_uid &&
         check_change(fchown(file_.number(), old.st_uid, static_cast<gid_t>(-1)) == 0)) {
@@ -177,7 +169,7 @@ class AtomicFile {
 
   Ownership ownership() {
     FileStatus status = {};
-    if (!read_status(file_.number(), status)) refuse(std::strerror(errno));
+    require(read_status(file_.number(), status));
     return {status.st_uid, status.st_gid};
   }
 
@@ -192,15 +184,18 @@ class AtomicFile {
     }
   }
 
-  /// For a change of ownership or permissions. The saver may lack the right, the file system the
-  /// means, or a container the id: the file then stays as closed as it was. Other failures, such
-  /// as a full disk, end the save.
+  /// Returns whether a change of ownership or permissions succeeded. Failure is tolerated if the
+  /// saver lacks the right, the file system lacks support, or a container does not map the id; the
+  /// file then keeps its stricter permissions. Other failures, such as a full disk, end the save.
   bool check_change(bool succeeded) {
-    if (succeeded) return true;
-    for (const int not_allowed : {EPERM, EACCES, ENOTSUP, ENOSYS, EINVAL}) {
-      if (errno == not_allowed) return false;
-    }
-    refuse(std::strerror(errno));
+    require(succeeded || errno == EPERM || errno == EACCES || errno == ENOTSUP || errno == ENOSYS ||
+            errno == EINVAL);
+    return succeeded;
+  }
+
+  /// Ends the save, with the cause in errno, unless the condition holds.
+  void require(bool condition) {
+    if (!condition) refuse(std::strerror(errno));
   }
 
   void discard() {
@@ -208,7 +203,7 @@ class AtomicFile {
   }
 
   [[noreturn]] void refuse(const char* cause) {
-    discard();  // now, as there may be no exceptions to unwind with
+    discard();  // here, because without exceptions no destructor runs
     fail<FileError>({"cannot save '", path_, "': ", cause});
   }
 

@@ -10,20 +10,8 @@
 
 namespace kvattn::detail::inline KVATTN_ABI {
 
-/// Throws ArgumentError if two layers are one cache.
-inline void check_distinct(const Buffer<CacheView>& layers) {
-  const auto address = [&](Index layer) { return address_of(layers[layer].keys.planes.codes); };
-  const std::optional<Index> repeated = find_repeat(layers.size(), address);
-  if (!repeated) return;
-  Index first = 0;
-  while (address(first) != *repeated) ++first;
-  Index second = first + 1;
-  while (address(second) != *repeated) ++second;
-  fail({"layers ", first, " and ", second, " are the same cache; list each cache once"});
-}
-
-/// A step that finds a fault notes the cause and returns false, so that a program without
-/// exceptions can ask first.
+/// Checks and loads one file. A step that finds a fault records the cause and returns false, so
+/// that a program without exceptions can call `can_load_prompt` first.
 class Loader {
  public:
   /// Throws ArgumentError for layers that no file could load into.
@@ -32,7 +20,13 @@ class Loader {
     check_range("the number of layers", std::ssize(layers), 1);
     views_.reset(std::ssize(layers));
     for (const CacheRef& layer : layers) views_.add(Replacement::view_for_writing(layer, sequence));
-    check_distinct(views_);
+    const auto same = find_overlap(views_.size(), [&](Index layer) {
+      const Index address = address_of(views_[layer].keys.planes.codes);
+      return Claim{address, address, layer};
+    });
+    if (!same) return;
+    fail({"layers ", same->earlier, " and ", same->later,
+          " are the same cache; list each cache once"});
   }
 
   bool check(const std::string& path) {
@@ -42,12 +36,15 @@ class Loader {
   }
 
   PromptInfo load(const std::string& path) {
-    if (!check(path)) raise(path);
+    if (!check(path)) {
+      if (lacks_room_) fail<CapacityError>({"cannot load '", path, "': ", cause_});
+      fail<FileError>({"cannot load '", path, "': ", cause_});
+    }
     for (const Replacement& replacement : replacements_.span()) replacement.prepare();
     for (const Replacement& replacement : replacements_.span()) replacement.commit();
     if (!copy_body() || !file_.is_unchanged()) {
       for (const Replacement& replacement : replacements_.span()) replacement.abandon();
-      // Not through `refuse`, whose lack of memory would be an error that says nothing of this.
+      // `refuse` allocates, and an out-of-memory error would not say that the sequence is empty.
       fail<FileError>({"cannot load '", path, "': ", file_.error(),
                        "; the sequence is now empty in every layer"});
     }
@@ -63,12 +60,7 @@ class Loader {
     return false;
   }
 
-  [[noreturn]] void raise(const std::string& path) const {
-    if (lacks_room_) fail<CapacityError>({"cannot load '", path, "': ", cause_});
-    fail<FileError>({"cannot load '", path, "': ", cause_});
-  }
-
-  /// Reads on, and adds to the checksum of the present part.
+  /// Reads the next bytes of the file, and adds them to the current part's checksum.
   bool read(std::span<std::byte> to) {
     if (std::ssize(to) > file_.size() - offset_) return refuse({"it is cut short"});
     if (!file_.read(offset_, to)) return refuse({file_.error()});
@@ -107,10 +99,9 @@ class Loader {
         preamble_.model_bytes > longest_model_name) {
       return refuse({"it is damaged: its preamble has impossible sizes"});
     }
-    if (preamble_.layers > rest / Index{sizeof(LayerRecord)} || preamble_.ids > rest / 4) {
-      return refuse({"it is cut short"});
-    }
-    return true;
+    const bool fits =
+        preamble_.layers <= rest / Index{sizeof(LayerRecord)} && preamble_.ids <= rest / 4;
+    return fits || refuse({"it is cut short"});
   }
 
   /// Nothing is allocated for the records or the ids until their checksum is seen to be right.
@@ -149,8 +140,9 @@ class Loader {
       };
       const bool same_formats = saved.keys == own.keys && saved.values == own.values;
       const Index unit = freeing_unit(*views_[i].keys.info, *views_[i].values.info);
-      if (!saved.is_sound(same_formats ? unit : block_tokens))
+      if (!saved.is_sound(same_formats ? unit : block_tokens)) {
         return refuse({"it is damaged: layer ", i, " has impossible sizes"});
+      }
       if (shape(saved) != shape(own)) {
         return refuse(
             {"layer ", i, " has another shape: ", shape(saved), ", and the cache ", shape(own)});
@@ -168,7 +160,7 @@ class Loader {
     return true;
   }
 
-  /// Calls `use(layer, section, where it starts)` for each, while that returns true.
+  /// Calls `use(layer, section, file offset)` for each section, while that returns true.
   template <class Use>
   bool for_all_sections(Use use) const {
     Index start = body_;
@@ -197,19 +189,18 @@ class Loader {
   bool check_body() {
     bool sound = true;
     const bool whole = for_all_sections([&](Index, const Section& section, Index) {
-      return for_chunks(section, {0, section.bytes()}, buffer_,
-                        [&](Index, std::span<std::byte> chunk) {
-                          if (!read(chunk)) return false;
-                          sound = sound && section.is_sound(chunk);
-                          return true;
-                        });
+      return section.for_chunks({0, section.bytes()}, buffer_, [&](Index, auto chunk) {
+        if (!read(chunk)) return false;
+        sound = sound && section.is_sound(chunk);
+        return true;
+      });
     });
     if (!whole || !end_part("keys and values")) return false;
     if (!sound) return refuse({"it is damaged: it holds numbers that no cache can"});
     return file_.is_unchanged() || refuse({file_.error()});
   }
 
-  /// The most tokens, up to `wanted`, that a layer can go on from without loss.
+  /// The longest prefix, up to `wanted` tokens, from which a layer can resume without loss.
   Index usable_prefix(Index layer, Index wanted) const {
     const Extent& saved = records_[layer].extent;
     if (wanted >= saved.length) return wanted;
@@ -218,11 +209,11 @@ class Loader {
     }
     Retention needed = views_[layer].ledger.retention;
     if (needed.window == 0) needed = {records_[layer].window};
-    if (needed.window == 0) needed = {saved.length - saved.freed.end};  // for all that is known
+    if (needed.window == 0) needed = {saved.length - saved.freed.end};  // the widest possible
     return needed.is_met_by(saved.prefix(wanted)) ? wanted : saved.freed.first;
   }
 
-  /// The longest prefix that the ids share, and that every layer can go on from.
+  /// The longest common prefix of the saved and the new ids from which every layer can resume.
   Index matched_tokens() const {
     const std::span<const std::int32_t> ids = *options_.match;
     const Index most = lesser(std::ssize(ids), std::ssize(info_.tokens));
@@ -230,7 +221,7 @@ class Loader {
     while (shared < most && ids[to_size(shared)] == info_.tokens[to_size(shared)]) ++shared;
     for (Index i = 0; i < records_.size(); ++i) {
       const Index usable = usable_prefix(i, shared);
-      if (usable < shared) i = -1;  // the earlier layers may not be able to stop there
+      if (usable < shared) i = -1;  // start over: earlier layers may not allow this length
       shared = usable;
     }
     return shared;
@@ -263,8 +254,8 @@ class Loader {
         return section.load(file_, start + at, at, chunk);
       };
       const auto [first, last] = replacements_[layer].extent().held();
-      return for_chunks(section, section.bytes_of(first), buffer_, copy) &&
-             for_chunks(section, section.bytes_of(last), buffer_, copy);
+      return section.for_chunks(section.bytes_of(first), buffer_, copy) &&
+             section.for_chunks(section.bytes_of(last), buffer_, copy);
     });
   }
 
@@ -282,7 +273,7 @@ class Loader {
 
   Preamble preamble_ = {};
   Buffer<LayerRecord> records_;
-  Index body_ = 0;  // where it starts
+  Index body_ = 0;  // the file offset of the keys and values
   Buffer<Replacement> replacements_;
   PromptInfo info_;
 };
@@ -292,14 +283,15 @@ class Loader {
 namespace kvattn::inline KVATTN_ABI {
 
 /// Replaces `sequence` of every layer with what a file holds. The caches need the file's shapes and
-/// formats, but may have any layout, container and size. Throws FileError for a file that is
+/// formats, but may be dense or paged, in any layout and size. Throws FileError for a file that is
 /// damaged or does not fit them, and CapacityError for lack of room; no layer has then changed.
 inline PromptInfo load_prompt(const std::string& path, detail::List<CacheRef> layers,
                               Index sequence, const LoadOptions& options = {}) {
   return detail::allocating([&] { return detail::Loader(layers, sequence, options).load(path); });
 }
 
-/// Whether that would succeed. It reads the whole file. Throws CapacityError for lack of memory.
+/// Whether `load_prompt` would succeed. It reads the whole file. Throws CapacityError for lack of
+/// memory.
 inline bool can_load_prompt(const std::string& path, detail::List<CacheRef> layers, Index sequence,
                             const LoadOptions& options = {}) {
   return detail::allocating([&] { return detail::Loader(layers, sequence, options).check(path); });

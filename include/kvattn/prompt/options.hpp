@@ -1,4 +1,4 @@
-// What a prompt file says of itself, on the way in and on the way out.
+// The options for saving and loading a prompt file, and what a load returns.
 #pragma once
 
 #include <kvattn/core/index.hpp>
@@ -12,22 +12,22 @@
 namespace kvattn {
 
 struct SaveOptions {
-  /// Any name of up to 4,096 bytes that changes whenever the keys and values would.
+  /// Identifies the model, in up to 4,096 bytes. Change it whenever the keys and values would.
   std::string_view model = {};
   /// The ids of the sequence's tokens, for a later `match`.
   std::span<const std::int32_t> tokens = {};
 };
 
 struct LoadOptions {
-  /// The file must have this name. Left empty, any will do.
+  /// The model name that the file must have been saved with. Empty accepts any.
   std::string_view model = {};
-  /// The ids of a new prompt: load only as many tokens as the saved ids share with its start.
+  /// The token ids of a new prompt. If set, only its common prefix with the saved ids is loaded.
   std::optional<std::span<const std::int32_t>> match = {};
 };
 
 struct PromptInfo {
-  /// The tokens that were loaded. If layers differ, it is the number of saved ids where a layer
-  /// has as many tokens, and else the longest layer's.
+  /// The number of tokens loaded. If layers differ in length, it is the number of saved ids if some
+  /// layer has that many tokens, and otherwise the longest layer's length.
   Index length = 0;
   std::string model = {};
   std::vector<std::int32_t> tokens = {};  // all the saved ids, matched or not

@@ -44,8 +44,8 @@ inline timespec modified(const FileStatus& status) {
 #endif
 }
 
-// Access control lists, as `Access` takes them. Only Linux's are known. Reading gives a list's
-// size, 0 for none, or -1 with the cause in errno.
+// Access control lists (ACLs), in the form that `Access` takes. Only Linux's are supported.
+// `read_acl` returns the list's size in bytes, 0 for none, or -1 with the cause in errno.
 #ifdef __linux__
 inline constexpr char acl_attribute[] = "system.posix_acl_access";
 
@@ -88,7 +88,7 @@ class Descriptor {
   }
   bool close() { return number_ < 0 || ::close(std::exchange(number_, -1)) == 0; }
 
-  /// One try each. They return the bytes that they read, or -1. `offset` is within the file's size.
+  /// One pread or preadv call. They return the bytes read, or -1. `offset` must be within the file.
   Index read(Index offset, std::span<std::byte> to) const {
     return KVATTN_LARGE_FILE(pread)(number_, to.data(), to.size(), static_cast<Offset>(offset));
   }

@@ -61,7 +61,7 @@ struct LayerRecord {
             view.ledger.retention.window};
   }
 
-  /// Whether its tokens are those of some sequence, whose window frees whole `unit`s.
+  /// Whether a real sequence could have this extent, if its window frees whole `unit`s.
   bool is_sound(Index unit) const {
     const auto [first, end] = extent.freed;
     if (extent.length < 0 || extent.length > largest_size) return false;

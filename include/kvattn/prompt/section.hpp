@@ -20,7 +20,7 @@ class Section {
         code_bytes_(tiled_code_bytes(file_.geometry())),
         block_bytes_(code_bytes_ + block_scale_bytes(file_.geometry())) {}
 
-  /// Its size, or `largest_size` if that is less. No file is that large.
+  /// Its size in bytes, capped at `largest_size`. No file is that large.
   Index bytes() const {
     const Index blocks = ceil_div(tokens_[0].size() + tokens_[1].size(), block_tokens);
     const Index each = block_bytes_ * run_.store->heads;
@@ -32,7 +32,7 @@ class Section {
     return greater(1, lesser((Index{128} << 10) / block_bytes_, most_chunk_blocks)) * block_bytes_;
   }
 
-  /// The bytes that hold whichever of some `tokens` it has. They must start with a block.
+  /// The range of its bytes that holds any of `tokens`, which must start on a block boundary.
   Range bytes_of(Range tokens) const {
     const auto bytes_before = [&](Index position) {
       const Index count =
@@ -40,6 +40,16 @@ class Section {
       return ceil_div(count, block_tokens) * block_bytes_ * run_.store->heads;
     };
     return {bytes_before(tokens.first), bytes_before(tokens.end)};
+  }
+
+  /// Calls `use(offset, chunk)` for each chunk of a `range` of its bytes, while that returns true.
+  template <class Use>
+  bool for_chunks(Range range, const Buffer<std::byte>& buffer, Use use) const {
+    for (Index at = range.first; at < range.end; at += chunk_bytes()) {
+      const Index size = lesser(chunk_bytes(), range.end - at);
+      if (!use(at, std::span(buffer.data(), to_size(size)))) return false;
+    }
+    return true;
   }
 
   /// Fills a chunk that lies `offset` bytes into the section.
@@ -54,10 +64,7 @@ class Section {
   /// Reads the chunk that lies at `place` in the file. Blocks that need no rearranging go straight
   /// into the cache, and others through `chunk`.
   bool load(InputFile& input, Index place, Index offset, std::span<std::byte> chunk) const {
-    if (run_.store->geometry().arrangement == Arrangement::tiled &&
-        scatter(input, place, offset, chunk)) {
-      return true;
-    }
+    if (scatter(input, place, offset, chunk)) return true;
     if (!input.read(place, chunk)) return false;
     for_blocks(offset, chunk, [](const BlockOf& file, const BlockOf& own, Index tokens) {
       copy_block(own, file, tokens);
@@ -65,7 +72,8 @@ class Section {
     return true;
   }
 
-  /// Whether a chunk holds only numbers that a cache can. Attention relies on that.
+  /// Whether a chunk's numbers are all finite, with no invalid negative scale. Attention needs
+  /// that.
   bool is_sound(std::span<std::byte> chunk) const {
     const Geometry& geometry = file_.geometry();
     const Index cell = geometry.packing.cell_bytes();
@@ -93,6 +101,7 @@ class Section {
 
   /// Returns whether all of the chunk went straight into the cache.
   bool scatter(InputFile& input, Index place, Index offset, std::span<std::byte> chunk) const {
+    if (run_.store->geometry().arrangement != Arrangement::tiled) return false;
     iovec targets[most_chunk_blocks];
     std::size_t plain = 0;
     for_blocks(offset, chunk, [&](const BlockOf& file, const BlockOf& own, Index tokens) {
@@ -125,20 +134,8 @@ class Section {
   Index block_bytes_;
 };
 
-/// Calls `use(offset, chunk)` for each chunk of some bytes of a section, while that returns true.
-template <class Use>
-bool for_chunks(const Section& section, Range bytes, const Buffer<std::byte>& buffer, Use use) {
-  for (Index at = bytes.first; at < bytes.end; at += section.chunk_bytes()) {
-    if (!use(at,
-             std::span(buffer.data(), to_size(lesser(section.chunk_bytes(), bytes.end - at))))) {
-      return false;
-    }
-  }
-  return true;
-}
-
-/// Calls `use(section)` for each of a layer's, in the file's order: the runs of its keys, and then
-/// those of its values. The file holds `saved`, which goes to or comes from the sequence `id`.
+/// Calls `use(section)` for each section of a layer, in file order: the runs of its keys, then
+/// those of its values. `saved` is the extent in the file, and `id` the sequence to save or load.
 template <class Use>
 void for_sections(const CacheView& view, Index id, const Extent& saved, Use use) {
   const SequenceMap sequence = find_sequence(view, id);
