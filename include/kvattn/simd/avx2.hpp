@@ -7,6 +7,7 @@
 
 namespace kvattn::detail::inline KVATTN_ABI::simd {
 
+inline constexpr const char* isa_name = KVATTN_BIT(__AVXVNNI__) == 1 ? "avx2_vnni" : "avx2";
 inline constexpr int registers = 16;
 
 using Words = __m128i;
@@ -15,7 +16,6 @@ KVATTN_INLINE Ints as_ints(Floats x) { return _mm256_castps_si256(x); }
 KVATTN_INLINE Floats as_floats(Ints x) { return _mm256_castsi256_ps(x); }
 KVATTN_INLINE Floats fma(Floats a, Floats b, Floats c) { return xsimd::fma(a, b, c); }
 KVATTN_INLINE Ints shift_right(Ints x, int n) { return _mm256_srli_epi32(x, n); }
-KVATTN_INLINE Ints to_ints(Floats x) { return _mm256_cvtps_epi32(x); }
 
 KVATTN_INLINE __m256i lanes_below(Index n) {
   return _mm256_cmpgt_epi32(_mm256_set1_epi32(static_cast<int>(n)),
@@ -34,11 +34,9 @@ KVATTN_INLINE Floats load_floats(const void* from, Index n) {
   return _mm256_maskload_ps(static_cast<const float*>(from), lanes_below(n));
 }
 
-KVATTN_INLINE Words load_words(const void* from) {
-  return _mm_loadu_si128(static_cast<const __m128i*>(from));
-}
+KVATTN_INLINE Words load_words(const void* from) { return load_sixteen_bytes(from); }
 
-/// Masks are 32 bits wide here, so the last word, which may lack a partner, comes by itself.
+/// Masked loads move 32 bits at a time, so the last word, which may be unpaired, is loaded alone.
 KVATTN_INLINE Words load_words(const void* from, Index n) {
   std::int16_t last = 0;
   std::memcpy(&last, static_cast<const std::byte*>(from) + 2 * (n - 1), sizeof last);
@@ -76,9 +74,7 @@ KVATTN_INLINE void store_bytes(void* to, Ints x) {
 
 template <class Op>
 KVATTN_INLINE Ints reduce_four(const Ints (&x)[4], Op op) {
-  const Ints low = op(_mm256_unpacklo_epi32(x[0], x[1]), _mm256_unpackhi_epi32(x[0], x[1]));
-  const Ints high = op(_mm256_unpacklo_epi32(x[2], x[3]), _mm256_unpackhi_epi32(x[2], x[3]));
-  const Ints all = op(_mm256_unpacklo_epi64(low, high), _mm256_unpackhi_epi64(low, high));
+  const Ints all = reduce_four_in_128(x, op);
   return op(all, _mm256_permute2x128_si256(all, all, 1));
 }
 
@@ -88,14 +84,7 @@ KVATTN_INLINE void load_transposed(const std::byte* from, Index stride, Ints (&q
   for (int i = 0; i < 4; ++i) {
     rows[i] = _mm256_set_m128i(load_words(from + (i + 4) * stride), load_words(from + i * stride));
   }
-  const __m256i low01 = _mm256_unpacklo_epi32(rows[0], rows[1]);
-  const __m256i high01 = _mm256_unpackhi_epi32(rows[0], rows[1]);
-  const __m256i low23 = _mm256_unpacklo_epi32(rows[2], rows[3]);
-  const __m256i high23 = _mm256_unpackhi_epi32(rows[2], rows[3]);
-  quads[0] = _mm256_unpacklo_epi64(low01, low23);
-  quads[1] = _mm256_unpackhi_epi64(low01, low23);
-  quads[2] = _mm256_unpacklo_epi64(high01, high23);
-  quads[3] = _mm256_unpackhi_epi64(high01, high23);
+  transpose_in_128(rows, quads);
 }
 
 KVATTN_INLINE Ints load_interleaved(const std::byte* from, Index stride) {
@@ -104,30 +93,6 @@ KVATTN_INLINE Ints load_interleaved(const std::byte* from, Index stride) {
       _mm_unpacklo_epi8(load_eight_bytes(from + 2 * stride), load_eight_bytes(from + 3 * stride));
   return _mm256_set_m128i(_mm_unpackhi_epi16(low, high), _mm_unpacklo_epi16(low, high));
 }
-
-KVATTN_INLINE Ints even_bytes(Ints x) { return x & splat(0x00ff00ff); }
-KVATTN_INLINE Ints odd_bytes(Ints x) { return _mm256_srli_epi16(x, 8); }
-KVATTN_INLINE Ints sum_words(Ints x) { return _mm256_madd_epi16(x, _mm256_set1_epi16(1)); }
-
-#ifdef __AVXVNNI__
-inline constexpr const char* isa_name = "avx2_vnni";
-inline constexpr ByteCodes byte_codes = ByteCodes::any_unsigned;
-KVATTN_INLINE Ints dot_words(Ints sum, Ints a, Ints b) {
-  KVATTN_ADD_PRODUCTS("%{vex%} vpdpwssd", "x", sum, a, b);
-}
-KVATTN_INLINE Ints dot_bytes(Ints sum, Ints codes, Ints factors) {
-  KVATTN_ADD_PRODUCTS("%{vex%} vpdpbusd", "x", sum, codes, factors);
-}
-#else
-inline constexpr const char* isa_name = "avx2";
-inline constexpr ByteCodes byte_codes = ByteCodes::nibbles_split;
-KVATTN_INLINE Ints dot_words(Ints sum, Ints a, Ints b) {
-  return add_lanes(sum, _mm256_madd_epi16(a, b));
-}
-KVATTN_INLINE Ints dot_bytes(Ints sum, Ints codes, Ints factors) {
-  return add_words(sum, _mm256_maddubs_epi16(codes, factors));
-}
-#endif
 
 KVATTN_INLINE Ints pack_bytes(const Ints (&x)[4]) {
   const __m256i bytes =

@@ -5,6 +5,9 @@
 
 namespace kvattn::detail::inline KVATTN_ABI::simd {
 
+inline constexpr const char* isa_name = KVATTN_BIT(KVATTN_BFLOAT_DOTS) == 1 ? "avx512_bf16"
+                                        : KVATTN_BIT(__AVX512VNNI__) == 1   ? "avx512_vnni"
+                                                                            : "avx512";
 inline constexpr int registers = 32;
 
 using Words = __m256i;
@@ -14,7 +17,6 @@ KVATTN_INLINE Floats as_floats(Ints x) { return _mm512_castsi512_ps(x); }
 // xsimd 8 leaves this one unfused under clang.
 KVATTN_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 KVATTN_INLINE Ints shift_right(Ints x, int n) { return _mm512_srl_epi32(x, _mm_cvtsi32_si128(n)); }
-KVATTN_INLINE Ints to_ints(Floats x) { return _mm512_cvtps_epi32(x); }
 
 KVATTN_INLINE __mmask16 lanes_below(Index n) {
   return static_cast<__mmask16>((1U << greater(0, lesser(n, lanes))) - 1);
@@ -50,9 +52,6 @@ KVATTN_INLINE Words to_halves(Floats x) {
   return _mm512_maskz_cvtps_ph(lanes_below(lanes), x, _MM_FROUND_TO_NEAREST_INT);
 }
 
-KVATTN_INLINE __m128i load_sixteen_bytes(const void* from) {
-  return _mm_loadu_si128(static_cast<const __m128i*>(from));
-}
 KVATTN_INLINE Ints load_bytes(const void* from) {
   return _mm512_cvtepu8_epi32(load_sixteen_bytes(from));
 }
@@ -62,9 +61,7 @@ KVATTN_INLINE void store_bytes(void* to, Ints x) {
 
 template <class Op>
 KVATTN_INLINE Ints reduce_four(const Ints (&x)[4], Op op) {
-  const Ints low = op(_mm512_unpacklo_epi32(x[0], x[1]), _mm512_unpackhi_epi32(x[0], x[1]));
-  const Ints high = op(_mm512_unpacklo_epi32(x[2], x[3]), _mm512_unpackhi_epi32(x[2], x[3]));
-  const Ints all = op(_mm512_unpacklo_epi64(low, high), _mm512_unpackhi_epi64(low, high));
+  const Ints all = reduce_four_in_128(x, op);
   const Ints half = op(all, _mm512_shuffle_i32x4(all, all, _MM_SHUFFLE(1, 0, 3, 2)));
   return op(half, _mm512_shuffle_i32x4(half, half, _MM_SHUFFLE(2, 3, 0, 1)));
 }
@@ -81,14 +78,7 @@ KVATTN_INLINE void load_transposed(const std::byte* from, Index stride, Ints (&q
   __m512i rows[4];
   KVATTN_UNROLL
   for (int i = 0; i < 4; ++i) rows[i] = load_four_rows(from + i * stride, 4 * stride);
-  const __m512i low01 = _mm512_unpacklo_epi32(rows[0], rows[1]);
-  const __m512i high01 = _mm512_unpackhi_epi32(rows[0], rows[1]);
-  const __m512i low23 = _mm512_unpacklo_epi32(rows[2], rows[3]);
-  const __m512i high23 = _mm512_unpackhi_epi32(rows[2], rows[3]);
-  quads[0] = _mm512_unpacklo_epi64(low01, low23);
-  quads[1] = _mm512_unpackhi_epi64(low01, low23);
-  quads[2] = _mm512_unpacklo_epi64(high01, high23);
-  quads[3] = _mm512_unpackhi_epi64(high01, high23);
+  transpose_in_128(rows, quads);
 }
 
 /// Transposes the 4 x 4 matrix of 32-bit lanes.
@@ -102,31 +92,6 @@ KVATTN_INLINE Ints load_interleaved(const std::byte* from, Index stride) {
       _mm512_broadcast_i32x4(_mm_setr_epi8(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15));
   return _mm512_shuffle_epi8(transpose_lanes(load_four_rows(from, stride)), order);
 }
-
-KVATTN_INLINE Ints even_bytes(Ints x) { return x & splat(0x00ff00ff); }
-KVATTN_INLINE Ints odd_bytes(Ints x) { return _mm512_srli_epi16(x, 8); }
-KVATTN_INLINE Ints sum_words(Ints x) { return _mm512_madd_epi16(x, _mm512_set1_epi16(1)); }
-
-#ifdef __AVX512VNNI__
-inline constexpr const char* isa_name =
-    KVATTN_BIT(KVATTN_BFLOAT_DOTS) == 1 ? "avx512_bf16" : "avx512_vnni";
-inline constexpr ByteCodes byte_codes = ByteCodes::any_unsigned;
-KVATTN_INLINE Ints dot_words(Ints sum, Ints a, Ints b) {
-  KVATTN_ADD_PRODUCTS("vpdpwssd", "v", sum, a, b);
-}
-KVATTN_INLINE Ints dot_bytes(Ints sum, Ints codes, Ints factors) {
-  KVATTN_ADD_PRODUCTS("vpdpbusd", "v", sum, codes, factors);
-}
-#else
-inline constexpr const char* isa_name = "avx512";
-inline constexpr ByteCodes byte_codes = ByteCodes::nibbles_split;
-KVATTN_INLINE Ints dot_words(Ints sum, Ints a, Ints b) {
-  return add_lanes(sum, _mm512_madd_epi16(a, b));
-}
-KVATTN_INLINE Ints dot_bytes(Ints sum, Ints codes, Ints factors) {
-  return add_words(sum, _mm512_maddubs_epi16(codes, factors));
-}
-#endif
 
 #ifdef KVATTN_BFLOAT_DOTS
 KVATTN_INLINE Words round_factors(Floats x) {

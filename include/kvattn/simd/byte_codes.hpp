@@ -9,8 +9,8 @@ namespace kvattn::detail::inline KVATTN_ABI::simd {
 enum class ByteCodes {
   any_unsigned,
   any_signed,
-  nibbles,       // below 16
-  nibbles_split  // the same, and a lane holds an int16 sum for each pair of bytes, which wraps
+  nibbles,       // values below 16
+  nibbles_split  // as `nibbles`, but each pair of bytes adds to its own wrapping int16 sum
 };
 
 }  // namespace kvattn::detail::inline KVATTN_ABI::simd

@@ -56,7 +56,7 @@ struct InstructionSet {
   bool runs;
 };
 
-/// Those of this architecture that have kernels, the best one last.
+/// The instruction sets of this architecture that have kernels, the best one last.
 inline auto instruction_sets() {
 #if defined(__x86_64__)
   constexpr unsigned ymm_registers = 0x06;

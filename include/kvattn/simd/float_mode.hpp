@@ -19,7 +19,7 @@ class DefaultFloatMode {
   DefaultFloatMode& operator=(const DefaultFloatMode&) = delete;
 
 #if defined(__x86_64__) || defined(__aarch64__)
-  // Reading the control register is cheap and writing it is not, so only an unusual mode does.
+  // Writing the control register is slow, so it is written only if the caller's mode is unusual.
   DefaultFloatMode() : callers_(get()) {
     if (!is_usual(callers_)) set(usual);
   }

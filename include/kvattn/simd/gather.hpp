@@ -8,8 +8,8 @@
 
 namespace kvattn::detail::inline KVATTN_ABI::simd {
 
-/// Puts eight that lie `stride` bytes apart side by side. Each goes straight into its lane, which
-/// is faster than a gather instruction.
+/// Copies eight 16-bit numbers that lie `stride` bytes apart into 16 contiguous bytes. Each is
+/// loaded straight into its lane, which is faster than a gather instruction.
 KVATTN_INLINE void gather_eight(std::byte* to, const std::byte* from, Index stride) {
   using Eight = std::uint16_t __attribute__((vector_size(16)));
   Eight all = {};

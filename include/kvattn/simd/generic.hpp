@@ -15,8 +15,8 @@ namespace kvattn::detail::inline KVATTN_ABI::simd {
 inline constexpr const char* isa_name = "generic";
 inline constexpr Index lanes = 4;  // 4, 8 or 16
 inline constexpr int registers = 16;
-inline constexpr bool emulates_dots =
-    true;  // so that those of bytes are slower than those of words
+/// True if dot products have no instruction, which makes `dot_bytes` slower than `dot_words`.
+inline constexpr bool emulates_dots = true;
 
 // Floats and Ints have the arithmetic and bitwise operators, lane by lane.
 using Floats = float __attribute__((vector_size(16)));
@@ -63,7 +63,7 @@ KVATTN_INLINE void store_bytes(void* to, Ints x) {
   std::memcpy(to, &bytes, sizeof bytes);
 }
 
-/// The same vector. It hints that a load is worth a register.
+/// Returns x, and hints to the compiler that a loaded vector should stay in a register.
 KVATTN_INLINE Ints held(Ints x) { return x; }
 
 KVATTN_INLINE Ints as_ints(Floats x) { return __builtin_bit_cast(Ints, x); }
@@ -107,7 +107,7 @@ KVATTN_INLINE Floats nearest(Floats x) {
   return magnitude < splat(0x1p23F) ? rounded : x;
 }
 
-/// The same as an integer. A NaN, or a number that does not fit, gives any integer.
+/// `nearest`, converted to an integer. A NaN, or a number that does not fit, gives any integer.
 KVATTN_INLINE Ints to_ints(Floats x) {
   const Floats limit = splat(0x1.fffffep30F);
   return __builtin_convertvector(nearest(min(max(x, -limit), limit)), Ints);
@@ -164,13 +164,14 @@ KVATTN_INLINE Ints add_words(Ints a, Ints b) {
          (((a & 0xffff) + (b & 0xffff)) & 0xffff);
 }
 
-/// Adds to each lane the dot product of its even or odd bytes in a with the two int16 in b, which
-/// has the same in every lane. For any other int16 in a, only the total of all lanes is defined.
+/// Adds to each lane the dot product of two bytes and two int16. `a` comes from `even_bytes` or
+/// `odd_bytes`, and `b` has the same pair of int16 in every lane. If `a` holds any other int16,
+/// only the total of all lanes is defined.
 KVATTN_INLINE Ints dot_words(Ints sum, Ints a, Ints b) {
   return sum + (shift_left(a, 16) >> 16) * (shift_left(b, 16) >> 16) + (a >> 16) * (b >> 16);
 }
 
-/// Adds to each lane the dot product of four such codes and four int8.
+/// `dot_bytes` adds to each lane the dot product of four codes of this kind and four int8.
 inline constexpr ByteCodes byte_codes = ByteCodes::any_unsigned;
 KVATTN_INLINE Ints dot_bytes(Ints sum, Ints codes, Ints factors) {
   for (int shift = 0; shift < 32; shift += 8) {

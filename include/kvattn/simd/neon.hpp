@@ -31,7 +31,7 @@ KVATTN_INLINE Floats keep_first(Floats x, Index n, Floats fill) {
   return select_less(int32x4_t{0, 1, 2, 3}, splat(static_cast<std::int32_t>(n)), x, fill);
 }
 
-/// There are no masked loads, so up to four cells come one by one.
+/// NEON has no masked loads, so this loads the first n of four elements one by one.
 template <class Cell, class Vector>
 KVATTN_INLINE Vector load_first(const void* from, Index n) {
   const auto cell = [&](Index i) KVATTN_LAMBDA {
@@ -79,16 +79,6 @@ KVATTN_INLINE void store_bytes(void* to, Ints x) {
   std::memcpy(to, &bytes, lanes);
 }
 
-/// Lane l of columns[i] is lane i of rows[l].
-KVATTN_INLINE void transpose(const Ints (&rows)[4], Ints (&columns)[4]) {
-  const int32x4x2_t even = vzipq_s32(rows[0], rows[2]);
-  const int32x4x2_t odd = vzipq_s32(rows[1], rows[3]);
-  columns[0] = vzip1q_s32(even.val[0], odd.val[0]);
-  columns[1] = vzip2q_s32(even.val[0], odd.val[0]);
-  columns[2] = vzip1q_s32(even.val[1], odd.val[1]);
-  columns[3] = vzip2q_s32(even.val[1], odd.val[1]);
-}
-
 template <class Op>
 KVATTN_INLINE Ints reduce_four(const Ints (&x)[4], Op op) {
   const Ints low = op(vuzp1q_s32(x[0], x[1]), vuzp2q_s32(x[0], x[1]));
@@ -97,9 +87,12 @@ KVATTN_INLINE Ints reduce_four(const Ints (&x)[4], Op op) {
 }
 
 KVATTN_INLINE void load_transposed(const std::byte* from, Index stride, Ints (&quads)[4]) {
-  transpose({load_ints(from), load_ints(from + stride), load_ints(from + 2 * stride),
-             load_ints(from + 3 * stride)},
-            quads);
+  const int32x4x2_t even = vzipq_s32(load_ints(from), load_ints(from + 2 * stride));
+  const int32x4x2_t odd = vzipq_s32(load_ints(from + stride), load_ints(from + 3 * stride));
+  quads[0] = vzip1q_s32(even.val[0], odd.val[0]);
+  quads[1] = vzip2q_s32(even.val[0], odd.val[0]);
+  quads[2] = vzip1q_s32(even.val[1], odd.val[1]);
+  quads[3] = vzip2q_s32(even.val[1], odd.val[1]);
 }
 
 /// Byte i of the result is byte order[i] of x, or zero if that is negative.
@@ -114,7 +107,7 @@ KVATTN_INLINE Ints load_interleaved(const std::byte* from, Index stride) {
                        int8x16_t{0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15});
 }
 
-// Each half of these meets one factor, in one widening multiply-add.
+// These put the bytes for each factor in one half, which takes one widening multiply-add.
 KVATTN_INLINE Ints even_bytes(Ints x) {
   return shuffle_bytes(x, int8x16_t{0, -1, 4, -1, 8, -1, 12, -1, 2, -1, 6, -1, 10, -1, 14, -1});
 }

@@ -5,8 +5,8 @@
 
 namespace kvattn::detail::inline KVATTN_ABI::simd {
 
-/// Asks for a line that will be read soon, into the cache of that `Level`. The address need not be
-/// valid, so it is a number.
+/// Prefetches a line for reading, into the CPU cache of that `Level`. The address is an integer
+/// because it need not be valid.
 template <int Level = 1>
 KVATTN_INLINE void prefetch(Index address) {
   // NOLINTNEXTLINE(performance-no-int-to-ptr)
