@@ -21,7 +21,7 @@ class KnownFault : public ::testing::TestWithParam<std::tuple<StoreChoice, Index
   void fill(const Tokens& tokens, Index capacity = 0) {
     cache_ = any_maker(store(), store(), page_size())({tokens.keys.heads, 32}, 1,
                                                       std::max(capacity, tokens.size()));
-    cache_->append({{0, tokens.size()}}, tokens.keys, tokens.values, {});
+    cache_.append({{0, tokens.size()}}, tokens.keys, tokens.values, {});
   }
 
   /// Expects each output row to be filled with its number. Storing may move a value by a part in a
@@ -30,7 +30,7 @@ class KnownFault : public ::testing::TestWithParam<std::tuple<StoreChoice, Index
                       const std::vector<Request>& batch = {}, Options options = {}) {
     options.scale = 1;
     Tensor outputs = queries;
-    attend(*cache_, batch.empty() ? std::vector<Request>{{0, queries.tokens}} : batch, queries,
+    attend(cache_, batch.empty() ? std::vector<Request>{{0, queries.tokens}} : batch, queries,
            outputs, options);
     for (std::size_t i = 0; i < outputs.data.size(); ++i) {
       const float right = expected.at(i / 32);
@@ -38,7 +38,7 @@ class KnownFault : public ::testing::TestWithParam<std::tuple<StoreChoice, Index
     }
   }
 
-  std::unique_ptr<detail::TestedCache> cache_;
+  detail::TestedCache cache_;
 };
 
 TEST_P(KnownFault, EmptySoftmax) {
@@ -50,7 +50,7 @@ TEST_P(KnownFault, EmptySoftmax) {
   const float sink = 1.5;
   expect_outputs({0}, filled({0}), {{.end_key = 0}}, {.sinks = {&sink, 1}, .lse = {&lse, 1}});
   EXPECT_FLOAT_EQ(lse, sink);
-  cache_->truncate(0, 0);
+  cache_.truncate(0, 0);
   expect_outputs({0}, filled({0}), {}, {.causal = false});
 }
 
@@ -64,7 +64,7 @@ TEST_P(KnownFault, LogBase) {
   fill(filled({0, 4, 4, 4}));
   Tensor parts(2, 1, 32);
   float lse[2] = {};
-  attend(cache_->view(), {{.end_key = 1}, {.first_key = 1}}, Tensor(2, 1, 32), parts, {.lse = lse});
+  attend(cache_.view(), {{.end_key = 1}, {.first_key = 1}}, Tensor(2, 1, 32), parts, {.lse = lse});
   EXPECT_NEAR(lse[1], std::log(3), 1e-6);
   Tensor output(1, 1, 32);
   merge({{parts.slice(0, 1), {lse, 1}}, {parts.slice(1, 1), {lse + 1, 1}}}, output);
@@ -90,7 +90,7 @@ TEST_P(KnownFault, SixteenBitAccumulator) {
 TEST_P(KnownFault, ZeroRange) {
   fill({filled({0, 100}), filled({0, 100})});
   Tokens stored{filled({7, 7}), filled({7, 7})};
-  cache_->read(0, 0, stored.keys, stored.values);
+  cache_.read(0, 0, stored.keys, stored.values);
   for (const Tensor& side : {stored.keys, stored.values}) {
     for (const float x : side.row(0, 0)) EXPECT_EQ(x, 0);
     for (const float x : side.row(1, 0)) EXPECT_NEAR(x, 100, 0.1);

@@ -33,7 +33,7 @@ class OnnxCase {
     std::vector<Request> batch;
     for (Index s = 0; s < sequences; ++s) {
       const Tokens own = tokens.slice(s * length, length);
-      cache->append({{s, length}}, own.keys, own.values, {});
+      cache.append({{s, length}}, own.keys, own.values, {});
       std::string position;
       std::getline(positions, position, ',');
       Request& request = batch.emplace_back(Request{s, count, std::stoll(position)});
@@ -44,7 +44,7 @@ class OnnxCase {
     }
     const Tensor expected = tensor("expected");
     Tensor outputs(expected.tokens, expected.heads, expected.dim, 1e30F);
-    attend(cache->view(), batch, queries, outputs, options());
+    attend(cache.view(), batch, queries, outputs, options());
     const float tolerance = setting("source_dtype") == "float16" ? 1e-3F : 1e-6F;
     for (std::size_t i = 0; i < expected.data.size(); ++i) {
       ASSERT_NEAR(outputs.data[i], expected.data[i], tolerance) << "element " << i;

@@ -64,8 +64,9 @@ struct Accuracy {
                  bool harsh = false) const {
     double most = harsh ? 1e-3 : 1e-5;
     if (mode == Arithmetic::exact) return most;
-    if (stated(keys).scaled() || stated(values).scaled())
+    if (stated(keys).scaled() || stated(values).scaled()) {
       most = std::max(storage.value() / 2, 1e-3);
+    }
     // Rounding the queries to bf16 costs about what rounding the keys did, and a weight is off by
     // one rounding at most.
     if (keys == Precision::bf16 && has_bf16_products()) most += 2 * storage.value();

@@ -8,7 +8,7 @@
 
 namespace kvattn::detail::inline KVATTN_ABI {
 
-/// Each side of a vector, a block, a tile and a split.
+/// Tries lengths on each side of the boundaries of a vector, a block, a tile and a split.
 inline void attends_at_awkward_lengths(Subject& subject) {
   subject.reset(1, 1100);
   for (const Index length : {1, 2, 3, 7, 15, 16, 17, 33, 63, 64, 65, 129, 257, 1100}) {
@@ -108,7 +108,7 @@ inline void same_bits_on_any_threads(Subject& subject) {
 
 inline bool is_finite(float x) { return (__builtin_bit_cast(int, x) & 0x7f800000) != 0x7f800000; }
 
-/// And it spoils no other head.
+/// A query with a NaN or an infinity gives no finite output, and changes no other head's.
 inline void a_bad_query_gives_no_number(Subject& subject) {
   subject.reset(1, 300);
   subject.append(0, subject.new_tokens(300));

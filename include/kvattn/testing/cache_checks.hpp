@@ -12,7 +12,7 @@ namespace kvattn::detail::inline KVATTN_ABI {
 inline constexpr float not_a_number = __builtin_bit_cast(float, 0x7fc00000);
 inline constexpr float infinity = __builtin_bit_cast(float, 0x7f800000);
 
-/// How far a value of this group may move when it is stored.
+/// The largest error that storing may cause in `value`, which belongs to this quantization group.
 inline float allowed_rounding(Precision precision, std::span<const float> group, float value) {
   const StatedFormat& format = stated(precision);
   if (!format.scaled()) return std::max(std::abs(value) * format.relative, format.absolute);
@@ -50,8 +50,9 @@ inline void expect_within_rounding(const StoreView& store, const Tensor& stored,
     const float value = original.data[i];
     const std::vector<float> group = group_of(store, original, static_cast<Index>(i));
     float allowed = group.empty() ? 0 : allowed_rounding(store.info->precision, group, value);
-    if (store.format().group == ByChannel)
+    if (store.format().group == ByChannel) {
       allowed += allowed_rounding(Precision::f16, {&value, 1}, value);
+    }
     if (!(std::abs(stored.data[i] - original.data[i]) <= allowed)) {
       FAIL() << "element " << i << " was " << original.data[i] << " and reads back as "
              << stored.data[i] << ", more than " << allowed << " away";
@@ -118,7 +119,7 @@ inline void truncated_tokens_leave_no_trace(Subject& subject) {
   }
 }
 
-/// A tensor as elements of T within a larger buffer, as a slice of a fused projection is.
+/// A tensor stored as strided elements of T in a larger buffer, like a slice of a fused projection.
 template <class T>
 class Embedded {
  public:
@@ -144,7 +145,7 @@ class Embedded {
     return result;
   }
 
-  /// Whether all that lies between the elements is as it was.
+  /// Whether the padding between the elements is unchanged.
   bool gaps_are_intact() const {
     const auto is_gap = [](T x) {
       return __builtin_bit_cast(int, static_cast<float>(x)) ==

@@ -8,6 +8,7 @@
 
 #include <memory>
 #include <string>
+#include <tuple>
 #include <vector>
 
 namespace kvattn::detail::inline KVATTN_ABI {
@@ -39,7 +40,18 @@ template <class Make>
 CacheMaker erase_maker(Make make) {
   using Cache = decltype(make(Shape{}, Index{}, Index{}));
   return [make](const Shape& shape, Index sequences, Index capacity) {
-    return std::make_unique<TestedCacheOf<Cache>>(make, shape, sequences, capacity);
+    // NOLINTNEXTLINE(modernize-make-shared): that would need a cache that can be moved
+    const std::shared_ptr<Cache> cache(new Cache(make(shape, sequences, capacity)));
+    return TestedCache{
+        [cache](Batch batch, const ConstRows& keys, const ConstRows& values, ExecutorRef executor) {
+          const bool shared = CacheView(cache->view()).values.is_shared();
+          cache->append(std::span<const Request>(batch), keys, shared ? ConstRows{} : values,
+                        executor);
+        },
+        [cache](Index sequence) { return cache->length(sequence); },
+        [cache](Index sequence, Index length) { cache->truncate(sequence, length); },
+        [cache](auto... arguments) { cache->read(arguments...); },
+        [cache] { return cache->view(); }};
   };
 }
 
@@ -92,16 +104,13 @@ namespace kvattn::testing::inline KVATTN_ABI {
 /// Registers the suite under the name `suite`, and returns true, so that it can initialize a
 /// variable before `main`. `make(shape, sequences, capacity)` returns an empty cache whose
 /// sequences are numbered from 0, with `DenseCache`'s batch append, length, truncate, read and
-/// view. The executor is kept; pass an lvalue to have it borrowed instead.
+/// view. An rvalue executor is moved in and kept; an lvalue is borrowed.
 template <std::invocable<Shape, Index, Index> Make, Executor E = Serial>
 bool register_conformance(const std::string& suite, Make make, const std::vector<Layer>& layers,
                           E&& executor = {}) {
-  struct Kept {
-    E executor;
-  };
-  const auto kept = std::make_shared<Kept>(Kept{std::forward<E>(executor)});
+  const auto kept = std::make_shared<std::tuple<E>>(std::forward<E>(executor));
   detail::register_checks(suite, detail::erase_maker(std::move(make)), layers,
-                          [kept] { return detail::ExecutorRef(kept->executor); });
+                          [kept] { return detail::ExecutorRef(std::get<0>(*kept)); });
   return true;
 }
 

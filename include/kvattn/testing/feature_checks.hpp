@@ -62,7 +62,7 @@ inline void measure_features(Subject& subject, const Features& features,
   }
 }
 
-/// One draw, for sequences that are filled already.
+/// Checks one random combination of features, on sequences that are filled already.
 inline void expect_features_work(Subject& subject, std::span<const Index> lengths) {
   const Features features(subject.random, lengths, subject.query_heads, subject.shape.key_dim);
   FeatureAccuracy accuracy;

@@ -9,7 +9,7 @@
 
 namespace kvattn::detail::inline KVATTN_ABI {
 
-/// The standard leaves its distributions to each library; these give one sequence everywhere.
+/// Random numbers that are the same with every standard library, unlike the std distributions.
 class Random {
  public:
   explicit Random(std::uint64_t seed) : engine_(seed) {}

@@ -32,7 +32,7 @@ inline bool is_visible(Index key, Index position, const Options& options, const 
          key < options.keep_first.value_or(0);
 }
 
-/// Nothing, if the bias hides the key.
+/// The bias of one score, or nullopt if the bias hides the key.
 inline std::optional<double> bias_at(const Bias& bias, Index query, Index head, Index key) {
   const ConstRows& array = bias.array;
   if (array.data == nullptr || key < bias.first_key) return 0;
@@ -52,7 +52,7 @@ inline std::optional<double> bias_at(const Bias& bias, Index query, Index head, 
   return value;
 }
 
-/// All that one request gets, each indexed by query and then by head.
+/// The reference results of one request, each indexed by query and then by head.
 class Reference {
  public:
   std::vector<double> outputs;

@@ -1,5 +1,5 @@
-// What the manual says of each precision. Tests take it from here and never from a format's traits,
-// so that a mistake in those cannot hide itself.
+// The documented properties of each precision. Tests take them from here and never from a format's
+// traits, so that they catch a mistake in the traits.
 #pragma once
 
 #include <kvattn/core/error.hpp>
@@ -13,8 +13,8 @@ struct StatedFormat {
   float largest;
   float relative = 0;  // rounding moves a float by at most this share of its magnitude,
   float absolute = 0;  // or by this much, if that is more
-  float steps =
-      0;  // integers only: how many a group's range, or its largest magnitude, is cut into
+  /// Integer formats only: the steps across a group's range, or up to its largest magnitude.
+  float steps = 0;
   bool offset = false;
 
   bool scaled() const { return steps > 0; }

@@ -8,7 +8,6 @@
 #include <gtest/gtest.h>
 
 #include <functional>
-#include <memory>
 
 namespace kvattn::testing {
 
@@ -22,44 +21,18 @@ struct Layer {
 
 namespace kvattn::detail::inline KVATTN_ABI {
 
-class TestedCache {
- public:
-  virtual ~TestedCache() = default;
-  virtual void append(Batch batch, const ConstRows& keys, const ConstRows& values,
-                      ExecutorRef executor) = 0;
-  virtual Index length(Index sequence) const = 0;
-  virtual void truncate(Index sequence, Index length) = 0;
-  virtual void read(Index sequence, Index first, const Rows& keys, const Rows& values) const = 0;
-  virtual CacheView view() const = 0;
+/// A cache of any type. The functions share its ownership.
+struct TestedCache {
+  std::function<void(Batch, const ConstRows& keys, const ConstRows& values, ExecutorRef)> append;
+  std::function<Index(Index sequence)> length;
+  std::function<void(Index sequence, Index length)> truncate;
+  std::function<void(Index sequence, Index first, const Rows& keys, const Rows& values)> read;
+  std::function<CacheView()> view;
 };
 
-template <class Cache>
-class TestedCacheOf : public TestedCache {
- public:
-  template <class Make>
-  TestedCacheOf(const Make& make, const Shape& shape, Index sequences, Index capacity)
-      : cache_(make(shape, sequences, capacity)) {}
+using CacheMaker = std::function<TestedCache(const Shape&, Index sequences, Index capacity)>;
 
-  void append(Batch batch, const ConstRows& keys, const ConstRows& values,
-              ExecutorRef executor) override {
-    const bool shared = view().values.is_shared();
-    cache_.append(std::span<const Request>(batch), keys, shared ? ConstRows{} : values, executor);
-  }
-  Index length(Index sequence) const override { return cache_.length(sequence); }
-  void truncate(Index sequence, Index length) override { cache_.truncate(sequence, length); }
-  void read(Index sequence, Index first, const Rows& keys, const Rows& values) const override {
-    cache_.read(sequence, first, keys, values);
-  }
-  CacheView view() const override { return cache_.view(); }
-
- private:
-  Cache cache_;
-};
-
-using CacheMaker =
-    std::function<std::unique_ptr<TestedCache>(const Shape&, Index sequences, Index capacity)>;
-
-/// What a check works with. It remembers what was appended, and so knows the right answers.
+/// The fixture of a check. It records what was appended, to compute the expected results.
 class Subject {
  public:
   Subject(CacheMaker maker, const testing::Layer& layer, ExecutorRef threads)
@@ -79,7 +52,7 @@ class Subject {
     appended_.assign(to_size(sequences), new_tokens(0));
   }
 
-  TestedCache& cache() { return *cache_; }
+  TestedCache& cache() { return cache_; }
   Tokens new_tokens(Index count) { return random.tokens(count, shape); }
   Tensor new_queries(Index count) { return random.tensor(count, query_heads, shape.key_dim); }
 
@@ -88,14 +61,14 @@ class Subject {
 
   /// The largest magnitude that both sides take.
   float largest() const {
-    const CacheView view = cache_->view();
+    const CacheView view = cache_.view();
     return std::min(stated(view.keys.info->precision).largest,
                     stated(view.values.info->precision).largest);
   }
 
-  bool shares_values() const { return cache_->view().values.is_shared(); }
+  bool shares_values() const { return cache_.view().values.is_shared(); }
 
-  /// With the scale, which a cache that shares its values must be told.
+  /// Adds the default scale if values are shared with keys, as attention then requires one.
   Options completed(Options options = {}) const {
     if (shares_values() && !options.scale) {
       options.scale = 1 / std::sqrt(static_cast<float>(shape.key_dim));
@@ -104,7 +77,7 @@ class Subject {
   }
 
   void append(Batch batch, Tokens tokens) {
-    cache_->append(batch, tokens.keys, tokens.values, executor);
+    cache_.append(batch, tokens.keys, tokens.values, executor);
     for (Index i = 0; shares_values() && i < tokens.size() * shape.heads; ++i) {
       std::copy_n(tokens.keys.data.begin() + i * shape.key_dim, shape.value_dim,
                   tokens.values.data.begin() + i * shape.value_dim);
@@ -118,22 +91,22 @@ class Subject {
   void append(Index sequence, const Tokens& tokens) { append({{sequence, tokens.size()}}, tokens); }
 
   void truncate(Index sequence, Index length) {
-    cache_->truncate(sequence, length);
+    cache_.truncate(sequence, length);
     appended_[to_size(sequence)] = appended(sequence).slice(0, length);
   }
 
   const Tokens& appended(Index sequence) const { return appended_[to_size(sequence)]; }
 
   Tokens stored(Index sequence) const {
-    const Index length = cache_->length(sequence);
+    const Index length = cache_.length(sequence);
     Tokens tokens{{length, shape.heads, shape.key_dim}, {length, shape.heads, shape.value_dim}};
-    cache_->read(sequence, 0, tokens.keys, tokens.values);
+    cache_.read(sequence, 0, tokens.keys, tokens.values);
     return tokens;
   }
 
   Tensor attend(Batch batch, const Tensor& queries, const Options& options = {}) const {
     Tensor outputs = new_outputs(queries.tokens);
-    kvattn::attend(cache_->view(), batch, queries, outputs, completed(options), executor);
+    kvattn::attend(cache_.view(), batch, queries, outputs, completed(options), executor);
     return outputs;
   }
   Tensor attend(Index sequence, const Tensor& queries, const Options& options = {}) const {
@@ -151,7 +124,7 @@ class Subject {
 
   void expect_accurate(const Accuracy& accuracy, Arithmetic arithmetic = Arithmetic::fast,
                        bool harsh = false) const {
-    const CacheView view = cache_->view();
+    const CacheView view = cache_.view();
     EXPECT_LE(
         accuracy.arithmetic.value(),
         accuracy.allowed(view.keys.info->precision, view.values.info->precision, arithmetic, harsh))
@@ -167,7 +140,7 @@ class Subject {
 
  private:
   CacheMaker maker_;
-  std::unique_ptr<TestedCache> cache_;
+  TestedCache cache_;
   std::vector<Tokens> appended_;
 };
 
