@@ -9,9 +9,9 @@ struct CheckedRequest {
   SequenceMap sequence;
   Index queries;
   Index first_row;  // in the batch
-  Visibility visibility;
-  Bias bias;  // with a stride of zero where it broadcasts
-  Weights weights;
+  Visibility visibility = {};
+  Bias bias = {};  // with a stride of zero where it broadcasts
+  Weights weights = {};
 
   bool has_bias() const { return bias.array.data != nullptr; }
 };
@@ -73,8 +73,7 @@ struct CheckedRequest {
 /// `visibility` has what the options say; `heads` are query heads.
 inline CheckedRequest check_request(const CacheView& view, const Request& request, Index first_row,
                                     Index heads, Visibility visibility, bool causal) {
-  CheckedRequest checked{
-      find_sequence(view, request.sequence), request.queries, first_row, {}, {}, {}};
+  CheckedRequest checked{find_sequence(view, request.sequence), request.queries, first_row};
   const Index length = checked.sequence.extent.length;
   if (request.causal.value_or(causal)) {
     visibility.lookahead = 0;

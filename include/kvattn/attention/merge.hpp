@@ -27,7 +27,8 @@ inline float merge_row(List<Partial> parts, Index token, Index head, const Rows&
   float total = 0;
   for (Index first = 0; first < outputs.dim; first += chunk) {
     const Index dims = lesser(chunk, outputs.dim - first);
-    const auto from_first = [first](Row row) {
+    const auto chunk_of = [&](const ConstRows& rows) {
+      const Row row = row_at(rows, token, head);
       return Row{row.data + first * row.stride, row.precision, row.stride};
     };
     float sums[chunk] = {};
@@ -36,15 +37,14 @@ inline float merge_row(List<Partial> parts, Index token, Index head, const Rows&
     for (const Partial& part : parts) {
       if (is_minus_infinity(part.lse[at])) continue;  // whatever its outputs hold
       const float weight = __builtin_expf(part.lse[at] - top);
-      kernels().load_rows(as_list(from_first(row_at(part.outputs, token, head))), dims, weight,
-                          terms, 0);
+      kernels().load_rows(as_list(chunk_of(part.outputs)), dims, weight, terms, 0);
       for (Index d = 0; d < dims; d += most_lanes) {
         for (Index i = d; i < d + most_lanes; ++i) sums[i] += terms[i];
       }
       total += weight;
     }
     const float factor = total == 0 ? 0 : 1 / total;
-    kernels().store_rows(sums, 0, dims, &factor, as_list(from_first(row_at(outputs, token, head))));
+    kernels().store_rows(sums, 0, dims, &factor, as_list(chunk_of(outputs)));
   }
   return total == 0 ? minus_infinity : top + __builtin_logf(total);
 }

@@ -89,8 +89,7 @@ class PrefetchPlan {
         geometry.scale_token_stride == scale_bytes
             ? Region{geometry.scale_rows, geometry.scale_group_stride, block_tokens * scale_bytes}
             : Region{block_tokens, geometry.scale_token_stride, geometry.groups * scale_bytes};
-    for (const Plane plane : scale_planes(geometry.packing))
-      add(plane, store.addressing.scales, scales);
+    for (const Plane p : scale_planes(geometry.packing)) add(p, store.addressing.scales, scales);
   }
 
   void add_plane(Index plane, Region region, const BlockStrides& strides, bool aligned) {
@@ -98,12 +97,11 @@ class PrefetchPlan {
       region = {1, 0, (region.rows - 1) * region.stride + region.bytes};
     }
     strided_ = strided_ || region.rows > 1;
-    if (!aligned && region.rows > 1) {
-      if (strides.head <= region.bytes) {
-        region.start = (region.bytes - 1) % cache_line;  // the head before fetches the first line
-      } else {
-        region.bytes += cache_line - 1;
-      }
+    const bool straddles = !aligned && region.rows > 1;
+    if (straddles && strides.head <= region.bytes) {
+      region.start = (region.bytes - 1) % cache_line;  // the head before fetches the first line
+    } else if (straddles) {
+      region.bytes += cache_line - 1;
     }
     if (region.rows == 1 || region.bytes >= burst_lines * cache_line) {
       add_along_rows(plane, region);

@@ -40,10 +40,8 @@ inline float check_options(const Options& options, const ConstRows& queries, boo
   for (const float x : options.sinks) {
     if (!is_minus_infinity(x)) check_number("a sink", x, -0x1.fffffep127F, 1e38F);
   }
-  if (!options.lse.empty()) {
-    const Index rows = checked_product(queries.tokens, queries.heads);
-    check_range("the size of options.lse", std::ssize(options.lse), rows);
-  }
+  const Index rows = checked_product(queries.tokens, queries.heads);
+  if (!options.lse.empty()) check_range("the size of options.lse", std::ssize(options.lse), rows);
   return scale;
 }
 

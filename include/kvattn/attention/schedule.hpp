@@ -14,11 +14,11 @@ class Schedule {
  public:
   /// `heads` are KV heads. `job_rows` is the most rows in a job, as the kernels state it.
   void reset(Index heads, Index gqa_ratio, Index job_rows, Index requests) {
-    job_rows_ = job_rows;
     requests_.reset(requests);
     jobs_.reset(0);
     heads_ = bands_ = heads;
     gqa_ratio_ = gqa_ratio;
+    job_rows_ = job_rows;
     band_ = most_rows_ = 1;
     splits_ = partials_ = tokens_ = pairs_ = 0;
   }

@@ -12,12 +12,7 @@ namespace kvattn::detail::inline KVATTN_ABI {
 
 class ScoreRules {
  public:
-  ScoreRules(const Problem& problem, const Split& split)
-      : options_(problem.options),
-        split_(split),
-        request_(*split.job->request),
-        query_heads_(problem.queries.heads),
-        is_for_all_(options_.softcap > 0 || !options_.alibi_slopes.empty() || has_weights()) {}
+  ScoreRules(const Problem& problem, const Split& split) : problem_(problem), split_(split) {}
 
   /// Whether `apply` has work for a `tile`, whose keys before `first` are hidden.
   bool apply_to(Range tile, Index first, const TileBias& bias) const {
@@ -32,13 +27,13 @@ class ScoreRules {
                                const TileBias& bias) const {
     const bool partly = is_partly_hidden(tile, first);
     const float cap = options_.softcap * log2_e;
+    const Index distance = tile.first - request_.visibility.position;
     bool hides = partly;
     for_rows(split_.of_head(i), [&](SplitRow row) {
       if (cap > 0) kernels().cap_scores(scores, tile.size(), cap);
       if (!options_.alibi_slopes.empty()) {
-        kernels().slope_scores(scores, tile.size(),
-                               options_.alibi_slopes[to_size(row.head)] * log2_e,
-                               tile.first - request_.visibility.position - row.query);
+        const float slope = options_.alibi_slopes[to_size(row.head)] * log2_e;
+        kernels().slope_scores(scores, tile.size(), slope, distance - row.query);
       }
       if (!bias.is_zero && bias.of(i, row.number).values != nullptr) {
         kernels().bias_scores(scores, tile.size(), bias.of(i, row.number).values);
@@ -65,17 +60,16 @@ class ScoreRules {
   [[gnu::noinline]] float finish(const SplitRow& row, float maximum, float sum) const {
     float top = maximum;
     float factor = 1;
-    if (!options_.sinks.empty()) {
-      const float sink = options_.sinks[to_size(row.head)] * log2_e;
-      if (sink > initial_maximum) {
-        top = sink > maximum ? sink : maximum;
-        factor = __builtin_exp2f(maximum - top);
-        sum = sum * factor + __builtin_exp2f(sink - top);
-      }
+    const auto& sinks = options_.sinks;
+    const float sink = sinks.empty() ? hidden_score : sinks[to_size(row.head)] * log2_e;
+    if (sink > initial_maximum) {
+      top = sink > maximum ? sink : maximum;
+      factor = __builtin_exp2f(maximum - top);
+      sum = sum * factor + __builtin_exp2f(sink - top);
     }
     factor = sum == 0 ? 0 : factor / sum;
     if (!options_.lse.empty()) {
-      options_.lse[to_size((request_.first_row + row.query) * query_heads_ + row.head)] =
+      options_.lse[to_size((request_.first_row + row.query) * problem_.queries.heads + row.head)] =
           sum == 0 ? minus_infinity : (top + __builtin_log2f(sum)) / log2_e;
     }
     if (float* const weights = weights_of(row)) finish_weights(weights, maximum, factor);
@@ -128,11 +122,12 @@ class ScoreRules {
     fill_weights(weights, {at, first + request_.weights.keys}, 0);
   }
 
-  const Options& options_;
+  const Problem& problem_;
   const Split& split_;
-  const CheckedRequest& request_;
-  Index query_heads_;
-  bool is_for_all_;  // whether some rule applies to every tile
+  const Options& options_ = problem_.options;
+  const CheckedRequest& request_ = *split_.job->request;
+  /// Whether some rule applies to every tile.
+  bool is_for_all_ = options_.softcap > 0 || !options_.alibi_slopes.empty() || has_weights();
 };
 
 }  // namespace kvattn::detail::inline KVATTN_ABI

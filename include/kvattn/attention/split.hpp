@@ -53,13 +53,17 @@ struct SplitRow {
 /// Calls `visit(row)` for each of a split's rows, in order.
 template <class Visit>
 KVATTN_INLINE void for_rows(const Split& split, Visit visit) {
-  const Job& job = *split.job;
-  for (Index i = 0, number = 0; i < split.heads; ++i) {
-    const Index first = (split.head + i) * job.gqa_ratio;
-    for (SplitRow row{number, job.query, first + job.head}; number < (i + 1) * job.rows;) {
-      visit(row);
-      row = {++number, row.query, row.head + 1};
-      if (row.head == first + job.gqa_ratio) row = {number, row.query + 1, first};
+  const Job job = *split.job;                // a copy, which stores cannot alias
+  Index first = split.head * job.gqa_ratio;  // query head of the present KV head
+  SplitRow row{0, job.query, first + job.head};
+  for (Index turn = job.rows, end = split.rows(); row.number < end;) {
+    visit(row);
+    if (++row.number == turn) {
+      turn += job.rows;
+      first += job.gqa_ratio;
+      row = {row.number, job.query, first + job.head};
+    } else if (++row.head == first + job.gqa_ratio) {
+      row = {row.number, row.query + 1, first};
     }
   }
 }

@@ -10,11 +10,7 @@ class TileArithmetic {
   /// It adds to the `state` of the split's rows.
   TileArithmetic(const Problem& problem, const Scratch& scratch, const Split& split,
                  const Softmax& state)
-      : problem_(problem),
-        scratch_(scratch),
-        rows_(split.job->rows),
-        keys_(problem.keys, rows_),
-        values_(problem.values, rows_) {
+      : problem_(problem), scratch_(scratch), rows_(split.job->rows) {
     for (Index i = 0; i < split.heads; ++i) {
       keys_.panels[i] = scratch.panel(i, rows_);
       values_.panels[i] = {state.output(i * rows_), state.stride, nullptr, nullptr};
@@ -26,49 +22,48 @@ class TileArithmetic {
     const Panel& outputs = values_.panels[step.head];
     const Softmax state{outputs.rows, step.heads * rows_, outputs.stride};
     float* const scores = scratch_.queries.scores;
-    multiply(keys_, Side::keys, step);
+    multiply(keys_, /*side=*/0, step);
     const bool hides = tile.has_rules &&
                        step.rules.apply(scores, step.head, tile.tokens, tile.first_key, tile.bias);
     if (hides && attend_clean_copy(step, state)) return;
     kernels().update_softmax(state, scores, tile.tokens.size());
-    multiply(values_, Side::values, step);
+    multiply(values_, /*side=*/1, step);
   }
 
  private:
   /// What stays the same from tile to tile, on one side.
   struct Operands {
     const SideReaders& readers;
-    const Geometry& geometry;
+    const BoundKernels& usual = readers.body.usual();
     PanelKernel kernel;         // for the first panel of the body's tiles
     Panel panels[widest_band];  // all rows of each head
 
-    Operands(const SideReaders& all, Index rows)
-        : readers(all),
-          geometry(all.body.usual().geometry),
-          kernel(all.body.usual().first_of(rows)) {}
+    Operands(const SideReaders& all, Index rows) : readers(all), kernel(usual.first_of(rows)) {}
   };
 
   /// Scores the step's keys, or accumulates its values. In decoding, each head takes one call.
-  KVATTN_INLINE void multiply(Operands& operands, Side side, TileStep& step) const {
-    const bool exact = step.tile.is_exact[static_cast<int>(side)];
+  KVATTN_INLINE void multiply(Operands& operands, Index side, TileStep& step) const {
+    const bool exact = step.tile.is_exact[side];
     const TileReader& reader = exact ? operands.readers.exact : operands.readers.body;
     const Index tokens = step.tile.tokens.size();
-    const bool is_one_call = !exact && operands.kernel.rows == rows_ && reader.is_in_place(tokens);
+    const bool is_in_place = !exact && reader.is_in_place(tokens);
     float* scores = scratch_.queries.scores;
     Index i = step.head;
     do {
-      const Tile tile{tokens, step.tile.blocks_of(side, i), &step.ahead};
+      const Tile tile{tokens, step.tile.blocks[i] + side * tile_blocks, &step.ahead};
       Panel& panel = operands.panels[i];
       panel.scores = std::exchange(scores, scores + rows_ * tile_tokens);
-      if (is_one_call) [[likely]] {
-        operands.kernel.multiply(operands.geometry, tile, panel);
+      if (is_in_place && operands.kernel.rows == rows_) [[likely]] {
+        operands.kernel.multiply(operands.usual.geometry, tile, panel);
+      } else if (is_in_place) {
+        operands.usual.multiply(tile, panel, rows_);
       } else {
         multiply_in_pieces(reader, tile, panel);
       }
     } while (++i < step.head + step.heads);
   }
 
-  /// The same for several panels, or for a tile that must first be made readable.
+  /// The same for a tile that must first be made readable.
   [[gnu::noinline]] void multiply_in_pieces(const TileReader& reader, const Tile& tile,
                                             const Panel& all) const {
     for (Index first = 0; first < tile.tokens;) {
@@ -84,7 +79,7 @@ class TileArithmetic {
   [[gnu::noinline]] bool attend_clean_copy(TileStep& step, const Softmax& state) const {
     const StoreView& store = values_.readers.body.store();
     if (store.guard == nullptr) return false;
-    Tile tile{step.tile.tokens.size(), step.tile.blocks_of(Side::values, step.head), &step.ahead};
+    Tile tile{step.tile.tokens.size(), step.tile.blocks[step.head] + tile_blocks, &step.ahead};
     StoreView copy;
     const std::uint64_t bad = store.guard(store, tile, scratch_.clean, copy);
     if (bad == 0) return false;
@@ -106,8 +101,8 @@ class TileArithmetic {
   const Problem& problem_;
   const Scratch& scratch_;
   Index rows_;  // for each KV head
-  Operands keys_;
-  Operands values_;
+  Operands keys_{problem_.keys, rows_};
+  Operands values_{problem_.values, rows_};
 };
 
 }  // namespace kvattn::detail::inline KVATTN_ABI

@@ -35,9 +35,10 @@ struct BoundKernels {
     }
   }
 
-  void multiply(const Tile& tile, const Panel& all, Index rows) const {
-    for (Index r = 0; r < rows; r += first_of(rows - r).rows) {
-      first_of(rows - r).multiply(geometry, tile, from_row(all, r));
+  [[gnu::noinline]] void multiply(const Tile& tile, const Panel& all, Index rows) const {
+    for (Index r = 0; r < rows;) {
+      const PanelKernel kernel = first_of(rows - r);
+      kernel.multiply(geometry, tile, from_row(all, std::exchange(r, r + kernel.rows)));
     }
   }
 
@@ -54,8 +55,8 @@ class TileReader {
   [[gnu::noinline]] TileReader(const StoreView& store, Side side, Arithmetic arithmetic)
       : store_(store) {
     const Geometry& geometry = store.geometry();
-    decoded_ = {&kernels().decoded[static_cast<int>(side)],
-                {.dim = geometry.dim, .token_stride = geometry.dim * Index{sizeof(float)}}};
+    decoded_.table = &kernels().decoded[static_cast<int>(side)];
+    decoded_.geometry = {.dim = geometry.dim, .token_stride = geometry.dim * Index{sizeof(float)}};
     const TileKernels& own =
         store.kernels->tiles[static_cast<int>(side)][static_cast<int>(geometry.arrangement)];
     if (arithmetic == Arithmetic::exact || own.product == nullptr) return;
@@ -65,8 +66,7 @@ class TileReader {
     direct_.table = &own;
     direct_.geometry = geometry;
     if (gathers_scales_) direct_.geometry.scale_group_stride = block_tokens * scale_bytes;
-    if (own.prepared_bytes != nullptr)
-      direct_.prepared_bytes = own.prepared_bytes(direct_.geometry);
+    if (own.prepared_bytes != nullptr) direct_.prepared_bytes = own.prepared_bytes(geometry);
     // The caller's memory may end with the last token, in the middle of a block.
     direct_mask_ = own.reads_whole_blocks && !geometry.whole_blocks ? -block_tokens : -1;
   }
@@ -82,8 +82,8 @@ class TileReader {
   std::string name() const {
     if (direct_mask_ == 0) return "decoded/f32";
     constexpr const char* arrangements[] = {"tiled/", "dim-innermost/", "token-innermost/"};
-    return std::string(arrangements[static_cast<int>(store_.geometry().arrangement)]) +
-           direct_.table->product;
+    return join(
+        {arrangements[static_cast<int>(direct_.geometry.arrangement)], direct_.table->product});
   }
 
   /// Whether the usual kernels read a tile of so many tokens just as it lies.
@@ -96,7 +96,6 @@ class TileReader {
   /// made to point into it.
   std::pair<const BoundKernels&, Tile> read(const Tile& tile, Index first, float* scratch,
                                             Planes* blocks) const {
-    if (is_in_place(tile.tokens)) return {direct_, {tile.tokens, tile.blocks, tile.ahead}};
     const Index direct = tile.tokens & direct_mask_;
     if (first == direct) return {decoded_, decode(tile, first, scratch, blocks)};
     const Index used = ceil_div(direct, block_tokens);

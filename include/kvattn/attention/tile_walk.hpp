@@ -18,9 +18,6 @@ struct LocatedTile {
   Planes blocks[widest_band][2 * tile_blocks];  // for each head the keys', and then the values'
 
   explicit LocatedTile(BiasRow* rows) : bias{rows} {}
-  const Planes* blocks_of(Side side, Index head) const {
-    return blocks[head] + static_cast<int>(side) * tile_blocks;
-  }
 };
 
 /// Some heads of a tile, which are attended to together. If the tile has rules, it is one head.
@@ -36,16 +33,11 @@ class TileWalk {
  public:
   /// Over some `keys` of a split. `rest` is what comes after them in that split.
   TileWalk(const Problem& problem, const Split& split, Range keys, const VisibleKeys& rest)
-      : problem_(problem),
-        split_(split),
-        rest_(rest),
-        rules_(problem, split),
-        has_bias_(split.job->request->has_bias()),
-        cursor_(problem, split, keys) {}
+      : problem_(problem), split_(split), rest_(rest), cursor_(problem, split, keys) {}
 
-  /// Calls `attend(step)` for each step in turn.
-  template <class Attend>
-  KVATTN_INLINE void run(const Scratch& scratch, Attend attend) {
+  /// Calls `arithmetic.attend(step)` for each step in turn.
+  template <class Visitor>
+  KVATTN_INLINE void run(const Scratch& scratch, Visitor& arithmetic) {
     const PrefetchPlan& prefetch = problem_.prefetch;
     const bool prefetches = !prefetch.empty();
     const Index heads = split_.heads;
@@ -65,7 +57,7 @@ class TileWalk {
           prefetch.touch_tile(next->blocks[0]);
           step.ahead = prefetch.of_tile(next->blocks[0]);
         }
-        attend(step);
+        arithmetic.attend(step);
         while (step.ahead.next != step.ahead.end) prefetch_bursts(step.ahead);
       } while ((step.head += step.heads) < heads);
     }
@@ -127,7 +119,7 @@ class TileWalk {
   };
 
   /// To the next tile that the bias does not hide from every row. Returns whether there is one.
-  bool advance(LocatedTile& tile) {
+  KVATTN_INLINE bool advance(LocatedTile& tile) {
     while (!cursor_.empty()) {
       cursor_.take(tile);
       const Range keys{tile.first_key, tile.tokens.end};
@@ -154,8 +146,8 @@ class TileWalk {
   const Problem& problem_;
   const Split& split_;
   const VisibleKeys& rest_;
-  ScoreRules rules_;
-  bool has_bias_;
+  ScoreRules rules_{problem_, split_};
+  bool has_bias_ = split_.job->request->has_bias();
   Cursor cursor_;
 };
 

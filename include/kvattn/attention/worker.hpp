@@ -72,12 +72,10 @@ class Worker {
   /// The same as `attend`, over a segment that it takes from the front of `keys`.
   [[gnu::noinline]] void attend_segment(const Split& split, VisibleKeys& keys,
                                         const Softmax& state) const {
+    clear(state);
     const Range segment = keys.take(segment_tiles);
     TileArithmetic arithmetic(problem_, scratch_, split, state);
-    clear(state);
-    TileWalk(problem_, split, segment, keys).run(scratch_, [&](TileStep& step) KVATTN_LAMBDA {
-      arithmetic.attend(step);
-    });
+    TileWalk(problem_, split, segment, keys).run(scratch_, arithmetic);
   }
 
   /// A split's rows of the queries or the outputs.

@@ -128,14 +128,12 @@ class SequenceCopy {
   void copy(const Run& to, const Runs& from, Range tokens) const {
     for (Index first = tokens.first; first < tokens.end; first += block_tokens) {
       const Run* const twin = find_twin(to, from, first);
-      for (Index head = 0; head < to.store->heads; ++head) {
-        if (twin != nullptr) {
-          copy_block(to.block(first, head), twin->block(first, head), tokens.end - first);
-          continue;
-        }
-        for (Index t = first; t < lesser(first + block_tokens, tokens.end); ++t) {
-          to.write(t, head, [&](Index at) { return decode(from, at, head, at % to.unit); });
-        }
+      for (Index head = 0; twin != nullptr && head < to.store->heads; ++head) {
+        copy_block(to.block(first, head), twin->block(first, head), tokens.end - first);
+      }
+      for (Index t = first; twin == nullptr && t < lesser(first + block_tokens, tokens.end); ++t) {
+        to.write(t, {0, to.store->heads},
+                 [&](Index at, Index head) { return decode(from, at, head, at % to.unit); });
       }
     }
   }

@@ -80,14 +80,13 @@ inline WritableCacheView view_pool(const StoreSpec& keys, const StoreSpec& value
     return view;
   }
   const Range value_span = view_pages("values", layer.values, pool.values, pool, view.values);
-  if (!key_span.within(value_span).empty()) {
-    // The spans may overlap only if key pages and value pages interleave.
-    const Index stride = greater(1, pool.stride);
-    const Index apart = ((value_span.first - key_span.first) % stride + stride) % stride;
-    if (apart < bytes.keys || apart + bytes.values > stride) {
-      fail({"the pages of pool.keys and pool.values overlap; each needs its own ", bytes.keys,
-            " and ", bytes.values, " bytes"});
-    }
+  if (key_span.within(value_span).empty()) return view;
+  // The spans may overlap only if key pages and value pages interleave.
+  const Index stride = greater(1, pool.stride);
+  const Index apart = ((value_span.first - key_span.first) % stride + stride) % stride;
+  if (apart < bytes.keys || apart + bytes.values > stride) {
+    fail({"the pages of pool.keys and pool.values overlap; each needs its own ", bytes.keys,
+          " and ", bytes.values, " bytes"});
   }
   return view;
 }

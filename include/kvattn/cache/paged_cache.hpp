@@ -109,8 +109,8 @@ class AnyPagedCache : public detail::CacheCalls<AnyPagedCache> {
   AnyPagedCache(const detail::PlacedLayer& layer, const PagedSize& size)
       : CacheCalls(layer, 0, size.huge_pages),
         table_(size.pages, size.page_size, {size.window, size.keep_first, size.slack},
-               layer.exact_bytes),
-        exact_bytes_(layer.exact_bytes),
+               layer.exact_keys + layer.exact_values),
+        exact_bytes_(layer.exact_keys + layer.exact_values),
         counted_sequences_(size.sequences) {}
 
   const detail::Extent& extent(Index sequence) const { return table_.extent(sequence); }

@@ -14,8 +14,8 @@ struct PlacedLayer {
   PlacedStore keys;
   PlacedStore values;
   bool shared;
-  Index exact_keys;   // bytes per sequence, for its exact keys
-  Index exact_bytes;  // bytes per sequence, for its exact keys and values together
+  Index exact_keys;    // bytes per sequence, for its exact keys
+  Index exact_values;  // and for its exact values
 
   [[gnu::cold]] PlacedLayer(const StoreSpec& key_spec, const StoreSpec& value_spec,
                             const Shape& given, Index slots, Index tokens)
@@ -25,14 +25,13 @@ struct PlacedLayer {
                value_spec.shared ? shape.key_dim : shape.value_dim),
         shared(value_spec.shared),
         exact_keys(exact_store_bytes(*key_spec.info, shape.heads, shape.key_dim)),
-        exact_bytes(exact_keys +
-                    exact_store_bytes(*value_spec.info, shape.heads, shape.value_dim)) {
+        exact_values(exact_store_bytes(*value_spec.info, shape.heads, shape.value_dim)) {
     if (shared) check_sharing(is_dim_innermost(key_spec.layout), shape.key_dim, shape.value_dim);
   }
 
   Index value_bytes() const { return shared ? 0 : values.bytes(); }
   Index bytes(Index sequences) const {
-    return keys.bytes() + value_bytes() + checked_product(exact_bytes, sequences);
+    return keys.bytes() + value_bytes() + checked_product(exact_keys + exact_values, sequences);
   }
 
   WritableStoreView values_at(std::byte* key_start, std::byte* value_start) const {
@@ -51,7 +50,7 @@ class Storage {
   Storage(const PlacedLayer& layer, Index sequences, bool huge_pages)
       : shape_(layer.shape),
         memory_(layer.bytes(sequences), huge_pages ? Paging::mixed : Paging::small),
-        exact_(memory_.data() + layer.bytes(0), to_size(layer.exact_bytes * sequences)),
+        exact_(memory_.data() + layer.bytes(0), to_size(memory_.bytes() - layer.bytes(0))),
         keys_(layer.keys.view_at(memory_.data())),
         values_(layer.values_at(memory_.data(), memory_.data() + layer.keys.bytes())) {
     values_.exact_start = layer.exact_keys;

@@ -7,7 +7,6 @@
 #include <kvattn/core/error.hpp>
 #include <kvattn/core/unique.hpp>
 
-#include <cstddef>
 #include <cstring>
 #include <new>
 #include <span>

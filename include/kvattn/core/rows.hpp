@@ -8,7 +8,6 @@
 #include <concepts>
 #include <cstddef>
 #include <optional>
-#include <type_traits>
 
 namespace kvattn {
 

@@ -1,17 +1,12 @@
 // Finds numbers that no cache holds, in memory that comes from outside: a file, or the caller.
 #pragma once
 
+#include <kvattn/core/rows.hpp>
 #include <kvattn/format/floats.hpp>
 
 #include <cstring>
 
 namespace kvattn::detail::inline KVATTN_ABI {
-
-/// `count` numbers of one plane, `stride` bytes apart.
-struct Numbers {
-  Index count;
-  Index stride;
-};
 
 struct Flaws {
   bool not_finite = false;
@@ -20,7 +15,7 @@ struct Flaws {
 
 /// For floats of `size` bytes, of which those with all the `not_finite` bits are NaN or infinite.
 /// Those bits lie just under the sign, so only there does adding their lowest carry into it.
-inline Flaws scan_floats(const std::byte* first, Numbers numbers, Index size,
+inline Flaws scan_floats(const std::byte* first, StridedAxis numbers, Index size,
                          std::uint32_t not_finite) {
   for (Index width = size; width < 4; width *= 2) not_finite |= not_finite << (8 * width);
   const std::uint32_t lowest = not_finite & ~(not_finite << 1);
@@ -28,7 +23,7 @@ inline Flaws scan_floats(const std::byte* first, Numbers numbers, Index size,
   Words carries = {};
   Words signs = {};
   Index at = 0;
-  for (; numbers.stride == size && at + 32 <= numbers.count * size; at += 32) {
+  for (; numbers.stride == size && at + 32 <= numbers.extent * size; at += 32) {
     Words words;
     std::memcpy(&words, first + at, sizeof words);
     carries |= (words & not_finite) + lowest;
@@ -36,7 +31,7 @@ inline Flaws scan_floats(const std::byte* first, Numbers numbers, Index size,
   }
   std::uint32_t carry = 0;
   std::uint32_t sign = 0;
-  for (Index i = at / size; i < numbers.count; ++i) {  // only a float's top two bytes matter
+  for (Index i = at / size; i < numbers.extent; ++i) {  // only a float's top two bytes matter
     const auto* const last =
         reinterpret_cast<const std::uint8_t*>(first) + i * numbers.stride + size - 1;
     const std::uint32_t word = (*last * 256U + last[size > 1 ? -1 : 0]) << 16;
@@ -51,8 +46,8 @@ inline Flaws scan_floats(const std::byte* first, Numbers numbers, Index size,
 }
 
 /// Among some `cells` and some `scales`, with as many offsets, all from `first` on.
-inline Flaws find_flaws(const FormatInfo& info, const Planes& first, Numbers cells,
-                        Numbers scales) {
+inline Flaws find_flaws(const FormatInfo& info, const Planes& first, StridedAxis cells,
+                        StridedAxis scales) {
   if (info.coding == Coding::floats) {
     return {scan_floats(first.codes, cells, info.packing.cell_bytes(), info.not_finite).not_finite};
   }

@@ -20,8 +20,7 @@ struct FormatList {
 };
 
 /// A format's place in this list is its number, by which the tables of kernels are indexed.
-using Formats = FormatList<F32Traits, F16Traits, BF16Traits,        //
-                           U8Traits, S8Traits, U4Traits, S4Traits,  //
+using Formats = FormatList<F32Traits, F16Traits, BF16Traits, U8Traits, S8Traits, U4Traits, S4Traits,
                            ByChannelTraits<U8Traits>, ByChannelTraits<U4Traits>>;
 
 }  // namespace kvattn::detail
@@ -34,9 +33,8 @@ concept FormatType = std::same_as<decltype(T::format), const Format>;
 constexpr std::optional<std::size_t> find_format(Format format) {
   for (std::size_t number = 0; number < Formats::infos.size(); ++number) {
     const FormatInfo& info = *Formats::infos[number];
-    const bool by_channel = info.coding == Coding::by_channel;
-    if (info.precision == format.precision && by_channel == (format.group == ByChannel))
-      return number;
+    const bool same_coding = info.by_channel() == (format.group == ByChannel);
+    if (info.precision == format.precision && same_coding) return number;
   }
   return {};
 }
@@ -44,10 +42,8 @@ constexpr std::optional<std::size_t> find_format(Format format) {
 /// Throws ArgumentError if there is no such format.
 constexpr const FormatInfo& format_info(Format format) {
   if (const auto number = find_format(format)) return *Formats::infos[*number];
-  if (format.group != ByChannel)
-    fail({"there is no precision ", static_cast<int>(format.precision)});
-  fail({"the keys are ", format_info({format.precision}).name,
-        "; only u8 and u4 can be by channel"});
+  if (find_format({format.precision})) fail({"the keys cannot be by channel; only u8 and u4 can"});
+  fail({"there is no precision ", static_cast<int>(format.precision)});
 }
 
 [[noreturn]] inline void refuse_as_values() {
@@ -71,12 +67,7 @@ inline Index group_size(const char* name, Format format, Index dim) {
 
 /// How many rows of 16 scales a block has, if the head has `groups`.
 constexpr Index scale_rows(const FormatInfo& info, Index dim, Index groups) {
-  return info.coding == Coding::by_channel ? ceil_div(dim, tile_tokens) : groups;
-}
-
-/// The format of a store whose groups have that many dims.
-constexpr Format format_of(const FormatInfo& info, Index group) {
-  return {info.precision, info.coding == Coding::by_channel ? ByChannel : group};
+  return info.by_channel() ? ceil_div(dim, tile_tokens) : groups;
 }
 
 /// A format's group size as a setting: nothing, if it has no scales.

@@ -29,8 +29,7 @@ inline Precision parse_precision(std::string_view text) {
     for (std::string_view aliases = info->aliases; !aliases.empty();) {
       if (text == take_until(aliases, " ")) return info->precision;
     }
-    if (info->coding == Coding::by_channel) continue;
-    known.append(known.empty() ? "" : ", ").append(info->name);
+    if (!info->by_channel()) known.append(known.empty() ? "" : ", ").append(info->name);
   }
   fail({"there is no precision ", in_quotes(text), "; the precisions are ", known});
 }

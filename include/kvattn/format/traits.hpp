@@ -62,11 +62,14 @@ struct FormatInfo {
   ExactTokens exact;
   Hint hint;
 
+  KVATTN_INLINE constexpr bool by_channel() const { return coding == Coding::by_channel; }
+  KVATTN_INLINE constexpr bool serves_values() const { return !by_channel(); }
   /// How many tokens are encoded together. They start at a multiple of that number.
-  KVATTN_INLINE constexpr Index unit() const {
-    return coding == Coding::by_channel ? tile_tokens : 1;
+  KVATTN_INLINE constexpr Index unit() const { return by_channel() ? tile_tokens : 1; }
+  /// The format of a store whose groups have that many dims.
+  KVATTN_INLINE Format with(Index dims) const {
+    return {precision, by_channel() ? ByChannel : dims};
   }
-  KVATTN_INLINE constexpr bool serves_values() const { return coding != Coding::by_channel; }
 };
 
 #define KVATTN_STATED(member)                                                   \

@@ -41,7 +41,7 @@ class ChannelCodec {
                                    Index) {
     const Geometry geometry = given;  // a copy, which the stores below cannot alias
     for (Index column = 0; column < geometry.columns; column += lanes) {
-      const CodeCells<F> cells(geometry, 0, column);
+      const CodeCells<F> cells{geometry, 0, column};
       Floats values[F::per_cell][tile_tokens];
       Scaling by[F::per_cell];
       for (int nibble = 0; nibble < F::per_cell; ++nibble) {
@@ -64,7 +64,7 @@ class ChannelCodec {
                                    Row to) {
     const Geometry geometry = given;
     for (Index column = 0; column < geometry.columns; column += lanes) {
-      const CodeCells<F> cells(geometry, 0, column);
+      const CodeCells<F> cells{geometry, 0, column};
       const auto by = [&](int nibble)
                           KVATTN_LAMBDA { return load_channels(blocks, cells.dims(nibble)); };
       cells.decode(token_in(geometry, blocks, token).codes, by, to);
@@ -96,10 +96,9 @@ KVATTN_KERNEL [[gnu::noinline]] inline void score_channels(const TileKernels& by
                                                            const Geometry& geometry,
                                                            const Tile& tile, const Panel& queries) {
   const Index dim = geometry.dim;
-  const Panel scaled{
-      reinterpret_cast<float*>(queries.prepared + set_strips * by_token.prepared_bytes(geometry)),
-      padded_dim(dim), queries.scores, queries.prepared};
   const Panel from = queries;  // a copy, which the stores below cannot alias
+  std::byte* const spare = from.prepared + set_strips * by_token.prepared_bytes(geometry);
+  const Panel scaled{reinterpret_cast<float*>(spare), from.stride, from.scores, from.prepared};
   Floats sums[set_strips] = {simd::zero(), simd::zero(), simd::zero(), simd::zero()};
   for (Index d = 0; d < dim; d += lanes) {
     Scaling by = load_channels(tile.blocks, {round_down(d, lanes), dim});

@@ -39,15 +39,15 @@ struct Scaling {
 /// A vector of a token's integer cells, from `column` of `group` on. A cell has one code, or two:
 /// nibble 0 in its low bits, and nibble 1.
 template <class F>
-class CodeCells {
- public:
-  KVATTN_STEP CodeCells(const Geometry& geometry, Index group, Index column)
-      : geometry_(geometry), group_(group), column_(column) {}
+struct CodeCells {
+  const Geometry& geometry;
+  Index group;
+  Index column;
 
   /// From the dim in that nibble of the first cell, to the last such dim in the group.
   KVATTN_STEP Range dims(int nibble) const {
-    const Index start = group_ * geometry_.group + nibble * geometry_.columns;
-    return {start + column_, start + geometry_.columns};
+    const Index start = group * geometry.group + nibble * geometry.columns;
+    return {start + column, start + geometry.columns};
   }
 
   /// Stores `values(nibble)`, quantized by `scaling(nibble)`.
@@ -84,18 +84,17 @@ class CodeCells {
     }
   }
 
- private:
   /// Covers the vector with `copy(Constant<N>, lane, offset)`, each for N adjacent cells.
   template <class Copy>
   KVATTN_STEP void for_adjacent(Copy copy) const {
-    const Index n = lesser(geometry_.columns - column_, lanes);
-    const Index first = column_offset(geometry_, group_, column_);
-    const Index stride = geometry_.column_stride;
-    if (n < lanes || (geometry_.quads == Quads::columns && geometry_.columns % 4 != 0)) {
+    const Index n = lesser(geometry.columns - column, lanes);
+    const Index first = column_offset(geometry, group, column);
+    const Index stride = geometry.column_stride;
+    if (n < lanes || (geometry.quads == Quads::columns && geometry.columns % 4 != 0)) {
       for (Index i = 0; i < n; ++i) {
-        copy(Constant<1>{}, i, column_offset(geometry_, group_, column_ + i));
+        copy(Constant<1>{}, i, column_offset(geometry, group, column + i));
       }
-    } else if (geometry_.quads == Quads::columns) {
+    } else if (geometry.quads == Quads::columns) {
       unroll<lanes / 4>([&](int i)
                             KVATTN_LAMBDA { copy(Constant<4>{}, 4 * i, first + 4 * i * stride); });
     } else if (stride == 1) {
@@ -104,10 +103,6 @@ class CodeCells {
       unroll<lanes>([&](int i) KVATTN_LAMBDA { copy(Constant<1>{}, i, first + i * stride); });
     }
   }
-
-  const Geometry& geometry_;
-  Index group_;
-  Index column_;
 };
 
 template <class F>
@@ -127,7 +122,7 @@ class IntegerCodec {
       if (F::has_offsets) std::memcpy(to.offsets + at, &fitted.offset_bits[lane], scale_bytes);
       Scaling by{simd::splat(fitted.scales[lane]), simd::splat(fitted.offsets[lane])};
       for (Index column = 0; column < geometry.columns; column += lanes) {
-        const CodeCells<F> cells(geometry, group, column);
+        const CodeCells<F> cells{geometry, group, column};
         cells.encode([&](int nibble) KVATTN_LAMBDA { return load_dims(row, cells.dims(nibble)); },
                      [&](int) KVATTN_LAMBDA { return by; }, to.codes);
       }
@@ -144,7 +139,7 @@ class IntegerCodec {
                  F::has_offsets ? splat_half(from.offsets + at) : simd::zero()};
       const auto scaling = [&](int) KVATTN_LAMBDA { return by; };
       for (Index column = 0; column < geometry.columns; column += lanes) {
-        CodeCells<F>(geometry, group, column).decode(from.codes, scaling, to);
+        CodeCells<F>{geometry, group, column}.decode(from.codes, scaling, to);
       }
     }
   }

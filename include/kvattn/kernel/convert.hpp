@@ -68,9 +68,8 @@ KVATTN_KERNEL inline bool is_within(const Row& row, Index dim, float limit) {
   for_vectors(as_list(row), dim, [&](auto cells, Index, Index, auto... where) KVATTN_LAMBDA {
     top = simd::max(top, simd::magnitude(cells.gather(where...)));
   });
-  std::int32_t tops[lanes];
-  simd::store_ints(tops, simd::reduce_four({top, top, top, top}, simd::max_ints));
-  return tops[0] <= __builtin_bit_cast(std::int32_t, limit);
+  const float largest = simd::reduce(simd::as_floats(top), simd::max_ints);  // as bits
+  return __builtin_bit_cast(std::int32_t, largest) <= __builtin_bit_cast(std::int32_t, limit);
 }
 
 }  // namespace kvattn::detail::inline KVATTN_ABI

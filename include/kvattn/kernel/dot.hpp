@@ -21,13 +21,17 @@ inline constexpr Index strip_length = 64;
 // factor to the next. `pack` stores four vectors of factors, and returns `sum` with `centre` times
 // each factor added to one of its lanes.
 
-/// Any codes, and int16 factors, on products of words.
-struct PairDot {
+/// The largest int16 factor is one that two int8 can make, so that both ways give the same sums.
+struct WordFactors {
   static constexpr const char* name = "i16";
   static constexpr Index factor_bytes = 2;
-  static constexpr Index factor_step = 2;
-  static constexpr float largest_factor = 127 * 256;  // as for TwoByteDot, to give the same sums
+  static constexpr float largest_factor = 127 * 256;
   static constexpr bool splits_sums = false;
+};
+
+/// Any codes, and int16 factors, on products of words.
+struct PairDot : WordFactors {
+  static constexpr Index factor_step = 2;
 
   using Sum = Ints;
   struct Operand {
@@ -59,12 +63,8 @@ struct PairDot {
 
 /// The same on products of bytes. Each factor is a low and a high int8, which have a sum each.
 /// Where those products are signed, 128 is taken off every code.
-struct TwoByteDot {
-  static constexpr const char* name = "i16";
-  static constexpr Index factor_bytes = 2;
+struct TwoByteDot : WordFactors {
   static constexpr Index factor_step = 1;
-  static constexpr float largest_factor = 127 * 256;
-  static constexpr bool splits_sums = false;
   static constexpr int shift = simd::byte_codes == simd::ByteCodes::any_signed ? 128 : 0;
 
   struct Sum {

@@ -103,9 +103,8 @@ struct alignas(cache_line) FactorSet {
         const auto rounded = [&](int v) KVATTN_LAMBDA {
           if (v >= vectors) return simd::splat(0);
           const Floats x = simd::load_floats(from.values[strip] + i + v * lanes);
-          if (!Dithered) return simd::to_ints(x * inverse);
-          return simd::to_ints(
-              simd::fma(x, inverse, simd::load_floats(dither.offsets + i + v * lanes)));
+          const Floats offset = simd::load_floats(dither.offsets + i + v * lanes);
+          return simd::to_ints(Dithered ? simd::fma(x, inverse, offset) : x * inverse);
         };
         centres[strip] = Dot::pack({rounded(0), rounded(1), rounded(2), rounded(3)},
                                    factors[strip] + i * Dot::factor_step, Centre, centres[strip]);
@@ -120,8 +119,8 @@ struct alignas(cache_line) FactorSet {
     }
     if constexpr (Dot::splits_sums) {
       const auto add = [](Ints a, Ints b) KVATTN_LAMBDA { return simd::add_words(a, b); };
-      simd::store_ints(start,
-                       add(~reduce_rows(centres, add), simd::splat(0x10001)));  // negated by halves
+      // Negated by halves.
+      simd::store_ints(start, add(~reduce_rows(centres, add), simd::splat(0x10001)));
     } else {
       simd::store_ints(start, simd::splat(0) - reduce_rows(centres, simd::add_ints));
     }
@@ -143,12 +142,10 @@ class IntegerSums {
   KVATTN_STEP void add(Index first, Codes codes) {
     decltype(Dot::codes(Ints{})) operands[N];
     unroll<N>([&](int n) KVATTN_LAMBDA { operands[n] = Dot::codes(codes(n)); });
+    const std::byte* const four = factors_ + first * Dot::factor_step;
     unroll<R>([&](int r) KVATTN_LAMBDA {
-      const std::byte* const four =
-          factors_ + first * Dot::factor_step + r * Index{sizeof(set_.factors[0])};
-      const auto factors = Dot::factors(four);
-      unroll<N>([&](int n)
-                    KVATTN_LAMBDA { sums_[r][n] = Dot::add(sums_[r][n], operands[n], factors); });
+      const auto by = Dot::factors(four + r * Index{sizeof(set_.factors[0])});
+      unroll<N>([&](int n) KVATTN_LAMBDA { sums_[r][n] = Dot::add(sums_[r][n], operands[n], by); });
     });
   }
 

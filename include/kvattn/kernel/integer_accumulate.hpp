@@ -30,20 +30,39 @@ class RoundedWeights {
   KVATTN_KERNEL [[gnu::noinline]] RoundedWeights(const Geometry& geometry, const Tile& tile,
                                                  Range groups, const float* weights) {
     const Index tokens = tile.tokens;
+    const Index length = round_up(tokens, block_tokens);
     const Index count = groups.end - groups.first;
     const Index stride = geometry.scale_group_stride;
-    const Planes* const blocks = tile.blocks;
     const Index sets = R == 1 ? 1 : count;
     Unrounded unrounded[most_sets];
     for (Index s = 0; s < sets; ++s) {
       prefetch_bursts<per_set>(*tile.ahead);
-      measure({blocks, tokens, (groups.first + s) * stride, stride, count}, weights, sets_[s],
-              unrounded[s]);
+      const Planes* scales = tile.blocks;
+      const auto vectors = [&](Index block, Index t, auto take) KVATTN_LAMBDA {
+        Floats x[R];
+        unroll<R>([&](int r) KVATTN_LAMBDA {
+          x[r] = simd::load_floats(weights + r * tile_tokens + block + t);
+        });
+        unroll<per_set>([&](int g) KVATTN_LAMBDA {
+          if (g > 0 && g >= count) return;
+          Scaling by = load_centred<F>(*scales, (groups.first + s + g) * stride + t * scale_bytes);
+          if (block == round_down(tokens, block_tokens)) [[unlikely]] {
+            // A weight of zero would not cancel a NaN in spare memory.
+            by.scale = simd::keep_first(by.scale, within_block(tokens) - t, simd::zero());
+            by.offset = simd::keep_first(by.offset, within_block(tokens) - t, simd::zero());
+          }
+          unroll<R>([&](int r) KVATTN_LAMBDA { take(g * R + r, x[r], by); });
+        });
+        if (t + lanes == block_tokens) ++scales;
+      };
+      // Only a format without offsets may have negative scales.
+      sets_[s].template measure<per_set * R, !F::has_offsets>(length, unrounded[s], vectors);
     }
     for (Index s = 0; s < sets; ++s) {
       prefetch_bursts<per_set>(*tile.ahead);
-      sets_[s].template round<per_set * R, F::centre, /*Dithered=*/true>(
-          R == 1 ? count : R, round_up(tokens, block_tokens), unrounded[s]);
+      const Index strips = R == 1 ? count : R;
+      sets_[s].template round<per_set * R, F::centre, /*Dithered=*/true>(strips, length,
+                                                                         unrounded[s]);
     }
   }
 
@@ -55,39 +74,6 @@ class RoundedWeights {
 
  private:
   static constexpr int per_set = groups_per_set(R);
-
-  /// The scales for one set. Those of its first group start `at` bytes into each block's.
-  struct SetScales {
-    const Planes* blocks;
-    Index tokens;
-    Index at;
-    Index stride;
-    Index groups;  // of a lone row
-  };
-
-  KVATTN_STEP static void measure(SetScales from, const float* weights, FactorSet<Dot>& set,
-                                  Unrounded& to) {
-    const auto vectors = [&](Index block, Index t, auto take) KVATTN_LAMBDA {
-      Floats x[R];
-      unroll<R>([&](int r) KVATTN_LAMBDA {
-        x[r] = simd::load_floats(weights + r * tile_tokens + block + t);
-      });
-      unroll<per_set>([&](int g) KVATTN_LAMBDA {
-        if (g > 0 && g >= from.groups) return;
-        Scaling by = load_centred<F>(*from.blocks, from.at + g * from.stride + t * scale_bytes);
-        if (block == round_down(from.tokens, block_tokens)) [[unlikely]] {
-          // A weight of zero would not cancel a NaN in spare memory.
-          by.scale = simd::keep_first(by.scale, within_block(from.tokens) - t, simd::zero());
-          by.offset = simd::keep_first(by.offset, within_block(from.tokens) - t, simd::zero());
-        }
-        unroll<R>([&](int r) KVATTN_LAMBDA { take(g * R + r, x[r], by); });
-      });
-      if (t + lanes == block_tokens) ++from.blocks;
-    };
-    // Only a format without offsets may have negative scales.
-    set.template measure<per_set * R, !F::has_offsets>(round_up(from.tokens, block_tokens), to,
-                                                       vectors);
-  }
 
   FactorSet<Dot> sets_[most_sets];
 };
@@ -147,11 +133,10 @@ class IntegerAccumulate {
     for (Index group = groups.first; group < groups.end; ++group) {
       auto sums = weights.template sums<N * Nibbles>(group - groups.first);
       const Index at = group * values.group_stride + column * lane_stride;
-      for_steps<N * Nibbles * lanes * block_tokens / per_cell>(
-          tile, used, [&](Index b) KVATTN_LAMBDA {
-            add_block<N, Nibbles>(sums, blocks[b].codes + at, lane_stride, stride);
-            sums.skip(block_tokens);
-          });
+      const auto step = [&](Index b) KVATTN_LAMBDA {
+        add_block<N, Nibbles>(sums, blocks[b].codes + at, lane_stride, stride);
+      };
+      for_steps<N * Nibbles * lanes * block_tokens / per_cell>(tile, used, step);
       add_outputs<R, N, Nibbles>(sums, panel.rows + group * values.group + column, panel.stride,
                                  values.columns, count...);
     }
@@ -175,12 +160,12 @@ class IntegerAccumulate {
       });
       unroll<Loader::steps>([&](int step) KVATTN_LAMBDA {
         sums.add(token + Index{4} * step, [&](int i) KVATTN_LAMBDA {
-          const Ints cells_of_lane = quads[i / Nibbles][step];
-          return whole_cells && i % 2 == 1 ? cells_of_lane
-                                           : unsigned_codes<F>(cells_of_lane, i % Nibbles);
+          const Ints quad = quads[i / Nibbles][step];
+          return whole_cells && i % 2 == 1 ? quad : unsigned_codes<F>(quad, i % Nibbles);
         });
       });
     }
+    sums.skip(block_tokens);
   }
 
   /// The dims of the high nibbles lie `columns` after those of the low ones.

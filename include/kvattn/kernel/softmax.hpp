@@ -10,91 +10,84 @@
 
 namespace kvattn::detail::inline KVATTN_ABI {
 
-class SoftmaxKernels {
- public:
-  /// Turns a tile's scores into weights, in place, and adds them to the sums. The weights after
-  /// the last token are zero, to the end of its block.
-  KVATTN_KERNEL [[gnu::noinline]] static void update(const Softmax& rows, float* scores,
-                                                     Index tokens) {
-    const Softmax state{rows.memory, rows.rows, rows.stride};  // a copy, which stores cannot alias
-    if (tokens == tile_tokens) return update_rows(state, scores, tile_tokens);
-    const Index end = round_up(tokens, block_tokens);
-    for (Index r = 0; r < state.rows; ++r) hide_scores(scores + r * tile_tokens, {tokens, end});
-    update_rows(state, scores, end);
-  }
+/// How far a score may lie above the running maximum. Floats lose nothing by weights of up to
+/// 2^8, and the outputs then seldom need rescaling.
+inline constexpr float maximum_slack = 8;
 
-  /// Takes in the tokens of another state.
-  [[gnu::noinline]] static void merge(const Softmax& state, const Softmax& other) {
-    for (Index row = 0; row < state.rows; ++row) {
-      if (other.maximum(row) > state.maximum(row)) raise_maximum(state, row, other.maximum(row));
-      const Floats factor = simd::exp2(other.maximum(row) - state.maximum(row));
-      const float* term = other.output(row);
-      for (float* at = state.output(row); at <= state.sums(row); at += lanes, term += lanes) {
-        add_to(at, simd::load_floats(term) * factor);
-      }
+[[gnu::noinline]] inline void rescale(const Softmax& state, Index row, float exponent) {
+  const Floats factor = simd::exp2(exponent);
+  for (float* at = state.output(row); at <= state.sums(row); at += lanes) {
+    simd::store_floats(at, simd::load_floats(at) * factor);
+  }
+}
+
+KVATTN_INLINE void raise_maximum(const Softmax& state, Index row, float higher) {
+  if (state.maximum(row) != initial_maximum) rescale(state, row, state.maximum(row) - higher);
+  state.maximum(row) = higher;
+}
+
+KVATTN_STEP void update_rows(const Softmax& state, float* scores, Index end) {
+  for (Index row = 0; row < state.rows; ++row) {
+    const float* const own = scores + row * tile_tokens;
+    Floats top = simd::load_floats(own);
+    KVATTN_UNROLL
+    for (Index t = lanes; t < tile_tokens; t += lanes) {
+      if (t < end) top = simd::max(top, simd::load_floats(own + t));
+    }
+    if (simd::any_less(simd::splat(state.maximum(row) + maximum_slack), top)) {
+      raise_maximum(state, row, simd::reduce(top, simd::max_floats));
     }
   }
-
-  /// The sum of each row's weights. It writes up to a vector past them.
-  KVATTN_KERNEL static void totals(const Softmax& state, float* to) {
-    for (Index first = 0; first < state.rows; first += 4) {
-      Floats sums[4];
-      unroll<4>([&](int r) KVATTN_LAMBDA {
-        sums[r] = simd::load_floats(state.sums(lesser(first + r, state.rows - 1)));
+  for (Index row = 0; row < state.rows; ++row, scores += tile_tokens) {
+    const Floats shift = simd::splat(state.maximum(row));
+    Floats sum = simd::zero();
+    const auto to_weights = [&]<int N>(Constant<N>, Index t) KVATTN_LAMBDA {
+      Floats x[N];
+      unroll<N>([&](int v)
+                    KVATTN_LAMBDA { x[v] = simd::load_floats(scores + t + v * lanes) - shift; });
+      simd::exp2(x);
+      unroll<N>([&](int v) KVATTN_LAMBDA {
+        simd::store_floats(scores + t + v * lanes, x[v]);
+        sum = sum + x[v];
       });
-      simd::store_floats(to + first, reduce_rows(sums, simd::add_floats));
+    };
+    for_whole_vectors<4, block_tokens / lanes>(0, end, to_weights);
+    add_to(state.sums(row), sum);
+  }
+}
+
+/// Turns a tile's scores into weights, in place, and adds them to the sums. The weights after
+/// the last token are zero, to the end of its block.
+KVATTN_KERNEL [[gnu::noinline]] inline void update_softmax(const Softmax& rows, float* scores,
+                                                           Index tokens) {
+  const Softmax state{rows.memory, rows.rows, rows.stride};  // a copy, which stores cannot alias
+  if (tokens == tile_tokens) return update_rows(state, scores, tile_tokens);
+  const Index end = round_up(tokens, block_tokens);
+  for (Index r = 0; r < state.rows; ++r) hide_scores(scores + r * tile_tokens, {tokens, end});
+  update_rows(state, scores, end);
+}
+
+/// Takes in the tokens of another state.
+[[gnu::noinline]] inline void merge_softmax(const Softmax& state, const Softmax& other) {
+  for (Index row = 0; row < state.rows; ++row) {
+    if (other.maximum(row) > state.maximum(row)) raise_maximum(state, row, other.maximum(row));
+    const Floats factor = simd::exp2(other.maximum(row) - state.maximum(row));
+    const float* term = other.output(row);
+    for (float* at = state.output(row); at <= state.sums(row); at += lanes, term += lanes) {
+      add_to(at, simd::load_floats(term) * factor);
     }
   }
+}
 
- private:
-  /// How far a score may lie above the running maximum. Floats lose nothing by weights of up to
-  /// 2^8, and the outputs then seldom need rescaling.
-  static constexpr float maximum_slack = 8;
-
-  KVATTN_INLINE static void raise_maximum(const Softmax& state, Index row, float candidate) {
-    float& maximum = state.maximum(row);
-    if (maximum != initial_maximum) {
-      rescale(state.output(row), state.sums(row), maximum - candidate);
-    }
-    maximum = candidate;
+/// The sum of each row's weights. It writes up to a vector past them.
+KVATTN_KERNEL inline void total_weights(const Softmax& state, float* to) {
+  for (Index first = 0; first < state.rows; first += 4) {
+    Floats sums[4];
+    unroll<4>([&](int r) KVATTN_LAMBDA {
+      sums[r] = simd::load_floats(state.sums(lesser(first + r, state.rows - 1)));
+    });
+    simd::store_floats(to + first, reduce_rows(sums, simd::add_floats));
   }
-
-  [[gnu::noinline]] static void rescale(float* first, const float* last, float exponent) {
-    const Floats factor = simd::exp2(exponent);
-    for (; first <= last; first += lanes)
-      simd::store_floats(first, simd::load_floats(first) * factor);
-  }
-
-  KVATTN_STEP static void update_rows(const Softmax& state, float* scores, Index end) {
-    for (Index row = 0; row < state.rows; ++row) {
-      const float* const own = scores + row * tile_tokens;
-      Floats top = simd::load_floats(own);
-      KVATTN_UNROLL
-      for (Index t = lanes; t < tile_tokens; t += lanes) {
-        if (t < end) top = simd::max(top, simd::load_floats(own + t));
-      }
-      if (simd::any_less(simd::splat(state.maximum(row) + maximum_slack), top)) {
-        raise_maximum(state, row, simd::reduce(top, simd::max_floats));
-      }
-    }
-    for (Index row = 0; row < state.rows; ++row, scores += tile_tokens) {
-      const Floats shift = simd::splat(state.maximum(row));
-      Floats sum = simd::zero();
-      for_whole_vectors<4, block_tokens / lanes>(
-          0, end, [&]<int N>(Constant<N>, Index t) KVATTN_LAMBDA {
-            Floats x[N];
-            unroll<N>([&](int v) KVATTN_LAMBDA {
-              x[v] = simd::load_floats(scores + t + v * lanes) - shift;
-            });
-            simd::exp2(x);
-            unroll<N>([&](int v) KVATTN_LAMBDA {
-              simd::store_floats(scores + t + v * lanes, x[v]);
-              sum = sum + x[v];
-            });
-          });
-      add_to(state.sums(row), sum);
-    }
-  }
-};
+}
 
 }  // namespace kvattn::detail::inline KVATTN_ABI

@@ -30,50 +30,43 @@ constexpr TileKernels pick_kernels() {
   return {};
 }
 
-template <class F, unsigned Sides, unsigned Arrangements>
-constexpr Kernels make_kernels();
-
-/// A format's kernels for some sides and arrangements. Only those are compiled.
-template <class F, unsigned Sides = every, unsigned Arrangements = every>
-inline constexpr Kernels store_table = make_kernels<F, Sides, Arrangements>();
-
-template <class F, unsigned Sides, unsigned Arrangements>
-constexpr Kernels make_kernels() {
-  using Codec = std::conditional_t<
-      F::coding == Coding::floats, FloatCodec<F>,
-      std::conditional_t<F::coding == Coding::by_token, IntegerCodec<F>, ChannelCodec<F>>>;
+/// Each I stands for one of the two sides, with one of the three arrangements that have kernels.
+template <class F, unsigned Sides, unsigned Arrangements, int... I>
+constexpr Kernels make_kernels(std::integer_sequence<int, I...>) {
+  using Codes = std::conditional_t<F::coding == Coding::by_token, IntegerCodec<F>, ChannelCodec<F>>;
+  using Codec = std::conditional_t<F::coding == Coding::floats, FloatCodec<F>, Codes>;
   Kernels kernels{lanes, Codec::encode, Codec::decode};
   const auto add = [&]<int S, int A>(Constant<S>, Constant<A>) {
     if constexpr ((Sides & only(S)) != 0 && (Arrangements & only(A)) != 0) {
       kernels.tiles[S][A] = pick_kernels<F, Side{S}, Arrangement{A}>();
     }
   };
-  [&]<int... I>(std::integer_sequence<int, I...>) {
-    (add(Constant<I / 3>{}, Constant<I % 3>{}), ...);
-  }
-  (std::make_integer_sequence<int, 2 * 3>{});  // the sides, and the arrangements with kernels
-  if constexpr (F::exact.size() > 0) {
-    kernels.exact = &store_table<F16Traits, Sides, only(Arrangement::dim_innermost)>;
-  }
+  (add(Constant<I / 3>{}, Constant<I % 3>{}), ...);
   return kernels;
 }
 
-/// For tiles that were decoded. Every program compiles these, and decoding takes most of their
-/// time, so they have two sizes of panel only.
-template <class Kernel>
-inline constexpr TileKernels decoded_entry = {"f32", panels_of<Kernel, 1, 1, 1, 4>,
-                                              /*job_rows=*/48};
+/// A format's kernels for some sides and arrangements. Only those are compiled.
+template <class F, unsigned Sides = every, unsigned Arrangements = every>
+inline constexpr Kernels store_table = [] {
+  Kernels kernels = make_kernels<F, Sides, Arrangements>(std::make_integer_sequence<int, 6>{});
+  constexpr unsigned rows = only(Arrangement::dim_innermost);
+  if constexpr (F::exact.size() > 0) kernels.exact = &store_table<F16Traits, Sides, rows>;
+  return kernels;
+}();
 
+/// Every program compiles the kernels for decoded tiles, and decoding takes most of their time. So
+/// they have two sizes of panel only.
 inline constexpr RowKernels row_table = {
     .isa = simd::isa_name,
     .lanes = lanes,
-    .decoded = {decoded_entry<ScoreAlong<F32Traits>>, decoded_entry<AccumulateAcross<F32Traits>>},
+    .decoded = {{"f32", panels_of<ScoreAlong<F32Traits>, 1, 1, 1, 4>, /*job_rows=*/48},
+                {"f32", panels_of<AccumulateAcross<F32Traits>, 1, 1, 1, 4>, /*job_rows=*/48}},
     .load_rows = load_rows,
     .store_rows = store_rows,
     .is_within = is_within,
-    .update_softmax = SoftmaxKernels::update,
-    .merge = SoftmaxKernels::merge,
-    .totals = SoftmaxKernels::totals,
+    .update_softmax = update_softmax,
+    .merge = merge_softmax,
+    .totals = total_weights,
     .hide_scores = hide_scores,
     .cap_scores = cap_scores,
     .slope_scores = slope_scores,
@@ -81,6 +74,6 @@ inline constexpr RowKernels row_table = {
     .load_mask = load_mask,
     .count_hidden = count_hidden,
     .exponentiate = exponentiate,
-    .untile = Untile::run};
+    .untile = untile_block};
 
 }  // namespace kvattn::detail::inline KVATTN_ABI

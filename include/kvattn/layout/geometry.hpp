@@ -53,6 +53,11 @@ struct BlockStrides {
   Index slot = 0;
   Index block = 0;
   Index head = 0;
+
+  /// To block `b` of head `h` in slot `s`.
+  KVATTN_INLINE Index to(Index s, Index b, Index h) const {
+    return s * slot + b * block + h * head;
+  }
 };
 
 }  // namespace kvattn::detail
@@ -62,11 +67,6 @@ namespace kvattn::detail::inline KVATTN_ABI {
 /// Tokens are never negative; saying so turns the division into a shift.
 KVATTN_INLINE std::size_t block_of(Index token) { return to_size(token) / block_tokens; }
 KVATTN_INLINE Index within_block(Index token) { return token & (block_tokens - 1); }
-
-KVATTN_INLINE constexpr Index block_offset(const BlockStrides& strides, Index slot, Index block,
-                                           Index head) {
-  return slot * strides.slot + block * strides.block + head * strides.head;
-}
 
 KVATTN_INLINE constexpr Index quad_offset(Index i, Index stride) {
   return (i & ~Index{3}) * stride + (i & 3);

@@ -64,8 +64,7 @@ inline Addressing address_cells(Geometry geometry, const Axes& strides) {
   } else if (strides[token_axis] == geometry.packing.cell_bytes()) {
     geometry.arrangement = Arrangement::token_innermost;
   }
-  return {
-      geometry, {strides[slot_axis], block_tokens * strides[token_axis], strides[head_axis]}, {}};
+  return {geometry, {strides[slot_axis], block_tokens * strides[token_axis], strides[head_axis]}};
 }
 
 /// The bytes of a block's scales and offsets: each is [row][token].
@@ -114,10 +113,9 @@ inline Index tiled_code_bytes(const Geometry& geometry) {
 /// A block holds its codes, then its scales, then its offsets.
 inline Placement place_tiled(const Geometry& geometry, const StoreExtents& extents) {
   Index trailer = block_scale_bytes(geometry);
-  if (geometry.quads == Quads::tokens && geometry.columns % 16 != 0) {
-    // A vector that starts in the last column must still end within the block.
-    trailer = greater(trailer, cache_line);
-  }
+  // A vector that starts in the last column must still end within the block.
+  const bool overruns = geometry.quads == Quads::tokens && geometry.columns % 16 != 0;
+  if (overruns) trailer = greater(trailer, cache_line);
   const Index code_bytes = tiled_code_bytes(geometry);
   const BlockStrides strides = stack_blocks(round_up(code_bytes + trailer, cache_line), extents);
   return {.addressing = {geometry, strides, strides},

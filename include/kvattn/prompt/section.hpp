@@ -79,8 +79,8 @@ class Section {
     const Index cell = geometry.packing.cell_bytes();
     for (Index at = 0; at < std::ssize(chunk); at += block_bytes_) {
       const Flaws flaws =
-          find_flaws(*run_.store->info, planes_at(chunk.data() + at), {code_bytes_ / cell, cell},
-                     {geometry.scale_rows * block_tokens, scale_bytes});
+          find_flaws(*run_.store->info, planes_at(chunk.data() + at), {cell, code_bytes_ / cell},
+                     {scale_bytes, geometry.scale_rows * block_tokens});
       if (flaws.not_finite || flaws.negative) return false;
     }
     return true;

@@ -4,7 +4,6 @@
 #include <kvattn/testing/subject.hpp>
 
 #include <atomic>
-#include <string>
 
 namespace kvattn::detail::inline KVATTN_ABI {
 

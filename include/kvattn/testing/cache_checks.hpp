@@ -5,7 +5,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <string>
 
 namespace kvattn::detail::inline KVATTN_ABI {
 

@@ -164,14 +164,13 @@ inline Range entries_of(const BlockTables& tables, Index sequence) {
   check_sequence(sequence, has_tables(view) ? std::ssize(view.lengths) : view.keys.slots);
   if (has_tables(view)) {
     const Range entries = entries_of(view.tables, sequence);
-    map = {
-        sequence, {}, entries.size() * tokens, view.tables.entries.data() + entries.first, tokens};
+    const Page* const pages = view.tables.entries.data() + entries.first;
+    map = {sequence, {}, entries.size() * tokens, pages, tokens};
   }
   if (!view.lengths.empty()) map.extent.length = view.lengths[to_size(sequence)];
   if (!view.ledger.freed.empty()) map.extent.freed = view.ledger.freed[to_size(sequence)];
-  if (const std::span<std::byte> exact = view.ledger.exact; !exact.empty()) {
-    map.exact = exact.data() + sequence * (std::ssize(exact) / view.keys.slots);
-  }
+  const std::span<std::byte> exact = view.ledger.exact;
+  if (!exact.empty()) map.exact = exact.data() + sequence * (std::ssize(exact) / view.keys.slots);
   check_range("the sequence's length in the view", map.extent.length, 0, map.room);
   return map;
 }

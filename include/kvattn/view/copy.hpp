@@ -76,8 +76,7 @@ void copy_codes(const BlockOf& to, const BlockOf& from, Index first) {
   const Index together = groups_abut(a) && groups_abut(b) ? a.groups : 1;
   for (Index group = 0; group < a.groups; group += together) {
     std::byte* const target = to.planes.codes + token_offset(a, first) + group * a.group_stride;
-    const std::byte* const source =
-        from.planes.codes + token_offset(b, first) + group * b.group_stride;
+    const auto* const source = from.planes.codes + token_offset(b, first) + group * b.group_stride;
     if (size == 1) copy_squares<1, Tokens>(a, target, b, source, together * a.columns);
     if (size == 2) copy_squares<2, Tokens>(a, target, b, source, together * a.columns);
     if (size == 4) copy_squares<4, Tokens>(a, target, b, source, together * a.columns);

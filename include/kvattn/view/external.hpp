@@ -141,19 +141,17 @@ namespace kvattn::inline KVATTN_ABI {
 template <detail::FormatType Format, detail::LayoutType AxisOrder = Format, class Data>
 auto store_view(Data* data, const Axes& lengths, const detail::OptionalAxes& strides = {},
                 const Scales& scales = {}) {
-  static_assert(!AxisOrder::layout.tiled,
-                "a view of the caller's memory takes an Order, not Tiled");
-  static_assert(detail::format_info(Format::format).exact.size() == 0,
-                "a format with f16 tokens, such as ByChannel, needs a DenseCache or a PagedCache");
-  static_assert(detail::may_hold<Data>(detail::format_info(Format::format)),
-                "the data's type is not the format's; pass void* to overrule that");
-  constexpr unsigned plain = ~detail::only(detail::Arrangement::tiled);
+  using namespace detail;
+  constexpr const FormatInfo& info = format_info(Format::format);
+  static_assert(!AxisOrder::layout.tiled, "the caller's memory takes an Order, not Tiled");
+  static_assert(info.exact.size() == 0,
+                "a format with f16 tokens, such as ByChannel, needs a cache");
+  static_assert(may_hold<Data>(info), "the data's type is not the format's; void* overrules that");
   const auto* kernels =
-      detail::find_kernels<*detail::find_format(Format::format), detail::every, plain>();
-  using View =
-      std::conditional_t<std::is_const_v<Data>, detail::StoreView, detail::WritableStoreView>;
-  return View{detail::view_external(Format::format, kernels, AxisOrder::layout, data, lengths,
-                                    strides, scales)};
+      find_kernels<*find_format(Format::format), every, ~only(Arrangement::tiled)>();
+  using View = std::conditional_t<std::is_const_v<Data>, StoreView, WritableStoreView>;
+  return View{
+      view_external(Format::format, kernels, AxisOrder::layout, data, lengths, strides, scales)};
 }
 
 }  // namespace kvattn::inline KVATTN_ABI

@@ -13,8 +13,8 @@ namespace kvattn::detail::inline KVATTN_ABI {
 
 inline Flaws token_flaws(const StoreView& store, const Planes& token) {
   const Geometry& geometry = store.geometry();
-  return find_flaws(*store.info, token, {geometry.dim, geometry.column_stride},
-                    {geometry.groups, geometry.scale_group_stride});
+  return find_flaws(*store.info, token, {geometry.column_stride, geometry.dim},
+                    {geometry.scale_group_stride, geometry.groups});
 }
 
 /// The `Guard` of every such store.
@@ -22,8 +22,8 @@ inline std::uint64_t guard_tile(const StoreView& store, const Tile& tile, std::b
                                 StoreView& copy) {
   std::uint64_t bad = 0;
   for (Index t = 0; t < tile.tokens; ++t) {
-    if (token_flaws(store, token_in(store.geometry(), tile.blocks, t)).not_finite)
-      bad |= std::uint64_t{1} << t;
+    const Planes token = token_in(store.geometry(), tile.blocks, t);
+    if (token_flaws(store, token).not_finite) bad |= std::uint64_t{1} << t;
   }
   if (bad == 0) return 0;
 

@@ -34,9 +34,8 @@ inline void read(const CacheView& view, Index sequence, Index first, const Rows&
   const Index length = map.extent.length;
   detail::check_output_rows("keys", keys, keys.tokens, view.keys.heads, view.keys.geometry().dim);
   const bool with_values = !detail::is_left_out(values);
-  if (with_values) {
-    detail::check_output_rows("values", values, keys.tokens, view.keys.heads, view.values.dim());
-  }
+  const Index dim = view.values.dim();
+  if (with_values) detail::check_output_rows("values", values, keys.tokens, keys.heads, dim);
   if (first < 0 || first > length - keys.tokens) {
     detail::fail({"cannot read ", keys.tokens, " tokens from position ", first, "; sequence ",
                   sequence, " holds ", length});

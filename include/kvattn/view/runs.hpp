@@ -16,6 +16,7 @@
 #include <kvattn/view/cache_view.hpp>
 #include <kvattn/view/copy.hpp>
 
+#include <new>
 #include <optional>
 
 namespace kvattn::detail::inline KVATTN_ABI {
@@ -47,7 +48,7 @@ inline Index exact_store_bytes(const FormatInfo& info, Index heads, Index dim) {
   const Index row = dim * Index{sizeof(Half)};
   std::byte* const start = memory == nullptr ? nullptr : memory + store.exact_start;
   const Axes strides = {0, store.heads * row, row, sizeof(Half)};
-  const Addressing cells = address_cells(head_geometry(F16Traits::packing, dim, dim), strides);
+  const Addressing cells = address_cells({F16Traits::packing, dim, dim, 1, dim}, strides);
   return {&info_of<F16Traits>, store.kernels->exact, {start, start, start}, cells, 1, 0,
           store.heads};
 }
@@ -101,18 +102,23 @@ struct Run {
     });
   }
 
-  /// If a unit ends with this position, encodes it from `row(p)` for each of its positions p. Those
-  /// that belong to the head repeat the next one, and so stay out of the unit's range of values.
+  /// If a unit ends with this position, encodes it in some `heads`, from `row_at(p, head)` for each
+  /// of its positions p. Positions of the exact head repeat the first one after it, and so stay out
+  /// of the unit's range of values.
   template <class RowAt>
-  void write(Index position, Index head, RowAt row_at) const {
+  KVATTN_INLINE void write(Index position, Range heads, RowAt row_at) const {
     const Index start = position + 1 - unit;
     if (start != round_down(start, unit)) return;
-    Row rows[tile_tokens];
-    for (Index t = 0; t < unit; ++t) rows[t] = row_at(greater(start + t, holds.first));
     Planes blocks[tile_blocks];
-    for (Index t = 0; t < unit; t += block_tokens)
-      blocks[block_of(t)] = block(start + t, head).planes;
-    store->kernels->encode(store->geometry(), rows, blocks, within_block(start));
+    locate({round_down(start, block_tokens), position + 1}, heads.first, blocks);
+    for (Index head = heads.first; head < heads.end; ++head) {
+      for (Index t = 0; head > heads.first && t < unit; t += block_tokens) {
+        blocks[block_of(t)] = store->next_head(blocks[block_of(t)]);
+      }
+      Row rows[tile_tokens];
+      for (Index t = 0; t < unit; ++t) rows[t] = row_at(greater(start + t, holds.first), head);
+      store->kernels->encode(store->geometry(), rows, blocks, within_block(start));
+    }
   }
 };
 
@@ -129,12 +135,12 @@ class Runs {
     const Index tail =
         exact.tail == 0 ? end : greater(head, round_down(end, tile_tokens) - exact.lag);
     const Index unit = store.info->unit();
-    const Range ring{exact.head, exact.size()};
-    if (exact.size() > 0) exact_ = exact_store(store, sequence.exact);
-    const StoreView* const f16 = exact_ ? &*exact_ : &store;
+    if (exact.size() > 0) new (&exact_) StoreView(exact_store(store, sequence.exact));
+    const StoreView* const f16 = exact.size() > 0 ? &exact_ : &store;
     runs_[0] = {f16, &sequence, {0, head}, {0, head}, {0, exact.head}};
     runs_[1] = {&store, &sequence, {head, tail}, {exact.head, round_down(end, unit)}, {}, unit};
-    runs_[2] = {f16, &sequence, {tail, end}, {tail_start(exact, end), end}, ring};
+    runs_[2] = {
+        f16, &sequence, {tail, end}, {tail_start(exact, end), end}, {exact.head, exact.size()}};
   }
   Runs(const Runs&) = delete;
   Runs& operator=(const Runs&) = delete;
@@ -160,7 +166,9 @@ class Runs {
   }
 
  private:
-  std::optional<StoreView> exact_;
+  union {
+    StoreView exact_;
+  };  // made only if there are exact tokens, as appends would notice its size
   Run runs_[3];
 };
 

@@ -5,7 +5,6 @@
 
 #include <array>
 #include <cstdint>
-#include <span>
 
 namespace kvattn::detail::inline KVATTN_ABI {
 

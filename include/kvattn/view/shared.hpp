@@ -23,8 +23,8 @@ template <std::derived_from<detail::StoreView> View>
 View shared_with_keys(View keys, Index value_dim) {
   if (keys.has_exact_tokens()) detail::refuse_as_values();
   detail::Geometry& geometry = keys.addressing.geometry;
-  detail::check_sharing(geometry.arrangement == detail::Arrangement::dim_innermost, geometry.dim,
-                        value_dim);
+  const bool dim_innermost = geometry.arrangement == detail::Arrangement::dim_innermost;
+  detail::check_sharing(dim_innermost, geometry.dim, value_dim);
   // The kernels work on whole groups, and the dims past value_dim are dropped at the end. Without
   // scales, any number of dims makes a group.
   if (geometry.packing.scale_planes == 0) {

@@ -35,12 +35,16 @@ struct StoreView {
   /// groups.
   Index dim() const { return is_shared() ? shared_dim : geometry().dim; }
   /// Its group size is a number of dims, never `WholeHead`.
-  Format format() const { return format_of(*info, geometry().group); }
+  Format format() const { return info->with(geometry().group); }
   const Geometry& geometry() const { return addressing.geometry; }
 
+  KVATTN_INLINE Planes next_head(const Planes& at) const {
+    return moved(at, addressing.codes.head, addressing.scales.head);
+  }
+
   Planes block_at(Index slot, Index block, Index head) const {
-    return moved(planes, block_offset(addressing.codes, slot, block, head),
-                 block_offset(addressing.scales, slot, block, head));
+    const Index codes = addressing.codes.to(slot, block, head);
+    return moved(planes, codes, addressing.scales.to(slot, block, head));
   }
 };
 

@@ -38,9 +38,7 @@ class Writer {
                                 : "values are given, but this cache's are shared with its keys; "
                                   "pass the keys alone"});
     }
-    if (!is_left_out(values)) {
-      check_rows("values", values, tokens, view.keys.heads, view.values.dim());
-    }
+    if (!is_left_out(values)) check_rows("values", values, tokens, keys.heads, view.values.dim());
     pairs_ = checked_product(tokens, keys.heads);
     shares_ = useful_threads(executor.threads(), checked_product(pairs_, keys.dim + values.dim),
                              least_values_per_thread);
@@ -61,7 +59,6 @@ class Writer {
 
  private:
   static constexpr Index least_values_per_thread = 8192;
-  static constexpr Index heads_ahead = 7;
 
   Range pairs_of(int share) const {
     const Index each = ceil_div(pairs_, shares_);
@@ -112,21 +109,20 @@ class Writer {
     bool exact;
   };
 
-  [[gnu::noinline]] static void write_side(const Runs& runs, const ConstRows& rows,
-                                           const NewTokens& tokens) {
-    const Index heads = rows.heads;
+  [[gnu::noinline]] void write_side(const Runs& runs, const ConstRows& rows,
+                                    const NewTokens& tokens) const {
+    const Index heads = keys_.heads;
     const Index shift = tokens.shift;
+    const Range pairs = tokens.pairs;
+    const Range all{pairs.first / heads, ceil_div(pairs.end, heads)};  // rows
     for (const Run& run : runs.stored()) {
       if (run.is_exact() != tokens.exact) continue;
-      const Range pairs =
-          tokens.pairs.within({(run.holds.first - shift) * heads, (run.holds.end - shift) * heads});
-      const bool is_decoding = tokens.positions.size() == 1 && run.unit == 1 && !run.is_exact();
-      for (Index i = pairs.first, fetched = i; i < pairs.end; ++i) {
-        const Index head = i % heads;
-        for (; is_decoding && fetched < lesser(i + heads_ahead + 1, pairs.end); ++fetched) {
-          prefetch_token(run, tokens.positions.first, head + fetched - i);
-        }
-        run.write(i / heads + shift, head, [&](Index position) {
+      const Range own = all.within({run.holds.first - shift, run.holds.end - shift});
+      for (Index row = own.first; row < own.end; ++row) {
+        const Range some{greater(0, pairs.first - row * heads),
+                         lesser(heads, pairs.end - row * heads)};
+        if (tokens.positions.size() == 1 && run.unit == 1) prefetch_token(run, row + shift, some);
+        run.write(row + shift, some, [&](Index position, Index head) {
           // A unit may start with tokens of an earlier append, which have waited in the tail.
           if (position < tokens.positions.first) return runs.tail().row(position, head);
           return row_at(rows, position - shift, head);
@@ -136,17 +132,20 @@ class Writer {
   }
 
   /// A decoded token goes to cold cache lines, which its stores alone would wait for one by one.
-  [[gnu::noinline]] static void prefetch_token(const Run& run, Index position, Index head) {
+  [[gnu::noinline]] static void prefetch_token(const Run& run, Index position, Range heads) {
     const Geometry& geometry = run.store->geometry();
-    const Planes token = run.token_at(position, head);
+    Planes token = run.token_at(position, heads.first);
     const auto prefetch = [](const std::byte* first, Index count, Index stride) {
       for (Index at = 0; at < count * stride; at += greater(stride, cache_line)) {
         simd::prefetch(address_of(first) + at);
       }
     };
-    prefetch(token.codes, geometry.groups * geometry.columns, geometry.column_stride);
-    for (const Plane plane : scale_planes(geometry.packing)) {
-      prefetch(token.*plane, geometry.groups, geometry.scale_group_stride);
+    for (Index head = heads.first; head < heads.end; ++head) {
+      if (head > heads.first) token = run.store->next_head(token);
+      prefetch(token.codes, geometry.groups * geometry.columns, geometry.column_stride);
+      for (const Plane plane : scale_planes(geometry.packing)) {
+        prefetch(token.*plane, geometry.groups, geometry.scale_group_stride);
+      }
     }
   }
 
