@@ -34,7 +34,7 @@ std::vector<BothSides> unusual_runs() {
   return {{{U4<ByChannel>::format, all}, {U4<16>::format, all}},
           {{U8<ByChannel>::format, {.tail = 128}}, {U8<32>::format, {.head = 32, .tail = 64}}},
           {{S8<32>::format, {.head = 16}}, {BF16::format, {}}},
-          {{BF16::format, {.head = 48}}, {S4<32>::format, {.tail = 128, .lag = 64}}}};
+          {{F16::format, {.head = 48}}, {S4<32>::format, {.tail = 128, .lag = 64}}}};
 }
 
 /// One side of one sequence with one head of 32 dims, as view/runs.hpp draws it.
@@ -187,7 +187,7 @@ class RunsSimulation {
 
 TEST(Runs, EveryOperationKeepsAnExactHeadAndTailOnEitherSide) {
   for (const BothSides& sides : unusual_runs()) {
-    const Index page_size = detail::freeing_unit(sides.keys.info, sides.values.info);
+    const Index page_size = detail::freeing_multiple(sides.keys.info, sides.values.info);
     const Index pages = 1600 / page_size;
     for (const PagedSize& size :
          {PagedSize{pages, page_size}, PagedSize{pages, page_size, 30, 4, 40}}) {

@@ -15,7 +15,7 @@ class ScoreRules {
   ScoreRules(const Problem& problem, const Split& split) : problem_(problem), split_(split) {}
 
   /// Whether `apply` has work for a `tile`, whose keys before `first` are hidden.
-  bool apply_to(Range tile, Index first, const TileBias& bias) const {
+  bool has_work_for(Range tile, Index first, const TileBias& bias) const {
     return is_for_all_ || !bias.is_zero || is_partly_hidden(tile, first);
   }
   bool needs_finish() const {

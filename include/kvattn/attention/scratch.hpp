@@ -13,7 +13,7 @@ struct Scratch {
   Index prepared_size;  // of each KV head's prepared queries
   float* states;        // three `Softmax`: for a band, a split and a segment
   std::byte** starts;   // of a split's rows, in the queries or the outputs
-  float* factors;       // for its outputs
+  float* inverses;      // of their sums of weights
   BiasRow* biases[2];   // for this tile and the next
   float* copies;        // for `TileReader::read`
   std::byte* clean;     // for a `Guard`
@@ -34,7 +34,7 @@ struct Scratch {
     take(queries.prepared, band * prepared_size);
     take(queries.scores, rows * tile_tokens);
     take(starts, rows);
-    take(factors, rows + most_lanes);
+    take(inverses, rows + most_lanes);
     take(states, 3 * rows * Softmax::row_floats(value_dim));
     for (BiasRow*& each : biases) take(each, problem.has_bias ? rows : 0);
     take(copies, tile_tokens * greater(key_dim, value_dim));

@@ -91,9 +91,9 @@ class TileReader {
     return (tokens & direct_mask_) == tokens && !gathers_scales_;
   }
 
-  /// Makes a tile's tokens from `first` on readable, or else the whole blocks among them, and
-  /// returns them with their kernels. `scratch` has room for 64 rows of floats, and `blocks` may be
-  /// made to point into it.
+  /// Returns the next part of a tile, from token `first` on, and the kernels that read it. There
+  /// are two parts if the last block must be decoded and the others need not. `scratch` has room
+  /// for 64 rows of floats, and `blocks` may be made to point into it.
   std::pair<const BoundKernels&, Tile> read(const Tile& tile, Index first, float* scratch,
                                             Planes* blocks) const {
     const Index direct = tile.tokens & direct_mask_;

@@ -11,7 +11,7 @@ namespace kvattn::detail::inline KVATTN_ABI {
 /// A tile of keys and values, in each head of a band. On each side, it lies within one run.
 struct LocatedTile {
   TileBias bias;
-  Range tokens = {};       // from the start of a block or a unit, to a multiple of 64 at most
+  Range tokens = {};       // starts with a block and a stripe; crosses no multiple of 64
   Index first_key = 0;     // the tokens before it are hidden
   bool has_rules = false;  // whether `ScoreRules` has work for it
   bool is_exact[2] = {};   // by Side: whether its run is
@@ -107,7 +107,7 @@ class TileWalk {
       for (int side = 0; side < 2; ++side) {
         present_[side] = &runs_[side].at(keys_.first);
         runs_end_ = lesser(runs_end_, present_[side]->reads.end);
-        alignment_ = greater(alignment_, present_[side]->unit);
+        alignment_ = greater(alignment_, present_[side]->stripe);
       }
     }
 
@@ -124,7 +124,7 @@ class TileWalk {
       cursor_.take(tile);
       const Range keys{tile.first_key, tile.tokens.end};
       if (!has_bias_ || tile.bias.load(split_, tile.tokens.first, keys)) {
-        tile.has_rules = rules_.apply_to(tile.tokens, tile.first_key, tile.bias);
+        tile.has_rules = rules_.has_work_for(tile.tokens, tile.first_key, tile.bias);
         cursor_.locate(tile, split_.head, split_.heads);
         return true;
       }

@@ -46,16 +46,16 @@ class Worker {
 
   /// Divides by the sum of the weights. A row that saw no key has none, and gives zeros.
   void write_outputs(const Split& split, const Softmax& state) const {
-    float* const factors = scratch_.factors;
-    kernels().totals(state, factors);
+    float* const inverses = scratch_.inverses;
+    kernels().totals(state, inverses);
     if (const ScoreRules rules(problem_, split); rules.needs_finish()) {
       for_rows(split, [&](SplitRow row) {
-        factors[row.number] = rules.finish(row, state.maximum(row.number), factors[row.number]);
+        inverses[row.number] = rules.finish(row, state.maximum(row.number), inverses[row.number]);
       });
     } else {
-      for (float& sum : std::span(factors, to_size(state.rows))) sum = sum == 0 ? 0 : 1 / sum;
+      for (float& sum : std::span(inverses, to_size(state.rows))) sum = sum == 0 ? 0 : 1 / sum;
     }
-    kernels().store_rows(state.memory, state.stride, problem_.outputs.dim, factors,
+    kernels().store_rows(state.memory, state.stride, problem_.outputs.dim, inverses,
                          list_rows(problem_.outputs, split));
   }
 

@@ -44,8 +44,8 @@ class Replacement {
         sequence_(sequence),
         extent_(offered) {
     if (paged_ == nullptr) return;
-    const Index unit = freeing_unit(*paged_->keys().info, *paged_->values().info);
-    extent_ = paged_->table_.needed_of(offered, unit);
+    const Index multiple = freeing_multiple(*paged_->keys().info, *paged_->values().info);
+    extent_ = paged_->table_.needed_of(offered, multiple);
   }
 
   /// Throws unless the cache can be written, and has the sequence.

@@ -28,7 +28,7 @@ class SequenceCopy {
       fail<CapacityError>({"cannot copy sequence ", source_.id, "; ", cause});
     }
     const simd::DefaultFloatMode mode;
-    rows_.zero(greater(to_.keys.info->unit(), to_.values.info->unit()) *
+    rows_.zero(greater(to_.keys.info->stripe(), to_.values.info->stripe()) *
                greater(from_.keys.geometry().dim, from_.values.geometry().dim));
     check_values("keys", to_.keys, from_.keys);
     if (!to_.values.is_shared()) check_values("values", to_.values, from_.values);
@@ -63,12 +63,10 @@ class SequenceCopy {
           {"cannot copy sequence ", source, "; ", describe_lack(map.extent, to_.ledger.retention)});
     }
     const Range freed = map.extent.freed;
-    const Index unit = freeing_unit(*to_.keys.info, *to_.values.info);
-    if ((freed.first | freed.end) % unit != 0) {
-      fail({"cannot copy sequence ", source, " to ",
-            exact_format_name(to_.keys.format(), to_.values.format()),
-            "; its window has freed tokens ", freed.first, " to ", freed.end - 1,
-            ", and they must be whole tiles of ", unit});
+    const Index multiple = freeing_multiple(*to_.keys.info, *to_.values.info);
+    if ((freed.first | freed.end) % multiple != 0) {
+      fail({"cannot copy sequence ", source, " to by-channel keys; its window has freed tokens ",
+            freed.first, " to ", freed.end - 1, ", and they must be whole tiles of ", multiple});
     }
     return map;
   }
@@ -133,7 +131,7 @@ class SequenceCopy {
       }
       for (Index t = first; twin == nullptr && t < lesser(first + block_tokens, tokens.end); ++t) {
         to.write(t, {0, to.store->heads},
-                 [&](Index at, Index head) { return decode(from, at, head, at % to.unit); });
+                 [&](Index at, Index head) { return decode(from, at, head, at % to.stripe); });
       }
     }
   }

@@ -85,9 +85,9 @@ class PageTable {
   }
 
   /// The tokens that this cache needs of a sequence that is copied or loaded into it. It omits
-  /// whole `unit`s and not whole pages, because the source may have freed smaller pages.
-  Extent needed_of(const Extent& extent, Index unit) const {
-    return expired(extent, extent.length - retention_.slack, unit);
+  /// them by some `multiple` and not by pages, because the source may have freed smaller pages.
+  Extent needed_of(const Extent& extent, Index multiple) const {
+    return expired(extent, extent.length - retention_.slack, multiple);
   }
 
   /// How many free pages an append would use up, or 0 if it would free more than it takes.
@@ -192,11 +192,11 @@ class PageTable {
     return count;
   }
 
-  /// Returns `extent` after freeing the whole `unit`s of tokens that are outside the window at
+  /// Returns `extent` after freeing, by some `multiple`, the tokens that are outside the window at
   /// every length from `shortest` up.
-  Extent expired(Extent extent, Index shortest, Index unit) const {
-    Range freed{round_up(retention_.keep_first, unit),
-                round_down(shortest - retention_.window, unit)};
+  Extent expired(Extent extent, Index shortest, Index multiple) const {
+    Range freed{round_up(retention_.keep_first, multiple),
+                round_down(shortest - retention_.window, multiple)};
     if (retention_.window == 0 || freed.empty()) return extent;
     if (!extent.freed.empty()) {
       freed = {lesser(freed.first, extent.freed.first), greater(freed.end, extent.freed.end)};

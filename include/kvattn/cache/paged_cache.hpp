@@ -33,9 +33,9 @@ inline PlacedLayer place_paged(const StoreSpec& keys, const StoreSpec& values, c
   check_range("size.keep_first", size.keep_first, 0);
   check_range("size.slack", size.slack, 0);
   check_range("size.sequences", size.sequences, 0);
-  if (const Index least = freeing_unit(*keys.info, *values.info); size.page_size < least) {
-    fail({"size.page_size is ", size.page_size, "; ", exact_format_name(keys.format, values.format),
-          " needs pages of ", least, " tokens or more"});
+  if (const Index least = freeing_multiple(*keys.info, *values.info); size.page_size < least) {
+    fail({"size.page_size is ", size.page_size, "; by-channel keys need pages of ", least,
+          " tokens or more"});
   }
   return {keys, values, shape, size.pages, size.page_size};
 }

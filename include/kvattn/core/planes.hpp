@@ -9,8 +9,8 @@ namespace kvattn::detail {
 
 enum class Side { keys, values };
 
-inline constexpr Index block_tokens = 16;  // the unit that layouts place and files store
-inline constexpr Index tile_tokens = 64;   // the unit that kernels work on
+inline constexpr Index block_tokens = 16;  // what layouts place and files store
+inline constexpr Index tile_tokens = 64;   // what kernels work on
 inline constexpr Index tile_blocks = tile_tokens / block_tokens;
 inline constexpr Index scale_bytes = 2;  // scales and offsets are f16
 
@@ -20,7 +20,7 @@ struct Packing {
   Index scale_planes = 0;  // 0; 1 for scales; 2 for scales and offsets
   bool quads = false;      // whether `Tiled` keeps four cells together, for byte dot products
 
-  /// A cell is the smallest addressed unit: one value, or a byte of two 4-bit codes.
+  /// A cell is the smallest thing with an address: one value, or a byte of two 4-bit codes.
   KVATTN_INLINE constexpr Index cell_bytes() const { return bits < 8 ? 1 : bits / 8; }
   KVATTN_INLINE constexpr Index per_cell() const { return bits < 8 ? 8 / bits : 1; }
 };

@@ -14,7 +14,8 @@ struct Flaws {
 };
 
 /// For floats of `size` bytes, of which those with all the `not_finite` bits are NaN or infinite.
-/// Those bits lie just under the sign, so only there does adding their lowest carry into it.
+/// Those bits are adjacent, and end just under the sign. So adding the lowest of them to a float's
+/// share of them carries into the sign only if all are set.
 inline Flaws scan_floats(const std::byte* first, StridedAxis numbers, Index size,
                          std::uint32_t not_finite) {
   for (Index width = size; width < 4; width *= 2) not_finite |= not_finite << (8 * width);

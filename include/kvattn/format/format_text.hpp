@@ -16,11 +16,6 @@ inline std::string to_text(Format format) {
   return stated_group(format) ? join({name, ":", group_text(format.group)}) : name;
 }
 
-/// For a message about exact tokens: names the one of two formats that has some.
-inline std::string exact_format_name(Format keys, Format values) {
-  return to_text(format_info(keys).exact.size() > 0 ? keys : values);
-}
-
 /// From lower-case text, in our spelling or another common one. Throws ArgumentError.
 inline Precision parse_precision(std::string_view text) {
   std::string known;

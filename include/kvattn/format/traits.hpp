@@ -65,7 +65,7 @@ struct FormatInfo {
   KVATTN_INLINE constexpr bool by_channel() const { return coding == Coding::by_channel; }
   KVATTN_INLINE constexpr bool serves_values() const { return !by_channel(); }
   /// How many tokens are encoded together. They start at a multiple of that number.
-  KVATTN_INLINE constexpr Index unit() const { return by_channel() ? tile_tokens : 1; }
+  KVATTN_INLINE constexpr Index stripe() const { return by_channel() ? tile_tokens : 1; }
   /// The format of a store whose groups have that many dims.
   KVATTN_INLINE Format with(Index dims) const {
     return {precision, by_channel() ? ByChannel : dims};
@@ -93,10 +93,14 @@ constexpr FormatInfo describe() {
   constexpr Index bits = info.packing.bits;
   static_assert(bits == 8 || (info.coding == Coding::floats ? bits == 16 || bits == 32 : bits == 4),
                 "the kernels read floats of 8, 16 or 32 bits, and integer codes of 4 or 8 bits");
+  static_assert(info.not_finite == 0 ||
+                    info.not_finite + (info.not_finite & -info.not_finite) == 1U << (bits - 1),
+                "the `not_finite` bits are adjacent, and end just under the sign");
+  static_assert(info.exact.size() == 0 || info.largest <= 65504, "exact tokens must fit in f16");
   static_assert(info.exact.head % block_tokens == 0 && info.exact.head < tile_tokens,
                 "an exact head is whole blocks, and less than a tile");
   static_assert((info.exact.tail | info.exact.lag) % tile_tokens == 0 &&
-                    (info.exact.tail > info.exact.lag || info.exact.lag + info.unit() == 1),
+                    (info.exact.tail > info.exact.lag || info.exact.lag + info.stripe() == 1),
                 "an exact tail is whole tiles, and holds its lag and all tokens without codes");
   return info;
 }

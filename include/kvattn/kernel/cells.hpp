@@ -42,7 +42,7 @@ KVATTN_INLINE void store_cells(F, std::byte* to, Floats x) {
 template <class F>
 struct FloatCells {
   static_assert(
-      requires(const std::byte* from) { load_cells(F{}, from); },
+      requires(const std::byte* from) { load_cells(F{}, from) + load_cells(F{}, from, 1); },
       "a float format needs a vector load: add a `load_cells` for it to kernel/cells.hpp");
   static constexpr Index size = F::packing.cell_bytes();
 

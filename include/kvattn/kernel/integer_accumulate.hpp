@@ -23,9 +23,10 @@ class RoundedWeights {
   using Dot = WordDot<R>;
 
   /// Each pass ends in a long chain of dependent steps, and taking eight sets in a row overlaps
-  /// them. A lone row takes one set, which as a rule is its whole head.
-  static constexpr Index most_sets = R == 1 ? 1 : 8;
-  static constexpr Index most_groups = most_sets * groups_per_set(R);
+  /// them. A set that holds several groups is as a rule the whole head.
+  static constexpr int per_set = groups_per_set(R);
+  static constexpr Index most_sets = per_set > 1 ? 1 : 8;
+  static constexpr Index most_groups = most_sets * per_set;
 
   KVATTN_KERNEL [[gnu::noinline]] RoundedWeights(const Geometry& geometry, const Tile& tile,
                                                  Range groups, const float* weights) {
@@ -33,7 +34,7 @@ class RoundedWeights {
     const Index length = round_up(tokens, block_tokens);
     const Index count = groups.end - groups.first;
     const Index stride = geometry.scale_group_stride;
-    const Index sets = R == 1 ? 1 : count;
+    const Index sets = per_set > 1 ? 1 : count;
     Unrounded unrounded[most_sets];
     for (Index s = 0; s < sets; ++s) {
       prefetch_bursts<per_set>(*tile.ahead);
@@ -60,7 +61,7 @@ class RoundedWeights {
     }
     for (Index s = 0; s < sets; ++s) {
       prefetch_bursts<per_set>(*tile.ahead);
-      const Index strips = R == 1 ? count : R;
+      const Index strips = per_set > 1 ? count * R : R;
       sets_[s].template round<per_set * R, F::centre, /*Dithered=*/true>(strips, length,
                                                                          unrounded[s]);
     }
@@ -69,12 +70,10 @@ class RoundedWeights {
   /// Empty sums for group `i` of them.
   template <int N>
   KVATTN_STEP IntegerSums<Dot, R, N> sums(Index i) const {
-    return {sets_[R == 1 ? 0 : i], i};
+    return {sets_[per_set > 1 ? 0 : i], i};
   }
 
  private:
-  static constexpr int per_set = groups_per_set(R);
-
   FactorSet<Dot> sets_[most_sets];
 };
 

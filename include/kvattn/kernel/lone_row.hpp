@@ -1,4 +1,4 @@
-// All that kernels do differently for a panel of one row, which is decoding without GQA.
+// The choices that kernels make differently for a panel of one row, which is decoding without GQA.
 //
 // With one row, unpacking a tile and rounding the factors are not shared among rows, and so cost as
 // much as the products. docs/performance.md has what each of these gains.

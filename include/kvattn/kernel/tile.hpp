@@ -80,7 +80,7 @@ struct TileKernels {
 };
 
 /// The kernels for one format. The codec counts `token` from the first of `blocks`, which start
-/// with a unit of the format; `encode` takes a row for each token of that unit.
+/// with a stripe of the format; `encode` takes a row for each token of that stripe.
 struct Kernels {
   Index lanes;  // in their vectors, by which their arguments must be padded
   void (*encode)(const Geometry&, const Row* from, const Planes* blocks, Index token);

@@ -139,8 +139,8 @@ class Loader {
         return describe_shape(layer.heads, layer.keys.dim, layer.values.dim);
       };
       const bool same_formats = saved.keys == own.keys && saved.values == own.values;
-      const Index unit = freeing_unit(*views_[i].keys.info, *views_[i].values.info);
-      if (!saved.is_sound(same_formats ? unit : block_tokens)) {
+      const Index multiple = freeing_multiple(*views_[i].keys.info, *views_[i].values.info);
+      if (!saved.is_sound(same_formats ? multiple : block_tokens)) {
         return refuse({"it is damaged: layer ", i, " has impossible sizes"});
       }
       if (shape(saved) != shape(own)) {

@@ -61,13 +61,14 @@ struct LayerRecord {
             view.ledger.retention.window};
   }
 
-  /// Whether a real sequence could have this extent, if its window frees whole `unit`s.
-  bool is_sound(Index unit) const {
+  /// Whether a real sequence could have this extent, if its window frees tokens by that `multiple`.
+  bool is_sound(Index multiple) const {
     const auto [first, end] = extent.freed;
     if (extent.length < 0 || extent.length > largest_size) return false;
     if (window < 0 || window > largest_size) return false;
     if (first == 0 && end == 0) return true;
-    return first >= 0 && first < end && end <= extent.length - window && (first | end) % unit == 0;
+    return first >= 0 && first < end && end <= extent.length - window &&
+           (first | end) % multiple == 0;
   }
 };
 

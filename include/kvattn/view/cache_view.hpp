@@ -97,8 +97,7 @@ inline bool has_tables(const CacheView& view) {
   if (view.ledger.paged) return;
   if (view.ledger.exact.empty() || view.lengths.data() != view.ledger.own_lengths ||
       has_tables(view)) {
-    fail({exact_format_name(view.keys.format(), view.values.format()),
-          " needs its cache's view as it is; limit a request with end_key"});
+    fail({"by-channel keys need their cache's view as it is; limit a request with end_key"});
   }
 }
 

@@ -7,7 +7,7 @@
 //   position   0         head                         F - lag           length
 //   read from  |  head   |            body            |      tail       |
 //   head holds |---------|
-//   body holds           |---------------------------------------|          whole units
+//   body holds           |---------------------------------------|          whole stripes
 //   tail holds                                 |------------------------|   from F + 64 - tail
 //
 // The tail is a ring. It holds more than is read from it, so that a short rollback loses nothing.
@@ -22,7 +22,7 @@
 namespace kvattn::detail::inline KVATTN_ABI {
 
 /// A window frees tokens in multiples of this, and a page holds at least as many.
-constexpr Index freeing_unit(const FormatInfo& keys, const FormatInfo& values) {
+constexpr Index freeing_multiple(const FormatInfo& keys, const FormatInfo& values) {
   return keys.exact.tail + values.exact.tail > 0 ? tile_tokens : block_tokens;
 }
 
@@ -31,10 +31,11 @@ constexpr Index tail_start(const ExactTokens& exact, Index length) {
   return greater(exact.head, round_down(length, tile_tokens) + tile_tokens - exact.tail);
 }
 
-/// The most tokens, up to `wanted`, to which a sequence can be cut without any being rounded twice.
+/// The most tokens, up to `wanted`, to which a sequence can be cut without any being encoded twice.
+/// A lag's tokens may then be only as exact as their codes.
 constexpr Index lossless_prefix(const FormatInfo& info, Index length, Index wanted) {
   const bool is_exact = wanted <= info.exact.head || wanted >= tail_start(info.exact, length);
-  return is_exact ? wanted : greater(info.exact.head, round_down(wanted, info.unit()));
+  return is_exact ? wanted : greater(info.exact.head, round_down(wanted, info.stripe()));
 }
 
 /// A side's exact tokens are [token][head][dim]: first the head, and then the tail's ring.
@@ -56,16 +57,16 @@ inline Index exact_store_bytes(const FormatInfo& info, Index heads, Index dim) {
 struct Run {
   const StoreView* store;
   const SequenceMap* sequence;
-  Range reads;     // the positions that `read` and attention take from it
-  Range holds;     // those that are written to it
-  Range ring;      // if it is exact, the tokens of its store that its positions go round
-  Index unit = 1;  // as `FormatInfo::unit`
+  Range reads;       // the positions that `read` and attention take from it
+  Range holds;       // those that are written to it
+  Range ring;        // if it is exact: position p is token ring.first + p % ring.size()
+  Index stripe = 1;  // as `FormatInfo::stripe`
 
   bool is_exact() const { return !ring.empty(); }
 
   /// The positions whose blocks it needs, before and after those that a window freed.
   std::array<Range, 2> blocks_of(const Extent& extent) const {
-    const Range all{round_down(holds.first, unit), holds.end};
+    const Range all{round_down(holds.first, stripe), holds.end};
     return {extent.held()[0].within(all), extent.held()[1].within(all)};
   }
 
@@ -86,10 +87,10 @@ struct Run {
     return {token_at(position, head).codes, Precision::f16, sizeof(Half)};
   }
 
-  /// Finds the blocks of some `tokens` within a tile, which start with a block and with a unit. The
-  /// blocks after the last of them, or after their unit, repeat it.
+  /// Finds the blocks of some `tokens` within a tile, which start with a block and with a stripe.
+  /// The blocks after the last of them, or after their stripe, repeat it.
   void locate(Range tokens, Index head, Planes* blocks) const {
-    const Index count = ceil_div(greater(tokens.size(), unit), block_tokens);
+    const Index count = ceil_div(greater(tokens.size(), stripe), block_tokens);
     const bool is_scattered = !is_exact() && sequence->page_size % tile_tokens != 0;
     const Addressing& strides = store->addressing;
     Planes at = block(tokens.first, head).planes;
@@ -102,21 +103,21 @@ struct Run {
     });
   }
 
-  /// If a unit ends with this position, encodes it in some `heads`, from `row_at(p, head)` for each
-  /// of its positions p. Positions of the exact head repeat the first one after it, and so stay out
-  /// of the unit's range of values.
+  /// If a stripe ends with this position, encodes it in some `heads`, from `row_at(p, head)` for
+  /// each of its positions p. Positions of the exact head repeat the first one after it, and so
+  /// stay out of the stripe's range of values.
   template <class RowAt>
   KVATTN_INLINE void write(Index position, Range heads, RowAt row_at) const {
-    const Index start = position + 1 - unit;
-    if (start != round_down(start, unit)) return;
+    const Index start = position + 1 - stripe;
+    if (start != round_down(start, stripe)) return;
     Planes blocks[tile_blocks];
     locate({round_down(start, block_tokens), position + 1}, heads.first, blocks);
     for (Index head = heads.first; head < heads.end; ++head) {
-      for (Index t = 0; head > heads.first && t < unit; t += block_tokens) {
+      for (Index t = 0; head > heads.first && t < stripe; t += block_tokens) {
         blocks[block_of(t)] = store->next_head(blocks[block_of(t)]);
       }
       Row rows[tile_tokens];
-      for (Index t = 0; t < unit; ++t) rows[t] = row_at(greater(start + t, holds.first), head);
+      for (Index t = 0; t < stripe; ++t) rows[t] = row_at(greater(start + t, holds.first), head);
       store->kernels->encode(store->geometry(), rows, blocks, within_block(start));
     }
   }
@@ -134,11 +135,11 @@ class Runs {
     const Index head = lesser(exact.head, end);
     const Index tail =
         exact.tail == 0 ? end : greater(head, round_down(end, tile_tokens) - exact.lag);
-    const Index unit = store.info->unit();
+    const Index stripe = store.info->stripe();
     if (exact.size() > 0) new (&exact_) StoreView(exact_store(store, sequence.exact));
     const StoreView* const f16 = exact.size() > 0 ? &exact_ : &store;
     runs_[0] = {f16, &sequence, {0, head}, {0, head}, {0, exact.head}};
-    runs_[1] = {&store, &sequence, {head, tail}, {exact.head, round_down(end, unit)}, {}, unit};
+    runs_[1] = {&store, &sequence, {head, tail}, {exact.head, round_down(end, stripe)}, {}, stripe};
     runs_[2] = {
         f16, &sequence, {tail, end}, {tail_start(exact, end), end}, {exact.head, exact.size()}};
   }
@@ -159,16 +160,17 @@ class Runs {
   /// One head of a token that is held, with all of `dim()`.
   void read(Index position, Index head, const Row& to) const {
     const Run& run = at(position);
-    const Index first = round_down(position, greater(run.unit, block_tokens));
+    const Index first = round_down(position, greater(run.stripe, block_tokens));
     Planes blocks[tile_blocks];
     run.locate({first, position + 1}, head, blocks);
     run.store->kernels->decode(run.store->geometry(), blocks, position - first, to);
   }
 
  private:
+  // Constructed only if there are exact tokens: filling it in would slow every append.
   union {
     StoreView exact_;
-  };  // made only if there are exact tokens, as appends would notice its size
+  };
   Run runs_[3];
 };
 
@@ -197,8 +199,7 @@ inline void copy_exact_runs(const CacheView& view, std::byte* to, const std::byt
       for (Index pair = lost.first * store->heads; pair < lost.end * store->heads; ++pair) {
         const Row row = now.tail().row(pair / store->heads, pair % store->heads);
         before.read(pair / store->heads, pair % store->heads, row);
-        // The top level may stand for a little more than the largest half, and so round to
-        // infinity.
+        // The top level may be a little over the largest half, and so round to infinity.
         for (Half& x : std::span(reinterpret_cast<Half*>(row.data), to_size(now.dim()))) {
           if ((x.bits & F16Traits::not_finite) == F16Traits::not_finite) --x.bits;
         }

@@ -13,7 +13,7 @@ using Page = std::int32_t;
 /// The tokens of a sequence.
 struct Extent {
   Index length = 0;
-  Range freed = {};  // by a sliding window: multiples of `freeing_unit`; or {0, 0}
+  Range freed = {};  // by a sliding window: multiples of `freeing_multiple`; or {0, 0}
 
   std::array<Range, 2> held() const { return {{{0, freed.first}, {freed.end, length}}}; }
 

@@ -121,9 +121,9 @@ class Writer {
       for (Index row = own.first; row < own.end; ++row) {
         const Range some{greater(0, pairs.first - row * heads),
                          lesser(heads, pairs.end - row * heads)};
-        if (tokens.positions.size() == 1 && run.unit == 1) prefetch_token(run, row + shift, some);
+        if (tokens.positions.size() == 1 && run.stripe == 1) prefetch_token(run, row + shift, some);
         run.write(row + shift, some, [&](Index position, Index head) {
-          // A unit may start with tokens of an earlier append, which have waited in the tail.
+          // A stripe may start with tokens of an earlier append, which have waited in the tail.
           if (position < tokens.positions.first) return runs.tail().row(position, head);
           return row_at(rows, position - shift, head);
         });
