@@ -15,7 +15,7 @@ build_side() {
   [[ -f $library && -z $(find "$source" "$sources/native.hpp" "$headers" -newer "$library") ]] &&
     return
   echo "kvattn: building $library" >&2
-  "${CXX:-g++}" -std=c++20 -O2 -shared -fPIC -I"$headers" "$@" "$source" -o "$library"
+  "${CXX:-g++}" -std=c++20 -O2 -shared -fPIC -I"$headers" "$source" "$@" -o "$library"
 }
 
 install_missing g++ libxsimd-dev python3-venv
@@ -27,11 +27,16 @@ main=("$peers/venv/bin/python" -B "$sources/main.py" "$@")
 
 # It does not load without its dependencies, which are gigabytes of CUDA libraries.
 install_python peers/torch numpy torch==2.16.0
-install_ggml
-[[ ! -d $root/build/ggml/include ]] || build_side ggml "$root/build/ggml/include"
+install_llama_python programs/python
+llama_python=$root/build/programs/python/bin/python
+site=$("$llama_python" -c 'import sysconfig; print(sysconfig.get_path("platlib"))')
+build_side ggml "$site/include" -L"$site/llama_cpp/lib" -Wl,-rpath,"$site/llama_cpp/lib" \
+  -lggml-cpu -lggml-base
+KVATTN_GGML_RELEASE="of llama-cpp-python $("$llama_python" -c \
+  'import importlib.metadata as m; print(m.version("llama-cpp-python"))')"
 # The last two flags let calls within the library be inlined and direct, as they are in a program.
 build_side kvattn "$root/include" -march=native -fopenmp -fno-semantic-interposition -Wl,-Bsymbolic
 
 KVATTN_REVISION=$(git -C "$root" describe --always --dirty 2>/dev/null || echo unknown)
-export KVATTN_REVISION
+export KVATTN_REVISION KVATTN_GGML_RELEASE
 exec "${main[@]}"

@@ -11,6 +11,7 @@ add_executable(kvattn-tests
     attention/property_test.cpp
     attention/shapes_test.cpp
     attention/small_weights_test.cpp
+    attention/wide_test.cpp
     cache/page_pool_test.cpp
     format/format_test.cpp
     prompt/bytes_test.cpp
@@ -46,6 +47,7 @@ add_executable(kvattn-tests-caches
     attention/features_test.cpp
     attention/latent_test.cpp
     attention/lifetime_test.cpp
+    attention/many_threads_test.cpp
     attention/onnx_test.cpp
     cache/channels_test.cpp
     cache/config_test.cpp

@@ -51,7 +51,7 @@ Inputs::Inputs(const Workload& workload)
 }
 
 Options Inputs::options(Index heads) const {
-  Options result{.softcap = workload_.softcap};
+  Options result{.softcap = workload_.softcap, .arithmetic = workload_.arithmetic};
   if (workload_.latent) result.scale = 1 / std::sqrt(static_cast<float>(workload_.shape.key_dim));
   if (workload_.window > 0) result.window = workload_.window;
   if (workload_.sinks) result.sinks = std::span(sinks_).first(detail::to_size(heads));
@@ -146,7 +146,7 @@ Errors Inputs::check(const std::vector<Tensor>& outputs, Format keys, Format val
   accuracy.add(checked.data, first_of(answers(F32::format, F32::format)),
                first_of(answers(keys, values)));
   return {accuracy.total.value(), accuracy.arithmetic.value(),
-          accuracy.allowed(keys.precision, values.precision)};
+          accuracy.allowed(keys.precision, values.precision, workload_.arithmetic)};
 }
 
 }  // namespace kvattn::bench

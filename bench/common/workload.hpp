@@ -1,6 +1,7 @@
 // The shapes that are measured: one layer of a model, at some point of decoding.
 #pragma once
 
+#include <kvattn/attention/options.hpp>
 #include <kvattn/core/request.hpp>
 
 #include <span>
@@ -22,6 +23,7 @@ struct Workload {
   Index window = 0;     // 0 for none, like the next
   float softcap = 0;
   bool sinks = false;
+  Arithmetic arithmetic = Arithmetic::fast;
   Index layers = 1;  // in the whole model
 
   Index room() const { return detail::greater(capacity, tokens); }

@@ -55,11 +55,13 @@ def can_fold(workload: Workload) -> bool:
 def kvattn(workload: Workload) -> Iterator[Config]:
     caches = ["bf16"] if workload.is_prefill else ["f16", "bf16", "u8", "u4"]
     for cache, appends in product(caches, either(True)):
-        yield Config(OURS, cache, "tiled", appends)
+        yield Config(OURS, cache, "latent" if workload.latent_dim else "tiled", appends)
 
 
 def ggml(workload: Workload) -> Iterator[Config]:
-    for cache, head_major in product(["f16", "bf16", "q8_0", "q4_0"], either(True)):
+    for cache, head_major in product(
+        ["f16", "bf16", "q8_0", "q4_0"], either(workload.kv_heads > 1)
+    ):
         base = Config("ggml", cache, "flash", head_major=head_major)
         for folded in either(can_fold(workload)):
             yield replace(base, folded=folded)
@@ -75,6 +77,8 @@ def torch(workload: Workload) -> Iterator[Config]:
 
 
 def onnxruntime(workload: Workload) -> Iterator[Config]:
+    if workload.latent_dim:
+        return
     for cache, method in product(["f32", "f16", "i8", "i4"], ["gqa", "gqa-no-flash"]):
         yield Config("onnxruntime", cache, method, appends=True)
     if not workload.is_prefill:
@@ -82,10 +86,12 @@ def onnxruntime(workload: Workload) -> Iterator[Config]:
 
 
 def openvino(workload: Workload) -> Iterator[Config]:
+    if workload.latent_dim:
+        return
+    # A state cannot be cut back to a chunk's past without being filled again.
+    methods = ["paged"] if 1 < workload.queries < workload.tokens else ["paged", "stateful"]
     for bf16 in either(has_bf16()):
-        for cache, method in product(
-            ["bf16" if bf16 else "f16", "u8", "u4"], ["paged", "stateful"]
-        ):
+        for cache, method in product(["bf16" if bf16 else "f16", "u8", "u4"], methods):
             base = Config("openvino", cache, method, appends=True, bf16_compute=bf16)
             for by_token in either(method == "paged" and base.bits < 16):
                 yield replace(base, by_token=by_token)

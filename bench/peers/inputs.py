@@ -31,7 +31,7 @@ class Problem:
 def reference(workload: Workload, inputs: Inputs) -> Array:
     """Causal attention of each sequence's last tokens, in float64."""
     hidden = ~np.tri(workload.queries, workload.tokens, workload.tokens - workload.queries, bool)
-    output = np.empty(inputs.queries.shape)
+    output = np.empty((*inputs.queries.shape[:-1], workload.value_dim))
     for sequence, head in np.ndindex(workload.sequences, workload.kv_heads):
         group = np.s_[sequence, :, head * workload.group : (head + 1) * workload.group]
         queries = inputs.queries[group].reshape(-1, workload.dim).astype(np.float64)
@@ -63,6 +63,8 @@ def make_problem(workload: Workload, seed: int = 0) -> Iterator[Problem]:
         draw(workload.tokens, workload.kv_heads),
         draw(workload.tokens, workload.kv_heads),
     )
+    if workload.latent_dim:
+        inputs = inputs._replace(values=inputs.keys[..., : workload.latent_dim].copy())
     descriptors = [share(array) for array in (*inputs, reference(workload, inputs))]
     del inputs
     try:

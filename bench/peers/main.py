@@ -60,9 +60,6 @@ def main() -> None:
 
     results = Results(cpu_name(), arguments.threads, arguments.rounds)
     peers = list(dict.fromkeys(arguments.peers))
-    if "ggml" in peers and not (INSTALLED / "side_ggml.so").exists():
-        peers.remove("ggml")
-        results.excluded.append("ggml: it is not installed")
     widths = [bits for bits in WIDTHS if bits in arguments.bits]
     for name, workload in WORKLOADS.items():
         if name in arguments.workloads and arguments.rounds > 0:

@@ -9,6 +9,7 @@ namespace peers {
 /// side.
 struct Job {
   std::int64_t sequences, query_heads, kv_heads, dim, tokens, capacity, queries, chain;
+  std::int64_t latent_dim;  // for MLA, the values are so many of the keys' first dims; else 0
   std::int64_t layers, threads;
   bool appends, folded, head_major, padded;
   const char* cache;
@@ -17,6 +18,8 @@ struct Job {
   const float* key_data;
   const float* value_data;
   float* output_data;
+
+  std::int64_t value_dim() const { return latent_dim > 0 ? latent_dim : dim; }
 };
 
 class Side {

@@ -10,6 +10,7 @@ import numpy as np
 from side import INSTALLED, Job, Side
 
 SIZES = ["sequences", "query_heads", "kv_heads", "dim", "tokens", "capacity", "queries", "chain"]
+SIZES += ["latent_dim"]
 FLAGS = ["appends", "folded", "head_major", "padded"]
 
 
@@ -28,7 +29,7 @@ def prepare_native(job: Job, version: str) -> Side:
     library.side_create.restype = ctypes.c_void_p
 
     queries = np.array(job.inputs.queries)
-    output = np.full_like(queries, np.nan)
+    output = np.full((*queries.shape[:-1], job.workload.value_dim), np.nan, np.float32)
     arrays = [queries, job.inputs.keys, job.inputs.values, output]
     native = NativeJob(
         *(getattr(job.workload, name) for name in SIZES),

@@ -44,8 +44,9 @@ class Layer {
         context_(ggml_init({.mem_size = 4 << 20, .mem_buffer = nullptr, .no_alloc = true})),
         scratch_(ggml_gallocr_new(ggml_backend_cpu_buffer_type())) {
     ggml_context* const context = context_.get();
-    keys_ = new_cache(/*transposed=*/false);
-    values_ = new_cache(/*transposed=*/!flash_);
+    keys_ = new_cache(job.dim, /*transposed=*/false);
+    values_ = shares_keys() ? crop(keys_, job.value_dim(), length_)
+                            : new_cache(job.value_dim(), /*transposed=*/!flash_);
     queries_ = ggml_new_tensor_4d(context, GGML_TYPE_F32, job.dim, job.query_heads, job.queries,
                                   job.sequences);
     if (job.queries > 1 || length_ > job.tokens) {
@@ -59,10 +60,11 @@ class Layer {
     if (mask_ != nullptr) fill_mask();
     if (filled != nullptr) {
       std::memcpy(keys_->data, filled->keys_->data, ggml_nbytes(keys_));
-      std::memcpy(values_->data, filled->values_->data, ggml_nbytes(values_));
+      if (!shares_keys()) std::memcpy(values_->data, filled->values_->data, ggml_nbytes(values_));
     } else {
-      fill_cache(keys_, job.key_data, /*transposed=*/false);
-      fill_cache(values_, job.value_data, /*transposed=*/!flash_);
+      fill_cache(keys_, job.key_data, job.dim, /*transposed=*/false);
+      if (!shares_keys())
+        fill_cache(values_, job.value_data, job.value_dim(), /*transposed=*/!flash_);
     }
 
     graph_ = ggml_new_graph(context);
@@ -78,39 +80,42 @@ class Layer {
   const ggml_tensor* output() const { return output_; }
 
  private:
+  bool shares_keys() const { return job_.latent_dim > 0 && flash_; }
+
+  ggml_tensor* crop(ggml_tensor* all, Index n0, Index n1) const {
+    return ggml_view_4d(context_.get(), all, n0, n1, job_.kv_heads, job_.sequences, all->nb[1],
+                        all->nb[2], all->nb[3], 0);
+  }
+
   ggml_tensor* swap_heads(ggml_tensor* tensor) const {
     return ggml_permute(context_.get(), tensor, 0, 2, 1, 3);
   }
 
   /// A view of [dim][token][head][sequence], or with the first two swapped if transposed.
-  ggml_tensor* new_cache(bool transposed) const {
+  ggml_tensor* new_cache(Index dims, bool transposed) const {
     const Index capacity = round_up(job_.capacity, 32);
     const auto make = [&](Index n0, Index n1, Index n2) {
       return ggml_new_tensor_4d(context_.get(), type_named(job_.cache), n0, n1, n2, job_.sequences);
     };
-    const auto crop = [&](ggml_tensor* all, Index n0, Index n1) {
-      return ggml_view_4d(context_.get(), all, n0, n1, job_.kv_heads, job_.sequences, all->nb[1],
-                          all->nb[2], all->nb[3], 0);
-    };
-    if (transposed) return crop(make(capacity, job_.dim, job_.kv_heads), length_, job_.dim);
-    return crop(job_.head_major ? make(job_.dim, capacity, job_.kv_heads)
-                                : swap_heads(make(job_.dim, job_.kv_heads, capacity)),
-                job_.dim, length_);
+    if (transposed) return crop(make(capacity, dims, job_.kv_heads), length_, dims);
+    return crop(job_.head_major ? make(dims, capacity, job_.kv_heads)
+                                : swap_heads(make(dims, job_.kv_heads, capacity)),
+                dims, length_);
   }
 
-  void fill_cache(const ggml_tensor* cache, const float* data, bool transposed) const {
+  void fill_cache(const ggml_tensor* cache, const float* data, Index dims, bool transposed) const {
     const auto encode = ggml_get_type_traits_cpu(cache->type)->from_float;
-    std::vector<std::uint16_t> row(static_cast<std::size_t>(job_.dim));
+    std::vector<std::uint16_t> row(static_cast<std::size_t>(dims));
     for (Index i = 0; i < job_.sequences * job_.tokens * job_.kv_heads; ++i) {
       const Index head = i % job_.kv_heads;
       const Index token = i / job_.kv_heads % job_.tokens;
       const Index sequence = i / job_.kv_heads / job_.tokens;
       if (!transposed) {
-        encode(data + i * job_.dim, address(cache, token, head, sequence), job_.dim);
+        encode(data + i * dims, address(cache, token, head, sequence), dims);
         continue;
       }
-      encode(data + i * job_.dim, row.data(), job_.dim);
-      for (Index dim = 0; dim < job_.dim; ++dim) {
+      encode(data + i * dims, row.data(), dims);
+      for (Index dim = 0; dim < dims; ++dim) {
         std::memcpy(address(cache, dim, head, sequence) + 2 * token, row.data() + dim, 2);
       }
     }

@@ -17,6 +17,11 @@ class Workload:
     queries: int = 1
     cold_bytes: int = 0  # what a side must read before it returns to a layer
     chain: int = 1  # attentions in one call, which spread the cost of calling from Python
+    latent_dim: int = 0  # for MLA: the values are so many of the keys' first dims
+
+    @property
+    def value_dim(self) -> int:
+        return self.latent_dim or self.dim
 
     @property
     def group(self) -> int:
@@ -28,14 +33,15 @@ class Workload:
 
     def layers(self, bits: int) -> int:
         """How many caches of this width to take in turn."""
-        layer_bytes = 2 * self.sequences * self.tokens * self.kv_heads * self.dim * bits // 8
+        sides = 1 if self.latent_dim else 2
+        layer_bytes = sides * self.sequences * self.tokens * self.kv_heads * self.dim * bits // 8
         return self.cold_bytes // layer_bytes + 1
 
     def for_screening(self) -> "Workload":
         """About a quarter of the work, unless there is little already."""
         if self.chain > 1:
             return self
-        if self.is_prefill:
+        if self.queries == self.tokens:
             half = self.tokens // 2
             return replace(self, tokens=half, capacity=half, queries=half)
         smaller = replace(self, cold_bytes=self.cold_bytes // 4)
@@ -55,5 +61,7 @@ WORKLOADS = {
         Workload("whisper-cross", 2, 6, 6, 64, 1500, 1500, chain=32),
         Workload("whisper-self", 2, 6, 6, 64, 21, 128, chain=32),
         Workload("prefill", 1, 32, 8, 128, 2048, 2048, queries=2048),
+        Workload("chunk", 1, 32, 8, 128, 8192, 8192, queries=256),
+        Workload("mla", 1, 128, 1, 576, 8192, 8192, cold_bytes=COLD, latent_dim=512),
     )
 }

@@ -95,7 +95,25 @@ void append_share(benchmark::State& state, const Setup& setup, int threads) {
   state.counters["append_over_attention"] = append.over(attention);
 }
 
+/// What all threads gain over one.
+void against_one_thread(benchmark::State& state, const Setup& setup, int threads) {
+  Inputs inputs(setup.workload);
+  Candidate ours(setup.choice(), inputs, threads);
+  Candidate alone(setup.choice(), inputs, 1);
+  ReadLimit evictor(0, setup.workload.cold, threads);
+  run_rounds(state, setup, ours, threads, [&] {
+    evictor.finish_round(0);
+    alone.sample();
+  });
+  state.counters["speedup"] = alone.measurement().attention.over(ours.measurement().attention);
+}
+
 void register_scaling(int threads) {
+  for (const char* name : {"llama3-8b", "llama2-7b", "prefill"}) {
+    const Setup setup{find_workload(name), Precision::f16};
+    add_benchmark(fmt::format("scaling/{}", name), setup,
+                  [=](benchmark::State& state) { against_one_thread(state, setup, threads); });
+  }
   for (const Precision precision : measured_precisions) {
     Setup setup{find_workload("llama3-8b"), precision};
     setup.workload.tokens = 2048;
@@ -108,7 +126,7 @@ void register_scaling(int threads) {
 }
 
 void register_orders(int threads) {
-  for (const char* model : {"llama3-8b", "llama2-7b"}) {
+  for (const char* model : {"llama3-8b", "llama2-7b", "prefill"}) {
     for (const Precision precision : {Precision::f16, Precision::u8}) {
       const Setup base{find_workload(model), precision};
       for (const Layout& layout : {Order<0, 1, 2, 3>::layout, Order<0, 2, 1, 3>::layout,

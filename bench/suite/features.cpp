@@ -53,15 +53,25 @@ void against_peak(benchmark::State& state, const Setup& setup, int threads) {
 }  // namespace
 
 void register_feature_benchmarks(int threads) {
-  const auto add_peak = [threads](const Setup& setup) {
-    add_benchmark("peak/" + setup.workload.name, setup,
-                  [=](benchmark::State& state) { against_peak(state, setup, threads); });
-  };
+  const Workload prefill = find_workload("prefill");
+  Workload chunk = prefill;
+  chunk.name = "chunk";
+  chunk.tokens = 8192;
+  chunk.queries = 256;
   const Workload latent{
       .name = "mla", .query_heads = 128, .shape = {1, 576, 512}, .tokens = 8192, .latent = true};
-  for (const Precision precision : {Precision::f16, Precision::bf16, Precision::u8}) {
-    add_peak({find_workload("prefill"), precision});
-    add_peak({latent, precision, Order<0, 2, 1, 3>{}});
+  for (const Workload& workload : {prefill, chunk, latent}) {
+    for (const Arithmetic arithmetic : {Arithmetic::fast, Arithmetic::relaxed}) {
+      const std::string name =
+          "peak/" + workload.name + (arithmetic == Arithmetic::fast ? "" : "/relaxed");
+      for (const Precision precision : {Precision::f16, Precision::bf16, Precision::u8}) {
+        Setup setup{workload, precision,
+                    workload.latent ? Order<0, 2, 1, 3>::layout : Tiled::layout};
+        setup.workload.arithmetic = arithmetic;
+        add_benchmark(name, setup,
+                      [=](benchmark::State& state) { against_peak(state, setup, threads); });
+      }
+    }
   }
   for (const Precision precision : measured_precisions) {
     const auto compare = [&](const char* name, const Workload& base, const char* counter,

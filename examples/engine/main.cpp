@@ -24,11 +24,13 @@ struct Flags {
   std::string prompt = "The science of optics began when";
   std::string prompt_from;
   bool chat = false;
+  bool relaxed = false;
   std::string prompt_cache;
   bool prompt_cache_ro = false;
   std::string logits;
   std::string quality;
   Index window = 2048;
+  Index chunk = 1;
   std::string speed;
 };
 
@@ -39,6 +41,7 @@ void declare(CLI::App& app, Flags& flags) {
       ->allow_extra_args(false);
   app.add_option("--threads", flags.threads, "Default: one for each core")
       ->check(CLI::Range(1, 1024).description(""));
+  app.add_flag("--relaxed", flags.relaxed, "Let attention round a prompt's products to 16 bits");
   app.add_option("--tokens", flags.tokens, "To generate (64), or to use of a text (8192)")
       ->check(positive);
   auto* const prompt = app.add_option("--prompt", flags.prompt, "The text to continue");
@@ -54,6 +57,9 @@ void declare(CLI::App& app, Flags& flags) {
       app.add_option("--quality", flags.quality, "Compare each --cache with f32 on this text file")
           ->excludes(prompt, file, chat, saved, logits);
   app.add_option("--window", flags.window, "The context for --quality (2048)")
+      ->check(positive)
+      ->needs(quality);
+  app.add_option("--chunk", flags.chunk, "The tokens that --quality attends for at once (1)")
       ->check(positive)
       ->needs(quality);
   app.add_option("--speed", flags.speed, "Time each --cache at the end of this text file")
@@ -73,7 +79,7 @@ class Program {
   explicit Program(const Flags& flags)
       : flags_(flags),
         caches_(parse_caches(flags.caches)),
-        model_(flags.model),
+        model_(flags.model, flags.relaxed ? kvattn::Arithmetic::relaxed : kvattn::Arithmetic::fast),
         tokenizer_(Path(flags.model) / "tokenizer.json") {}
 
   void print_text() const {
@@ -108,7 +114,8 @@ class Program {
     const Index window = std::min(flags_.window, model_.config().longest_context);
     // One more, for the last to predict.
     const std::vector<Token> text = first_tokens(flags_.quality, flags_.tokens.value_or(8192) + 1);
-    const std::vector<Quality> results = measure_quality(model_, text, window, caches_);
+    const std::vector<Quality> results =
+        measure_quality(model_, text, window, caches_, flags_.chunk);
     fmt::print("{} tokens, in windows of {}\n\n", text.size() - 1, window);
     fmt::print(" bits  perplexity    change         KL  same top  cache\n");
     for (const Quality& result : results) {

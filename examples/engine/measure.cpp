@@ -41,7 +41,7 @@ void add_window(Quality& sums, const Matrix& logits, const Matrix& reference,
 }  // namespace
 
 std::vector<Quality> measure_quality(const Model& model, std::span<const Token> text, Index window,
-                                     std::span<const kvattn::CacheConfig> caches) {
+                                     std::span<const kvattn::CacheConfig> caches, Index chunk) {
   const ModelConfig& config = model.config();
   if (text.size() < 2) fail("the text has {} tokens; it needs 2 or more", text.size());
   if (text.back() >= config.vocabulary) fail("the model has no token {}", text.back());
@@ -57,14 +57,14 @@ std::vector<Quality> measure_quality(const Model& model, std::span<const Token> 
   const auto stride = static_cast<std::size_t>(window);
   for (std::size_t first = 0; first < predicted; first += stride) {
     const std::size_t count = std::min(stride, predicted - first);
-    const auto logits_with = [&](const kvattn::CacheConfig& cache) {
+    const auto logits_with = [&](const kvattn::CacheConfig& cache, bool is_reference) {
       Caches layers = model.new_caches(cache, window);
-      return model.logits(model.run(text.subspan(first, count), layers, Feeding::one_by_one));
+      return model.logits(model.run(text.subspan(first, count), layers, {chunk, is_reference}));
     };
-    const Matrix reference = logits_with(f32);
+    const Matrix reference = logits_with(f32, true);
     add_window(results[0], reference, reference, text.subspan(first + 1));
     for (Quality& result : std::span(results).subspan(1)) {
-      add_window(result, logits_with(result.cache), reference, text.subspan(first + 1));
+      add_window(result, logits_with(result.cache, false), reference, text.subspan(first + 1));
     }
   }
   for (Quality& result : results) {

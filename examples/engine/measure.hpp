@@ -14,9 +14,10 @@ struct Quality {
 };
 
 /// Each `window` of the text starts with empty caches, and each of its tokens predicts the next.
-/// The first result is that of f32, and the others those of `caches`.
+/// The first result is that of f32, and the others those of `caches`. Attention takes a `chunk` of
+/// tokens at a time.
 std::vector<Quality> measure_quality(const Model& model, std::span<const Token> text, Index window,
-                                     std::span<const kvattn::CacheConfig> caches);
+                                     std::span<const kvattn::CacheConfig> caches, Index chunk = 1);
 
 struct Speed {
   kvattn::CacheConfig cache;

@@ -8,7 +8,7 @@
 
 namespace engine {
 
-Model::Model(const Path& folder) {
+Model::Model(const Path& folder, kvattn::Arithmetic arithmetic) : arithmetic_(arithmetic) {
   Checkpoint checkpoint(folder);
   config_ = checkpoint.config();
   const Index hidden = config_.hidden;
@@ -69,14 +69,16 @@ Matrix Model::attend(const Matrix& qkv, kvattn::AnyDenseCache& cache, Feeding fe
   const Index kv_heads = config_.kv_heads;
   const Index dim = config_.head_dim;
   Matrix outputs(heads * dim, qkv.cols());
-  const Index step = feeding == Feeding::together ? qkv.cols() : 1;
-  for (Index token = 0; token < qkv.cols(); token += step) {
+  const kvattn::Options options{.arithmetic =
+                                    feeding.is_reference ? kvattn::Arithmetic::fast : arithmetic_};
+  for (Index token = 0; token < qkv.cols(); token += feeding.chunk) {
+    const Index step = std::min(feeding.chunk, qkv.cols() - token);
     const auto slice = [&](Index first_head, Index count) {
       return kvattn::rows(&qkv(first_head * dim, token), step, count, dim, {.token = qkv.rows()});
     };
     cache.append(0, slice(heads, kv_heads), slice(heads + kv_heads, kv_heads), kvattn::OpenMP{});
     kvattn::attend(cache, 0, slice(0, heads), kvattn::rows(&outputs(0, token), step, heads, dim),
-                   kvattn::OpenMP{});
+                   options, kvattn::OpenMP{});
   }
   return outputs;
 }

@@ -15,14 +15,17 @@ using Caches = std::vector<kvattn::AnyDenseCache>;
 
 Index bytes_of(const Caches& caches);
 
-enum class Feeding {
-  together,    // a layer appends all the tokens, and then attends for them all
-  one_by_one,  // each token sees the cache as it would in decoding
+/// How a layer takes the tokens that it is given.
+struct Feeding {
+  Index chunk =
+      INT32_MAX;  // it appends so many, attends for them, and goes on; 1 is as in decoding
+  bool is_reference = false;  // it then keeps to `Arithmetic::fast`
 };
 
 class Model {
  public:
-  explicit Model(const std::filesystem::path& folder);
+  explicit Model(const std::filesystem::path& folder,
+                 kvattn::Arithmetic arithmetic = kvattn::Arithmetic::fast);
 
   const ModelConfig& config() const { return config_; }
   kvattn::Shape cache_shape() const { return {config_.kv_heads, config_.head_dim}; }
@@ -33,8 +36,7 @@ class Model {
   Caches new_caches(const kvattn::CacheConfig& config, Index capacity) const;
 
   /// Appends tokens to the caches, and returns their final states.
-  Matrix run(std::span<const Token> tokens, Caches& caches,
-             Feeding feeding = Feeding::together) const;
+  Matrix run(std::span<const Token> tokens, Caches& caches, Feeding feeding = {}) const;
 
   /// The same for any number of tokens, in chunks, and without the states.
   void prefill(std::span<const Token> tokens, Caches& caches) const;
@@ -72,6 +74,7 @@ class Model {
   Matrix attend(const Matrix& qkv, kvattn::AnyDenseCache& cache, Feeding feeding) const;
   Matrix activate(const Matrix& gate_and_up) const;
 
+  kvattn::Arithmetic arithmetic_;
   ModelConfig config_;
   std::string name_;
   Linear embedding_;

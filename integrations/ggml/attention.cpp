@@ -3,6 +3,8 @@
 #include <kvattn/interop/ggml.hpp>
 
 #include <algorithm>
+#include <cstdlib>
+#include <string>
 
 namespace kvattn::ggml {
 namespace {
@@ -20,8 +22,19 @@ CacheView view_of(const Node& node) {
   return view;
 }
 
+/// Throws ArgumentError for an unknown name, and so leaves every node to ggml.
+Arithmetic read_arithmetic() {
+  const char* const setting = std::getenv("KVATTN_GGML_ARITHMETIC");
+  const std::string name = setting == nullptr ? "" : setting;
+  if (name.empty() || name == "fast") return Arithmetic::fast;
+  if (name == "relaxed") return Arithmetic::relaxed;
+  throw ArgumentError("KVATTN_GGML_ARITHMETIC is '" + name + "'; it must be fast or relaxed");
+}
+
 Options options_of(const Node& node) {
-  Options options{.scale = node.scale, .causal = false, .softcap = node.softcap};
+  static const Arithmetic arithmetic = read_arithmetic();
+  Options options{
+      .scale = node.scale, .causal = false, .softcap = node.softcap, .arithmetic = arithmetic};
   if (node.sinks != nullptr) {
     options.sinks = {static_cast<const float*>(node.sinks->data),
                      static_cast<std::size_t>(node.sinks->ne[0])};

@@ -45,7 +45,7 @@ TEST_F(FeatureTest, APrefillsWorkspaceDoesNotGrowWithItsQueries) {
     return plan.workspace_bytes();
   };
   EXPECT_EQ(workspace(1200), workspace(400));
-  EXPECT_LT(workspace(1200), 100000);
+  EXPECT_LT(workspace(1200), 288 * 2048);  // a job's rows, and 2 KiB for each
 }
 
 TEST_F(FeatureTest, ChunksOfAPrefillAgreeWithTheWhole) {

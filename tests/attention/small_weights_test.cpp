@@ -45,7 +45,7 @@ TEST(SmallWeights, KeepItAtAnyLeadInEveryStore) {
       for (int step = 4; step <= 32; ++step) {
         const float lead = static_cast<float>(step) / 2;
         const Subject subject = one_against_the_rest(store, lead);
-        for (const Index queries : {1, 4}) {
+        for (const Index queries : {1, 4, 200}) {
           const Tensor ones(queries, 1, 1, 1);
           const Options options{.causal = false};
           const double right = detail::reference_attention(ones, subject.stored(0), options)[0];
@@ -73,6 +73,13 @@ void expect_no_bias(Index length, Change change) {
     detail::Accuracy accuracy;
     subject.measure(accuracy, 0, queries);
     EXPECT_LT(accuracy.arithmetic.value(), accuracy.storage.value() / 2) << store.name();
+
+    Tensor many = queries;  // enough for the wide kernels
+    while (many.tokens < 16) many.extend(queries);
+    detail::RelativeError wide;
+    wide.add(subject.attend(0, many, {.causal = false}).data,
+             detail::reference_attention(queries, subject.stored(0)));
+    EXPECT_LT(wide.value(), accuracy.storage.value() / 2) << store.name();
   }
 }
 

@@ -175,6 +175,21 @@ TEST_F(TinyModel, QualityIsThatOfDecoding) {
   EXPECT_EQ(results[1].agreement, same / 128);
 }
 
+TEST_F(TinyModel, QualityInChunksShowsWhatRelaxedRounds) {
+  const CacheConfig f32[] = {{.kv_cache_precision = kvattn::Precision::f32}};
+  const std::vector<Quality> fast = measure_quality(load(), text, 128, f32, 100);
+  EXPECT_EQ(fast[1].divergence, 0);
+  EXPECT_NEAR(fast[1].perplexity / measure_quality(load(), text, 128, {})[0].perplexity, 1, 1e-4);
+
+  const Model model(folder / "", kvattn::Arithmetic::relaxed);
+  const std::vector<Quality> relaxed = measure_quality(model, text, 128, f32, 100);
+  EXPECT_EQ(relaxed[0].perplexity, fast[0].perplexity);
+  EXPECT_LT(relaxed[1].divergence, 1e-3);
+  if (std::string_view(kvattn::isa()).starts_with("avx")) {
+    EXPECT_GT(relaxed[1].divergence, 0);
+  }
+}
+
 TEST_F(TinyModel, SpeedCoversEachCache) {
   const CacheConfig configs[] = {{}, {.kv_cache_precision = kvattn::Precision::f32}};
   const std::vector<Speed> results = measure_speed(load(), text, configs);

@@ -34,5 +34,8 @@ expect "kvattn: took over nothing: ${rest}pass -ctk$rest" \
   "$launcher" "$nodes" --gtest_filter=Left.OtherTypes
 expect "kvattn: took over nothing: the environment's KVATTN_ISA$rest" \
   env KVATTN_ISA=best "$launcher" "$nodes" --gtest_filter=Left.Alibi
+expect "kvattn: took over nothing: KVATTN_GGML_ARITHMETIC is 'loose'; it must be$rest" \
+  env KVATTN_GGML_ARITHMETIC=loose "$launcher" "$nodes" --gtest_filter=Taken.AWindow
+KVATTN_GGML_ARITHMETIC=relaxed "$launcher" "$nodes" --gtest_filter=Taken.RoundsOnlyIfAsked
 expect "kvattn: took over nothing: this ggml is not understood$rest" \
   env "LD_PRELOAD=${launcher%/*}/libkvattn-ggml.so:$strange" "$nodes" --gtest_filter=Left.*

@@ -1,6 +1,7 @@
 // Which nodes the preloaded library takes, and what it makes of them.
 #include <gtest/gtest.h>
 
+#include <cstdlib>
 #include <map>
 
 #include "flash_graph.hpp"
@@ -63,6 +64,16 @@ TEST(Taken, EveryMixOfTypes) {
             {.keys = keys.first, .values = values.first, .queries = queries, .mask = causal(400)});
       }
     }
+  }
+}
+
+TEST(Taken, RoundsOnlyIfAsked) {
+  FlashGraph flash({.queries = 70, .mask = causal(400)});
+  const double error = flash.accuracy(flash.output(Side::preloaded)).arithmetic.value();
+  const bool is_relaxed = std::getenv("KVATTN_GGML_ARITHMETIC") != nullptr;
+  EXPECT_LE(error, is_relaxed ? 0.02 : 1e-5);
+  if (is_relaxed && detail::has_bf16_products()) {
+    EXPECT_GT(error, 1e-4);
   }
 }
 

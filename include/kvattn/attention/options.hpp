@@ -13,7 +13,11 @@ enum class Arithmetic {
   /// Where the CPU has bf16 dot products, `BF16` rounds them to bf16.
   fast,
   /// Every format is decoded, and all products are float32.
-  exact
+  exact,
+  /// As `fast`, but requests with many rows may also round queries, weights and stored values of
+  /// any
+  /// format to 16 bits, for bf16 or int16 products.
+  relaxed
 };
 
 /// Where attention fetches the next tile of keys and values to, while it works on this one.

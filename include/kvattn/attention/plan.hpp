@@ -37,15 +37,18 @@ class Plan {
     const detail::Schedule& all = problem_.schedule;
     const detail::Worker worker(problem_, workspace_.data() + scratch_bytes_ * thread);
     detail::Split last{nullptr, 0, 0, 0};
+    detail::Split loaded = last;  // whose queries the scratch has
     Index last_number = -2;
-    progress_.take_splits(thread, shares, all.splits(), [&](Index number) {
+    progress_.take_splits(thread, shares, all, [&](Index number) {
       const detail::Split split = number == last_number + 1 ? all.after(last) : all.split(number);
-      if (split.job->is_shared) {
-        if (split.job != last.job || split.head != last.head) worker.load_queries(split);
+      const bool starts_span = (split.index & (split.job->span - 1)) == 0;
+      if (starts_span && split.job->is_shared()) {
+        if (split.job != loaded.job || split.head != loaded.head) worker.load_queries(split);
         share_band(worker, split);
-      } else if (split.index == 0) {
+      } else if (starts_span) {
         worker.do_band(split);
       }
+      if (starts_span) loaded = split;
       last = split;
       last_number = number;
     });
@@ -58,9 +61,14 @@ class Plan {
   Index workspace_bytes() const { return workspace_.bytes(); }
 
   /// The kernels that were chosen, as "arrangement/product": the arrangement is tiled,
-  /// dim-innermost, token-innermost or decoded, and the product f32, bf16, i16 or i8.
-  std::string key_kernels() const { return problem_.keys.body.name(); }
-  std::string value_kernels() const { return problem_.values.body.name(); }
+  /// dim-innermost, token-innermost, decoded or, if every request has many rows, packed; and the
+  /// product f32, bf16, i16 or i8.
+  std::string key_kernels() const {
+    return problem_.keys.body.name(problem_.schedule.is_all_wide());
+  }
+  std::string value_kernels() const {
+    return problem_.values.body.name(problem_.schedule.is_all_wide());
+  }
 
   /// For a request of the batch: "gemv" if it is one query, whose heads read each tile once, and
   /// "gemm" if its rows are cut into jobs that each do.
@@ -82,25 +90,34 @@ class Plan {
     const Index row_bytes = Softmax::row_floats(problem_.values.body.dim()) * Index{sizeof(float)};
     scratch_bytes_ = Scratch(problem_, nullptr).bytes;
     partials_start_ = checked_product(scratch_bytes_, threads);
-    const Index rows = problem_.schedule.share_jobs(threads, (limit - partials_start_) / row_bytes);
-    const Index bytes = partials_start_ + rows * row_bytes;
+    const auto shared =
+        problem_.schedule.share_jobs(threads, (limit - partials_start_) / row_bytes);
+    const Index bytes = partials_start_ + shared.rows * row_bytes;
     if (bytes > workspace_.bytes()) {
       workspace_ = Memory(greater(bytes, lesser(2 * workspace_.bytes(), limit)), Paging::small);
     }
-    progress_.reset(threads, problem_.schedule.jobs() * problem_.schedule.heads());
+    progress_.reset(threads, shared);
   }
 
   [[gnu::noinline]] void share_band(const detail::Worker& worker, const detail::Split& split) {
     const detail::Job& job = *split.job;
     auto* const partials = reinterpret_cast<float*>(workspace_.data() + partials_start_);
+    const Index spans = job.spans();
+    const Index own = split.index / job.span;
     const auto partial = [&](Index index) {
-      const Index earlier = split.head * job.splits + index * split.heads;
+      const Index earlier = split.head * spans + index * split.heads;
       return worker.state_at(partials, job.first_partial + earlier * job.rows, split);
     };
-    worker.attend(split, partial(split.index));
-    // Whoever finishes last merges, always in the same order.
-    if (!progress_.finishes_band(problem_.schedule.head_number(split), job.splits)) return;
-    for (Index i = 1; i < job.splits; ++i) detail::kernels().merge(partial(0), partial(i));
+    worker.attend_span(split, partial(own));
+    // Whoever finishes the second half of a node merges it. `Worker::attend_span` has the same
+    // tree.
+    const Index counters = job.first_counter + split.head / split.heads * spans;
+    for (Index width = 1; width < spans; width *= 2) {
+      const Index left = detail::round_down(own, 2 * width);
+      if (left + width >= spans) continue;
+      if (!progress_.completes_merge(counters + left + width)) return;
+      detail::kernels().merge(partial(left), partial(left + width));
+    }
     worker.write_outputs(split, partial(0));
   }
 

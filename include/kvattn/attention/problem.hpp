@@ -88,8 +88,8 @@ struct Problem {
 
     const Index least_pairs = ceil_div(least_products, heads * (queries.dim + outputs.dim));
     threads = useful_threads(threads, schedule.splits(), 1);
-    threads = useful_threads(threads, schedule.pairs(), least_pairs);
-    prefetch.reset(view.keys, view.values, schedule.tokens(), options.prefetch);
+    threads = useful_threads(threads, schedule.totals().pairs, least_pairs);
+    prefetch.reset(view.keys, view.values, schedule.totals().tokens, options.prefetch);
     // The heads of a band share the fixed costs of a small call, and read near memory in one sweep.
     const bool is_near = has_near_heads(view.keys) || has_near_heads(view.values);
     if (prefetch.empty() || is_near) schedule.join_heads(threads);
@@ -106,8 +106,13 @@ struct Problem {
   }
 
   void schedule_requests(const CacheView& view, Batch batch) {
-    const Index job_rows = lesser(keys.body.job_rows(), values.body.job_rows());
-    schedule.reset(view.keys.heads, queries.heads / view.keys.heads, job_rows, std::ssize(batch));
+    JobSizes sizes{lesser(keys.body.job_rows(), values.body.job_rows())};
+    for (const TileReader* const reader : {&keys.body, &values.body}) {
+      if (!reader->packs()) continue;
+      sizes.least_wide_rows = lesser(sizes.least_wide_rows, reader->least_wide_rows());
+      sizes.wide_rows = reader->wide().job_rows(queries.dim + outputs.dim);
+    }
+    schedule.reset(view.keys.heads, queries.heads / view.keys.heads, sizes, std::ssize(batch));
     const auto visibility = Visibility::of(options, view.ledger.retention);
     Index row = 0;
     has_bias = false;

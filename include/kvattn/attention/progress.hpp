@@ -1,7 +1,9 @@
-// What the threads of a plan tell each other: which splits are taken, and which are finished.
+// What the threads of a plan tell each other: which splits are taken, and which merges are due.
+//
+// No count is written by more than a few threads, and each has a cache line to itself.
 #pragma once
 
-#include <kvattn/core/buffer.hpp>
+#include <kvattn/attention/schedule.hpp>
 
 #include <atomic>
 
@@ -11,37 +13,38 @@ namespace kvattn::detail::inline KVATTN_ABI {
 class Progress {
  public:
   /// Also forgets a call that was abandoned halfway.
-  void reset(int threads, Index heads) {
-    taken_.zero(threads);
-    finished_.zero(heads + 1);
+  void reset(int threads, const Schedule::Shared& shared) {
+    shares_.zero(threads);
+    merges_.reserve(shared.most_counters);
+    merges_.zero(shared.counters);
   }
 
-  /// Calls `work(index)` for the splits that fall to this thread. It starts with its own share of
-  /// them, which lie together in memory, and then helps the others: cores differ in speed, by
-  /// design or by what shares them.
+  /// Calls `work(number)` for the splits that fall to this thread. It starts with its own share of
+  /// them, which lie together in memory. Cores differ in speed, by design or by what shares them,
+  /// so it then helps the threads 1, 2, 4, 8 and so on after it.
   template <class Work>
-  void take_splits(int thread, int threads, Index splits, Work work) {
-    for (int turn = 0; turn < threads; ++turn) {
-      const int owner = (thread + turn) % threads;
-      std::atomic<Index>& taken = taken_[owner].count;
-      if (turn > 0 && taken.load(std::memory_order_relaxed) == 0) continue;  // yet to start
-      const Index first = splits * owner / threads;
-      const Index end = splits * (owner + 1) / threads;
-      for (Index i = first;; ++i) {
-        if (threads > 1) i = first + taken.fetch_add(1, std::memory_order_relaxed);
-        if (i >= end) break;
+  void take_splits(int thread, int threads, const Schedule& schedule, Work work) {
+    const Index visitors = std::bit_width(static_cast<unsigned>(threads - 1)) + 1;
+    for (int distance = 0; distance < threads; distance = distance == 0 ? 1 : 2 * distance) {
+      const int owner = (thread + distance) % threads;
+      Share& share = shares_[owner];
+      const Range own{schedule.share_start(owner, threads),
+                      schedule.share_start(owner + 1, threads)};
+      const Index seen = share.taken.load(std::memory_order_relaxed);
+      const bool has_work = distance == 0 || (seen > 0 && seen < own.size());  // 0: yet to start
+      for (Index i = own.first; has_work; ++i) {
+        if (threads > 1) i = own.first + share.taken.fetch_add(1, std::memory_order_relaxed);
+        if (i >= own.end) break;
         work(i);
       }
-    }
-    if (threads == 1 || !finished_[finished_.size() - 1].is_last_of(threads)) return;
-    for (int owner = 0; owner < threads; ++owner) {
-      taken_[owner].count.store(0, std::memory_order_relaxed);
+      if (threads > 1 && share.visits.is_last_of(visitors))
+        share.taken.store(0, std::memory_order_relaxed);
     }
   }
 
-  /// Reports one of the `splits` of the band that starts with `head` as finished. The last caller
-  /// sees all that the others wrote.
-  bool finishes_band(Index head, Index splits) { return finished_[head].is_last_of(splits); }
+  /// Reports one of the two halves of a merge as finished. Returns whether the other was already;
+  /// the caller then sees all that was written for it.
+  bool completes_merge(Index counter) { return merges_[counter].is_last_of(2); }
 
  private:
   struct Counter {
@@ -54,9 +57,13 @@ class Progress {
     }
   };
   struct alignas(cache_line) OwnLine : Counter {};
+  struct alignas(cache_line) Share {
+    std::atomic<Index> taken = 0;
+    Counter visits;  // by the threads that are done with it
+  };
 
-  Buffer<OwnLine> taken_;     // of each thread's share
-  Buffer<Counter> finished_;  // splits of each band; the last counts threads
+  Buffer<Share> shares_;
+  Buffer<OwnLine> merges_;
 };
 
 }  // namespace kvattn::detail::inline KVATTN_ABI

@@ -1,8 +1,11 @@
-// Cuts a batch into splits, which threads can take in any order.
+// Cuts a batch into splits, and deals them to threads.
 //
 // Where a request is cut depends only on that request and the number of heads. That is why a result
 // has the same bits for any number of threads and in any batch. A split takes a band of adjacent
 // heads through each tile; as heads never meet, the band's width changes no bit either.
+//
+// Splits are numbered by request, then band, then job, then index. So a thread's share is some
+// adjacent heads, in the order in which an append deals them too.
 #pragma once
 
 #include <kvattn/attention/split.hpp>
@@ -10,142 +13,225 @@
 
 namespace kvattn::detail::inline KVATTN_ABI {
 
+/// The rows that kernels ask for.
+struct JobSizes {
+  Index rows;                         // the most in a job
+  Index least_wide_rows = INT64_MAX;  // a request with so many has wide jobs
+  Index wide_rows = 0;                // the most in one of those
+};
+
 class Schedule {
  public:
-  /// `heads` are KV heads. `job_rows` is the most rows in a job, as the kernels state it.
-  void reset(Index heads, Index gqa_ratio, Index job_rows, Index requests) {
+  /// What all the jobs come to, for each KV head.
+  struct Totals {
+    Index splits = 0;
+    Index tokens = 0;  // that are read
+    Index pairs = 0;   // of a row and a key
+    Index cost = 0;
+    Index most_rows = 1;  // in a job
+    Index wide_jobs = 0;
+    // These are for full sequences, so that the workspace does not grow with a sequence:
+    Index most_splits = 1;  // of a job
+    Index partials = 0;     // the results of splits, if all jobs were shared
+    Index partial_rows = 0;
+  };
+
+  /// The memory for the jobs that threads share.
+  struct Shared {
+    Index rows = 0;
+    Index counters = 0;
+    Index most_counters = 0;  // when the sequences have grown
+  };
+
+  /// `heads` are KV heads.
+  void reset(Index heads, Index gqa_ratio, const JobSizes& sizes, Index requests) {
     requests_.reset(requests);
     jobs_.reset(0);
     heads_ = bands_ = heads;
     gqa_ratio_ = gqa_ratio;
-    job_rows_ = job_rows;
-    band_ = most_rows_ = 1;
-    splits_ = partials_ = tokens_ = pairs_ = 0;
+    sizes_ = sizes;
+    band_ = 1;
+    totals_ = {};
   }
 
   void add(const CheckedRequest& checked) {
     requests_.add(checked);
     const CheckedRequest& request = requests_[requests_.size() - 1];
     const Index rows = checked_product(request.queries, gqa_ratio_);
-    const Index jobs = ceil_div(rows, job_rows_);
-    jobs_.reserve(jobs_.size() + jobs);
-    for (Index first = 0; first < rows; first += job_rows_) {
-      add_job(request, {first, lesser(first + job_rows_, rows)}, jobs);
+    const Index most = is_wide(request) ? sizes_.wide_rows : sizes_.rows;
+    const Index count = ceil_div(rows, most);
+    // Jobs are of one size, as a small last one would pack its tiles for few rows.
+    const Index each = count > 1 ? lesser(most, round_up(ceil_div(rows, count), 12)) : most;
+    const Range siblings{jobs_.size(), jobs_.size() + (count > 1 ? ceil_div(rows, each) : count)};
+    jobs_.reserve(siblings.end);
+    for (Index first = 0; first < rows; first += each) {
+      add_job(request, {first, lesser(first + each, rows)}, siblings);
     }
   }
 
   /// After the last `add`. Makes the bands as wide as leaves the threads enough splits.
   void join_heads(int threads) {
     band_ = most_heads();
-    if (threads > 1) band_ = lesser(band_, greater(1, splits_ * heads_ / (Index{8} * threads)));
+    const Index even = totals_.splits * heads_ / (Index{8} * threads);
+    if (threads > 1) band_ = lesser(band_, greater(1, even));
     while (heads_ % band_ != 0) --band_;
     bands_ = heads_ / band_;
   }
 
-  /// Last of all. Threads share a job only if one band of it is much of a thread's work, and while
-  /// the partial results fit in `most_partials` rows. The largest jobs come first; among similar
-  /// ones the last, as the end of a call is when threads would otherwise be idle. Returns the rows
-  /// to make room for.
-  Index share_jobs(int threads, Index most_partials) {
+  /// Last of all. Threads share a job only if one band of it is much of a thread's work, and in
+  /// spans so long that the partial results fit in `most_rows`.
+  Shared share_jobs(int threads, Index most_rows) {
     const Index shares = threads > 1 ? Index{16} * threads : 0;
-    const Index useful = shares * most_splits * most_rows_ * most_heads();
-    const Index room = lesser(lesser(partials_, most_partials), useful);
-    if (room <= 0) return 0;
-    const Index least = greater(1, ceil_div(pairs_, shares) * bands_);
-    Index size = least;
-    while (size <= pairs_ / 2) size *= 2;
-    for (Index row = 0; size >= least; size /= 2) {
-      for (Index i = jobs(); i-- > 0;) {
+    const Index useful = 2 * shares * totals_.most_rows * most_heads();
+    const Index room = lesser(lesser(heads_ * totals_.partial_rows, most_rows), useful);
+    if (room <= 0) return {};
+    const Index least = ceil_div(totals_.pairs, shares) * bands_;
+    for (Index span = 1;; span *= 2) {
+      Shared used;
+      for (Index i = 0; i < jobs_.size(); ++i) {
         Job& job = jobs_[i];
-        if (job.is_shared || job.splits == 1 || job.visible.size() * job.rows < size) continue;
-        const Index rows = heads_ * job.splits * job.rows;
-        if (row + rows > room) continue;
-        job.is_shared = true;
-        job.first_partial = std::exchange(row, row + rows);
+        if (job.visible.size() * job.rows < least) continue;
+        job.span = span;
+        if (!job.is_shared()) continue;
+        job.first_partial = std::exchange(used.rows, used.rows + heads_ * job.spans() * job.rows);
+        job.first_counter = std::exchange(used.counters, used.counters + bands_ * job.spans());
       }
+      if (used.rows <= room) return {room, used.counters, lesser(heads_ * totals_.partials, room)};
     }
-    return room;
   }
 
-  Index heads() const { return heads_; }
+  const Totals& totals() const { return totals_; }
   std::span<const CheckedRequest> requests() const { return requests_.span(); }
-  Index jobs() const { return jobs_.size(); }
+  Index splits() const { return totals_.splits * bands_; }
+  bool is_all_wide() const { return totals_.wide_jobs > 0 && totals_.wide_jobs == jobs_.size(); }
+
   /// In a band.
-  Index most_heads() const { return lesser(lesser(heads_, widest_band), job_rows_ / most_rows_); }
-  Index splits() const { return splits_ * bands_; }
-  Index most_rows() const { return most_rows_; }  // in a job
-  Index tokens() const { return tokens_; }        // that are read, for each KV head
-  Index pairs() const { return pairs_; }          // of a row and a key, for each KV head
+  Index most_heads() const {
+    return totals_.wide_jobs > 0
+               ? 1
+               : lesser(lesser(heads_, widest_band), sizes_.rows / totals_.most_rows);
+  }
 
   bool is_gemv(const CheckedRequest& request) const {
-    return request.queries <= 1 && gqa_ratio_ <= job_rows_;
+    return request.queries <= 1 && request.queries * gqa_ratio_ <= sizes_.rows && !is_wide(request);
   }
 
-  /// A number for each pair of a job and a KV head: this is that of the split's first head.
-  Index head_number(const Split& split) const {
-    return (split.job - jobs_.data()) * heads_ + split.head;
-  }
-
-  /// Splits are numbered by job, then band, then index.
   Split split(Index number) const {
-    Index first = 0;
-    for (Index end = jobs(); end - first > 1;) {
-      const Index middle = (first + end) / 2;
-      (jobs_[middle].first_split * bands_ <= number ? first : end) = middle;
-    }
-    const Job& job = jobs_[first];
-    const Index within = number - job.first_split * bands_;
-    return {&job, within / job.splits * band_, band_, within % job.splits};
+    const Place place = find<&Job::numbers>(number);
+    return {place.job, place.band * band_, band_, place.offset};
   }
 
   /// The split with the next number; after the last, the first.
   Split after(const Split& split) const {
     if (split.index + 1 < split.job->splits) return {split.job, split.head, band_, split.index + 1};
-    if (split.head + band_ < heads_) return {split.job, split.head + band_, band_, 0};
-    return {split.job == &jobs_[jobs() - 1] ? jobs_.data() : split.job + 1, 0, band_, 0};
+    const Range siblings = split.job->siblings;
+    if (split.job != &jobs_[siblings.end - 1]) return {split.job + 1, split.head, band_, 0};
+    if (split.head + band_ < heads_) return {&jobs_[siblings.first], split.head + band_, band_, 0};
+    return {&jobs_[siblings.end < jobs_.size() ? siblings.end : 0], 0, band_, 0};
+  }
+
+  /// The number of the first split in a thread's share. Shares cost about the same, though the jobs
+  /// of a causal prompt do not. With few splits, it matters more that each thread has some.
+  Index share_start(int thread, int threads) const {
+    if (thread == 0 || thread == threads || splits() <= Index{2} * threads)
+      return splits() * thread / threads;
+    const Place place = find<&Job::costs>(totals_.cost * bands_ / threads * thread);
+    const Job& job = *place.job;
+    const Range request{jobs_[job.siblings.first].numbers.first,
+                        jobs_[job.siblings.end - 1].numbers.end};
+    const Index index = (place.offset * job.splits + job.costs.size() / 2) / job.costs.size();
+    return request.first * (bands_ - 1) + place.band * request.size() + job.numbers.first + index;
   }
 
  private:
-  static constexpr Index most_splits = 64;
+  /// A request is cut into about so many splits, if it is long enough: some more than the cores of
+  /// the largest servers. With `enough_jobs`, counting each KV head's, it needs no splits.
+  static constexpr Index wanted_splits = 256;
+  static constexpr Index enough_jobs = 192;
 
-  void add_job(const CheckedRequest& request, Range rows, Index jobs) {
-    const Range queries{rows.first / gqa_ratio_, (rows.end - 1) / gqa_ratio_ + 1};
-    const VisibleKeys visible = request.visibility.to_any(queries);
-    const Index most = count_splits(visible.size(), request.queries, jobs);
-    const Index split_tiles = greater(1, ceil_div(visible.tiles(), most));
-    const Index splits = greater(1, ceil_div(visible.tiles(), split_tiles));
-    jobs_.add({&request, gqa_ratio_, queries.first, rows.first % gqa_ratio_, rows.size(), visible,
-               request.visibility.to_all(queries), splits, split_tiles, splits_});
-    // Room is counted for a full sequence, so that the workspace does not grow with it.
-    const Index room = count_splits(request.sequence.room, request.queries, jobs);
-    if (room > 1) partials_ += heads_ * room * rows.size();
-    splits_ += splits;
-    tokens_ += visible.size();
-    pairs_ = lesser(pairs_ + visible.size() * rows.size(), largest_size);
-    most_rows_ = greater(most_rows_, rows.size());
+  struct Place {
+    const Job* job;
+    Index band;
+    Index offset;  // within that job, in that band
+  };
+
+  bool is_wide(const CheckedRequest& request) const {
+    return request.queries * gqa_ratio_ >= sizes_.least_wide_rows;
   }
 
-  /// A split has a fixed cost, so splits are short only where few heads must feed many threads. The
-  /// limit on their number bounds the workspace.
-  Index count_splits(Index tokens, Index queries, Index jobs) const {
-    if (tokens <= 256) return 1;
-    const Index length = greater(256, lesser(128 * heads_ * jobs, 1024));
-    const Index limit = greater(most_splits / queries, ceil_div(32, heads_ * jobs));
-    return lesser(ceil_div(tokens, length), limit);
+  /// The job whose `Counts` hold a number, for one band.
+  template <Range Job::*Counts>
+  const Job& job_at(Index number, Range among) const {
+    while (among.size() > 1) {
+      const Index middle = (among.first + among.end) / 2;
+      ((jobs_[middle].*Counts).first <= number ? among.first : among.end) = middle;
+    }
+    return jobs_[among.first];
+  }
+
+  /// The same for a number that counts through all bands, in the order of the splits.
+  template <Range Job::*Counts>
+  Place find(Index number) const {
+    const Range siblings = job_at<Counts>(number / bands_, {0, jobs_.size()}).siblings;
+    const Range request{(jobs_[siblings.first].*Counts).first,
+                        (jobs_[siblings.end - 1].*Counts).end};
+    const Index within = number - request.first * bands_;
+    const Index in_band = request.first + within % request.size();
+    const Job& job = job_at<Counts>(in_band, siblings);
+    return {&job, within / request.size(), in_band - (job.*Counts).first};
+  }
+
+  void add_job(const CheckedRequest& request, Range rows, Range siblings) {
+    const Range queries{rows.first / gqa_ratio_, (rows.end - 1) / gqa_ratio_ + 1};
+    const VisibleKeys visible = request.visibility.to_any(queries);
+    const Index most = count_splits(visible.size(), rows.size(), siblings.size(), is_wide(request));
+    const Index split_tiles = greater(1, ceil_div(visible.tiles(), most));
+    const Index splits = greater(1, ceil_div(visible.tiles(), split_tiles));
+    const Index cost = lesser(visible.tiles() + 1, Index{1} << 20) * (rows.size() + 4);
+    Totals& all = totals_;
+    jobs_.add({&request,
+               gqa_ratio_,
+               queries.first,
+               rows.first % gqa_ratio_,
+               rows.size(),
+               is_wide(request),
+               visible,
+               request.visibility.to_all(queries),
+               splits,
+               split_tiles,
+               siblings,
+               {all.splits, all.splits + splits},
+               {all.cost, all.cost + cost}});
+    all.splits += splits;
+    all.tokens += visible.size();
+    all.pairs = lesser(all.pairs + visible.size() * rows.size(), largest_size);
+    all.cost += cost;
+    all.most_rows = greater(all.most_rows, rows.size());
+    all.wide_jobs += is_wide(request) ? 1 : 0;
+    const Index room =
+        count_splits(request.sequence.room, rows.size(), siblings.size(), is_wide(request));
+    if (room == 1) return;
+    all.most_splits = greater(all.most_splits, room);
+    all.partials += room;
+    all.partial_rows += room * rows.size();
+  }
+
+  /// A split has a fixed cost. So it is short only where it has several rows, or where few heads
+  /// must feed many threads.
+  Index count_splits(Index tokens, Index rows, Index jobs, bool is_wide) const {
+    if (tokens <= 256 || heads_ * jobs >= enough_jobs) return 1;
+    const Index length = greater(256, lesser(128 * heads_ * jobs, is_wide ? 1024 : 1024 / rows));
+    return lesser(ceil_div(tokens, length), ceil_div(wanted_splits, heads_ * jobs));
   }
 
   Buffer<CheckedRequest> requests_;
   Buffer<Job> jobs_;
   Index heads_ = 0;
   Index gqa_ratio_ = 0;
-  Index job_rows_ = 0;
+  JobSizes sizes_ = {};
   Index band_ = 0;
   Index bands_ = 0;
-  Index splits_ = 0;    // of one band
-  Index partials_ = 0;  // the rows of partial results, if all jobs were shared
-  Index tokens_ = 0;
-  Index pairs_ = 0;
-  Index most_rows_ = 0;
+  Totals totals_;
 };
 
 }  // namespace kvattn::detail::inline KVATTN_ABI

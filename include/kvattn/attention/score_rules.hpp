@@ -22,14 +22,16 @@ class ScoreRules {
     return !options_.sinks.empty() || !options_.lse.empty() || has_weights();
   }
 
-  /// To the scores of such a tile, in the band's head `i`. Returns whether any may now be hidden.
+  /// To the scores of such a tile, for some `rows` of the band's head `i`. Returns whether any may
+  /// now be hidden.
   [[gnu::noinline]] bool apply(float* scores, Index i, Range tile, Index first,
-                               const TileBias& bias) const {
+                               const TileBias& bias, Range rows) const {
     const bool partly = is_partly_hidden(tile, first);
     const float cap = options_.softcap * log2_e;
     const Index distance = tile.first - request_.visibility.position;
     bool hides = partly;
     for_rows(split_.of_head(i), [&](SplitRow row) {
+      if (row.number < rows.first || row.number >= rows.end) return;
       if (cap > 0) kernels().cap_scores(scores, tile.size(), cap);
       if (!options_.alibi_slopes.empty()) {
         const float slope = options_.alibi_slopes[to_size(row.head)] * log2_e;
@@ -47,6 +49,21 @@ class ScoreRules {
       scores += tile_tokens;
     });
     return hides;
+  }
+
+  /// For a split of one head: a range that holds all rows which see some of a tile's `keys`. It is
+  /// cut at multiples of four, as the panels of integer kernels are.
+  Range rows_that_see(Range keys, const TileBias& bias) const {
+    const Job& job = *split_.job;
+    if (has_weights()) return {0, job.rows};
+    const Range queries =
+        request_.visibility.queries_that_see(keys).within({job.query, request_.queries});
+    if (queries.empty()) return {};
+    Range rows{(queries.first - job.query) * job.gqa_ratio - job.head,
+               (queries.end - job.query) * job.gqa_ratio - job.head};
+    if (!bias.is_zero) rows = rows.within(bias.shown_rows);
+    if (rows.empty()) return {};
+    return Range{round_down(rows.first, 4), round_up(rows.end, 4)}.within({0, job.rows});
   }
 
   /// In place of `apply`, for keys that the bias hides from all of the split's rows.
@@ -84,6 +101,7 @@ class ScoreRules {
 
   void hide_invisible(float* scores, Range tile, Index first, const SplitRow& row) const {
     const VisibleKeys visible = request_.visibility.to_any({row.query, row.query + 1});
+    if (first == tile.first && visible.covers(tile)) return;
     Index at = tile.first;
     for (const Range range : {visible.kept, visible.recent, Range{tile.end, tile.end + 1}}) {
       const Range shown = range.within({first, tile.end + 1});

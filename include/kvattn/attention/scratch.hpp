@@ -11,11 +11,12 @@ struct Scratch {
   Index bytes = 0;
   Panel queries;        // those of a split, by KV head
   Index prepared_size;  // of each KV head's prepared queries
-  float* states;        // three `Softmax`: for a band, a split and a segment
+  float* states;        // `Softmax`es: one for a segment, and then a stack for merging splits
   std::byte** starts;   // of a split's rows, in the queries or the outputs
   float* inverses;      // of their sums of weights
   BiasRow* biases[2];   // for this tile and the next
   float* copies;        // for `TileReader::read`
+  PackedTile packed;    // its memory, for `TileReader::pack`
   std::byte* clean;     // for a `Guard`
 
   /// Without `memory`, it only counts its bytes.
@@ -24,20 +25,28 @@ struct Scratch {
       buffer = memory == nullptr ? nullptr : reinterpret_cast<T*>(memory + bytes);
       bytes += round_up(count * Index{sizeof(T)}, cache_line);
     };
+    const Schedule::Totals& totals = problem.schedule.totals();
     const Index band = problem.schedule.most_heads();
-    const Index rows = band * problem.schedule.most_rows();
+    const Index rows = band * totals.most_rows;
     const Index key_dim = problem.keys.body.dim();
     const Index value_dim = problem.values.body.dim();
     queries.stride = padded_dim(key_dim);
-    prepared_size = problem.keys.body.usual().prepared_size(problem.schedule.most_rows());
+    const TileReader& keys = problem.keys.body;
+    prepared_size = keys.usual().prepared_size(totals.most_rows);
+    if (totals.wide_jobs > 0)
+      prepared_size = greater(prepared_size, rows * keys.prepared_bytes(true));
     take(queries.rows, rows * queries.stride);
     take(queries.prepared, band * prepared_size);
     take(queries.scores, rows * tile_tokens);
     take(starts, rows);
     take(inverses, rows + most_lanes);
-    take(states, 3 * rows * Softmax::row_floats(value_dim));
+    const Index depth = 1 + std::bit_width(to_size(totals.most_splits));
+    take(states, depth * rows * Softmax::row_floats(value_dim));
     for (BiasRow*& each : biases) take(each, problem.has_bias ? rows : 0);
     take(copies, tile_tokens * greater(key_dim, value_dim));
+    const Index packed_dim = totals.wide_jobs > 0 ? padded_dim(greater(key_dim, value_dim)) : 0;
+    take(packed.cells, packed_dim * most_packed_stride);
+    take(packed.scales, packed_dim * tile_tokens / 2);  // groups have four dims or more
     take(clean, problem.values.body.store().guard == nullptr ? 0 : guard_bytes(value_dim));
   }
 

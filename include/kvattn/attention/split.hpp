@@ -15,15 +15,23 @@ struct Job {
   Index query;      // that its first row belongs to, in the request
   Index head;       // that its first row belongs to, among the query heads of a KV head
   Index rows;
+  bool is_wide;         // whether it packs each tile, for the wide kernels
   VisibleKeys visible;  // to any row
   VisibleKeys common;   // to all rows
   Index splits;
   Index split_tiles;  // the last split may have fewer
-  Index first_split;  // in a count over all jobs, for one band
-  /// Whether threads may share the splits of a band. If not, one thread does and merges them in
-  /// turn, which gives the same bits and keeps no partial results.
-  bool is_shared = false;
-  Index first_partial = 0;  // the row where shared splits leave their results
+  Range siblings;     // the jobs of its request
+  Range numbers;      // its splits, in a count over all jobs for one band
+  Range costs;        // the same, in a measure of time
+  /// How many successive splits one thread does and merges: a power of two. That changes no bit, as
+  /// they are a branch of the tree in which all splits merge.
+  Index span = largest_size;
+  Index first_partial = 0;  // the row where its spans leave their results, if it is shared
+  Index first_counter = 0;  // for merging those
+
+  /// Whether several threads may work on a band, and leave partial results.
+  bool is_shared() const { return span < splits; }
+  Index spans() const { return ceil_div(splits, span); }
 };
 
 /// What a thread takes at a time, as in split-KV: some of a job's keys, in a band of adjacent KV

@@ -10,7 +10,7 @@ class TileArithmetic {
   /// It adds to the `state` of the split's rows.
   TileArithmetic(const Problem& problem, const Scratch& scratch, const Split& split,
                  const Softmax& state)
-      : problem_(problem), scratch_(scratch), rows_(split.job->rows) {
+      : problem_(problem), scratch_(scratch), rows_(split.job->rows), is_wide_(split.job->is_wide) {
     for (Index i = 0; i < split.heads; ++i) {
       keys_.panels[i] = scratch.panel(i, rows_);
       values_.panels[i] = {state.output(i * rows_), state.stride, nullptr, nullptr};
@@ -18,14 +18,15 @@ class TileArithmetic {
   }
 
   KVATTN_INLINE void attend(TileStep& step) {
+    if (is_wide_) return attend_wide(step);
     const LocatedTile& tile = step.tile;
     const Panel& outputs = values_.panels[step.head];
     const Softmax state{outputs.rows, step.heads * rows_, outputs.stride};
     float* const scores = scratch_.queries.scores;
     multiply(keys_, /*side=*/0, step);
-    const bool hides = tile.has_rules &&
-                       step.rules.apply(scores, step.head, tile.tokens, tile.first_key, tile.bias);
-    if (hides && attend_clean_copy(step, state)) return;
+    const bool hides = tile.has_rules && step.rules.apply(scores, step.head, tile.tokens,
+                                                          tile.first_key, tile.bias, {0, rows_});
+    if (hides && attend_clean_copy(step, state, scores)) return;
     kernels().update_softmax(state, scores, tile.tokens.size());
     multiply(values_, /*side=*/1, step);
   }
@@ -58,33 +59,68 @@ class TileArithmetic {
       } else if (is_in_place) {
         operands.usual.multiply(tile, panel, rows_);
       } else {
-        multiply_in_pieces(reader, tile, panel);
+        multiply_in_parts(reader, tile, panel, rows_);
       }
     } while (++i < step.head + step.heads);
   }
 
   /// The same for a tile that must first be made readable.
-  [[gnu::noinline]] void multiply_in_pieces(const TileReader& reader, const Tile& tile,
-                                            const Panel& all) const {
+  [[gnu::noinline]] void multiply_in_parts(const TileReader& reader, const Tile& tile,
+                                           const Panel& all, Index rows) const {
     for (Index first = 0; first < tile.tokens;) {
       Planes blocks[tile_blocks];
-      const auto [kernels, piece] = reader.read(tile, first, scratch_.copies, blocks);
-      kernels.multiply(piece, {all.rows, all.stride, all.scores + first, all.prepared}, rows_);
-      first += piece.tokens;
+      const auto [kernels, part] = reader.read(tile, first, scratch_.copies, blocks);
+      kernels.multiply(part, {all.rows, all.stride, all.scores + first, all.prepared}, rows);
+      first += part.tokens;
     }
+  }
+
+  /// The same stages for a wide job, which has one head. On the diagonal of a prompt, they leave
+  /// out the rows that see nothing of the tile.
+  [[gnu::noinline]] void attend_wide(TileStep& step) const {
+    const LocatedTile& tile = step.tile;
+    const Range rows = tile.has_rules
+                           ? step.rules.rows_that_see({tile.first_key, tile.tokens.end}, tile.bias)
+                           : Range{0, rows_};
+    if (rows.empty()) return;
+    const Panel& outputs = values_.panels[0];
+    const Softmax state{outputs.rows + rows.first * outputs.stride, rows.size(), outputs.stride};
+    float* const scores = scratch_.queries.scores + rows.first * tile_tokens;
+    step.ahead.into_l1 = false;  // the next tile is far off
+    const auto multiply_side = [&](const SideReaders& readers, Index side, const Panel& panel) {
+      const Tile own{tile.tokens.size(), tile.blocks[0] + side * tile_blocks, &step.ahead};
+      if (tile.is_exact[side]) return multiply_in_parts(readers.exact, own, panel, rows.size());
+      multiply_many(readers.body, own, panel, rows.size());
+    };
+    multiply_side(problem_.keys, 0,
+                  from_row(scratch_.queries, rows.first, problem_.keys.body.prepared_bytes(true)));
+    const bool hides =
+        tile.has_rules && step.rules.apply(scores, 0, tile.tokens, tile.first_key, tile.bias, rows);
+    if (hides && attend_clean_copy(step, state, scores)) return;
+    kernels().update_softmax(state, scores, tile.tokens.size());
+    multiply_side(problem_.values, 1, {state.memory, state.stride, scores, nullptr});
+  }
+
+  /// For any tile of a body, in any job.
+  void multiply_many(const TileReader& reader, const Tile& tile, const Panel& all,
+                     Index rows) const {
+    if (!is_wide_ || !reader.packs()) return multiply_in_parts(reader, tile, all, rows);
+    PackedTile packed = scratch_.packed;
+    const WideKernels& wide = reader.pack(tile, scratch_.copies, packed);
+    wide.multiply(packed, all, rows, *tile.ahead);
   }
 
   /// The last two stages, for a tile that has hidden tokens. Does nothing, and returns false,
   /// unless its values are the caller's and some are not finite.
-  [[gnu::noinline]] bool attend_clean_copy(TileStep& step, const Softmax& state) const {
+  [[gnu::noinline]] bool attend_clean_copy(TileStep& step, const Softmax& state,
+                                           float* scores) const {
     const StoreView& store = values_.readers.body.store();
     if (store.guard == nullptr) return false;
     Tile tile{step.tile.tokens.size(), step.tile.blocks[step.head] + tile_blocks, &step.ahead};
     StoreView copy;
     const std::uint64_t bad = store.guard(store, tile, scratch_.clean, copy);
     if (bad == 0) return false;
-    float* const scores = scratch_.queries.scores;
-    for (Index i = 0; i < rows_ * tile_tokens; ++i) {
+    for (Index i = 0; i < state.rows * tile_tokens; ++i) {
       // A row that does see such a token must not come out as a plausible number.
       const bool is_bad = (bad >> (i % tile_tokens) & 1) != 0;
       if (is_bad && scores[i] != hidden_score) scores[i] = spoiled_score;
@@ -94,13 +130,14 @@ class TileArithmetic {
     for (Index b = 0; b < tile_blocks; ++b) blocks[b] = copy.block_at(0, b, 0);
     tile.blocks = blocks;
     const TileReader reader(copy, Side::values, problem_.options.arithmetic);
-    multiply_in_pieces(reader, tile, {state.memory, state.stride, scores, nullptr});
+    multiply_many(reader, tile, {state.memory, state.stride, scores, nullptr}, state.rows);
     return true;
   }
 
   const Problem& problem_;
   const Scratch& scratch_;
   Index rows_;  // for each KV head
+  bool is_wide_;
   Operands keys_{problem_.keys, rows_};
   Operands values_{problem_.values, rows_};
 };

@@ -18,6 +18,7 @@ struct TileBias {
   BiasRow* rows;        // with room for those of a split
   Index head_rows = 0;  // from one KV head's rows to the next one's
   bool is_zero = true;
+  Range shown_rows = {};  // unless it `is_zero`: from the first row that sees a key to the last
 
   /// For a row of the band's head `i`, unless the bias `is_zero`.
   const BiasRow& of(Index i, Index row) const { return rows[i * head_rows + row]; }
@@ -34,7 +35,8 @@ struct TileBias {
     const Index size = bias.boolean ? 1 : element_bytes(array.precision);
     const Index stride = size * array.dim_stride;
     auto* const data = static_cast<std::byte*>(const_cast<void*>(array.data));
-    bool shows = biased.first > keys.first;
+    shown_rows = {};
+    bool shows = false;  // of the row that was loaded last
     std::byte* source = nullptr;
     for_rows(head_rows == 0 ? split.of_head(0) : split, [&](SplitRow row) {
       BiasRow& to = rows[row.number];
@@ -43,6 +45,7 @@ struct TileBias {
       if (std::exchange(source, from) == from) {
         to.values = rows[row.number - 1].values;
         to.hides = rows[row.number - 1].hides;
+        if (shows) shown_rows.end = row.number + 1;
         return;
       }
       std::memset(to.own, 0, sizeof to.own);
@@ -55,10 +58,11 @@ struct TileBias {
       to.values = kernels().is_within(float_row(to.own), tile_tokens, 0) ? nullptr : to.own;
       const Index hidden = to.values == nullptr ? 0 : kernels().count_hidden(to.own);
       to.hides = hidden > 0;
-      shows = shows || hidden < biased.size();
+      shows = hidden < keys.size();
+      if (shows) shown_rows = {shown_rows.empty() ? row.number : shown_rows.first, row.number + 1};
       is_zero = is_zero && to.values == nullptr;
     });
-    return shows;
+    return !shown_rows.empty();
   }
 };
 

@@ -1,5 +1,5 @@
-// Brings a tile of one store into a form that kernels read: in place, with gathered scales, or
-// decoded to floats.
+// Brings a tile of one store into a form that kernels read: in place, with gathered scales,
+// decoded to floats, or packed for the wide kernels.
 #pragma once
 
 #include <kvattn/attention/options.hpp>
@@ -10,6 +10,12 @@
 #include <utility>
 
 namespace kvattn::detail::inline KVATTN_ABI {
+
+/// The rows of a panel from number `r` on.
+inline Panel from_row(const Panel& all, Index r, Index prepared_bytes) {
+  return {all.rows + r * all.stride, all.stride, all.scores + r * tile_tokens,
+          all.prepared + r * prepared_bytes};
+}
 
 /// A table of kernels, and the geometry of the tiles that they will be given.
 struct BoundKernels {
@@ -31,20 +37,16 @@ struct BoundKernels {
 
   void prepare(const Panel& all, Index rows) const {
     for (Index r = 0; r < rows; r += first_of(rows - r).rows) {
-      table->prepare(geometry, from_row(all, r), first_of(rows - r).rows);
+      table->prepare(geometry, from_row(all, r, prepared_bytes), first_of(rows - r).rows);
     }
   }
 
   [[gnu::noinline]] void multiply(const Tile& tile, const Panel& all, Index rows) const {
     for (Index r = 0; r < rows;) {
       const PanelKernel kernel = first_of(rows - r);
-      kernel.multiply(geometry, tile, from_row(all, std::exchange(r, r + kernel.rows)));
+      kernel.multiply(geometry, tile,
+                      from_row(all, std::exchange(r, r + kernel.rows), prepared_bytes));
     }
-  }
-
-  Panel from_row(const Panel& all, Index r) const {
-    return {all.rows + r * all.stride, all.stride, all.scores + r * tile_tokens,
-            all.prepared + r * prepared_bytes};
   }
 };
 
@@ -53,8 +55,9 @@ class TileReader {
   TileReader() = default;
 
   [[gnu::noinline]] TileReader(const StoreView& store, Side side, Arithmetic arithmetic)
-      : store_(store) {
+      : store_(store), side_(side) {
     const Geometry& geometry = store.geometry();
+    if (arithmetic == Arithmetic::relaxed) wide_product_ = kernels().relaxed;
     decoded_.table = &kernels().decoded[static_cast<int>(side)];
     decoded_.geometry = {.dim = geometry.dim, .token_stride = geometry.dim * Index{sizeof(float)}};
     const TileKernels& own =
@@ -64,6 +67,10 @@ class TileReader {
     gathers_scales_ =
         geometry.packing.scale_planes > 0 && geometry.scale_token_stride != scale_bytes;
     direct_.table = &own;
+    // On the codes of 8-bit keys, int16 products are as fast as those on rounded keys.
+    const bool is_fastest =
+        own.wide == Product::none || (own.wide == Product::codes && wide_product_ == Product::i16);
+    if (arithmetic == Arithmetic::fast || is_fastest) wide_product_ = own.wide;
     direct_.geometry = geometry;
     if (gathers_scales_) direct_.geometry.scale_group_stride = block_tokens * scale_bytes;
     if (own.prepared_bytes != nullptr) direct_.prepared_bytes = own.prepared_bytes(geometry);
@@ -79,7 +86,8 @@ class TileReader {
 
   Index job_rows() const { return usual().table->job_rows; }
 
-  std::string name() const {
+  std::string name(bool is_wide) const {
+    if (is_wide && packs()) return join({"packed/", wide().product});
     if (direct_mask_ == 0) return "decoded/f32";
     constexpr const char* arrangements[] = {"tiled/", "dim-innermost/", "token-innermost/"};
     return join(
@@ -105,7 +113,53 @@ class TileReader {
     return {direct_, {direct, blocks, tile.ahead}};
   }
 
+  /// Whether wide jobs pack its tiles. If not, they take the usual kernels.
+  bool packs() const { return wide_product_ != Product::none; }
+
+  /// For each query of a job that is wide, or is not.
+  Index prepared_bytes(bool is_wide) const {
+    if (!is_wide || !packs()) return usual().prepared_bytes;
+    return wide().prepare == nullptr ? 0 : wide().prepared_bytes(packed_shape());
+  }
+
+  // The rest is for a reader that packs.
+
+  const WideKernels& wide() const { return wide_of(wide_product_); }
+  Index least_wide_rows() const {
+    return wide_product_ == Product::f32 ? usual().table->least_f32_rows : wide().least_rows;
+  }
+  PackedTile packed_shape() const {
+    return {dim(), wide_product_ == Product::codes ? store_.geometry().group : 0};
+  }
+
+  /// Packs a tile into the memory of `to`, and returns the kernels for it. `scratch` is as above.
+  const WideKernels& pack(const Tile& tile, float* scratch, PackedTile& to) const {
+    Planes blocks[tile_blocks];
+    to = {dim(), packed_shape().group, tile.tokens, to.cells, to.scales};
+    Product product = wide_product_;
+    const auto pair = product == Product::bf16 ? usual().table->pair : nullptr;
+    if (pair != nullptr && tile.tokens == tile_tokens && within_block(dim()) == 0) {
+      pair(direct_.geometry, tile, to);
+      return wide();
+    }
+    if ((tile.tokens & direct_mask_) == tile.tokens) {
+      direct_.table->unpack(direct_.geometry,
+                            gathers_scales_ ? read(tile, 0, scratch, blocks).second : tile, to);
+    } else {
+      decoded_.table->unpack(decoded_.geometry, decode(tile, 0, scratch, blocks), to);
+      if (product == Product::codes) product = Product::f32;
+    }
+    const WideKernels& kernels = wide_of(product);
+    if (kernels.round != nullptr) kernels.round(to);
+    return kernels;
+  }
+
  private:
+  const WideKernels& wide_of(Product product) const {
+    const Product type = product == Product::codes ? Product::i16 : product;
+    return kernels().wide[static_cast<int>(side_)][static_cast<std::size_t>(type)];
+  }
+
   /// Kernels want each group's scales for a block side by side, and its offsets too.
   KVATTN_KERNEL [[gnu::noinline]] void gather_scales(Index count, float* scratch,
                                                      Planes* blocks) const {
@@ -140,6 +194,8 @@ class TileReader {
   }
 
   StoreView store_;
+  Side side_ = Side::keys;
+  Product wide_product_ = Product::f32;
   BoundKernels direct_;    // for the stored bits
   BoundKernels decoded_;   // for floats in the scratch
   Index direct_mask_ = 0;  // a tile's tokens & this are read directly: none, whole blocks or all

@@ -84,6 +84,12 @@ struct Visibility {
   VisibleKeys to_any(Range queries) const { return between(queries.first, queries.end - 1); }
   VisibleKeys to_all(Range queries) const { return between(queries.end - 1, queries.first); }
 
+  /// The other way round: a range that holds all queries which see one of some keys.
+  Range queries_that_see(Range some) const {
+    const Index end = some.first < keep_first ? everything : some.end - 1 - position + window;
+    return {some.first - position - lookahead, end};
+  }
+
  private:
   /// From the start of one query's window to the end of another's.
   VisibleKeys between(Index opening, Index closing) const {

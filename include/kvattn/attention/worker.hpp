@@ -10,37 +10,39 @@ class Worker {
   Worker(const Problem& problem, std::byte* scratch)
       : problem_(problem), scratch_(problem, scratch) {}
 
-  /// Does all the splits of a band in turn, given the first.
+  /// For a job that is not shared: does all of a band, given its first split.
   void do_band(const Split& split) const {
-    const Softmax total = state_at(scratch_.states, 0, split);
-    const Softmax later = state_at(scratch_.states, split.rows(), split);
+    const Softmax state = state_at(scratch_.states, split.rows(), split);
     load_queries(split);
-    attend(split, total);
-    for (Index index = 1; index < split.job->splits; ++index) {
-      attend({split.job, split.head, split.heads, index}, later);
-      kernels().merge(total, later);
+    attend_span(split, state);
+    write_outputs(split, state);
+  }
+
+  /// Makes `result` the attention over the span that starts with `split`. Splits merge as a binary
+  /// tree: 0 with 1, 2 with 3, those two with each other, and so on.
+  void attend_span(const Split& split, const Softmax& result) const {
+    const Index count = lesser(split.job->span, split.job->splits - split.index);
+    const auto state = [&](Index depth) {
+      return depth == 0 ? result : state_at(scratch_.states, (depth + 1) * split.rows(), split);
+    };
+    for (Index done = 1, depth = 0; done <= count; ++done, ++depth) {
+      attend({split.job, split.head, split.heads, split.index + done - 1}, state(depth));
+      const Index merges = done == count ? depth : std::countr_zero(to_size(done));
+      for (Index i = 0; i < merges; ++i, --depth) kernels().merge(state(depth - 1), state(depth));
     }
-    write_outputs(split, total);
   }
 
   /// They then serve all the splits of that band which this thread takes.
   void load_queries(const Split& split) const {
     kernels().load_rows(list_rows(problem_.queries, split), problem_.keys.body.dim(),
                         problem_.scale, scratch_.queries.rows, scratch_.queries.stride);
-    const BoundKernels& keys = problem_.keys.body.usual();
+    const TileReader& keys = problem_.keys.body;
     const Index rows = split.job->rows;
-    if (keys.table->prepare == nullptr) return;
-    for (Index i = 0; i < split.heads; ++i) keys.prepare(scratch_.panel(i, rows), rows);
-  }
-
-  /// Makes `state` the attention of the split's rows over its keys.
-  void attend(const Split& split, const Softmax& state) const {
-    VisibleKeys rest = split.keys();
-    attend_segment(split, rest, state);
-    while (!rest.empty()) {
-      const Softmax later = state_at(scratch_.states, 2 * split.rows(), split);
-      attend_segment(split, rest, later);
-      kernels().merge(state, later);
+    if (split.job->is_wide && keys.packs()) {
+      const auto prepare = keys.wide().prepare;
+      if (prepare != nullptr) prepare(keys.packed_shape(), scratch_.queries, rows);
+    } else if (keys.usual().table->prepare != nullptr) {
+      for (Index i = 0; i < split.heads; ++i) keys.usual().prepare(scratch_.panel(i, rows), rows);
     }
   }
 
@@ -68,6 +70,17 @@ class Worker {
  private:
   /// A float sum drifts as terms pile up, so a long split is summed in segments of so many tiles.
   static constexpr Index segment_tiles = 128;
+
+  /// Makes `state` the attention of the split's rows over its keys.
+  void attend(const Split& split, const Softmax& state) const {
+    VisibleKeys rest = split.keys();
+    attend_segment(split, rest, state);
+    while (!rest.empty()) {
+      const Softmax later = state_at(scratch_.states, 0, split);
+      attend_segment(split, rest, later);
+      kernels().merge(state, later);
+    }
+  }
 
   /// The same as `attend`, over a segment that it takes from the front of `keys`.
   [[gnu::noinline]] void attend_segment(const Split& split, VisibleKeys& keys,

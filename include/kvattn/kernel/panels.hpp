@@ -15,6 +15,10 @@ using simd::Floats;
 using simd::Ints;
 using simd::lanes;
 
+/// The floats in a row of packed keys. Narrow vectors take a part of each row at a time, and
+/// padding spreads those parts over all sets of the CPU's cache.
+inline constexpr Index packed_stride = lanes == most_lanes ? tile_tokens : most_packed_stride;
+
 /// N, for a panel of so many rows. The other registers are for operands.
 constexpr int panel_width(int rows) { return rows <= 2 || simd::registers >= 32 ? 4 : 2; }
 

@@ -5,7 +5,9 @@
 #include <kvattn/kernel/float_kernels.hpp>
 #include <kvattn/kernel/integer_accumulate.hpp>
 #include <kvattn/kernel/softmax.hpp>
+#include <kvattn/kernel/unpack.hpp>
 #include <kvattn/kernel/untile.hpp>
+#include <kvattn/kernel/wide.hpp>
 
 #include <type_traits>
 
@@ -18,16 +20,34 @@ constexpr TileKernels pick_kernels() {
   constexpr bool along = A == (keys ? Arrangement::dim_innermost : Arrangement::token_innermost);
   using Loader = std::conditional_t<A == Arrangement::tiled, TiledLoader,
                                     std::conditional_t<along, AlongLoader, AcrossLoader>>;
+  TileKernels kernels;
   if constexpr (F::coding == Coding::floats) {
     using Score = std::conditional_t<along, ScoreAlong<F>, ScoreAcross<F>>;
     using Accumulate = std::conditional_t<along, AccumulateAlong<F>, AccumulateAcross<F>>;
-    return std::conditional_t<keys, Score, Accumulate>::entry();
+    kernels = std::conditional_t<keys, Score, Accumulate>::entry();
+    kernels.unpack = unpack_floats<F, S, along>;
+    kernels.wide = FastestProducts<F>::depth > 1 && !along ? Product::bf16 : Product::f32;
+    // In float32, these kernels are the wide ones but for their conversions.
+    if (!along) kernels.least_f32_rows = 192;
+    if constexpr (FastestProducts<F>::depth > 1 && (keys || !along))
+      kernels.pair = pair_bfloats<S, along>;
+  } else if constexpr (F::coding == Coding::by_token && keys) {
+    kernels = IntegerScore<F, Loader>::entry();
+    // 4-bit keys have byte products, which no wide kernel beats.
+    if constexpr (simd::has_word_dots && F::per_cell == 1) {
+      kernels.unpack = unpack_key_codes<F, Loader>;
+      kernels.wide = Product::codes;
+    }
   } else if constexpr (F::coding == Coding::by_token) {
-    return std::conditional_t<keys, IntegerScore<F, Loader>, IntegerAccumulate<F, Loader>>::entry();
+    kernels = IntegerAccumulate<F, Loader>::entry();
+    if constexpr (simd::has_word_dots) {
+      kernels.unpack = unpack_value_codes<F, Loader>;
+      kernels.wide = Product::i16;
+    }
   } else if constexpr (keys) {
-    return ChannelScore<F, Loader>::entry();
+    kernels = ChannelScore<F, Loader>::entry();
   }
-  return {};
+  return kernels;
 }
 
 /// Each I stands for one of the two sides, with one of the three arrangements that have kernels.
@@ -56,11 +76,31 @@ inline constexpr Kernels store_table = [] {
 
 /// Every program compiles the kernels for decoded tiles, and decoding takes most of their time. So
 /// they have two sizes of panel only.
+template <class Kernel, Side S>
+inline constexpr TileKernels decoded_kernels = {
+    .product = "f32",
+    .panels = panels_of<Kernel, 1, 1, 1, 4>,
+    .job_rows = 48,
+    .unpack = unpack_floats<F32Traits, S, S == Side::keys>};
+
+/// The wide kernels of one side, by Product. Only those that the instruction set has are compiled.
+template <template <class> class Kernel>
+constexpr std::array<WideKernels, 3> wide_kernels() {
+  std::array<WideKernels, 3> all = {Kernel<WideFloats>::entry()};
+  if constexpr (simd::has_bfloat_dots) all[1] = Kernel<WideBFloats>::entry();
+  if constexpr (simd::has_word_dots) all[2] = Kernel<WideWords>::entry();
+  return all;
+}
+
 inline constexpr RowKernels row_table = {
     .isa = simd::isa_name,
     .lanes = lanes,
-    .decoded = {{"f32", panels_of<ScoreAlong<F32Traits>, 1, 1, 1, 4>, /*job_rows=*/48},
-                {"f32", panels_of<AccumulateAcross<F32Traits>, 1, 1, 1, 4>, /*job_rows=*/48}},
+    .decoded = {decoded_kernels<ScoreAlong<F32Traits>, Side::keys>,
+                decoded_kernels<AccumulateAcross<F32Traits>, Side::values>},
+    .wide = {wide_kernels<WideScore>(), wide_kernels<WideAccumulate>()},
+    .relaxed = simd::has_bfloat_dots ? Product::bf16
+               : simd::has_word_dots ? Product::i16
+                                     : Product::f32,
     .load_rows = load_rows,
     .store_rows = store_rows,
     .is_within = is_within,

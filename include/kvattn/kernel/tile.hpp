@@ -61,6 +61,39 @@ struct PanelKernel {
   void (*multiply)(const Geometry&, const Tile&, const Panel&);
 };
 
+inline constexpr Index most_packed_stride = tile_tokens + most_lanes;
+
+/// A tile in scratch memory, in the one layout that wide kernels read. unpack.hpp has its shape.
+struct PackedTile {
+  Index dim;
+  Index group;  // if not 0, integer keys keep their codes, in groups of so many dims
+  Index tokens = 0;
+  float* cells = nullptr;
+  float* scales = nullptr;  // for int16 products: [group][scale, offset][64]
+};
+
+/// The types in which wide kernels multiply. `codes` is i16 on the stored codes of keys.
+enum class Product { f32, bf16, i16, codes, none };
+
+/// The kernels for packed tiles of one side, in one type of product. They take any number of rows.
+struct WideKernels {
+  const char* product = nullptr;
+  void (*multiply)(const PackedTile&, const Panel&, Index rows, PrefetchQueue&) = nullptr;
+  /// The second step of packing, from floats to the type of the products; null for f32.
+  void (*round)(const PackedTile&) = nullptr;
+  /// As in `TileKernels`.
+  Index (*prepared_bytes)(const PackedTile&) = nullptr;
+  void (*prepare)(const PackedTile&, const Panel&, Index rows) = nullptr;
+  /// A request with fewer rows does not repay the packing.
+  Index least_rows = 64;
+
+  /// The most rows in a job, if a query and an output have so many `floats`: as many as stay in the
+  /// CPU's second-level cache, in whole panels of both kinds of kernel.
+  KVATTN_INLINE Index job_rows(Index floats) const {
+    return 12 * greater(2, lesser(24, 12288 / floats));
+  }
+};
+
 /// The kernels for one format, side and arrangement, and the shape of the work that suits them.
 /// They need the scales of a block's tokens side by side.
 struct TileKernels {
@@ -77,6 +110,15 @@ struct TileKernels {
   Index (*prepared_bytes)(const Geometry&) = nullptr;
   /// Packs a panel's queries, once for many tiles; null if they are read as they are.
   void (*prepare)(const Geometry&, const Panel&, Index rows) = nullptr;
+  /// The first step of packing a tile, to floats.
+  void (*unpack)(const Geometry&, const Tile&, const PackedTile& to) = nullptr;
+  /// The fastest wide product that is as accurate as these kernels; `none` if they are faster.
+  Product wide = Product::none;
+  /// For bf16 products: both steps at once, for a full tile whose dims fill whole blocks. May be
+  /// null.
+  void (*pair)(const Geometry&, const Tile&, const PackedTile& to) = nullptr;
+  /// The rows of a request that repay packing it for float32 products.
+  Index least_f32_rows = 64;
 };
 
 /// The kernels for one format. The codec counts `token` from the first of `blocks`, which start
@@ -118,6 +160,9 @@ struct RowKernels {
   const char* isa;
   Index lanes;
   TileKernels decoded[2];  // by Side, for tiles that were decoded to floats
+  std::array<WideKernels, 3>
+      wide[2];      // by Side and Product; those that this instruction set lacks are empty
+  Product relaxed;  // the fastest of them
 
   void (*load_rows)(const RowList& from, Index dim, float factor, float* to, Index stride);
   void (*store_rows)(const float* from, Index stride, Index dim, const float* factors,

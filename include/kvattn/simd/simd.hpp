@@ -37,6 +37,12 @@ KVATTN_INLINE Words to_bfloats(Floats x) {
   return narrow(shift_right(rounded | (as_ints(x) & splat(INT32_MIN)), 16) | shift_left(is_nan, 6));
 }
 
+/// Whether `dot_words` takes any two int16 in a lane, at twice the rate of float products.
+#if defined(KVATTN_ISA_AVX512) || defined(KVATTN_ISA_AVX2)
+inline constexpr bool has_word_dots = true;
+#else
+inline constexpr bool has_word_dots = false;
+#endif
 inline constexpr bool has_bfloat_dots = KVATTN_BIT(KVATTN_BFLOAT_DOTS) == 1;
 
 #ifndef KVATTN_BFLOAT_DOTS

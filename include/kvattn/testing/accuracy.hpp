@@ -71,7 +71,7 @@ struct Accuracy {
     // one rounding at most.
     if (keys == Precision::bf16 && has_bf16_products()) most += 2 * storage.value();
     if (values == Precision::bf16 && has_bf16_products()) most += 0x1p-8;
-    return most;
+    return mode == Arithmetic::relaxed ? std::max(most, 0.02) : most;
   }
 };
 

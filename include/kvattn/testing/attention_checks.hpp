@@ -7,13 +7,38 @@
 
 namespace kvattn::detail::inline KVATTN_ABI {
 
+/// Without causality, on both kinds of kernel: in requests of three queries, and repeated so often
+/// in one request that its tiles are packed. Normal inputs are also tried with `relaxed`.
+inline void expect_accurate_with_any_rows(const Subject& subject, const Tensor& queries,
+                                          bool harsh) {
+  const Options options{.causal = false};
+  const std::vector<double> ideal = reference_attention(queries, subject.appended(0), options);
+  const std::vector<double> of_stored = reference_attention(queries, subject.stored(0), options);
+  const auto expect = [&](const char* kind, const Tensor& outputs, Arithmetic arithmetic) {
+    SCOPED_TRACE(kind);
+    Accuracy accuracy;
+    accuracy.add(outputs.data, ideal, of_stored);
+    subject.expect_accurate(accuracy, arithmetic, harsh);
+  };
+  std::vector<Request> few;
+  for (Index i = 0; i < queries.tokens; i += 3) few.push_back({0, lesser(3, queries.tokens - i)});
+  expect("few rows", subject.attend(few, queries, options), Arithmetic::fast);
+
+  Tensor many = queries;
+  while (many.tokens * many.heads < 192 * subject.shape.heads) many.extend(queries);
+  expect("many rows", subject.attend(0, many, options), Arithmetic::fast);
+  if (harsh) return;
+  const Options relaxed{.causal = false, .arithmetic = Arithmetic::relaxed};
+  expect("relaxed", subject.attend(0, many, relaxed), Arithmetic::relaxed);
+}
+
 /// Tries lengths on each side of the boundaries of a vector, a block, a tile and a split.
 inline void attends_at_awkward_lengths(Subject& subject) {
   subject.reset(1, 1100);
   for (const Index length : {1, 2, 3, 7, 15, 16, 17, 33, 63, 64, 65, 129, 257, 1100}) {
     SCOPED_TRACE("length " + std::to_string(length));
     subject.append(0, subject.new_tokens(length - subject.cache().length(0)));
-    subject.expect_accurate(0, subject.new_queries(subject.enough_queries()), {.causal = false});
+    expect_accurate_with_any_rows(subject, subject.new_queries(subject.enough_queries()), false);
   }
 }
 
@@ -25,7 +50,7 @@ inline void attends_to_harsh_inputs(Subject& subject) {
     harshness.apply(queries, tokens);
     subject.reset(1, harshness.tokens);
     subject.append(0, tokens);
-    subject.expect_accurate(0, queries, {.causal = false}, /*harsh=*/true);
+    expect_accurate_with_any_rows(subject, queries, /*harsh=*/true);
     subject.expect_accurate(0, queries.slice(0, 1), {.arithmetic = Arithmetic::exact}, true);
   }
 }

@@ -28,7 +28,9 @@ class Features {
     if (sometimes()) options.softcap = sometimes() ? 1.5F : 50;
     if (sometimes()) options.alibi_slopes = per_head([](float x) { return std::exp(x - 5); });
     if (sometimes()) options.sinks = per_head([](float x) { return 3 * x; });
-    if (random.between(0, 7) == 0) options.arithmetic = Arithmetic::exact;
+    if (const Index draw = random.between(0, 7); draw < 2) {
+      options.arithmetic = draw == 0 ? Arithmetic::exact : Arithmetic::relaxed;
+    }
     Index rows = 0;
     for (const Index length : lengths) {
       batch.push_back(draw_request(std::ssize(batch), length));

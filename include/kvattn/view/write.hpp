@@ -95,7 +95,8 @@ class Writer {
       if (own.empty()) continue;
       const SequenceMap sequence = find_sequence(view, request.sequence);
       const Index start = first.value_or(sequence.extent.length - request.queries);
-      const NewTokens tokens{{start, start + request.queries}, start - row, own, exact};
+      const Range within{own.first - row * keys_.heads, own.end - row * keys_.heads};
+      const NewTokens tokens{{start, start + request.queries}, start - row, within, exact};
       write_side({view.keys, sequence, tokens.positions.end}, keys_, tokens);
       write_side({view.values, sequence, tokens.positions.end}, values_, tokens);
     }
@@ -105,24 +106,23 @@ class Writer {
   struct NewTokens {
     Range positions;
     Index shift;  // from a row of the batch to its position
-    Range pairs;
+    Range pairs;  // by head, and then by token: the order in which attention deals its work
     bool exact;
   };
 
   [[gnu::noinline]] void write_side(const Runs& runs, const ConstRows& rows,
                                     const NewTokens& tokens) const {
-    const Index heads = keys_.heads;
+    const Index count = tokens.positions.size();
     const Index shift = tokens.shift;
-    const Range pairs = tokens.pairs;
-    const Range all{pairs.first / heads, ceil_div(pairs.end, heads)};  // rows
     for (const Run& run : runs.stored()) {
       if (run.is_exact() != tokens.exact) continue;
-      const Range own = all.within({run.holds.first - shift, run.holds.end - shift});
-      for (Index row = own.first; row < own.end; ++row) {
-        const Range some{greater(0, pairs.first - row * heads),
-                         lesser(heads, pairs.end - row * heads)};
-        if (tokens.positions.size() == 1 && run.stripe == 1) prefetch_token(run, row + shift, some);
-        run.write(row + shift, some, [&](Index position, Index head) {
+      const Range own = tokens.positions.within(run.holds);
+      for (Index at = own.first; at < own.end; ++at) {
+        const Index later = tokens.positions.end - 1 - at;
+        const Range some{(tokens.pairs.first + later) / count, (tokens.pairs.end + later) / count};
+        if (some.empty()) continue;
+        if (count == 1 && run.stripe == 1) prefetch_token(run, at, some);
+        run.write(at, some, [&](Index position, Index head) {
           // A stripe may start with tokens of an earlier append, which have waited in the tail.
           if (position < tokens.positions.first) return runs.tail().row(position, head);
           return row_at(rows, position - shift, head);

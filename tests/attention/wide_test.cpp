@@ -1,0 +1,109 @@
+// Requests with many rows, whose tiles are packed for the wide kernels.
+#include <cmath>
+
+#include "support/subjects.hpp"
+
+namespace kvattn::tests {
+namespace {
+
+constexpr Options relaxed{.causal = false, .arithmetic = Arithmetic::relaxed};
+
+std::string kernels_for(const StoreChoice& store, Index rows, const Options& options) {
+  const AnyDenseCache cache = make_cache(store, store, {1, 64}, {1, 64});
+  const Tensor queries(rows, 1, 64);
+  Tensor outputs(rows, 1, 64);
+  Plan plan;
+  plan.prepare(cache.view(), {{0, rows}}, queries, outputs, options);
+  return plan.key_kernels() + " " + plan.value_kernels();
+}
+
+TEST(Wide, PacksForManyRowsOnly) {
+  const Options fast{.causal = false};
+  EXPECT_EQ(kernels_for({F16::format}, 48, fast), "tiled/f32 tiled/f32");
+  EXPECT_EQ(kernels_for({F16::format}, 48, relaxed), "tiled/f32 tiled/f32");
+  EXPECT_EQ(kernels_for({F16::format}, 300, fast), "packed/f32 packed/f32");
+  EXPECT_EQ(kernels_for({U8<32>::format}, 300, {.causal = false, .arithmetic = Arithmetic::exact}),
+            "packed/f32 packed/f32");
+  if (!detail::has_bf16_products()) return;
+  EXPECT_EQ(kernels_for({BF16::format}, 300, fast), "packed/bf16 packed/bf16");
+  EXPECT_EQ(kernels_for({F16::format}, 300, relaxed), "packed/bf16 packed/bf16");
+  const StoreChoice rows{BF16::format, Order<0, 2, 1, 3>::layout};
+  EXPECT_EQ(kernels_for(rows, 300, fast), "packed/f32 packed/bf16");
+  EXPECT_EQ(kernels_for(rows, 300, relaxed), "packed/bf16 packed/bf16");
+}
+
+// With 13 query heads, jobs and panels begin in the middle of a query.
+TEST(Wide, CombinesFeaturesInEveryStore) {
+  const Index lengths[] = {200, 70};
+  Index seed = 0;
+  for (const StoreChoice& store : stores(typical_layouts, 16)) {
+    SCOPED_TRACE(store.name());
+    Subject subject(any_maker(store, store, ++seed % 2 == 0 && store.layout.tiled ? 16 : 0),
+                    {{1, 48, 32}, 13}, {});
+    subject.random = Random(to_size(seed));
+    subject.reset(2, 200);
+    subject.append({{0, 200}, {1, 70}}, subject.new_tokens(270));
+    detail::expect_features_work(subject, lengths);
+    subject.expect_accurate(0, subject.new_queries(50), {.window = 90, .keep_first = 3});
+  }
+}
+
+TEST(Wide, TakesAnyHeadSize) {
+  for (const Index dim : {1, 7, 18, 80, 130}) {
+    for (const Format format : {F16::format, BF16::format, U8<WholeHead>::format}) {
+      for (const Layout& layout : typical_layouts) {
+        const StoreChoice store{format, layout};
+        SCOPED_TRACE(store.name() + " of " + std::to_string(dim));
+        Subject subject = make_subject(store, store, {{1, dim}, 8});
+        subject.reset(1, 131);
+        subject.append(0, subject.new_tokens(131));
+        detail::expect_accurate_with_any_rows(subject, subject.new_queries(8), false);
+      }
+    }
+  }
+}
+
+TEST(Wide, ABadQuerySpoilsOnlyItsOwnRow) {
+  for (const StoreChoice& store : stores(std::array{Tiled::layout}, 32)) {
+    for (const Options& options : {Options{.causal = false}, relaxed}) {
+      Subject subject = make_subject(store, store, {{1, 32}, 1});
+      subject.reset(1, 100);
+      subject.append(0, subject.new_tokens(100));
+      const Tensor good = subject.new_queries(200);
+      const Tensor expected = subject.attend(0, good, options);
+      for (const std::uint32_t bits : {0x7fc00000U, 0xffffffffU, 0x7f800000U, 0xff800000U}) {
+        Tensor queries = good;
+        queries.at(7, 0, 31) = __builtin_bit_cast(float, bits);
+        Tensor outputs = subject.attend(0, queries, options);
+        EXPECT_TRUE(std::ranges::none_of(outputs.row(7, 0), detail::is_finite)) << store.name();
+        std::ranges::copy(expected.row(7, 0), outputs.row(7, 0).begin());
+        expect_same_bits(outputs, expected);
+      }
+    }
+  }
+}
+
+// In each tile, one key is ahead by 12 and has a value of zero. The output is then the others'
+// share alone, each of whose weights is a fifth of an int16 unit.
+TEST(Wide, RelaxedKeepsTheShareOfSmallWeights) {
+  Random random(5);
+  Tokens tokens{{4096, 1, 2}, random.tensor(4096, 1, 32)};
+  for (Index t = 0; t < tokens.size(); ++t) {
+    tokens.keys.at(t, 0, 0) = t % 64 == t / 64 ? 12.0F : random.normal() / 2;
+    for (float& x : tokens.values.row(t, 0)) x = t % 64 == t / 64 ? 0 : 1 + x / 8;
+  }
+  for (const Format format : {F16::format, BF16::format, U8<32>::format}) {
+    Subject subject = make_subject({F32::format}, {format}, {{1, 2, 32}, 1});
+    subject.reset(1, 4096);
+    subject.append(0, tokens);
+    Options options = relaxed;
+    options.scale = 1;
+    const Tensor queries(64, 1, 2, 1);
+    const double right =
+        detail::reference_attention(queries.slice(0, 1), subject.stored(0), options)[0];
+    EXPECT_NEAR(subject.attend(0, queries, options).data[0] / right, 1, 0.02);
+  }
+}
+
+}  // namespace
+}  // namespace kvattn::tests
