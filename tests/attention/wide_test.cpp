@@ -8,7 +8,7 @@ namespace {
 
 constexpr Options relaxed{.causal = false, .arithmetic = Arithmetic::relaxed};
 
-std::string kernels_for(const StoreChoice& store, Index rows, const Options& options) {
+std::string kernels_with(const StoreChoice& store, Index rows, const Options& options) {
   const AnyDenseCache cache = make_cache(store, store, {1, 64}, {1, 64});
   const Tensor queries(rows, 1, 64);
   Tensor outputs(rows, 1, 64);
@@ -19,17 +19,17 @@ std::string kernels_for(const StoreChoice& store, Index rows, const Options& opt
 
 TEST(Wide, PacksForManyRowsOnly) {
   const Options fast{.causal = false};
-  EXPECT_EQ(kernels_for({F16::format}, 48, fast), "tiled/f32 tiled/f32");
-  EXPECT_EQ(kernels_for({F16::format}, 48, relaxed), "tiled/f32 tiled/f32");
-  EXPECT_EQ(kernels_for({F16::format}, 300, fast), "packed/f32 packed/f32");
-  EXPECT_EQ(kernels_for({U8<32>::format}, 300, {.causal = false, .arithmetic = Arithmetic::exact}),
+  EXPECT_EQ(kernels_with({F16::format}, 48, fast), "tiled/f32 tiled/f32");
+  EXPECT_EQ(kernels_with({F16::format}, 48, relaxed), "tiled/f32 tiled/f32");
+  EXPECT_EQ(kernels_with({F16::format}, 300, fast), "packed/f32 packed/f32");
+  EXPECT_EQ(kernels_with({U8<32>::format}, 300, {.causal = false, .arithmetic = Arithmetic::exact}),
             "packed/f32 packed/f32");
   if (!detail::has_bf16_products()) return;
-  EXPECT_EQ(kernels_for({BF16::format}, 300, fast), "packed/bf16 packed/bf16");
-  EXPECT_EQ(kernels_for({F16::format}, 300, relaxed), "packed/bf16 packed/bf16");
+  EXPECT_EQ(kernels_with({BF16::format}, 300, fast), "packed/bf16 packed/bf16");
+  EXPECT_EQ(kernels_with({F16::format}, 300, relaxed), "packed/bf16 packed/bf16");
   const StoreChoice rows{BF16::format, Order<0, 2, 1, 3>::layout};
-  EXPECT_EQ(kernels_for(rows, 300, fast), "packed/f32 packed/bf16");
-  EXPECT_EQ(kernels_for(rows, 300, relaxed), "packed/bf16 packed/bf16");
+  EXPECT_EQ(kernels_with(rows, 300, fast), "packed/f32 packed/bf16");
+  EXPECT_EQ(kernels_with(rows, 300, relaxed), "packed/bf16 packed/bf16");
 }
 
 // With 13 query heads, jobs and panels begin in the middle of a query.

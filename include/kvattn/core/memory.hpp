@@ -35,8 +35,8 @@ class Memory {
     void* const start = mmap(nullptr, mapped, PROT_READ | PROT_WRITE,
                              MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     if (start == MAP_FAILED) refuse_memory(bytes);  // NOLINT(performance-no-int-to-ptr): its macro
-    const Index padding = round_up(address_of(start), alignment) - address_of(start);
-    mapping_ = Unique<Mapping>({start, mapped, static_cast<std::byte*>(start) + padding, bytes});
+    const Index skipped = round_up(address_of(start), alignment) - address_of(start);
+    mapping_ = Unique<Mapping>({start, mapped, static_cast<std::byte*>(start) + skipped, bytes});
     advise(start, mapped, paging);
   }
 

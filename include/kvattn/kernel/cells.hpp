@@ -4,6 +4,7 @@
 #include <kvattn/kernel/panels.hpp>
 
 #include <cstring>
+#include <utility>
 
 namespace kvattn::detail::inline KVATTN_ABI {
 
