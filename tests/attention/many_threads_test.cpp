@@ -81,7 +81,7 @@ TEST(ManyThreads, TwoShareALongLatentSequence) {
   problem.outputs = outputs;
   problem.options.scale = 1;
   ASSERT_EQ(problem.plan(view, {{0}}, 2), 2);
-  problem.schedule.share_jobs(2, /*most_rows=*/3000);
+  problem.schedule.share_jobs(2, /*spare_rows=*/3000);
   EXPECT_EQ(problem.schedule.split(0).job->spans(), 16);
 }
 

@@ -83,6 +83,25 @@ TEST(Wide, ABadQuerySpoilsOnlyItsOwnRow) {
   }
 }
 
+// Their scales are spread over all four blocks of a tile.
+TEST(Wide, AJobMayEndEarlyInATileOfByChannelKeys) {
+  Subject subject = make_subject({U8<ByChannel>::format}, {F16::format}, {{1, 128}, 24});
+  subject.reset(1, 140);
+  subject.append(0, subject.new_tokens(140));
+  subject.expect_accurate(0, subject.new_queries(84));  // the first of seven jobs ends at 68
+}
+
+TEST(Wide, AHiddenValueMayBeTheLargestFloat) {
+  Subject subject = make_subject({F32::format}, {F32::format}, {{1, 16}, 8});
+  Tokens tokens = subject.new_tokens(20);
+  tokens.values.at(19, 0, 3) = 0x1.fffffep127F;
+  subject.reset(1, 20);
+  subject.append(0, tokens);
+  const Tensor outputs =
+      subject.attend(0, subject.new_queries(20), {.arithmetic = Arithmetic::relaxed});
+  EXPECT_TRUE(std::ranges::all_of(outputs.slice(0, 19).data, detail::is_finite));
+}
+
 // In each tile, one key is ahead by 12 and has a value of zero. The output is then the others'
 // share alone, each of whose weights is a fifth of an int16 unit.
 TEST(Wide, RelaxedKeepsTheShareOfSmallWeights) {

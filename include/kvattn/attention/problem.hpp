@@ -29,7 +29,9 @@ inline float check_options(const Options& options, const ConstRows& queries, boo
     fail({"options.scale is missing; values that are shared with the keys need it, as a model's ",
           "scale does not follow from the latent head size"});
   }
-  const float scale = options.scale.value_or(1 / __builtin_sqrtf(static_cast<float>(queries.dim)));
+  // Not `value_or`: the linker could swap it for a copy that was compiled for a newer CPU.
+  const float scale =
+      options.scale ? *options.scale : 1 / __builtin_sqrtf(static_cast<float>(queries.dim));
   check_number("options.scale", scale, -1e38F, 1e38F);
   if (__builtin_bit_cast(unsigned, options.softcap) << 1 != 0) {
     check_number("options.softcap, if it is not 0,", options.softcap, 1e-30F, 1e30F);

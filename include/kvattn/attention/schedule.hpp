@@ -78,12 +78,12 @@ class Schedule {
     bands_ = heads_ / band_;
   }
 
-  /// Last of all. Threads share a job only if one band of it is much of a thread's work, and in
-  /// spans so long that the partial results fit in `most_rows`.
-  Shared share_jobs(int threads, Index most_rows) {
+  /// Last of all. Threads share a job if one band of it is a sixteenth of a thread's work or more.
+  /// Its spans are as short as lets the partial results fit in `spare_rows`.
+  Shared share_jobs(int threads, Index spare_rows) {
     const Index shares = threads > 1 ? Index{16} * threads : 0;
     const Index useful = 2 * shares * totals_.most_rows * most_heads();
-    const Index room = lesser(lesser(heads_ * totals_.partial_rows, most_rows), useful);
+    const Index room = lesser(lesser(heads_ * totals_.partial_rows, spare_rows), useful);
     if (room <= 0) return {};
     const Index least = ceil_div(totals_.pairs, shares) * bands_;
     for (Index span = 1;; span *= 2) {

@@ -104,10 +104,15 @@ class TileArithmetic {
   /// For any tile of a body, in any job.
   void multiply_many(const TileReader& reader, const Tile& tile, const Panel& all,
                      Index rows) const {
-    if (!is_wide_ || !reader.packs()) return multiply_in_parts(reader, tile, all, rows);
-    PackedTile packed = scratch_.packed;
-    const WideKernels& wide = reader.pack(tile, scratch_.copies, packed);
-    wide.multiply(packed, all, rows, *tile.ahead);
+    if (is_wide_ && reader.packs()) {
+      PackedTile packed = scratch_.packed;
+      const WideKernels& wide = reader.pack(tile, scratch_.copies, packed);
+      wide.multiply(packed, all, rows, *tile.ahead);
+    } else if (reader.is_in_place(tile.tokens)) {
+      reader.usual().multiply(tile, all, rows);
+    } else {
+      multiply_in_parts(reader, tile, all, rows);
+    }
   }
 
   /// The last two stages, for a tile that has hidden tokens. Does nothing, and returns false,

@@ -17,7 +17,7 @@ namespace kvattn::detail {
 inline constexpr Index most_lanes = 16;  // in the vectors of any instruction set
 inline constexpr Index burst_lines = 4;
 
-/// The floats in a row of queries: whole vectors, and one more.
+/// The floats in a row of queries or packed values: whole vectors, and one for stores to overshoot.
 KVATTN_INLINE Index padded_dim(Index dim) { return round_up(dim, most_lanes) + most_lanes; }
 
 /// Four cache lines to prefetch, from `offset` bytes into a plane of one of the next tile's blocks.

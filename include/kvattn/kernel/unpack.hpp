@@ -1,7 +1,7 @@
 // The first step of packing a tile: from any format and arrangement, to floats in one layout.
 //
-//   keys:    cells[d][t], in rows of `packed_stride`      values:  cells[t][d], in rows of
-//   `padded_dim`
+//   keys:    cells[d][t], in rows of `packed_stride`
+//   values:  cells[t][d], in rows of `padded_dim`
 //
 // So each row belongs to one index of the summed axis, and each lane to one result. Keys get a row
 // of zeros after an odd last dim. What lies past the tile's tokens, or past a value's dims, is

@@ -54,7 +54,16 @@ struct WideBFloats : BFloatProducts {
     pair_rows(keys.cells, packed_stride, keys.dim, tile_tokens, round_pair);
   }
   KVATTN_KERNEL static void round_values(const PackedTile& values) {
-    pair_rows(values.cells, padded_dim(values.dim), values.tokens, values.dim, round_pair);
+    // The largest floats would round to infinity, which a hidden token's weight of zero does not
+    // cancel.
+    const auto clamp = [](Floats x) KVATTN_LAMBDA {
+      const Floats limit = simd::splat(0x1.fep127F);
+      const Floats clamped = simd::min(simd::max(x, simd::zero() - limit), limit);
+      return simd::fma(x, simd::splat(0x1p-60F), clamped);  // keeps NaN and infinity
+    };
+    pair_rows(values.cells, padded_dim(values.dim), values.tokens, values.dim,
+              [&](Index k, Index i, Floats a, Floats b)
+                  KVATTN_LAMBDA { return round_pair(k, i, clamp(a), clamp(b)); });
   }
 
   KVATTN_STEP static void round_weights(const PackedTile& values, float* weights, Index rows) {
