@@ -30,6 +30,8 @@ kernels='dispatch/kernels.cpp -- -DKVATTN_SET=set -DKVATTN_PRECISIONS=0x7fU'
     tests/manual/given.hpp
   printf '%s --\n' cmake/machine_isas.cpp tests/smoke/narrow_pointers.cpp
   echo 'bench/peers/side_kvattn.cpp -- -fopenmp -DKVATTN_DISPATCH'
-  [[ ! -d build/ggml/include ]] || echo 'bench/peers/side_ggml.cpp -- -isystem build/ggml/include'
+  for headers in build/programs/python/lib/python3*/site-packages/include; do
+    [[ ! -d $headers ]] || echo "bench/peers/side_ggml.cpp -- -isystem $headers"
+  done
 } | sed "s|\$| -std=c++20 -I$root/include|" | xargs -P "$jobs" -L1 clang-tidy --quiet
 echo "kvattn: lint passed"

@@ -143,14 +143,14 @@ class Layer {
     ggml_context* const context = context_.get();
     ggml_tensor* const output =
         ggml_flash_attn_ext(context, query_rows(), keys_, values_, mask_, scale(), 0, 0);
-    ggml_flash_attn_ext_set_prec(output, GGML_PREC_F32);
+    ggml_prec_set_acc(output, GGML_PREC_F32);
     return job_.folded ? ggml_cont(context, swap_heads(output)) : output;
   }
 
   ggml_tensor* matmul_attention() const {
     ggml_context* const context = context_.get();
     ggml_tensor* const scores = ggml_mul_mat(context, keys_, query_rows());
-    ggml_mul_mat_set_prec(scores, GGML_PREC_F32);
+    ggml_prec_set_acc(scores, GGML_PREC_F32);
     ggml_tensor* const weights = ggml_soft_max_ext(context, scores, mask_, scale(), 0);
     ggml_tensor* const output = ggml_mul_mat(context, values_, weights);
     return job_.queries > 1 ? ggml_cont(context, swap_heads(output)) : output;
