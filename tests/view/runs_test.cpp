@@ -49,8 +49,9 @@ class SideModel {
     if (format_.group != ByChannel) return coded_.extend(as_stored(format_, tokens));
     while (coded_.tokens + 64 <= length()) {
       Tensor tile(0, 1, 32);
-      for (Index t = 0; t < 64; ++t)
+      for (Index t = 0; t < 64; ++t) {
         tile.extend(halves_.slice(std::max(coded_.tokens + t, exact_.head), 1));
+      }
       coded_.extend(as_stored(format_, tile));
     }
   }

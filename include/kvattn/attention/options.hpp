@@ -15,8 +15,7 @@ enum class Arithmetic {
   /// Every format is decoded, and all products are float32.
   exact,
   /// As `fast`, but requests with many rows may also round queries, weights and stored values of
-  /// any
-  /// format to 16 bits, for bf16 or int16 products.
+  /// any format to 16 bits, for bf16 or int16 products.
   relaxed
 };
 

@@ -6,6 +6,7 @@
 #include <kvattn/attention/schedule.hpp>
 
 #include <atomic>
+#include <bit>
 
 namespace kvattn::detail::inline KVATTN_ABI {
 
@@ -24,21 +25,22 @@ class Progress {
   /// so it then helps the threads 1, 2, 4, 8 and so on after it.
   template <class Work>
   void take_splits(int thread, int threads, const Schedule& schedule, Work work) {
-    const Index visitors = std::bit_width(static_cast<unsigned>(threads - 1)) + 1;
+    const Index visitors = static_cast<Index>(std::bit_width(to_size(threads - 1))) + 1;
     for (int distance = 0; distance < threads; distance = distance == 0 ? 1 : 2 * distance) {
       const int owner = (thread + distance) % threads;
       Share& share = shares_[owner];
       const Range own{schedule.share_start(owner, threads),
                       schedule.share_start(owner + 1, threads)};
       const Index seen = share.taken.load(std::memory_order_relaxed);
-      const bool has_work = distance == 0 || (seen > 0 && seen < own.size());  // 0: yet to start
-      for (Index i = own.first; has_work; ++i) {
-        if (threads > 1) i = own.first + share.taken.fetch_add(1, std::memory_order_relaxed);
-        if (i >= own.end) break;
-        work(i);
+      if (distance == 0 || (seen > 0 && seen < own.size())) {  // with 0, its owner is yet to start
+        const auto take = [&](Index alone) {
+          return threads == 1 ? alone : share.taken.fetch_add(1, std::memory_order_relaxed);
+        };
+        for (Index i = take(0); i < own.size(); i = take(i + 1)) work(own.first + i);
       }
-      if (threads > 1 && share.visits.is_last_of(visitors))
+      if (threads > 1 && share.visits.is_last_of(visitors)) {
         share.taken.store(0, std::memory_order_relaxed);
+      }
     }
   }
 

@@ -55,8 +55,7 @@ class Schedule {
   }
 
   void add(const CheckedRequest& checked) {
-    requests_.add(checked);
-    const CheckedRequest& request = requests_[requests_.size() - 1];
+    const CheckedRequest& request = requests_.add(checked);
     const Index rows = checked_product(request.queries, gqa_ratio_);
     const Index most = is_wide(request) ? sizes_.wide_rows : sizes_.rows;
     const Index count = ceil_div(rows, most);
@@ -133,8 +132,9 @@ class Schedule {
   /// The number of the first split in a thread's share. Shares cost about the same, though the jobs
   /// of a causal prompt do not. With few splits, it matters more that each thread has some.
   Index share_start(int thread, int threads) const {
-    if (thread == 0 || thread == threads || splits() <= Index{2} * threads)
+    if (thread == 0 || thread == threads || splits() <= Index{2} * threads) {
       return splits() * thread / threads;
+    }
     const Place place = find<&Job::costs>(totals_.cost * bands_ / threads * thread);
     const Job& job = *place.job;
     const Range request{jobs_[job.siblings.first].numbers.first,

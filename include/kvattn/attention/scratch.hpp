@@ -4,6 +4,8 @@
 #include <kvattn/attention/problem.hpp>
 #include <kvattn/attention/tile_bias.hpp>
 
+#include <bit>
+
 namespace kvattn::detail::inline KVATTN_ABI {
 
 /// There is room for the widest band, so that a growing sequence does not come to allocate.
@@ -33,14 +35,15 @@ struct Scratch {
     queries.stride = padded_dim(key_dim);
     const TileReader& keys = problem.keys.body;
     prepared_size = keys.usual().prepared_size(totals.most_rows);
-    if (totals.wide_jobs > 0)
-      prepared_size = greater(prepared_size, rows * keys.prepared_bytes(true));
+    if (totals.wide_jobs > 0) {
+      prepared_size = greater(prepared_size, rows * keys.prepared_bytes(/*is_wide=*/true));
+    }
     take(queries.rows, rows * queries.stride);
     take(queries.prepared, band * prepared_size);
     take(queries.scores, rows * tile_tokens);
     take(starts, rows);
     take(inverses, rows + most_lanes);
-    const Index depth = 1 + std::bit_width(to_size(totals.most_splits));
+    const Index depth = 1 + static_cast<Index>(std::bit_width(to_size(totals.most_splits)));
     take(states, depth * rows * Softmax::row_floats(value_dim));
     for (BiasRow*& each : biases) take(each, problem.has_bias ? rows : 0);
     take(copies, tile_tokens * greater(key_dim, value_dim));

@@ -3,6 +3,8 @@
 
 #include <kvattn/attention/tile_arithmetic.hpp>
 
+#include <bit>
+
 namespace kvattn::detail::inline KVATTN_ABI {
 
 class Worker {

@@ -37,7 +37,7 @@ class Buffer {
   }
 
   /// Appends a value. The room for it must have been reserved.
-  void add(const T& value) { new (array_.data + array_.size++) T(value); }
+  T& add(const T& value) { return *new (array_.data + array_.size++) T(value); }
 
   /// Removes and returns the last value, which must exist.
   T pop() { return array_.data[--array_.size]; }

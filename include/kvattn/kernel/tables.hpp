@@ -29,8 +29,9 @@ constexpr TileKernels pick_kernels() {
     kernels.wide = FastestProducts<F>::depth > 1 && !along ? Product::bf16 : Product::f32;
     // In float32, these kernels are the wide ones but for their conversions.
     if (!along) kernels.least_f32_rows = 192;
-    if constexpr (FastestProducts<F>::depth > 1 && (keys || !along))
+    if constexpr (FastestProducts<F>::depth > 1 && (keys || !along)) {
       kernels.pair = pair_bfloats<S, along>;
+    }
   } else if constexpr (F::coding == Coding::by_token && keys) {
     kernels = IntegerScore<F, Loader>::entry();
     // 4-bit keys have byte products, which no wide kernel beats.

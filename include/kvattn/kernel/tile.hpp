@@ -65,8 +65,8 @@ inline constexpr Index most_packed_stride = tile_tokens + most_lanes;
 
 /// A tile in scratch memory, in the one layout that wide kernels read. unpack.hpp has its shape.
 struct PackedTile {
-  Index dim;
-  Index group;  // if not 0, integer keys keep their codes, in groups of so many dims
+  Index dim = 0;
+  Index group = 0;  // if not 0, integer keys keep their codes, in groups of so many dims
   Index tokens = 0;
   float* cells = nullptr;
   float* scales = nullptr;  // for int16 products: [group][scale, offset][64]
@@ -86,11 +86,13 @@ struct WideKernels {
   void (*prepare)(const PackedTile&, const Panel&, Index rows) = nullptr;
   /// A request with fewer rows does not repay the packing.
   Index least_rows = 64;
+  /// Of a job's queries and outputs, so many stay in the CPU's second-level cache.
+  Index job_floats = 147456;
 
-  /// The most rows in a job, if a query and an output have so many `floats`: as many as stay in the
-  /// CPU's second-level cache, in whole panels of both kinds of kernel.
+  /// The most rows in a job, if a query and an output have so many `floats`: from 24 to 288, in
+  /// whole panels of both kinds of kernel.
   KVATTN_INLINE Index job_rows(Index floats) const {
-    return 12 * greater(2, lesser(24, 12288 / floats));
+    return 12 * greater(2, lesser(24, job_floats / 12 / floats));
   }
 };
 

@@ -82,11 +82,13 @@ KVATTN_KERNEL void pair_bfloats(const Geometry& given, const Tile& tile, const P
     constexpr bool keys = S == Side::keys;
     const Index stride = keys ? geometry.column_stride : geometry.token_stride;
     const Index to_stride = keys ? packed_stride : padded_dim(geometry.dim);
+    const Index summed = keys ? geometry.dim : block_tokens;
+    const Index results = keys ? block_tokens : geometry.dim;
     for (Index t = 0; t < tile_tokens; t += block_tokens) {
       const std::byte* const block = tile.blocks[block_of(t)].codes;
       float* const start = keys ? to + t : to + t / 2 * to_stride;
-      for (Index k = 0; k < (keys ? geometry.dim : block_tokens); k += 2) {
-        for (Index i = 0; i < (keys ? block_tokens : geometry.dim); i += lanes) {
+      for (Index k = 0; k < summed; k += 2) {
+        for (Index i = 0; i < results; i += lanes) {
           simd::store_floats(start + k / 2 * to_stride + i,
                              BFloatProducts::load(block + k * stride + 2 * i, stride));
         }

@@ -9,7 +9,7 @@ namespace kvattn::detail::inline KVATTN_ABI {
 
 struct StatedFormat {
   Precision precision;
-  Index bits;
+  int bits;
   float largest;
   float relative = 0;  // rounding moves a float by at most this share of its magnitude,
   float absolute = 0;  // or by this much, if that is more

@@ -110,8 +110,8 @@ class Writer {
     bool exact;
   };
 
-  [[gnu::noinline]] void write_side(const Runs& runs, const ConstRows& rows,
-                                    const NewTokens& tokens) const {
+  [[gnu::noinline]] static void write_side(const Runs& runs, const ConstRows& rows,
+                                           const NewTokens& tokens) {
     const Index count = tokens.positions.size();
     const Index shift = tokens.shift;
     for (const Run& run : runs.stored()) {
