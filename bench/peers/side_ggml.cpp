@@ -63,8 +63,9 @@ class Layer {
       if (!shares_keys()) std::memcpy(values_->data, filled->values_->data, ggml_nbytes(values_));
     } else {
       fill_cache(keys_, job.key_data, job.dim, /*transposed=*/false);
-      if (!shares_keys())
+      if (!shares_keys()) {
         fill_cache(values_, job.value_data, job.value_dim(), /*transposed=*/!flash_);
+      }
     }
 
     graph_ = ggml_new_graph(context);

@@ -19,7 +19,8 @@ constexpr Prefetch prefetch_for(unsigned amd_family) {
 
 /// `setting` is the value of KVATTN_PREFETCH, or null.
 [[gnu::cold]] inline Prefetch choose_prefetch(const char* setting) {
-  const std::string name = lower_without(setting == nullptr ? "" : setting, " \t\r");
+  if (setting == nullptr) setting = "";
+  const std::string name = lower_without(setting, " \t\r");
   if (name.empty() || name == "automatic") return prefetch_for(simd::amd_family());
   if (name == "l1") return Prefetch::l1;
   if (name == "l2") return Prefetch::l2;
