@@ -102,13 +102,13 @@ TEST(Wide, AHiddenValueMayBeTheLargestFloat) {
   EXPECT_TRUE(std::ranges::all_of(outputs.slice(0, 19).data, detail::is_finite));
 }
 
-// In each tile, one key is ahead by 12 and has a value of zero. The output is then the others'
+// In each tile, one key is far ahead and has a value of zero. The output is then the others'
 // share alone, each of whose weights is a fifth of an int16 unit.
 TEST(Wide, RelaxedKeepsTheShareOfSmallWeights) {
   Random random(5);
   Tokens tokens{{4096, 1, 2}, random.tensor(4096, 1, 32)};
   for (Index t = 0; t < tokens.size(); ++t) {
-    tokens.keys.at(t, 0, 0) = t % 64 == t / 64 ? 12.0F : random.normal() / 2;
+    tokens.keys.at(t, 0, 0) = t % 64 == t / 64 ? 17.25F : random.normal() / 2 * detail::log2_e;
     for (float& x : tokens.values.row(t, 0)) x = t % 64 == t / 64 ? 0 : 1 + x / 8;
   }
   for (const Format format : {F16::format, BF16::format, U8<32>::format}) {
@@ -116,7 +116,8 @@ TEST(Wide, RelaxedKeepsTheShareOfSmallWeights) {
     subject.reset(1, 4096);
     subject.append(0, tokens);
     Options options = relaxed;
-    options.scale = 1;
+    // Scores are then in base 2, and bf16 holds the scaled query and the leading key exactly.
+    options.scale = 1 / detail::log2_e;
     const Tensor queries(64, 1, 2, 1);
     const double right =
         detail::reference_attention(queries.slice(0, 1), subject.stored(0), options)[0];
