@@ -78,7 +78,7 @@ function(kvattn_add_dispatch name)
     message(FATAL_ERROR "kvattn_add_dispatch takes ISAS and PRECISIONS, not ${arg_UNPARSED_ARGUMENTS}")
   endif()
   kvattn_isas(isas)
-  set(precisions f32 f16 bf16 u8 s8 u4 s4)  # in the order of kvattn::Precision
+  set(precisions f32 f16 bf16 u8 s8 u4 s4 compact4 compact3)  # in the order of kvattn::Precision
   _kvattn_choose_from(ISAS "${isas}")
   _kvattn_choose_from(PRECISIONS "${precisions}")
   set(bits 0)

@@ -21,7 +21,7 @@ for folder in bench/llama bench/peers tests/engine; do build/python/bin/mypy --n
 configure_preset lint
 run-clang-tidy -quiet -j "$jobs" -p build/lint
 # What no target compiles there, such as the kernels of the other instruction sets.
-kernels='dispatch/kernels.cpp -- -DKVATTN_SET=set -DKVATTN_PRECISIONS=0x7fU'
+kernels='dispatch/kernels.cpp -- -DKVATTN_SET=set -DKVATTN_PRECISIONS=0x1ffU'
 {
   echo "$kernels --target=aarch64-linux-gnu -march=armv8.2-a+dotprod+bf16"
   [[ $(uname -m) != x86_64 ]] || printf '%s\n' "$kernels -march="{haswell,cooperlake}

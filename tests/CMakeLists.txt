@@ -13,8 +13,10 @@ add_executable(kvattn-tests
     attention/small_weights_test.cpp
     attention/wide_test.cpp
     cache/page_pool_test.cpp
+    format/compact_test.cpp
     format/format_test.cpp
     prompt/bytes_test.cpp
+    prompt/compact_fixture_test.cpp
     prompt/fixture_test.cpp
     testing/conformance_test.cpp
     view/external_test.cpp
@@ -50,6 +52,7 @@ add_executable(kvattn-tests-caches
     attention/many_threads_test.cpp
     attention/onnx_test.cpp
     cache/channels_test.cpp
+    cache/compact_test.cpp
     cache/config_test.cpp
     cache/copy_sequence_test.cpp
     cache/dense_cache_test.cpp
@@ -97,8 +100,8 @@ else()
   set_tests_properties(ggml PROPERTIES SKIP_REGULAR_EXPRESSION "skipped: ")
 endif()
 
-add_executable(kvattn-tests-promises promises/core_test.cpp promises/extras_test.cpp
-               promises/prefetch_test.cpp)
+add_executable(kvattn-tests-promises promises/compact_test.cpp promises/core_test.cpp
+               promises/extras_test.cpp promises/prefetch_test.cpp)
 target_link_libraries(kvattn-tests-promises PRIVATE kvattn_kernels kvattn::testing GTest::gtest_main
                       $<TARGET_NAME_IF_EXISTS:kvattn_ggml> kvattn_quick_build)
 set_target_properties(kvattn-tests-promises PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)

@@ -9,9 +9,10 @@
 namespace kvattn::bench {
 namespace {
 
-Index head_bytes(Format format, Index dim) {
+Index head_bytes(Format format, detail::Side side, Index dim) {
   const detail::FormatInfo& info = detail::format_info(format);
-  const Index rows = detail::scale_rows(info, dim, dim / detail::group_size("heads", format, dim));
+  const Index groups = dim / detail::group_size("heads", format, side, dim);
+  const Index rows = detail::scale_rows(info, side, dim, groups);
   return dim * info.packing.bits / 8 + rows * info.packing.scale_planes * detail::scale_bytes;
 }
 
@@ -38,8 +39,9 @@ Candidate::Cache empty_cache(const CacheChoice& choice, const Workload& workload
 }  // namespace
 
 Index CacheChoice::bytes_per_token(const Shape& shape) const {
-  const Index value_bytes = values.shared ? 0 : head_bytes(values.format, shape.value_dim);
-  return shape.heads * (head_bytes(keys.format, shape.key_dim) + value_bytes);
+  const Index value_bytes =
+      values.shared ? 0 : head_bytes(values.format, detail::Side::values, shape.value_dim);
+  return shape.heads * (head_bytes(keys.format, detail::Side::keys, shape.key_dim) + value_bytes);
 }
 
 Index CacheChoice::bytes_read(const Workload& workload) const {

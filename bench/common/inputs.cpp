@@ -105,7 +105,7 @@ Tensor Inputs::rows_at(const Tensor& rows, Spot spot) const {
 /// All the tokens of one head, as the formats keep them.
 Tokens Inputs::stored_at(Spot spot, Format keys, Format values) const {
   const bool latent = workload_.latent;
-  const Layout layout = Order<0, 1, 2, 3>{};
+  const Layout layout = latent ? Order<0, 1, 2, 3>::layout : Tiled::layout;
   AnyDenseCache cache = make_cache({keys, layout}, {values, layout, latent},
                                    {1, workload_.shape.key_dim, workload_.shape.value_dim},
                                    {.capacity = workload_.tokens});

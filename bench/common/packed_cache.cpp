@@ -12,7 +12,8 @@ detail::WritableStoreView pack(const StoreChoice& store, const Axes& extents,
   const Index dim = extents[detail::dim_axis];
   const Index values = extents[0] * extents[1] * extents[2] * dim;
   const Index code_bytes = detail::round_up(values * format.bits / 8, detail::cache_line);
-  const Index scale_bytes = values / detail::group_size("heads", store.format, dim) * 2;
+  const Index scale_bytes =
+      values / detail::group_size("heads", store.format, detail::Side::keys, dim) * 2;
   memory = detail::Memory(code_bytes + 2 * scale_bytes, detail::Paging::huge);
 
   Scales scales;

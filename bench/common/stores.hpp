@@ -18,6 +18,8 @@ namespace kvattn::bench {
 using detail::Format;
 using detail::Layout;
 
+inline bool is_compact(Format format) { return detail::format_info(format).is_compact(); }
+
 struct StoreChoice {
   Format format;
   Layout layout = Tiled::layout;

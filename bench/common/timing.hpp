@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <functional>
+#include <numeric>
 #include <vector>
 
 namespace kvattn::bench {
@@ -18,6 +19,7 @@ class Samples {
   double last() const { return seconds_.back(); }
   double median() const;
   double least() const;
+  double total() const { return std::accumulate(seconds_.begin(), seconds_.end(), 0.0); }
 
   /// The median, over the rounds, of these times over those of `other`. Drift cancels in each
   /// round.

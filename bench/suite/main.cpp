@@ -20,6 +20,7 @@ int main(int argc, char** argv) try {
   benchmark::AddCustomContext("kernels", kvattn::isa());
   benchmark::AddCustomContext("threads", std::to_string(threads));
   register_decode_benchmarks(threads);
+  register_compact_benchmarks(threads);
   register_feature_benchmarks(threads);
   register_prefetch_benchmarks(threads);
   register_dispatch_benchmarks(threads);

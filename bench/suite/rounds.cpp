@@ -32,8 +32,9 @@ void against_base(benchmark::State& state, const Setup& setup, const Setup& base
     theirs.add(seconds / static_cast<double>(layers.size()));
   });
   // Where only the formats differ, the times are compared as they are.
+  const bool same_shape = setup.by_channel || setup.precision != base.precision;
   const double sizes =
-      setup.by_channel ? 1 : static_cast<double>(base.bytes()) / static_cast<double>(setup.bytes());
+      same_shape ? 1 : static_cast<double>(base.bytes()) / static_cast<double>(setup.bytes());
   state.counters[counter] = ours.measurement().attention.over(theirs) * sizes;
 }
 

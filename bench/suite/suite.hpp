@@ -4,6 +4,7 @@
 namespace kvattn::bench {
 
 void register_decode_benchmarks(int threads);
+void register_compact_benchmarks(int threads);
 void register_feature_benchmarks(int threads);
 void register_prefetch_benchmarks(int threads);
 void register_dispatch_benchmarks(int threads);

@@ -62,7 +62,8 @@ void declare(CLI::App& app, Flags& flags) {
   count("--batch", flags.batch, "The number of sequences");
   count("--threads", flags.threads, "Default: one for each core", 1024);
   app.add_option("--formats", flags.formats,
-                 "Of f32, f16, bf16, u8, s8, u4 and s4. u8:64 or u8:head sets the group size, "
+                 "Of f32, f16, bf16, u8, s8, u4, s4, compact4 and compact3. u8:64 or u8:head sets "
+                 "the group size, "
                  "u4:channel has by-channel keys, and u8/u4 is for keys/values. Default: f16 u8 u4")
       ->type_name("FORMAT")
       ->delimiter(',');

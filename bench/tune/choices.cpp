@@ -11,24 +11,26 @@ namespace kvattn::bench {
 namespace {
 
 using detail::lower_without;
+using detail::Side;
 
-Format parse_format(const std::string& text, const char* side, Index dim) {
+Format parse_format(const std::string& text, Side side, Index dim) {
   const std::size_t mark = text.find_first_of(":<");
   Format format{detail::parse_precision(text.substr(0, mark))};
   format.group = detail::default_group(format.precision, dim);
   if (mark != std::string::npos) {
     if (!detail::stated_group(format)) {
-      throw ArgumentError(fmt::format("'{}' has a group size; only integer formats do", text));
+      throw ArgumentError(fmt::format("'{}' has a group size; only u8, s8, u4 and s4 do", text));
     }
     format.group = detail::parse_group(lower_without(text.substr(mark + 1), ">"));
   }
-  detail::group_size(side, format, dim);
+  detail::group_size(side == Side::keys ? "keys" : "values", format, side, dim);
   return format;
 }
 
 std::string to_code(const StoreChoice& store) {
   std::string format = detail::format_info(store.format).name;
-  for (char& c : format) c = static_cast<char>(std::toupper(c));
+  const std::size_t capitals = is_compact(store.format) ? 1 : format.size();
+  for (char& c : std::span(format).first(capitals)) c = static_cast<char>(std::toupper(c));
   if (detail::stated_group(store.format)) {
     const Index group = store.format.group;
     const char* const name = group == WholeHead ? "<kvattn::WholeHead>" : "<kvattn::ByChannel>";
@@ -67,8 +69,10 @@ FormatPair parse_format_pair(const std::string& item, const Attention& attention
   const std::string values = slash == std::string::npos ? text : text.substr(slash + 1);
   const Shape& shape = attention.shape;
   const Index value_dim = attention.latent ? shape.key_dim : shape.value_dim;
-  FormatPair pair{parse_format(text.substr(0, slash), "keys", shape.key_dim),
-                  parse_format(values, "values", value_dim)};
+  FormatPair pair{parse_format(text.substr(0, slash), Side::keys, shape.key_dim),
+                  parse_format(values, Side::values, value_dim)};
+  if (attention.latent && is_compact(pair.keys))
+    detail::refuse_sharing(detail::format_info(pair.keys));
   if (attention.latent && (pair.keys.group == ByChannel ||
                            detail::to_text(pair.keys) != detail::to_text(pair.values))) {
     throw ArgumentError(fmt::format(

@@ -32,6 +32,14 @@ std::string finalist_rows(const Report& report) {
         fmt::format("{:.0f}%", 100 * one.share_of_read_limit()),
         one.choice.bytes_per_token(workload.shape), fmt::format("{:.1e}", one.errors.total));
   }
+  const auto has_compact = [](const FormatPair& pair) {
+    return is_compact(pair.keys) || is_compact(pair.values);
+  };
+  if (std::ranges::any_of(report.settings.formats, has_compact)) {
+    text +=
+        "The error is for random inputs, and says little of the compact formats. docs/formats.md\n"
+        "shows what they do to a real model.\n";
+  }
   if (!report.results.interleaved) {
     text += "The finalists did not fit in memory together, so drift may have skewed the ranks.\n";
   }

@@ -124,6 +124,7 @@ class Search {
 
   /// Returns the side's layouts that were not dropped, the fastest first.
   std::vector<Layout> screen(const FormatPair& formats, Side side, Inputs& inputs) {
+    if (is_compact(side == Side::keys ? formats.keys : formats.values)) return {Tiled::layout};
     const std::vector<std::vector<Layout>> groups = distinct_layouts(settings_);
     const Layout& base = settings_.layouts.front();
     std::vector<CacheChoice> choices;

@@ -23,10 +23,12 @@ struct Settings {
   double max_error = 0.02;  // of what is recommended
   bool show_screening = false;
 
-  /// With MLA, the values lie in the keys, whatever `values` says.
+  /// With MLA, the values lie in the keys, whatever `values` says. A compact format is always
+  /// tiled.
   CacheChoice choice(const FormatPair& pair, const Layout& keys, const Layout& values) const {
     if (workload.latent) return {{pair.keys, keys}, {pair.keys, keys, /*shared=*/true}};
-    return {{pair.keys, keys}, {pair.values, values}};
+    return {{pair.keys, is_compact(pair.keys) ? Tiled::layout : keys},
+            {pair.values, is_compact(pair.values) ? Tiled::layout : values}};
   }
 };
 

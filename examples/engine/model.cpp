@@ -71,8 +71,8 @@ Matrix Model::attend(const Matrix& qkv, kvattn::AnyDenseCache& cache, Feeding fe
   Matrix outputs(heads * dim, qkv.cols());
   const kvattn::Options options{.arithmetic =
                                     feeding.is_reference ? kvattn::Arithmetic::fast : arithmetic_};
-  for (Index token = 0; token < qkv.cols(); token += feeding.chunk) {
-    const Index step = std::min(feeding.chunk, qkv.cols() - token);
+  for (Index token = 0, step = 0; token < qkv.cols(); token += step) {
+    step = cache.chunk_size(0, std::min(feeding.chunk, qkv.cols() - token));
     const auto slice = [&](Index first_head, Index count) {
       return kvattn::rows(&qkv(first_head * dim, token), step, count, dim, {.token = qkv.rows()});
     };

@@ -73,7 +73,7 @@ std::vector<Tensor> results_in(int mode, const StoreChoice& keys, const StoreCho
 
 TEST(FloatMode, NoBitDependsOnIt) {
   std::vector<StoreChoice> all = stores(std::array{Tiled::layout});
-  all.push_back({U4<ByChannel>::format});
+  all.insert(all.end(), {{U4<ByChannel>::format}, {Compact3::format}});
   for (const StoreChoice& keys : all) {
     SCOPED_TRACE(keys.name());
     const StoreChoice values{{keys.format.precision, 32}};

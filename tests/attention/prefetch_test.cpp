@@ -7,7 +7,7 @@ namespace {
 
 TEST(Prefetch, ChangesNoBit) {
   std::vector<StoreChoice> all = stores();
-  all.push_back({U4<ByChannel>::format});
+  all.insert(all.end(), {{U4<ByChannel>::format}, {Compact3::format}});
   for (const StoreChoice& keys : all) {
     for (const Index page_size : {0, 64}) {
       SCOPED_TRACE(keys.name());

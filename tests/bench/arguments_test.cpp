@@ -50,6 +50,7 @@ TEST(Arguments, TakeFormatsAndLayoutsAsPeopleWriteThem) {
             "f16 u8:64 s8:32 u8:32/u4:head ");
   EXPECT_EQ(formats_in("--formats u4:channel U8<ByChannel>/u4"),
             "u4:channel/u4:32 u8:channel/u4:32 ");
+  EXPECT_EQ(formats_in("--formats Compact4 u8/compact3"), "compact4 u8:32/compact3 ");
   EXPECT_EQ(layouts_in("--layouts 1,2,0,3 Tiled,0231 1203"), "tiled 0,2,3,1 1,2,0,3 ");
 }
 
@@ -71,6 +72,8 @@ TEST(Arguments, NameTheCauseOfEachMistake) {
       {"--mla --heads 4 --head-dim 64 --formats u8/u4", "share one format"},
       {"--mla --heads 4 --head-dim 64 --layouts tiled", "an order that ends in 3"},
       {"--describe --svg x", "excludes"},
+      {"--formats compact4:32", "has a group size"},
+      {"--heads 8 --head-dim 64 --mla --formats compact3", "compact3 keys cannot serve as values"},
       {"--formats fp8", "the precisions are f32"},
       {"--formats f16:32", "only integer formats"},
       {"--formats u8:0", "positive number"},

@@ -45,6 +45,20 @@ TEST(Search, CoversEveryLayoutOfEachSideWithoutEveryPair) {
   }
 }
 
+TEST(Search, KeepsACompactSideTiledAndSearchesTheOther) {
+  Settings settings = small_run(1);
+  settings.workload.tokens = 200;
+  settings.formats = {{Compact4::format, U8<32>::format}};
+  const Results results = quiet_search(settings);
+  EXPECT_EQ(results.screened.size(), 7);
+  for (const Measurement& one : results.finalists) EXPECT_TRUE(one.choice.keys.layout.tiled);
+  EXPECT_TRUE(results.packed.empty());
+  const Report report{settings, results, advise(results, settings.max_error)};
+  const std::string text = to_table(report, {4, {2, 32, 32}}, "");
+  EXPECT_THAT(text, HasSubstr("using Keys = kvattn::Store<kvattn::Compact4, kvattn::Tiled>;"));
+  EXPECT_THAT(text, HasSubstr("docs/formats.md"));
+}
+
 TEST(Search, RefusesAShapeTooBigForMemoryBeforeAllocating) {
   Settings settings = small_run(1000);
   settings.workload.tokens = Index{1} << 30;

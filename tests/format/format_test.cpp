@@ -70,7 +70,8 @@ float scalar_round_trip(float value, const Encoded& group) {
 
 template <class F>
 void expect_kernels_follow_the_traits() {
-  if (F::coding == detail::Coding::by_channel) return;  // its traits are those of a by-token format
+  // One token gets no codes there. Their traits are those of the by-token formats.
+  if (F::exact.size() > 0) return;
   SCOPED_TRACE(F::name);
   const StoreChoice store{{F::precision, WholeHead}};
   const Tensor token = Random(5).tensor(1, 1, 202);

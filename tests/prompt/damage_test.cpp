@@ -72,7 +72,9 @@ TEST_F(Damage, EveryChangeOfOneByteIsRefused) {
 }
 
 TEST_F(Damage, ForgedSizesAreRefusedBeforeAnyAllocation) {
-  expect_unloadable("format version 2, and this release reads only 1", forged(8, 2));
+  expect_unloadable("format version 3, and this release reads only 1 to 2", forged(8, 3));
+  expect_unloadable("format version 0, and", forged(8, 0));
+  expect_unloadable("not those of format version 2", forged(8, 2));
   // Each number of the preamble, and of the second layer's record.
   for (const std::size_t at :
        {16U, 24U, 32U, 136U, 144U, 152U, 160U, 168U, 176U, 184U, 192U, 200U, 208U}) {

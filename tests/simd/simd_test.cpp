@@ -45,6 +45,19 @@ TEST(Simd, AnyLessSeesEveryLane) {
   }
 }
 
+template <int Distance>
+void expect_swaps_from() {
+  if constexpr (Distance < simd::lanes) {
+    float numbers[simd::lanes];
+    for (int i = 0; i < simd::lanes; ++i) numbers[i] = static_cast<float>(i);
+    simd::store_floats(numbers, simd::swap_lanes<Distance>(simd::load_floats(numbers)));
+    for (int i = 0; i < simd::lanes; ++i) EXPECT_EQ(numbers[i], i ^ Distance) << Distance;
+    expect_swaps_from<2 * Distance>();
+  }
+}
+
+TEST(Simd, SwapsLanesAtEveryDistance) { expect_swaps_from<1>(); }
+
 TEST(Simd, TanhIsAccurate) {
   for (int i = -40000; i < 40000; ++i) {
     const float x = std::exp(static_cast<float>(i) / 1000);

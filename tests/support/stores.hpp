@@ -22,9 +22,14 @@ using bench::to_config;
 inline constexpr Layout typical_layouts[] = {Tiled::layout, Order<0, 2, 1, 3>::layout,
                                              Order<0, 2, 3, 1>::layout, Order<1, 3, 0, 2>::layout};
 
+inline constexpr StoreChoice compact_stores[] = {{Compact4::format}, {Compact3::format}};
+
+/// All but the compact ones, which take no group size and no order.
 inline std::vector<Precision> all_precisions() {
   std::vector<Precision> all;
-  for (const detail::StatedFormat& format : detail::stated_formats) all.push_back(format.precision);
+  for (const detail::StatedFormat& format : detail::stated_formats) {
+    if (!format.compact) all.push_back(format.precision);
+  }
   return all;
 }
 

@@ -64,9 +64,9 @@ void append(Cache& cache, Index sequence, const Tokens& tokens) {
 inline StoreChoice random_store(Random& random, Index dim) {
   const std::vector<Layout> layouts = all_layouts();
   const Layout layout = layouts[to_size(random.between(0, 2) == 0 ? 0 : random.between(1, 24))];
+  const std::vector<Precision> precisions = all_precisions();
   while (true) {
-    const Precision precision =
-        detail::stated_formats[random.between(0, std::ssize(detail::stated_formats) - 1)].precision;
+    const Precision precision = precisions[to_size(random.between(0, std::ssize(precisions) - 1))];
     const Index group = random.between(1, dim);
     if (dim % group == 0 && group % per_cell(precision) == 0) {
       return {{precision, group}, layout};

@@ -51,7 +51,19 @@ bool register_channels() {
   return true;
 }
 
-[[maybe_unused]] const bool registered = register_stores() && register_channels();
+bool register_compact() {
+  for (const StoreChoice& store : compact_stores) {
+    testing::register_conformance("Conformance_" + identifier(store), maker(store, store),
+                                  {{{2, 64}, 8}, {{1, 80, 96}, 3}, {{2, 6}, 6}}, Threads{3});
+  }
+  const auto [four, three] = compact_stores;
+  testing::register_conformance("Conformance_paged_compact", paged_maker(four, three, 64),
+                                {{{1, 192, 128}, 4}}, Threads{2});
+  return true;
+}
+
+[[maybe_unused]] const bool registered =
+    register_stores() && register_channels() && register_compact();
 
 /// The names of the checks that fail with an executor.
 std::vector<std::string> failing_checks(detail::ExecutorRef executor) {

@@ -61,8 +61,8 @@ struct OwnStore {
 
   OwnStore(const StoreChoice& store, Index tokens, Index dim)
       : codes(4 * tokens * dim * detail::stated(store.format.precision).bits / 8),
-        scales(8 * tokens * dim / detail::group_size("", store.format, dim)),
-        offsets(8 * tokens * dim / detail::group_size("", store.format, dim)) {
+        scales(8 * tokens * dim / detail::group_size("", store.format, detail::Side::keys, dim)),
+        offsets(8 * tokens * dim / detail::group_size("", store.format, detail::Side::keys, dim)) {
     const Axes by_axis = {2, tokens, 2, dim};
     Axes lengths{};
     for (std::size_t i = 0; i < 4; ++i) lengths[i] = by_axis[store.layout.order[i]];

@@ -1,5 +1,5 @@
-// Runs that no format of the library asks for: an exact head, a longer tail that is read with a
-// lag, and both for values too. Every operation must follow from the traits alone.
+// Exact heads and tails on either side: those of the compact formats, and others that no format of
+// the library asks for. Every operation must follow from the traits alone.
 #include "support/files.hpp"
 #include "support/subjects.hpp"
 
@@ -32,6 +32,8 @@ struct BothSides {
 std::vector<BothSides> unusual_runs() {
   constexpr detail::ExactTokens all{.head = 16, .tail = 192, .lag = 64};
   return {{{U4<ByChannel>::format, all}, {U4<16>::format, all}},
+          {{Compact3::format, all}, {Compact4::format, all}},
+          {{U4<ByChannel>::format, {.tail = 128}}, {Compact3::format, all}},
           {{U8<ByChannel>::format, {.tail = 128}}, {U8<32>::format, {.head = 32, .tail = 64}}},
           {{S8<32>::format, {.head = 16}}, {BF16::format, {}}},
           {{F16::format, {.head = 48}}, {S4<32>::format, {.tail = 128, .lag = 64}}}};
@@ -40,19 +42,20 @@ std::vector<BothSides> unusual_runs() {
 /// One side of one sequence with one head of 32 dims, as view/runs.hpp draws it.
 class SideModel {
  public:
-  explicit SideModel(const WithExactTokens& side) : format_(side.format), exact_(side.info.exact) {}
+  SideModel(const WithExactTokens& store, detail::Side side)
+      : format_(store.format), exact_(store.info.exact), side_(side) {}
 
   Index length() const { return halves_.tokens; }
 
   void append(const Tensor& tokens) {
     halves_.extend(as_stored(F16::format, tokens));
-    if (format_.group != ByChannel) return coded_.extend(as_stored(format_, tokens));
+    if (!codes_tiles()) return coded_.extend(as_stored(format_, tokens));
     while (coded_.tokens + 64 <= length()) {
       Tensor tile(0, 1, 32);
       for (Index t = 0; t < 64; ++t) {
         tile.extend(halves_.slice(std::max(coded_.tokens + t, exact_.head), 1));
       }
-      coded_.extend(as_stored(format_, tile));
+      coded_.extend(bench::is_compact(format_) ? as_compact(tile) : as_stored(format_, tile));
     }
   }
 
@@ -63,7 +66,7 @@ class SideModel {
       halves_.data[to_size(i)] = static_cast<float>(Half(coded_.data[to_size(i)]));
     }
     halves_ = halves_.slice(0, to);
-    coded_ = coded_.slice(0, format_.group == ByChannel ? to / 64 * 64 : to);
+    coded_ = coded_.slice(0, codes_tiles() ? to / 64 * 64 : to);
   }
 
   Tensor tokens() const {
@@ -83,8 +86,19 @@ class SideModel {
     return stored(plain.view(), 0, {0, tokens.tokens}).keys;
   }
 
+  /// Of three tiles, the middle one alone is read wholly from its codes.
+  Tensor as_compact(const Tensor& tile) const {
+    AnyDenseCache plain = make_cache({format_}, {format_}, {1, 32}, {1, 192, false});
+    for (int i = 0; i < 3; ++i) plain.append(0, tile, tile);
+    const Tokens middle = stored(plain.view(), 0, {64, 128});
+    return side_ == detail::Side::keys ? middle.keys : middle.values;
+  }
+
+  bool codes_tiles() const { return format_.group == ByChannel || bench::is_compact(format_); }
+
   Format format_;
   detail::ExactTokens exact_;
+  detail::Side side_;
   Tensor halves_{0, 1, 32};
   Tensor coded_{0, 1, 32};
 };
@@ -94,7 +108,8 @@ class RunsSimulation {
   RunsSimulation(const BothSides& sides, const PagedSize& size)
       : cache_(sides.keys.spec(), sides.values.spec(), {1, 32}, size),
         dense_(sides.keys.spec(), sides.values.spec(), {1, 32}, {2, 100000, false}),
-        models_(3, {SideModel(sides.keys), SideModel(sides.values)}) {
+        models_(3, {SideModel(sides.keys, detail::Side::keys),
+                    SideModel(sides.values, detail::Side::values)}) {
     for (Index id = 0; id < 3; ++id) cache_.create(id);
   }
 

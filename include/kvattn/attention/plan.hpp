@@ -87,7 +87,7 @@ class Plan {
   void reserve(int threads) {
     using namespace detail;
     const Index limit = workspace_per_thread * threads;
-    const Index row_bytes = Softmax::row_floats(problem_.values.body.dim()) * Index{sizeof(float)};
+    const Index row_bytes = problem_.state_floats() * Index{sizeof(float)};
     scratch_bytes_ = Scratch(problem_, nullptr).bytes;
     partials_start_ = checked_product(scratch_bytes_, threads);
     const auto shared =

@@ -70,6 +70,9 @@ struct Problem {
   Schedule schedule;
   PrefetchPlan prefetch;
 
+  /// The floats in each row of a `Softmax`.
+  Index state_floats() const { return Softmax::row_floats(values.body.row_floats()); }
+
   /// Checks the first three members against a view and a batch, and sets the others. Returns how
   /// many of the `threads` are worth waking.
   int plan(const CacheView& view, Batch batch, int threads) {

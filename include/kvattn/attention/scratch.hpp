@@ -32,8 +32,8 @@ struct Scratch {
     const Index rows = band * totals.most_rows;
     const Index key_dim = problem.keys.body.dim();
     const Index value_dim = problem.values.body.dim();
-    queries.stride = padded_dim(key_dim);
     const TileReader& keys = problem.keys.body;
+    queries.stride = keys.row_floats();
     prepared_size = keys.usual().prepared_size(totals.most_rows);
     if (totals.wide_jobs > 0) {
       prepared_size = greater(prepared_size, rows * keys.prepared_bytes(/*is_wide=*/true));
@@ -44,7 +44,7 @@ struct Scratch {
     take(starts, rows);
     take(inverses, rows + most_lanes);
     const Index depth = 1 + static_cast<Index>(std::bit_width(to_size(totals.most_splits)));
-    take(states, depth * rows * Softmax::row_floats(value_dim));
+    take(states, depth * rows * problem.state_floats());
     for (BiasRow*& each : biases) take(each, problem.has_bias ? rows : 0);
     take(copies, tile_tokens * greater(key_dim, value_dim));
     const Index packed_dim = totals.wide_jobs > 0 ? padded_dim(greater(key_dim, value_dim)) : 0;

@@ -45,7 +45,7 @@ class TileArithmetic {
   /// Scores the step's keys, or accumulates its values. In decoding, each head takes one call.
   KVATTN_INLINE void multiply(Operands& operands, Index side, TileStep& step) const {
     const bool exact = step.tile.is_exact[side];
-    const TileReader& reader = exact ? operands.readers.exact : operands.readers.body;
+    const TileReader& reader = operands.readers.body;
     const Index tokens = step.tile.tokens.size();
     const bool is_in_place = !exact && reader.is_in_place(tokens);
     float* scores = scratch_.queries.scores;
@@ -58,10 +58,19 @@ class TileArithmetic {
         operands.kernel.multiply(operands.usual.geometry, tile, panel);
       } else if (is_in_place) {
         operands.usual.multiply(tile, panel, rows_);
+      } else if (exact) {
+        multiply_exact(operands.readers, tile, panel, rows_);
       } else {
         multiply_in_parts(reader, tile, panel, rows_);
       }
     } while (++i < step.head + step.heads);
+  }
+
+  /// The same for a tile of exact tokens, which are never rotated.
+  [[gnu::noinline]] void multiply_exact(const SideReaders& readers, const Tile& tile, Panel all,
+                                        Index rows) const {
+    all.rows += readers.body.twin();
+    multiply_in_parts(readers.exact, tile, all, rows);
   }
 
   /// The same for a tile that must first be made readable.
@@ -89,7 +98,7 @@ class TileArithmetic {
     step.ahead.into_l1 = false;  // the next tile is far off
     const auto multiply_side = [&](const SideReaders& readers, Index side, const Panel& panel) {
       const Tile own{tile.tokens.size(), tile.blocks[0] + side * tile_blocks, &step.ahead};
-      if (tile.is_exact[side]) return multiply_in_parts(readers.exact, own, panel, rows.size());
+      if (tile.is_exact[side]) return multiply_exact(readers, own, panel, rows.size());
       multiply_many(readers.body, own, panel, rows.size());
     };
     multiply_side(problem_.keys, 0,

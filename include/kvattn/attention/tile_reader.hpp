@@ -1,5 +1,5 @@
 // Brings a tile of one store into a form that kernels read: in place, with gathered scales,
-// decoded to floats, or packed for the wide kernels.
+// with widened codes, decoded to floats, or packed for the wide kernels.
 #pragma once
 
 #include <kvattn/attention/options.hpp>
@@ -66,6 +66,8 @@ class TileReader {
     if (own.fits != nullptr && !own.fits(geometry)) return;
     gathers_scales_ =
         geometry.packing.scale_planes > 0 && geometry.scale_token_stride != scale_bytes;
+    needs_scratch_ = gathers_scales_ || own.widen != nullptr;
+    if (own.rotate != nullptr) twin_ = padded_dim(geometry.dim);
     direct_.table = &own;
     // On the codes of 8-bit keys, int16 products are as fast as those on rounded keys.
     const bool is_fastest =
@@ -84,6 +86,17 @@ class TileReader {
   /// The kernels that read all but perhaps a sequence's last block.
   const BoundKernels& usual() const { return direct_mask_ == 0 ? decoded_ : direct_; }
 
+  /// In floats, from a row of queries or outputs to its plain twin. It is 0 unless the kernels work
+  /// in a rotated basis.
+  Index twin() const { return twin_; }
+  /// The room for such a row, with its twin.
+  Index row_floats() const { return twin_ + padded_dim(dim()); }
+
+  /// As `TileKernels::rotate`, if the kernels need it.
+  void rotate(const Panel& panel, Index rows) const {
+    if (twin_ > 0) direct_.table->rotate(dim(), panel, rows);
+  }
+
   Index job_rows() const { return usual().table->job_rows; }
 
   std::string name(bool is_wide) const {
@@ -96,7 +109,7 @@ class TileReader {
 
   /// Whether the usual kernels read a tile of so many tokens just as it lies.
   bool is_in_place(Index tokens) const {
-    return (tokens & direct_mask_) == tokens && !gathers_scales_;
+    return (tokens & direct_mask_) == tokens && !needs_scratch_;
   }
 
   /// Returns the next part of a tile, from token `first` on, and the kernels that read it. There
@@ -106,9 +119,11 @@ class TileReader {
                                             Planes* blocks) const {
     const Index direct = tile.tokens & direct_mask_;
     if (first == direct) return {decoded_, decode(tile, first, scratch, blocks)};
-    const Index used = ceil_div(direct, block_tokens);
+    const auto widen = direct_.table->widen;
+    const Index used = widen != nullptr ? tile_blocks : ceil_div(direct, block_tokens);
     for (Index b = 0; b < used; ++b) blocks[b] = tile.blocks[b];
     if (gathers_scales_) gather_scales(used, scratch, blocks);
+    if (widen != nullptr) widen(direct_.geometry, blocks, reinterpret_cast<std::byte*>(scratch));
     for (Index b = used; b < tile_blocks; ++b) blocks[b] = blocks[0];
     return {direct_, {direct, blocks, tile.ahead}};
   }
@@ -144,7 +159,7 @@ class TileReader {
     }
     if ((tile.tokens & direct_mask_) == tile.tokens) {
       direct_.table->unpack(direct_.geometry,
-                            gathers_scales_ ? read(tile, 0, scratch, blocks).second : tile, to);
+                            needs_scratch_ ? read(tile, 0, scratch, blocks).second : tile, to);
     } else {
       decoded_.table->unpack(decoded_.geometry, decode(tile, 0, scratch, blocks), to);
       if (product == Product::codes) product = Product::f32;
@@ -199,7 +214,9 @@ class TileReader {
   BoundKernels direct_;    // for the stored bits
   BoundKernels decoded_;   // for floats in the scratch
   Index direct_mask_ = 0;  // a tile's tokens & this are read directly: none, whole blocks or all
+  Index twin_ = 0;
   bool gathers_scales_ = false;
+  bool needs_scratch_ = false;  // to read directly
 };
 
 }  // namespace kvattn::detail::inline KVATTN_ABI

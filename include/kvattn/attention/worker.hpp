@@ -36,9 +36,10 @@ class Worker {
 
   /// They then serve all the splits of that band which this thread takes.
   void load_queries(const Split& split) const {
-    kernels().load_rows(list_rows(problem_.queries, split), problem_.keys.body.dim(),
-                        problem_.scale, scratch_.queries.rows, scratch_.queries.stride);
     const TileReader& keys = problem_.keys.body;
+    kernels().load_rows(list_rows(problem_.queries, split), keys.dim(), problem_.scale,
+                        scratch_.queries.rows + keys.twin(), scratch_.queries.stride);
+    keys.rotate(scratch_.queries, split.rows());
     const Index rows = split.job->rows;
     if (split.job->is_wide && keys.packs()) {
       const auto prepare = keys.wide().prepare;
@@ -59,13 +60,14 @@ class Worker {
     } else {
       for (float& sum : std::span(inverses, to_size(state.rows))) sum = sum == 0 ? 0 : 1 / sum;
     }
+    problem_.values.body.rotate({state.memory, state.stride, nullptr, nullptr}, state.rows);
     kernels().store_rows(state.memory, state.stride, problem_.outputs.dim, inverses,
                          list_rows(problem_.outputs, split));
   }
 
   /// The state of a split's rows, from row number `first` of some `memory` on.
   Softmax state_at(float* memory, Index first, const Split& split) const {
-    const Index stride = Softmax::row_floats(problem_.values.body.dim());
+    const Index stride = problem_.state_floats();
     return {memory + first * stride, split.rows(), stride};
   }
 

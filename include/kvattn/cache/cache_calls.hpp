@@ -64,6 +64,15 @@ class CacheCalls : public Storage {
   }
   bool can_append(Index sequence, Index tokens) const { return can_append({{sequence, tokens}}); }
 
+  /// How many of a prompt's next `tokens` to append and attend for at once, so that each query
+  /// finds the same tokens in f16 as in decoding: all of them, or at most 64 with an f16 tail.
+  Index chunk_size(Index sequence, Index tokens) const {
+    check_range("the number of tokens", tokens, 0);
+    const Index first_seen = length(sequence) + 1;
+    if (keys().info->exact.tail + values().info->exact.tail == 0) return tokens;
+    return lesser(tokens, tile_tokens - first_seen % tile_tokens);
+  }
+
   /// False if the sequence has fewer than `tokens`, or would then need some that were freed.
   bool can_truncate(Index sequence, Index tokens) const {
     return detail::can_truncate(cache().extent(sequence), cache().retention(), tokens);

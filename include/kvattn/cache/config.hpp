@@ -21,10 +21,11 @@ struct CacheConfig {
   std::optional<Precision> key_cache_precision = {};
   std::optional<Precision> value_cache_precision = {};
   /// The quantization group size: a divisor of the head size, `WholeHead` or, for u8 and u4 keys,
-  /// `ByChannel`. Defaults to the first of 32, 16 and the whole head that fits.
+  /// `ByChannel`. Defaults to the first of 32, 16 and the whole head that fits. The compact formats
+  /// take none.
   std::optional<Index> key_cache_group_size = {};
   std::optional<Index> value_cache_group_size = {};
-  /// `Tiled{}`, or an order such as `Order<0, 2, 1, 3>{}`.
+  /// `Tiled{}`, or an order such as `Order<0, 2, 1, 3>{}`. The compact formats need `Tiled`.
   std::optional<detail::Layout> kv_cache_layout = {};
   std::optional<detail::Layout> key_cache_layout = {};
   std::optional<detail::Layout> value_cache_layout = {};
@@ -99,7 +100,11 @@ inline StoreSpec choose_store(const CacheConfig& config, const CacheConfig& mode
   const Precision precision = own.precision.value_or(model.precision.value_or(Precision::f16));
   const Index group = own.wanted_group.value_or(model.wanted_group.value_or(0));
   const Format format = choose_format(side, precision, dim, group, own.group.has_value());
-  return {format, own.layout.value_or(model.layout.value_or(usual)), nullptr};
+  const FormatInfo& info = format_info(format);
+  const Layout layout =
+      own.layout.value_or(info.is_compact() ? Tiled::layout : model.layout.value_or(usual));
+  check_layout(info, layout);
+  return {format, layout, nullptr};
 }
 
 /// The stores that a config selects for a shape. Their kernels are null; size queries need none.
@@ -120,7 +125,7 @@ inline ConfiguredStores choose_stores(const CacheConfig& config, const CacheConf
   }
   const StoreSpec keys =
       choose_store(config, model, Side::keys, shape.key_dim, Order<0, 2, 1, 3>{});
-  if (keys.info->exact.size() > 0) refuse_as_values();
+  if (keys.info->exact.size() > 0) refuse_sharing(*keys.info);
   check_sharing(is_dim_innermost(keys.layout), shape.key_dim, shape.value_dim);
   return {keys, {keys.format, keys.layout, nullptr, true}};
 }

@@ -65,7 +65,8 @@ class SequenceCopy {
     const Range freed = map.extent.freed;
     const Index multiple = freeing_multiple(*to_.keys.info, *to_.values.info);
     if ((freed.first | freed.end) % multiple != 0) {
-      fail({"cannot copy sequence ", source, " to by-channel keys; its window has freed tokens ",
+      fail({"cannot copy sequence ", source, " to ",
+            name_exact_store(*to_.keys.info, *to_.values.info), "; its window has freed tokens ",
             freed.first, " to ", freed.end - 1, ", and they must be whole tiles of ", multiple});
     }
     return map;

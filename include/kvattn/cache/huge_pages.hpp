@@ -60,7 +60,7 @@ class HugePages {
     add(memory,
         block.codes + token_offset(geometry, within_block(cell)) +
             column_offset(geometry, 0, cell / block_tokens),
-        columns * block_tokens * geometry.packing.cell_bytes());
+        geometry.dim * block_tokens * geometry.packing.bits / 8);
     add(memory, block.scales, block_scale_bytes(geometry));
   }
 

@@ -34,7 +34,8 @@ inline PageBytes bytes_of_page(const StoreSpec& keys, const StoreSpec& values, c
           " scatters a page; it must be Tiled, or an order that starts with axis 0"});
   }
   if (keys.info->exact.size() + values.info->exact.size() > 0) {
-    fail({"by-channel keys cannot lie in the caller's pages; a PagedCache keeps their f16 tail"});
+    fail({name_exact_store(*keys.info, *values.info),
+          " cannot lie in the caller's pages; a PagedCache keeps their f16 tail"});
   }
   check_page_size("page_size", page_size);
   const PlacedLayer page = place_paged(keys, values, shape, {1, page_size});

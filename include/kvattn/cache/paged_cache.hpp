@@ -34,8 +34,8 @@ inline PlacedLayer place_paged(const StoreSpec& keys, const StoreSpec& values, c
   check_range("size.slack", size.slack, 0);
   check_range("size.sequences", size.sequences, 0);
   if (const Index least = freeing_multiple(*keys.info, *values.info); size.page_size < least) {
-    fail({"size.page_size is ", size.page_size, "; by-channel keys need pages of ", least,
-          " tokens or more"});
+    fail({"size.page_size is ", size.page_size, "; ", name_exact_store(*keys.info, *values.info),
+          " need pages of ", least, " tokens or more"});
   }
   return {keys, values, shape, size.pages, size.page_size};
 }

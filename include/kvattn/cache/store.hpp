@@ -30,7 +30,7 @@ StoreSpec value_spec() {
         is_dim_innermost(Keys::layout),
         "SharedWithKeys needs keys in an Order that ends in 3, such as Order<0, 2, 1, 3>");
     static_assert(format_info(Keys::format).exact.size() == 0,
-                  "SharedWithKeys cannot have keys with f16 tokens, such as ByChannel");
+                  "SharedWithKeys cannot have keys with f16 tokens, such as ByChannel or Compact4");
     StoreSpec spec = Keys::value_spec();
     spec.shared = true;
     return spec;
@@ -56,6 +56,8 @@ template <detail::FormatType Format, detail::LayoutType Layout = Tiled>
 struct Store {
   static constexpr detail::Format format = Format::format;
   static constexpr detail::Layout layout = Layout::layout;
+  static_assert(layout.tiled || !detail::format_info(format).is_compact(),
+                "Compact4 and Compact3 need the Tiled layout");
 
   static detail::StoreSpec key_spec() { return spec<detail::Side::keys>(); }
   static detail::StoreSpec value_spec() { return spec<detail::Side::values>(); }

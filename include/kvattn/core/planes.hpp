@@ -21,8 +21,10 @@ struct Packing {
   bool quads = false;      // whether `Tiled` keeps four cells together, for byte dot products
 
   /// A cell is the smallest thing with an address: one value, or a byte of two 4-bit codes.
+  /// 3-bit codes are addressed as 4-bit ones, once their block is widened.
   KVATTN_INLINE constexpr Index cell_bytes() const { return bits < 8 ? 1 : bits / 8; }
-  KVATTN_INLINE constexpr Index per_cell() const { return bits < 8 ? 8 / bits : 1; }
+  KVATTN_INLINE constexpr Index per_cell() const { return bits < 8 ? 2 : 1; }
+  KVATTN_INLINE constexpr bool needs_widening() const { return bits == 3; }
 };
 
 /// A plane is one of a store's arrays: codes, scales or offsets. These point to where a store, a

@@ -33,6 +33,7 @@ enum class Coding {
   floats,      // each cell is a value
   by_token,    // integer codes, with a scale for each group of a token's dims
   by_channel,  // integer codes, with a scale for each dim of a tile
+  compact,     // integer codes of rotated heads: keys by channel, and values by token
 };
 
 /// The tokens that each sequence also keeps in f16. view/runs.hpp draws them.
@@ -63,12 +64,15 @@ struct FormatInfo {
   Hint hint;
 
   KVATTN_INLINE constexpr bool by_channel() const { return coding == Coding::by_channel; }
+  KVATTN_INLINE constexpr bool is_compact() const { return coding == Coding::compact; }
   KVATTN_INLINE constexpr bool serves_values() const { return !by_channel(); }
   /// How many tokens are encoded together. They start at a multiple of that number.
-  KVATTN_INLINE constexpr Index stripe() const { return by_channel() ? tile_tokens : 1; }
+  KVATTN_INLINE constexpr Index stripe() const {
+    return by_channel() || is_compact() ? tile_tokens : 1;
+  }
   /// The format of a store whose groups have that many dims.
   KVATTN_INLINE Format with(Index dims) const {
-    return {precision, by_channel() ? ByChannel : dims};
+    return {precision, by_channel() ? ByChannel : is_compact() ? WholeHead : dims};
   }
 };
 
@@ -91,8 +95,10 @@ constexpr FormatInfo describe() {
                             KVATTN_STATED(largest),   KVATTN_STATED(not_finite),
                             KVATTN_STATED(exact),     KVATTN_STATED(hint)};
   constexpr Index bits = info.packing.bits;
-  static_assert(bits == 8 || (info.coding == Coding::floats ? bits == 16 || bits == 32 : bits == 4),
-                "the kernels read floats of 8, 16 or 32 bits, and integer codes of 4 or 8 bits");
+  static_assert(info.coding != Coding::floats || bits == 8 || bits == 16 || bits == 32,
+                "the kernels read floats of 8, 16 or 32 bits");
+  static_assert(info.coding == Coding::floats || bits == 4 || bits == (info.is_compact() ? 3 : 8),
+                "the kernels read integer codes of 4 or 8 bits, and compact ones of 3 or 4");
   static_assert(info.not_finite == 0 ||
                     info.not_finite + (info.not_finite & -info.not_finite) == 1U << (bits - 1),
                 "the `not_finite` bits are adjacent, and end just under the sign");

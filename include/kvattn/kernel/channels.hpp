@@ -32,6 +32,18 @@ KVATTN_INLINE Scaling load_channels(const Planes* blocks, Range dims) {
           load_halves(blocks[at.block].offsets + at.offset)};
 }
 
+/// Chooses and stores them, for a vector of dims whose values reach from `low` to `high`.
+template <class F>
+void store_channels(Floats low, Floats high, Range dims, const Planes* blocks) {
+  GroupScales fitted;
+  fitted.fit<F>(low, high);
+  for (Index i = 0; i < lesser(lanes, dims.size()); ++i) {
+    const ChannelPlace at = channel_place(dims.first + i);
+    std::memcpy(blocks[at.block].scales + at.offset, &fitted.scale_bits[i], scale_bytes);
+    std::memcpy(blocks[at.block].offsets + at.offset, &fitted.offset_bits[i], scale_bytes);
+  }
+}
+
 template <class F>
 class ChannelCodec {
  public:
@@ -72,7 +84,6 @@ class ChannelCodec {
   }
 
  private:
-  /// Chooses and stores the scales and offsets of a vector of dims.
   static void fit(const Floats (&values)[tile_tokens], Range dims, const Planes* blocks) {
     Floats low = values[0];
     Floats high = low;
@@ -80,13 +91,7 @@ class ChannelCodec {
       low = simd::min(low, x);
       high = simd::max(high, x);
     }
-    GroupScales fitted;
-    fitted.fit<F>(low, high);
-    for (Index i = 0; i < lesser(lanes, dims.size()); ++i) {
-      const ChannelPlace at = channel_place(dims.first + i);
-      std::memcpy(blocks[at.block].scales + at.offset, &fitted.scale_bits[i], scale_bytes);
-      std::memcpy(blocks[at.block].offsets + at.offset, &fitted.offset_bits[i], scale_bytes);
-    }
+    store_channels<F>(low, high, dims, blocks);
   }
 };
 
@@ -98,7 +103,7 @@ KVATTN_KERNEL [[gnu::noinline]] inline void score_channels(const TileKernels& by
   const Index dim = geometry.dim;
   const Panel from = queries;  // a copy, which the stores below cannot alias
   std::byte* const spare = from.prepared + set_strips * by_token.prepared_bytes(geometry);
-  const Panel scaled{reinterpret_cast<float*>(spare), from.stride, from.scores, from.prepared};
+  const Panel scaled{reinterpret_cast<float*>(spare), padded_dim(dim), from.scores, from.prepared};
   Floats sums[set_strips] = {simd::zero(), simd::zero(), simd::zero(), simd::zero()};
   for (Index d = 0; d < dim; d += lanes) {
     Scaling by = load_channels(tile.blocks, {round_down(d, lanes), dim});

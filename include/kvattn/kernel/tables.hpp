@@ -1,7 +1,7 @@
 // Picks the kernels for each format, side and arrangement, and gathers them into tables.
 #pragma once
 
-#include <kvattn/kernel/channels.hpp>
+#include <kvattn/kernel/compact.hpp>
 #include <kvattn/kernel/float_kernels.hpp>
 #include <kvattn/kernel/integer_accumulate.hpp>
 #include <kvattn/kernel/softmax.hpp>
@@ -45,8 +45,12 @@ constexpr TileKernels pick_kernels() {
       kernels.unpack = unpack_value_codes<F, Loader>;
       kernels.wide = Product::i16;
     }
-  } else if constexpr (keys) {
+  } else if constexpr (F::coding == Coding::by_channel && keys) {
     kernels = ChannelScore<F, Loader>::entry();
+  } else if constexpr (F::coding == Coding::compact && A == Arrangement::tiled) {
+    kernels = pick_kernels<std::conditional_t<keys, ByChannelTraits<U4Traits>, U4Traits>, S, A>();
+    kernels.rotate = keys ? rotate_queries : rotate_outputs;
+    if (F::packing.needs_widening()) kernels.widen = widen_tile;
   }
   return kernels;
 }
@@ -54,8 +58,8 @@ constexpr TileKernels pick_kernels() {
 /// Each I stands for one of the two sides, with one of the three arrangements that have kernels.
 template <class F, unsigned Sides, unsigned Arrangements, int... I>
 constexpr Kernels make_kernels(std::integer_sequence<int, I...>) {
-  using Codes = std::conditional_t<F::coding == Coding::by_token, IntegerCodec<F>, ChannelCodec<F>>;
-  using Codec = std::conditional_t<F::coding == Coding::floats, FloatCodec<F>, Codes>;
+  using ByCoding = std::tuple<FloatCodec<F>, IntegerCodec<F>, ChannelCodec<F>, CompactCodec<F>>;
+  using Codec = std::tuple_element_t<static_cast<std::size_t>(F::coding), ByCoding>;
   Kernels kernels{lanes, Codec::encode, Codec::decode};
   const auto add = [&]<int S, int A>(Constant<S>, Constant<A>) {
     if constexpr ((Sides & only(S)) != 0 && (Arrangements & only(A)) != 0) {

@@ -121,6 +121,11 @@ struct TileKernels {
   void (*pair)(const Geometry&, const Tile&, const PackedTile& to) = nullptr;
   /// The rows of a request that repay packing it for float32 products.
   Index least_f32_rows = 64;
+  /// For kernels in a rotated basis, whose rows have plain twins: makes the queries, or finishes
+  /// the outputs. compact.hpp has this and the next.
+  void (*rotate)(Index dim, const Panel&, Index rows) = nullptr;
+  /// For 3-bit codes: points a tile's `blocks` to 4-bit cells in `scratch`, for all the above.
+  void (*widen)(const Geometry&, Planes* blocks, std::byte* scratch) = nullptr;
 };
 
 /// The kernels for one format. The codec counts `token` from the first of `blocks`, which start
@@ -145,12 +150,14 @@ struct RowList {
 /// weights. A weight is 2^(score - maximum). With V = 16 floats, the widest vector, each row is:
 ///
 ///   | outputs, to a multiple of V | V of padding | V that add up to the sum | maximum, in V |
+///
+/// For rotated values, the first two parts come twice.
 struct Softmax {
   float* memory;
   Index rows;
   Index stride;
 
-  KVATTN_INLINE static Index row_floats(Index dim) { return padded_dim(dim) + 2 * most_lanes; }
+  KVATTN_INLINE static Index row_floats(Index outputs) { return outputs + 2 * most_lanes; }
   KVATTN_INLINE float* output(Index row) const { return memory + row * stride; }
   KVATTN_INLINE float* sums(Index row) const { return output(row + 1) - 2 * most_lanes; }
   KVATTN_INLINE float& maximum(Index row) const { return sums(row)[most_lanes]; }

@@ -107,7 +107,7 @@ inline Geometry tiled_geometry(Geometry geometry, Side side) {
 inline Index tiled_code_bytes(const Geometry& geometry) {
   const Index columns = geometry.groups * geometry.columns;
   return (geometry.quads == Quads::columns ? round_up(columns, 4) : columns) * block_tokens *
-         geometry.packing.cell_bytes();
+         geometry.packing.per_cell() * geometry.packing.bits / 8;
 }
 
 /// A block holds its codes, then its scales, then its offsets.

@@ -90,9 +90,9 @@ class Loader {
       return refuse({"it is not a kvattn prompt file"});
     }
     if (!end_part("preamble")) return false;
-    if (preamble_.version != prompt_version) {
-      return refuse({"it has format version ", preamble_.version, ", and this release reads only ",
-                     prompt_version});
+    if (preamble_.version < 1 || preamble_.version > newest_prompt_version) {
+      return refuse({"it has format version ", preamble_.version,
+                     ", and this release reads only 1 to ", newest_prompt_version});
     }
     const Index rest = file_.size() - offset_;
     if (preamble_.layers < 1 || preamble_.ids < 0 || preamble_.model_bytes < 0 ||
@@ -157,7 +157,9 @@ class Loader {
             {"layer ", i, " has too narrow a window: ", describe_lack(saved.extent, kept)});
       }
     }
-    return true;
+    return preamble_.version == prompt_version(records_.span()) ||
+           refuse(
+               {"it is damaged: its formats are not those of format version ", preamble_.version});
   }
 
   /// Calls `use(layer, section, file offset)` for each section, while that returns true.

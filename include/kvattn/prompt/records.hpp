@@ -8,7 +8,7 @@
 namespace kvattn::detail::inline KVATTN_ABI {
 
 inline constexpr char prompt_magic[] = "\x89KVATTN\n";
-inline constexpr Index prompt_version = 1;
+inline constexpr Index newest_prompt_version = 2;
 inline constexpr Index longest_model_name = 4096;
 inline constexpr Index checksum_bytes = 8;
 
@@ -71,6 +71,16 @@ struct LayerRecord {
            (first | end) % multiple == 0;
   }
 };
+
+/// The oldest version that has the formats of all layers, so that older releases load what they
+/// can.
+inline Index prompt_version(std::span<const LayerRecord> layers) {
+  for (const LayerRecord& layer : layers) {
+    const Index newest = greater(layer.keys.precision, layer.values.precision);
+    if (newest >= Compact4Traits::file_number) return 2;
+  }
+  return 1;
+}
 
 static_assert(sizeof(Preamble) == 40 && sizeof(LayerRecord) == 88);
 

@@ -26,8 +26,11 @@ inline void save_layers(const std::string& path, List<CacheRef> layers, Index se
     for_sections(view, sequence, extent,
                  [&](const Section& each) { buffer.reset(each.chunk_bytes()); });
   }
-  Preamble preamble{
-      {}, prompt_version, records.size(), std::ssize(options.model), std::ssize(options.tokens)};
+  Preamble preamble{{},
+                    prompt_version(records.span()),
+                    records.size(),
+                    std::ssize(options.model),
+                    std::ssize(options.tokens)};
   std::memcpy(preamble.magic, prompt_magic, sizeof preamble.magic);
 
   AtomicFile file(path);

@@ -26,6 +26,13 @@ KVATTN_INLINE Floats keep_first(Floats x, Index n, Floats fill) {
   return _mm256_blendv_ps(fill, x, _mm256_castsi256_ps(lanes_below(n)));
 }
 
+template <int Distance>
+KVATTN_INLINE Floats swap_lanes(Floats x) {
+  if constexpr (Distance == 1) return _mm256_permute_ps(x, _MM_SHUFFLE(2, 3, 0, 1));
+  if constexpr (Distance == 2) return _mm256_permute_ps(x, _MM_SHUFFLE(1, 0, 3, 2));
+  return _mm256_permute2f128_ps(x, x, 1);
+}
+
 KVATTN_INLINE Floats select_less(Ints a, Ints b, Floats x, Floats y) {
   return _mm256_blendv_ps(y, x, _mm256_castsi256_ps(_mm256_cmpgt_epi32(b, a)));
 }

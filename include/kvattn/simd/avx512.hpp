@@ -26,6 +26,14 @@ KVATTN_INLINE Floats keep_first(Floats x, Index n, Floats fill) {
   return _mm512_mask_blend_ps(lanes_below(n), fill, x);
 }
 
+template <int Distance>
+KVATTN_INLINE Floats swap_lanes(Floats x) {
+  if constexpr (Distance == 1) return _mm512_permute_ps(x, _MM_SHUFFLE(2, 3, 0, 1));
+  if constexpr (Distance == 2) return _mm512_permute_ps(x, _MM_SHUFFLE(1, 0, 3, 2));
+  if constexpr (Distance == 4) return _mm512_shuffle_f32x4(x, x, _MM_SHUFFLE(2, 3, 0, 1));
+  return _mm512_shuffle_f32x4(x, x, _MM_SHUFFLE(1, 0, 3, 2));
+}
+
 KVATTN_INLINE Floats select_less(Ints a, Ints b, Floats x, Floats y) {
   return _mm512_mask_blend_ps(_mm512_cmplt_epi32_mask(a, b), y, x);
 }

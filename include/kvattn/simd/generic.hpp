@@ -88,6 +88,12 @@ KVATTN_INLINE Floats keep_first(Floats x, Index n, Floats fill) {
   return Ints{0, 1, 2, 3} < splat(static_cast<std::int32_t>(n)) ? x : fill;
 }
 
+/// Lane i of the result is lane i ^ Distance, for a power of two below `lanes`.
+template <int Distance>
+KVATTN_INLINE Floats swap_lanes(Floats x) {
+  return Floats{x[Distance], x[1 ^ Distance], x[2 ^ Distance], x[3 ^ Distance]};
+}
+
 /// The lanes where a < b from `x`, and the others from `y`.
 KVATTN_INLINE Floats select_less(Ints a, Ints b, Floats x, Floats y) { return a < b ? x : y; }
 

@@ -23,6 +23,12 @@ KVATTN_INLINE Floats nearest(Floats x) { return vrndnq_f32(x); }
 KVATTN_INLINE Ints to_ints(Floats x) { return vcvtnq_s32_f32(x); }
 KVATTN_INLINE Ints held(Ints x) { return x; }
 
+template <int Distance>
+KVATTN_INLINE Floats swap_lanes(Floats x) {
+  if constexpr (Distance == 1) return vrev64q_f32(x);
+  return vextq_f32(x, x, 2);
+}
+
 KVATTN_INLINE Floats select_less(Ints a, Ints b, Floats x, Floats y) {
   return vbslq_f32(vcltq_s32(a, b), x, y);
 }

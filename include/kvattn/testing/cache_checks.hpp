@@ -1,6 +1,7 @@
 // The conformance checks of what a cache stores.
 #pragma once
 
+#include <kvattn/testing/rounding.hpp>
 #include <kvattn/testing/subject.hpp>
 
 #include <algorithm>
@@ -11,68 +12,22 @@ namespace kvattn::detail::inline KVATTN_ABI {
 inline constexpr float not_a_number = __builtin_bit_cast(float, 0x7fc00000);
 inline constexpr float infinity = __builtin_bit_cast(float, 0x7f800000);
 
-/// The largest error that storing may cause in `value`, which belongs to this quantization group.
-inline float allowed_rounding(Precision precision, std::span<const float> group, float value) {
-  const StatedFormat& format = stated(precision);
-  if (!format.scaled()) return std::max(std::abs(value) * format.relative, format.absolute);
-  const auto [low, high] = std::minmax_element(group.begin(), group.end());
-  const float largest = std::max(-*low, *high);
-  // Rounding a scale or an offset to f16 moves it by a thousandth at most, or one subnormal.
-  const auto outward = [](float x) { return x * (1 + 0x1p-10F) + 0x1p-24F; };
-  const float range = *high - *low + outward(std::abs(*low)) - std::abs(*low);
-  const float noise = largest * 0x1p-22F;  // of float arithmetic
-  const bool clipped = precision == Precision::s4 && std::abs(value) > largest * 7 / 8;
-  return outward((format.offset ? range : largest) / format.steps) / (clipped ? 1.0F : 2.0F) +
-         noise;
-}
-
-/// The values that share a scale with element `i`. There are none in a by-channel tail.
-inline std::vector<float> group_of(const StoreView& store, const Tensor& tensor, Index i) {
-  if (store.format().group != ByChannel) {
-    const Index size = stated(store.info->precision).scaled() ? store.geometry().group : 1;
-    const auto first = tensor.data.begin() + (i - i % size);
-    return {first, first + size};
-  }
-  const Index row = tensor.heads * tensor.dim;
-  const Index first = round_down(i / row, tile_tokens);
-  std::vector<float> channel;
-  for (Index t = first; first + tile_tokens <= tensor.tokens && t < first + tile_tokens; ++t) {
-    channel.push_back(static_cast<float>(Half(tensor.data[to_size(t * row + i % row)])));
-  }
-  return channel;
-}
-
-inline void expect_within_rounding(const StoreView& store, const Tensor& stored,
-                                   const Tensor& original) {
-  ASSERT_EQ(stored.tokens, original.tokens);
-  for (std::size_t i = 0; i < original.data.size(); ++i) {
-    const float value = original.data[i];
-    const std::vector<float> group = group_of(store, original, static_cast<Index>(i));
-    float allowed = group.empty() ? 0 : allowed_rounding(store.info->precision, group, value);
-    if (store.format().group == ByChannel) {
-      allowed += allowed_rounding(Precision::f16, {&value, 1}, value);
-    }
-    if (!(std::abs(stored.data[i] - original.data[i]) <= allowed)) {
-      FAIL() << "element " << i << " was " << original.data[i] << " and reads back as "
-             << stored.data[i] << ", more than " << allowed << " away";
-    }
-  }
-}
-
 inline void expect_holds_what_was_appended(Subject& subject, Index sequence) {
   const Tokens stored = subject.stored(sequence);
   const CacheView view = subject.cache().view();
-  expect_within_rounding(view.keys, stored.keys, subject.appended(sequence).keys);
+  expect_within_rounding(view.keys, Side::keys, stored.keys, subject.appended(sequence).keys);
   if (subject.shares_values()) return;
-  expect_within_rounding(view.values, stored.values, subject.appended(sequence).values);
+  expect_within_rounding(view.values, Side::values, stored.values,
+                         subject.appended(sequence).values);
 }
 
 inline void reads_back_within_half_a_step(Subject& subject) {
-  subject.reset(1, 70);
+  subject.reset(1, 260);
+  const Index each = subject.has_compact_store() ? 26 : 7;  // enough that most tokens have codes
   const float shrink = std::min(1.0F, subject.largest() / 65504);
   for (const float magnitude : {1.0F, 1e-6F, 0.01F, 300.0F * shrink, 10000.0F * shrink}) {
     for (const float bias : {0.0F, -1.0F}) {
-      Tokens tokens = subject.new_tokens(7);
+      Tokens tokens = subject.new_tokens(each);
       const auto change = [&](float& x, Index) { x = (x + 5 * bias) * magnitude / (1 - bias); };
       change_each(tokens.keys, change);
       change_each(tokens.values, change);
@@ -100,9 +55,10 @@ inline void truncated_tokens_leave_no_trace(Subject& subject) {
   const Tensor queries = subject.new_queries(1);
   for (const Index kept : {1, 13, 66}) {
     subject.reset(2, 140);
-    // By-channel keys promise that for a rollback of up to 64 tokens.
-    const bool by_channel = subject.cache().view().keys.format().group == ByChannel;
-    Tokens stale = subject.new_tokens(by_channel ? tile_tokens : 140 - kept);
+    // Formats with an f16 tail promise that for a rollback of up to 64 tokens.
+    const bool has_tail =
+        subject.cache().view().keys.format().group == ByChannel || subject.has_compact_store();
+    Tokens stale = subject.new_tokens(has_tail ? tile_tokens : 140 - kept);
     const auto enlarge = [&](float& x, Index) { x *= std::min(1e4F, subject.largest() / 6.5F); };
     change_each(stale.keys, enlarge);
     change_each(stale.values, enlarge);

@@ -66,6 +66,11 @@ class Subject {
                     stated(view.values.info->precision).largest);
   }
 
+  bool has_compact_store() const {
+    const CacheView view = cache_.view();
+    return stated(view.keys.info->precision).compact || stated(view.values.info->precision).compact;
+  }
+
   bool shares_values() const { return cache_.view().values.is_shared(); }
 
   /// Adds the default scale if values are shared with keys, as attention then requires one.

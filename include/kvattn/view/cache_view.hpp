@@ -97,7 +97,8 @@ inline bool has_tables(const CacheView& view) {
   if (view.ledger.paged) return;
   if (view.ledger.exact.empty() || view.lengths.data() != view.ledger.own_lengths ||
       has_tables(view)) {
-    fail({"by-channel keys need their cache's view as it is; limit a request with end_key"});
+    fail({name_exact_store(*view.keys.info, *view.values.info),
+          " need their cache's view as it is; limit a request with end_key"});
   }
 }
 

@@ -95,6 +95,7 @@ inline bool untile(const BlockOf& to, const BlockOf& from) {
 /// Whether those tokens of a block are the same contiguous bytes in both stores.
 inline bool is_plain_copy(const BlockOf& to, const BlockOf& from, Index tokens) {
   const Geometry& geometry = to.store.geometry();
+  if (geometry.packing.needs_widening()) return true;  // its tokens cannot be taken apart
   // Unused cells stay as they are: in a cache and in a file, zero.
   const bool padded =
       geometry.quads == Quads::columns && geometry.groups * geometry.columns % 4 != 0;

@@ -101,7 +101,7 @@ inline WritableStoreView view_external(Format format, const Kernels* kernels, co
   check_range("the view's number of tokens", lengths[token_axis], 0);
   check_range("the view's number of heads", lengths[head_axis], 1);
   check_range("the view's head size", dim, 1);
-  const Index group = group_size("the view's codes", format, dim);
+  const Index group = group_size("the view's codes", format, Side::keys, dim);
 
   lengths[dim_axis] = dim / packing.per_cell();
   const Axes cells = byte_strides(layout, lengths, packing.cell_bytes(), strides);
@@ -145,7 +145,7 @@ auto store_view(Data* data, const Axes& lengths, const detail::OptionalAxes& str
   constexpr const FormatInfo& info = format_info(Format::format);
   static_assert(!AxisOrder::layout.tiled, "the caller's memory takes an Order, not Tiled");
   static_assert(info.exact.size() == 0,
-                "a format with f16 tokens, such as ByChannel, needs a cache");
+                "a format with f16 tokens, such as ByChannel or Compact4, needs a cache");
   static_assert(may_hold<Data>(info), "the data's type is not the format's; void* overrules that");
   const auto* kernels =
       find_kernels<*find_format(Format::format), every, ~only(Arrangement::tiled)>();

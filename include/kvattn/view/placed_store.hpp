@@ -14,14 +14,20 @@ struct StoreSpec {
   const FormatInfo* info = &format_info(format);
 };
 
+inline void check_layout(const FormatInfo& info, const Layout& layout) {
+  if (!info.is_compact() || layout.tiled) return;
+  fail({info.name, " needs the tiled layout; it cannot lie in a plain order"});
+}
+
 class PlacedStore {
  public:
   [[gnu::cold, gnu::noinline]] PlacedStore(const StoreSpec& spec, Side side, Index slots,
                                            Index tokens, Index heads, Index dim) {
     if (side == Side::values && !spec.info->serves_values()) refuse_as_values();
-    const Index group = group_size(side == Side::keys ? "keys" : "values", spec.format, dim);
+    check_layout(*spec.info, spec.layout);
+    const Index group = group_size(side == Side::keys ? "keys" : "values", spec.format, side, dim);
     Geometry head = head_geometry(spec.info->packing, dim, group);
-    head.scale_rows = scale_rows(*spec.info, dim, head.groups);
+    head.scale_rows = scale_rows(*spec.info, side, dim, head.groups);
     placement_ = place(head, spec.layout, side, {slots, tokens, heads});
     view_ = {spec.info, spec.kernels, {}, placement_.addressing, slots, tokens, heads};
   }

@@ -21,7 +21,7 @@ namespace kvattn::inline KVATTN_ABI {
 /// innermost. Throws ArgumentError.
 template <std::derived_from<detail::StoreView> View>
 View shared_with_keys(View keys, Index value_dim) {
-  if (keys.has_exact_tokens()) detail::refuse_as_values();
+  if (keys.has_exact_tokens()) detail::refuse_sharing(*keys.info);
   detail::Geometry& geometry = keys.addressing.geometry;
   const bool dim_innermost = geometry.arrangement == detail::Arrangement::dim_innermost;
   detail::check_sharing(dim_innermost, geometry.dim, value_dim);

@@ -1,0 +1,173 @@
+// The codec of the compact formats, and the steps that let the 4-bit kernels read them.
+//
+// Those kernels work in the rotated basis. So each row of a panel is followed by a plain twin,
+// which serves the exact tokens: | rotated, `padded_dim` floats | plain, as many |.
+//
+// A block of 3-bit codes is a block of 4-bit cells whose last quarter lies in the spare bits of the
+// other three. For each i within a quarter, and k from 0 to 2:
+//
+//   stored[k][i] = cells[k][i] | (bit k of each nibble of cells[3][i]) << 3
+#pragma once
+
+#include <kvattn/kernel/channels.hpp>
+#include <kvattn/kernel/rotation.hpp>
+#include <kvattn/layout/placement.hpp>
+
+namespace kvattn::detail::inline KVATTN_ABI {
+
+/// From a block's 3-bit codes to its 4-bit cells. It reads and writes up to a vector past them.
+KVATTN_STEP void widen_block(const std::byte* from, std::byte* to, Index quarter) {
+  // Backwards, so that a vector which reaches into the next quarter is overwritten.
+  for (Index i = round_down(quarter - 1, 4 * lanes); i >= 0; i -= 4 * lanes) {
+    Ints last = simd::splat(0);
+    unroll<3>([&](int k) KVATTN_LAMBDA {
+      const Ints stored = simd::load_ints(from + k * quarter + i);
+      simd::store_ints(to + k * quarter + i, stored & simd::splat(0x77777777));
+      last = last | (simd::shift_right(stored, 3 - k) & simd::splat(0x11111111 << k));
+    });
+    simd::store_ints(to + 3 * quarter + i, last);
+  }
+}
+
+inline void narrow_block(const std::byte* from, std::byte* to, Index quarter) {
+  for (Index i = 0; i < quarter; i += 4) {
+    std::uint32_t cells[4];
+    copy_cells<4>(reinterpret_cast<std::byte*>(cells), 4, from + i, quarter, 4);
+    unroll<3>([&](int k) KVATTN_LAMBDA { cells[k] |= (cells[3] >> k & 0x11111111) << 3; });
+    copy_cells<4>(to + i, quarter, reinterpret_cast<std::byte*>(cells), 4, 3);
+  }
+}
+
+KVATTN_INLINE Index quarter_bytes(const Geometry& geometry) {
+  return tiled_code_bytes(geometry) / 3;
+}
+
+/// For `TileKernels::widen`.
+KVATTN_KERNEL inline void widen_tile(const Geometry& geometry, Planes* blocks, std::byte* scratch) {
+  const Index quarter = quarter_bytes(geometry);
+  for (Index b = 0; b < tile_blocks; ++b) {
+    std::byte* const cells = scratch + 4 * b * quarter;
+    widen_block(std::exchange(blocks[b].codes, cells), cells, quarter);
+  }
+}
+
+/// For `TileKernels::rotate`, of keys: makes each query from its plain twin.
+KVATTN_KERNEL inline void rotate_queries(Index dim, const Panel& panel, Index rows) {
+  const Rotation rotation(dim);
+  for (float* row = panel.rows; rows-- > 0; row += panel.stride) {
+    rotation.to_query(row + padded_dim(dim), row);
+  }
+}
+
+/// The same, of values: turns each output back, and adds its plain twin.
+KVATTN_KERNEL inline void rotate_outputs(Index dim, const Panel& panel, Index rows) {
+  const Rotation rotation(dim);
+  for (float* row = panel.rows; rows-- > 0; row += panel.stride) {
+    rotation.to_plain(row);
+    for (Index d = 0; d < dim; d += lanes) {
+      add_to(row + d, simd::load_floats(row + padded_dim(dim) + d));
+    }
+  }
+}
+
+/// It takes and gives plain rows, and encodes a whole tile at a time.
+template <class F>
+class CompactCodec {
+ public:
+  static void encode(const Geometry& geometry, const Row* from, const Planes* blocks, Index) {
+    float rotated[row_room];
+    const Row row = float_row(rotated);
+    if (holds_keys(geometry)) fit_channels(geometry.dim, from, blocks);
+    for (Index b = 0; b < tile_blocks; ++b) {
+      std::byte cells[block_room];
+      Planes block = blocks[b];
+      if (is_narrow) {
+        std::memset(cells, 0, to_size(4 * quarter_bytes(geometry)));  // for the unused ones
+        block.codes = cells;
+      }
+      for (Index t = 0; t < block_tokens; ++t) {
+        rotate(from[b * block_tokens + t], geometry.dim, rotated);
+        if (holds_keys(geometry)) {
+          encode_key(geometry, row, blocks, token_in(geometry, &block, t).codes);
+        } else {
+          IntegerCodec<F>::encode(geometry, &row, &block, t);
+        }
+      }
+      if (is_narrow) narrow_block(cells, blocks[b].codes, quarter_bytes(geometry));
+    }
+  }
+
+  static void decode(const Geometry& geometry, const Planes* given, Index token, Row to) {
+    Planes blocks[tile_blocks] = {given[0], given[1], given[2], given[3]};
+    std::byte cells[block_room];
+    if (is_narrow) {
+      widen_block(std::exchange(blocks[block_of(token)].codes, cells), cells,
+                  quarter_bytes(geometry));
+    }
+    float row[row_room];
+    std::memset(row + geometry.dim, 0, lanes * sizeof(float));
+    const auto decode_rotated =
+        holds_keys(geometry) ? ChannelCodec<F>::decode : IntegerCodec<F>::decode;
+    decode_rotated(geometry, blocks, token, float_row(row));
+    Rotation(geometry.dim).to_plain(row);
+    // Rounding may have carried a value past the largest half.
+    const float limit = to.precision == Precision::f16 ? F16Traits::largest : F32Traits::largest;
+    for (Index d = 0; d < geometry.dim; d += lanes) {
+      const Floats x = simd::max(simd::load_floats(row + d), simd::splat(-limit));
+      store_dims(to, {d, geometry.dim}, simd::min(x, simd::splat(limit)));
+    }
+  }
+
+ private:
+  static constexpr bool is_narrow = F::packing.needs_widening();
+  static constexpr Index row_room = most_compact_dims + most_lanes;
+  static constexpr Index block_room = is_narrow ? row_room / 2 * block_tokens : 1;
+
+  static bool holds_keys(const Geometry& geometry) { return geometry.quads == Quads::columns; }
+
+  /// Values are rounded to f16 first, as those were that waited in the tail. So the codes do not
+  /// depend on how the tokens were split among appends.
+  KVATTN_KERNEL [[gnu::noinline]] static void rotate(Row from, Index dim, float* to) {
+    simd::store_floats(to + round_up(dim, lanes), simd::zero());
+    for (Index d = 0; d < dim; d += lanes) {
+      simd::store_floats(to + d, simd::from_halves(simd::to_halves(load_dims(from, {d, dim}))));
+    }
+    Rotation(dim).to_stored(to);
+  }
+
+  /// Chooses and stores the scales and offsets of a tile of keys. Rotating the keys again for their
+  /// codes spares the room for a whole tile of floats.
+  static void fit_channels(Index dim, const Row* from, const Planes* blocks) {
+    float lows[row_room];
+    float highs[row_room];
+    float row[row_room];
+    rotate(from[0], dim, lows);
+    std::memcpy(highs, lows, to_size(round_up(dim, lanes)) * sizeof(float));
+    for (Index t = 1; t < tile_tokens; ++t) {
+      rotate(from[t], dim, row);
+      for (Index d = 0; d < dim; d += lanes) {
+        const Floats x = simd::load_floats(row + d);
+        simd::store_floats(lows + d, simd::min(simd::load_floats(lows + d), x));
+        simd::store_floats(highs + d, simd::max(simd::load_floats(highs + d), x));
+      }
+    }
+    for (Index d = 0; d < dim; d += lanes) {
+      store_channels<F>(simd::load_floats(lows + d), simd::load_floats(highs + d), {d, dim},
+                        blocks);
+    }
+  }
+
+  KVATTN_KERNEL [[gnu::noinline]] static void encode_key(const Geometry& given, Row row,
+                                                         const Planes* blocks, std::byte* codes) {
+    const Geometry geometry = given;  // a copy, which the stores below cannot alias
+    for (Index column = 0; column < geometry.columns; column += lanes) {
+      const CodeCells<F> cells{geometry, 0, column};
+      cells.encode([&](int nibble) KVATTN_LAMBDA { return load_dims(row, cells.dims(nibble)); },
+                   [&](int nibble)
+                       KVATTN_LAMBDA { return load_channels(blocks, cells.dims(nibble)); },
+                   codes);
+    }
+  }
+};
+
+}  // namespace kvattn::detail::inline KVATTN_ABI
