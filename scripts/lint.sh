@@ -16,7 +16,9 @@ find .ci/run integrations scripts tests -type f \( -name '*.sh' -o -name '*.in' 
 install_python python ruff==0.17.8 mypy==2.5.0 numpy==2.4.6
 build/python/bin/ruff format --check --quiet bench tests
 build/python/bin/ruff check --quiet bench tests
-for folder in bench/llama bench/peers tests/engine; do build/python/bin/mypy --no-error-summary "$folder"; done
+for folder in bench/llama bench/peers bench/quality tests/engine; do
+  build/python/bin/mypy --no-error-summary "$folder"
+done
 
 configure_preset lint
 run-clang-tidy -quiet -j "$jobs" -p build/lint
