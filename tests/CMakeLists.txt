@@ -51,16 +51,20 @@ add_executable(kvattn-tests-caches
     attention/lifetime_test.cpp
     attention/many_threads_test.cpp
     attention/onnx_test.cpp
+    attention/selection_test.cpp
+    attention/tree_test.cpp
     cache/channels_test.cpp
     cache/compact_test.cpp
     cache/config_test.cpp
     cache/copy_sequence_test.cpp
     cache/dense_cache_test.cpp
+    cache/edit_test.cpp
     cache/many_sequences_test.cpp
     cache/memory_test.cpp
     cache/paged_cache_test.cpp
     cache/random_operations_test.cpp
     cache/residency_test.cpp
+    cache/room_test.cpp
     cache/window_test.cpp
     core/half_test.cpp
     core/rows_test.cpp
@@ -101,7 +105,7 @@ else()
 endif()
 
 add_executable(kvattn-tests-promises promises/compact_test.cpp promises/core_test.cpp
-               promises/extras_test.cpp promises/prefetch_test.cpp)
+               promises/editing_test.cpp promises/extras_test.cpp promises/prefetch_test.cpp)
 target_link_libraries(kvattn-tests-promises PRIVATE kvattn_kernels kvattn::testing GTest::gtest_main
                       $<TARGET_NAME_IF_EXISTS:kvattn_ggml> kvattn_quick_build)
 set_target_properties(kvattn-tests-promises PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)

@@ -16,10 +16,11 @@ class Simulation {
 
   Index shortages = 0;
   Index refused_rollbacks = 0;
+  Index edits = 0;
 
   void step() {
     const Index id = random_.between(0, 7);
-    const Index kind = random_.between(0, 19);
+    const Index kind = random_.between(0, 23);
     if (!model_.contains(id)) {
       start(id, kind < 14 && !model_.empty());
     } else if (kind < 10) {
@@ -27,15 +28,21 @@ class Simulation {
     } else if (kind < 14) {
       truncate(id);
     } else if (kind < 16) {
+      const Index free = cache_.free_pages() + cache_.pages_held(id);
       cache_.release(id);
+      ASSERT_EQ(cache_.free_pages(), free);
       model_.erase(id);
     } else if (kind < 17) {
       cache_.trim(id);
       model_[id].undo = length(id);
     } else if (kind < 19) {
       reorder();
-    } else {
+    } else if (kind < 20) {
       copy(id);
+    } else if (kind < 23) {
+      edit(id, /*erases=*/kind == 20);
+    } else {
+      change_room();
     }
     check_pages();
     for (const auto& entry : model_) check_tokens(entry.first);
@@ -113,6 +120,44 @@ class Simulation {
     if (kept <= size_.keep_first) sequence.longest = kept;
   }
 
+  void edit(Index id, bool erases) {
+    const Index reach = random_.between(0, 1) == 0 ? length(id) : std::min<Index>(8, length(id));
+    const Index first = length(id) - random_.between(0, reach);
+    const Index whole_pages = std::min(length(id), first + size_.page_size);
+    const Index end = random_.between(0, 2) == 0 ? whole_pages : random_.between(first, length(id));
+    std::vector<Index> kept;
+    for (Index t = erases ? end : first; t < length(id); ++t) {
+      if (erases || random_.between(0, 2) > 0) kept.push_back(t);
+    }
+    const auto call = [&] { erases ? cache_.erase(id, first, end) : cache_.keep(id, first, kept); };
+    Sequence& sequence = model_[id];
+    const Index result = first + std::ssize(kept);
+    if (!(erases ? cache_.can_erase(id, first, end) : cache_.can_keep(id, first, kept))) {
+      const bool may_lack_pages = cache_.free_pages() <= detail::ceil_div(result, size_.page_size);
+      const bool may_lack_window =
+          size_.window > 0 && first < std::min(sequence.undo, sequence.longest - size_.slack);
+      ASSERT_TRUE(may_lack_window || (may_lack_pages && cache_.shared_pages() > 0));
+      return expect_refused<Error>("cannot", call);
+    }
+    call();
+    ++edits;
+    for (Index to = first; const Index from : kept) {
+      sequence.tokens[to_size(to++)] = sequence.tokens[to_size(from)];
+    }
+    sequence.tokens.resize(to_size(result));
+    sequence.undo = result;
+    // The freed tokens may have moved, and the slack be used up.
+    if (first < sequence.longest - size_.slack) sequence.longest = result + size_.slack;
+    if (result > 0) check_attention({id, 1});
+  }
+
+  void change_room() {
+    const Index kind = random_.between(0, 9);
+    if (kind < 5) return cache_.shrink();
+    if (kind == 5 && size_.pages < most_pages_) return cache_.grow(++size_.pages);
+    cache_ = cache_.clone();
+  }
+
   void reorder() {
     const std::vector<Index> ids = some_live();
     std::vector<Index> parents;
@@ -169,6 +214,7 @@ class Simulation {
   }
 
   PagedSize size_;
+  Index most_pages_ = size_.pages + 2;
   AnyPagedCache cache_;
   Random random_;
   std::map<Index, Sequence> model_;
@@ -188,6 +234,7 @@ TEST(PagedCache, SurvivesRandomOperationsWithNoWrongTokenAndNoLeakedPage) {
       ASSERT_FALSE(HasFailure()) << "in operation " << i << ", with window " << size.window;
     }
     EXPECT_GT(simulation.shortages, 1000);
+    EXPECT_GT(simulation.edits, 1000);
     EXPECT_EQ(simulation.refused_rollbacks > 50, size.window > 0);
   }
 }

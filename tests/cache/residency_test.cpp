@@ -106,6 +106,41 @@ TEST(Residency, FollowsWhatIsWrittenWhateverTheCapacity) {
   }
 }
 
+TEST(Residency, ShrinkGivesBackWhatWasCutOrReleased) {
+  for (const StoreChoice& store : {StoreChoice{F16::format},
+                                   {U8<32>::format, Order<0, 2, 1, 3>::layout},
+                                   {U8<32>::format, Order<1, 2, 0, 3>::layout},
+                                   {Compact4::format}}) {
+    SCOPED_TRACE(store.name());
+    AnyDenseCache dense = make_cache(store, store, {8, 128}, {2, 2048});
+    append_zeros(dense, 2, 2048, 512);
+    for (const Index sequence : {0, 1}) dense.truncate(sequence, 512);
+    dense.shrink();
+    EXPECT_LT(resident_bytes(dense), dense.bytes() * 55 / 100);
+    for (const Index sequence : {0, 1}) dense.truncate(sequence, 0);
+    dense.shrink();
+    EXPECT_EQ(resident_bytes(dense), 0);
+
+    const PagedSize size{.pages = 64, .sequences = 0};
+    AnyPagedCache paged =
+        detail::with_sequences(make_paged_cache(to_config(store, store), {8, 128}, size), 2);
+    const Index bytes = paged_cache_bytes(to_config(store, store), {8, 128}, size);
+    const auto resident = [&] { return resident_bytes(paged.view().keys.planes.codes, bytes); };
+    append_zeros(paged, 2, 2048, 512);
+    paged.release(0);
+    paged.shrink();
+    if (detail::is_slot_outermost(store.layout)) {
+      EXPECT_LT(resident(), bytes * 55 / 100);
+    }
+    paged.release(1);
+    paged.shrink();
+    EXPECT_EQ(resident(), 0);
+    paged.create(0);
+    append_zeros(paged, 1, 20, 20);
+    EXPECT_LT(resident(), mebibyte * 3 / 2);
+  }
+}
+
 class HugePagesTest : public ::testing::Test {
  protected:
   void SetUp() override {

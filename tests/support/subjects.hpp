@@ -56,6 +56,12 @@ inline Tokens stored(const CacheView& view, Index sequence, detail::Range range)
   return tokens;
 }
 
+/// The same for all of a sequence.
+template <class Cache>
+Tokens stored(const Cache& cache, Index sequence) {
+  return stored(cache.view(), sequence, {0, cache.length(sequence)});
+}
+
 template <class Cache>
 void append(Cache& cache, Index sequence, const Tokens& tokens) {
   cache.append(sequence, tokens.keys, tokens.values);

@@ -21,6 +21,24 @@ TEST(Reference, QueriesAreTheLastTokensUnlessNotCausal) {
             std::vector({3.0, 3.0}));
 }
 
+TEST(Reference, ANodeSeesItsAncestorsAndStandsAtItsDepth) {
+  const Tokens tokens{Tensor(5, 1, 1), column({1, 2, 4, 8, 16})};
+  const Index parents[] = {-1, -1, 0};
+  const auto outputs = [&](const Options& options) {
+    return detail::Reference(Tensor(3, 1, 1), tokens, options, {.parents = parents}).outputs;
+  };
+  EXPECT_EQ(outputs({.window = 2}), std::vector({3.0, 5.0, 10.0}));
+  EXPECT_EQ(outputs({.causal = false})[2], 23.0 / 4);
+}
+
+TEST(Reference, ASelectionCountsEachVisibleKeyOnce) {
+  const Tokens tokens{Tensor(5, 1, 1), column({1, 2, 4, 8, 16})};
+  const std::int32_t entries[] = {2, -1, 0, 0, 1, 2, 2, -1};
+  const Request request{.end_key = 5, .selection = {entries, 4, 2}};
+  EXPECT_EQ(detail::Reference(Tensor(2, 1, 1), tokens, {}, request).outputs,
+            std::vector({1.5, 28.0 / 3}));
+}
+
 TEST(Reference, NeighbouringQueryHeadsShareAKvHead) {
   const Tokens tokens{column({0, 0}, 2), column({1, 2}, 2)};
   EXPECT_EQ(detail::reference_attention(Tensor(1, 4, 1), tokens),

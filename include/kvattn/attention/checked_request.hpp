@@ -1,7 +1,7 @@
 // A request whose fields have been checked, with its defaults filled in.
 #pragma once
 
-#include <kvattn/attention/visibility.hpp>
+#include <kvattn/attention/selection.hpp>
 
 namespace kvattn::detail::inline KVATTN_ABI {
 
@@ -12,7 +12,9 @@ struct CheckedRequest {
   Visibility visibility = {};
   Bias bias = {};  // with a stride of zero where it broadcasts
   Weights weights = {};
+  Selection selection = {};
 
+  bool has_selection() const { return selection.count > 0; }
   bool has_bias() const { return bias.array.data != nullptr; }
 };
 
@@ -70,16 +72,17 @@ struct CheckedRequest {
         " overlap; each needs memory of its own"});
 }
 
-/// `visibility` has what the options say; `heads` are query heads.
+/// `visibility` has what the options say, and the request's tree; `heads` are query heads.
 inline CheckedRequest check_request(const CacheView& view, const Request& request, Index first_row,
                                     Index heads, Visibility visibility, bool causal) {
   CheckedRequest checked{find_sequence(view, request.sequence), request.queries, first_row};
   const Index length = checked.sequence.extent.length;
-  if (request.causal.value_or(causal)) {
+  if (request.causal.value_or(causal) || visibility.is_tree()) {
     visibility.lookahead = 0;
     if (!request.position && request.queries > length) {
       fail({"sequence ", request.sequence, " has ", length, " tokens for ", request.queries,
-            " causal queries; append the queries' own tokens first, or set causal to false"});
+            " causal queries; append the queries' own tokens first",
+            visibility.is_tree() ? "" : ", or set causal to false"});
     }
   }
   if (request.position) check_range("position", *request.position, -largest_size);
@@ -91,8 +94,13 @@ inline CheckedRequest check_request(const CacheView& view, const Request& reques
   if (request.queries == 0) return checked;
 
   const VisibleKeys visible = visibility.to_any({0, request.queries});
-  if (!visible.kept.empty()) check_held(view, checked.sequence, visible.kept);
-  check_held(view, checked.sequence, visible.recent);
+  if (request.selection.count != 0 || !request.selection.entries.empty()) {
+    checked.selection =
+        checked_selection(request.selection, view, checked.sequence, request.queries, visibility);
+  } else {
+    if (!visible.kept.empty()) check_held(view, checked.sequence, visible.kept);
+    check_held(view, checked.sequence, visible.recent);
+  }
   if (request.bias.array.data != nullptr || request.bias.array.heads != 0) {
     checked.bias = checked_bias(request.bias, request.queries, heads, visible.hull());
   }

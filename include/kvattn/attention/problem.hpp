@@ -118,16 +118,23 @@ struct Problem {
       sizes.wide_rows = reader->wide().job_rows(queries.dim + outputs.dim);
     }
     schedule.reset(view.keys.heads, queries.heads / view.keys.heads, sizes, std::ssize(batch));
-    const auto visibility = Visibility::of(options, view.ledger.retention);
+    Visibility visibility = Visibility::of(options, view.ledger.retention);
+    Index nodes = 0;
+    for (const Request& request : batch) nodes += std::ssize(request.parents);
+    nodes_.reset(nodes);
     Index row = 0;
     has_bias = false;
     for (const Request& request : batch) {
+      visibility.nodes =
+          request.parents.empty() ? nullptr : add_tree(nodes_, request.parents, request.queries);
       schedule.add(check_request(view, request, row, queries.heads, visibility, options.causal));
       row += request.queries;
       has_bias = has_bias || request.bias.array.data != nullptr;
     }
     if (batch.size() > 1) check_weights_apart(batch);
   }
+
+  Buffer<TreeNode> nodes_;  // of all requests
 };
 
 }  // namespace kvattn::detail::inline KVATTN_ABI

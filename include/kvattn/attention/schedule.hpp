@@ -30,6 +30,8 @@ class Schedule {
     Index cost = 0;
     Index most_rows = 1;  // in a job
     Index wide_jobs = 0;
+    Index most_entries = 0;     // that a query selects
+    bool heads_differ = false;  // in their tiles, or gather them: a band then has one head
     // These are for full sequences, so that the workspace does not grow with a sequence:
     Index most_splits = 1;  // of a job
     Index partials = 0;     // the results of splits, if all jobs were shared
@@ -56,16 +58,23 @@ class Schedule {
 
   void add(const CheckedRequest& checked) {
     const CheckedRequest& request = requests_.add(checked);
-    const Index rows = checked_product(request.queries, gqa_ratio_);
+    const Index rows = rows_together(request);
     const Index most = is_wide(request) ? sizes_.wide_rows : sizes_.rows;
     const Index count = ceil_div(rows, most);
     // Jobs are of one size, as a small last one would pack its tiles for few rows.
     const Index each = count > 1 ? lesser(most, round_up(ceil_div(rows, count), 12)) : most;
-    const Range siblings{jobs_.size(), jobs_.size() + (count > 1 ? ceil_div(rows, each) : count)};
+    const Index jobs = (count > 1 ? ceil_div(rows, each) : count) *
+                       (request.has_selection() ? request.queries : 1);
+    const Range siblings{jobs_.size(), jobs_.size() + jobs};
     jobs_.reserve(siblings.end);
-    for (Index first = 0; first < rows; first += each) {
-      add_job(request, {first, lesser(first + each, rows)}, siblings);
+    for (Index end = rows; jobs_.size() < siblings.end; end += rows) {
+      for (Index first = end - rows; first < end; first += each) {
+        add_job(request, {first, lesser(first + each, end)}, siblings);
+      }
     }
+    const Selection& selection = request.selection;
+    totals_.most_entries = greater(totals_.most_entries, selection.count);
+    totals_.heads_differ = totals_.heads_differ || selection.per_head || is_gathered(selection);
   }
 
   /// After the last `add`. Makes the bands as wide as leaves the threads enough splits.
@@ -106,7 +115,7 @@ class Schedule {
 
   /// In a band.
   Index most_heads() const {
-    return totals_.wide_jobs > 0
+    return totals_.wide_jobs > 0 || totals_.heads_differ
                ? 1
                : lesser(lesser(heads_, widest_band), sizes_.rows / totals_.most_rows);
   }
@@ -155,8 +164,13 @@ class Schedule {
     Index offset;  // within that job, in that band
   };
 
+  /// How many of a request's rows read the same tiles.
+  Index rows_together(const CheckedRequest& request) const {
+    return request.has_selection() ? gqa_ratio_ : request.queries * gqa_ratio_;
+  }
+
   bool is_wide(const CheckedRequest& request) const {
-    return request.queries * gqa_ratio_ >= sizes_.least_wide_rows;
+    return rows_together(request) >= sizes_.least_wide_rows;
   }
 
   /// The job whose `Counts` hold a number, for one band.
@@ -183,7 +197,13 @@ class Schedule {
 
   void add_job(const CheckedRequest& request, Range rows, Range siblings) {
     const Range queries{rows.first / gqa_ratio_, (rows.end - 1) / gqa_ratio_ + 1};
-    const VisibleKeys visible = request.visibility.to_any(queries);
+    VisibleKeys visible = request.visibility.to_any(queries);
+    if (request.has_selection()) {
+      const Index length = request.sequence.extent.length;
+      const Index block = request.selection.block;
+      visible = {{},
+                 {0, lesser(length, lesser(request.selection.count, length / block + 1) * block)}};
+    }
     const Index most = count_splits(visible.size(), rows.size(), siblings.size(), is_wide(request));
     const Index split_tiles = greater(1, ceil_div(visible.tiles(), most));
     const Index splits = greater(1, ceil_div(visible.tiles(), split_tiles));

@@ -12,11 +12,13 @@ namespace kvattn::detail::inline KVATTN_ABI {
 
 class ScoreRules {
  public:
-  ScoreRules(const Problem& problem, const Split& split) : problem_(problem), split_(split) {}
+  /// `sorted` has the split's entries, if it has a selection.
+  ScoreRules(const Problem& problem, const Split& split, const std::int32_t* sorted)
+      : problem_(problem), split_(split), sorted_(sorted) {}
 
-  /// Whether `apply` has work for a `tile`, whose keys before `first` are hidden.
-  bool has_work_for(Range tile, Index first, const TileBias& bias) const {
-    return is_for_all_ || !bias.is_zero || is_partly_hidden(tile, first);
+  /// Whether `apply` has work for a tile.
+  bool has_work_for(const TileKeys& tile, const TileBias& bias) const {
+    return is_for_all_ || !bias.is_zero || is_partly_hidden(tile);
   }
   bool needs_finish() const {
     return !options_.sinks.empty() || !options_.lse.empty() || has_weights();
@@ -24,40 +26,39 @@ class ScoreRules {
 
   /// To the scores of such a tile, for some `rows` of the band's head `i`. Returns whether any may
   /// now be hidden.
-  [[gnu::noinline]] bool apply(float* scores, Index i, Range tile, Index first,
-                               const TileBias& bias, Range rows) const {
-    const bool partly = is_partly_hidden(tile, first);
+  [[gnu::noinline]] bool apply(float* scores, Index i, const TileKeys& tile, const TileBias& bias,
+                               Range rows) const {
+    const Index tokens = tile.tokens.size();
+    const bool partly = is_partly_hidden(tile);
     const float cap = options_.softcap * log2_e;
-    const Index distance = tile.first - request_.visibility.position;
     bool hides = partly;
     for_rows(split_.of_head(i), [&](SplitRow row) {
       if (row.number < rows.first || row.number >= rows.end) return;
-      if (cap > 0) kernels().cap_scores(scores, tile.size(), cap);
-      if (!options_.alibi_slopes.empty()) {
-        const float slope = options_.alibi_slopes[to_size(row.head)] * log2_e;
-        kernels().slope_scores(scores, tile.size(), slope, distance - row.query);
-      }
+      if (cap > 0) kernels().cap_scores(scores, tokens, cap);
+      if (!options_.alibi_slopes.empty()) add_slope(scores, tile, row);
       if (!bias.is_zero && bias.of(i, row.number).values != nullptr) {
-        kernels().bias_scores(scores, tile.size(), bias.of(i, row.number).values);
+        kernels().bias_scores(scores, tokens, bias.of(i, row.number).values);
         hides = hides || bias.of(i, row.number).hides;
       }
-      if (partly) hide_invisible(scores, tile, first, row);
+      if (partly) hide_invisible(scores, tile, row.query);
       if (float* const weights = weights_of(row)) {
-        std::memcpy(weights + (first - request_.weights.first_key), scores + (first - tile.first),
-                    to_size(tile.end - first) * sizeof(float));
+        tile.for_ranges([&](Index t, Range keys) {
+          std::memcpy(weights + (keys.first - request_.weights.first_key), scores + t,
+                      to_size(keys.size()) * sizeof(float));
+        });
       }
       scores += tile_tokens;
     });
     return hides;
   }
 
-  /// For a split of one head: a range that holds all rows which see some of a tile's `keys`. It is
+  /// For a split of one head: a range that holds all rows which see some of a tile's keys. It is
   /// cut at multiples of four, as the panels of integer kernels are.
-  Range rows_that_see(Range keys, const TileBias& bias) const {
+  Range rows_that_see(const TileKeys& tile, const TileBias& bias) const {
     const Job& job = *split_.job;
-    if (has_weights()) return {0, job.rows};
-    const Range queries =
-        request_.visibility.queries_that_see(keys).within({job.query, request_.queries});
+    if (has_weights() || tile.is_listed()) return {0, job.rows};
+    const Range keys{tile.first_key, tile.tokens.end};
+    const Range queries = visibility().queries_that_see(keys).within({job.query, request_.queries});
     if (queries.empty()) return {};
     Range rows{(queries.first - job.query) * job.gqa_ratio - job.head,
                (queries.end - job.query) * job.gqa_ratio - job.head};
@@ -67,9 +68,11 @@ class ScoreRules {
   }
 
   /// In place of `apply`, for keys that the bias hides from all of the split's rows.
-  void skip(Range keys) const {
+  void skip(const TileKeys& tile) const {
     if (!has_weights()) return;
-    for_rows(split_, [&](SplitRow row) { fill_weights(weights_of(row), keys, hidden_score); });
+    tile.for_ranges([&](Index, Range keys) {
+      for_rows(split_, [&](SplitRow row) { fill_weights(weights_of(row), keys, hidden_score); });
+    });
   }
 
   /// Takes in the row's sink, and writes its lse and its weights. Returns the factor for its
@@ -95,19 +98,53 @@ class ScoreRules {
 
  private:
   bool has_weights() const { return !request_.weights.heads.empty(); }
-  bool is_partly_hidden(Range tile, Index first) const {
-    return first > tile.first || !split_.job->common.covers(tile);
+  bool is_partly_hidden(const TileKeys& tile) const {
+    if (tile.is_listed()) return tile.listed != bits_of(tile.tokens) || visibility().is_tree();
+    return tile.first_key > tile.tokens.first || !split_.job->common.covers(tile.tokens);
   }
 
-  void hide_invisible(float* scores, Range tile, Index first, const SplitRow& row) const {
-    const VisibleKeys visible = request_.visibility.to_any({row.query, row.query + 1});
-    if (first == tile.first && visible.covers(tile)) return;
-    Index at = tile.first;
-    for (const Range range : {visible.kept, visible.recent, Range{tile.end, tile.end + 1}}) {
-      const Range shown = range.within({first, tile.end + 1});
-      if (shown.empty()) continue;
-      kernels().hide_scores(scores, {at - tile.first, shown.first - tile.first});
-      at = lesser(shown.end, tile.end);
+  const Visibility& visibility() const { return request_.visibility; }
+
+  void add_slope(float* scores, const TileKeys& tile, const SplitRow& row) const {
+    const float slope = options_.alibi_slopes[to_size(row.head)] * log2_e;
+    const Index own = visibility().query_place(row.query);
+    const bool has_nodes = visibility().is_tree() && tile.tokens.end > visibility().position;
+    if (!tile.is_listed() && !has_nodes) {
+      return kernels().slope_scores(scores, tile.tokens.size(), slope, tile.tokens.first - own);
+    }
+    for (std::uint64_t rest = tile.keys(); rest != 0; rest &= rest - 1) {
+      const Index t = std::countr_zero(rest);
+      const Index distance = visibility().key_place(tile.position(t)) - own;
+      scores[t] -= slope * static_cast<float>(greater(distance, -distance));
+    }
+  }
+
+  /// A bit for each token of the tile that a query sees.
+  std::uint64_t seen_by(Index query, const TileKeys& tile) const {
+    std::uint64_t seen = tile.keys();
+    if (visibility().is_tree()) {
+      for (std::uint64_t rest = seen; rest != 0; rest &= rest - 1) {
+        const Index t = std::countr_zero(rest);
+        if (!visibility().node_sees(query, tile.position(t))) seen &= ~bits_of({t, t + 1});
+      }
+    } else if (!tile.is_listed()) {
+      const VisibleKeys visible = visibility().to_any({query, query + 1});
+      const auto bits = [&](Range keys) {
+        keys = keys.within(tile.tokens);
+        return bits_of({keys.first - tile.tokens.first, keys.end - tile.tokens.first});
+      };
+      seen &= bits(visible.kept) | bits(visible.recent);
+    }
+    return seen;
+  }
+
+  void hide_invisible(float* scores, const TileKeys& tile, Index query) const {
+    std::uint64_t hidden = bits_of({0, tile.tokens.size()}) & ~seen_by(query, tile);
+    while (hidden != 0) {
+      const Index first = std::countr_zero(hidden);
+      const Range range{first, first + std::countr_one(hidden >> first)};
+      kernels().hide_scores(scores, range);
+      hidden &= ~bits_of(range);
     }
   }
 
@@ -132,16 +169,26 @@ class ScoreRules {
   void finish_weights(float* weights, float maximum, float factor) const {
     const Index first = request_.weights.first_key;
     Index at = first;
-    for (const Range range : {split_.job->visible.kept, split_.job->visible.recent}) {
-      if (range.empty()) continue;
+    const auto finish_range = [&](Range range) {
+      if (range.empty()) return;
       fill_weights(weights, {std::exchange(at, range.end), range.first}, 0);
       kernels().exponentiate(weights + (range.first - first), range.size(), maximum, factor);
+    };
+    const Job& job = *split_.job;
+    if (request_.has_selection()) {
+      SelectedKeys selected = job.selected_keys(sorted_, job.visible.recent);
+      for (Range range; !(range = selected.front()).empty(); selected.pop(range.size())) {
+        finish_range(range);
+      }
+    } else {
+      for (const Range range : {job.visible.kept, job.visible.recent}) finish_range(range);
     }
     fill_weights(weights, {at, first + request_.weights.keys}, 0);
   }
 
   const Problem& problem_;
   const Split& split_;
+  const std::int32_t* sorted_;
   const Options& options_ = problem_.options;
   const CheckedRequest& request_ = *split_.job->request;
   /// Whether some rule applies to every tile.

@@ -11,15 +11,16 @@ namespace kvattn::detail::inline KVATTN_ABI {
 /// There is room for the widest band, so that a growing sequence does not come to allocate.
 struct Scratch {
   Index bytes = 0;
-  Panel queries;        // those of a split, by KV head
-  Index prepared_size;  // of each KV head's prepared queries
-  float* states;        // `Softmax`es: one for a segment, and then a stack for merging splits
-  std::byte** starts;   // of a split's rows, in the queries or the outputs
-  float* inverses;      // of their sums of weights
-  BiasRow* biases[2];   // for this tile and the next
-  float* copies;        // for `TileReader::read`
-  PackedTile packed;    // its memory, for `TileReader::pack`
-  std::byte* clean;     // for a `Guard`
+  Panel queries;         // those of a split, by KV head
+  Index prepared_size;   // of each KV head's prepared queries
+  float* states;         // `Softmax`es: one for a segment, and then a stack for merging splits
+  std::byte** starts;    // of a split's rows, in the queries or the outputs
+  float* inverses;       // of their sums of weights
+  BiasRow* biases[2];    // for this tile and the next
+  float* copies;         // for `TileReader::read`
+  PackedTile packed;     // its memory, for `TileReader::pack`
+  std::byte* clean;      // for a `Guard`
+  std::int32_t* sorted;  // the entries that a split's query selects
 
   /// Without `memory`, it only counts its bytes.
   Scratch(const Problem& problem, std::byte* memory) {
@@ -51,6 +52,7 @@ struct Scratch {
     take(packed.cells, packed_dim * most_packed_stride);
     take(packed.scales, packed_dim * tile_tokens / 2);  // groups have four dims or more
     take(clean, problem.values.body.store().guard == nullptr ? 0 : guard_bytes(value_dim));
+    take(sorted, 2 * totals.most_entries);
   }
 
   /// The queries of a band's head `i`, if each has so many `rows`.

@@ -8,7 +8,8 @@ namespace kvattn::detail::inline KVATTN_ABI {
 inline constexpr Index widest_band = 16;  // in KV heads
 
 /// Rows that pass over each tile together. The same job is done for each KV head. A request has a
-/// row for each query and each query head of a KV head, ordered by query.
+/// row for each query and each query head of a KV head, ordered by query. With a selection, a job's
+/// rows are all of one query.
 struct Job {
   const CheckedRequest* request;
   Index gqa_ratio;  // the query heads for each KV head
@@ -16,7 +17,7 @@ struct Job {
   Index head;       // that its first row belongs to, among the query heads of a KV head
   Index rows;
   bool is_wide;         // whether it packs each tile, for the wide kernels
-  VisibleKeys visible;  // to any row
+  VisibleKeys visible;  // to any row; with a selection, the ranks of its keys
   VisibleKeys common;   // to all rows
   Index splits;
   Index split_tiles;  // the last split may have fewer
@@ -32,6 +33,12 @@ struct Job {
   /// Whether several threads may work on a band, and leave partial results.
   bool is_shared() const { return span < splits; }
   Index spans() const { return ceil_div(splits, span); }
+
+  /// For a job with a selection, given its `sorted` entries.
+  SelectedKeys selected_keys(const std::int32_t* sorted, Range ranks) const {
+    return {sorted, request->selection.block, ranks,
+            request->visibility.to_any({query, query + 1})};
+  }
 };
 
 /// What a thread takes at a time, as in split-KV: some of a job's keys, in a band of adjacent KV

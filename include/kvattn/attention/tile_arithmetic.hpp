@@ -10,7 +10,12 @@ class TileArithmetic {
   /// It adds to the `state` of the split's rows.
   TileArithmetic(const Problem& problem, const Scratch& scratch, const Split& split,
                  const Softmax& state)
-      : problem_(problem), scratch_(scratch), rows_(split.job->rows), is_wide_(split.job->is_wide) {
+      : problem_(problem),
+        scratch_(scratch),
+        head_(split.head),
+        rows_(split.job->rows),
+        is_wide_(split.job->is_wide),
+        gathers_(is_gathered(split.job->request->selection)) {
     for (Index i = 0; i < split.heads; ++i) {
       keys_.panels[i] = scratch.panel(i, rows_);
       values_.panels[i] = {state.output(i * rows_), state.stride, nullptr, nullptr};
@@ -18,14 +23,15 @@ class TileArithmetic {
   }
 
   KVATTN_INLINE void attend(TileStep& step) {
+    if (gathers_) return attend_gathered(step);
     if (is_wide_) return attend_wide(step);
     const LocatedTile& tile = step.tile;
     const Panel& outputs = values_.panels[step.head];
     const Softmax state{outputs.rows, step.heads * rows_, outputs.stride};
     float* const scores = scratch_.queries.scores;
     multiply(keys_, /*side=*/0, step);
-    const bool hides = tile.has_rules && step.rules.apply(scores, step.head, tile.tokens,
-                                                          tile.first_key, tile.bias, {0, rows_});
+    const bool hides =
+        tile.has_rules && step.rules.apply(scores, step.head, tile, tile.bias, {0, rows_});
     if (hides && attend_clean_copy(step, state, scores)) return;
     kernels().update_softmax(state, scores, tile.tokens.size());
     multiply(values_, /*side=*/1, step);
@@ -88,9 +94,7 @@ class TileArithmetic {
   /// out the rows that see nothing of the tile.
   [[gnu::noinline]] void attend_wide(TileStep& step) const {
     const LocatedTile& tile = step.tile;
-    const Range rows = tile.has_rules
-                           ? step.rules.rows_that_see({tile.first_key, tile.tokens.end}, tile.bias)
-                           : Range{0, rows_};
+    const Range rows = tile.has_rules ? step.rules.rows_that_see(tile, tile.bias) : Range{0, rows_};
     if (rows.empty()) return;
     const Panel& outputs = values_.panels[0];
     const Softmax state{outputs.rows + rows.first * outputs.stride, rows.size(), outputs.stride};
@@ -103,11 +107,65 @@ class TileArithmetic {
     };
     multiply_side(problem_.keys, 0,
                   from_row(scratch_.queries, rows.first, problem_.keys.body.prepared_bytes(true)));
-    const bool hides =
-        tile.has_rules && step.rules.apply(scores, 0, tile.tokens, tile.first_key, tile.bias, rows);
+    const bool hides = tile.has_rules && step.rules.apply(scores, 0, tile, tile.bias, rows);
     if (hides && attend_clean_copy(step, state, scores)) return;
     kernels().update_softmax(state, scores, tile.tokens.size());
     multiply_side(problem_.values, 1, {state.memory, state.stride, scores, nullptr});
+  }
+
+  /// The same stages for a tile of single tokens, which has one head. They are decoded to floats,
+  /// and so are not rotated.
+  [[gnu::noinline]] void attend_gathered(TileStep& step) const {
+    const LocatedTile& tile = step.tile;
+    const Index tokens = tile.tokens.size();
+    const Panel& outputs = values_.panels[0];
+    const Softmax state{outputs.rows, rows_, outputs.stride};
+    float* const scores = scratch_.queries.scores;
+    const TileReader& values = problem_.values.body;
+    Index stride = gather(step.cursor.runs(0), tile);
+    multiply_gathered(problem_.keys.body, stride, step, keys_.panels[0]);
+    const bool hides = tile.has_rules && step.rules.apply(scores, 0, tile, tile.bias, {0, rows_});
+    if (!values.store().is_shared()) stride = gather(step.cursor.runs(1), tile);
+    for (Index t = 0; hides && values.store().guard != nullptr && t < tokens; ++t) {
+      float* const row = scratch_.copies + t * stride;
+      if (kernels().is_within(float_row(row), values.dim(), F32Traits::largest)) continue;
+      std::memset(row, 0, to_size(values.dim()) * sizeof(float));
+      spoil(scores, rows_, bits_of({t, t + 1}));
+    }
+    kernels().update_softmax(state, scores, tokens);
+    multiply_gathered(values, stride, step, {state.memory, state.stride, scores, nullptr});
+  }
+
+  /// Decodes one side of such a tile into the scratch. Returns the floats for each token.
+  Index gather(const Runs& runs, const TileKeys& tile) const {
+    constexpr Index ahead = 4;  // tokens, for prefetching
+    for (Index t = -ahead; t < tile.tokens.size(); ++t) {
+      if (t + ahead < tile.tokens.size()) {
+        const Index later = tile.positions[t + ahead];
+        runs.at(later).prefetch(later, {head_, head_ + 1});
+      }
+      if (t >= 0) runs.read(tile.positions[t], head_, float_row(scratch_.copies + t * runs.dim()));
+    }
+    return runs.dim();
+  }
+
+  void multiply_gathered(const TileReader& reader, Index stride, TileStep& step, Panel all) const {
+    Planes blocks[tile_blocks];
+    locate_decoded(scratch_.copies, stride, blocks);
+    const Tile tile{step.tile.tokens.size(), blocks, &step.ahead};
+    all.rows += reader.twin();
+    if (!is_wide_ || !reader.packs()) return reader.decoded(stride).multiply(tile, all, rows_);
+    PackedTile packed = scratch_.packed;
+    const WideKernels& wide = reader.pack_decoded(reader.decoded(stride), tile, packed);
+    wide.multiply(packed, all, rows_, step.ahead);
+  }
+
+  /// A row that does see one of the `bad` tokens must not come out as a plausible number.
+  static void spoil(float* scores, Index rows, std::uint64_t bad) {
+    for (Index i = 0; i < rows * tile_tokens; ++i) {
+      const bool is_bad = (bad >> (i % tile_tokens) & 1) != 0;
+      if (is_bad && scores[i] != hidden_score) scores[i] = spoiled_score;
+    }
   }
 
   /// For any tile of a body, in any job.
@@ -134,11 +192,7 @@ class TileArithmetic {
     StoreView copy;
     const std::uint64_t bad = store.guard(store, tile, scratch_.clean, copy);
     if (bad == 0) return false;
-    for (Index i = 0; i < state.rows * tile_tokens; ++i) {
-      // A row that does see such a token must not come out as a plausible number.
-      const bool is_bad = (bad >> (i % tile_tokens) & 1) != 0;
-      if (is_bad && scores[i] != hidden_score) scores[i] = spoiled_score;
-    }
+    spoil(scores, state.rows, bad);
     kernels().update_softmax(state, scores, tile.tokens);
     Planes blocks[tile_blocks];
     for (Index b = 0; b < tile_blocks; ++b) blocks[b] = copy.block_at(0, b, 0);
@@ -150,8 +204,10 @@ class TileArithmetic {
 
   const Problem& problem_;
   const Scratch& scratch_;
+  Index head_;  // the band's first
   Index rows_;  // for each KV head
   bool is_wide_;
+  bool gathers_;
   Operands keys_{problem_.keys, rows_};
   Operands values_{problem_.values, rows_};
 };

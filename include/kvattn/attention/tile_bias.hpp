@@ -3,6 +3,7 @@
 #pragma once
 
 #include <kvattn/attention/split.hpp>
+#include <kvattn/attention/tile_keys.hpp>
 
 #include <cstring>
 
@@ -23,17 +24,16 @@ struct TileBias {
   /// For a row of the band's head `i`, unless the bias `is_zero`.
   const BiasRow& of(Index i, Index row) const { return rows[i * head_rows + row]; }
 
-  /// For the `keys` of a tile that begins at position `start`. Returns whether any row sees any.
-  [[gnu::noinline]] bool load(const Split& split, Index start, Range keys) {
+  /// Returns whether any row sees any of the tile's keys.
+  [[gnu::noinline]] bool load(const Split& split, const TileKeys& tile) {
     const Bias& bias = split.job->request->bias;
     const ConstRows& array = bias.array;
-    const Range biased = keys.within({bias.first_key, keys.end});
     is_zero = true;
-    if (biased.empty()) return true;
+    if (tile.position(tile.tokens.size() - 1) < bias.first_key) return true;
     head_rows = array.head_stride == 0 ? 0 : split.job->rows;  // one KV head may stand for all
 
     const Index size = bias.boolean ? 1 : element_bytes(array.precision);
-    const Index stride = size * array.dim_stride;
+    const Index keys = std::popcount(tile.keys());
     auto* const data = static_cast<std::byte*>(const_cast<void*>(array.data));
     shown_rows = {};
     bool shows = false;  // of the row that was loaded last
@@ -41,28 +41,37 @@ struct TileBias {
     for_rows(head_rows == 0 ? split.of_head(0) : split, [&](SplitRow row) {
       BiasRow& to = rows[row.number];
       const Index at = size * (row.query * array.token_stride + row.head * array.head_stride);
-      std::byte* const from = data + at + (biased.first - bias.first_key) * stride;
-      if (std::exchange(source, from) == from) {
+      if (std::exchange(source, data + at) == data + at) {
         to.values = rows[row.number - 1].values;
         to.hides = rows[row.number - 1].hides;
         if (shows) shown_rows.end = row.number + 1;
         return;
       }
       std::memset(to.own, 0, sizeof to.own);
-      float* const values = to.own + (biased.first - start);
-      if (bias.boolean) {
-        kernels().load_mask(source, stride, biased.size(), values);
-      } else {
-        kernels().load_rows({&source, 1, array.precision, stride}, biased.size(), 1, values, 0);
-      }
+      load_row(bias, source, size, tile, to.own);
       to.values = kernels().is_within(float_row(to.own), tile_tokens, 0) ? nullptr : to.own;
       const Index hidden = to.values == nullptr ? 0 : kernels().count_hidden(to.own);
       to.hides = hidden > 0;
-      shows = hidden < keys.size();
+      shows = hidden < keys;
       if (shows) shown_rows = {shown_rows.empty() ? row.number : shown_rows.first, row.number + 1};
       is_zero = is_zero && to.values == nullptr;
     });
     return !shown_rows.empty();
+  }
+
+ private:
+  /// From the row of the array that starts at `source`, whose elements have that `size`.
+  static void load_row(const Bias& bias, std::byte* source, Index size, const TileKeys& tile,
+                       float* to) {
+    const Index stride = size * bias.array.dim_stride;
+    tile.for_ranges([&](Index t, Range keys) {
+      const Range biased = keys.within({bias.first_key, keys.end});
+      if (biased.empty()) return;
+      std::byte* const from = source + (biased.first - bias.first_key) * stride;
+      float* const values = to + t + (biased.first - keys.first);
+      if (bias.boolean) return kernels().load_mask(from, stride, biased.size(), values);
+      kernels().load_rows({&from, 1, bias.array.precision, stride}, biased.size(), 1, values, 0);
+    });
   }
 };
 

@@ -17,6 +17,14 @@ inline Panel from_row(const Panel& all, Index r, Index prepared_bytes) {
           all.prepared + r * prepared_bytes};
 }
 
+/// Points `blocks` to tokens that were decoded to `floats`, and lie `stride` apart.
+inline void locate_decoded(float* floats, Index stride, Planes* blocks) {
+  for (Index b = 0; b < tile_blocks; ++b) {
+    std::byte* const start = float_row(floats + b * block_tokens * stride).data;
+    blocks[b] = {start, start, start};
+  }
+}
+
 /// A table of kernels, and the geometry of the tiles that they will be given.
 struct BoundKernels {
   const TileKernels* table = nullptr;
@@ -86,6 +94,13 @@ class TileReader {
   /// The kernels that read all but perhaps a sequence's last block.
   const BoundKernels& usual() const { return direct_mask_ == 0 ? decoded_ : direct_; }
 
+  /// Those for tokens that are decoded to floats, with so many from one token to the next.
+  BoundKernels decoded(Index stride) const {
+    BoundKernels kernels = decoded_;
+    kernels.geometry.token_stride = stride * Index{sizeof(float)};
+    return kernels;
+  }
+
   /// In floats, from a row of queries or outputs to its plain twin. It is 0 unless the kernels work
   /// in a rotated basis.
   Index twin() const { return twin_; }
@@ -150,26 +165,34 @@ class TileReader {
   /// Packs a tile into the memory of `to`, and returns the kernels for it. `scratch` is as above.
   const WideKernels& pack(const Tile& tile, float* scratch, PackedTile& to) const {
     Planes blocks[tile_blocks];
+    if ((tile.tokens & direct_mask_) != tile.tokens) {
+      return pack_decoded(decoded_, decode(tile, 0, scratch, blocks), to);
+    }
     to = {dim(), packed_shape().group, tile.tokens, to.cells, to.scales};
-    Product product = wide_product_;
-    const auto pair = product == Product::bf16 ? usual().table->pair : nullptr;
+    const auto pair = wide_product_ == Product::bf16 ? usual().table->pair : nullptr;
     if (pair != nullptr && tile.tokens == tile_tokens && within_block(dim()) == 0) {
       pair(direct_.geometry, tile, to);
       return wide();
     }
-    if ((tile.tokens & direct_mask_) == tile.tokens) {
-      direct_.table->unpack(direct_.geometry,
-                            needs_scratch_ ? read(tile, 0, scratch, blocks).second : tile, to);
-    } else {
-      decoded_.table->unpack(decoded_.geometry, decode(tile, 0, scratch, blocks), to);
-      if (product == Product::codes) product = Product::f32;
-    }
-    const WideKernels& kernels = wide_of(product);
-    if (kernels.round != nullptr) kernels.round(to);
-    return kernels;
+    direct_.table->unpack(direct_.geometry,
+                          needs_scratch_ ? read(tile, 0, scratch, blocks).second : tile, to);
+    return round(wide(), to);
+  }
+
+  /// The same for a tile that `decoded` reads.
+  const WideKernels& pack_decoded(const BoundKernels& decoded, const Tile& tile,
+                                  PackedTile& to) const {
+    to = {dim(), packed_shape().group, tile.tokens, to.cells, to.scales};
+    decoded.table->unpack(decoded.geometry, tile, to);
+    return round(wide_product_ == Product::codes ? wide_of(Product::f32) : wide(), to);
   }
 
  private:
+  static const WideKernels& round(const WideKernels& kernels, const PackedTile& tile) {
+    if (kernels.round != nullptr) kernels.round(tile);
+    return kernels;
+  }
+
   const WideKernels& wide_of(Product product) const {
     const Product type = product == Product::codes ? Product::i16 : product;
     return kernels().wide[static_cast<int>(side_)][static_cast<std::size_t>(type)];
@@ -201,10 +224,7 @@ class TileReader {
       store_.kernels->decode(store_.geometry(), tile.blocks, t,
                              float_row(scratch + (t - first) * dim()));
     }
-    for (Index b = 0; b < tile_blocks; ++b) {
-      std::byte* const start = float_row(scratch + b * block_tokens * dim()).data;
-      blocks[b] = {start, start, start};
-    }
+    locate_decoded(scratch, dim(), blocks);
     return {tile.tokens - first, blocks, tile.ahead};
   }
 

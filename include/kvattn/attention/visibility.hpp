@@ -2,6 +2,7 @@
 #pragma once
 
 #include <kvattn/attention/options.hpp>
+#include <kvattn/attention/tree.hpp>
 #include <kvattn/view/cache_view.hpp>
 
 namespace kvattn::detail::inline KVATTN_ABI {
@@ -48,13 +49,14 @@ struct VisibleKeys {
   }
 };
 
-/// The rules for one request: causality, its window, and its limits on the keys.
+/// The rules for one request: causality, its window, its limits on the keys, and its tree.
 struct Visibility {
   Index window = everything;
   Index lookahead = everything;  // 0 if causal
   Index keep_first = 0;
   Index position = 0;  // the first query's
   Range keys = {};
+  const TreeNode* nodes = nullptr;  // one for each query, if they are a tree
 
   /// More than any distance between a query and a key.
   static constexpr Index everything = 4 * largest_size;
@@ -80,14 +82,34 @@ struct Visibility {
     return visibility;
   }
 
-  /// The keys that at least one of some queries sees, and those that all of them see.
-  VisibleKeys to_any(Range queries) const { return between(queries.first, queries.end - 1); }
-  VisibleKeys to_all(Range queries) const { return between(queries.end - 1, queries.first); }
+  /// The keys that at least one of some queries sees, and those that all of them see. For a tree,
+  /// the first may have more, and the second fewer.
+  VisibleKeys to_any(Range queries) const {
+    return between(is_tree() ? 0 : queries.first, queries.end - 1);
+  }
+  VisibleKeys to_all(Range queries) const {
+    return between(queries.end - 1, is_tree() ? -1 : queries.first);
+  }
 
   /// The other way round: a range that holds all queries which see one of some keys.
   Range queries_that_see(Range some) const {
-    const Index end = some.first < keep_first ? everything : some.end - 1 - position + window;
-    return {some.first - position - lookahead, end};
+    const bool never_ends = some.first < keep_first || is_tree();
+    return {some.first - position - lookahead,
+            never_ends ? everything : some.end - 1 - position + window};
+  }
+
+  bool is_tree() const { return nodes != nullptr; }
+
+  /// Where a query, or a key that one may see, stands for windows and ALiBi.
+  Index query_place(Index query) const {
+    return position + (is_tree() ? nodes[query].depth : query);
+  }
+  Index key_place(Index key) const { return key < position ? key : query_place(key - position); }
+
+  /// For a tree: whether a query sees a key that `to_any` has.
+  bool node_sees(Index query, Index key) const {
+    if (key >= position && !nodes[key - position].leads_to(nodes[query])) return false;
+    return key_place(key) < keep_first || query_place(query) - key_place(key) < window;
   }
 
  private:

@@ -40,6 +40,10 @@ class Worker {
     kernels().load_rows(list_rows(problem_.queries, split), keys.dim(), problem_.scale,
                         scratch_.queries.rows + keys.twin(), scratch_.queries.stride);
     keys.rotate(scratch_.queries, split.rows());
+    if (const CheckedRequest& request = *split.job->request; request.has_selection()) {
+      sort_entries(entries_of(request.selection, split.job->query, split.head, keys.store().heads),
+                   scratch_.sorted);
+    }
     const Index rows = split.job->rows;
     if (split.job->is_wide && keys.packs()) {
       const auto prepare = keys.wide().prepare;
@@ -53,7 +57,7 @@ class Worker {
   void write_outputs(const Split& split, const Softmax& state) const {
     float* const inverses = scratch_.inverses;
     kernels().totals(state, inverses);
-    if (const ScoreRules rules(problem_, split); rules.needs_finish()) {
+    if (const ScoreRules rules(problem_, split, scratch_.sorted); rules.needs_finish()) {
       for_rows(split, [&](SplitRow row) {
         inverses[row.number] = rules.finish(row, state.maximum(row.number), inverses[row.number]);
       });
@@ -92,7 +96,7 @@ class Worker {
     clear(state);
     const Range segment = keys.take(segment_tiles);
     TileArithmetic arithmetic(problem_, scratch_, split, state);
-    TileWalk(problem_, split, segment, keys).run(scratch_, arithmetic);
+    TileWalk(problem_, scratch_, split, segment, keys).run(arithmetic);
   }
 
   /// A split's rows of the queries or the outputs.

@@ -1,6 +1,7 @@
-// The calls that dense and paged caches share: append, truncate and read.
+// The calls that dense and paged caches share: append, truncate, erase, keep and read.
 #pragma once
 
+#include <kvattn/cache/edited_tokens.hpp>
 #include <kvattn/cache/storage.hpp>
 #include <kvattn/view/read.hpp>
 #include <kvattn/view/write.hpp>
@@ -16,6 +17,9 @@ class Replacement;
 ///   refuse_append(batch, tokens)    throws the CapacityError for one that does not
 ///   lengthen(batch)                 makes the sequences longer, without writing their tokens
 ///   cut(sequence, length)           makes one shorter, and changes no stored token
+///   has_room(id, edit, extent)      whether an edit fits that results in that extent
+///   edit(id, edit, extent, write)   gives a sequence the extent, and calls `write(old_pages, end)`
+///                                   for its tokens up to `end`; or throws CapacityError
 template <class Cache>
 class CacheCalls : public Storage {
  public:
@@ -85,6 +89,28 @@ class CacheCalls : public Storage {
     refill_exact_runs(cache().view(), sequence, longer);
   }
 
+  /// Removes the tokens from `first` up to `end`, and moves the later ones up. Throws
+  /// ArgumentError if the cache does not hold the window that results, and CapacityError if it
+  /// lacks the pages to leave forks undisturbed.
+  void erase(Index sequence, Index first, Index end) {
+    apply(sequence, Edit::erasing(length(sequence), first, end));
+  }
+
+  /// Of the tokens from `first` on, keeps only those at some rising `positions`, and moves them up.
+  /// Throws as `erase` does.
+  void keep(Index sequence, Index first, List<Index> positions) {
+    apply(sequence, Edit::keeping(length(sequence), first, positions));
+  }
+
+  /// Whether the cache has the window and the pages for that call. These throw ArgumentError for a
+  /// wrong position.
+  bool can_erase(Index sequence, Index first, Index end) const {
+    return can_apply(sequence, Edit::erasing(length(sequence), first, end));
+  }
+  bool can_keep(Index sequence, Index first, List<Index> positions) const {
+    return can_apply(sequence, Edit::keeping(length(sequence), first, positions));
+  }
+
   /// Fills `keys` and `values` with the stored tokens from position `first` on, dequantized.
   void read(Index sequence, Index first, const Rows& keys, const Rows& values = {}) const {
     kvattn::read(cache().view(), sequence, first, keys, values);
@@ -104,6 +130,43 @@ class CacheCalls : public Storage {
       }
     }
   };
+
+  Index freed_multiple() const { return freeing_multiple(*keys().info, *values().info); }
+
+  bool can_apply(Index sequence, const Edit& edit) const {
+    if (!edit.moves_tokens()) return can_truncate(sequence, edit.length);
+    const Extent before = cache().extent(sequence);
+    return edit.is_allowed(before, freed_multiple(), cache().retention()) &&
+           cache().has_room(sequence, edit, edit.applied_to(before, freed_multiple()));
+  }
+
+  [[gnu::noinline]] void apply(Index sequence, const Edit& edit) {
+    if (!edit.moves_tokens()) return truncate(sequence, edit.length);
+    const CacheView view = cache().view();
+    SequenceMap before = find_sequence(view, sequence);
+    const Extent after = edit.applied_to(before.extent, freed_multiple());
+    if (!edit.is_allowed(before.extent, freed_multiple(), cache().retention())) {
+      fail({"cannot edit sequence ", sequence, "; a sliding window has freed tokens, and ",
+            after.freed.first, " to ", after.freed.end - 1, " of the ", after.length,
+            " that result would be missing; give the cache more slack, or edit later tokens"});
+    }
+    const Loan<EditScratch> scratch;
+    if (before.exact != nullptr) {
+      scratch->exact.assign({before.exact, to_size(exact_bytes(view))});
+      scratch->rows.reset(tile_tokens * greater(view.keys.dim(), view.values.dim()));
+      before.exact = scratch->exact.data();
+    }
+    cache().edit(sequence, edit, after, [&](const Page* old_pages, Index written_end) {
+      before.pages = old_pages;
+      const SequenceMap now = find_sequence(view, sequence);
+      for (const Range held : after.held()) {
+        expect_tokens(view, sequence, held.within({edit.first, written_end}));
+      }
+      for (const StoreView* const store : {&view.keys, &view.values}) {
+        EditedTokens(*store, edit, before, now, scratch->rows.data()).write(written_end);
+      }
+    });
+  }
 
   Cache& cache() { return static_cast<Cache&>(*this); }
   const Cache& cache() const { return static_cast<const Cache&>(*this); }

@@ -66,7 +66,7 @@ class Replacement {
       return join({extent_.length, " tokens do not fit in a capacity of ", dense_->capacity()});
     }
     const Index needed = extent_.held_pages(paged_->page_size());
-    const Index available = paged_->table_.pages_for_replacing(sequence_);
+    const Index available = paged_->free_pages() + paged_->pages_held(sequence_);
     if (needed <= available) return "";
     return join({extent_.length, " tokens need ", needed, " pages, and ", available, " of ",
                  paged_->pages(), " are available"});

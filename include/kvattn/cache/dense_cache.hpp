@@ -28,7 +28,7 @@ inline PlacedLayer place_dense(const StoreSpec& keys, const StoreSpec& values, c
 namespace kvattn::inline KVATTN_ABI {
 
 /// One layer's cache, whose formats and layouts are run-time values. Sequences are numbered from 0
-/// and start empty. Any call that throws has changed nothing. It can be moved, but not copied.
+/// and start empty. Any call that throws has changed nothing. It can be moved, and cloned.
 class AnyDenseCache : public detail::CacheCalls<AnyDenseCache> {
  public:
   [[gnu::cold]] AnyDenseCache(const detail::StoreSpec& keys, const detail::StoreSpec& values,
@@ -51,9 +51,57 @@ class AnyDenseCache : public detail::CacheCalls<AnyDenseCache> {
         {.freed = freed_.span(), .exact = exact_memory(), .own_lengths = lengths_.data()});
   }
 
+  /// Raises every sequence's capacity to that. It copies the tokens to new memory.
+  void grow(Index capacity) {
+    detail::check_range("the capacity to grow to", capacity, this->capacity());
+    if (capacity > this->capacity()) *this = copy_with(capacity);
+  }
+
+  /// Gives the memory of all tokens that were cut back to the system.
+  void shrink() { discard_all_but(used_tokens().span()); }
+
+  AnyDenseCache clone() const { return copy_with(capacity()); }
+
  private:
   friend CacheCalls;
   friend detail::Replacement;
+
+  [[gnu::cold]] AnyDenseCache copy_with(Index capacity) const {
+    const auto used = used_tokens();
+    AnyDenseCache copy(key_spec(), value_spec(), shape(),
+                       {sequences(), capacity, wants_huge_pages()});
+    copy.lengths_.assign(lengths_.span());
+    copy.freed_.assign(freed_.span());
+    copy.copy_from(*this, used.span());
+    const CacheView from = view();
+    const CacheView to = copy.view();
+    for (Index id = 0; id < sequences(); ++id) {
+      if (lengths_[id] == 0) continue;
+      detail::copy_exact_runs(from, detail::find_sequence(to, id).exact,
+                              detail::find_sequence(from, id).exact, lengths_[id]);
+    }
+    return copy;
+  }
+
+  detail::Buffer<detail::UsedTokens> used_tokens() const {
+    detail::check_view(view());
+    detail::Buffer<detail::UsedTokens> used;
+    for (Index id = 0; id < sequences(); ++id) {
+      used.reserve(used.size() + 2);
+      for (const detail::Range held : extent(id).held()) {
+        if (!held.empty()) used.add({id, held});
+      }
+    }
+    return used;
+  }
+
+  static bool has_room(Index, const detail::Edit&, const detail::Extent&) { return true; }
+
+  template <class Write>
+  void edit(Index sequence, const detail::Edit&, const detail::Extent& after, Write write) {
+    set_extent(sequence, after);
+    write(nullptr, after.length);
+  }
 
   static detail::Retention retention() { return {}; }
   bool has_room(detail::Batch batch) const { return first_without_room(batch) == nullptr; }
@@ -110,6 +158,11 @@ class DenseCache : public AnyDenseCache {
     return detail::place_dense(Keys::key_spec(), detail::value_spec<Keys, Values>(), shape, size)
         .bytes(size.sequences);
   }
+
+  DenseCache clone() const { return DenseCache(AnyDenseCache::clone()); }
+
+ private:
+  explicit DenseCache(AnyDenseCache&& cache) : AnyDenseCache(std::move(cache)) {}
 };
 
 }  // namespace kvattn::inline KVATTN_ABI

@@ -40,6 +40,10 @@ class ExactPool {
     }
   }
 
+  void discard_spares() {
+    for (; spares_ > 0; --spares_) Memory::discard(free_[free_.size() - spares_], stride_);
+  }
+
  private:
   /// This many free pieces may stay resident, because a fork into one is many times faster.
   static constexpr Index most_spares = 4;

@@ -37,6 +37,20 @@ class HugePages {
     }
   }
 
+  /// These two tell a new instance what a cache holds already: a slot's first tokens, and the
+  /// memory that is resident.
+  void take_as_counted(Index slot, Index tokens) const {
+    if (is_on()) counted_blocks()[slot] = tokens / block_tokens;
+  }
+  void take_as_written(const Memory& memory, const std::byte* first, Index bytes) const {
+    const Range all{first - memory.data(), first - memory.data() + bytes};
+    for (Index i = all.first / Memory::huge_page; i < regions_ && i * Memory::huge_page < all.end;
+         ++i) {
+      const Range own = all.within({i * Memory::huge_page, (i + 1) * Memory::huge_page});
+      regions()[i].written += static_cast<std::int32_t>(own.size());
+    }
+  }
+
  private:
   /// A process may have only some 65,000 mappings, and each range of lasting advice takes two.
   static constexpr Index most_lasting_ranges = 64;

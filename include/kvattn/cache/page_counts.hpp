@@ -13,6 +13,15 @@ class PageCounts {
     freed_.reset(pages);
   }
 
+  /// Takes the counts of a pool with as many pages, or fewer.
+  void assign(const PageCounts& other) {
+    holders_.assign(other.holders_.span());
+    freed_.assign(other.freed_.span());
+    shared_ = other.shared_;
+  }
+
+  /// No page from this one on was ever taken.
+  Index end() const { return holders_.size(); }
   Index free() const { return freed_.size() + pages_ - holders_.size(); }
   Index shared() const { return shared_; }
   Index holders(Page page) const { return holders_[page]; }

@@ -4,7 +4,7 @@
 #pragma once
 
 #include <kvattn/cache/exact_pool.hpp>
-#include <kvattn/cache/page_counts.hpp>
+#include <kvattn/cache/page_edit.hpp>
 #include <kvattn/cache/sequence_set.hpp>
 #include <kvattn/cache/storage.hpp>
 
@@ -143,9 +143,69 @@ class PageTable {
     }
   }
 
-  /// The pages available for replacing a sequence: the free ones, and those that it alone holds.
-  Index pages_for_replacing(Index id) const {
-    Index pages = counts_.free();
+  PageEdit page_edit(Index id, const Edit& edit, const Extent& after) const {
+    return {edit, after, find(id).map(pages_, page_size_), counts_};
+  }
+
+  /// As `CacheCalls` describes it. `copy` is as for `append`.
+  template <class Copy, class Write>
+  void edit(Index id, const Edit& edit, const Extent& after, Copy copy, Write write) {
+    PageEdit pages = page_edit(id, edit, after);
+    if (const Index needed = pages.pages_needed(); needed > counts_.free()) {
+      fail<CapacityError>({"cannot edit sequence ", id, "; it needs ", needed,
+                           " more pages of its own, and ", counts_.free(), " are free"});
+    }
+    NamedSequence& sequence = find(id);
+    const Loan<Buffer<Page>> old_pages;
+    old_pages->assign(sequence.pages.span());
+    pages.before.pages = old_pages->data();
+    sequence.pages.reserve(after.held_pages(page_size_));
+    sequence.pages.reset(0);
+    pages.for_pages([&](Index first, std::optional<Page> old) {
+      if (old) counts_.hold(*old);
+      const Page page = sequence.pages.add(old ? *old : counts_.take());
+      const auto shared = old || first >= edit.first ? std::nullopt : pages.old_page(first);
+      if (shared) copy(page, *shared, edit.first - first);
+    });
+    sequence.extent = after;
+    write(old_pages->data(), pages.written_end());
+    for (Index i = old_pages->size(); i-- > 0;) counts_.let_go((*old_pages)[i]);
+  }
+
+  /// Makes an empty table a copy of one with as many pages, or fewer.
+  void assign(const PageTable& other, const CacheView& stores) {
+    counts_.assign(other.counts_);
+    for (const NamedSequence& from : other.sequences()) {
+      create(from.id, from.pages.size());
+      NamedSequence& to = find(from.id);
+      to.extent = from.extent;
+      to.pages.assign(from.pages.span());
+      copy_exact_runs(stores, to.exact, from.exact, from.extent.length);
+    }
+  }
+
+  /// For each page that is held, as many tokens as any of its holders has there.
+  Buffer<UsedTokens> used_tokens() const {
+    Buffer<Index> tokens;
+    tokens.zero(counts_.end());
+    for (const NamedSequence& sequence : sequences()) {
+      for (const Page& page : sequence.pages.span()) {
+        const Index rest = &page == &last_page(sequence) ? sequence.extent.length % page_size_ : 0;
+        tokens[page] = greater(tokens[page], rest == 0 ? page_size_ : rest);
+      }
+    }
+    Buffer<UsedTokens> used;
+    used.reset(pages_ - counts_.free());
+    for (Index page = 0; page < tokens.size(); ++page) {
+      if (tokens[page] > 0) used.add({page, {0, tokens[page]}});
+    }
+    return used;
+  }
+
+  void discard_spares() { exact_.discard_spares(); }
+
+  Index pages_held(Index id) const {
+    Index pages = 0;
     for (const Page page : find(id).pages.span()) pages += counts_.holders(page) == 1 ? 1 : 0;
     return pages;
   }

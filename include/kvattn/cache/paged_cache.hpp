@@ -3,7 +3,6 @@
 
 #include <kvattn/cache/cache_calls.hpp>
 #include <kvattn/cache/page_table.hpp>
-#include <kvattn/view/copy.hpp>
 
 namespace kvattn {
 
@@ -46,7 +45,7 @@ namespace kvattn::inline KVATTN_ABI {
 
 /// One layer's paged cache, whose formats and layouts are run-time values. The caller names the
 /// sequences, and an id that is not live is an ArgumentError. Any call that throws has changed
-/// nothing. It can be moved, but not copied.
+/// nothing. It can be moved, and cloned.
 class AnyPagedCache : public detail::CacheCalls<AnyPagedCache> {
  public:
   AnyPagedCache(const detail::StoreSpec& keys, const detail::StoreSpec& values, const Shape& shape,
@@ -65,6 +64,9 @@ class AnyPagedCache : public detail::CacheCalls<AnyPagedCache> {
   Index free_pages() const { return memory_bytes() == 0 ? 0 : table_.counts().free(); }
   /// The number of pages that more than one sequence holds.
   Index shared_pages() const { return table_.counts().shared(); }
+
+  /// The number of pages that releasing a sequence would free: those that it alone holds.
+  Index pages_held(Index sequence) const { return table_.pages_held(sequence); }
 
   /// The number of live sequences.
   Index sequences() const { return std::ssize(table_.sequences()); }
@@ -102,6 +104,22 @@ class AnyPagedCache : public detail::CacheCalls<AnyPagedCache> {
   /// the tokens that its own queries see and those needed to undo it.
   void trim(Index sequence) { table_.trim(sequence); }
 
+  /// Raises the number of pages to that. It copies the tokens to new memory.
+  void grow(Index pages) {
+    detail::check_range("the number of pages to grow to", pages, this->pages(), INT32_MAX);
+    if (pages > this->pages()) *this = copy_with(pages);
+  }
+
+  /// Gives the memory of free pages, and of all tokens that were cut, back to the system.
+  void shrink() {
+    detail::check_view(view());
+    discard_all_but(table_.used_tokens().span());
+    table_.discard_spares();
+  }
+
+  /// Its sequences have the same ids, and share pages just as these do.
+  AnyPagedCache clone() const { return copy_with(pages()); }
+
  private:
   friend CacheCalls;
   friend detail::Replacement;
@@ -112,6 +130,16 @@ class AnyPagedCache : public detail::CacheCalls<AnyPagedCache> {
                layer.exact_keys + layer.exact_values),
         exact_bytes_(layer.exact_keys + layer.exact_values),
         counted_sequences_(size.sequences) {}
+
+  [[gnu::cold]] AnyPagedCache copy_with(Index pages) const {
+    detail::check_view(view());
+    AnyPagedCache copy(key_spec(), value_spec(), shape(),
+                       {pages, page_size(), window(), keep_first(), slack(), wants_huge_pages(),
+                        counted_sequences_});
+    copy.table_.assign(table_, view());
+    copy.copy_from(*this, table_.used_tokens().span());
+    return copy;
+  }
 
   const detail::Extent& extent(Index sequence) const { return table_.extent(sequence); }
   const detail::Retention& retention() const { return table_.retention(); }
@@ -128,15 +156,22 @@ class AnyPagedCache : public detail::CacheCalls<AnyPagedCache> {
     table_.append(batch, [this](Index to, Index from, Index used) { copy_page(to, from, used); });
   }
 
+  bool has_room(Index sequence, const detail::Edit& edit, const detail::Extent& after) const {
+    return table_.page_edit(sequence, edit, after).pages_needed() <= free_pages();
+  }
+
+  template <class Write>
+  void edit(Index sequence, const detail::Edit& edit, const detail::Extent& after, Write write) {
+    table_.edit(
+        sequence, edit, after,
+        [this](Index to, Index from, Index used) { copy_page(to, from, used); }, write);
+  }
+
   void copy_page(Index to, Index from, Index tokens) const {
+    // Whole blocks are the quicker copy, and what lies past the length does no harm.
+    const Index count = detail::round_up(tokens, detail::block_tokens);
     for (const detail::StoreView* const store : {&keys(), &values()}) {
-      for (Index head = 0; head < store->heads && !store->is_shared(); ++head) {
-        for (Index b = 0; b * detail::block_tokens < tokens; ++b) {
-          // A whole block is the quicker copy, and what lies past the length does no harm.
-          detail::copy_block({*store, store->block_at(to, b, head)},
-                             {*store, store->block_at(from, b, head)}, detail::block_tokens);
-        }
-      }
+      detail::move_tokens({*store, {to, 0}, *store, {from, 0}, count});
     }
   }
 
@@ -159,6 +194,11 @@ class PagedCache : public AnyPagedCache {
     return detail::place_paged(Keys::key_spec(), detail::value_spec<Keys, Values>(), shape, size)
         .bytes(size.sequences);
   }
+
+  PagedCache clone() const { return PagedCache(AnyPagedCache::clone()); }
+
+ private:
+  explicit PagedCache(AnyPagedCache&& cache) : AnyPagedCache(std::move(cache)) {}
 };
 
 }  // namespace kvattn::inline KVATTN_ABI

@@ -3,13 +3,16 @@
 
 #include <kvattn/cache/huge_pages.hpp>
 #include <kvattn/cache/store.hpp>
+#include <kvattn/cache/used_memory.hpp>
 #include <kvattn/view/runs.hpp>
 #include <kvattn/view/shared.hpp>
+#include <kvattn/view/token_bytes.hpp>
 
 namespace kvattn::detail::inline KVATTN_ABI {
 
 /// The placement of a layer's two stores, with `slots` of `tokens` each. All size queries use it.
 struct PlacedLayer {
+  StoreSpec specs[2];  // by Side
   Shape shape;
   PlacedStore keys;
   PlacedStore values;
@@ -19,7 +22,8 @@ struct PlacedLayer {
 
   [[gnu::cold]] PlacedLayer(const StoreSpec& key_spec, const StoreSpec& value_spec,
                             const Shape& given, Index slots, Index tokens)
-      : shape(resolved(given)),
+      : specs{key_spec, value_spec},
+        shape(resolved(given)),
         keys(key_spec, Side::keys, slots, tokens, shape.heads, shape.key_dim),
         values(value_spec, Side::values, slots, tokens, shape.heads,
                value_spec.shared ? shape.key_dim : shape.value_dim),
@@ -40,6 +44,12 @@ struct PlacedLayer {
   }
 };
 
+/// Tokens of a slot that some sequence holds.
+struct UsedTokens {
+  Index slot;
+  Range tokens;
+};
+
 class Storage {
  public:
   /// The cache's shape, with `value_dim` filled in.
@@ -48,7 +58,9 @@ class Storage {
  protected:
   /// Reserves both stores, and room for the exact tokens of that many `sequences`.
   Storage(const PlacedLayer& layer, Index sequences, bool huge_pages)
-      : shape_(layer.shape),
+      : specs_{layer.specs[0], layer.specs[1]},
+        wants_huge_pages_(huge_pages),
+        shape_(layer.shape),
         memory_(layer.bytes(sequences), huge_pages ? Paging::mixed : Paging::small),
         exact_(memory_.data() + layer.bytes(0), to_size(memory_.bytes() - layer.bytes(0))),
         keys_(layer.keys.view_at(memory_.data())),
@@ -69,18 +81,56 @@ class Storage {
     }
   }
 
+  /// Copies from a cache of the same stores and shape, to the same slots and tokens.
+  [[gnu::cold]] void copy_from(const Storage& other, std::span<const UsedTokens> used) {
+    for (const auto& [slot, tokens] : used) {
+      if (huge_pages_.is_on()) huge_pages_.count(memory_, keys_, values_, slot, tokens);
+      const Spot start{slot, tokens.first};
+      const Index count = round_up(tokens.size(), block_tokens);
+      move_tokens({keys_, start, other.keys_, start, count});
+      move_tokens({values_, start, other.values_, start, count});
+    }
+  }
+
+  /// Gives back every system page that has nothing of the `used` tokens, nor of the exact tokens of
+  /// their sequences, if those lie here.
+  [[gnu::cold]] void discard_all_but(std::span<const UsedTokens> used) {
+    UsedMemory marks(memory_);
+    HugePages recounted = wants_huge_pages_ ? HugePages(memory_, keys_.slots) : HugePages();
+    const Index exact_bytes = std::ssize(exact_) / keys_.slots;
+    for (const auto& [slot, tokens] : used) {
+      const Spot start{slot, tokens.first};
+      for (const StoreView* const store : {&keys_, &values_}) {
+        TokenBytes(*store, start, *store, start, round_up(tokens.size(), block_tokens))
+            .for_stretches([&](const Stretch& each) { marks.mark(each.to, each.bytes); });
+      }
+      if (exact_bytes > 0) marks.mark(exact_.data() + slot * exact_bytes, exact_bytes);
+      recounted.take_as_counted(slot, tokens.end);
+    }
+    huge_pages_ = std::move(recounted);
+    memory_.stop_making_huge();
+    marks.discard_unmarked([&](const std::byte* first, Index bytes) {
+      huge_pages_.take_as_written(memory_, first, bytes);
+    });
+  }
+
   /// A cache that was moved from has no stores.
   CacheView view_with(std::span<const Index> lengths, const Ledger& ledger) const {
     if (memory_.data() == nullptr) return {};
     return {keys_, values_, lengths, {}, ledger};
   }
 
+  const StoreSpec& key_spec() const { return specs_[0]; }
+  const StoreSpec& value_spec() const { return specs_[1]; }
+  bool wants_huge_pages() const { return wants_huge_pages_; }
   Index memory_bytes() const { return memory_.bytes(); }
   std::span<std::byte> exact_memory() const { return exact_; }
   const StoreView& keys() const { return keys_; }
   const StoreView& values() const { return values_; }
 
  private:
+  StoreSpec specs_[2];
+  bool wants_huge_pages_;
   Shape shape_;
   Memory memory_;
   std::span<std::byte> exact_;

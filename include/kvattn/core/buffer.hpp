@@ -36,6 +36,12 @@ class Buffer {
     while (size() < count) new (data() + array_.size++) T{};
   }
 
+  void assign(std::span<const T> values) {
+    reset(std::ssize(values));
+    if (!values.empty()) std::memcpy(data(), values.data(), values.size_bytes());
+    array_.size = std::ssize(values);
+  }
+
   /// Appends a value. The room for it must have been reserved.
   T& add(const T& value) { return *new (array_.data + array_.size++) T(value); }
 

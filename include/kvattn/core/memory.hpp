@@ -68,6 +68,10 @@ class Memory {
 #endif
   }
 
+  /// Ends all lasting advice, or the system would fill discarded pages again. Huge pages that are
+  /// there stay.
+  void stop_making_huge() const { advise(mapping_.start, mapping_.mapped, Paging::small); }
+
  private:
   /// Failure is ignored, because small pages work too.
   static void advise([[maybe_unused]] void* first, [[maybe_unused]] std::size_t bytes,

@@ -17,6 +17,16 @@ struct Shape {
   Index value_dim = 0;  // 0 means key_dim
 };
 
+/// The keys that each query reads, for sparse attention. What else hides a key still does.
+struct Selection {
+  /// [query][count], or [query][KV head][count] with `per_head`. They come in any order, a repeated
+  /// one counts once, and -1 pads.
+  std::span<const std::int32_t> entries = {};
+  Index count = 0;
+  Index block = 1;  // entry i stands for so many keys, from i * block
+  bool per_head = false;
+};
+
 /// The work that a batch asks for on one sequence.
 struct Request {
   Index sequence = 0;
@@ -33,6 +43,10 @@ struct Request {
   /// Overrides `Options::causal`.
   std::optional<bool> causal = {};
   Weights weights = {};
+  /// A tree of draft tokens: for each query, its parent among the earlier ones, or -1. A query then
+  /// sees the keys before `position`, its ancestors and itself.
+  std::span<const Index> parents = {};
+  Selection selection = {};
 };
 
 }  // namespace kvattn

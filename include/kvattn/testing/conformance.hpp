@@ -31,6 +31,8 @@ inline constexpr Check conformance_checks[] = {
     {"ObeysScaleAndCausality", obeys_scale_and_causality},
     {"ObeysWindows", obeys_windows},
     {"CombinesFeatures", combines_features},
+    {"VerifiesDraftTrees", verifies_draft_trees},
+    {"AttendsToSelectedKeys", attends_to_selected_keys},
     {"MergesPartialResults", merges_partial_results},
     {"AttendsToARaggedBatch", attends_to_a_ragged_batch},
     {"SameBitsOnAnyThreads", same_bits_on_any_threads},

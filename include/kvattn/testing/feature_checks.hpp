@@ -63,8 +63,9 @@ inline void measure_features(Subject& subject, const Features& features,
 }
 
 /// Checks one random combination of features, on sequences that are filled already.
-inline void expect_features_work(Subject& subject, std::span<const Index> lengths) {
-  const Features features(subject.random, lengths, subject.query_heads, subject.shape.key_dim);
+inline void expect_features_work(Subject& subject, std::span<const Index> lengths,
+                                 Required required = Required::nothing) {
+  const Features features(subject.random, lengths, subject.query_heads, subject.shape, required);
   FeatureAccuracy accuracy;
   for (Index rows = 0; rows < subject.enough_queries(); rows += count_rows(features.batch)) {
     measure_features(subject, features, accuracy);
@@ -77,14 +78,20 @@ inline void expect_features_work(Subject& subject, std::span<const Index> length
   }
 }
 
-inline void combines_features(Subject& subject) {
+inline void draw_features(Subject& subject, int draws, Required required) {
   const Index lengths[] = {330, 70, 5};
   subject.reset(3, 330);
   subject.append({{0, 330}, {1, 70}, {2, 5}}, subject.new_tokens(405));
-  for (int draw = 0; draw < 3; ++draw) {
+  for (int draw = 0; draw < draws; ++draw) {
     SCOPED_TRACE("draw " + std::to_string(draw));
-    expect_features_work(subject, lengths);
+    expect_features_work(subject, lengths, required);
   }
+}
+
+inline void combines_features(Subject& subject) { draw_features(subject, 3, Required::nothing); }
+inline void verifies_draft_trees(Subject& subject) { draw_features(subject, 1, Required::tree); }
+inline void attends_to_selected_keys(Subject& subject) {
+  draw_features(subject, 2, Required::selection);
 }
 
 inline void merges_partial_results(Subject& subject) {

@@ -11,6 +11,9 @@
 
 namespace kvattn::detail::inline KVATTN_ABI {
 
+/// What every request must have, beside what it draws.
+enum class Required { nothing, tree, selection };
+
 /// Options and a batch, with the arrays that they point to.
 class Features {
  public:
@@ -18,9 +21,10 @@ class Features {
   std::vector<Request> batch;
 
   /// A request for each of the sequences' `lengths`.
-  Features(Random& random, std::span<const Index> lengths, Index heads, Index key_dim)
-      : random_(random), heads_(heads) {
-    options.scale = (sometimes() ? 2.0F : 1.0F) / std::sqrt(static_cast<float>(key_dim));
+  Features(Random& random, std::span<const Index> lengths, Index heads, const Shape& shape,
+           Required required)
+      : random_(random), heads_(heads), kv_heads_(shape.heads), required_(required) {
+    options.scale = (sometimes() ? 2.0F : 1.0F) / std::sqrt(static_cast<float>(shape.key_dim));
     options.causal = !sometimes();
     if (sometimes()) options.window = 1 + amount(300);
     if (sometimes()) options.lookahead = amount(100);
@@ -43,6 +47,7 @@ class Features {
 
  private:
   bool sometimes() { return random_.between(0, 2) == 0; }
+  bool rarely() { return random_.between(0, 5) == 0; }
   /// Small numbers, where the edges are, come up as often as the others.
   Index amount(Index most) { return random_.between(0, sometimes() ? lesser(most, 4) : most); }
 
@@ -61,7 +66,30 @@ class Features {
     if (sometimes()) request.causal = sometimes();
     if (sometimes()) request.bias = draw_bias(request.queries, length);
     if (sometimes()) request.weights = draw_weights(request, length);
+    if (required_ == Required::tree || rarely()) request.parents = draw_parents(request.queries);
+    if (required_ == Required::selection || rarely()) {
+      request.selection = draw_selection(request.queries, length);
+    }
     return request;
+  }
+
+  std::span<const Index> draw_parents(Index queries) {
+    std::vector<Index>& parents = chosen_.emplace_back();
+    for (Index i = 0; i < queries; ++i) parents.push_back(i - 1 - amount(i));
+    return parents;
+  }
+
+  Selection draw_selection(Index queries, Index length) {
+    constexpr Index blocks[] = {1, 1, 3, 16, 16, 24, 64, 100};
+    const Index block = blocks[random_.between(0, 7)];
+    const Index count = 1 + amount(300 / block);
+    const bool per_head = sometimes();
+    std::vector<std::int32_t>& entries =
+        entries_.emplace_back(to_size(queries * count * (per_head ? kv_heads_ : 1)));
+    for (std::int32_t& entry : entries) {
+      entry = static_cast<std::int32_t>(random_.between(-1, ceil_div(length, block) - 1));
+    }
+    return {entries, count, block, per_head};
   }
 
   Weights draw_weights(const Request& request, Index length) {
@@ -115,8 +143,11 @@ class Features {
 
   Random& random_;
   Index heads_;
+  Index kv_heads_;
+  Required required_;
   std::deque<std::vector<float>> floats_;
   std::deque<std::vector<Index>> chosen_;
+  std::deque<std::vector<std::int32_t>> entries_;
   std::deque<std::vector<std::byte>> bytes_;
 };
 

@@ -22,14 +22,57 @@ inline Eigen::MatrixXd head_matrix(const Tensor& tensor, Index head) {
       .cast<double>();
 }
 
-inline bool is_visible(Index key, Index position, const Options& options, const Request& request) {
-  if (key < request.first_key || (request.end_key && key >= *request.end_key)) return false;
-  if (key > position) {
-    if (request.causal.value_or(options.causal)) return false;
-    return !options.lookahead || key - position <= *options.lookahead;
+/// A query's ancestors in the request's tree, and itself.
+inline std::vector<Index> path_of(Index query, const Request& request) {
+  std::vector<Index> path;
+  for (; query >= 0; query = request.parents[to_size(query)]) path.push_back(query);
+  return path;
+}
+
+/// Where each of so many keys stands for a query, with the query's own place last. A key is missing
+/// if the tree hides it. `position` is the first query's.
+inline std::vector<std::optional<Index>> places_for(Index query, Index position, Index keys,
+                                                    const Request& request) {
+  std::vector<std::optional<Index>> places(to_size(keys + 1));
+  const bool is_tree = !request.parents.empty();
+  for (Index key = 0; key < keys && (!is_tree || key < position); ++key) places[to_size(key)] = key;
+  places.back() = position + query;
+  if (!is_tree) return places;
+  const std::vector<Index> path = path_of(query, request);
+  places.back() = position + std::ssize(path) - 1;
+  for (Index depth = std::ssize(path); const Index node : path) {
+    --depth;
+    if (Range{0, keys}.contains(position + node))
+      places[to_size(position + node)] = position + depth;
   }
-  return !options.window || position - key < *options.window ||
-         key < options.keep_first.value_or(0);
+  return places;
+}
+
+/// By the places of a key and a query.
+inline bool is_visible(Index key, Index query, const Options& options, const Request& request) {
+  if (key > query) {
+    if (request.causal.value_or(options.causal)) return false;
+    return !options.lookahead || key - query <= *options.lookahead;
+  }
+  return !options.window || query - key < *options.window || key < options.keep_first.value_or(0);
+}
+
+/// For each key, whether the request's limits and selection leave it to a query.
+inline std::vector<bool> offered_keys(Index query, Index kv_head, const Tensor& keys,
+                                      const Request& request) {
+  const Selection& selection = request.selection;
+  std::vector<bool> offered(to_size(keys.tokens), selection.count == 0);
+  const Index list = selection.per_head ? query * keys.heads + kv_head : query;
+  for (Index i = 0; i < selection.count; ++i) {
+    const Index first = selection.entries[to_size(list * selection.count + i)] * selection.block;
+    const Range block = Range{first, first + selection.block}.within({0, keys.tokens});
+    for (Index key = block.first; key < block.end; ++key) offered[to_size(key)] = true;
+  }
+  const Range limits{request.first_key, request.end_key.value_or(keys.tokens)};
+  for (Index key = 0; key < keys.tokens; ++key) {
+    if (!limits.contains(key)) offered[to_size(key)] = false;
+  }
+  return offered;
 }
 
 /// The bias of one score, or nullopt if the bias hides the key.
@@ -78,7 +121,8 @@ class Reference {
       for (Index head = kv_head * gqa_ratio; head < (kv_head + 1) * gqa_ratio; ++head) {
         const Eigen::MatrixXd scaled = scale * head_matrix(queries, head);
         for (Index query = 0; query < queries.tokens; ++query) {
-          answer(query, head, score(query, head, scaled.col(query), keys), values);
+          const std::vector<bool> offered = offered_keys(query, kv_head, tokens.keys, request);
+          answer(query, head, score(query, head, scaled.col(query), keys, offered), values);
         }
       }
     }
@@ -91,20 +135,22 @@ class Reference {
   };
 
   std::vector<Score> score(Index query, Index head, const Eigen::VectorXd& scaled,
-                           const Eigen::MatrixXd& keys) const {
-    const Index position = position_ + query;
+                           const Eigen::MatrixXd& keys, const std::vector<bool>& offered) const {
+    const auto places = places_for(query, position_, keys.cols(), request_);
+    const Index own = places.back().value_or(0);
     const auto cap = static_cast<double>(options_.softcap);
     const auto slopes = options_.alibi_slopes;
     const double slope = slopes.empty() ? 0 : static_cast<double>(slopes[to_size(head)]);
     std::vector<Score> scores;
     for (Index key = 0; key < keys.cols(); ++key) {
-      if (!is_visible(key, position, options_, request_)) continue;
+      const std::optional<Index> place = places[to_size(key)];
+      if (!offered[to_size(key)] || !place || !is_visible(*place, own, options_, request_))
+        continue;
       const std::optional<double> bias = bias_at(request_.bias, query, head, key);
       if (!bias) continue;
       double value = keys.col(key).dot(scaled);
       if (cap > 0) value = cap * std::tanh(value / cap);
-      scores.push_back(
-          {key, value - slope * static_cast<double>(std::abs(position - key)) + *bias});
+      scores.push_back({key, value - slope * static_cast<double>(std::abs(own - *place)) + *bias});
     }
     return scores;
   }

@@ -154,12 +154,7 @@ inline Range entries_of(const BlockTables& tables, Index sequence) {
 /// For a view that passed `check_view`.
 [[gnu::noinline]] inline SequenceMap find_sequence(const CacheView& view, Index sequence) {
   const Index tokens = view.keys.tokens;
-  if (view.ledger.paged) {
-    const NamedSequence& named = view.ledger.sequences.find(sequence);
-    const Index room = view.keys.slots * tokens;
-    const Range freed = named.extent.freed_pages(tokens);
-    return {sequence, named.extent, room, named.pages.data(), tokens, freed, named.exact};
-  }
+  if (view.ledger.paged) return view.ledger.sequences.find(sequence).map(view.keys.slots, tokens);
   SequenceMap map{sequence, {tokens}, tokens};
   check_sequence(sequence, has_tables(view) ? std::ssize(view.lengths) : view.keys.slots);
   if (has_tables(view)) {

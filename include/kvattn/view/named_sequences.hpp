@@ -15,6 +15,12 @@ struct NamedSequence {
   // this one.
   NamedSequence* parent = nullptr;
   Index children = 0;
+
+  /// In a pool of that size.
+  SequenceMap map(Index pool_pages, Index page_size) const {
+    const Range freed = extent.freed_pages(page_size);
+    return {id, extent, pool_pages * page_size, pages.data(), page_size, freed, exact};
+  }
 };
 
 /// Sequences in no order, and a hash table of them with linear probing. It owns neither.

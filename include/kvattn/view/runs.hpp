@@ -43,6 +43,12 @@ inline Index exact_store_bytes(const FormatInfo& info, Index heads, Index dim) {
   return checked_product(checked_product(heads, info.exact.size() * Index{sizeof(Half)}), dim);
 }
 
+/// For both sides of one sequence.
+inline Index exact_bytes(const CacheView& view) {
+  const StoreView& values = view.values;
+  return values.exact_start + exact_store_bytes(*values.info, values.heads, values.dim());
+}
+
 /// The store that they make for a side whose body is `store`, in a sequence's `memory` or in none.
 [[gnu::noinline]] inline StoreView exact_store(const StoreView& store, std::byte* memory) {
   const Index dim = store.geometry().dim;
@@ -85,6 +91,24 @@ struct Run {
   /// For an exact run: a token where it lies.
   Row row(Index position, Index head) const {
     return {token_at(position, head).codes, Precision::f16, sizeof(Half)};
+  }
+
+  /// Asks for a token's cache lines all at once, which its loads or stores would wait for in turn.
+  [[gnu::noinline]] void prefetch(Index position, Range heads) const {
+    const Geometry& geometry = store->geometry();
+    Planes token = token_at(position, heads.first);
+    const auto ask = [](const std::byte* first, Index count, Index stride) {
+      for (Index at = 0; at < count * stride; at += greater(stride, cache_line)) {
+        simd::prefetch(address_of(first) + at);
+      }
+    };
+    for (Index head = heads.first; head < heads.end; ++head) {
+      if (head > heads.first) token = store->next_head(token);
+      ask(token.codes, geometry.groups * geometry.columns, geometry.column_stride);
+      for (const Plane plane : scale_planes(geometry.packing)) {
+        ask(token.*plane, geometry.groups, geometry.scale_group_stride);
+      }
+    }
   }
 
   /// Finds the blocks of some `tokens` within a tile, which start with a block and with a stripe.
@@ -149,6 +173,7 @@ class Runs {
   std::span<const Run> all() const { return runs_; }
   /// Those with memory of their own, which values that lie within the keys have not.
   std::span<const Run> stored() const { return all().first(runs_[1].store->is_shared() ? 0 : 3); }
+  const Run& body() const { return runs_[1]; }
   const Run& tail() const { return runs_[2]; }
   Index dim() const { return runs_[1].store->geometry().dim; }
 
@@ -164,6 +189,25 @@ class Runs {
     Planes blocks[tile_blocks];
     run.locate({first, position + 1}, head, blocks);
     run.store->kernels->decode(run.store->geometry(), blocks, position - first, to);
+  }
+
+  /// Whether an exact run holds a position, though it may be read from the body.
+  bool has_exact(Index position) const {
+    return runs_[0].holds.contains(position) || runs_[2].holds.contains(position);
+  }
+
+  /// As `read`, to a packed row of halves, and from an exact run if any holds the token.
+  [[gnu::noinline]] void read_halves(Index position, Index head, const Row& to) const {
+    if (has_exact(position)) {
+      const Run& run = runs_[position < runs_[0].holds.end ? 0 : 2];
+      std::memcpy(to.data, run.row(position, head).data, to_size(dim()) * sizeof(Half));
+      return;
+    }
+    read(position, head, to);
+    // The top level may be a little over the largest half, and so round to infinity.
+    for (Half& x : std::span(reinterpret_cast<Half*>(to.data), to_size(dim()))) {
+      if ((x.bits & F16Traits::not_finite) == F16Traits::not_finite) --x.bits;
+    }
   }
 
  private:
@@ -197,12 +241,9 @@ inline void copy_exact_runs(const CacheView& view, std::byte* to, const std::byt
     for (const Range held : now.tail().blocks_of(sequence.extent)) {
       const Range lost = held.within({0, before.tail().holds.first});
       for (Index pair = lost.first * store->heads; pair < lost.end * store->heads; ++pair) {
-        const Row row = now.tail().row(pair / store->heads, pair % store->heads);
-        before.read(pair / store->heads, pair % store->heads, row);
-        // The top level may be a little over the largest half, and so round to infinity.
-        for (Half& x : std::span(reinterpret_cast<Half*>(row.data), to_size(now.dim()))) {
-          if ((x.bits & F16Traits::not_finite) == F16Traits::not_finite) --x.bits;
-        }
+        const Index position = pair / store->heads;
+        const Index head = pair % store->heads;
+        before.read_halves(position, head, now.tail().row(position, head));
       }
     }
   }

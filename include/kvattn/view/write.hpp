@@ -121,30 +121,12 @@ class Writer {
         const Index later = tokens.positions.end - 1 - at;
         const Range some{(tokens.pairs.first + later) / count, (tokens.pairs.end + later) / count};
         if (some.empty()) continue;
-        if (count == 1 && run.stripe == 1) prefetch_token(run, at, some);
+        if (count == 1 && run.stripe == 1) run.prefetch(at, some);  // its lines are cold
         run.write(at, some, [&](Index position, Index head) {
           // A stripe may start with tokens of an earlier append, which have waited in the tail.
           if (position < tokens.positions.first) return runs.tail().row(position, head);
           return row_at(rows, position - shift, head);
         });
-      }
-    }
-  }
-
-  /// A decoded token goes to cold cache lines, which its stores alone would wait for one by one.
-  [[gnu::noinline]] static void prefetch_token(const Run& run, Index position, Range heads) {
-    const Geometry& geometry = run.store->geometry();
-    Planes token = run.token_at(position, heads.first);
-    const auto prefetch = [](const std::byte* first, Index count, Index stride) {
-      for (Index at = 0; at < count * stride; at += greater(stride, cache_line)) {
-        simd::prefetch(address_of(first) + at);
-      }
-    };
-    for (Index head = heads.first; head < heads.end; ++head) {
-      if (head > heads.first) token = run.store->next_head(token);
-      prefetch(token.codes, geometry.groups * geometry.columns, geometry.column_stride);
-      for (const Plane plane : scale_planes(geometry.packing)) {
-        prefetch(token.*plane, geometry.groups, geometry.scale_group_stride);
       }
     }
   }

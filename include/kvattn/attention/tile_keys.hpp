@@ -1,0 +1,46 @@
+// Which keys of a sequence a tile has: successive ones, or those that a selection lists.
+#pragma once
+
+#include <kvattn/core/planes.hpp>
+
+#include <bit>
+
+namespace kvattn::detail::inline KVATTN_ABI {
+
+/// A bit for each of some tokens of a tile.
+inline std::uint64_t bits_of(Range tokens) {
+  return tokens.empty() ? 0 : ~std::uint64_t{0} >> (tile_tokens - tokens.size()) << tokens.first;
+}
+
+struct TileKeys {
+  /// Their positions, which start with a block and a stripe, and cross no multiple of 64. For a
+  /// listed tile, only the size counts.
+  Range tokens = {};
+  Index first_key = 0;  // the tokens before it are hidden; 0 for a listed tile
+
+  std::uint64_t listed = 0;      // the tokens that are selected; 0 if the tile is not listed
+  Index positions[tile_tokens];  // of all its tokens, if it is
+
+  bool is_listed() const { return listed != 0; }
+  Index position(Index t) const { return is_listed() ? positions[t] : tokens.first + t; }
+
+  /// The tokens that are keys of its split. The others only share a block with those.
+  std::uint64_t keys() const {
+    return is_listed() ? listed : bits_of({first_key - tokens.first, tokens.size()});
+  }
+
+  /// Calls `visit(t, range)` for each range of successive keys, which starts at token t.
+  template <class Visit>
+  void for_ranges(Visit visit) const {
+    for (std::uint64_t rest = keys(); rest != 0;) {
+      const Index t = std::countr_zero(rest);
+      const Index most = std::countr_one(rest >> t);
+      Index count = is_listed() ? 1 : most;
+      while (count < most && positions[t + count] == positions[t] + count) ++count;
+      rest &= ~bits_of({t, t + count});
+      visit(t, Range{position(t), position(t) + count});
+    }
+  }
+};
+
+}  // namespace kvattn::detail::inline KVATTN_ABI

@@ -1,0 +1,85 @@
+// Carries out an edit on the stored tokens of one side, in place and from the front.
+#pragma once
+
+#include <kvattn/cache/edit.hpp>
+#include <kvattn/view/runs.hpp>
+#include <kvattn/view/token_bytes.hpp>
+
+namespace kvattn::detail::inline KVATTN_ABI {
+
+/// What an edit needs beside the cache, if the formats have exact tokens.
+struct EditScratch {
+  Buffer<std::byte> exact;  // a copy of those, as a tail's ring cannot be moved in place
+  Buffer<Half> rows;        // a stripe of one head
+};
+
+class EditedTokens {
+ public:
+  /// `before` has the sequence's old pages, and the copy of its exact tokens.
+  EditedTokens(const StoreView& store, const Edit& edit, const SequenceMap& before,
+               const SequenceMap& after, Half* rows)
+      : store_(store), edit_(edit), before_(store, before), after_(store, after), rows_(rows) {}
+
+  /// The body's tokens from `end` on are in place already.
+  void write(Index end) const {
+    const simd::DefaultFloatMode mode;
+    // Exact runs come first, as they may be decoded from codes that the body will overwrite.
+    for (const Run& run : after_.stored()) {
+      if (!run.is_exact()) continue;
+      for (const Range held : run.blocks_of(run.sequence->extent)) fill_exact(run, held);
+    }
+    const Run& body = after_.body();
+    for (const Range held : body.blocks_of(body.sequence->extent)) {
+      const Range changed = held.within({round_down(edit_.first, body.stripe), end});
+      body.stripe == 1 ? move(changed) : write_stripes(changed);
+    }
+  }
+
+ private:
+  void fill_exact(const Run& run, Range positions) const {
+    for (Index position = positions.first; position < positions.end; ++position) {
+      if (position < edit_.first && before_.has_exact(position)) continue;
+      for (Index head = 0; head < store_.heads; ++head) {
+        before_.read_halves(edit_.source(position), head, run.row(position, head));
+      }
+    }
+  }
+
+  void move(Range positions) const {
+    while (!positions.empty()) {
+      const Spot to = after_.body().sequence->at(positions.first);
+      const Spot from = before_.body().sequence->at(edit_.source(positions.first));
+      const Index slot_end = positions.first + store_.tokens - greater(to.token, from.token);
+      const Index count = edit_.count_successive(positions.within({0, slot_end}));
+      move_tokens({store_, to, store_, from, count});
+      positions.first += count;
+    }
+  }
+
+  /// A stripe that was one before keeps its codes, and any other is encoded anew.
+  void write_stripes(Range positions) const {
+    const Run& body = after_.body();
+    const Index size = body.stripe;
+    for (Index first = positions.first; first < positions.end; first += size) {
+      const Index source = edit_.source(first);
+      if (source % size == 0 && edit_.source(first + size - 1) == source + size - 1) {
+        move({first, first + size});
+        continue;
+      }
+      body.write(first + size - 1, {0, store_.heads}, [&](Index position, Index head) {
+        Half* const start = rows_ + (position - first) * after_.dim();
+        const Row row{reinterpret_cast<std::byte*>(start), Precision::f16, sizeof(Half)};
+        before_.read_halves(edit_.source(position), head, row);
+        return row;
+      });
+    }
+  }
+
+  const StoreView& store_;
+  const Edit& edit_;
+  Runs before_;
+  Runs after_;
+  Half* rows_;
+};
+
+}  // namespace kvattn::detail::inline KVATTN_ABI
