@@ -46,8 +46,9 @@ if(KVATTN_BUILD_BENCHMARKS)
     target_link_libraries(kvattn_bench_dispatched PRIVATE kvattn_program kvattn_bench_dispatch)
   endif()
   add_executable(kvattn-bench suite/compact.cpp suite/costs.cpp suite/decode.cpp
-                 suite/dispatch.cpp suite/eigen_baseline.cpp suite/features.cpp suite/main.cpp
-                 suite/prefetch.cpp suite/prompts.cpp suite/rounds.cpp)
+                 suite/dispatch.cpp suite/editing.cpp suite/eigen_baseline.cpp suite/features.cpp
+                 suite/main.cpp suite/prefetch.cpp suite/prompts.cpp suite/rounds.cpp
+                 suite/sparse.cpp)
   if(TARGET kvattn_ggml)
     target_sources(kvattn-bench PRIVATE suite/ggml.cpp)
   endif()

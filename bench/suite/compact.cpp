@@ -20,9 +20,7 @@ void mean_append_share(benchmark::State& state, const Setup& setup, int threads)
   std::vector<AnyDenseCache> layers;
   while (std::ssize(layers) * setup.bytes() < cold_bytes()) {
     layers.push_back(make_cache(choice.keys, choice.values, workload.shape, {1, workload.tokens}));
-    for (Index t = 0; t < workload.tokens; t += Inputs::chunk) {
-      layers.back().append(0, inputs.keys(0, t, Inputs::chunk), inputs.values(0, t, Inputs::chunk));
-    }
+    fill_sequence(layers.back(), inputs, workload.tokens);
   }
   Tensor outputs = inputs.queries();
   const OpenMP executor{threads};

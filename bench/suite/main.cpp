@@ -22,6 +22,8 @@ int main(int argc, char** argv) try {
   register_decode_benchmarks(threads);
   register_compact_benchmarks(threads);
   register_feature_benchmarks(threads);
+  register_sparse_benchmarks(threads);
+  register_editing_benchmarks(threads);
   register_prefetch_benchmarks(threads);
   register_dispatch_benchmarks(threads);
 #ifdef KVATTN_HAS_GGML

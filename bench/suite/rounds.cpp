@@ -66,11 +66,12 @@ void run_rounds(benchmark::State& state, const Setup& setup, Candidate& ours, in
 }
 
 void add_benchmark(const std::string& name, const Setup& setup,
-                   const std::function<void(benchmark::State&)>& run) {
+                   const std::function<void(benchmark::State&)>& run, int rounds) {
+  if (rounds == 0) rounds = setup.workload.queries < 100 ? 31 : 7;
   const std::string format = detail::to_text(setup.choice().keys.format);
   // NOLINTNEXTLINE(clang-analyzer-cplusplus.NewDeleteLeaks): the registry owns the benchmark
   benchmark::RegisterBenchmark(fmt::format("{}/{}", name, format).c_str(), run)
-      ->Iterations(setup.workload.queries < 100 ? 31 : 7)
+      ->Iterations(rounds)
       ->UseManualTime()
       ->Unit(benchmark::kMicrosecond);
 }

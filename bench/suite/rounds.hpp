@@ -25,13 +25,23 @@ struct Setup {
   Index bytes() const { return choice().bytes_read(workload); }
 };
 
+/// Appends to sequence 0 until it has so many tokens.
+template <class Cache>
+void fill_sequence(Cache& cache, const Inputs& inputs, Index tokens) {
+  for (Index t = cache.length(0); t < tokens; t = cache.length(0)) {
+    const Index count = std::min(Inputs::chunk, tokens - t);
+    const ConstRows values = inputs.workload().latent ? ConstRows{} : inputs.values(0, t, count);
+    cache.append(0, inputs.keys(0, t, count), values);
+  }
+}
+
 /// Times `ours` and the read limit by turns with `others`, and reports on the first two.
 void run_rounds(benchmark::State& state, const Setup& setup, Candidate& ours, int threads,
                 const std::function<void()>& others);
 
-/// Registers a benchmark as "name/format".
+/// Registers a benchmark as "name/format". By default it has 31 rounds, or 7 for a long prompt.
 void add_benchmark(const std::string& name, const Setup& setup,
-                   const std::function<void(benchmark::State&)>& run);
+                   const std::function<void(benchmark::State&)>& run, int rounds = 0);
 
 /// Registers one that reports, as `counter`, the time per byte over that of `base`.
 void add_comparison(const std::string& name, const Setup& setup, const Setup& base,

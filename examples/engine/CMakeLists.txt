@@ -9,8 +9,8 @@ if(NOT ICU_FOUND)
 endif()
 
 add_library(kvattn_engine STATIC
-            byte_pairs.cpp caches.cpp checkpoint.cpp config.cpp generate.cpp measure.cpp model.cpp
-            tokenizer.cpp)
+            byte_pairs.cpp caches.cpp checkpoint.cpp config.cpp draft.cpp generate.cpp measure.cpp
+            model.cpp tokenizer.cpp)
 target_include_directories(kvattn_engine PUBLIC ..)
 target_link_libraries(kvattn_engine PUBLIC Eigen3::Eigen fmt::fmt nlohmann_json::nlohmann_json
                       ICU::uc ICU::i18n)

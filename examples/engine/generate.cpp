@@ -2,11 +2,32 @@
 
 #include <algorithm>
 
+#include "draft.hpp"
 #include "files.hpp"
 #include "stopwatch.hpp"
 
 namespace engine {
 namespace {
+
+/// Makes room for so many tokens, by dropping half of a full cache's middle. The first tokens stay,
+/// as models attend much to them. Whole tiles of 64 go, so that no format rounds a token again.
+void make_room(Caches& caches, Index tokens, GenerationReport& report) {
+  if (caches[0].can_append(0, tokens)) return;
+  const Index dropped = (caches[0].length(0) - 64) / 128 * 64;
+  for (kvattn::AnyDenseCache& cache : caches) cache.erase(0, 64, 64 + dropped);
+  report.dropped += dropped;
+}
+
+void prefill(const Model& model, std::span<const Token> tokens, Caches& caches,
+             GenerationReport& report) {
+  while (!tokens.empty()) {
+    make_room(caches, 1, report);
+    const auto room = static_cast<std::size_t>(caches[0].capacity() - caches[0].length(0));
+    const std::size_t count = std::min(room, tokens.size());
+    model.prefill(tokens.first(count), caches, report.dropped);
+    tokens = tokens.subspan(count);
+  }
+}
 
 /// Puts the prompt into the caches, but for its last token, whose logits are needed.
 void start(const Model& model, const Generation& job, Caches& caches, GenerationReport& report) {
@@ -19,12 +40,33 @@ void start(const Model& model, const Generation& job, Caches& caches, Generation
   }
   report.loaded = saved.length;
   report.prefilled = std::ssize(tokens) - report.loaded;
-  report.prompt_seconds = seconds_for(
-      [&] { model.prefill(tokens.subspan(static_cast<std::size_t>(report.loaded)), caches); });
+  report.prompt_seconds = seconds_for([&] {
+    prefill(model, tokens.subspan(static_cast<std::size_t>(report.loaded)), caches, report);
+  });
   const bool is_saved = std::ranges::mismatch(tokens, saved.tokens).in1 == tokens.end();
   if (!file.empty() && !job.read_only && !is_saved) {
     save_prompt(file, layers, 0, {.model = model.name(), .tokens = tokens});
   }
+}
+
+/// Runs a draft, and leaves in the caches only the path that greedy decoding would have taken.
+/// Returns the logits after each token of that path.
+Matrix verify(const Model& model, const Draft& draft, Caches& caches, GenerationReport& report) {
+  make_room(caches, std::ssize(draft.tokens), report);
+  const Index first = caches[0].length(0);
+  const Feeding feeding{.dropped = report.dropped, .parents = draft.parents};
+  const Matrix logits = model.logits(model.run(draft.tokens, caches, feeding));
+  std::vector<Index> path;
+  for (Index node = 0; node >= 0;) {
+    path.push_back(node);
+    Token next = 0;
+    logits.col(node).maxCoeff(&next);
+    node = draft.child(node, next);
+  }
+  Matrix chosen = logits(Eigen::all, path);
+  for (Index& node : path) node += first;
+  for (kvattn::AnyDenseCache& cache : caches) cache.keep(0, first, path);
+  return chosen;
 }
 
 }  // namespace
@@ -37,20 +79,25 @@ GenerationReport generate(const Model& model, const Generation& job,
     fail("the prompt has {} tokens; the model takes 1 to {}", length, config.longest_context);
   }
   const Index steps = std::min(job.most_tokens, config.longest_context - length + 1);
-  GenerationReport report{.cache_tokens = length - 1 + steps};
+  GenerationReport report{.cache_tokens = std::min(job.context, length - 1 + steps + job.draft)};
   Caches caches = model.new_caches(job.cache, report.cache_tokens);
   report.cache_bytes = bytes_of(caches);
   start(model, job, caches, report);
 
-  Token token = job.prompt.back();
-  do {
+  for (std::vector<Token> text = job.prompt; report.generated < steps;) {
+    ++report.passes;
     Matrix logits;
     report.decode_seconds += seconds_for([&] {
-      logits = model.logits(model.run({&token, 1}, caches));
-      logits.col(0).maxCoeff(&token);
+      const Draft draft = draft_from_ngrams(text, {job.draft, steps - report.generated - 1});
+      logits = verify(model, draft, caches, report);
     });
-    take(token, logits);
-  } while (++report.generated < steps && std::ranges::count(config.end_tokens, token) == 0);
+    for (const auto& column : logits.colwise()) {
+      column.maxCoeff(&text.emplace_back());
+      take(text.back(), column);
+      ++report.generated;
+      if (std::ranges::count(config.end_tokens, text.back()) > 0) return report;
+    }
+  }
   return report;
 }
 

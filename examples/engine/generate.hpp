@@ -1,4 +1,4 @@
-// Greedy generation, which starts from a prompt file if there is one.
+// Greedy generation, which starts from a prompt file if there is one, and may be speculative.
 #pragma once
 
 #include <functional>
@@ -13,12 +13,16 @@ struct Generation {
   kvattn::CacheConfig cache = {};
   std::string prompt_file = {};
   bool read_only = false;
+  Index draft = 0;            // the most tokens to guess at each step: up to 63
+  Index context = INT32_MAX;  // the most that a cache holds: at least 256
 };
 
 struct GenerationReport {
   Index loaded = 0;     // of the prompt's tokens, from the file
   Index prefilled = 0;  // the others, but for the last, which is the first step of decoding
   Index generated = 0;
+  Index passes = 0;   // through the model, for those
+  Index dropped = 0;  // from the middle of the caches
   double prompt_seconds = 0;
   double decode_seconds = 0;
   Index cache_tokens = 0;

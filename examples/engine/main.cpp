@@ -28,6 +28,8 @@ struct Flags {
   std::string prompt_cache;
   bool prompt_cache_ro = false;
   std::string logits;
+  Index draft = 0;
+  Index context = INT32_MAX;
   std::string quality;
   Index window = 2048;
   Index chunk = 1;
@@ -53,9 +55,15 @@ void declare(CLI::App& app, Flags& flags) {
   app.add_flag("--prompt-cache-ro", flags.prompt_cache_ro, "Never write to it")->needs(saved);
   auto* const logits = app.add_option("--logits", flags.logits, "A new file for each step's logits")
                            ->check(CLI::NonexistentPath);
+  auto* const draft = app.add_option("--draft", flags.draft, "Guess so many tokens at each step")
+                          ->check(CLI::Range(0, 63).description(""));
+  auto* const context = app.add_option("--context", flags.context,
+                                       "Drop the middle of the text beyond so many tokens")
+                            ->check(CLI::Range(256, 1 << 30).description(""))
+                            ->excludes(saved);
   auto* const quality =
       app.add_option("--quality", flags.quality, "Compare each --cache with f32 on this text file")
-          ->excludes(prompt, file, chat, saved, logits);
+          ->excludes(prompt, file, chat, saved, logits, draft, context);
   app.add_option("--window", flags.window, "The context for --quality (2048)")
       ->check(positive)
       ->needs(quality);
@@ -63,7 +71,7 @@ void declare(CLI::App& app, Flags& flags) {
       ->check(positive)
       ->needs(quality);
   app.add_option("--speed", flags.speed, "Time each --cache at the end of this text file")
-      ->excludes(prompt, file, chat, saved, logits, quality);
+      ->excludes(prompt, file, chat, saved, logits, draft, context, quality);
 }
 
 double mebibytes(Index bytes) { return static_cast<double>(bytes) / (1 << 20); }
@@ -87,7 +95,8 @@ class Program {
     std::string text = flags_.prompt_from.empty() ? flags_.prompt : read_text(flags_.prompt_from);
     if (flags_.chat) text = "<|im_start|>user\n" + text + "<|im_end|>\n<|im_start|>assistant\n";
     const Generation job{tokenizer_.encode(text), flags_.tokens.value_or(64), caches_[0],
-                         flags_.prompt_cache, flags_.prompt_cache_ro};
+                         flags_.prompt_cache,     flags_.prompt_cache_ro,     flags_.draft,
+                         flags_.context};
     std::ofstream dump;
     const GenerationReport report = generate(model_, job, [&](Token token, const Matrix& logits) {
       if (std::ranges::count(model_.config().end_tokens, token) == 0) {
@@ -106,6 +115,8 @@ class Program {
     fmt::print(stderr, "\nloaded:  {} tokens\nprefill: {}\ndecode:  {}\n", report.loaded,
                rate(report.prefilled, report.prompt_seconds),
                rate(report.generated, report.decode_seconds));
+    if (flags_.draft > 0) fmt::print(stderr, "passes:  {}\n", report.passes);
+    if (report.dropped > 0) fmt::print(stderr, "dropped: {} tokens\n", report.dropped);
     fmt::print(stderr, "cache:   {:.1f} MiB for {} tokens; {}\n", mebibytes(report.cache_bytes),
                report.cache_tokens, describe(job.cache));
   }

@@ -50,7 +50,8 @@ Model::Model(const Path& folder, kvattn::Arithmetic arithmetic) : arithmetic_(ar
 
 Matrix Model::run(std::span<const Token> tokens, Caches& caches, Feeding feeding) const {
   Matrix x = embed(tokens);
-  const Eigen::ArrayXXf angles = rope_angles(caches[0].length(0), x.cols());
+  const Eigen::ArrayXXf angles =
+      rope_angles(caches[0].length(0) + feeding.dropped, x.cols(), feeding.parents);
   const Eigen::ArrayXXf cos = angles.cos();
   const Eigen::ArrayXXf sin = angles.sin();
   for (std::size_t i = 0; i < layers_.size(); ++i) {
@@ -72,21 +73,24 @@ Matrix Model::attend(const Matrix& qkv, kvattn::AnyDenseCache& cache, Feeding fe
   const kvattn::Options options{.arithmetic =
                                     feeding.is_reference ? kvattn::Arithmetic::fast : arithmetic_};
   for (Index token = 0, step = 0; token < qkv.cols(); token += step) {
-    step = cache.chunk_size(0, std::min(feeding.chunk, qkv.cols() - token));
+    step = feeding.parents.empty()
+               ? cache.chunk_size(0, std::min(feeding.chunk, qkv.cols() - token))
+               : qkv.cols();
     const auto slice = [&](Index first_head, Index count) {
       return kvattn::rows(&qkv(first_head * dim, token), step, count, dim, {.token = qkv.rows()});
     };
     cache.append(0, slice(heads, kv_heads), slice(heads + kv_heads, kv_heads), kvattn::OpenMP{});
-    kvattn::attend(cache, 0, slice(0, heads), kvattn::rows(&outputs(0, token), step, heads, dim),
-                   options, kvattn::OpenMP{});
+    kvattn::attend(cache, {{.queries = step, .parents = feeding.parents}}, slice(0, heads),
+                   kvattn::rows(&outputs(0, token), step, heads, dim), options, kvattn::OpenMP{});
   }
   return outputs;
 }
 
-void Model::prefill(std::span<const Token> tokens, Caches& caches) const {
+void Model::prefill(std::span<const Token> tokens, Caches& caches, Index dropped) const {
   constexpr std::size_t chunk = 512;
   for (std::size_t first = 0; first < tokens.size(); first += chunk) {
-    run(tokens.subspan(first, std::min(chunk, tokens.size() - first)), caches);
+    run(tokens.subspan(first, std::min(chunk, tokens.size() - first)), caches,
+        {.dropped = dropped});
   }
 }
 
@@ -140,12 +144,17 @@ Matrix Model::normalize(const Matrix& x, const Eigen::VectorXf& gains) const {
   return y;
 }
 
-/// [pair of dims][token], in float32 as the models were trained.
-Eigen::ArrayXXf Model::rope_angles(Index first, Index count) const {
+/// [pair of dims][token], in float32 as the models were trained. A tree's node stands at its depth.
+Eigen::ArrayXXf Model::rope_angles(Index first, Index count, std::span<const Index> parents) const {
+  Eigen::ArrayX<Index> positions(count);
+  for (Index token = 0; token < count; ++token) {
+    const Index parent = parents.empty() ? token - 1 : parents[static_cast<std::size_t>(token)];
+    positions[token] = parent < 0 ? first : positions[parent] + 1;
+  }
   const auto dim = static_cast<float>(config_.head_dim);
   return Eigen::ArrayXXf::NullaryExpr(config_.head_dim / 2, count, [&](Index pair, Index token) {
     const float frequency = 1 / std::pow(config_.rope_base, static_cast<float>(2 * pair) / dim);
-    return frequency * static_cast<float>(first + token);
+    return frequency * static_cast<float>(positions[token]);
   });
 }
 

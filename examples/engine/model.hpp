@@ -20,6 +20,10 @@ struct Feeding {
   Index chunk =
       INT32_MAX;  // it appends so many, attends for them, and goes on; 1 is as in decoding
   bool is_reference = false;  // it then keeps to `Arithmetic::fast`
+  /// How many tokens were erased from the caches. The keys that stay keep their rotary positions,
+  /// so new tokens go on counting.
+  Index dropped = 0;
+  std::span<const Index> parents = {};  // if the tokens are a draft tree, which is never cut up
 };
 
 class Model {
@@ -39,7 +43,7 @@ class Model {
   Matrix run(std::span<const Token> tokens, Caches& caches, Feeding feeding = {}) const;
 
   /// The same for any number of tokens, in chunks, and without the states.
-  void prefill(std::span<const Token> tokens, Caches& caches) const;
+  void prefill(std::span<const Token> tokens, Caches& caches, Index dropped = 0) const;
 
   Matrix logits(const Matrix& states) const;
 
@@ -69,7 +73,7 @@ class Model {
   static Matrix apply(const Linear& linear, const Matrix& x);
   Matrix embed(std::span<const Token> tokens) const;
   Matrix normalize(const Matrix& x, const Eigen::VectorXf& gains) const;
-  Eigen::ArrayXXf rope_angles(Index first, Index count) const;
+  Eigen::ArrayXXf rope_angles(Index first, Index count, std::span<const Index> parents) const;
   void rotate(Matrix& qkv, const Eigen::ArrayXXf& cos, const Eigen::ArrayXXf& sin) const;
   Matrix attend(const Matrix& qkv, kvattn::AnyDenseCache& cache, Feeding feeding) const;
   Matrix activate(const Matrix& gate_and_up) const;

@@ -51,5 +51,17 @@ TEST_F(RealModel, HasTheLogitsAndTheGreedyTextOfTransformers) {
   EXPECT_EQ(text, record["text"]);
 }
 
+TEST_F(RealModel, SpeculativeDecodingGivesTheGreedyTextInFewerPasses) {
+  const Tokenizer tokenizer(folder / "tokenizer.json");
+  const Generation job{.prompt = tokenizer.encode(record["prompt"]),
+                       .cache = {.kv_cache_precision = kvattn::Precision::f32},
+                       .draft = 16};
+  std::string text;
+  const GenerationReport report = generate(
+      Model(folder), job, [&](Token token, const Matrix&) { text += tokenizer.decode(token); });
+  EXPECT_EQ(text, record["text"]);
+  EXPECT_LT(report.passes, 64);
+}
+
 }  // namespace
 }  // namespace engine

@@ -3,6 +3,7 @@
 
 #include <kvattn/testing/inputs.hpp>
 
+#include "engine/draft.hpp"
 #include "engine/files.hpp"
 #include "engine/generate.hpp"
 #include "engine/measure.hpp"
@@ -139,6 +140,46 @@ TEST_F(TinyModel, StopsAtAnEndTokenOrTheLongestContext) {
   run(load(), {text, 1}).second.col(0).maxCoeff(&first);
   EXPECT_EQ(run(load({{"eos_token_id", {99, first}}}), {text, 1000}).first.generated, 1);
   expect_error("takes 1 to 200", [&] { run(load(), {}); });
+}
+
+TEST_F(TinyModel, DraftsChangeNoLogit) {
+  const Model model = load();
+  Generation job{text, 1000, {.kv_cache_precision = kvattn::Precision::f32}};
+  const auto [plain, expected] = run(model, job);
+  for (const Index draft : {1, 63}) {
+    job.draft = draft;
+    const auto [report, logits] = run(model, job);
+    ASSERT_EQ(report.generated, plain.generated);
+    EXPECT_LT(report.passes, plain.passes);
+    EXPECT_LT((logits - expected).cwiseAbs().maxCoeff(), 1e-4);
+  }
+}
+
+TEST(Drafts, BranchWhereEarlierMatchesDiffer) {
+  const std::vector<Token> text = {1, 2, 3, 4, 9, 1, 2, 3, 5, 8, 1, 2};
+  const Draft draft = draft_from_ngrams(text, {.guesses = 4, .depth = 3});
+  EXPECT_EQ(draft.tokens, std::vector<Token>({2, 3, 5, 8, 4}));
+  EXPECT_EQ(draft.parents, std::vector<Index>({-1, 0, 1, 2, 1}));
+  EXPECT_EQ(draft_from_ngrams(std::span(text).first(1), {9, 9}).tokens.size(), 1);
+}
+
+/// With one layer, a key depends on its token and position alone. So the tokens that were dropped
+/// must leave no trace, and their number must.
+TEST_F(TinyModel, ALongTextDropsItsMiddleAndGoesOnCounting) {
+  const Model model = load({{"max_position_embeddings", 1000}, {"num_hidden_layers", 1}});
+  Generation job{.most_tokens = 1, .cache = {.kv_cache_precision = kvattn::Precision::f32}};
+  while (job.prompt.size() < 300) job.prompt.push_back(text[job.prompt.size() % text.size()]);
+  job.context = 256;
+  const auto [report, logits] = run(model, job);
+  EXPECT_EQ(report.dropped, 64);
+  EXPECT_EQ(report.cache_tokens, 256);
+  Caches caches = model.new_caches(job.cache, 256);
+  model.run(std::span(job.prompt).first(64), caches);
+  const Matrix states = model.run(std::span(job.prompt).subspan(128), caches, {.dropped = 64});
+  EXPECT_LT((logits - model.logits(states.rightCols(1))).cwiseAbs().maxCoeff(), 1e-4);
+  job.most_tokens = 400;
+  job.draft = 63;
+  EXPECT_EQ(run(model, job).first.generated, 400);
 }
 
 TEST_F(TinyModel, QualityIsThatOfDecoding) {
