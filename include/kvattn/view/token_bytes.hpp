@@ -150,8 +150,9 @@ KVATTN_KERNEL [[gnu::noinline]] inline void blend_stretch(const Stretch& given) 
   };
   Index at = 0;
   for (; at + cache_line <= stretch.bytes; at += cache_line) blend(at, mask);
-  for (; at + 8 <= stretch.bytes; at += 8)
+  for (; at + 8 <= stretch.bytes; at += 8) {
     blend(at, std::array{mask[to_size(at % cache_line / 8)]});
+  }
   for (; at < stretch.bytes; ++at) {
     if (taken[to_size(at % cache_line)] != 0) stretch.to[at] = stretch.from[at];
   }
