@@ -50,7 +50,7 @@ def draw(points: list[Point]) -> None:
             size=8,
         )
     axes.spines[["top", "right"]].set_visible(False)
-    axes.set(xlabel="Bits per value, for codes and scales", xlim=(3.2, 10.6))
+    axes.set(xlabel="Bits per value, for codes and scales", xlim=(2.2, 10.8))
     axes.set(ylabel="KL from F32, in millionths", yscale="log")
     figure.savefig(DOCS / "formats.svg", transparent=True, metadata={"Creator": None, "Date": None})
 
