@@ -43,7 +43,8 @@ void selection_against_short_cache(benchmark::State& state, const Setup& setup, 
     const Index count = selected / block;
     sparse.take(/*cold=*/true, [&] {
       for (Index i = 0; i < std::ssize(layers); ++i) {
-        const auto own = std::span(entries).subspan(detail::to_size(i * count) % entries.size());
+        const std::span own(&entries[detail::to_size(i * count) % entries.size()],
+                            detail::to_size(count));
         attend(whole, {{.selection = {own, count, block}}}, inputs.queries(), outputs, options,
                OpenMP{threads});
       }

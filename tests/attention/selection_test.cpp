@@ -42,7 +42,8 @@ TEST(Selection, LongListsAreSplitAmongThreadsWithTheSameBits) {
     for (const Index block : {1, 16, 40}) {
       const Index count = 1200 / block;
       const bool per_head = block != 16;
-      const auto entries = draw_entries(subject.random, 4 * count, detail::ceil_div(1500, block));
+      const auto entries =
+          draw_entries(subject.random, (per_head ? 4 : 2) * count, detail::ceil_div(1500, block));
       const Index heads[] = {1};
       std::vector<float> weights(3000);
       const Request request{.queries = 2,
@@ -118,6 +119,8 @@ TEST(Selection, RefusesWhatLiesBeyondTheSequenceOrTheArray) {
   expect_refused("selection.count is 0", [&] { select({1}, {}); });
   expect_refused("selection.block is 0", [&] { select({1}, {.count = 1, .block = 0}); });
   expect_refused("selection.entries is 1", [&] { select({1}, {.count = 1, .per_head = true}); });
+  expect_refused("per_head is false", [&] { select({1, 2}, {.count = 1}); });
+  expect_refused("selection.count is 0", [&] { select({}, {.block = 16}); });
   expect_refused("selection.entries is 0", [&] { select({}, {.count = 1}); });
   expect_same_bits(select({-1, -1}, {.count = 2}), Tensor(1, 2, 8));
   expect_same_bits(select({2, 0, 1, 2}, {.count = 4, .block = 16}), subject.attend(0, queries));

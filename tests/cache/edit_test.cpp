@@ -210,6 +210,22 @@ TEST_F(PagedEditTest, NeedsFreePagesOnlyInPlaceOfSharedOnes) {
   EXPECT_EQ(cache_.free_pages(), 1);
 }
 
+TEST_F(PagedEditTest, FreedTokensCannotBecomeTheFirstOnes) {
+  start({.pages = 20, .page_size = 16, .window = 30, .keep_first = 16}, 200);
+  cache_.trim(0);
+  expect_refused("keep_first", [&] { cache_.erase(0, 10, 11); });
+}
+
+TEST_F(PagedEditTest, WholePagesAreErasedFromAFullPool) {
+  start({.pages = 8, .page_size = 16}, 128);
+  cache_.fork(0, 1);
+  cache_.truncate(1, 20);
+  EXPECT_FALSE(cache_.can_erase(0, 10, 74));
+  cache_.erase(0, 16, 80);
+  expect_same_bits(stored(cache_, 0), erased(tokens_.slice(0, 128), 16, 80));
+  EXPECT_EQ(cache_.free_pages(), 3);
+}
+
 TEST_F(PagedEditTest, ADraftInAWindowNeedsSlack) {
   for (const Index slack : {0, 40}) {
     start({.pages = 20, .page_size = 16, .window = 30, .slack = slack}, 200);

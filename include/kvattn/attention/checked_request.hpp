@@ -94,9 +94,11 @@ inline CheckedRequest check_request(const CacheView& view, const Request& reques
   if (request.queries == 0) return checked;
 
   const VisibleKeys visible = visibility.to_any({0, request.queries});
-  if (request.selection.count != 0 || !request.selection.entries.empty()) {
+  const Selection& selection = request.selection;
+  if (selection.count != 0 || !selection.entries.empty() || selection.block != 1 ||
+      selection.per_head) {
     checked.selection =
-        checked_selection(request.selection, view, checked.sequence, request.queries, visibility);
+        checked_selection(selection, view, checked.sequence, request.queries, visibility);
   } else {
     if (!visible.kept.empty()) check_held(view, checked.sequence, visible.kept);
     check_held(view, checked.sequence, visible.recent);

@@ -31,7 +31,7 @@ class Schedule {
     Index most_rows = 1;  // in a job
     Index wide_jobs = 0;
     Index most_entries = 0;     // that a query selects
-    bool heads_differ = false;  // in their tiles, or gather them: a band then has one head
+    bool heads_differ = false;  // some selection is per head or gathered, so a band has one head
     // These are for full sequences, so that the workspace does not grow with a sequence:
     Index most_splits = 1;  // of a job
     Index partials = 0;     // the results of splits, if all jobs were shared

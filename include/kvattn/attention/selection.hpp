@@ -23,8 +23,8 @@ inline std::span<const std::int32_t> entries_of(const Selection& selection, Inde
   return selection.entries.subspan(to_size(list * selection.count), to_size(selection.count));
 }
 
-/// Returns it with a block no longer than the sequence. Only the keys that it selects and a query
-/// sees need be held.
+/// Returns the selection, with its block cut to the sequence's length. The cache need hold only the
+/// keys that a query both selects and sees.
 [[gnu::noinline]] inline Selection checked_selection(Selection selection, const CacheView& view,
                                                      const SequenceMap& sequence, Index queries,
                                                      const Visibility& visibility) {
@@ -32,8 +32,11 @@ inline std::span<const std::int32_t> entries_of(const Selection& selection, Inde
   check_range("selection.block", selection.block, 1);
   const Index heads = selection.per_head ? view.keys.heads : 1;
   const Index each = checked_product(heads, selection.count);
-  check_range("the size of selection.entries", std::ssize(selection.entries),
-              checked_product(queries, each));
+  if (std::ssize(selection.entries) != checked_product(queries, each)) {
+    fail({"the size of selection.entries is ", selection.entries.size(), "; it must be ",
+          queries * each, ", which is queries times count",
+          selection.per_head ? " times KV heads" : ", as per_head is false"});
+  }
   const Index length = sequence.extent.length;
   const Index block = selection.block = lesser(selection.block, greater(1, length));
   const Index blocks = ceil_div(length, block);
@@ -60,9 +63,11 @@ inline std::span<const std::int32_t> entries_of(const Selection& selection, Inde
                                            std::int32_t* to) {
   std::span<std::int32_t> sorted(to, entries.size());
   std::size_t count = 0;
-  std::int32_t bits = 0;
+  std::int32_t bits = 0;  // that any entry has set
   for (const std::int32_t entry : entries) {
-    if (entry >= 0) bits |= sorted[count++] = entry;
+    if (entry < 0) continue;
+    sorted[count++] = entry;
+    bits |= entry;
   }
   sorted = sorted.first(count);
   for (int shift = 0; shift < 32 && bits >> shift != 0; shift += 8) {

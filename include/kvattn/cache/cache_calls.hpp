@@ -146,9 +146,12 @@ class CacheCalls : public Storage {
     SequenceMap before = find_sequence(view, sequence);
     const Extent after = edit.applied_to(before.extent, freed_multiple());
     if (!edit.is_allowed(before.extent, freed_multiple(), cache().retention())) {
+      const bool lacks_first = after.freed.first < cache().retention().keep_first;
       fail({"cannot edit sequence ", sequence, "; a sliding window has freed tokens, and ",
             after.freed.first, " to ", after.freed.end - 1, " of the ", after.length,
-            " that result would be missing; give the cache more slack, or edit later tokens"});
+            " that result would count as freed; ",
+            lacks_first ? "keep_first needs some of those, so" : "give the cache more slack, or",
+            " edit later tokens"});
     }
     const Loan<EditScratch> scratch;
     if (before.exact != nullptr) {

@@ -111,9 +111,9 @@ class SequenceCopy {
     }
   }
 
-  /// Finds the twin of `to`: a source run of the same format and exactness that holds the block at
+  /// Finds the match of `to`: a source run of the same format and exactness that holds the block at
   /// `position`. Returns null if there is none.
-  const Run* find_twin(const Run& to, const Runs& from, Index position) const {
+  const Run* find_match(const Run& to, const Runs& from, Index position) const {
     for (const Run& run : from.all()) {
       if (run.is_exact() != to.is_exact() || !keeps_bits(*to.store, *run.store)) continue;
       for (const Range tokens : run.blocks_of(source_.extent)) {
@@ -123,14 +123,14 @@ class SequenceCopy {
     return nullptr;
   }
 
-  /// Copies each block bit for bit if it has a twin, and otherwise decodes and re-encodes it.
+  /// Copies each block bit for bit if it has a match, and otherwise decodes and re-encodes it.
   void copy(const Run& to, const Runs& from, Range tokens) const {
     for (Index first = tokens.first; first < tokens.end; first += block_tokens) {
-      const Run* const twin = find_twin(to, from, first);
-      for (Index head = 0; twin != nullptr && head < to.store->heads; ++head) {
-        copy_block(to.block(first, head), twin->block(first, head), tokens.end - first);
+      const Run* const match = find_match(to, from, first);
+      for (Index head = 0; match != nullptr && head < to.store->heads; ++head) {
+        copy_block(to.block(first, head), match->block(first, head), tokens.end - first);
       }
-      for (Index t = first; twin == nullptr && t < lesser(first + block_tokens, tokens.end); ++t) {
+      for (Index t = first; match == nullptr && t < lesser(first + block_tokens, tokens.end); ++t) {
         to.write(t, {0, to.store->heads},
                  [&](Index at, Index head) { return decode(from, at, head, at % to.stripe); });
       }

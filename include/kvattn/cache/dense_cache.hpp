@@ -51,7 +51,7 @@ class AnyDenseCache : public detail::CacheCalls<AnyDenseCache> {
         {.freed = freed_.span(), .exact = exact_memory(), .own_lengths = lengths_.data()});
   }
 
-  /// Raises every sequence's capacity to that. It copies the tokens to new memory.
+  /// Gives every sequence room for `capacity` tokens. It copies the tokens to new memory.
   void grow(Index capacity) {
     detail::check_range("the capacity to grow to", capacity, this->capacity());
     if (capacity > this->capacity()) *this = copy_with(capacity);

@@ -12,7 +12,7 @@ namespace kvattn::detail::inline KVATTN_ABI {
 struct Edit {
   Index first = 0;
   Index settled = 0;
-  Index length = 0;  // that results
+  Index length = 0;  // after the edit
   Index shift = 0;
   const Index* listed = nullptr;
 
@@ -44,7 +44,7 @@ struct Edit {
     return {first + unmoved, first + settled, first + count, shift(settled), kept.data() + unmoved};
   }
 
-  /// If not, it is a truncation.
+  /// An edit that moves no token is a truncation.
   bool moves_tokens() const { return first < length; }
 
   Index source(Index position) const {
@@ -61,7 +61,7 @@ struct Edit {
     return count;
   }
 
-  /// The extent that results. Freed tokens move too, and their range grows to whole `multiple`s.
+  /// The extent after the edit. Freed tokens move too, and their range grows to whole `multiple`s.
   Extent applied_to(const Extent& extent, Index multiple) const {
     const Range freed{first_from(extent.freed.first), first_from(extent.freed.end)};
     if (freed.empty()) return {length};

@@ -45,7 +45,7 @@ struct PageEdit {
     return needed;
   }
 
-  /// The one that had a position, unless a window had freed it.
+  /// The page that held a position before the edit, unless a window had freed it.
   std::optional<Page> old_page(Index position) const {
     if (before.freed_pages.contains(before.page_index(position))) return {};
     return static_cast<Page>(before.at(position).slot);

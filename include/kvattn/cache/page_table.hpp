@@ -164,11 +164,12 @@ class PageTable {
     pages.for_pages([&](Index first, std::optional<Page> old) {
       if (old) counts_.hold(*old);
       const Page page = sequence.pages.add(old ? *old : counts_.take());
+      // The page in which the edit starts also has tokens that stay. Its replacement needs them.
       const auto shared = old || first >= edit.first ? std::nullopt : pages.old_page(first);
       if (shared) copy(page, *shared, edit.first - first);
     });
     sequence.extent = after;
-    write(old_pages->data(), pages.written_end());
+    write(old_pages->data(), pages.written_end());  // reads the old pages, so they are still held
     for (Index i = old_pages->size(); i-- > 0;) counts_.let_go((*old_pages)[i]);
   }
 

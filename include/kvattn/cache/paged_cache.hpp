@@ -104,7 +104,7 @@ class AnyPagedCache : public detail::CacheCalls<AnyPagedCache> {
   /// the tokens that its own queries see and those needed to undo it.
   void trim(Index sequence) { table_.trim(sequence); }
 
-  /// Raises the number of pages to that. It copies the tokens to new memory.
+  /// Enlarges the pool to a total of `pages`. It copies the tokens to new memory.
   void grow(Index pages) {
     detail::check_range("the number of pages to grow to", pages, this->pages(), INT32_MAX);
     if (pages > this->pages()) *this = copy_with(pages);

@@ -43,7 +43,7 @@ class TokenBytes {
         count = lesser(count_ - done, block_tokens - greater(within_block(a), within_block(b)));
         const Planes to = to_.block_at(target_.slot, a / block_tokens, head);
         const Planes from = from_.block_at(source_.slot, b / block_tokens, head);
-        const Part part{within_block(a), within_block(b), count};
+        const WithinBlock part{within_block(a), within_block(b), count};
         if (is_tiled) for_tiled_codes(to.codes, from.codes, part, visit);
         // A block's offsets follow its scales.
         const Index bytes = geometry.packing.scale_planes * geometry.scale_rows * scale_row_bytes;
@@ -56,14 +56,14 @@ class TokenBytes {
   static constexpr Index scale_row_bytes = block_tokens * scale_bytes;
 
   /// Tokens that lie within one block in both places.
-  struct Part {
+  struct WithinBlock {
     Index to;
     Index from;
     Index count;
   };
 
   /// Narrows an array, each `period` of which is a row of so many `tokens`, to some of those.
-  static Stretch in_rows(const Stretch& all, Part part, Index tokens = block_tokens) {
+  static Stretch in_rows(const Stretch& all, WithinBlock part, Index tokens = block_tokens) {
     if (part.count == tokens) return {all.to, all.from, all.bytes};
     const Index each = all.period / tokens;
     return {all.to + part.to * each, all.from + part.from * each,
@@ -72,7 +72,7 @@ class TokenBytes {
 
   /// geometry.hpp draws these three cases.
   template <class Visit>
-  void for_tiled_codes(std::byte* to, const std::byte* from, Part part, Visit& visit) const {
+  void for_tiled_codes(std::byte* to, const std::byte* from, WithinBlock part, Visit& visit) const {
     const Geometry& geometry = to_.geometry();
     const Index stride = geometry.token_stride;
     if (part.count == block_tokens || geometry.column_stride > greater(4, stride)) {
