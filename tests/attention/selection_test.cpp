@@ -42,8 +42,9 @@ TEST(Selection, LongListsAreSplitAmongThreadsWithTheSameBits) {
     for (const Index block : {1, 16, 40}) {
       const Index count = 1200 / block;
       const bool per_head = block != 16;
+      const Index lists = per_head ? subject.shape.heads : 1;
       const auto entries =
-          draw_entries(subject.random, (per_head ? 4 : 2) * count, detail::ceil_div(1500, block));
+          draw_entries(subject.random, 2 * lists * count, detail::ceil_div(1500, block));
       const Index heads[] = {1};
       std::vector<float> weights(3000);
       const Request request{.queries = 2,

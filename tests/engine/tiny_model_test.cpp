@@ -167,7 +167,8 @@ TEST(Drafts, BranchWhereEarlierMatchesDiffer) {
 /// must leave no trace, and their number must.
 TEST_F(TinyModel, ALongTextDropsItsMiddleAndGoesOnCounting) {
   const Model model = load({{"max_position_embeddings", 1000}, {"num_hidden_layers", 1}});
-  Generation job{.most_tokens = 1, .cache = {.kv_cache_precision = kvattn::Precision::f32}};
+  Generation job{
+      .prompt = {}, .most_tokens = 1, .cache = {.kv_cache_precision = kvattn::Precision::f32}};
   while (job.prompt.size() < 300) job.prompt.push_back(text[job.prompt.size() % text.size()]);
   job.context = 256;
   const auto [report, logits] = run(model, job);
