@@ -75,7 +75,7 @@ TEST(Arguments, NameTheCauseOfEachMistake) {
       {"--formats compact4:32", "has a group size"},
       {"--heads 8 --head-dim 64 --mla --formats compact3", "compact3 keys cannot serve as values"},
       {"--formats fp8", "the precisions are f32"},
-      {"--formats f16:32", "only integer formats"},
+      {"--formats f16:32", "only u8, s8, u4 and s4"},
       {"--formats u8:0", "positive number"},
       {"--formats u8:48", "must divide their head size, 128"},
       {"--formats u4:1", "must be even"},
