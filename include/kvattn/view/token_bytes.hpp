@@ -4,6 +4,7 @@
 // format encodes tokens in stripes, they must be whole blocks.
 #pragma once
 
+#include <kvattn/simd/prefetch.hpp>
 #include <kvattn/view/sequence.hpp>
 #include <kvattn/view/store_view.hpp>
 
@@ -149,7 +150,11 @@ KVATTN_KERNEL [[gnu::noinline]] inline void blend_stretch(const Stretch& given) 
     std::memcpy(stretch.to + at, &kept, sizeof kept);
   };
   Index at = 0;
-  for (; at + cache_line <= stretch.bytes; at += cache_line) blend(at, mask);
+  for (; at + cache_line <= stretch.bytes; at += cache_line) {
+    // A stretch is short, and the blocks that move next lie just after it.
+    simd::prefetch(address_of(stretch.from + at) + 4096);
+    blend(at, mask);
+  }
   for (; at + 8 <= stretch.bytes; at += 8) {
     blend(at, std::array{mask[to_size(at % cache_line / 8)]});
   }
