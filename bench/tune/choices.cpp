@@ -71,8 +71,9 @@ FormatPair parse_format_pair(const std::string& item, const Attention& attention
   const Index value_dim = attention.latent ? shape.key_dim : shape.value_dim;
   FormatPair pair{parse_format(text.substr(0, slash), Side::keys, shape.key_dim),
                   parse_format(values, Side::values, value_dim)};
-  if (attention.latent && is_compact(pair.keys))
+  if (attention.latent && is_compact(pair.keys)) {
     detail::refuse_sharing(detail::format_info(pair.keys));
+  }
   if (attention.latent && (pair.keys.group == ByChannel ||
                            detail::to_text(pair.keys) != detail::to_text(pair.values))) {
     throw ArgumentError(fmt::format(

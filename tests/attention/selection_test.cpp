@@ -9,8 +9,9 @@ namespace {
 
 std::vector<std::int32_t> draw_entries(Random& random, Index count, Index blocks) {
   std::vector<std::int32_t> entries(to_size(count));
-  for (std::int32_t& entry : entries)
+  for (std::int32_t& entry : entries) {
     entry = static_cast<std::int32_t>(random.between(-1, blocks - 1));
+  }
   return entries;
 }
 

@@ -14,8 +14,9 @@ TEST(DraftTree, EachNodeGetsWhatDecodingItsPathWould) {
     const Tokens tokens = random.tokens(past + nodes, shape);
     const Tensor queries = random.tensor(nodes, 4, 16);
     std::vector<Index> parents;
-    for (Index i = 0; i < nodes; ++i)
+    for (Index i = 0; i < nodes; ++i) {
       parents.push_back(random.between(std::max<Index>(-1, i - 9), i - 1));
+    }
     AnyPagedCache cache = make_paged_cache(
         {.kv_cache_precision = Precision::f32}, shape,
         {.pages = 60, .page_size = 16, .window = 7, .keep_first = 2, .slack = nodes});

@@ -7,6 +7,8 @@
 #include <kvattn/core/buffer.hpp>
 #include <kvattn/core/memory.hpp>
 
+#include <array>
+
 namespace kvattn::detail::inline KVATTN_ABI {
 
 class ExactPool {
@@ -49,7 +51,7 @@ class ExactPool {
   static constexpr Index most_spares = 4;
 
   Index stride_;
-  Memory slabs_[48];  // each doubles the number of pieces, so addresses run out first
+  std::array<Memory, 48> slabs_;  // each doubles the number of pieces, so addresses run out first
   Index pieces_ = 0;
   Buffer<std::byte*> free_;
   Index spares_ = 0;  // how many of the last in `free_` may be resident

@@ -13,6 +13,22 @@
 
 namespace kvattn::detail::inline KVATTN_ABI {
 
+template <class F, Side S, bool Along>
+constexpr TileKernels pick_float_kernels() {
+  constexpr bool keys = S == Side::keys;
+  using Score = std::conditional_t<Along, ScoreAlong<F>, ScoreAcross<F>>;
+  using Accumulate = std::conditional_t<Along, AccumulateAlong<F>, AccumulateAcross<F>>;
+  TileKernels kernels = std::conditional_t<keys, Score, Accumulate>::entry();
+  kernels.unpack = unpack_floats<F, S, Along>;
+  kernels.wide = FastestProducts<F>::depth > 1 && !Along ? Product::bf16 : Product::f32;
+  // In float32, these kernels are the wide ones but for their conversions.
+  if (!Along) kernels.least_f32_rows = 192;
+  if constexpr (FastestProducts<F>::depth > 1 && (keys || !Along)) {
+    kernels.pair = pair_bfloats<S, Along>;
+  }
+  return kernels;
+}
+
 template <class F, Side S, Arrangement A>
 constexpr TileKernels pick_kernels() {
   constexpr bool keys = S == Side::keys;
@@ -22,16 +38,7 @@ constexpr TileKernels pick_kernels() {
                                     std::conditional_t<along, AlongLoader, AcrossLoader>>;
   TileKernels kernels;
   if constexpr (F::coding == Coding::floats) {
-    using Score = std::conditional_t<along, ScoreAlong<F>, ScoreAcross<F>>;
-    using Accumulate = std::conditional_t<along, AccumulateAlong<F>, AccumulateAcross<F>>;
-    kernels = std::conditional_t<keys, Score, Accumulate>::entry();
-    kernels.unpack = unpack_floats<F, S, along>;
-    kernels.wide = FastestProducts<F>::depth > 1 && !along ? Product::bf16 : Product::f32;
-    // In float32, these kernels are the wide ones but for their conversions.
-    if (!along) kernels.least_f32_rows = 192;
-    if constexpr (FastestProducts<F>::depth > 1 && (keys || !along)) {
-      kernels.pair = pair_bfloats<S, along>;
-    }
+    kernels = pick_float_kernels<F, S, along>();
   } else if constexpr (F::coding == Coding::by_token && keys) {
     kernels = IntegerScore<F, Loader>::entry();
     // 4-bit keys have byte products, which no wide kernel beats.

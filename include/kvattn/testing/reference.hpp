@@ -42,8 +42,9 @@ inline std::vector<std::optional<Index>> places_for(Index query, Index position,
   places.back() = position + std::ssize(path) - 1;
   for (Index depth = std::ssize(path); const Index node : path) {
     --depth;
-    if (Range{0, keys}.contains(position + node))
+    if (Range{0, keys}.contains(position + node)) {
       places[to_size(position + node)] = position + depth;
+    }
   }
   return places;
 }
@@ -144,8 +145,9 @@ class Reference {
     std::vector<Score> scores;
     for (Index key = 0; key < keys.cols(); ++key) {
       const std::optional<Index> place = places[to_size(key)];
-      if (!offered[to_size(key)] || !place || !is_visible(*place, own, options_, request_))
+      if (!offered[to_size(key)] || !place || !is_visible(*place, own, options_, request_)) {
         continue;
+      }
       const std::optional<double> bias = bias_at(request_.bias, query, head, key);
       if (!bias) continue;
       double value = keys.col(key).dot(scaled);

@@ -146,7 +146,10 @@ KVATTN_KERNEL [[gnu::noinline]] inline void blend_stretch(const Stretch& given) 
     std::array<Word, N> moved;
     std::memcpy(&kept, stretch.to + at, sizeof kept);
     std::memcpy(&moved, stretch.from + at, sizeof moved);
-    unroll<N>([&](std::size_t i) { kept[i] ^= (kept[i] ^ moved[i]) & bits[i]; });
+    unroll<N>([&](int word) {
+      const std::size_t i = to_size(word);
+      kept[i] ^= (kept[i] ^ moved[i]) & bits[i];
+    });
     std::memcpy(stretch.to + at, &kept, sizeof kept);
   };
   Index at = 0;
