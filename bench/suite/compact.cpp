@@ -15,12 +15,10 @@ namespace {
 void mean_append_share(benchmark::State& state, const Setup& setup, int threads) {
   const Workload& workload = setup.workload;
   const Inputs inputs(workload);
-  const CacheChoice choice = setup.choice();
   const Index first = workload.tokens - detail::tile_tokens;
   std::vector<AnyDenseCache> layers;
   while (std::ssize(layers) * setup.bytes() < cold_bytes()) {
-    layers.push_back(make_cache(choice.keys, choice.values, workload.shape, {1, workload.tokens}));
-    fill_sequence(layers.back(), inputs, workload.tokens);
+    layers.push_back(filled_cache(setup, inputs, workload.tokens));
   }
   Tensor outputs = inputs.queries();
   const OpenMP executor{threads};

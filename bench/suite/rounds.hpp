@@ -35,6 +35,14 @@ void fill_sequence(Cache& cache, const Inputs& inputs, Index tokens) {
   }
 }
 
+/// A dense cache with one sequence of so many tokens, and no more room.
+inline AnyDenseCache filled_cache(const Setup& setup, const Inputs& inputs, Index tokens) {
+  const CacheChoice choice = setup.choice();
+  AnyDenseCache cache = make_cache(choice.keys, choice.values, setup.workload.shape, {1, tokens});
+  fill_sequence(cache, inputs, tokens);
+  return cache;
+}
+
 /// Times `ours` and the read limit by turns with `others`, and reports on the first two.
 void run_rounds(benchmark::State& state, const Setup& setup, Candidate& ours, int threads,
                 const std::function<void()>& others);

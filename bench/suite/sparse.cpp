@@ -13,13 +13,6 @@
 namespace kvattn::bench {
 namespace {
 
-AnyDenseCache filled_cache(const Setup& setup, const Inputs& inputs, Index tokens) {
-  const CacheChoice choice = setup.choice();
-  AnyDenseCache cache = make_cache(choice.keys, choice.values, setup.workload.shape, {1, tokens});
-  fill_sequence(cache, inputs, tokens);
-  return cache;
-}
-
 /// Both sides are cold: each call selects other keys, or takes another short cache.
 void selection_against_short_cache(benchmark::State& state, const Setup& setup, Index block,
                                    int threads) {
