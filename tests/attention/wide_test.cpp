@@ -32,6 +32,11 @@ TEST(Wide, PacksForManyRowsOnly) {
   EXPECT_EQ(kernels_with(rows, 300, relaxed), "packed/bf16 packed/bf16");
 }
 
+TEST(Wide, RelaxedRoundsOnlyWhereThatIsFaster) {
+  const bool rounds = std::string_view(isa()) != "generic" && detail::simd::amd_family() != 0x17;
+  EXPECT_EQ(kernels_with({F16::format}, 300, relaxed) != "packed/f32 packed/f32", rounds);
+}
+
 // With 13 query heads, jobs and panels begin in the middle of a query.
 TEST(Wide, CombinesFeaturesInEveryStore) {
   const Index lengths[] = {200, 70};

@@ -227,7 +227,8 @@ TEST_F(TinyModel, QualityInChunksShowsWhatRelaxedRounds) {
   const std::vector<Quality> relaxed = measure_quality(model, text, 128, f32, 100);
   EXPECT_EQ(relaxed[0].perplexity, fast[0].perplexity);
   EXPECT_LT(relaxed[1].divergence, 1e-3);
-  if (std::string_view(kvattn::isa()).starts_with("avx")) {
+  if (std::string_view(kvattn::isa()).starts_with("avx") &&
+      kvattn::detail::simd::multiplies_int16_faster()) {
     EXPECT_GT(relaxed[1].divergence, 0);
   }
 }

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <kvattn/attention/options.hpp>
+#include <kvattn/simd/cpu.hpp>
 #include <kvattn/simd/gather.hpp>
 #include <kvattn/view/store_view.hpp>
 
@@ -65,6 +66,9 @@ class TileReader {
   [[gnu::noinline]] TileReader(const StoreView& store, Side side, Arithmetic arithmetic)
       : store_(store), side_(side) {
     const Geometry& geometry = store.geometry();
+    if (arithmetic == Arithmetic::relaxed && !simd::multiplies_int16_faster()) {
+      arithmetic = Arithmetic::fast;
+    }
     if (arithmetic == Arithmetic::relaxed) wide_product_ = kernels().relaxed;
     decoded_.table = &kernels().decoded[static_cast<int>(side)];
     decoded_.geometry = {.dim = geometry.dim, .token_stride = geometry.dim * Index{sizeof(float)}};

@@ -98,8 +98,9 @@ struct AccumulateAcross {
     const Index stride = values.token_stride;
     const Index tokens = tile.tokens;
     if constexpr (depth > 1) Products::pack(weights, weights, tile_tokens, R, tokens);
-    for_all_vectors<panel_width(R), 2>(values.dim, [&]<int N>(Constant<N>, Index dim,
-                                                              auto... count) KVATTN_LAMBDA {
+    constexpr int width = R == 1 ? LoneRow::value_vectors : panel_width(R);
+    for_all_vectors<width, 2>(values.dim, [&]<int N>(Constant<N>, Index dim,
+                                                     auto... count) KVATTN_LAMBDA {
       FloatSums<Products, R, N> sums;
       for (Index first = 0; first < tokens; first += block_tokens) {
         const std::byte* const start = tile.blocks[block_of(first)].codes + dim * size;

@@ -17,6 +17,9 @@ struct LoneRow {
   /// of sums by turns.
   static constexpr int score_chains = 2;
 
+  /// For the same reason, it accumulates this many vectors of values at once.
+  static constexpr int value_vectors = lesser(8, tile_tokens / lanes);
+
   /// Splitting int16 factors into two bytes spares unpacking the codes into words.
   static constexpr bool multiplies_bytes =
       simd::byte_codes == simd::ByteCodes::any_unsigned && !simd::emulates_dots;

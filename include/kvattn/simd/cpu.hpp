@@ -51,6 +51,13 @@ inline unsigned amd_family() {
 #endif
 }
 
+/// False for AMD's Zen and Zen 2, which multiply int16 pairs in half as many pipes as floats.
+inline bool multiplies_int16_faster() {
+  constexpr unsigned zen_and_zen2 = 0x17;
+  static const bool faster = amd_family() != zen_and_zen2;
+  return faster;
+}
+
 struct InstructionSet {
   const char* name;  // as `isa()` gives it
   bool runs;
