@@ -70,8 +70,8 @@ class Plan {
     return problem_.values.body.name(problem_.schedule.is_all_wide());
   }
 
-  /// For a request of the batch: "gemv" if it is one query, whose heads read each tile once, and
-  /// "gemm" if its rows are cut into jobs that each do.
+  /// For a request of the batch: "gemv" if it is one query whose rows make one job that reads
+  /// each tile in place, and otherwise "gemm".
   std::string blocking(Index request) const {
     const auto requests = problem_.schedule.requests();
     detail::check_range("request", request, 0, std::ssize(requests) - 1);

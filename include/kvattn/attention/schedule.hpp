@@ -61,8 +61,10 @@ class Schedule {
     const Index rows = rows_together(request);
     const Index most = is_wide(request) ? sizes_.wide_rows : sizes_.rows;
     const Index count = ceil_div(rows, most);
-    // Jobs are of one size, as a small last one would pack its tiles for few rows.
-    const Index each = count > 1 ? lesser(most, round_up(ceil_div(rows, count), 12)) : most;
+    // Jobs are as even as whole panels allow, as a small last one would read its tiles for few
+    // rows.
+    const Index each =
+        count > 1 ? lesser(most, round_up(ceil_div(rows, count), whole_panel_rows)) : most;
     const Index jobs = (count > 1 ? ceil_div(rows, each) : count) *
                        (request.has_selection() ? request.queries : 1);
     const Range siblings{jobs_.size(), jobs_.size() + jobs};
@@ -89,11 +91,12 @@ class Schedule {
   /// Last of all. Threads share a job if one band of it is a sixteenth of a thread's work or more.
   /// Its spans are as short as lets the partial results fit in `spare_rows`.
   Shared share_jobs(int threads, Index spare_rows) {
-    const Index shares = threads > 1 ? Index{16} * threads : 0;
-    const Index useful = 2 * shares * totals_.most_rows * most_heads();
+    const Index pieces = threads > 1 ? Index{16} * threads : 0;
+    // More partial results than two for each piece would balance the threads no better.
+    const Index useful = 2 * pieces * totals_.most_rows * most_heads();
     const Index room = lesser(lesser(heads_ * totals_.partial_rows, spare_rows), useful);
     if (room <= 0) return {};
-    const Index least = ceil_div(totals_.pairs, shares) * bands_;
+    const Index least = ceil_div(totals_.pairs, pieces) * bands_;
     for (Index span = 1;; span *= 2) {
       Shared used;
       for (Index i = 0; i < jobs_.size(); ++i) {
@@ -207,6 +210,8 @@ class Schedule {
     const Index most = count_splits(visible.size(), rows.size(), siblings.size(), is_wide(request));
     const Index split_tiles = greater(1, ceil_div(visible.tiles(), most));
     const Index splits = greater(1, ceil_div(visible.tiles(), split_tiles));
+    // Starting a job counts as a tile, and reading a tile as four rows. The cap keeps sums in
+    // range.
     const Index cost = lesser(visible.tiles() + 1, Index{1} << 20) * (rows.size() + 4);
     Totals& all = totals_;
     jobs_.add({&request,
@@ -228,12 +233,12 @@ class Schedule {
     all.cost += cost;
     all.most_rows = greater(all.most_rows, rows.size());
     all.wide_jobs += is_wide(request) ? 1 : 0;
-    const Index room =
+    const Index when_full =
         count_splits(request.sequence.room, rows.size(), siblings.size(), is_wide(request));
-    if (room == 1) return;
-    all.most_splits = greater(all.most_splits, room);
-    all.partials += room;
-    all.partial_rows += room * rows.size();
+    if (when_full == 1) return;
+    all.most_splits = greater(all.most_splits, when_full);
+    all.partials += when_full;
+    all.partial_rows += when_full * rows.size();
   }
 
   /// A split has a fixed cost. So it is short only where it has several rows, or where few heads

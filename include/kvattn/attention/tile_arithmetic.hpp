@@ -103,7 +103,7 @@ class TileArithmetic {
     const auto multiply_side = [&](const SideReaders& readers, Index side, const Panel& panel) {
       const Tile own{tile.tokens.size(), tile.blocks[0] + side * tile_blocks, &step.ahead};
       if (tile.is_exact[side]) return multiply_exact(readers, own, panel, rows.size());
-      multiply_many(readers.body, own, panel, rows.size());
+      multiply_body(readers.body, own, panel, rows.size());
     };
     multiply_side(problem_.keys, 0,
                   from_row(scratch_.queries, rows.first, problem_.keys.body.prepared_bytes(true)));
@@ -169,7 +169,7 @@ class TileArithmetic {
   }
 
   /// For any tile of a body, in any job.
-  void multiply_many(const TileReader& reader, const Tile& tile, const Panel& all,
+  void multiply_body(const TileReader& reader, const Tile& tile, const Panel& all,
                      Index rows) const {
     if (is_wide_ && reader.packs()) {
       PackedTile packed = scratch_.packed;
@@ -198,7 +198,7 @@ class TileArithmetic {
     for (Index b = 0; b < tile_blocks; ++b) blocks[b] = copy.block_at(0, b, 0);
     tile.blocks = blocks;
     const TileReader reader(copy, Side::values, problem_.options.arithmetic);
-    multiply_many(reader, tile, {state.memory, state.stride, scores, nullptr}, state.rows);
+    multiply_body(reader, tile, {state.memory, state.stride, scores, nullptr}, state.rows);
     return true;
   }
 

@@ -24,7 +24,7 @@ constexpr TileKernels pick_float_kernels() {
   // In float32, these kernels are the wide ones but for their conversions.
   if (!Along) kernels.least_f32_rows = 192;
   if constexpr (FastestProducts<F>::depth > 1 && (keys || !Along)) {
-    kernels.pair = pair_bfloats<S, Along>;
+    kernels.pair = pack_bfloat_pairs<S, Along>;
   }
   return kernels;
 }

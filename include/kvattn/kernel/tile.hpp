@@ -75,6 +75,9 @@ struct PackedTile {
 /// The types in which wide kernels multiply. `codes` is i16 on the stored codes of keys.
 enum class Product { f32, bf16, i16, codes, none };
 
+/// So many rows make whole panels, both of four rows and of six.
+inline constexpr Index whole_panel_rows = 12;
+
 /// The kernels for packed tiles of one side, in one type of product. They take any number of rows.
 struct WideKernels {
   const char* product = nullptr;
@@ -89,10 +92,9 @@ struct WideKernels {
   /// Of a job's queries and outputs, so many stay in the CPU's second-level cache.
   Index job_floats = 147456;
 
-  /// The most rows in a job, if a query and an output have so many `floats`: from 24 to 288, in
-  /// whole panels of both kinds of kernel.
+  /// The most rows in a job, if a query and an output have so many `floats`: from 24 to 288.
   KVATTN_INLINE Index job_rows(Index floats) const {
-    return 12 * greater(2, lesser(24, job_floats / 12 / floats));
+    return whole_panel_rows * greater(2, lesser(24, job_floats / whole_panel_rows / floats));
   }
 };
 

@@ -72,7 +72,8 @@ KVATTN_KERNEL void unpack_floats(const Geometry& geometry, const Tile& tile, con
 
 /// Stored bf16 needs no rounding, and goes straight into the pairs of wide_products.hpp.
 template <Side S, bool Along>
-KVATTN_KERNEL void pair_bfloats(const Geometry& given, const Tile& tile, const PackedTile& packed) {
+KVATTN_KERNEL void pack_bfloat_pairs(const Geometry& given, const Tile& tile,
+                                     const PackedTile& packed) {
   Geometry geometry = given;  // copies, which the stores below cannot alias
   float* const to = packed.cells;
   if constexpr (Along) {  // a key's pairs are adjacent, so each is moved like one float

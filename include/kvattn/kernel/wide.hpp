@@ -15,11 +15,11 @@ namespace kvattn::detail::inline KVATTN_ABI {
 inline constexpr int wide_panel_rows = 6;
 inline constexpr int wide_panel_width = panel_width(wide_panel_rows);
 
-/// Spreads a `share` of what is left to prefetch, 1 for all and 2 for half, over so many panels.
+/// Spreads what is left to prefetch, divided by `parts`, over so many panels.
 class PrefetchPace {
  public:
-  KVATTN_STEP PrefetchPace(PrefetchQueue& ahead, Index panels, Index share)
-      : ahead_(ahead), bursts_(ceil_div(ahead.end - ahead.next, panels * share)) {}
+  KVATTN_STEP PrefetchPace(PrefetchQueue& ahead, Index panels, Index parts)
+      : ahead_(ahead), bursts_(ceil_div(ahead.end - ahead.next, panels * parts)) {}
 
   KVATTN_STEP void before_panel() const {
     for (Index i = 0; i < bursts_; ++i) prefetch_bursts(ahead_);
