@@ -79,6 +79,23 @@ install_llama_python() {
   rm "$core_only"
 }
 
+# Builds the Python package's wheel from its sdist, and installs it in build/torch, beside a CPU
+# build of torch. The wheel stays in build/wheel/dist.
+install_package() {
+  install_missing g++ make cmake libxsimd-dev
+  install_conda torch python=3.13 pip pytorch-cpu=2.14.1
+  local python=$root/build/torch/bin/python wheel=$root/build/wheel
+  local pip=("$python" -m pip --quiet --disable-pip-version-check)
+  export PIP_ROOT_USER_ACTION=ignore
+  "${pip[@]}" install --no-compile build==1.6.1 mypy==2.5.0 pytest==9.2.0 transformers==5.27.1 >&2
+  rm -rf "$wheel"
+  echo "kvattn: building the wheel" >&2
+  mkdir -p "$wheel"
+  CMAKE_BUILD_PARALLEL_LEVEL=$jobs "$python" -m build --outdir "$wheel/dist" "$root" \
+    >"$wheel/log" 2>&1 || { cat "$wheel/log" >&2 && return 1; }
+  "${pip[@]}" install --force-reinstall --no-deps "$wheel"/dist/*.whl >&2
+}
+
 # ggml's headers and a plain build come with llama.cpp, and builds for each x86 CPU with ollama.
 conda_llama='llama.cpp=9222=cpu*'
 install_ggml() {

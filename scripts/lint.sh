@@ -14,8 +14,8 @@ find .ci/run integrations scripts tests -type f \( -name '*.sh' -o -name '*.in' 
   -exec shellcheck -x {} +
 
 install_python python ruff==0.17.8 mypy==2.5.0 numpy==2.4.6
-build/python/bin/ruff format --check --quiet bench tests
-build/python/bin/ruff check --quiet bench tests
+build/python/bin/ruff format --check --quiet bench integrations tests
+build/python/bin/ruff check --quiet bench integrations tests
 for folder in bench/llama bench/peers bench/quality tests/engine; do
   build/python/bin/mypy --no-error-summary "$folder"
 done

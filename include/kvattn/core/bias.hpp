@@ -37,19 +37,24 @@ struct Weights {
 
 namespace kvattn::inline KVATTN_ABI {
 
-/// Views untyped memory as [queries][heads][keys] elements of type T: `bias<Half>(pointer, ...)`.
-/// An extent of 1 broadcasts. Minus infinity, or false, hides a key.
+/// Views memory as [queries][heads][keys] elements whose type is chosen at run time: f32, f16 or
+/// bf16. An extent of 1 broadcasts. Minus infinity hides a key.
+inline Bias bias(const void* data, Precision precision, Index queries, Index heads, Index keys,
+                 const BiasStrides& strides = {}) {
+  if (data == nullptr && queries > 0 && keys > 0) {
+    detail::fail({"the bias is null; it must point to memory"});
+  }
+  return {rows(data, precision, queries, heads, keys, {strides.query, strides.head, strides.key})};
+}
+
+/// The same for elements of type T: `bias<Half>(pointer, ...)`. With bool, false hides a key.
 template <class T>
 Bias bias(const void* data, Index queries, Index heads, Index keys,
           const BiasStrides& strides = {}) {
   constexpr bool boolean = std::same_as<T, bool>;
   static_assert(boolean || detail::Element<T>, "a bias holds float, Half, BFloat16 or bool");
-  if (data == nullptr && queries > 0 && keys > 0) {
-    detail::fail({"the bias is null; it must point to memory"});
-  }
-  return {rows<std::conditional_t<boolean, float, T>>(data, queries, heads, keys,
-                                                      {strides.query, strides.head, strides.key}),
-          boolean};
+  constexpr Precision precision = detail::precision_of<std::conditional_t<boolean, float, T>>;
+  return {bias(data, precision, queries, heads, keys, strides).array, boolean};
 }
 
 /// The same for float, Half, BFloat16 or bool memory. Nothing is copied.

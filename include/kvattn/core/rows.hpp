@@ -28,6 +28,9 @@ struct ConstRows {
   Index token_stride = 0;  // in elements, like the next two
   Index head_stride = 0;
   Index dim_stride = 1;
+  /// Set by `batch_of`: the tokens then come in items of so many, which start `item_stride` apart.
+  Index item_tokens = 0;
+  Index item_stride = 0;
 };
 
 /// A writable [token][head][dim] array that the caller owns. Make one with `rows`.
@@ -66,7 +69,12 @@ constexpr Index element_bytes(Precision precision) { return precision == Precisi
 inline Row row_at(const ConstRows& rows, Index token, Index head) {
   const Index size = element_bytes(rows.precision);
   auto* const first = static_cast<std::byte*>(const_cast<void*>(rows.data));
-  return {first + (token * rows.token_stride + head * rows.head_stride) * size, rows.precision,
+  Index start = head * rows.head_stride;
+  if (rows.item_tokens > 0) [[unlikely]] {
+    start += token / rows.item_tokens * rows.item_stride;
+    token %= rows.item_tokens;
+  }
+  return {first + (start + token * rows.token_stride) * size, rows.precision,
           rows.dim_stride * size};
 }
 
@@ -109,10 +117,14 @@ bool are_disjoint(const StridedAxis (&axes)[N]) {
 inline void check_output_rows(const char* name, const Rows& rows, Index tokens, Index heads,
                               Index dim) {
   check_rows(name, rows, tokens, heads, dim);
-  if (!are_disjoint(
-          {{rows.token_stride, tokens}, {rows.head_stride, heads}, {rows.dim_stride, dim}})) {
+  const bool is_batch = rows.item_tokens > 0;
+  if (!are_disjoint({{rows.item_stride, is_batch ? ceil_div(tokens, rows.item_tokens) : 1},
+                     {rows.token_stride, is_batch ? rows.item_tokens : tokens},
+                     {rows.head_stride, heads},
+                     {rows.dim_stride, dim}})) {
     fail({name, " have strides ", rows.token_stride, ", ", rows.head_stride, ", ", rows.dim_stride,
-          " (token, head, dim), which overlap; each element needs its own place"});
+          " (token, head, dim)", is_batch ? join({" in items ", rows.item_stride, " apart"}) : "",
+          ", which overlap; each element needs its own place"});
   }
 }
 
@@ -120,13 +132,25 @@ inline void check_output_rows(const char* name, const Rows& rows, Index tokens, 
 
 namespace kvattn::inline KVATTN_ABI {
 
+/// Views memory as [tokens][heads][dim] elements whose type is chosen at run time: f32, f16 or
+/// bf16.
+inline ConstRows rows(const void* data, Precision precision, Index tokens, Index heads, Index dim,
+                      const RowStrides& strides = {}) {
+  const Index head = strides.head ? *strides.head : detail::checked_product(dim, strides.dim);
+  const Index token = strides.token ? *strides.token : detail::checked_product(heads, head);
+  return {data, precision, tokens, heads, dim, token, head, strides.dim};
+}
+
+inline Rows rows(void* data, Precision precision, Index tokens, Index heads, Index dim,
+                 const RowStrides& strides = {}) {
+  return {rows(static_cast<const void*>(data), precision, tokens, heads, dim, strides)};
+}
+
 /// Views untyped memory as [tokens][heads][dim] elements of type T: `rows<Half>(pointer, ...)`.
 template <detail::Element T>
 ConstRows rows(const void* data, Index tokens, Index heads, Index dim,
                const RowStrides& strides = {}) {
-  const Index head = strides.head ? *strides.head : detail::checked_product(dim, strides.dim);
-  const Index token = strides.token ? *strides.token : detail::checked_product(heads, head);
-  return {data, detail::precision_of<T>, tokens, heads, dim, token, head, strides.dim};
+  return rows(data, detail::precision_of<T>, tokens, heads, dim, strides);
 }
 
 template <detail::Element T>
@@ -144,6 +168,23 @@ ConstRows rows(const T* data, Index tokens, Index heads, Index dim,
 template <detail::Element T>
 Rows rows(T* data, Index tokens, Index heads, Index dim, const RowStrides& strides = {}) {
   return rows<T>(static_cast<void*>(data), tokens, heads, dim, strides);
+}
+
+/// The tokens of so many `items`, one after another. Each item is shaped as the `first`, and starts
+/// `stride` elements after the one before it. This views [batch][head][token][dim] in place.
+template <std::derived_from<ConstRows> AnyRows>
+AnyRows batch_of(AnyRows first, Index items, Index stride) {
+  if (first.item_tokens != 0) detail::fail({"the first item is a batch; make it with rows()"});
+  detail::check_range("the first item's number of tokens", first.tokens, 0);
+  detail::check_range("the number of items", items, 0);
+  if (first.tokens == 1) {
+    first.token_stride = stride;
+  } else if (items > 1) {
+    first.item_tokens = first.tokens;
+    first.item_stride = stride;
+  }
+  first.tokens = detail::checked_product(first.tokens, items);
+  return first;
 }
 
 }  // namespace kvattn::inline KVATTN_ABI

@@ -154,4 +154,17 @@ auto store_view(Data* data, const Axes& lengths, const detail::OptionalAxes& str
       view_external(Format::format, kernels, AxisOrder::layout, data, lengths, strides, scales)};
 }
 
+/// The same for floats whose type is chosen at run time: f32, f16 or bf16.
+template <detail::LayoutType AxisOrder, class Data>
+requires std::is_void_v<Data>
+auto store_view(Data* data, Precision precision, const Axes& lengths,
+                const detail::OptionalAxes& strides = {}) {
+  if (!detail::is_element(precision)) {
+    detail::fail({"the view's precision is quantized; name its format as a template argument"});
+  }
+  if (precision == Precision::f32) return store_view<F32, AxisOrder>(data, lengths, strides);
+  if (precision == Precision::f16) return store_view<F16, AxisOrder>(data, lengths, strides);
+  return store_view<BF16, AxisOrder>(data, lengths, strides);
+}
+
 }  // namespace kvattn::inline KVATTN_ABI

@@ -1,0 +1,138 @@
+"""Times transformers with kvattn and without, and one call. Start scripts/bench-python.sh."""
+
+import argparse
+import statistics
+import time
+import timeit
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import AutoModelForCausalLM, DynamicCache, StaticCache
+
+import kvattn
+from kvattn.transformers import make_cache
+
+STEPS = 4  # in a turn
+Turn = Callable[[], object]
+
+
+def by_turns(sides: Mapping[str, Turn], rounds: int) -> dict[str, list[float]]:
+    times: dict[str, list[float]] = {name: [] for name in sides}
+    for _ in range(rounds):
+        for name, turn in sides.items():
+            start = time.perf_counter()
+            turn()
+            times[name].append(time.perf_counter() - start)
+    return times
+
+
+def report(case: str, times: Mapping[str, list[float]], steps: int) -> None:
+    """Gives kvattn's speed over each other side's: the median of the rounds, and their range."""
+    print(f"{case}: kvattn takes {statistics.median(times['kvattn']) / steps * 1e3:.1f} ms")
+    for name in [each for each in times if each != "kvattn"]:
+        ratios = [theirs / ours for theirs, ours in zip(times[name], times["kvattn"], strict=True)]
+        spread = f"{min(ratios):.2f}-{max(ratios):.2f}"
+        print(f"  {statistics.median(ratios):.2f}x ({spread}) the speed of {name}", flush=True)
+
+
+class Bench:
+    def __init__(self, name: str, dtype: torch.dtype, config: str) -> None:
+        self.stock: Any = AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
+        self.ours: Any = AutoModelForCausalLM.from_pretrained(
+            name, dtype=dtype, attn_implementation="kvattn"
+        )
+        # Both sides read the same memory for their weights.
+        self.ours.load_state_dict(self.stock.state_dict(), assign=True)
+        self.config = config
+
+    def ids(self, tokens: int) -> torch.Tensor:
+        return torch.randint(self.stock.config.vocab_size, (1, tokens))
+
+    def prompt(self, tokens: int, rounds: int) -> None:
+        ids = self.ids(tokens)
+        sides = {
+            "kvattn": lambda: self.ours(
+                ids, cache=make_cache(self.ours, self.config), logits_to_keep=1
+            ),
+            "DynamicCache": lambda: self.stock(ids, logits_to_keep=1),
+        }
+        report(f"a prompt of {tokens} tokens", by_turns(sides, rounds), 1)
+
+    def decode(self, tokens: int, beams: int, rounds: int) -> None:
+        """The caches hold the keys and values of 64 real tokens, repeated."""
+        source = self.stock(self.ids(64), logits_to_keep=1).cache
+        room = tokens + STEPS * (rounds + 1)
+        caches = {
+            "kvattn": make_cache(self.ours, self.config),
+            "DynamicCache": DynamicCache(config=self.stock.config),
+            "StaticCache": StaticCache(config=self.stock.config, max_cache_len=room),
+        }
+        for cache in caches.values():
+            for i, layer in enumerate(source.layers):
+                keys, values = (
+                    each.repeat(beams, 1, tokens // 64 + 1, 1)[:, :, :tokens]
+                    for each in (layer.keys, layer.values)
+                )
+                cache.update(keys, values, i)
+        ids = self.ids(beams).T
+        parents = (torch.arange(beams) - 1).clamp(min=0)  # the best beam has two children
+
+        def turn(name: str) -> Turn:
+            def steps() -> None:
+                for _ in range(STEPS):
+                    (self.ours if name == "kvattn" else self.stock)(ids, cache=caches[name])
+                    if beams > 1:
+                        caches[name].reorder_cache(parents)
+
+            steps()
+            return steps
+
+        times = by_turns({name: turn(name) for name in caches}, rounds)
+        report(f"a step at {tokens} tokens, with {beams} beam{'s' * (beams > 1)}", times, STEPS)
+
+
+def call_cost() -> None:
+    """The whole of the smallest call, which is more than Python adds to any call."""
+    row = np.ones((1, 1, 16), np.float32)
+    cache, out = kvattn.DenseCache(heads=1, key_dim=16, capacity=1), np.empty_like(row)
+    cache.append(0, row, row)
+    times = timeit.repeat(lambda: kvattn.attend(cache, 0, row, out=out), number=2000, repeat=51)
+    print(f"attend on one token, with out=: {statistics.median(times) / 2000 * 1e6:.2f} us")
+
+
+def main() -> None:
+    has_bf16 = kvattn.isa().endswith("bf16") or torch.cpu._is_avx512_bf16_supported()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--config", default="kv_cache_precision=u8")
+    parser.add_argument(
+        "--dtype",
+        choices=["bfloat16", "float32"],
+        default="bfloat16" if has_bf16 else "float32",
+        help="the default is bfloat16 if the CPU has instructions for it",
+    )
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--tokens", type=int, default=8000)
+    parser.add_argument("--cases", nargs="+", choices=["call", "short", "long", "beams", "prompt"])
+    arguments = parser.parse_args()
+
+    torch.set_num_threads(arguments.threads)
+    torch.manual_seed(0)
+    print(f"{arguments.model} in {arguments.dtype}, {arguments.config}, {kvattn.isa()}")
+    bench = Bench(arguments.model, getattr(torch, arguments.dtype), arguments.config)
+    cases: dict[str, Turn] = {
+        "call": call_cost,
+        "short": lambda: bench.decode(64, beams=1, rounds=15),
+        "long": lambda: bench.decode(arguments.tokens, beams=1, rounds=9),
+        "beams": lambda: bench.decode(arguments.tokens, beams=4, rounds=5),
+        "prompt": lambda: bench.prompt(arguments.tokens, rounds=3),
+    }
+    with torch.no_grad():
+        for case in arguments.cases or cases:
+            cases[case]()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,308 @@
+// DenseCache, PagedCache, and their configurations.
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+
+#include "requests.hpp"
+#include "shared_cache.hpp"
+#include "threads.hpp"
+
+namespace kvattn::python {
+namespace {
+
+using namespace nb::literals;
+
+template <class Cache>
+struct Shared final : SharedCache {
+  Cache cache;
+
+  Shared(Cache&& made, const CacheConfig& chosen)
+      : SharedCache(made.shape(), chosen), cache(std::move(made)) {}
+
+  CacheRef ref() override { return cache; }
+};
+
+using Dense = Shared<AnyDenseCache>;
+using Paged = Shared<AnyPagedCache>;
+
+nb::object config_class() { return nb::module_::import_("kvattn._config").attr("CacheConfig"); }
+
+/// Configurations pass between the languages as text.
+CacheConfig to_config(nb::handle config) {
+  if (config.is_none()) return {};
+  if (!nb::isinstance<nb::str>(config) && !nb::isinstance(config, config_class())) {
+    refuse("config is a ", type_text(config), "; it must be a CacheConfig, its text, or None");
+  }
+  const auto text = nb::cast<nb::bytes>(nb::str(config).attr("encode")());
+  return CacheConfig::parse({text.c_str(), text.size()});
+}
+
+Shape to_shape(Index heads, Index key_dim, std::optional<Index> value_dim) {
+  return {heads, key_dim, value_dim.value_or(0)};
+}
+
+/// A member function of a cache, as one that locks it. Only const ones share the lock.
+template <class Cache, class Result, class Base, class... Arguments>
+auto locking(Result (Base::*member)(Arguments...) const) {
+  return [member](Shared<Cache>& self, Arguments... arguments) {
+    const Locks locks(&self, Access::read);
+    return (self.cache.*member)(arguments...);
+  };
+}
+
+template <class Cache, class Result, class Base, class... Arguments>
+auto locking(Result (Base::*member)(Arguments...)) {
+  return [member](Shared<Cache>& self, Arguments... arguments) {
+    const Locks locks(&self, Access::write);
+    return (self.cache.*member)(arguments...);
+  };
+}
+
+template <class Cache>
+void append_rows(Shared<Cache>& self, nb::handle batch, nb::handle key_object,
+                 nb::handle value_object) {
+  const Tensor keys("keys", key_object);
+  const ConstRows key_rows = keys.rows();
+  const Requests requests(batch, keys);
+  std::optional<Tensor> values;
+  ConstRows value_rows;
+  if (!value_object.is_none()) {
+    value_rows = values.emplace("values", value_object).rows();
+    std::vector<Index> shape = keys.shape();
+    shape.back() = self.shape.value_dim;
+    values->check_shape(shape);
+  }
+  const Threads threads;
+  const Locks locks(&self, Access::write);
+  self.cache.append(requests.all(), key_rows, value_rows, threads);
+}
+
+using TensorPair = std::pair<nb::object, nb::object>;
+
+template <class Cache>
+TensorPair read_rows(Shared<Cache>& self, Index sequence, Index first, std::optional<Index> end,
+                     std::optional<TensorPair> out) {
+  if (!out || end) {
+    const Index length = locking<Cache>(&Cache::length)(self, sequence);
+    if (first < 0 || first > end.value_or(length) || end > length) {
+      refuse("cannot read the tokens from ", first, " up to ", end.value_or(length), "; sequence ",
+             sequence, " holds ", length);
+    }
+    end = end.value_or(length);
+  }
+  if (!out) {
+    const auto make = [&](Index dim) {
+      return empty_like(nb::none(), {*end - first, self.shape.heads, dim}, /*is_float32=*/true);
+    };
+    out = {make(self.shape.key_dim), make(self.shape.value_dim)};
+  }
+  const Tensor keys("out[0]", out->first, Access::write);
+  const Tensor values("out[1]", out->second, Access::write);
+  if (keys.is_batch() || (end && keys.length(0) != *end - first)) {
+    keys.refuse_shape("[token][head][dim], with a row for each token that is read");
+  }
+  values.check_shape({keys.length(0), self.shape.heads, self.shape.value_dim});
+  values.check_apart(keys);
+  const Rows key_rows = keys.rows();
+  const Rows value_rows = values.rows();
+  {
+    const Locks locks(&self, Access::read);
+    self.cache.read(sequence, first, key_rows, value_rows);
+  }
+  return *out;
+}
+
+template <class Cache>
+Shared<Cache>* clone(Shared<Cache>& self) {
+  const Locks locks(&self, Access::read);
+  return new Shared<Cache>(self.cache.clone(), self.config);
+}
+
+/// The calls that both kinds of cache have.
+template <class Cache>
+nb::class_<Shared<Cache>, SharedCache> bind_cache(nb::module_& module, const char* name,
+                                                  const char* doc) {
+  using Self = Shared<Cache>;
+  nb::class_<Self, SharedCache> type(module, name, doc, nb::is_weak_referenceable());
+  type.attr("__module__") = "kvattn";
+  type.def("append", append_rows<Cache>, "batch"_a.none(), "keys"_a.none(), "values"_a = nb::none(),
+           "Adds tokens to the sequences that `batch` names, as for attend. Leave out values that "
+           "are shared with the keys.")
+      .def(
+          "can_append",
+          [](Self& self, nb::handle batch, Index tokens) {
+            const Requests requests(batch, tokens);
+            const Locks locks(&self, Access::read);
+            return self.cache.can_append(requests.all());
+          },
+          "batch"_a, "tokens"_a = 1, "Whether each sequence has room for so many more tokens.")
+      .def("chunk_size", locking<Cache>(&Cache::chunk_size), "sequence"_a, "tokens"_a,
+           "How many of a prompt's next tokens to append and attend for at once: all of them, or "
+           "at most 64 in a by-channel or compact format.")
+      .def("length", locking<Cache>(&Cache::length), "sequence"_a = 0,
+           "A sequence's number of tokens, with any that a window has freed.")
+      .def("read", read_rows<Cache>, "sequence"_a = 0, "first"_a = 0, "end"_a = nb::none(),
+           nb::kw_only(), "out"_a = nb::none(),
+           "Returns the stored keys and values, dequantized, as [token][head][dim]: in float32 "
+           "NumPy arrays, or in the pair `out`.")
+      .def("truncate", locking<Cache>(&Cache::truncate), "sequence"_a, "length"_a,
+           "Keeps only a sequence's first tokens.")
+      .def("can_truncate", locking<Cache>(&Cache::can_truncate), "sequence"_a, "length"_a,
+           "Whether that truncate call would succeed.")
+      .def("erase", locking<Cache>(&Cache::erase), "sequence"_a, "first"_a, "end"_a,
+           "Removes the tokens from `first` up to `end`, and moves the later ones up.")
+      .def("can_erase", locking<Cache>(&Cache::can_erase), "sequence"_a, "first"_a, "end"_a,
+           "Whether the cache has the pages and the window for that erase call.")
+      .def(
+          "keep",
+          [](Self& self, Index sequence, Index first, nb::handle positions) {
+            locking<Cache> (&Cache::keep)(self, sequence, first,
+                                          copy_list<Index>("positions", positions));
+          },
+          "sequence"_a, "first"_a, "positions"_a,
+          "Of the tokens from `first` on, keeps only those at some rising positions.")
+      .def(
+          "can_keep",
+          [](Self& self, Index sequence, Index first, nb::handle positions) {
+            return locking<Cache>(&Cache::can_keep)(self, sequence, first,
+                                                    copy_list<Index>("positions", positions));
+          },
+          "sequence"_a, "first"_a, "positions"_a,
+          "Whether the cache has the pages and the window for that keep call.")
+      .def("shrink", locking<Cache>(&Cache::shrink), "Gives unused memory back to the system.")
+      .def("clone", clone<Cache>, "A copy with the same sequences and settings.")
+      .def("__copy__", clone<Cache>)
+      .def(
+          "__deepcopy__", [](Self& self, nb::handle) { return clone(self); }, "memo"_a)
+      .def_prop_ro("bytes", locking<Cache>(&Cache::bytes), "The memory of the full cache.")
+      .def_prop_ro("sequences", locking<Cache>(&Cache::sequences), "The number of sequences.");
+  return type;
+}
+
+/// As a call of its constructor, with the `sizes` that its kind has.
+nb::str describe(nb::handle cache, std::initializer_list<const char*> sizes) {
+  nb::list arguments;
+  arguments.append(nb::repr(cache.attr("config")));
+  for (const auto& names : {{"heads", "key_dim", "value_dim"}, sizes}) {
+    for (const char* const name : names) {
+      arguments.append(nb::str("{}={}").format(name, cache.attr(name)));
+    }
+  }
+  return nb::str("{}({})").format(cache.type().attr("__name__"),
+                                  nb::str(", ").attr("join")(arguments));
+}
+
+void bind_dense(nb::module_& module) {
+  using Cache = AnyDenseCache;
+  bind_cache<Cache>(module, "DenseCache",
+                    "One layer's cache, for sequences that are numbered from 0 and all have the "
+                    "same capacity. It takes memory only as tokens are written.")
+      .def(
+          "__init__",
+          [](Dense* self, nb::handle given, Index heads, Index key_dim,
+             std::optional<Index> value_dim, Index capacity, Index sequences, bool huge_pages) {
+            const Shape shape = to_shape(heads, key_dim, value_dim);
+            const CacheConfig config = to_config(given).resolve(shape);
+            new (self)
+                Dense(make_dense_cache(config, shape, {sequences, capacity, huge_pages}), config);
+          },
+          "config"_a = nb::none(), nb::kw_only(), "heads"_a, "key_dim"_a,
+          "value_dim"_a = nb::none(), "capacity"_a, "sequences"_a = 1, "huge_pages"_a = true)
+      .def("__repr__",
+           [](nb::handle self) {
+             return describe(self, {"capacity", "sequences"});
+           })
+      .def("grow", locking<Cache>(&Cache::grow), "capacity"_a, "Raises the capacity to that total.")
+      .def_prop_ro("capacity", locking<Cache>(&Cache::capacity), "The tokens in a full sequence.");
+}
+
+void bind_paged(nb::module_& module) {
+  using Cache = AnyPagedCache;
+  bind_cache<Cache>(module, "PagedCache",
+                    "One layer's cache, whose sequences have ids that you choose and share a pool "
+                    "of pages. With a `window`, it keeps only so many of a sequence's last tokens, "
+                    "its `keep_first` tokens, and `slack` more for rolling back.")
+      .def(
+          "__init__",
+          [](Paged* self, nb::handle given, Index heads, Index key_dim,
+             std::optional<Index> value_dim, Index pages, Index page_size, Index window,
+             Index keep_first, Index slack, bool huge_pages) {
+            const Shape shape = to_shape(heads, key_dim, value_dim);
+            const CacheConfig config = to_config(given).resolve(shape);
+            const PagedSize size{pages, page_size, window, keep_first, slack, huge_pages};
+            new (self) Paged(make_paged_cache(config, shape, size), config);
+          },
+          "config"_a = nb::none(), nb::kw_only(), "heads"_a, "key_dim"_a,
+          "value_dim"_a = nb::none(), "pages"_a, "page_size"_a = 64, "window"_a = 0,
+          "keep_first"_a = 0, "slack"_a = 0, "huge_pages"_a = true)
+      .def("__repr__",
+           [](nb::handle self) {
+             return describe(self, {"pages", "page_size", "window", "keep_first", "slack"});
+           })
+      .def("__contains__", locking<Cache>(&Cache::contains), "sequence"_a)
+      .def("create", locking<Cache>(&Cache::create), "sequence"_a, "Starts an empty sequence.")
+      .def("release", locking<Cache>(&Cache::release), "sequence"_a, "Ends a sequence.")
+      .def("fork", locking<Cache>(&Cache::fork), "source"_a, "target"_a,
+           "Starts `target` as a copy of `source`. They share pages until one is written to.")
+      .def(
+          "reorder",
+          [](Paged& self, nb::handle sequences, nb::handle parents) {
+            locking<Cache> (&Cache::reorder)(self, copy_list<Index>("sequences", sequences),
+                                             copy_list<Index>("parents", parents));
+          },
+          "sequences"_a, "parents"_a, "Makes each sequence a fork of its parent, all at once.")
+      .def("trim", locking<Cache>(&Cache::trim), "sequence"_a,
+           "Frees the pages that have left the window.")
+      .def("grow", locking<Cache>(&Cache::grow), "pages"_a, "Raises the pages to that total.")
+      .def(
+          "pages_needed",
+          [](Paged& self, nb::handle batch, Index tokens) {
+            const Requests requests(batch, tokens);
+            const Locks locks(&self, Access::read);
+            return self.cache.pages_needed(requests.all());
+          },
+          "batch"_a, "tokens"_a = 1,
+          "The free pages that appending so many tokens to each sequence would use up.")
+      .def("pages_held", locking<Cache>(&Cache::pages_held), "sequence"_a,
+           "The pages that releasing a sequence would free.")
+      .def_prop_ro("pages", locking<Cache>(&Cache::pages), "The size of the pool.")
+      .def_prop_ro("free_pages", locking<Cache>(&Cache::free_pages), "Those in no sequence.")
+      .def_prop_ro("shared_pages", locking<Cache>(&Cache::shared_pages), "Those in several.")
+      .def_prop_ro("page_size", locking<Cache>(&Cache::page_size), "The tokens in a page.")
+      .def_prop_ro("window", locking<Cache>(&Cache::window), "The last tokens kept; 0 for all.")
+      .def_prop_ro("keep_first", locking<Cache>(&Cache::keep_first), "The first tokens kept.")
+      .def_prop_ro("slack", locking<Cache>(&Cache::slack), "The tokens that can be rolled back.");
+}
+
+}  // namespace
+
+void bind_caches(nb::module_& module) {
+  nb::class_<SharedCache>(module, "_Cache")
+      .def_prop_ro(
+          "heads", [](const SharedCache& self) { return self.shape.heads; }, "The KV heads.")
+      .def_prop_ro(
+          "key_dim", [](const SharedCache& self) { return self.shape.key_dim; }, "A key's size.")
+      .def_prop_ro(
+          "value_dim", [](const SharedCache& self) { return self.shape.value_dim; },
+          "A value's size.")
+      .def_prop_ro(
+          "config",
+          [](const SharedCache& self) {
+            return config_class().attr("parse")(self.config.to_string());
+          },
+          "Its CacheConfig, with every choice spelled out.");
+  bind_dense(module);
+  bind_paged(module);
+
+  module.def("_config_text", [](nb::handle config) { return to_config(config).to_string(); });
+  module.def(
+      "_resolve_config",
+      [](nb::handle config, nb::handle defaults, Index heads, Index key_dim,
+         std::optional<Index> value_dim) {
+        const Shape shape = to_shape(heads, key_dim, value_dim);
+        return to_config(config).resolve(to_config(defaults), shape).to_string();
+      },
+      "config"_a, "defaults"_a.none(), "heads"_a, "key_dim"_a, "value_dim"_a.none());
+}
+
+}  // namespace kvattn::python

@@ -1,0 +1,55 @@
+// What every call from Python needs: errors, and running without the GIL.
+#pragma once
+
+#include <nanobind/nanobind.h>
+#include <kvattn/kvattn.hpp>
+
+#include <sstream>
+#include <string_view>
+
+namespace kvattn::python {
+
+namespace nb = nanobind;
+
+/// Throws an ArgumentError whose message is the `pieces`.
+template <class... Pieces>
+[[noreturn, gnu::cold]] void refuse(const Pieces&... pieces) {
+  std::ostringstream message;
+  ((message << "kvattn: ") << ... << pieces);
+  throw ArgumentError(message.str());
+}
+
+/// Bytes that are not UTF-8, as a file's name may have, become escapes.
+nb::str to_python(std::string_view text);
+
+/// The name of an object's type, for messages.
+std::string type_text(nb::handle object);
+
+/// The classes of arguments that are written in Python. They are found when the module loads.
+struct Classes {
+  nb::handle prompt_info, request, selection, view, weights;
+};
+const Classes& classes();
+
+/// Raises kvattn's errors as the classes of the same names in kvattn._errors.
+void translate_errors();
+
+/// Lets other Python threads run while it lives. No Python object may be touched meanwhile.
+class WithoutGil {
+ public:
+  WithoutGil() = default;
+  WithoutGil(const WithoutGil&) = delete;
+  WithoutGil& operator=(const WithoutGil&) = delete;
+  ~WithoutGil();
+
+ private:
+  PyThreadState* state_ = PyEval_SaveThread();
+};
+
+// Each adds a part of the module.
+void bind_attention(nb::module_& module);
+void bind_caches(nb::module_& module);
+void bind_prompts(nb::module_& module);
+void bind_threads(nb::module_& module);
+
+}  // namespace kvattn::python

@@ -1,0 +1,102 @@
+"""The plain records that calls take and return. The extension module reads their fields."""
+
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+
+from ._tensors import Tensor
+
+Integers = Sequence[int] | Tensor
+
+
+@dataclass(slots=True, eq=False)
+class Selection:
+    """The only keys that each query reads.
+
+    Attributes:
+        entries: Integers as [query][count] or [query][KV head][count], in any order; -1 pads.
+        block: Entry i stands for so many keys, from i * block on.
+    """
+
+    entries: Sequence[Integers] | Sequence[Sequence[Integers]] | Tensor
+    block: int = 1
+
+
+@dataclass(slots=True, eq=False)
+class Weights:
+    """Where to write the attention weights of some query heads.
+
+    Attributes:
+        out: Contiguous float32, as [query][chosen head][key]. It must cover every visible key.
+        heads: The chosen query heads.
+        first_key: The position of the first key in `out`.
+    """
+
+    out: Tensor
+    heads: Integers
+    first_key: int = 0
+
+
+@dataclass(slots=True, eq=False)
+class Request:
+    """The work that a batch asks for on one sequence. Appending reads only the first two fields.
+
+    Attributes:
+        sequence: The sequence's id.
+        queries: How many of the call's rows it takes. By default, all requests take as many.
+        position: The first query's position. The default is the sequence's length - queries.
+        first_key: No query sees an earlier key.
+        end_key: No query sees this key, or a later one.
+        causal: Overrides the call's setting.
+        bias: Floats or bools, as [query][head][key]. An axis of length 1 broadcasts.
+        bias_first_key: The position of the first key in its bias, or in the call's.
+        weights: Where to write its attention weights.
+        parents: Makes the queries a draft tree: for each, an earlier query, or -1 for a root.
+        selection: The only keys to read.
+    """
+
+    sequence: int = 0
+    queries: int | None = None
+    _: KW_ONLY
+    position: int | None = None
+    first_key: int = 0
+    end_key: int | None = None
+    causal: bool | None = None
+    bias: Tensor | None = None
+    bias_first_key: int = 0
+    weights: Weights | None = None
+    parents: Integers | None = None
+    selection: Selection | None = None
+
+
+@dataclass(slots=True, eq=False)
+class View:
+    """Your own keys and values, which `attend` reads in place of a cache.
+
+    Attributes:
+        keys: [token][head][dim] for one sequence, or [sequence][head][token][dim].
+        values: The same. Leave them out if they are the first `value_dim` dims of the keys (MLA).
+        lengths: The tokens in each sequence. By default, all are as long as the token axis.
+        tables: Page numbers as [sequence][page]. The tensors' first axis then counts pages.
+    """
+
+    keys: Tensor
+    values: Tensor | None = None
+    _: KW_ONLY
+    value_dim: int | None = None
+    lengths: Integers | None = None
+    tables: Sequence[Integers] | Tensor | None = None
+
+
+@dataclass(frozen=True)
+class PromptInfo:
+    """What `load_prompt` found.
+
+    Attributes:
+        length: The number of tokens that were loaded.
+        model: The saved name of the model.
+        tokens: All the saved ids, whether they matched or not.
+    """
+
+    length: int
+    model: str
+    tokens: list[int]

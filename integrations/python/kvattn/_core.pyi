@@ -1,0 +1,186 @@
+import os
+from collections.abc import Iterable, Sequence
+from typing import Literal, TypedDict, TypeVar, overload
+
+import numpy as np
+from numpy.typing import NDArray
+from typing_extensions import Self, Unpack
+
+from ._arguments import Integers, PromptInfo, Request, View
+from ._config import CacheConfig
+from ._tensors import Tensor
+
+__version__: str
+
+_T = TypeVar("_T", bound=Tensor)
+_Batch = int | Request | Iterable[int | Request]
+_Config = CacheConfig | str | None
+_Path = str | bytes | os.PathLike[str] | os.PathLike[bytes]
+
+class _Cache:
+    @property
+    def heads(self) -> int: ...
+    @property
+    def key_dim(self) -> int: ...
+    @property
+    def value_dim(self) -> int: ...
+    @property
+    def config(self) -> CacheConfig: ...
+    @property
+    def bytes(self) -> int: ...
+    @property
+    def sequences(self) -> int: ...
+    def append(self, batch: _Batch, keys: Tensor, values: Tensor | None = None) -> None: ...
+    def can_append(self, batch: _Batch, tokens: int = 1) -> bool: ...
+    def chunk_size(self, sequence: int, tokens: int) -> int: ...
+    def length(self, sequence: int = 0) -> int: ...
+    @overload
+    def read(
+        self, sequence: int = 0, first: int = 0, end: int | None = None, *, out: None = None
+    ) -> tuple[NDArray[np.float32], NDArray[np.float32]]: ...
+    @overload
+    def read(
+        self, sequence: int = 0, first: int = 0, end: int | None = None, *, out: tuple[_T, _T]
+    ) -> tuple[_T, _T]: ...
+    def truncate(self, sequence: int, length: int) -> None: ...
+    def can_truncate(self, sequence: int, length: int) -> bool: ...
+    def erase(self, sequence: int, first: int, end: int) -> None: ...
+    def can_erase(self, sequence: int, first: int, end: int) -> bool: ...
+    def keep(self, sequence: int, first: int, positions: Integers) -> None: ...
+    def can_keep(self, sequence: int, first: int, positions: Integers) -> bool: ...
+    def shrink(self) -> None: ...
+    def clone(self) -> Self: ...
+
+class DenseCache(_Cache):
+    def __init__(
+        self,
+        config: _Config = None,
+        *,
+        heads: int,
+        key_dim: int,
+        value_dim: int | None = None,
+        capacity: int,
+        sequences: int = 1,
+        huge_pages: bool = True,
+    ) -> None: ...
+    @property
+    def capacity(self) -> int: ...
+    def grow(self, capacity: int) -> None: ...
+
+class PagedCache(_Cache):
+    def __init__(
+        self,
+        config: _Config = None,
+        *,
+        heads: int,
+        key_dim: int,
+        value_dim: int | None = None,
+        pages: int,
+        page_size: int = 64,
+        window: int = 0,
+        keep_first: int = 0,
+        slack: int = 0,
+        huge_pages: bool = True,
+    ) -> None: ...
+    @property
+    def pages(self) -> int: ...
+    @property
+    def free_pages(self) -> int: ...
+    @property
+    def shared_pages(self) -> int: ...
+    @property
+    def page_size(self) -> int: ...
+    @property
+    def window(self) -> int: ...
+    @property
+    def keep_first(self) -> int: ...
+    @property
+    def slack(self) -> int: ...
+    def __contains__(self, sequence: int) -> bool: ...
+    def create(self, sequence: int) -> None: ...
+    def release(self, sequence: int) -> None: ...
+    def fork(self, source: int, target: int) -> None: ...
+    def reorder(self, sequences: Integers, parents: Integers) -> None: ...
+    def trim(self, sequence: int) -> None: ...
+    def grow(self, pages: int) -> None: ...
+    def pages_needed(self, batch: _Batch, tokens: int = 1) -> int: ...
+    def pages_held(self, sequence: int) -> int: ...
+
+class _Options(TypedDict, total=False):
+    scale: float | None
+    causal: bool
+    window: int | None
+    lookahead: int | None
+    keep_first: int | None
+    softcap: float | None
+    alibi_slopes: Sequence[float] | Tensor | None
+    sinks: Sequence[float] | Tensor | None
+    bias: Tensor | None
+    arithmetic: Literal["fast", "exact", "relaxed"]
+    prefetch: Literal["automatic", "l1", "l2", "none"]
+
+@overload
+def attend(
+    cache: _Cache | View,
+    batch: _Batch,
+    queries: _T,
+    *,
+    out: _T | None = None,
+    return_lse: Literal[False] = False,
+    **options: Unpack[_Options],
+) -> _T: ...
+@overload
+def attend(
+    cache: _Cache | View,
+    batch: _Batch,
+    queries: _T,
+    *,
+    out: _T | None = None,
+    return_lse: Literal[True],
+    **options: Unpack[_Options],
+) -> tuple[_T, _T]: ...
+@overload
+def merge(
+    parts: Sequence[tuple[_T, _T]], *, out: _T | None = None, return_lse: Literal[False] = False
+) -> _T: ...
+@overload
+def merge(
+    parts: Sequence[tuple[_T, _T]], *, out: _T | None = None, return_lse: Literal[True]
+) -> tuple[_T, _T]: ...
+def save_prompt(
+    path: _Path,
+    layers: Iterable[_Cache],
+    sequence: int = 0,
+    *,
+    model: str = "",
+    tokens: Integers | None = None,
+) -> None: ...
+def load_prompt(
+    path: _Path,
+    layers: Iterable[_Cache],
+    sequence: int = 0,
+    *,
+    model: str = "",
+    match: Integers | None = None,
+) -> PromptInfo: ...
+def can_load_prompt(
+    path: _Path,
+    layers: Iterable[_Cache],
+    sequence: int = 0,
+    *,
+    model: str = "",
+    match: Integers | None = None,
+) -> bool: ...
+def copy_sequence(
+    source: _Cache | View, source_sequence: int, target: _Cache, target_sequence: int
+) -> None: ...
+def can_copy_sequence(
+    source: _Cache | View, source_sequence: int, target: _Cache, target_sequence: int
+) -> bool: ...
+def get_num_threads() -> int: ...
+def set_num_threads(threads: int | None) -> None: ...
+def isa() -> str: ...
+def _config_text(config: _Config) -> str: ...
+def _resolve_config(
+    config: _Config, defaults: _Config, heads: int, key_dim: int, value_dim: int | None
+) -> str: ...

@@ -1,0 +1,65 @@
+"""What the extension module needs to know of NumPy and torch, beyond DLPack."""
+
+import sys
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Protocol, TypeGuard
+
+import numpy as np
+
+from ._errors import ArgumentError
+
+if TYPE_CHECKING:
+    import torch
+
+
+class Tensor(Protocol):
+    """A NumPy array, a torch tensor, or any other that DLPack can share."""
+
+    def __dlpack_device__(self) -> tuple[int, int]: ...
+
+
+def _is_torch(tensor: object) -> TypeGuard["torch.Tensor"]:
+    return isinstance(tensor, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+def empty_like(model: object, shape: Sequence[int], is_float32: bool) -> object:
+    """A new tensor of torch if the model is one, and else of NumPy."""
+    if _is_torch(model):
+        return model.new_empty(shape, dtype=sys.modules["torch"].float32 if is_float32 else None)
+    if isinstance(model, np.ndarray) and not is_float32:
+        return np.empty(shape, model.dtype)
+    return np.empty(shape, np.float32)
+
+
+def as_tensor(name: str, numbers: object) -> object:
+    if hasattr(numbers, "__dlpack__"):
+        return numbers
+    try:
+        return np.asarray(numbers)
+    except (ValueError, RuntimeError) as error:
+        raise ArgumentError(f"kvattn: {name} is no array of numbers: {error}") from None
+
+
+def as_float32(tensor: object) -> object:
+    return tensor.float() if _is_torch(tensor) else np.asarray(tensor, np.float32)
+
+
+def flaw(tensor: object, is_output: bool) -> str:
+    """Why a tensor could not be read or written, as the rest of a sentence that names it."""
+    if getattr(tensor, "requires_grad", False):
+        return (
+            "requires gradients, which kvattn does not compute; detach it, or use torch.no_grad()"
+        )
+    if not hasattr(tensor, "__dlpack__"):
+        return f"is a {type(tensor).__name__}; it must be a NumPy array or a torch tensor"
+    if "cpu" not in str(device := getattr(tensor, "device", "cpu")).lower():
+        return f"is on the device {device}; it must be on the CPU"
+    if _is_torch(tensor) and tensor.is_neg():
+        return "is a lazily negated tensor; call resolve_neg() on it"
+    if is_output and isinstance(tensor, np.ndarray) and not tensor.flags.writeable:
+        return "is read-only; it must be writable"
+    try:
+        tensor.__dlpack__()
+    except Exception as error:
+        return f"(of type {getattr(tensor, 'dtype', '?')}) cannot be shared through DLPack: {error}"
+    return "cannot be shared through DLPack; pass a NumPy array or a plain torch tensor"

@@ -1,0 +1,266 @@
+"""One layer of a transformers cache, on a PagedCache. Row i of the batch is sequence i."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from transformers.cache_utils import CacheLayerMixin
+
+from .. import ArgumentError, CacheConfig, PagedCache
+from ._lazy import LazyTensor, warn_of_fallback
+
+SLACK = 128  # the drafted tokens that a sliding layer can always take back
+PRECISIONS = {torch.float32: "f32", torch.float16: "f16", torch.bfloat16: "bf16"}
+
+
+@dataclass(slots=True)
+class Tokens:
+    """A range of a layer's positions, for as long as the layer only grows."""
+
+    layer: "Layer"
+    first: int
+    end: int
+    edits: int  # the layer's count at the time
+    are_for_attention: bool
+    tensors: tuple[torch.Tensor, torch.Tensor] | None = None
+
+    def check_current(self) -> None:
+        if self.edits != self.layer.edits:
+            raise ArgumentError(
+                "kvattn: these keys and values were taken from a cache that has since been "
+                "cropped, reordered or reset; clone() them before that"
+            )
+
+    def read(self) -> tuple[torch.Tensor, torch.Tensor]:
+        if self.tensors is None:
+            self.check_current()
+            if self.are_for_attention:
+                warn_of_fallback(
+                    "the cache is copied out in each step, because the model works on its keys "
+                    "and values itself, or does not use attn_implementation='kvattn' for them"
+                )
+            self.tensors = self.layer.read(self.first, self.end)
+        return self.tensors
+
+
+class Stored(LazyTensor):
+    """Keys or values, as [batch][head][token][dim]. Our attention reads them in the cache."""
+
+    tokens: Tokens
+    side: int  # 0 for keys, 1 for values
+
+    def compute(self) -> torch.Tensor:
+        return self.tokens.read()[self.side]
+
+    def check_writable(self) -> None:
+        raise ArgumentError("kvattn: a cache's keys and values cannot be changed in place")
+
+
+class Layer(CacheLayerMixin):
+    """It takes its shape from the first tokens that it is given, and grows by doubling."""
+
+    is_croppable = True
+
+    def __init__(self, config: CacheConfig, window: int | None, takes_chunks: bool) -> None:
+        self.config = config
+        self.sliding_window = window
+        self.is_sliding = window is not None
+        self.takes_chunks = takes_chunks
+        self.edits = 0
+        self.reset()
+
+    def reset(self) -> None:
+        self.is_initialized = False
+        self.rows = 0
+        self.appended = 0
+        self.edits += 1
+        self._pages: PagedCache | None = None
+        self._waiting: tuple[torch.Tensor, torch.Tensor] | None = None
+        self._last_append = 0
+
+    def lazy_initialization(self, key_states: torch.Tensor, value_states: torch.Tensor) -> None:
+        if key_states.dtype not in PRECISIONS or key_states.dim() != 4:
+            raise ArgumentError(
+                f"kvattn: the model's keys are {key_states.dtype} with {key_states.dim()} axes; "
+                "a cache takes float32, float16 or bfloat16, as [batch][head][token][dim]"
+            )
+        rows, heads, _, key_dim = key_states.shape
+        shape = {"heads": heads, "key_dim": key_dim, "value_dim": value_states.shape[-1]}
+        lossless = CacheConfig(kv_cache_precision=PRECISIONS[key_states.dtype])
+        self._pages = PagedCache(
+            self.config.resolve(**shape, defaults=lossless),
+            heads=heads,
+            key_dim=key_dim,
+            value_dim=shape["value_dim"],
+            pages=16,
+            window=self.sliding_window or 0,
+            slack=SLACK,
+        )
+        for row in range(rows):
+            self._pages.create(row)
+        self.rows = rows
+        self.dtype, self.device = key_states.dtype, key_states.device
+        self._shape = (heads, key_dim, shape["value_dim"])
+        self.is_initialized = True
+
+    @property
+    def length(self) -> int:
+        return self.appended + (self._waiting[0].shape[2] if self._waiting is not None else 0)
+
+    @property
+    def pages(self) -> PagedCache:
+        """The cache that holds all of the layer's tokens."""
+        assert self._pages is not None
+        if self._waiting is not None:
+            keys, values = self._waiting
+            self._waiting = None
+            self._append(keys, values)
+        return self._pages
+
+    def update(
+        self, key_states: torch.Tensor, value_states: torch.Tensor, *args: object, **kwargs: object
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        rows, count = key_states.shape[0], key_states.shape[-2]
+        if self.length == 0:
+            self.reset()
+            self.lazy_initialization(key_states, value_states)
+        elif rows != self.rows:
+            self._expand_to(rows)
+        pages = self.pages
+        first = self._first_visible()
+        if self.takes_chunks and count > 1 and pages.chunk_size(0, count) < count:
+            self._waiting = key_states, value_states
+        else:
+            self._append(key_states, value_states)
+        return self._stored(Tokens(self, first, self.length, self.edits, are_for_attention=True))
+
+    def append_in_chunks(self, count: int) -> Iterator[tuple[PagedCache, int, int]]:
+        """Yields ranges of the last `count` tokens, each as soon as it has been appended.
+
+        A format with an f16 tail is accurate only if a prompt's queries attend chunk by chunk, so
+        `update` leaves its tokens waiting for this.
+        """
+        if self._waiting is None or self._waiting[0].shape[2] != count:
+            yield self.pages, 0, count
+            return
+        keys, values = self._waiting
+        self._waiting = None
+        first = 0
+        while first < count:
+            end = first + self.pages.chunk_size(0, count - first)
+            self._append(keys[:, :, first:end], values[:, :, first:end])
+            yield self.pages, first, end
+            first = end
+
+    def read(self, first: int, end: int) -> tuple[torch.Tensor, torch.Tensor]:
+        heads, *dims = self._shape
+        keys, values = (
+            torch.empty(self.rows, heads, end - first, dim, dtype=self.dtype) for dim in dims
+        )
+        for row in range(self.rows):
+            out = keys[row].transpose(0, 1), values[row].transpose(0, 1)
+            self.pages.read(row, first, out=out)
+        return keys, values
+
+    @property
+    def keys(self) -> torch.Tensor | None:  # type: ignore[override]
+        return self._held()[0] if self.is_initialized else None
+
+    @property
+    def values(self) -> torch.Tensor | None:  # type: ignore[override]
+        return self._held()[1] if self.is_initialized else None
+
+    def get_seq_length(self) -> int:
+        return self.length
+
+    def get_max_length(self) -> int:
+        return self.sliding_window or -1
+
+    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
+        first = self._first_visible()
+        return self.length - first + query_length, first
+
+    def length_after_crop(self, tokens_to_remove: int) -> int:
+        """Raises ArgumentError unless `crop` would succeed."""
+        if tokens_to_remove > 0:
+            raise ArgumentError(
+                f"kvattn: crop takes a negative count of tokens, not {tokens_to_remove}"
+            )
+        length = max(self.length + int(tokens_to_remove), 0)
+        if length < self.length and not self.pages.can_truncate(0, length):
+            raise ArgumentError(
+                f"kvattn: cannot crop {self.length - length} tokens; a sliding layer keeps only "
+                f"{SLACK} beyond its window"
+            )
+        return length
+
+    def crop(self, tokens_to_remove: int) -> None:
+        length = self.length_after_crop(tokens_to_remove)
+        if length < self.length:
+            for row in range(self.rows):
+                self.pages.truncate(row, length)
+            self.appended = length
+            self.edits += 1
+
+    def reorder_cache(self, beam_idx: torch.Tensor) -> None:
+        self.fork_rows(beam_idx.tolist())
+
+    def batch_repeat_interleave(self, repeats: int) -> None:
+        self.fork_rows([row for row in range(self.rows) for _ in range(repeats)])
+
+    def batch_select_indices(self, indices: torch.Tensor) -> None:
+        if self.length > 0:
+            self.fork_rows(torch.arange(self.rows)[indices].tolist())
+
+    def fork_rows(self, parents: Sequence[int]) -> None:
+        """Makes the batch one fork for each of the `parents`."""
+        if self.length == 0:
+            return
+        if not parents or not all(0 <= parent < self.rows for parent in parents):
+            raise ArgumentError(f"kvattn: cannot take rows {parents} of a batch of {self.rows}")
+        pages = self.pages
+        for row in range(self.rows, len(parents)):
+            pages.create(row)
+        pages.reorder(range(len(parents)), parents)
+        for row in range(len(parents), self.rows):
+            pages.release(row)
+        self.rows = len(parents)
+        self.edits += 1
+
+    def _expand_to(self, rows: int) -> None:
+        """For beams and for several samples, `generate` repeats its inputs but not the cache."""
+        if rows % self.rows != 0:
+            raise ArgumentError(f"kvattn: the batch has {rows} rows, and the cache {self.rows}")
+        self.batch_repeat_interleave(rows // self.rows)
+
+    def _append(self, keys: torch.Tensor, values: torch.Tensor) -> None:
+        pages, rows, count = self.pages, range(self.rows), keys.shape[2]
+        if not pages.can_append(rows, count):
+            pages.grow(2 * (pages.pages - pages.free_pages + pages.pages_needed(rows, count)))
+        pages.append(rows, keys, values)
+        self.appended += count
+        if self.sliding_window is not None and self._last_append > self.sliding_window + SLACK:
+            pages.shrink()  # most of a long prompt has just left the window
+        self._last_append = count
+
+    def _first_visible(self) -> int:
+        """To the next token."""
+        return max(self.length - self.sliding_window + 1, 0) if self.sliding_window else 0
+
+    def _held(self) -> tuple[torch.Tensor, torch.Tensor]:
+        first = self._first_visible()
+        return self._stored(Tokens(self, first, self.length, self.edits, are_for_attention=False))
+
+    def _stored(self, tokens: Tokens) -> tuple[torch.Tensor, torch.Tensor]:
+        heads, key_dim, value_dim = self._shape
+        shape = (self.rows, heads, tokens.end - tokens.first)
+        keys = Stored.blank((*shape, key_dim), self.dtype)
+        values = Stored.blank((*shape, value_dim), self.dtype)
+        keys.tokens, keys.side = tokens, 0
+        values.tokens, values.side = tokens, 1
+        return keys, values
+
+    def __repr__(self) -> str:
+        config = self._pages.config if self._pages is not None else self.config
+        sizes = f"rows={self.rows}, tokens={self.length}, window={self.sliding_window}"
+        return f"Layer({config!r}, {sizes})"

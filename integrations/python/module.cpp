@@ -1,0 +1,15 @@
+// The extension module kvattn._core.
+#include "calls.hpp"
+
+NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
+  using namespace kvattn::python;
+  nb::set_leak_warnings(false);  // a cache may well be alive at exit
+  translate_errors();
+  classes();
+  bind_caches(module);
+  bind_attention(module);
+  bind_prompts(module);
+  bind_threads(module);
+  module.attr("__version__") = KVATTN_VERSION;
+  module.def("isa", kvattn::isa, "The instruction set of the kernels in use, such as 'avx2'.");
+}

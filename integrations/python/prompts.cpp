@@ -1,0 +1,106 @@
+// The calls that move whole sequences: to and from prompt files, and between caches.
+#include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "source.hpp"
+
+namespace kvattn::python {
+namespace {
+
+using Path = std::filesystem::path;
+
+/// The caches of a model's layers. It keeps them alive, whatever becomes of the caller's list.
+class Layers {
+ public:
+  explicit Layers(const nb::iterable& layers) : objects_(layers) {
+    for (const nb::handle layer : objects_) {
+      SharedCache* cache = nullptr;
+      if (!nb::try_cast(layer, cache) || cache == nullptr) {
+        refuse("a layer is a ", type_text(layer), "; it must be a DenseCache or a PagedCache");
+      }
+      caches_.push_back(cache);
+    }
+  }
+
+  /// Returns `use(refs)`, with all of them locked.
+  template <class Use>
+  auto locked(Access access, Use use) const {
+    std::vector<Locks::Use> uses;
+    std::vector<CacheRef> refs;
+    for (SharedCache* const cache : caches_) {
+      uses.push_back({cache, access});
+      refs.push_back(cache->ref());
+    }
+    const Locks locks(std::move(uses));
+    return use(refs);
+  }
+
+ private:
+  nb::tuple objects_;
+  std::vector<SharedCache*> caches_;
+};
+
+void save(const Path& path, const nb::iterable& layers, Index sequence, const std::string& model,
+          nb::handle tokens) {
+  const auto ids = copy_list<std::int32_t>("tokens", tokens);
+  Layers(layers).locked(Access::read, [&](const std::vector<CacheRef>& refs) {
+    save_prompt(path.string(), refs, sequence, {model, ids});
+  });
+}
+
+/// Returns what `Load` does, which is `load_prompt` or `can_load_prompt`.
+template <auto Load>
+auto load(const Path& path, const nb::iterable& layers, Index sequence, const std::string& model,
+          nb::handle match) {
+  const auto ids = copy_list<std::int32_t>("match", match);
+  LoadOptions options{model};
+  if (!match.is_none()) options.match = ids;
+  return Layers(layers).locked(Access::write, [&](const std::vector<CacheRef>& refs) {
+    return Load(path.string(), refs, sequence, options);
+  });
+}
+
+nb::object load_with_info(const Path& path, const nb::iterable& layers, Index sequence,
+                          const std::string& model, nb::handle match) {
+  const PromptInfo info = load<load_prompt>(path, layers, sequence, model, match);
+  return classes().prompt_info(info.length, to_python(info.model), info.tokens);
+}
+
+/// Returns what `Copy` does, which is `copy_sequence` or `can_copy_sequence`.
+template <auto Copy>
+auto copy(nb::handle source_object, Index source_sequence, SharedCache& target,
+          Index target_sequence) {
+  const Source source("source", source_object);
+  const Locks locks({{source.cache(), Access::read}, {&target, Access::write}});
+  return Copy(source.view(), source_sequence, target.ref(), target_sequence);
+}
+
+}  // namespace
+
+void bind_prompts(nb::module_& module) {
+  const auto def_file_call = [&](const char* name, auto call, const char* ids, const char* doc) {
+    module.def(name, call, nb::arg("path"), nb::arg("layers"), nb::arg("sequence") = 0,
+               nb::kw_only(), nb::arg("model") = "", nb::arg(ids) = nb::none(), doc);
+  };
+  def_file_call("save_prompt", save, "tokens",
+                "Saves a sequence of every layer, with the model's name and the tokens' ids. The "
+                "file appears whole or not at all.");
+  def_file_call("load_prompt", load_with_info, "match",
+                "Replaces a sequence of every layer with a file's, and returns a PromptInfo. "
+                "`model`, if given, must be the saved name. With `match`, only the prefix that "
+                "those ids share with the saved ones is loaded.");
+  def_file_call("can_load_prompt", load<can_load_prompt>, "match",
+                "Whether that load_prompt call would succeed. It reads the whole file.");
+
+  const auto def_copy = [&](const char* name, auto call, const char* doc) {
+    module.def(name, call, nb::arg("source"), nb::arg("source_sequence"), nb::arg("target"),
+               nb::arg("target_sequence"), doc);
+  };
+  def_copy("copy_sequence", copy<copy_sequence<CacheView>>,
+           "Replaces a sequence of a cache with one from any cache or View of the same shape.");
+  def_copy("can_copy_sequence", copy<can_copy_sequence<CacheView>>,
+           "Whether the target has room for that copy_sequence call.");
+}
+
+}  // namespace kvattn::python

@@ -1,0 +1,153 @@
+#include "requests.hpp"
+
+#include <algorithm>
+
+namespace kvattn::python {
+namespace {
+
+/// A bias of three axes, from element `offset` of a tensor that may have more.
+Bias view_bias(const Tensor& tensor, Index offset, Index queries, Index query_axis) {
+  const Index key_axis = tensor.axes() - 1;
+  const BiasStrides strides{tensor.stride(query_axis), tensor.stride(1), tensor.stride(key_axis)};
+  const void* const data = tensor.data(offset);
+  const Index heads = tensor.length(1);
+  const Index keys = tensor.length(key_axis);
+  if (tensor.is_bool()) return bias<bool>(data, queries, heads, keys, strides);
+  return bias(data, tensor.precision(), queries, heads, keys, strides);
+}
+
+Index index_field(nb::handle object, const char* name) { return to_index(name, object.attr(name)); }
+
+std::optional<Index> optional_field(nb::handle object, const char* name) {
+  const nb::object value = object.attr(name);
+  return value.is_none() ? std::nullopt : std::optional(to_index(name, value));
+}
+
+}  // namespace
+
+Index to_index(const char* name, nb::handle number) {
+  Index index = 0;
+  const nb::object exact = nb::steal(PyNumber_Index(number.ptr()));
+  if (exact.is_valid() && nb::try_cast(exact, index)) return index;
+  PyErr_Clear();
+  refuse(name, " is ", exact.is_valid() ? "too large" : "a " + type_text(number),
+         "; it must be an integer of up to 64 bits");
+}
+
+Requests::Requests(nb::handle batch, Index usual) {
+  parse(batch);
+  for (const std::size_t i : unsized_) requests_[i].queries = usual;
+}
+
+Requests::Requests(nb::handle batch, const Tensor& rows) {
+  parse(batch);
+  const Index count = std::ssize(requests_);
+  if (rows.is_batch() && rows.length(0) != count) {
+    rows.refuse_shape("[batch][head][token][dim] with an item for each of the ", count,
+                      " sequences in batch");
+  }
+  const Index each = rows.is_batch() ? rows.length(2) : rows.length(0) / std::max<Index>(count, 1);
+  for (const std::size_t i : unsized_) requests_[i].queries = each;
+  for (const Request& request : requests_) {
+    if (rows.is_batch() && request.queries != each) {
+      refuse("a request has ", request.queries, " queries, but each item of ", rows.name(), " has ",
+             each, " tokens; pass [token][head][dim] for requests of different sizes");
+    }
+  }
+}
+
+void Requests::parse(nb::handle batch) {
+  const bool is_many = !nb::isinstance<nb::int_>(batch) && nb::hasattr(batch, "__iter__") &&
+                       !nb::getattr(batch, "ndim", nb::none()).equal(nb::int_(0));
+  if (!is_many) return add(batch);
+  for (const nb::handle entry : batch) add(entry);
+}
+
+void Requests::add(nb::handle entry) {
+  if (!nb::isinstance(entry, classes().request)) {
+    unsized_.push_back(requests_.size());
+    requests_.push_back({to_index("a sequence in batch", entry)});
+    return;
+  }
+  const std::optional<Index> queries = optional_field(entry, "queries");
+  if (!queries) unsized_.push_back(requests_.size());
+  Request& request = requests_.emplace_back();
+  request.sequence = index_field(entry, "sequence");
+  request.queries = queries.value_or(0);
+  request.position = optional_field(entry, "position");
+  request.first_key = index_field(entry, "first_key");
+  request.end_key = optional_field(entry, "end_key");
+  const auto if_given = [&](const char* name, const auto& use) {
+    if (const nb::object value = entry.attr(name); !value.is_none()) use(value);
+  };
+  if_given("causal", [&](nb::handle flag) { request.causal = static_cast<bool>(nb::bool_(flag)); });
+  if_given("bias", [&](nb::handle tensor) { request.bias = read_bias(tensor); });
+  request.bias.first_key = index_field(entry, "bias_first_key");
+  if_given("weights", [&](nb::handle wanted) { request.weights = read_weights(wanted); });
+  if_given("selection", [&](nb::handle keys) { request.selection = read_selection(keys); });
+  if_given("parents", [&](nb::handle list) {
+    request.parents = indices_.emplace_back(copy_option<Index>("parents", list));
+  });
+}
+
+Bias Requests::read_bias(nb::handle object) {
+  const Tensor& tensor = biases_.emplace_back("a request's bias", object);
+  if (tensor.axes() != 3) tensor.refuse_shape("[query][head][key]");
+  return view_bias(tensor, 0, tensor.length(0), 0);
+}
+
+Weights Requests::read_weights(nb::handle object) {
+  if (!nb::isinstance(object, classes().weights)) {
+    refuse("weights is a ", type_text(object), "; it must be a kvattn.Weights");
+  }
+  const Tensor& out = weights_.emplace_back("weights.out", object.attr("out"), Access::write);
+  const auto& heads =
+      indices_.emplace_back(copy_list<Index>("weights.heads", object.attr("heads")));
+  if (out.axes() != 3 || out.length(1) != std::ssize(heads)) {
+    out.refuse_shape("[query][head][key], with the ", heads.size(), " heads of weights.heads");
+  }
+  return {out.floats(), heads, out.length(2), index_field(object, "first_key")};
+}
+
+Selection Requests::read_selection(nb::handle object) {
+  if (!nb::isinstance(object, classes().selection)) {
+    refuse("selection is a ", type_text(object), "; it must be a kvattn.Selection");
+  }
+  const Tensor entries = read_numbers("selection.entries", object.attr("entries"));
+  const Index axes = entries.axes();
+  if ((axes != 2 && axes != 3) || entries.length(axes - 1) == 0) {
+    entries.refuse_shape("[query][count] or [query][KV head][count], with a count of 1 or more");
+  }
+  return {entries_.emplace_back(entries.copy<std::int32_t>()), entries.length(axes - 1),
+          index_field(object, "block"), axes == 3};
+}
+
+void Requests::share_bias(const Tensor& bias, const Tensor& queries) {
+  if (!biases_.empty()) refuse("both the call and a request have a bias; give only one");
+  const bool is_batch = queries.is_batch();
+  if (bias.axes() != queries.axes() ||
+      (bias.length(0) != 1 && bias.length(0) != queries.length(0))) {
+    bias.refuse_shape(is_batch ? "[batch]" : "[query]", is_batch ? "[head][query]" : "[head]",
+                      "[key], with 1 or ", queries.length(0), " in the first axis");
+  }
+  const Index step = bias.length(0) == 1 ? 0 : bias.stride(0);
+  Index first = 0;  // item, or row
+  for (Request& request : requests_) {
+    // Attention refuses a wrong total of queries.
+    const Index taken = is_batch ? 1 : std::clamp<Index>(request.queries, 0, queries.length(0));
+    const Index rows = is_batch ? bias.length(2) : std::min(taken, bias.length(0));
+    request.bias =
+        view_bias(bias, first * step, rows, is_batch ? 2 : 0).starting_at(request.bias.first_key);
+    first = std::min(first + taken, queries.length(0));
+  }
+}
+
+void Requests::check_apart(const Tensor& output, std::span<const Tensor* const> inputs) const {
+  for (const Tensor& bias : biases_) output.check_apart(bias);
+  for (const Tensor& weights : weights_) {
+    weights.check_apart(output);
+    for (const Tensor* const input : inputs) weights.check_apart(*input);
+  }
+}
+
+}  // namespace kvattn::python

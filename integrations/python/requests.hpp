@@ -1,0 +1,48 @@
+// A call's `batch` argument, as the library's requests.
+#pragma once
+
+#include <list>
+
+#include "tensor.hpp"
+
+namespace kvattn::python {
+
+/// Any integer of Python, NumPy or torch.
+Index to_index(const char* name, nb::handle number);
+
+/// It owns all that its requests point to.
+class Requests {
+ public:
+  /// `batch` is a sequence's id, a Request, or an iterable of those. A request that does not say
+  /// how many `queries` it has gets the `usual` number.
+  Requests(nb::handle batch, Index usual);
+
+  /// The same for a call with these `rows`. If they are a batch, each item goes to one request.
+  /// Otherwise the requests that name no number share them equally.
+  Requests(nb::handle batch, const Tensor& rows);
+
+  std::span<const Request> all() const { return requests_; }
+
+  /// Gives each request its part of a `bias` whose axes follow those of the `queries`.
+  void share_bias(const Tensor& bias, const Tensor& queries);
+
+  /// Refuses a call whose `output` lies in any of the requests' tensors, or whose weights lie in
+  /// one of its `inputs`.
+  void check_apart(const Tensor& output, std::span<const Tensor* const> inputs) const;
+
+ private:
+  void parse(nb::handle batch);
+  void add(nb::handle entry);
+  Bias read_bias(nb::handle object);
+  Weights read_weights(nb::handle object);
+  Selection read_selection(nb::handle object);
+
+  std::vector<Request> requests_;
+  std::vector<std::size_t> unsized_;  // the requests that do not say how many queries they have
+  std::list<Tensor> biases_;
+  std::list<Tensor> weights_;
+  std::list<std::vector<Index>> indices_;
+  std::list<std::vector<std::int32_t>> entries_;
+};
+
+}  // namespace kvattn::python

@@ -1,0 +1,123 @@
+"""Threads: Python's, torch's and the package's own."""
+
+import subprocess
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import kvattn
+from reference import normal
+
+SETUP = """
+import os, threading, numpy as np, kvattn
+k = np.random.default_rng(0).standard_normal((4096, 4, 64), np.float32)
+def work():
+    return kvattn.attend(kvattn.View(k, k), 0, k[:4])
+def threads():
+    return len(os.listdir("/proc/self/task"))
+"""
+
+
+def run(program):
+    done = subprocess.run(
+        [sys.executable, "-c", program], capture_output=True, text=True, timeout=120
+    )
+    assert (done.returncode, done.stderr) == (0, "")
+
+
+def test_it_has_its_own_threads_and_needs_no_torch():
+    run(
+        SETUP
+        + """
+import sys
+kvattn.set_num_threads(1)
+before, alone = threads(), work()
+assert threads() == before
+kvattn.set_num_threads(3)
+assert (work() == alone).all() and threads() == before + 2
+assert "torch" not in sys.modules
+"""
+    )
+
+
+def test_a_forked_child_gets_new_threads():
+    run(
+        SETUP
+        + """
+import warnings
+warnings.simplefilter("ignore", DeprecationWarning)
+kvattn.set_num_threads(2)
+parents = work()
+if os.fork() == 0:
+    os._exit(0 if (work() == parents).all() and threads() == 2 else 1)
+assert os.wait()[1] == 0
+"""
+    )
+
+
+@pytest.mark.parametrize("imports", ["import torch" + SETUP, SETUP + "import torch"])
+def test_it_runs_on_torchs_threads(imports):
+    run(
+        imports
+        + """
+torch.set_num_threads(3)
+before = threads()
+work()
+assert kvattn.get_num_threads() == 3 and threads() == before + 2
+torch.ones(1 << 22).exp()
+assert threads() == before + 2
+"""
+    )
+
+
+def test_python_exits_while_a_daemon_thread_attends():
+    run(
+        SETUP
+        + """
+def forever():
+    while True:
+        kvattn.attend(kvattn.View(k[:8], k[:8]), 0, k[:1])
+for _ in range(3):
+    threading.Thread(target=forever, daemon=True).start()
+work()
+"""
+    )
+
+
+def test_attention_releases_the_gil():
+    k, out = normal(2048, 4, 64), np.full((2048, 4, 64), np.nan, np.float32)
+    worker = threading.Thread(target=lambda: kvattn.attend(kvattn.View(k, k), 0, k, out=out))
+    saw_a_part = False
+    worker.start()
+    while worker.is_alive():
+        saw_a_part |= 0 < np.isnan(out[::64, :, 0].copy()).sum() < 128
+        time.sleep(0.001)
+    assert saw_a_part
+
+
+def test_threads_share_a_cache():
+    cache = kvattn.PagedCache("kv_cache_precision=u8", heads=2, key_dim=32, pages=2)
+    keys, ones = normal(64, 2, 32), np.ones((64, 2, 32), np.float32)
+    cache.create(0)
+    cache.append(0, keys, ones)
+
+    def write():
+        for _ in range(200):
+            cache.grow(cache.pages + 1)
+            cache.append(0, keys, ones)
+            cache.erase(0, 0, 32)
+            cache.shrink()
+
+    def read():
+        for _ in range(200):
+            np.testing.assert_allclose(kvattn.attend(cache, 0, keys[:2]), 1, atol=1e-3)
+            assert cache.clone().length(0) % 32 == 0
+
+    with ThreadPoolExecutor(3) as pool:
+        for job in [pool.submit(each) for each in (write, read, read)]:
+            job.result()
+    assert cache.length(0) == 64 + 200 * 32
