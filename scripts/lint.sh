@@ -5,7 +5,7 @@ set -euo pipefail
 source "$(dirname "$0")/common.sh"
 
 install_missing "${all_packages[@]}" clang clang-format clang-tidy libomp-dev shellcheck \
-  python3-venv libopenmpi-dev g++-aarch64-linux-gnu
+  python3-dev python3-venv libopenmpi-dev g++-aarch64-linux-gnu
 install_ggml
 cd "$root"
 find bench cmake dispatch examples include integrations tests -name '*.[ch]pp' \
@@ -13,7 +13,7 @@ find bench cmake dispatch examples include integrations tests -name '*.[ch]pp' \
 find .ci/run integrations scripts tests -type f \( -name '*.sh' -o -name '*.in' -o -name run \) \
   -exec shellcheck -x {} +
 
-install_python python ruff==0.17.8 mypy==2.5.0 numpy==2.4.6
+install_python python ruff==0.17.8 mypy==2.5.0 numpy==2.4.6 nanobind==3.1.0
 build/python/bin/ruff format --check --quiet bench integrations tests
 build/python/bin/ruff check --quiet bench integrations tests
 for folder in bench/llama bench/peers bench/quality tests/engine; do
@@ -22,9 +22,14 @@ done
 
 configure_preset lint
 run-clang-tidy -quiet -j "$jobs" -p build/lint
+# The Python module, as one file.
+printf '#include "%s"\n' "$root"/integrations/python/*.cpp >build/lint/python.cpp
+python_headers=$(build/python/bin/python -c 'import nanobind, sysconfig
+print("-isystem", nanobind.include_dir(), "-isystem", sysconfig.get_path("include"))')
 # What no target compiles there, such as the kernels of the other instruction sets.
 kernels='dispatch/kernels.cpp -- -DKVATTN_SET=set -DKVATTN_PRECISIONS=0x1ffU'
 {
+  echo "build/lint/python.cpp -- $python_headers -DKVATTN_DISPATCH -DKVATTN_VERSION=nullptr"
   echo "$kernels --target=aarch64-linux-gnu -march=armv8.2-a+dotprod+bf16"
   [[ $(uname -m) != x86_64 ]] || printf '%s\n' "$kernels -march="{haswell,cooperlake}
   echo 'bench/common/stores.cpp -- -Ibench'

@@ -4,11 +4,11 @@ from typing import Any
 
 import torch
 
-from .. import PagedCache, Request, View, attend
+from .. import PagedCache, View, attend
 from ._fallback import obstacle, stock_attention
 from ._layer import Stored, Tokens
 from ._lazy import LazyTensor
-from ._masks import Visibility, implied_mask, visibility_of
+from ._masks import Mask, implied_mask, visibility_of
 
 
 def attention(
@@ -26,60 +26,56 @@ def attention(
     dropout = others.pop("dropout", 0.0)
     # As in stock attention, a mask overrules these two.
     is_causal, window = others.pop("is_causal", None), others.pop("sliding_window", None)
-    queries, keys = query.shape[-2], key.shape[-2]
-    tokens = _stored_tokens(key, value)
-    held = None if tokens is None else tokens.layer.sliding_window
-    if attention_mask is None:
-        attention_mask = implied_mask(module, is_causal, window, query, key)
+    mask = attention_mask
+    if mask is None:
+        mask = implied_mask(module, is_causal, window, query, key)
 
-    tensors = {
-        "queries": query,
-        "keys": key,
-        "values": value,
-        "mask": attention_mask,
-        "position bias": position_bias,
-        "sinks": sinks,
-    }
+    tokens = _stored_tokens(key, value)
+    # What a cache or a mask of ours holds has been checked already.
+    tensors = {"queries": query, "position bias": position_bias, "sinks": sinks}
+    if tokens is None:
+        tensors |= {"keys": key, "values": value}
+    if not isinstance(mask, Mask) or mask.result is not None:
+        tensors["mask"] = mask
     if cause := obstacle(tensors, dropout, others):
         if tokens is not None:
             tokens.are_for_attention = False  # one warning is enough
-        return stock_attention(cause, module, query, key, value, attention_mask, arguments)
+        return stock_attention(cause, module, query, key, value, mask, arguments)
 
-    visible = (
-        Visibility()
-        if attention_mask is None
-        else visibility_of(attention_mask, queries, keys, held)
-    )
+    rows, heads, queries, _ = query.shape
+    stored_rows, _, keys, value_dim = value.shape
+    rows = max(rows, stored_rows)
+    visible = visibility_of(mask, queries, keys, tokens.layer.sliding_window if tokens else None)
     if position_bias is not None:
         visible = visible.add_bias(position_bias)
-    rows = max(query.shape[0], key.shape[0])
-    outputs = query.new_empty(rows, queries, query.shape[1], value.shape[3], dtype=value.dtype)
-    options = {
-        "scale": scale,
-        "softcap": softcap,
-        "sinks": None if sinks is None else _plain(sinks),
-    }
+    outputs = torch.empty(rows, queries, heads, value_dim, dtype=value.dtype, device="cpu")
     query, out = _plain(query, rows), outputs.transpose(1, 2)
 
+    def attend_to(source: PagedCache | View, first: int = 0, end: int = queries) -> None:
+        """For the queries from `first` up to `end`."""
+        is_whole = end - first == queries
+        part = visible if is_whole else visible.of_queries(first, end)
+        attend(
+            source,
+            part.requests(rows, end - first, tokens.first if tokens else 0, keys),
+            query if is_whole else query[:, :, first:end],
+            out=out if is_whole else out[:, :, first:end],
+            scale=scale,
+            causal=part.causal,
+            window=part.window,
+            lookahead=part.lookahead,
+            softcap=softcap,
+            sinks=None if sinks is None else _plain(sinks),
+            bias=None if part.bias is None else _plain(part.bias),
+        )
+
     if tokens is None:
-        _attend(View(_plain(key, rows), _plain(value, rows)), query, out, visible, 0, keys, options)
-    elif not visible.causal or visible.position != keys - queries:
-        _attend(tokens.layer.pages, query, out, visible, tokens.first, keys, options)
+        attend_to(View(_plain(key, rows), _plain(value, rows)))
+    elif queries > 1 and visible.causal and visible.position == keys - queries:
+        for chunk in tokens.layer.append_in_chunks(queries):
+            attend_to(*chunk)
     else:
-        for pages, first, end in tokens.layer.append_in_chunks(queries):
-            if end - first == queries:
-                _attend(pages, query, out, visible, tokens.first, keys, options)
-            else:
-                part = visible.of_queries(first, end)
-                _attend(
-                    pages,
-                    query[:, :, first:end],
-                    out[:, :, first:end],
-                    part,
-                    tokens.first,
-                    keys,
-                    options,
-                )
+        attend_to(tokens.layer.pages)
     return outputs, None
 
 
@@ -103,42 +99,4 @@ def _plain(tensor: torch.Tensor, rows: int | None = None) -> torch.Tensor:
         tensor = tensor.computed()
     if tensor.requires_grad:
         tensor = tensor.detach()
-    return tensor if rows in (None, tensor.shape[0]) else tensor.expand(rows or 0, -1, -1, -1)
-
-
-def _attend(
-    source: PagedCache | View,
-    queries: torch.Tensor,
-    out: torch.Tensor,
-    visible: Visibility,
-    first: int,
-    keys: int,
-    options: dict[str, Any],
-) -> None:
-    """Over so many `keys` of the source, from position `first` on."""
-    rows, _, count, _ = queries.shape
-    # Without a rule, the queries stand before all keys, where a cache's own window hides none.
-    has_rule = visible.causal or visible.window is not None
-    position = first + visible.position if has_rule else -count
-    spans = visible.spans or [(0, keys)]
-    requests = [
-        Request(
-            row,
-            position=position,
-            first_key=first + low,
-            end_key=first + high,
-            bias_first_key=first,
-        )
-        for row, (low, high) in enumerate(spans if len(spans) > 1 else spans * rows)
-    ]
-    attend(
-        source,
-        requests,
-        queries,
-        out=out,
-        causal=visible.causal,
-        window=visible.window,
-        lookahead=visible.lookahead,
-        bias=None if visible.bias is None else _plain(visible.bias),
-        **options,
-    )
+    return tensor if rows is None or rows == tensor.shape[0] else tensor.expand(rows, -1, -1, -1)

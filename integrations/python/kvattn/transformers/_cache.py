@@ -117,7 +117,7 @@ class _EncoderDecoderCache(EncoderDecoderCache):
 
     @_is_user_defined.setter
     def _is_user_defined(self, _: bool) -> None:
-        self.reset()
+        self.reset()  # type: ignore[no-untyped-call]
 
 
 def make_cache(

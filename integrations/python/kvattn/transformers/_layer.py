@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from transformers.cache_utils import CacheLayerMixin
 
-from .. import ArgumentError, CacheConfig, PagedCache
+from .. import ArgumentError, CacheConfig, CapacityError, PagedCache
 from ._lazy import LazyTensor, warn_of_fallback
 
 SLACK = 128  # the drafted tokens that a sliding layer can always take back
@@ -56,7 +56,7 @@ class Stored(LazyTensor):
         raise ArgumentError("kvattn: a cache's keys and values cannot be changed in place")
 
 
-class Layer(CacheLayerMixin):
+class Layer(CacheLayerMixin):  # type: ignore[no-untyped-call]
     """It takes its shape from the first tokens that it is given, and grows by doubling."""
 
     is_croppable = True
@@ -235,9 +235,11 @@ class Layer(CacheLayerMixin):
 
     def _append(self, keys: torch.Tensor, values: torch.Tensor) -> None:
         pages, rows, count = self.pages, range(self.rows), keys.shape[2]
-        if not pages.can_append(rows, count):
-            pages.grow(2 * (pages.pages - pages.free_pages + pages.pages_needed(rows, count)))
-        pages.append(rows, keys, values)
+        try:
+            pages.append(rows, keys, values)
+        except CapacityError:
+            pages.grow(2 * (pages.pages + pages.pages_needed(rows, count)))
+            pages.append(rows, keys, values)
         self.appended += count
         if self.sliding_window is not None and self._last_append > self.sliding_window + SLACK:
             pages.shrink()  # most of a long prompt has just left the window

@@ -28,7 +28,7 @@ class LazyTensor(torch.Tensor):
 
     @classmethod
     def blank(cls: type[_Self], shape: Sequence[int], dtype: torch.dtype) -> _Self:
-        return torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype)
+        return torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device="cpu")
 
     def compute(self) -> torch.Tensor:
         raise NotImplementedError
@@ -57,7 +57,7 @@ class LazyTensor(torch.Tensor):
 
     # These do not go through the dispatcher.
 
-    def __repr__(self, *, tensor_contents: object = None) -> str:
+    def __repr__(self, *, tensor_contents: object = None) -> str:  # type: ignore[override]
         return repr(self.computed())
 
     def __deepcopy__(self, memo: object) -> torch.Tensor:

@@ -1,13 +1,14 @@
 """Masks, as rules that need no [query][key] array wherever that is possible."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from types import FunctionType
 from typing import Any
 
 import torch
 from transformers import masking_utils as stock
 
+from .. import Request
 from ._lazy import LazyTensor
 
 
@@ -21,6 +22,29 @@ class Visibility:
     position: int = 0  # of the first query
     spans: list[tuple[int, int]] | None = None  # for each batch item, its unpadded keys
     bias: torch.Tensor | None = None  # [batch][head][query][key]; floats, or False to hide
+
+    # The last result of `requests`, after its arguments. Most layers ask for the same.
+    _last: tuple[object, list[Request]] | None = field(default=None, init=False, compare=False)
+
+    def requests(self, rows: int, queries: int, first: int, keys: int) -> list[Request]:
+        """For so many `keys` of each row's sequence, from position `first` on."""
+        if self._last is not None and self._last[0] == (rows, queries, first, keys):
+            return self._last[1]
+        # Without a rule, the queries stand before all keys, where a cache's own window hides none.
+        position = first + self.position if self.causal or self.window else -queries
+        spans = self.spans or [(0, keys)]
+        made = [
+            Request(
+                row,
+                position=position,
+                first_key=first + low,
+                end_key=first + high,
+                bias_first_key=first,
+            )
+            for row, (low, high) in enumerate(spans if len(spans) > 1 else spans * rows)
+        ]
+        self._last = (rows, queries, first, keys), made
+        return made
 
     def add_bias(self, more: torch.Tensor) -> "Visibility":
         if self.bias is not None and self.bias.dtype == torch.bool:
@@ -116,7 +140,7 @@ def make_mask(
 ) -> torch.Tensor | None:
     """The function that transformers calls for each kind of mask, once in a forward pass."""
     q_offset, kv_offset = int(q_offset), int(kv_offset)
-    arguments = others | {
+    arguments: dict[str, Any] = others | {
         "batch_size": batch_size,
         "q_length": q_length,
         "kv_length": kv_length,
@@ -171,7 +195,9 @@ def implied_mask(
     )
 
 
-def visibility_of(mask: torch.Tensor, queries: int, keys: int, held: int | None) -> Visibility:
+def visibility_of(
+    mask: torch.Tensor | None, queries: int, keys: int, held: int | None
+) -> Visibility:
     """`held` is the window of the cache that has the keys, which narrows any rule that is wider."""
     if not isinstance(mask, Mask):
         return Visibility(bias=mask)
