@@ -77,7 +77,7 @@ class Bench:
                 )
                 cache.update(keys, values, i)
         ids = self.ids(beams).T
-        parents = (torch.arange(beams) - 1).clamp(min=0)  # the best beam has two children
+        parents = torch.LongTensor([0, *range(beams - 1)])  # the best beam has two children
 
         def turn(name: str) -> Turn:
             def steps() -> None:

@@ -14,7 +14,7 @@ namespace {
 /// The enumerator whose name has that place among the `names`.
 template <class Enum>
 Enum choose(const char* argument, std::string_view name, std::initializer_list<const char*> names) {
-  const auto found = std::find(names.begin(), names.end(), name);
+  const auto* const found = std::find(names.begin(), names.end(), name);
   if (found != names.end()) return static_cast<Enum>(found - names.begin());
   std::string known;
   for (const char* const each : names) known.append(known.empty() ? "" : ", ").append(each);

@@ -98,22 +98,26 @@ std::span<float> Tensor::floats() const {
   return {static_cast<float*>(data()), array_.size()};
 }
 
-/// Returns false unless the elements have the type `From`.
+/// For a tensor with axes and elements. Returns false unless they have the type `From`.
 template <class From, class T>
 bool Tensor::copy_as(std::vector<T>& copy) const {
   if (array_.dtype() != nb::dtype<From>()) return false;
-  const auto add = [&](const auto& self, Index axis, Index offset) -> void {
-    for (Index i = 0; axis < axes() && i < length(axis); ++i) {
-      self(self, axis + 1, offset + i * stride(axis));
+  const Index last = axes() - 1;
+  const Index rows = size() / length(last);
+  for (Index row = 0; row < rows; ++row) {
+    Index start = 0;
+    for (Index axis = last, rest = row; axis-- > 0; rest /= length(axis)) {
+      start += rest % length(axis) * stride(axis);
     }
-    if (axis < axes()) return;
-    const From number = *static_cast<const From*>(data(offset));
-    if constexpr (std::is_integral_v<T>) {
-      if (!std::in_range<T>(number)) refuse(name_, " holds ", number, ", which exceeds int32");
+    const auto* const numbers = static_cast<const From*>(data(start));
+    for (Index i = 0; i < length(last); ++i) {
+      const From number = numbers[i * stride(last)];
+      if constexpr (std::is_integral_v<T>) {
+        if (!std::in_range<T>(number)) refuse(name_, " holds ", number, ", which exceeds int32");
+      }
+      copy.push_back(static_cast<T>(number));
     }
-    copy.push_back(static_cast<T>(number));
-  };
-  add(add, 0, 0);
+  }
   return true;
 }
 
@@ -125,7 +129,8 @@ std::vector<T> Tensor::copy() const {
   if constexpr (std::is_same_v<T, float>) {
     if (copy_as<float>(copy) || copy_as<double>(copy)) return copy;
     if (array_.dtype() == half_type || array_.dtype() == bfloat_type) {
-      return Tensor(name_, tensor_helper("as_float32")(object_)).copy<float>();
+      Tensor(name_, tensor_helper("as_float32")(object_)).copy_as<float>(copy);
+      return copy;
     }
   }
   refuse_type(std::is_integral_v<T> ? "int32 or int64" : "a float type");

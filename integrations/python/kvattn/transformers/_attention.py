@@ -7,7 +7,7 @@ import torch
 from .. import PagedCache, View, attend
 from ._fallback import obstacle, stock_attention
 from ._layer import Stored, Tokens
-from ._lazy import LazyTensor
+from ._lazy import CPU, LazyTensor
 from ._masks import Mask, implied_mask, visibility_of
 
 
@@ -48,7 +48,7 @@ def attention(
     visible = visibility_of(mask, queries, keys, tokens.layer.sliding_window if tokens else None)
     if position_bias is not None:
         visible = visible.add_bias(position_bias)
-    outputs = torch.empty(rows, queries, heads, value_dim, dtype=value.dtype, device="cpu")
+    outputs = torch.empty(rows, queries, heads, value_dim, dtype=value.dtype, device=CPU)
     query, out = _plain(query, rows), outputs.transpose(1, 2)
 
     def attend_to(source: PagedCache | View, first: int = 0, end: int = queries) -> None:

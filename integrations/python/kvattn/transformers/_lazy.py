@@ -8,6 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch.utils._pytree import tree_map_only
 
+CPU = torch.device("cpu")
 _Self = TypeVar("_Self", bound="LazyTensor")
 
 
@@ -28,7 +29,7 @@ class LazyTensor(torch.Tensor):
 
     @classmethod
     def blank(cls: type[_Self], shape: Sequence[int], dtype: torch.dtype) -> _Self:
-        return torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device="cpu")
+        return torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=CPU)
 
     def compute(self) -> torch.Tensor:
         raise NotImplementedError
