@@ -58,7 +58,7 @@ class Results {
 };
 
 nb::object attend_call(nb::handle cache, nb::handle batch, nb::handle query_object, nb::handle out,
-                       std::optional<float> scale, bool causal, std::optional<Index> window,
+                       std::optional<float> scale, nb::handle causal, std::optional<Index> window,
                        std::optional<Index> lookahead, std::optional<Index> keep_first,
                        std::optional<float> softcap, nb::handle alibi_slopes, nb::handle sinks,
                        nb::handle bias_object, std::string_view arithmetic,
@@ -82,7 +82,7 @@ nb::object attend_call(nb::handle cache, nb::handle batch, nb::handle query_obje
   const std::vector<float> sink_list = copy_option<float>("sinks", sinks);
   const Options options{
       .scale = scale,
-      .causal = causal,
+      .causal = to_flag("causal", causal),
       .window = window,
       .lookahead = lookahead,
       .keep_first = keep_first,
@@ -101,9 +101,11 @@ nb::object attend_call(nb::handle cache, nb::handle batch, nb::handle query_obje
   return results.to_return();
 }
 
-nb::object merge_call(const std::vector<std::pair<nb::object, nb::object>>& parts, nb::handle out,
-                      bool return_lse) {
-  if (parts.empty()) refuse("parts is empty; it must have a pair of outputs and lse, or more");
+nb::object merge_call(const nb::iterable& given, nb::handle out, bool return_lse) {
+  std::vector<std::pair<nb::object, nb::object>> parts;
+  if (!nb::try_cast(nb::tuple(given), parts) || parts.empty()) {
+    refuse("parts must have one or more pairs of outputs and lse");
+  }
   std::list<Tensor> tensors;
   std::list<std::vector<float>> sums;
   std::vector<Partial> partials;

@@ -79,37 +79,43 @@ void append_rows(Shared<Cache>& self, nb::handle batch, nb::handle key_object,
 
 using TensorPair = std::pair<nb::object, nb::object>;
 
+/// The end of the tokens to read, which by default is the sequence's.
+template <class Cache>
+Index end_of_read(Shared<Cache>& self, Index sequence, Index first, std::optional<Index> end) {
+  const Index length = locking<Cache>(&Cache::length)(self, sequence);
+  if (first < 0 || first > end.value_or(length) || end > length) {
+    refuse("cannot read the tokens from ", first, " up to ", end.value_or(length), "; sequence ",
+           sequence, " holds ", length);
+  }
+  return end.value_or(length);
+}
+
 template <class Cache>
 TensorPair read_rows(Shared<Cache>& self, Index sequence, Index first, std::optional<Index> end,
-                     std::optional<TensorPair> out) {
-  if (!out || end) {
-    const Index length = locking<Cache>(&Cache::length)(self, sequence);
-    if (first < 0 || first > end.value_or(length) || end > length) {
-      refuse("cannot read the tokens from ", first, " up to ", end.value_or(length), "; sequence ",
-             sequence, " holds ", length);
-    }
-    end = end.value_or(length);
-  }
-  if (!out) {
+                     const std::optional<TensorPair>& out) {
+  const Shape& shape = self.shape;
+  for (;;) {
+    const Index count = end_of_read(self, sequence, first, end) - first;
     const auto make = [&](Index dim) {
-      return empty_like(nb::none(), {*end - first, self.shape.heads, dim}, /*is_float32=*/true);
+      return empty_like(nb::none(), {count, shape.heads, dim}, /*is_float32=*/true);
     };
-    out = {make(self.shape.key_dim), make(self.shape.value_dim)};
+    const Tensor keys("out[0]", out ? out->first : make(shape.key_dim), Access::write);
+    const Tensor values("out[1]", out ? out->second : make(shape.value_dim), Access::write);
+    if (keys.is_batch() || (end && keys.length(0) != count)) {
+      keys.refuse_shape("[token][head][dim], with a row for each token that is read");
+    }
+    values.check_shape({keys.length(0), shape.heads, shape.value_dim});
+    values.check_apart(keys);
+    const Rows key_rows = keys.rows();
+    const Rows value_rows = values.rows();
+    {
+      const Locks locks(&self, Access::read);
+      // Another thread may have shortened the sequence while the arrays were made.
+      if (self.cache.length(sequence) < first + count) continue;
+      self.cache.read(sequence, first, key_rows, value_rows);
+    }
+    return {keys.object(), values.object()};
   }
-  const Tensor keys("out[0]", out->first, Access::write);
-  const Tensor values("out[1]", out->second, Access::write);
-  if (keys.is_batch() || (end && keys.length(0) != *end - first)) {
-    keys.refuse_shape("[token][head][dim], with a row for each token that is read");
-  }
-  values.check_shape({keys.length(0), self.shape.heads, self.shape.value_dim});
-  values.check_apart(keys);
-  const Rows key_rows = keys.rows();
-  const Rows value_rows = values.rows();
-  {
-    const Locks locks(&self, Access::read);
-    self.cache.read(sequence, first, key_rows, value_rows);
-  }
-  return *out;
 }
 
 template <class Cache>
@@ -123,7 +129,8 @@ template <class Cache>
 nb::class_<Shared<Cache>, SharedCache> bind_cache(nb::module_& module, const char* name,
                                                   const char* doc) {
   using Self = Shared<Cache>;
-  nb::class_<Self, SharedCache> type(module, name, doc, nb::is_weak_referenceable());
+  nb::class_<Self, SharedCache> type(module, name, doc, nb::is_final(),
+                                     nb::is_weak_referenceable());
   type.attr("__module__") = "kvattn";
   type.def("append", append_rows<Cache>, "batch"_a.none(), "keys"_a.none(), "values"_a = nb::none(),
            "Adds tokens to the sequences that `batch` names, as for attend. Leave out values that "
@@ -171,6 +178,10 @@ nb::class_<Shared<Cache>, SharedCache> bind_cache(nb::module_& module, const cha
           "Whether the cache has the pages and the window for that keep call.")
       .def("shrink", locking<Cache>(&Cache::shrink), "Gives unused memory back to the system.")
       .def("clone", clone<Cache>, "A copy with the same sequences and settings.")
+      .def("__reduce__",
+           [](nb::handle) {
+             throw nb::type_error("kvattn: a cache cannot be pickled; use save_prompt");
+           })
       .def("__copy__", clone<Cache>)
       .def(
           "__deepcopy__", [](Self& self, nb::handle) { return clone(self); }, "memo"_a)
@@ -196,7 +207,8 @@ void bind_dense(nb::module_& module) {
   using Cache = AnyDenseCache;
   bind_cache<Cache>(module, "DenseCache",
                     "One layer's cache, for sequences that are numbered from 0 and all have the "
-                    "same capacity. It takes memory only as tokens are written.")
+                    "same capacity. It takes memory only as tokens are written, and with "
+                    "`huge_pages` moves it to huge pages, which are faster to read.")
       .def(
           "__init__",
           [](Dense* self, nb::handle given, Index heads, Index key_dim,
@@ -225,15 +237,16 @@ void bind_paged(nb::module_& module) {
       .def(
           "__init__",
           [](Paged* self, nb::handle given, Index heads, Index key_dim,
-             std::optional<Index> value_dim, Index pages, Index page_size, Index window,
-             Index keep_first, Index slack, bool huge_pages) {
+             std::optional<Index> value_dim, Index pages, Index page_size,
+             std::optional<Index> window, Index keep_first, Index slack, bool huge_pages) {
             const Shape shape = to_shape(heads, key_dim, value_dim);
             const CacheConfig config = to_config(given).resolve(shape);
-            const PagedSize size{pages, page_size, window, keep_first, slack, huge_pages};
+            const PagedSize size{pages,      page_size, window.value_or(0),
+                                 keep_first, slack,     huge_pages};
             new (self) Paged(make_paged_cache(config, shape, size), config);
           },
           "config"_a = nb::none(), nb::kw_only(), "heads"_a, "key_dim"_a,
-          "value_dim"_a = nb::none(), "pages"_a, "page_size"_a = 64, "window"_a = 0,
+          "value_dim"_a = nb::none(), "pages"_a, "page_size"_a = 64, "window"_a = nb::none(),
           "keep_first"_a = 0, "slack"_a = 0, "huge_pages"_a = true)
       .def("__repr__",
            [](nb::handle self) {

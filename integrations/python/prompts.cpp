@@ -13,7 +13,11 @@ using Path = std::filesystem::path;
 /// The caches of a model's layers. It keeps them alive, whatever becomes of the caller's list.
 class Layers {
  public:
-  explicit Layers(const nb::iterable& layers) : objects_(layers) {
+  explicit Layers(nb::handle layers) {
+    if (!nb::hasattr(layers, "__iter__")) {
+      refuse("layers is a ", type_text(layers), "; it must be a list of caches");
+    }
+    objects_ = nb::tuple(layers);
     for (const nb::handle layer : objects_) {
       SharedCache* cache = nullptr;
       if (!nb::try_cast(layer, cache) || cache == nullptr) {
@@ -41,7 +45,7 @@ class Layers {
   std::vector<SharedCache*> caches_;
 };
 
-void save(const Path& path, const nb::iterable& layers, Index sequence, const std::string& model,
+void save(const Path& path, nb::handle layers, Index sequence, const std::string& model,
           nb::handle tokens) {
   const auto ids = copy_list<std::int32_t>("tokens", tokens);
   Layers(layers).locked(Access::read, [&](const std::vector<CacheRef>& refs) {
@@ -51,7 +55,7 @@ void save(const Path& path, const nb::iterable& layers, Index sequence, const st
 
 /// Returns what `Load` does, which is `load_prompt` or `can_load_prompt`.
 template <auto Load>
-auto load(const Path& path, const nb::iterable& layers, Index sequence, const std::string& model,
+auto load(const Path& path, nb::handle layers, Index sequence, const std::string& model,
           nb::handle match) {
   const auto ids = copy_list<std::int32_t>("match", match);
   LoadOptions options{model};
@@ -61,7 +65,7 @@ auto load(const Path& path, const nb::iterable& layers, Index sequence, const st
   });
 }
 
-nb::object load_with_info(const Path& path, const nb::iterable& layers, Index sequence,
+nb::object load_with_info(const Path& path, nb::handle layers, Index sequence,
                           const std::string& model, nb::handle match) {
   const PromptInfo info = load<load_prompt>(path, layers, sequence, model, match);
   return classes().prompt_info(info.length, to_python(info.model), info.tokens);

@@ -12,6 +12,9 @@ Bias view_bias(const Tensor& tensor, Index offset, Index queries, Index query_ax
   const void* const data = tensor.data(offset);
   const Index heads = tensor.length(1);
   const Index keys = tensor.length(key_axis);
+  if (!tensor.is_bool() && !tensor.holds_rows()) {
+    tensor.refuse_type("bool for a mask, or float32, float16 or bfloat16 for a bias");
+  }
   if (tensor.is_bool()) return bias<bool>(data, queries, heads, keys, strides);
   return bias(data, tensor.precision(), queries, heads, keys, strides);
 }
@@ -34,6 +37,14 @@ Index to_index(const char* name, nb::handle number) {
          "; it must be an integer of up to 64 bits");
 }
 
+bool to_flag(const char* name, nb::handle flag) {
+  if (flag.is(Py_True) || flag.is(Py_False)) return flag.is(Py_True);
+  if (nb::isinstance<nb::str>(flag) || flag.is_none()) {
+    refuse(name, " is a ", type_text(flag), "; it must be True or False");
+  }
+  return static_cast<bool>(nb::bool_(flag));
+}
+
 Requests::Requests(nb::handle batch, Index usual) {
   parse(batch);
   for (const std::size_t i : unsized_) requests_[i].queries = usual;
@@ -46,7 +57,7 @@ Requests::Requests(nb::handle batch, const Tensor& rows) {
     rows.refuse_shape("[batch][head][token][dim] with an item for each of the ", count,
                       " sequences in batch");
   }
-  const Index each = rows.is_batch() ? rows.length(2) : rows.length(0) / std::max<Index>(count, 1);
+  const Index each = rows.is_batch() ? rows.length(2) : share_of(rows);
   for (const std::size_t i : unsized_) requests_[i].queries = each;
   for (const Request& request : requests_) {
     if (rows.is_batch() && request.queries != each) {
@@ -54,6 +65,23 @@ Requests::Requests(nb::handle batch, const Tensor& rows) {
              each, " tokens; pass [token][head][dim] for requests of different sizes");
     }
   }
+  for (const auto& [i, entries] : selections_) {
+    if (entries.length(0) == requests_[i].queries) continue;
+    entries.refuse_shape("[query][count] or [query][KV head][count], for ", requests_[i].queries,
+                         " queries");
+  }
+}
+
+/// Of the rows that the other requests leave, those for each that names no number.
+Index Requests::share_of(const Tensor& rows) const {
+  if (unsized_.empty()) return 0;
+  Index left = rows.length(0);
+  for (const Request& request : requests_) left -= std::clamp<Index>(request.queries, 0, left);
+  if (left % std::ssize(unsized_) != 0) {
+    refuse(left, " rows of ", rows.name(), " do not divide among ", unsized_.size(),
+           " sequences; give each a Request with its number of queries");
+  }
+  return left / std::ssize(unsized_);
 }
 
 void Requests::parse(nb::handle batch) {
@@ -66,7 +94,7 @@ void Requests::parse(nb::handle batch) {
 void Requests::add(nb::handle entry) {
   if (!nb::isinstance(entry, classes().request)) {
     unsized_.push_back(requests_.size());
-    requests_.push_back({to_index("a sequence in batch", entry)});
+    requests_.push_back({to_index("a sequence in batch", entry), 0});
     return;
   }
   const std::optional<Index> queries = optional_field(entry, "queries");
@@ -80,7 +108,7 @@ void Requests::add(nb::handle entry) {
   const auto if_given = [&](const char* name, const auto& use) {
     if (const nb::object value = entry.attr(name); !value.is_none()) use(value);
   };
-  if_given("causal", [&](nb::handle flag) { request.causal = static_cast<bool>(nb::bool_(flag)); });
+  if_given("causal", [&](nb::handle flag) { request.causal = to_flag("causal", flag); });
   if_given("bias", [&](nb::handle tensor) { request.bias = read_bias(tensor); });
   request.bias.first_key = index_field(entry, "bias_first_key");
   if_given("weights", [&](nb::handle wanted) { request.weights = read_weights(wanted); });
@@ -114,6 +142,7 @@ Selection Requests::read_selection(nb::handle object) {
     refuse("selection is a ", type_text(object), "; it must be a kvattn.Selection");
   }
   const Tensor entries = read_numbers("selection.entries", object.attr("entries"));
+  selections_.emplace_back(requests_.size() - 1, entries);
   const Index axes = entries.axes();
   if ((axes != 2 && axes != 3) || entries.length(axes - 1) == 0) {
     entries.refuse_shape("[query][count] or [query][KV head][count], with a count of 1 or more");
@@ -146,6 +175,7 @@ void Requests::check_apart(const Tensor& output, std::span<const Tensor* const> 
   for (const Tensor& bias : biases_) output.check_apart(bias);
   for (const Tensor& weights : weights_) {
     weights.check_apart(output);
+    for (const Tensor& bias : biases_) weights.check_apart(bias);
     for (const Tensor* const input : inputs) weights.check_apart(*input);
   }
 }

@@ -10,6 +10,8 @@ namespace kvattn::python {
 /// Any integer of Python, NumPy or torch.
 Index to_index(const char* name, nb::handle number);
 
+bool to_flag(const char* name, nb::handle flag);
+
 /// It owns all that its requests point to.
 class Requests {
  public:
@@ -18,7 +20,7 @@ class Requests {
   Requests(nb::handle batch, Index usual);
 
   /// The same for a call with these `rows`. If they are a batch, each item goes to one request.
-  /// Otherwise the requests that name no number share them equally.
+  /// Otherwise the requests that name no number share equally what the others leave.
   Requests(nb::handle batch, const Tensor& rows);
 
   std::span<const Request> all() const { return requests_; }
@@ -33,12 +35,14 @@ class Requests {
  private:
   void parse(nb::handle batch);
   void add(nb::handle entry);
+  Index share_of(const Tensor& rows) const;
   Bias read_bias(nb::handle object);
   Weights read_weights(nb::handle object);
   Selection read_selection(nb::handle object);
 
   std::vector<Request> requests_;
   std::vector<std::size_t> unsized_;  // the requests that do not say how many queries they have
+  std::vector<std::pair<std::size_t, Tensor>> selections_;  // each after its request's number
   std::list<Tensor> biases_;
   std::list<Tensor> weights_;
   std::list<std::vector<Index>> indices_;

@@ -22,17 +22,25 @@ nb::object tensor_helper(const char* name) {
 }
 
 /// What nanobind is to import. For a plain torch tensor, that is its capsule, which is many times
-/// quicker to get than through `__dlpack__`. It is None for a tensor that must not be read.
-nb::object exporter_of(nb::handle object) {
+/// quicker to get than through `__dlpack__`. It is None for a tensor that must not be used.
+nb::object exporter_of(nb::handle object, Access access) {
   if (PyCapsule_CheckExact(object.ptr())) return nb::none();  // it could be used only once
   const Torch* const torch = loaded_torch();
-  if (torch == nullptr || !nb::isinstance(object, torch->tensor_type)) return nb::borrow(object);
-  if (nb::bool_(object.attr("requires_grad")) || nb::bool_(object.attr("is_neg")())) {
-    return nb::none();
+  nb::object tensor = nb::borrow(object);
+  if (torch == nullptr || !nb::isinstance(tensor, torch->tensor_type)) return tensor;
+  if (nb::bool_(tensor.attr("is_neg")())) return nb::none();
+  if (nb::bool_(tensor.attr("requires_grad"))) {
+    if (access == Access::write || nb::bool_(torch->module.attr("is_grad_enabled")())) {
+      return nb::none();
+    }
+    tensor = tensor.attr("detach")();
   }
+  // Autograd may have saved the tensor, and must learn that it changes.
+  if (access == Access::write)
+    torch->module.attr("autograd").attr("graph").attr("increment_version")(tensor);
   try {
-    return object.type().is(torch->tensor_type) ? torch->to_dlpack(object)
-                                                : object.attr("__dlpack__")();
+    return tensor.type().is(torch->tensor_type) ? torch->to_dlpack(tensor)
+                                                : tensor.attr("__dlpack__")();
   } catch (const nb::python_error&) {
     return nb::none();
   }
@@ -53,7 +61,9 @@ nb::ndarray<nb::ro> import_array(nb::handle exporter, Access access) {
 }  // namespace
 
 Tensor::Tensor(const char* name, nb::handle object, Access access)
-    : name_(name), object_(nb::borrow(object)), array_(import_array(exporter_of(object), access)) {
+    : name_(name),
+      object_(nb::borrow(object)),
+      array_(import_array(exporter_of(object, access), access)) {
   if (!array_.is_valid()) {
     refuse(name, " ",
            nb::cast<std::string>(tensor_helper("flaw")(object, access == Access::write)));
@@ -70,11 +80,15 @@ void* Tensor::data(Index offset) const {
   return start + offset * static_cast<Index>(array_.itemsize());
 }
 
+bool Tensor::holds_rows() const {
+  const nb::dlpack::dtype type = array_.dtype();
+  return type == nb::dtype<float>() || type == half_type || type == bfloat_type;
+}
+
 Precision Tensor::precision() const {
+  if (!holds_rows()) refuse_type("float32, float16 or bfloat16");
   if (array_.dtype() == half_type) return Precision::f16;
-  if (array_.dtype() == bfloat_type) return Precision::bf16;
-  if (array_.dtype() != nb::dtype<float>()) refuse_type("float32, float16 or bfloat16");
-  return Precision::f32;
+  return array_.dtype() == bfloat_type ? Precision::bf16 : Precision::f32;
 }
 
 bool Tensor::is_batch() const {
@@ -125,10 +139,13 @@ template <class T>
 std::vector<T> Tensor::copy() const {
   std::vector<T> copy;
   copy.reserve(array_.size());
-  if (size() == 0 || copy_as<std::int64_t>(copy) || copy_as<std::int32_t>(copy)) return copy;
+  if (size() == 0 || copy_as<std::int64_t>(copy) || copy_as<std::int32_t>(copy) ||
+      copy_as<std::uint32_t>(copy) || copy_as<std::uint16_t>(copy)) {
+    return copy;
+  }
   if constexpr (std::is_same_v<T, float>) {
     if (copy_as<float>(copy) || copy_as<double>(copy)) return copy;
-    if (array_.dtype() == half_type || array_.dtype() == bfloat_type) {
+    if (holds_rows()) {
       Tensor(name_, tensor_helper("as_float32")(object_)).copy_as<float>(copy);
       return copy;
     }

@@ -28,6 +28,8 @@ class Tensor {
   void* data(Index offset = 0) const;
 
   bool is_bool() const { return array_.dtype() == nb::dtype<bool>(); }
+  /// Whether its type is one that has a `precision`.
+  bool holds_rows() const;
   Precision precision() const;
 
   /// Whether it is [batch][head][token][dim]. If not, it must be [token][head][dim].
@@ -50,6 +52,8 @@ class Tensor {
   /// Refuses a tensor that is written to, if its memory reaches into that of the `other`.
   void check_apart(const Tensor& other) const;
 
+  [[noreturn]] void refuse_type(const char* wanted) const;
+
   /// "has shape (2, 3)", and then what it must be.
   template <class... Pieces>
   [[noreturn]] void refuse_shape(const Pieces&... wanted) const {
@@ -58,7 +62,6 @@ class Tensor {
 
  private:
   static std::string shape_text(const std::vector<Index>& shape);
-  [[noreturn]] void refuse_type(const char* wanted) const;
   std::pair<const void*, const void*> bounds() const;
   template <class From, class T>
   bool copy_as(std::vector<T>& copy) const;

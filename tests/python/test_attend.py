@@ -88,7 +88,7 @@ def test_options_that_change_scores(cache):
 
 def test_ragged_requests_take_their_rows_of_the_bias(cache):
     mask = normal(5, 1, 100) > 0
-    out = attend(cache, [Request(0, 2), Request(0, 3)], Q, causal=False, bias=mask)
+    out = attend(cache, [0, Request(0, 3)], Q, causal=np.False_, bias=mask)
     assert_close(out, attention(Q, K, V, mask))
 
 
@@ -149,7 +149,7 @@ def test_merging_gives_the_result_over_all_keys(batched):
         attend(View(k, v), [Request(i, **keys) for i in batch], q, return_lse=True)
         for keys in ({"end_key": 40}, {"first_key": 40})
     ]
-    out, lse = kvattn.merge(parts, out=parts[0][0], return_lse=True)
+    out, lse = kvattn.merge(iter(parts), out=parts[0][0], return_lse=True)
     assert out is parts[0][0] and type(lse) is type(q) and lse.shape == q.shape[:-1]
     assert_close(out, whole[0])
     assert_close(lse, whole[1])

@@ -11,6 +11,7 @@ from kvattn import Request, Selection, View, Weights, attend
 from reference import normal
 
 Q, K = normal(2, 4, 16), normal(10, 2, 16)
+SHARED = normal(2, 4, 10)
 
 
 @pytest.fixture
@@ -62,6 +63,7 @@ def test_wrong_queries(cache, queries, words):
         ({"out": Q}, "out lies within the memory of queries"),
         ({"arithmetic": "quick"}, "fast, exact, relaxed"),
         ({"sinks": [1.0]}, "sinks has 1 entries"),
+        ({"sinks": {1, 2, 3, 4}}, "sinks is a set"),
         ({"sinks": []}, "sinks"),
         ({"sinks": ["a"] * 4}, "sinks"),
         ({"sinks": [[1], [2, 3]]}, "sinks"),
@@ -70,7 +72,7 @@ def test_wrong_queries(cache, queries, words):
         ({"bias": np.zeros((3, 1, 10), np.float32)}, "bias has shape"),
         ({"bias": np.zeros((2, 1, 5), np.float32)}, "the bias has 5 keys"),
         ({"bias": np.zeros((2, 1, 0), np.float32)}, "bias"),
-        ({"bias": np.zeros((2, 1, 10), np.int64)}, "bias has type int64"),
+        ({"bias": np.zeros((2, 1, 10), np.int64)}, "bias has type int64; it must be bool"),
     ],
 )
 def test_wrong_options(cache, options, words):
@@ -86,6 +88,10 @@ def test_wrong_options(cache, options, words):
         ("0", "a sequence in batch is a str"),
         (0.0, "a sequence in batch is a float"),
         ([], "queries are 2"),
+        ([0, 1, 1], "2 rows of queries do not divide among 3"),
+        (Request(0, causal="no"), "causal is a str"),
+        (Request(0, selection=Selection([[[0], [1], [2], [3]]])), "for 2 queries"),
+        (Request(0, bias=SHARED, weights=Weights(SHARED, range(4))), "memory of a request's bias"),
         (Request(0, 3), "queries are 2"),
         (Request(0, position="last"), "position is a str"),
         (Request(0, parents=[1, 0]), "parent"),
@@ -147,3 +153,19 @@ def test_errors_are_pythons_kinds_and_can_be_pickled():
     assert issubclass(kvattn.ArgumentError, ValueError)
     for kind in (kvattn.ArgumentError, kvattn.CapacityError, kvattn.FileError):
         assert isinstance(pickle.loads(pickle.dumps(kind("text"))), kvattn.Error)
+
+
+def test_parameters_are_read_without_gradients_and_outputs_tell_autograd(cache):
+    sinks = torch.nn.Parameter(torch.zeros(4))
+    out = torch.ones(2, 4, 16)
+    loss = (out * sinks[:, None]).sum()
+    with torch.no_grad():
+        attend(cache, 0, Q, sinks=sinks, out=out)
+    np.testing.assert_array_equal(out.numpy(), attend(cache, 0, Q, sinks=[0] * 4))
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_a_cache_is_not_pickled(cache):
+    with pytest.raises(TypeError, match="save_prompt"):
+        pickle.dumps(cache)

@@ -115,7 +115,7 @@ def test_threads_share_a_cache():
     def read():
         for _ in range(200):
             np.testing.assert_allclose(kvattn.attend(cache, 0, keys[:2]), 1, atol=1e-3)
-            assert cache.clone().length(0) % 32 == 0
+            assert cache.clone().length(0) % 32 == 0 and len(cache.read()[0]) % 32 == 0
 
     with ThreadPoolExecutor(3) as pool:
         for job in [pool.submit(each) for each in (write, read, read)]:

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import pickle
 
 import pytest
 import torch
@@ -42,6 +43,14 @@ CONFIGS = {
         num_heads=2,
         decoder_start_token_id=0,
         eos_token_id=None,
+    ),
+    "t5gemma": lambda: hf.T5GemmaConfig(encoder=SLIDING, decoder=SLIDING, vocab_size=96),
+    "shared keys": lambda: hf.Gemma4TextConfig(
+        **SLIDING | {"num_hidden_layers": 4, "layer_types": SLIDING["layer_types"] * 2},
+        num_kv_shared_layers=2,
+        global_head_dim=64,
+        vocab_size_per_layer_input=96,
+        hidden_size_per_layer_input=8,
     ),
     "chunked": lambda: hf.Llama4TextConfig(
         **SMALL, attention_chunk_size=8, intermediate_size_mlp=64, num_local_experts=2
@@ -86,7 +95,7 @@ def assert_same(ours, stock):
     torch.testing.assert_close(ours.logits, stock.logits, atol=5e-4, rtol=0)
 
 
-@pytest.mark.parametrize("family", [*DECODERS, "t5", "chunked"])
+@pytest.mark.parametrize("family", [*DECODERS, "t5", "t5gemma", "chunked", "shared keys"])
 @pytest.mark.parametrize(
     "arguments",
     [
@@ -131,7 +140,7 @@ def test_a_prompt_is_copied_and_saved(family, beams, tmp_path):
         model(ids[:, :1160], cache=prompt)
     prompt.save_prompt(tmp_path / "prompt.kv", model=family, tokens=ids[0])
     loaded = make_cache(model)
-    assert loaded.load_prompt(tmp_path / "prompt.kv", match=ids[0, :1150]).length == 1149
+    assert loaded.load_prompt(tmp_path / "prompt.kv", match=ids[:, :1150]).length == 1149
     right = generate(stock, input_ids=ids, num_beams=beams)
     for cache in (copy.deepcopy(prompt), loaded):
         assert_same(generate(model, input_ids=ids, num_beams=beams, cache=cache), right)
@@ -146,7 +155,7 @@ def test_a_failed_load_leaves_the_cache_as_it_was(tmp_path):
     assert cache.layers[0].keys.shape == (3, 2, 41, 32)
 
 
-def test_beams_are_forks_and_windows_free_pages():
+def test_beams_are_forks_and_windows_free_pages(tmp_path):
     _, model = models("gemma3")
     cache = make_cache(model)
     generate(model, input_ids=IDS.view(1, -1).repeat(1, 8), num_beams=4, cache=cache)
@@ -155,6 +164,8 @@ def test_beams_are_forks_and_windows_free_pages():
     with pytest.raises(kvattn.ArgumentError, match="sliding layer"):
         cache.crop(-400)
     assert [layer.get_seq_length() for layer in cache.layers] == [731, 731]
+    with pytest.raises(kvattn.ArgumentError, match="beam search"):
+        cache.save_prompt(tmp_path / "prompt.kv")
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma3"])
@@ -176,6 +187,11 @@ def test_stored_keys_read_as_stock_ones_and_are_not_written():
     keys = cache.layers[1].keys
     with pytest.raises(kvattn.ArgumentError, match="in place"):
         keys.zero_()
+    with pytest.raises(kvattn.ArgumentError, match="in place"):
+        keys[:, :, :5] = 0
+    with pytest.raises(kvattn.ArgumentError, match="replaced"):
+        cache.layers[1].keys = keys
+    assert torch.equal(pickle.loads(pickle.dumps(cache.layers[1].keys)), cache.layers[1].keys)
     cache.crop(-1)
     with pytest.raises(kvattn.ArgumentError, match="cropped"):
         keys.sum()
@@ -235,3 +251,24 @@ def test_no_argument_is_ignored():
             model(IDS, novelty=IDS)
         with pytest.raises(kvattn.ArgumentError, match="`indices`"):
             model(IDS, indices=IDS)
+
+
+def test_shared_keys_warn_that_a_compact_prompt_is_not_chunked():
+    _, model = models("shared keys")
+    inputs, config = {"input_ids": IDS.view(1, -1)}, "kv_cache_precision=compact4"
+    with pytest.warns(FallbackWarning, match="prefill_chunk_size=16"):
+        generate(model, **inputs, cache=make_cache(model, config))
+    generate(model, **inputs, cache=make_cache(model, config), prefill_chunk_size=16)
+
+
+def test_a_model_that_uses_no_cache_gets_a_warning():
+    model = hf.LlamaForCausalLM(hf.LlamaConfig(**SMALL, use_cache=False))
+    with pytest.warns(UserWarning, match="use_cache=False"):
+        make_cache(model)
+
+
+def test_a_compiled_model():
+    stock, model = models("llama")
+    with torch.no_grad():
+        ours = torch.compile(model, backend="eager")(IDS, cache=make_cache(model))
+        torch.testing.assert_close(ours.logits, stock(IDS).logits, atol=5e-4, rtol=0)

@@ -42,7 +42,7 @@ class Request:
 
     Attributes:
         sequence: The sequence's id.
-        queries: How many of the call's rows it takes. By default, all requests take as many.
+        queries: How many of the call's rows it takes. By default, an equal share of those left.
         position: The first query's position. The default is the sequence's length - queries.
         first_key: No query sees an earlier key.
         end_key: No query sees this key, or a later one.

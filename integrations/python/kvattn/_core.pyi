@@ -1,6 +1,6 @@
 import os
 from collections.abc import Iterable, Sequence
-from typing import Literal, TypedDict, TypeVar, overload
+from typing import Any, Literal, SupportsIndex, TypedDict, TypeVar, final, overload
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,7 +13,7 @@ from ._tensors import Tensor
 __version__: str
 
 _T = TypeVar("_T", bound=Tensor)
-_Batch = int | Request | Iterable[int | Request]
+_Batch = SupportsIndex | Request | Iterable[SupportsIndex | Request]
 _Config = CacheConfig | str | None
 _Path = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 
@@ -51,6 +51,7 @@ class _Cache:
     def shrink(self) -> None: ...
     def clone(self) -> Self: ...
 
+@final
 class DenseCache(_Cache):
     def __init__(
         self,
@@ -67,6 +68,7 @@ class DenseCache(_Cache):
     def capacity(self) -> int: ...
     def grow(self, capacity: int) -> None: ...
 
+@final
 class PagedCache(_Cache):
     def __init__(
         self,
@@ -77,7 +79,7 @@ class PagedCache(_Cache):
         value_dim: int | None = None,
         pages: int,
         page_size: int = 64,
-        window: int = 0,
+        window: int | None = None,
         keep_first: int = 0,
         slack: int = 0,
         huge_pages: bool = True,
@@ -119,13 +121,24 @@ class _Options(TypedDict, total=False):
     arithmetic: Literal["fast", "exact", "relaxed"]
     prefetch: Literal["automatic", "l1", "l2", "none"]
 
+# An lse is float32, whatever the type of the outputs.
 @overload
 def attend(
     cache: _Cache | View,
     batch: _Batch,
     queries: _T,
     *,
-    out: _T | None = None,
+    out: None = None,
+    return_lse: Literal[False] = False,
+    **options: Unpack[_Options],
+) -> _T: ...
+@overload
+def attend(
+    cache: _Cache | View,
+    batch: _Batch,
+    queries: Tensor,
+    *,
+    out: _T,
     return_lse: Literal[False] = False,
     **options: Unpack[_Options],
 ) -> _T: ...
@@ -135,18 +148,38 @@ def attend(
     batch: _Batch,
     queries: _T,
     *,
-    out: _T | None = None,
+    out: None = None,
     return_lse: Literal[True],
     **options: Unpack[_Options],
-) -> tuple[_T, _T]: ...
+) -> tuple[_T, Any]: ...
+@overload
+def attend(
+    cache: _Cache | View,
+    batch: _Batch,
+    queries: Tensor,
+    *,
+    out: _T,
+    return_lse: Literal[True],
+    **options: Unpack[_Options],
+) -> tuple[_T, Any]: ...
+@overload
+def attend(
+    cache: _Cache | View,
+    batch: _Batch,
+    queries: Tensor,
+    *,
+    out: Tensor | None = None,
+    return_lse: bool,
+    **options: Unpack[_Options],
+) -> Any: ...  # noqa: ANN401
 @overload
 def merge(
-    parts: Sequence[tuple[_T, _T]], *, out: _T | None = None, return_lse: Literal[False] = False
+    parts: Iterable[tuple[_T, Tensor]], *, out: _T | None = None, return_lse: Literal[False] = False
 ) -> _T: ...
 @overload
 def merge(
-    parts: Sequence[tuple[_T, _T]], *, out: _T | None = None, return_lse: Literal[True]
-) -> tuple[_T, _T]: ...
+    parts: Iterable[tuple[_T, Tensor]], *, out: _T | None = None, return_lse: Literal[True]
+) -> tuple[_T, Any]: ...
 def save_prompt(
     path: _Path,
     layers: Iterable[_Cache],

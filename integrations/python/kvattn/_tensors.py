@@ -34,10 +34,14 @@ def empty_like(model: object, shape: Sequence[int], is_float32: bool) -> object:
 def as_tensor(name: str, numbers: object) -> object:
     if hasattr(numbers, "__dlpack__"):
         return numbers
+    problem = f"kvattn: {name} is a {type(numbers).__name__} that makes no array of numbers"
     try:
-        return np.asarray(numbers)
+        array = np.asarray(numbers)
     except (ValueError, RuntimeError) as error:
-        raise ArgumentError(f"kvattn: {name} is no array of numbers: {error}") from None
+        raise ArgumentError(f"{problem}: {error}") from None
+    if array.dtype.kind not in "biuf":
+        raise ArgumentError(f"{problem}; pass a list or a tensor")
+    return array
 
 
 def as_float32(tensor: object) -> object:
@@ -47,9 +51,8 @@ def as_float32(tensor: object) -> object:
 def flaw(tensor: object, is_output: bool) -> str:
     """Why a tensor could not be read or written, as the rest of a sentence that names it."""
     if getattr(tensor, "requires_grad", False):
-        return (
-            "requires gradients, which kvattn does not compute; detach it, or use torch.no_grad()"
-        )
+        advice = "detach it" if is_output else "detach it, or use torch.no_grad()"
+        return f"requires gradients, which kvattn does not compute; {advice}"
     if not hasattr(tensor, "__dlpack__"):
         return f"is a {type(tensor).__name__}; it must be a NumPy array or a torch tensor"
     if "cpu" not in str(device := getattr(tensor, "device", "cpu")).lower():

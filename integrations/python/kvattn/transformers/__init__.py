@@ -10,8 +10,8 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from ._attention import attention
 from ._cache import Cache, make_cache
-from ._lazy import FallbackWarning
 from ._masks import make_mask
+from ._warning import FallbackWarning
 
 __all__ = ["Cache", "FallbackWarning", "make_cache"]
 

@@ -6,7 +6,7 @@ import torch
 
 from .. import PagedCache, View, attend
 from ._fallback import obstacle, stock_attention
-from ._layer import Stored, Tokens
+from ._layer import Stored, TokenRange
 from ._lazy import CPU, LazyTensor
 from ._masks import Mask, implied_mask, visibility_of
 
@@ -39,7 +39,7 @@ def attention(
         tensors["mask"] = mask
     if cause := obstacle(tensors, dropout, others):
         if tokens is not None:
-            tokens.are_for_attention = False  # one warning is enough
+            tokens.warns_if_read = False  # one warning is enough
         return stock_attention(cause, module, query, key, value, mask, arguments)
 
     rows, heads, queries, _ = query.shape
@@ -79,12 +79,11 @@ def attention(
     return outputs, None
 
 
-def _stored_tokens(key: torch.Tensor, value: torch.Tensor) -> Tokens | None:
+def _stored_tokens(key: torch.Tensor, value: torch.Tensor) -> TokenRange | None:
     """The tokens of a cache, if these are its keys and values."""
-    if not (isinstance(key, Stored) and isinstance(value, Stored)) or (key.side, value.side) != (
-        0,
-        1,
-    ):
+    if not (isinstance(key, Stored) and isinstance(value, Stored)):
+        return None
+    if value.is_keys or not key.is_keys:
         return None
     ours, theirs = key.tokens, value.tokens
     if (ours.layer, ours.first, ours.end) != (theirs.layer, theirs.first, theirs.end):
@@ -94,9 +93,7 @@ def _stored_tokens(key: torch.Tensor, value: torch.Tensor) -> Tokens | None:
 
 
 def _plain(tensor: torch.Tensor, rows: int | None = None) -> torch.Tensor:
-    """With memory, without gradients, and with so many `rows` in the batch."""
+    """Computes a lazy tensor, and broadcasts a batch of one to so many `rows`."""
     if isinstance(tensor, LazyTensor):
         tensor = tensor.computed()
-    if tensor.requires_grad:
-        tensor = tensor.detach()
     return tensor if rows is None or rows == tensor.shape[0] else tensor.expand(rows, -1, -1, -1)

@@ -1,8 +1,10 @@
 """The cache of a whole model."""
 
 import os
+import warnings
 import weakref
 from collections.abc import Sequence
+from typing import NoReturn
 
 import torch
 from transformers import DynamicCache, EncoderDecoderCache, PreTrainedModel
@@ -15,26 +17,41 @@ from transformers.cache_utils import (
 
 from .. import ArgumentError, CacheConfig, CapacityError, PromptInfo, load_prompt, save_prompt
 from ._layer import Layer
-from ._lazy import warn_of_fallback
+from ._warning import warn_of_fallback
 
 Ids = Sequence[int] | torch.Tensor
 
 
-class Cache(DynamicCache):
-    """A transformers cache whose attention layers are kvattn's. Get one from `make_cache`."""
+def _one_row(name: str, ids: Ids) -> torch.Tensor:
+    row = torch.as_tensor(ids).squeeze()
+    if row.dim() > 1:
+        raise ArgumentError(f"kvattn: {name} has shape {tuple(row.shape)}; pass the ids of one row")
+    return row.reshape(-1)
 
-    def __init__(self, model: PreTrainedModel, config: CacheConfig, is_cross: bool = False) -> None:
-        super().__init__(config=model.config)
+
+class Cache(DynamicCache):
+    """A transformers cache whose attention layers are kvattn's. Get one from `make_cache`.
+
+    It has stock's constructor, which some models call themselves.
+    """
+
+    def _take_over(self, model: PreTrainedModel, config: CacheConfig, is_cross: bool) -> "Cache":
+        """Replaces stock's attention layers."""
         self._model = weakref.ref(model)  # which deepcopy does not follow
-        shares_keys = any(self.is_dummy)
+        self._config = config
+        sharing = (
+            getattr(model.config.get_text_config(decoder=True), "kv_sharing_modes", None) or []
+        )
         for i, stock in enumerate(self.layers):
             if type(stock) in (DynamicLayer, DynamicSlidingWindowLayer):
                 window = None if is_cross else getattr(stock, "sliding_window", None)
-                # Chunks would free the keys that a later layer reuses.
-                self.layers[i] = Layer(config, window, takes_chunks=not (shares_keys and window))
+                # Some models say only which layers reuse keys, and not whose.
+                is_reused = "reuse" in sharing and (sharing[i] == "store" or "store" not in sharing)
+                self.layers[i] = Layer(config, window, is_reused)
             elif isinstance(stock, CacheLayerMixin):
                 name = type(stock).__name__
                 warn_of_fallback(f"each {name} of the cache stays stock's, in the model's type")
+        return self
 
     def crop(self, tokens_to_remove: int) -> None:
         """Removes -`tokens_to_remove` tokens from every layer, or from none."""
@@ -54,12 +71,17 @@ class Cache(DynamicCache):
         """Saves a `row` of the batch as a prompt file, with a name for the model.
 
         `tokens` are that row's ids, for a later `match`. Any beyond the cache's length are left
-        out, so the result of `generate` will do.
+        out, so a row of the result of `generate` will do.
         """
         layers = self._own_layers()
-        if not all(layer.is_initialized for layer in layers):
+        if not layers or not all(layer.is_initialized for layer in layers):
             raise ArgumentError("kvattn: the cache is empty; run the model on a prompt first")
-        ids = None if tokens is None else tokens[: layers[0].length]
+        if layers[0].has_beams:
+            raise ArgumentError(
+                "kvattn: after a beam search, the cache holds the unfinished beams and not the "
+                "results; save it before the search"
+            )
+        ids = None if tokens is None else _one_row("tokens", tokens)[: layers[0].length]
         save_prompt(path, [layer.pages for layer in layers], row, model=model, tokens=ids)
 
     def load_prompt(
@@ -70,16 +92,16 @@ class Cache(DynamicCache):
         With `match`, it loads only the prefix that those ids share with the saved ones. That never
         includes their last, which `generate` must still run.
         """
+        ids = None if match is None else _one_row("match", match)[:-1]
         fresh = self._shaped_copy()
         layers = fresh._own_layers()
         caches = [layer.pages for layer in layers]
         while True:
             try:
-                info = load_prompt(
-                    path, caches, model=model, match=None if match is None else match[:-1]
-                )
+                info = load_prompt(path, caches, model=model, match=ids)
                 break
-            except CapacityError:  # growing takes only addresses, and fails when they run out
+            except CapacityError:
+                # Unused pages take no memory. If there is too little, `grow` ends the loop.
                 for pages in caches:
                     pages.grow(4 * pages.pages)
         for layer in layers:
@@ -93,36 +115,41 @@ class Cache(DynamicCache):
                 raise ArgumentError(f"kvattn: a prompt file cannot hold a {type(layer).__name__}")
         return [layer for layer in self.layers if isinstance(layer, Layer)]
 
-    def _shaped_copy(self) -> "Cache":
-        """A new cache whose layers know their shapes, from running the model on one token."""
+    def _living_model(self) -> PreTrainedModel:
         model = self._model()
         if model is None:
             raise ArgumentError("kvattn: the model of this cache no longer exists")
-        fresh = Cache(model, self._own_layers()[0].config)
+        return model
+
+    def _shaped_copy(self) -> "Cache":
+        """A new cache whose layers know their shapes, from running the model on one token."""
+        model = self._living_model()
+        fresh = Cache(config=model.config)._take_over(model, self._config, is_cross=False)
         with torch.no_grad():
             model(input_ids=torch.zeros(1, 1, dtype=torch.long), cache=fresh, use_cache=True)
         return fresh
 
 
 class _EncoderDecoderCache(EncoderDecoderCache):
-    """It starts afresh in each `generate`, as its keys belong to one output of the encoder.
+    def __setattr__(self, name: str, value: object) -> None:
+        if name == "_is_user_defined":
+            # Setting this is all that `generate` tells a cache when it starts. The cache's keys
+            # belong to the last input, and speech models call it for each segment of long audio.
+            self.reset()  # type: ignore[no-untyped-call]
+        own = getattr(self, "self_attention_cache", None)
+        if name == "cross_attention_cache" and isinstance(value, Cache) and isinstance(own, Cache):
+            value._take_over(own._living_model(), own._config, is_cross=True)
+        super().__setattr__(name, value)
 
-    Speech models call `generate` once for each segment of long audio, with the same cache. Setting
-    this attribute is all that `generate` tells a cache.
-    """
+    def save_prompt(self, *args: object, **kwargs: object) -> NoReturn:
+        raise ArgumentError("kvattn: an encoder-decoder model's cache has no prompt files")
 
-    @property
-    def _is_user_defined(self) -> bool:
-        return True
-
-    @_is_user_defined.setter
-    def _is_user_defined(self, _: bool) -> None:
-        self.reset()  # type: ignore[no-untyped-call]
+    load_prompt = save_prompt
 
 
 def make_cache(
     model: PreTrainedModel, config: CacheConfig | str | None = None
-) -> Cache | EncoderDecoderCache:
+) -> Cache | _EncoderDecoderCache:
     """An empty cache for `model.generate(..., cache=)`, or for the model's forward pass.
 
     Each layer has its own shape and window, and grows as needed. `config` chooses formats and
@@ -136,6 +163,13 @@ def make_cache(
         raise ArgumentError(
             "kvattn: transformers stores its values; leave out values_shared_with_keys"
         )
+    if getattr(getattr(model, "generation_config", None), "use_cache", None) is False:
+        warnings.warn(
+            "kvattn: this model has use_cache=False, with which generate misuses any cache; "
+            "set model.generation_config.use_cache = True",
+            stacklevel=2,
+        )
+    cache = Cache(config=model.config)._take_over(model, config, is_cross=False)
     if model.config.is_encoder_decoder:
-        return _EncoderDecoderCache(Cache(model, config), Cache(model, config, is_cross=True))
-    return Cache(model, config)
+        return _EncoderDecoderCache(cache, Cache(config=model.config))
+    return cache

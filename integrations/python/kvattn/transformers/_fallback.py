@@ -8,8 +8,9 @@ import torch
 
 from .. import ArgumentError
 from ._layer import PRECISIONS
-from ._lazy import LazyTensor, warn_of_fallback
+from ._lazy import LazyTensor
 from ._masks import additive
+from ._warning import warn_of_fallback
 
 # Models pass these on to attention, whose result they do not affect. Positions are in the mask.
 WITHOUT_EFFECT = frozenset(

@@ -7,21 +7,24 @@ import torch
 from transformers.cache_utils import CacheLayerMixin
 
 from .. import ArgumentError, CacheConfig, CapacityError, PagedCache
-from ._lazy import LazyTensor, warn_of_fallback
+from ._lazy import LazyTensor
+from ._warning import warn_of_fallback
 
+TILE = 64  # the most tokens in a chunk
 SLACK = 128  # the drafted tokens that a sliding layer can always take back
+READ_ONLY = "kvattn: a cache's keys and values cannot be replaced, or changed in place"
 PRECISIONS = {torch.float32: "f32", torch.float16: "f16", torch.bfloat16: "bf16"}
 
 
 @dataclass(slots=True)
-class Tokens:
+class TokenRange:
     """A range of a layer's positions, for as long as the layer only grows."""
 
     layer: "Layer"
     first: int
     end: int
     edits: int  # the layer's count at the time
-    are_for_attention: bool
+    warns_if_read: bool
     tensors: tuple[torch.Tensor, torch.Tensor] | None = None
 
     def check_current(self) -> None:
@@ -34,7 +37,7 @@ class Tokens:
     def read(self) -> tuple[torch.Tensor, torch.Tensor]:
         if self.tensors is None:
             self.check_current()
-            if self.are_for_attention:
+            if self.warns_if_read:
                 warn_of_fallback(
                     "the cache is copied out in each step, because the model works on its keys "
                     "and values itself, or does not use attn_implementation='kvattn' for them"
@@ -46,14 +49,14 @@ class Tokens:
 class Stored(LazyTensor):
     """Keys or values, as [batch][head][token][dim]. Our attention reads them in the cache."""
 
-    tokens: Tokens
-    side: int  # 0 for keys, 1 for values
+    tokens: TokenRange
+    is_keys: bool
 
     def compute(self) -> torch.Tensor:
-        return self.tokens.read()[self.side]
+        return self.tokens.read()[0 if self.is_keys else 1]
 
     def check_writable(self) -> None:
-        raise ArgumentError("kvattn: a cache's keys and values cannot be changed in place")
+        raise ArgumentError(READ_ONLY)
 
 
 class Layer(CacheLayerMixin):  # type: ignore[no-untyped-call]
@@ -61,21 +64,22 @@ class Layer(CacheLayerMixin):  # type: ignore[no-untyped-call]
 
     is_croppable = True
 
-    def __init__(self, config: CacheConfig, window: int | None, takes_chunks: bool) -> None:
+    def __init__(self, config: CacheConfig, window: int | None, is_reused: bool) -> None:
         self.config = config
         self.sliding_window = window
         self.is_sliding = window is not None
-        self.takes_chunks = takes_chunks
+        self.is_reused = is_reused  # whether later layers attend to its keys too
         self.edits = 0
         self.reset()
 
     def reset(self) -> None:
         self.is_initialized = False
         self.rows = 0
+        self.has_beams = False
         self.appended = 0
         self.edits += 1
         self._pages: PagedCache | None = None
-        self._waiting: tuple[torch.Tensor, torch.Tensor] | None = None
+        self._deferred: tuple[torch.Tensor, torch.Tensor] | None = None
         self._last_append = 0
 
     def lazy_initialization(self, key_states: torch.Tensor, value_states: torch.Tensor) -> None:
@@ -85,38 +89,42 @@ class Layer(CacheLayerMixin):  # type: ignore[no-untyped-call]
                 "a cache takes float32, float16 or bfloat16, as [batch][head][token][dim]"
             )
         rows, heads, _, key_dim = key_states.shape
-        shape = {"heads": heads, "key_dim": key_dim, "value_dim": value_states.shape[-1]}
+        value_dim = value_states.shape[-1]
         lossless = CacheConfig(kv_cache_precision=PRECISIONS[key_states.dtype])
+        config = self.config.resolve(
+            heads=heads, key_dim=key_dim, value_dim=value_dim, defaults=lossless
+        )
         self._pages = PagedCache(
-            self.config.resolve(**shape, defaults=lossless),
+            config,
             heads=heads,
             key_dim=key_dim,
-            value_dim=shape["value_dim"],
+            value_dim=value_dim,
             pages=16,
-            window=self.sliding_window or 0,
+            window=self.sliding_window,
             slack=SLACK,
         )
         for row in range(rows):
             self._pages.create(row)
         self.rows = rows
         self.dtype, self.device = key_states.dtype, key_states.device
-        self._shape = (heads, key_dim, shape["value_dim"])
+        self._shape = (heads, key_dim, value_dim)
         self.is_initialized = True
 
     @property
     def length(self) -> int:
-        return self.appended + (self._waiting[0].shape[2] if self._waiting is not None else 0)
+        return self.appended + (self._deferred[0].shape[2] if self._deferred is not None else 0)
 
     @property
     def pages(self) -> PagedCache:
         """The cache that holds all of the layer's tokens."""
         assert self._pages is not None
-        if self._waiting is not None:
-            keys, values = self._waiting
-            self._waiting = None
+        if self._deferred is not None:
+            keys, values = self._deferred
+            self._deferred = None
             self._append(keys, values)
         return self._pages
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def update(
         self, key_states: torch.Tensor, value_states: torch.Tensor, *args: object, **kwargs: object
     ) -> tuple[torch.Tensor, torch.Tensor]:
@@ -128,23 +136,29 @@ class Layer(CacheLayerMixin):  # type: ignore[no-untyped-call]
             self._expand_to(rows)
         pages = self.pages
         first = self._first_visible()
-        if self.takes_chunks and count > 1 and pages.chunk_size(0, count) < count:
-            self._waiting = key_states, value_states
+        wants_chunks = count > 1 and pages.chunk_size(0, count) < count
+        if wants_chunks and not self.is_reused:
+            self._deferred = key_states, value_states
         else:
+            if wants_chunks and count > TILE:
+                warn_of_fallback(
+                    "layers that share their keys take a prompt all at once, which is less "
+                    f"accurate in this format; pass prefill_chunk_size={TILE // 4} to generate"
+                )
             self._append(key_states, value_states)
-        return self._stored(Tokens(self, first, self.length, self.edits, are_for_attention=True))
+        return self._stored(TokenRange(self, first, self.length, self.edits, warns_if_read=True))
 
     def append_in_chunks(self, count: int) -> Iterator[tuple[PagedCache, int, int]]:
         """Yields ranges of the last `count` tokens, each as soon as it has been appended.
 
         A format with an f16 tail is accurate only if a prompt's queries attend chunk by chunk, so
-        `update` leaves its tokens waiting for this.
+        `update` defers its tokens until this call.
         """
-        if self._waiting is None or self._waiting[0].shape[2] != count:
+        if self._deferred is None or self._deferred[0].shape[2] != count:
             yield self.pages, 0, count
             return
-        keys, values = self._waiting
-        self._waiting = None
+        keys, values = self._deferred
+        self._deferred = None
         first = 0
         while first < count:
             end = first + self.pages.chunk_size(0, count - first)
@@ -163,12 +177,20 @@ class Layer(CacheLayerMixin):  # type: ignore[no-untyped-call]
         return keys, values
 
     @property
-    def keys(self) -> torch.Tensor | None:  # type: ignore[override]
-        return self._held()[0] if self.is_initialized else None
+    def keys(self) -> torch.Tensor | None:
+        return self._current()[0] if self.is_initialized else None
+
+    @keys.setter
+    def keys(self, _: torch.Tensor | None) -> None:
+        raise ArgumentError(READ_ONLY)
 
     @property
-    def values(self) -> torch.Tensor | None:  # type: ignore[override]
-        return self._held()[1] if self.is_initialized else None
+    def values(self) -> torch.Tensor | None:
+        return self._current()[1] if self.is_initialized else None
+
+    @values.setter
+    def values(self, _: torch.Tensor | None) -> None:
+        raise ArgumentError(READ_ONLY)
 
     def get_seq_length(self) -> int:
         return self.length
@@ -204,6 +226,7 @@ class Layer(CacheLayerMixin):  # type: ignore[no-untyped-call]
 
     def reorder_cache(self, beam_idx: torch.Tensor) -> None:
         self.fork_rows(beam_idx.tolist())
+        self.has_beams = True
 
     def batch_repeat_interleave(self, repeats: int) -> None:
         self.fork_rows([row for row in range(self.rows) for _ in range(repeats)])
@@ -246,20 +269,20 @@ class Layer(CacheLayerMixin):  # type: ignore[no-untyped-call]
         self._last_append = count
 
     def _first_visible(self) -> int:
-        """To the next token."""
+        """The first position that the next token's query can see."""
         return max(self.length - self.sliding_window + 1, 0) if self.sliding_window else 0
 
-    def _held(self) -> tuple[torch.Tensor, torch.Tensor]:
+    def _current(self) -> tuple[torch.Tensor, torch.Tensor]:
         first = self._first_visible()
-        return self._stored(Tokens(self, first, self.length, self.edits, are_for_attention=False))
+        return self._stored(TokenRange(self, first, self.length, self.edits, warns_if_read=False))
 
-    def _stored(self, tokens: Tokens) -> tuple[torch.Tensor, torch.Tensor]:
+    def _stored(self, tokens: TokenRange) -> tuple[torch.Tensor, torch.Tensor]:
         heads, key_dim, value_dim = self._shape
         shape = (self.rows, heads, tokens.end - tokens.first)
         keys = Stored.blank((*shape, key_dim), self.dtype)
         values = Stored.blank((*shape, value_dim), self.dtype)
-        keys.tokens, keys.side = tokens, 0
-        values.tokens, values.side = tokens, 1
+        keys.tokens, keys.is_keys = tokens, True
+        values.tokens, values.is_keys = tokens, False
         return keys, values
 
     def __repr__(self) -> str:

@@ -1,8 +1,7 @@
 """Tensors that are computed only if a model does more with them than pass them to attention."""
 
-import warnings
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, SupportsIndex, TypeVar
 
 import torch
 from numpy.typing import NDArray
@@ -10,15 +9,6 @@ from torch.utils._pytree import tree_map_only
 
 CPU = torch.device("cpu")
 _Self = TypeVar("_Self", bound="LazyTensor")
-
-
-class FallbackWarning(UserWarning):
-    """Stock attention does some of the work. The results are right, but slower."""
-
-
-def warn_of_fallback(cause: str) -> None:
-    """Python's default filter shows each cause once."""
-    warnings.warn(f"kvattn: {cause}", FallbackWarning, stacklevel=1)
 
 
 class LazyTensor(torch.Tensor):
@@ -56,13 +46,20 @@ class LazyTensor(torch.Tensor):
         args, kwargs = tree_map_only(LazyTensor, LazyTensor.computed, (args, kwargs or {}))
         return func(*args, **(kwargs or {}))
 
-    # These do not go through the dispatcher.
+    # These do not reach the dispatcher as operations on this tensor.
 
     def __repr__(self, *, tensor_contents: object = None) -> str:  # type: ignore[override]
         return repr(self.computed())
 
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[Any, ...]:
+        return self.computed().__reduce_ex__(protocol)  # type: ignore[no-any-return, no-untyped-call]
+
     def __deepcopy__(self, memo: object) -> torch.Tensor:
         return self.computed().clone()
+
+    def __setitem__(self, index: Any, value: Any) -> None:  # noqa: ANN401
+        self.check_writable()
+        self.computed()[index] = value
 
     def __dlpack__(self, **options: Any) -> object:  # noqa: ANN401
         return self.computed().__dlpack__(**options)

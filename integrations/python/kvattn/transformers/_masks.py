@@ -27,10 +27,10 @@ class Visibility:
     _last: tuple[object, list[Request]] | None = field(default=None, init=False, compare=False)
 
     def requests(self, rows: int, queries: int, first: int, keys: int) -> list[Request]:
-        """For so many `keys` of each row's sequence, from position `first` on."""
+        """A request for each row, whose `keys` start at position `first` of its sequence."""
         if self._last is not None and self._last[0] == (rows, queries, first, keys):
             return self._last[1]
-        # Without a rule, the queries stand before all keys, where a cache's own window hides none.
+        # A cache's own window always applies. To queries at negative positions, it hides nothing.
         position = first + self.position if self.causal or self.window else -queries
         spans = self.spans or [(0, keys)]
         made = [
@@ -65,16 +65,16 @@ class Mask(LazyTensor):
 
     arguments: dict[str, Any]  # for stock's mask functions
     rules: Visibility | None
-    flags: torch.Tensor | None = None
+    bools: torch.Tensor | None = None
 
     def compute(self) -> torch.Tensor:
         return additive(self.as_bools(), self.dtype).contiguous()
 
     def as_bools(self) -> torch.Tensor:
-        if self.flags is None:
-            self.flags = stock.sdpa_mask(**self.arguments, allow_is_causal_skip=False)
-        assert self.flags is not None
-        return self.flags
+        if self.bools is None:
+            self.bools = stock.sdpa_mask(**self.arguments, allow_is_causal_skip=False)
+        assert self.bools is not None
+        return self.bools
 
 
 def additive(mask: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
@@ -134,7 +134,7 @@ def make_mask(
     dtype: torch.dtype = torch.float32,
     device: torch.device | str = "cpu",
     local_size: int | None = None,
-    allow_is_causal_skip: bool = False,
+    allow_is_causal_skip: bool = False,  # kept out of `others`: a causal mask is never None
     allow_is_bidirectional_skip: bool = False,
     **others: object,
 ) -> torch.Tensor | None:
@@ -196,9 +196,9 @@ def implied_mask(
 
 
 def visibility_of(
-    mask: torch.Tensor | None, queries: int, keys: int, held: int | None
+    mask: torch.Tensor | None, queries: int, keys: int, cache_window: int | None
 ) -> Visibility:
-    """`held` is the window of the cache that has the keys, which narrows any rule that is wider."""
+    """The keys' `cache_window` would narrow any wider rule, so such a rule becomes an array."""
     if not isinstance(mask, Mask):
         return Visibility(bias=mask)
     if mask.result is not None:  # the model has used it, and may have changed it
@@ -206,6 +206,6 @@ def visibility_of(
     rules = mask.rules
     if rules is None or mask.shape[2:] != (queries, keys):
         return Visibility(bias=mask.as_bools())
-    if held is not None and (rules.window is None or rules.window > held):
+    if cache_window is not None and (rules.window is None or rules.window > cache_window):
         return Visibility(bias=mask.as_bools())
     return rules
