@@ -36,8 +36,9 @@ nb::object exporter_of(nb::handle object, Access access) {
     tensor = tensor.attr("detach")();
   }
   // Autograd may have saved the tensor, and must learn that it changes.
-  if (access == Access::write)
+  if (access == Access::write) {
     torch->module.attr("autograd").attr("graph").attr("increment_version")(tensor);
+  }
   try {
     return tensor.type().is(torch->tensor_type) ? torch->to_dlpack(tensor)
                                                 : tensor.attr("__dlpack__")();
