@@ -272,3 +272,15 @@ def test_a_compiled_model():
     with torch.no_grad():
         ours = torch.compile(model, backend="eager")(IDS, cache=make_cache(model))
         torch.testing.assert_close(ours.logits, stock(IDS).logits, atol=5e-4, rtol=0)
+
+
+def test_without_a_mask_the_arguments_say_what_is_visible():
+    module = models("llama")[1].model.layers[0].self_attn
+    attention = hf.AttentionInterface()["kvattn"]
+    q, k, v = torch.randn(1, 4, 6, 32), *torch.randn(2, 1, 2, 6, 32)
+    near = torch.ones(6, 6, dtype=torch.bool).tril().triu(-2)
+    right = torch.nn.functional.scaled_dot_product_attention(q, k, v, near, enable_gqa=True)
+    ours, _ = attention(module, q, k, v, None, sliding_window=3)
+    torch.testing.assert_close(ours, right.transpose(1, 2))
+    with pytest.warns(FallbackWarning, match="sliding_window"):
+        attention(module, q, k, v, None, scaling=1.0, sliding_window=3, is_causal=False)

@@ -29,6 +29,8 @@ def attention(
     mask = attention_mask
     if mask is None:
         mask = implied_mask(module, is_causal, window, query, key)
+    if mask is None and window is not None and window < key.shape[-2]:
+        others["sliding_window"] = window  # without causality, models differ on what it means
 
     tokens = _stored_tokens(key, value)
     # What a cache or a mask of ours holds has been checked already.
