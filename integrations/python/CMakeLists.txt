@@ -4,7 +4,7 @@ find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 
-nanobind_add_module(_core NOMINSIZE NB_SUPPRESS_WARNINGS attention.cpp caches.cpp calls.cpp
+nanobind_add_module(_core NOMINSIZE NB_SUPPRESS_WARNINGS attention.cpp caches.cpp calls.cpp config.cpp
                     module.cpp prompts.cpp requests.cpp shared_cache.cpp source.cpp tensor.cpp
                     threads.cpp)
 if(kvattn_dispatches)

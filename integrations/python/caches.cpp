@@ -1,8 +1,8 @@
-// DenseCache, PagedCache, and their configurations.
+// DenseCache and PagedCache.
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
-#include <nanobind/stl/string.h>
 
+#include "config.hpp"
 #include "requests.hpp"
 #include "shared_cache.hpp"
 #include "threads.hpp"
@@ -24,22 +24,6 @@ struct Shared final : SharedCache {
 
 using Dense = Shared<AnyDenseCache>;
 using Paged = Shared<AnyPagedCache>;
-
-nb::object config_class() { return nb::module_::import_("kvattn._config").attr("CacheConfig"); }
-
-/// Configurations pass between the languages as text.
-CacheConfig to_config(nb::handle config) {
-  if (config.is_none()) return {};
-  if (!nb::isinstance<nb::str>(config) && !nb::isinstance(config, config_class())) {
-    refuse("config is a ", type_text(config), "; it must be a CacheConfig, its text, or None");
-  }
-  const auto text = nb::cast<nb::bytes>(nb::str(config).attr("encode")());
-  return CacheConfig::parse({text.c_str(), text.size()});
-}
-
-Shape to_shape(Index heads, Index key_dim, std::optional<Index> value_dim) {
-  return {heads, key_dim, value_dim.value_or(0)};
-}
 
 /// A member function of a cache, as one that locks it. Only const ones share the lock.
 template <class Cache, class Result, class Base, class... Arguments>
@@ -299,23 +283,10 @@ void bind_caches(nb::module_& module) {
           "value_dim", [](const SharedCache& self) { return self.shape.value_dim; },
           "A value's size.")
       .def_prop_ro(
-          "config",
-          [](const SharedCache& self) {
-            return config_class().attr("parse")(self.config.to_string());
-          },
+          "config", [](const SharedCache& self) { return to_python(self.config); },
           "Its CacheConfig, with every choice spelled out.");
   bind_dense(module);
   bind_paged(module);
-
-  module.def("_config_text", [](nb::handle config) { return to_config(config).to_string(); });
-  module.def(
-      "_resolve_config",
-      [](nb::handle config, nb::handle defaults, Index heads, Index key_dim,
-         std::optional<Index> value_dim) {
-        const Shape shape = to_shape(heads, key_dim, value_dim);
-        return to_config(config).resolve(to_config(defaults), shape).to_string();
-      },
-      "config"_a, "defaults"_a.none(), "heads"_a, "key_dim"_a, "value_dim"_a.none());
 }
 
 }  // namespace kvattn::python

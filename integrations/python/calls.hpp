@@ -49,6 +49,7 @@ class WithoutGil {
 // Each adds a part of the module.
 void bind_attention(nb::module_& module);
 void bind_caches(nb::module_& module);
+void bind_config(nb::module_& module);
 void bind_prompts(nb::module_& module);
 void bind_threads(nb::module_& module);
 

@@ -6,6 +6,7 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   nb::set_leak_warnings(false);  // a cache may well be alive at exit
   translate_errors();
   classes();
+  bind_config(module);
   bind_caches(module);
   bind_attention(module);
   bind_prompts(module);

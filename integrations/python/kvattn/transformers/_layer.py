@@ -138,7 +138,7 @@ class Layer(CacheLayerMixin):  # type: ignore[no-untyped-call]
         first = self._first_visible()
         wants_chunks = count > 1 and pages.chunk_size(0, count) < count
         if wants_chunks and not self.is_reused:
-            self._deferred = key_states, value_states
+            self._deferred = key_states.clone(), value_states.clone()  # the caller may reuse them
         else:
             if wants_chunks and count > TILE:
                 warn_of_fallback(
