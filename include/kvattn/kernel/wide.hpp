@@ -86,7 +86,7 @@ struct WideScore {
     }
     const Index panels =
         ceil_div(rows, wide_panel_rows) * ceil_div(keys.tokens, wide_panel_width * lanes);
-    const PrefetchPace pace(ahead, panels, /*share=*/2);
+    const PrefetchPace pace(ahead, panels, /*parts=*/2);
     for (Index t = 0; t < keys.tokens; t += wide_panel_width * lanes) {
       for (Index r = 0; r < rows; r += wide_panel_rows) {
         pace.before_panel();
@@ -153,7 +153,7 @@ struct WideAccumulate {
     const Index steps = ceil_div(values.tokens, Products::depth);
     const Index panels =
         ceil_div(rows, wide_panel_rows) * ceil_div(values.dim, wide_panel_width * lanes);
-    const PrefetchPace pace(ahead, panels, /*share=*/1);
+    const PrefetchPace pace(ahead, panels, /*parts=*/1);
     const auto add_dims = [&]<int N>(Constant<N>, Index d) KVATTN_LAMBDA {
       for (Index first = 0; first < rows; first += wide_panel_rows) {
         pace.before_panel();
