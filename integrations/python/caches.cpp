@@ -42,6 +42,16 @@ auto locking(Result (Base::*member)(Arguments...)) {
   };
 }
 
+/// `ask(cache, requests)`, as a method that takes a batch and the tokens for each of its sequences.
+template <class Cache, class Ask>
+auto asking_of_append(Ask ask) {
+  return [ask](Shared<Cache>& self, nb::handle batch, Index tokens) {
+    const Requests requests(batch, tokens);
+    const Locks locks(&self, Access::read);
+    return ask(self.cache, requests.all());
+  };
+}
+
 template <class Cache>
 void append_rows(Shared<Cache>& self, nb::handle batch, nb::handle key_object,
                  nb::handle value_object) {
@@ -119,14 +129,10 @@ nb::class_<Shared<Cache>, SharedCache> bind_cache(nb::module_& module, const cha
   type.def("append", append_rows<Cache>, "batch"_a.none(), "keys"_a.none(), "values"_a = nb::none(),
            "Adds tokens to the sequences that `batch` names, as for attend. Leave out values that "
            "are shared with the keys.")
-      .def(
-          "can_append",
-          [](Self& self, nb::handle batch, Index tokens) {
-            const Requests requests(batch, tokens);
-            const Locks locks(&self, Access::read);
-            return self.cache.can_append(requests.all());
-          },
-          "batch"_a, "tokens"_a = 1, "Whether each sequence has room for so many more tokens.")
+      .def("can_append", asking_of_append<Cache>([](const Cache& cache, auto batch) {
+             return cache.can_append(batch);
+           }),
+           "batch"_a, "tokens"_a = 1, "Whether each sequence has room for so many more tokens.")
       .def("chunk_size", locking<Cache>(&Cache::chunk_size), "sequence"_a, "tokens"_a,
            "How many of a prompt's next tokens to append and attend for at once: all of them, or "
            "at most 64 in a by-channel or compact format.")
@@ -251,15 +257,11 @@ void bind_paged(nb::module_& module) {
       .def("trim", locking<Cache>(&Cache::trim), "sequence"_a,
            "Frees the pages that have left the window.")
       .def("grow", locking<Cache>(&Cache::grow), "pages"_a, "Raises the pages to that total.")
-      .def(
-          "pages_needed",
-          [](Paged& self, nb::handle batch, Index tokens) {
-            const Requests requests(batch, tokens);
-            const Locks locks(&self, Access::read);
-            return self.cache.pages_needed(requests.all());
-          },
-          "batch"_a, "tokens"_a = 1,
-          "The free pages that appending so many tokens to each sequence would use up.")
+      .def("pages_needed", asking_of_append<Cache>([](const Cache& cache, auto batch) {
+             return cache.pages_needed(batch);
+           }),
+           "batch"_a, "tokens"_a = 1,
+           "The free pages that appending so many tokens to each sequence would use up.")
       .def("pages_held", locking<Cache>(&Cache::pages_held), "sequence"_a,
            "The pages that releasing a sequence would free.")
       .def_prop_ro("pages", locking<Cache>(&Cache::pages), "The size of the pool.")

@@ -12,10 +12,10 @@ Bias view_bias(const Tensor& tensor, Index offset, Index queries, Index query_ax
   const void* const data = tensor.data(offset);
   const Index heads = tensor.length(1);
   const Index keys = tensor.length(key_axis);
-  if (!tensor.is_bool() && !tensor.holds_rows()) {
+  if (tensor.is_bool()) return bias<bool>(data, queries, heads, keys, strides);
+  if (!tensor.holds_rows()) {
     tensor.refuse_type("bool for a mask, or float32, float16 or bfloat16 for a bias");
   }
-  if (tensor.is_bool()) return bias<bool>(data, queries, heads, keys, strides);
   return bias(data, tensor.precision(), queries, heads, keys, strides);
 }
 
@@ -38,7 +38,6 @@ Index to_index(const char* name, nb::handle number) {
 }
 
 bool to_flag(const char* name, nb::handle flag) {
-  if (flag.is(Py_True) || flag.is(Py_False)) return flag.is(Py_True);
   if (nb::isinstance<nb::str>(flag) || flag.is_none()) {
     refuse(name, " is a ", type_text(flag), "; it must be True or False");
   }
