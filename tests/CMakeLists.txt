@@ -71,6 +71,7 @@ add_executable(kvattn-tests-caches
     cache/residency_test.cpp
     cache/room_test.cpp
     cache/window_test.cpp
+    core/cgroup_test.cpp
     core/half_test.cpp
     core/rows_test.cpp
     interop/eigen_test.cpp
