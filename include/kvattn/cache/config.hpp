@@ -16,7 +16,8 @@ namespace kvattn::inline KVATTN_ABI {
 /// `value_` settings override the `kv_` ones, which are hints for both. The default is f16 and
 /// `Tiled`.
 struct CacheConfig {
-  /// The hint u4 means u8 keys, u4 values and groups of 32, as keys suffer more from few bits.
+  /// The hints u8, s8, u4 and s4 name the values' format. Keys may be biased, so they get u8 by
+  /// channel, or f16 where that cannot be had, unless a `key_` setting says otherwise.
   std::optional<Precision> kv_cache_precision = {};
   std::optional<Precision> key_cache_precision = {};
   std::optional<Precision> value_cache_precision = {};
@@ -33,8 +34,8 @@ struct CacheConfig {
   /// settings must be left out.
   std::optional<bool> values_shared_with_keys = {};
 
-  /// Parses `name=value` settings, separated by commas, semicolons or line ends. The names are
-  /// those of the fields. Throws ArgumentError.
+  /// Parses `name=value` or `name: value` settings, separated by commas, semicolons, spaces or line
+  /// ends. The names are those of the fields; a precision alone is the hint. Throws ArgumentError.
   static CacheConfig parse(std::string_view text);
 
   /// The settings that are present, in the form that `parse` reads.
@@ -43,6 +44,7 @@ struct CacheConfig {
   /// Returns the explicit key and value settings that a cache of this shape gets, with these
   /// settings overriding `model_defaults`. A group size that does not fit the shape is an
   /// ArgumentError if it comes from these settings, and is adjusted if it comes from the model's.
+  /// A hint that chose by-channel keys is kept, so that they can still give way in small pages.
   CacheConfig resolve(const CacheConfig& model_defaults, const Shape& shape) const;
   CacheConfig resolve(const Shape& shape) const { return resolve({}, shape); }
 
@@ -88,18 +90,61 @@ struct SideSettings {
     if (!layout) layout = config.kv_cache_layout;
     if (!config.kv_cache_precision) return;
     const Hint& hint = format_info({*config.kv_cache_precision}).hint;
-    if (!precision) precision = side == Side::keys ? hint.keys : config.kv_cache_precision;
+    const Precision keys =
+        group == ByChannel && hint.keys == Precision::s8 ? Precision::u8 : hint.keys;
+    if (!precision) precision = side == Side::keys ? keys : config.kv_cache_precision;
     if (!group && hint.group != 0) wanted_group = hint.group;
   }
 };
 
-inline StoreSpec choose_store(const CacheConfig& config, const CacheConfig& model_defaults,
-                              Side side, Index dim, const Layout& usual) {
-  const SideSettings own(config, side);
-  const SideSettings model(model_defaults, side);
+/// Whether a cache can keep each sequence's latest tokens in f16, as by-channel keys need.
+enum class Tails { possible, impossible };
+
+/// What a hint of per-token integers gives the keys. One scale for many dims of a token fails on
+/// keys with a large bias in a few dims, as Qwen2.5 has; these two formats do not.
+constexpr Format protected_keys(Tails tails) {
+  return tails == Tails::possible ? Format{Precision::u8, ByChannel} : Format{Precision::f16};
+}
+
+/// The hint that gives the keys `protected_keys`, if there is one: no setting of its own rank or a
+/// higher one says otherwise. Two settings that only spell out its choice count as the hint.
+inline std::optional<Precision> protecting_hint(const CacheConfig& config,
+                                                const CacheConfig& model) {
+  for (const CacheConfig* const each : {&config, &model}) {
+    const auto hint = each->kv_cache_precision;
+    const auto precision = each->key_cache_precision;
+    const auto group = each->key_cache_group_size;
+    if (!hint && !precision && !group) continue;
+    if (!hint || format_info({*hint}).coding != Coding::by_token) return {};
+    const bool spelled_out =
+        precision && group && Format{*precision, *group} == protected_keys(Tails::possible);
+    return spelled_out || (!precision && !group) ? hint : std::nullopt;
+  }
+  return {};
+}
+
+/// The format that the settings name for one side, the user's before the model's.
+inline Format named_format(const SideSettings& own, const SideSettings& model, Side side,
+                           Index dim) {
   const Precision precision = own.precision.value_or(model.precision.value_or(Precision::f16));
   const Index group = own.wanted_group.value_or(model.wanted_group.value_or(0));
   const Format format = choose_format(side, precision, dim, group, own.group.has_value());
+  if (own.group && !stated_group(format) && (!own.precision || group == ByChannel)) {
+    const char* const name = side == Side::keys ? "key" : "value";
+    fail({name, "_cache_group_size is ", group_text(group), ", but the ", name, "s are ",
+          format_info(format).name, ", which has no groups; set ", name,
+          "_cache_precision to u8 or u4, or leave it out"});
+  }
+  return format;
+}
+
+inline StoreSpec choose_store(const CacheConfig& config, const CacheConfig& model_defaults,
+                              Side side, Index dim, const Layout& usual, Tails tails) {
+  const SideSettings own(config, side);
+  const SideSettings model(model_defaults, side);
+  const Format format = side == Side::keys && protecting_hint(config, model_defaults)
+                            ? protected_keys(tails)
+                            : named_format(own, model, side, dim);
   const FormatInfo& info = format_info(format);
   const Layout layout =
       own.layout.value_or(info.is_compact() ? Tiled::layout : model.layout.value_or(usual));
@@ -114,17 +159,17 @@ struct ConfiguredStores {
 };
 
 inline ConfiguredStores choose_stores(const CacheConfig& config, const CacheConfig& model,
-                                      const Shape& given) {
+                                      const Shape& given, Tails tails) {
   const Shape shape = resolved(given);
   if (!config.values_shared_with_keys.value_or(model.values_shared_with_keys.value_or(false))) {
-    return {choose_store(config, model, Side::keys, shape.key_dim, Tiled{}),
-            choose_store(config, model, Side::values, shape.value_dim, Tiled{})};
+    return {choose_store(config, model, Side::keys, shape.key_dim, Tiled{}, tails),
+            choose_store(config, model, Side::values, shape.value_dim, Tiled{}, tails)};
   }
   if (config.value_cache_precision || config.value_cache_group_size || config.value_cache_layout) {
     fail({"values_shared_with_keys is true; leave out the settings that start with value_cache"});
   }
-  const StoreSpec keys =
-      choose_store(config, model, Side::keys, shape.key_dim, Order<0, 2, 1, 3>{});
+  const StoreSpec keys = choose_store(config, model, Side::keys, shape.key_dim, Order<0, 2, 1, 3>{},
+                                      Tails::impossible);
   if (keys.info->exact.size() > 0) refuse_sharing(*keys.info);
   check_sharing(is_dim_innermost(keys.layout), shape.key_dim, shape.value_dim);
   return {keys, {keys.format, keys.layout, nullptr, true}};
@@ -146,13 +191,21 @@ inline CacheConfig to_config(const ConfiguredStores& stores) {
   return config;
 }
 
+inline CacheConfig resolve_config(const CacheConfig& config, const CacheConfig& model,
+                                  const Shape& shape, Tails tails) {
+  const ConfiguredStores stores = choose_stores(config, model, shape, tails);
+  CacheConfig resolved = to_config(stores);
+  if (stores.keys.info->by_channel()) resolved.kv_cache_precision = protecting_hint(config, model);
+  return resolved;
+}
+
 }  // namespace kvattn::detail::inline KVATTN_ABI
 
 namespace kvattn::inline KVATTN_ABI {
 
 inline CacheConfig CacheConfig::resolve(const CacheConfig& model_defaults,
                                         const Shape& shape) const {
-  return to_config(detail::choose_stores(*this, model_defaults, shape));
+  return detail::resolve_config(*this, model_defaults, shape, detail::Tails::possible);
 }
 
 }  // namespace kvattn::inline KVATTN_ABI

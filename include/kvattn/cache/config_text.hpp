@@ -6,7 +6,7 @@
 namespace kvattn::detail::inline KVATTN_ABI {
 
 /// What may surround a name or a value.
-inline constexpr std::string_view padding = " \t\"'";
+inline constexpr std::string_view padding = " \"'";
 
 inline void parse_value(std::string_view text, std::optional<Precision>& to) {
   to = parse_precision(text);
@@ -27,29 +27,72 @@ inline std::string value_text(Precision precision) { return format_info({precisi
 inline std::string value_text(Index group) { return group_text(group); }
 inline std::string value_text(const Layout& layout) { return to_text(layout); }
 
-/// Removes and returns the first `name=value` of a comma-separated list. A comma before a digit
-/// belongs to the value, as in the order 0,2,1,3.
-inline std::string_view take_setting(std::string_view& list) {
-  const std::string_view whole = list;
-  std::size_t size = take_until(list, ",").size();
-  while (parse_count(trimmed(list, padding).substr(0, 1)) >= 0) {
-    size += 1 + take_until(list, ",").size();
+/// In lower case, with plain spaces for the spaces and quotes that editors and web pages put in,
+/// and for the braces of a JSON object.
+inline std::string plain_text(std::string_view text) {
+  // A byte order mark, two spaces that do not break, and four curly quotes.
+  constexpr std::string_view blanks[] = {"\xef\xbb\xbf",
+                                         "\xc2\xa0",
+                                         "\xe2\x80\xaf",
+                                         "\xe2\x80\x98",
+                                         "\xe2\x80\x99",
+                                         "\xe2\x80\x9c",
+                                         "\xe2\x80\x9d",
+                                         "\t",
+                                         "{",
+                                         "}",
+                                         "`"};
+  std::string plain;
+  while (!text.empty()) {
+    std::size_t blank = 0;
+    for (const std::string_view each : blanks) blank += text.starts_with(each) ? each.size() : 0;
+    plain += blank > 0 ? ' ' : text.front();
+    text.remove_prefix(blank > 0 ? blank : 1);
   }
-  return trimmed(whole.substr(0, size), padding);
+  return lower_without(plain, "");
 }
 
-inline void apply_setting(CacheConfig& config, std::string_view setting) {
-  if (setting.find('=') == std::string_view::npos) {
-    fail({"the setting ", in_quotes(setting), " is not name=value, as in kv_cache_precision=u8"});
+/// Whether a text starts with that name, in which a dash may stand for an underscore.
+inline bool starts_with_name(std::string_view text, std::string_view name) {
+  if (text.size() < name.size()) return false;
+  for (std::size_t i = 0; i < name.size(); ++i) {
+    if ((text[i] == '-' ? '_' : text[i]) != name[i]) return false;
   }
-  const std::string_view name = trimmed(take_until(setting, "="), padding);
+  return true;
+}
+
+/// Removes and returns the first setting of a list. It ends before the next word that names a
+/// setting, or at a comma; but one before a digit belongs to the value, as in the order 0,2,1,3.
+inline std::string_view take_setting(std::string_view& list) {
+  constexpr std::string_view before_name = " \"'-";  // with the dashes of a flag or a YAML list
+  const std::string_view whole = list;
+  std::size_t end = whole.find_first_not_of(before_name);
+  if (end == std::string_view::npos) return list = {};
+  const std::size_t first = end;
+  for (std::size_t next = first; end < whole.size(); ++end) {
+    const bool is_comma = whole[end] == ',';
+    if (!is_comma && (whole[end] != ' ' || end < next)) continue;
+    next = whole.find_first_not_of(before_name, end + 1);
+    const std::string_view rest = next == std::string_view::npos ? "" : whole.substr(next);
+    bool ends = is_comma && parse_count(rest.substr(0, 1)) < 0;
+    const CacheConfig names;
+    for_settings(names,
+                 [&](const char* name, const auto&) { ends |= starts_with_name(rest, name); });
+    if (ends) break;
+  }
+  list.remove_prefix(end < whole.size() ? end + 1 : end);
+  return trimmed(whole.substr(first, end - first), padding);
+}
+
+inline void apply_setting(CacheConfig& config, std::string_view name, std::string_view value) {
   std::string known;
   bool found = false;
   for_settings(config, [&](const char* field_name, auto& field) {
     known.append(known.empty() ? "" : ", ").append(field_name);
-    if (name != field_name) return;
+    if (name.size() != std::string_view(field_name).size() || !starts_with_name(name, field_name))
+      return;
     const auto earlier = field;
-    parse_value(trimmed(setting, padding), field);
+    parse_value(value, field);
     if (earlier && earlier != field) {
       fail({field_name, " is set to ", value_text(*earlier), " and to ", value_text(*field),
             "; keep one"});
@@ -59,21 +102,34 @@ inline void apply_setting(CacheConfig& config, std::string_view setting) {
   if (!found) fail({"there is no setting ", in_quotes(name), "; the settings are ", known});
 }
 
+/// A precision without a name may only open a list, as "key_cache_precision=u8,u4" means no hint.
+inline void apply_list(CacheConfig& config, std::string_view list) {
+  for (bool is_first = true; !list.empty(); is_first = false) {
+    std::string_view setting = take_setting(list);
+    if (setting.empty()) continue;
+    const char* const separators =
+        setting.find_first_of("=:") == std::string_view::npos ? " " : "=:";
+    if (setting.find_first_of(separators) != std::string_view::npos) {
+      const std::string_view name = trimmed(take_until(setting, separators), padding);
+      apply_setting(config, name, trimmed(setting, padding));
+    } else if (is_first && setting.find("cache") == std::string_view::npos) {
+      apply_setting(config, "kv_cache_precision", setting);
+    } else {
+      fail({"the setting ", in_quotes(setting), " is not name=value, as in kv_cache_precision=u8"});
+    }
+  }
+}
+
 inline CacheConfig parse_config(std::string_view text) {
-  constexpr std::string_view byte_order_mark = "\xef\xbb\xbf";
-  if (text.starts_with(byte_order_mark)) text.remove_prefix(byte_order_mark.size());
   if (text.find('\0') != std::string_view::npos) {
     fail({"the configuration holds zero bytes; it must be text in UTF-8, not UTF-16"});
   }
-  const std::string plain = lower_without(text, "");
+  const std::string plain = plain_text(text);
   CacheConfig config;
   for (std::string_view lines = plain; !lines.empty();) {
     std::string_view commented = take_until(lines, "\r\n");
     for (std::string_view line = take_until(commented, "#"); !line.empty();) {
-      for (std::string_view list = take_until(line, ";"); !list.empty();) {
-        const std::string_view setting = take_setting(list);
-        if (!setting.empty()) apply_setting(config, setting);
-      }
+      apply_list(config, take_until(line, ";"));
     }
   }
   return config;

@@ -18,6 +18,7 @@ inline std::string to_text(Format format) {
 
 /// From lower-case text, in our spelling or another common one. Throws ArgumentError.
 inline Precision parse_precision(std::string_view text) {
+  if (text.starts_with("torch.")) text.remove_prefix(6);
   std::string known;
   for (const FormatInfo* const info : Formats::infos) {
     if (text == info->name) return info->precision;

@@ -49,14 +49,14 @@ struct U8Traits : IntegerTraits<Precision::u8, 8, true> {
 struct S8Traits : IntegerTraits<Precision::s8, 8, false> {
   static constexpr Index file_number = 4;
   static constexpr const char* name = "s8";
-  static constexpr const char* aliases = "i8 int8";
+  static constexpr const char* aliases = "i8 int8 q8_0";
   static constexpr int flip = 0x80;  // which makes a cell an int8
 };
 
 struct U4Traits : IntegerTraits<Precision::u4, 4, true> {
   static constexpr Index file_number = 5;
   static constexpr const char* name = "u4";
-  static constexpr const char* aliases = "uint4";
+  static constexpr const char* aliases = "uint4 q4_1";
   /// Keys suffer more from 4 bits than values do.
   static constexpr Hint hint = {.keys = Precision::u8, .group = 32};
 };
@@ -64,7 +64,8 @@ struct U4Traits : IntegerTraits<Precision::u4, 4, true> {
 struct S4Traits : IntegerTraits<Precision::s4, 4, false> {
   static constexpr Index file_number = 6;
   static constexpr const char* name = "s4";
-  static constexpr const char* aliases = "i4 int4";
+  static constexpr const char* aliases = "i4 int4 q4_0";
+  static constexpr Hint hint = {.keys = Precision::u8};
   static constexpr int peak = lowest;  // -8, the level without an opposite; so scales have a sign
 };
 

@@ -47,7 +47,7 @@ struct ExactTokens {
 
 /// What `kv_cache_precision` implies when it names a format. The values get that format itself.
 struct Hint {
-  Precision keys;
+  Precision keys;   // if it codes by token, it serves only where their group size is named too
   Index group = 0;  // 0 leaves it to the default
 };
 
