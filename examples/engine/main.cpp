@@ -32,7 +32,7 @@ struct Flags {
   Index context = INT32_MAX;
   std::string quality;
   Index window = 2048;
-  Index chunk = 1;
+  Index chunk = INT32_MAX;
   std::string speed;
 };
 
@@ -67,7 +67,7 @@ void declare(CLI::App& app, Flags& flags) {
   app.add_option("--window", flags.window, "The context for --quality (2048)")
       ->check(positive)
       ->needs(quality);
-  app.add_option("--chunk", flags.chunk, "The tokens that --quality attends for at once (1)")
+  app.add_option("--chunk", flags.chunk, "The tokens that --quality takes at once (a window)")
       ->check(positive)
       ->needs(quality);
   app.add_option("--speed", flags.speed, "Time each --cache at the end of this text file")
@@ -127,13 +127,14 @@ class Program {
     const std::vector<Token> text = first_tokens(flags_.quality, flags_.tokens.value_or(8192) + 1);
     const std::vector<Quality> results =
         measure_quality(model_, text, window, caches_, flags_.chunk);
-    fmt::print("{} tokens, in windows of {}\n\n", text.size() - 1, window);
-    fmt::print(" bits  perplexity    change         KL  same top  cache\n");
-    for (const Quality& result : results) {
-      fmt::print("{:5.2f}  {:10.4f}  {:+7.3f}%  {:9.3e}  {:7.2f}%  {}\n", result.bits,
-                 result.perplexity, 100 * (result.perplexity / results[0].perplexity - 1),
-                 result.divergence, 100 * result.agreement, describe(result.cache));
+    fmt::print("{} tokens, in windows of {}\n", text.size() - 1, window);
+    print_scores(results, &Quality::all);
+    if (results[0].late.positions > 0) {
+      fmt::print("\nThe {} of them that llama-perplexity scores, in each window's second half\n",
+                 results[0].late.positions);
+      print_scores(results, &Quality::late);
     }
+    print_recall(std::span(text).first(std::min(text.size(), static_cast<std::size_t>(window))));
   }
 
   void print_speed() const {
@@ -153,6 +154,36 @@ class Program {
     std::vector<kvattn::CacheConfig> caches(std::max<std::size_t>(1, texts.size()));
     std::ranges::transform(texts, caches.begin(), kvattn::CacheConfig::parse);
     return caches;
+  }
+
+  void print_scores(const std::vector<Quality>& results, Scores Quality::*part) const {
+    fmt::print("\n bits  perplexity    change         KL  same top  cache\n");
+    for (const Quality& result : results) {
+      const Scores& scores = result.*part;
+      fmt::print("{:5.2f}  {:10.4f}  {:+7.3f}%  {:9.3e}  {:7.2f}%  {}\n", result.bits,
+                 scores.perplexity(),
+                 100 * (scores.perplexity() / (results[0].*part).perplexity() - 1),
+                 scores.mean_divergence(), 100 * scores.agreement(), describe(result.cache));
+    }
+  }
+
+  void print_recall(std::span<const Token> text) const {
+    const Haystack haystack =
+        plant_needles(text, [&](const std::string& line) { return tokenizer_.encode(line); });
+    const std::size_t needles = haystack.answers.size();
+    if (needles == 0) {
+      fmt::print("\nNeedles need a text and a window of {} tokens or more\n", shortest_haystack);
+      return;
+    }
+    const std::vector<Recall> results = measure_recall(model_, haystack, caches_, flags_.chunk);
+    fmt::print("\n{} needles, planted early in {} tokens and asked for at their end\n\n", needles,
+               text.size());
+    fmt::print("recalled    share         KL  cache\n");
+    for (const Recall& result : results) {
+      fmt::print("{:8}  {:6.1f}%  {:9.3e}  {}\n", result.recalled,
+                 100 * static_cast<double>(result.recalled) / static_cast<double>(needles),
+                 result.answers.mean_divergence(), describe(result.cache));
+    }
   }
 
   /// What a configuration comes to, which may not be what was meant.

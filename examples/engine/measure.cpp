@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 
 #include "files.hpp"
 #include "stopwatch.hpp"
@@ -17,34 +18,86 @@ Eigen::ArrayXd log_probabilities(const Matrix& logits, Index token) {
   return shifted - std::log(shifted.exp().sum());
 }
 
-/// Adds one window's terms to `sums`, whose fields the caller later turns into means.
-void add_window(Quality& sums, const Matrix& logits, const Matrix& reference,
-                std::span<const Token> next) {
-  double surprise = 0;
-  double divergence = 0;
-  double agreement = 0;
-#pragma omp parallel for reduction(+ : surprise, divergence, agreement)
-  for (Index token = 0; token < logits.cols(); ++token) {
-    const Eigen::ArrayXd ours = log_probabilities(logits, token);
-    const Eigen::ArrayXd exact = log_probabilities(reference, token);
-    surprise -= ours[next[static_cast<std::size_t>(token)]];
-    divergence += (exact.exp() * (exact - ours)).sum();
-    Index top = 0;
-    exact.maxCoeff(&top);
-    agreement += ours[top] == ours.maxCoeff() ? 1 : 0;
+/// The final states of a text that starts with empty caches.
+Matrix read_through(const Model& model, std::span<const Token> text,
+                    const kvattn::CacheConfig& cache, Index chunk, bool is_reference) {
+  const Index length = std::ssize(text);
+  Caches layers = model.new_caches(cache, length);
+  Matrix states(model.config().hidden, length);
+  for (Index first = 0; first < length; first += chunk) {
+    const Index count = std::min(chunk, length - first);
+    states.middleCols(first, count) =
+        model.run({text.data() + first, static_cast<std::size_t>(count)}, layers,
+                  {.is_reference = is_reference});
   }
-  sums.perplexity += surprise;
-  sums.divergence += divergence;
-  sums.agreement += agreement;
+  return states;
+}
+
+/// Scores these positions of a text, with f32 and then with each of `caches`.
+std::vector<std::vector<Scores>> compare(const Model& model, std::span<const Token> text,
+                                         const std::vector<Index>& positions,
+                                         std::span<const kvattn::CacheConfig> caches, Index chunk) {
+  std::vector<Token> next;
+  next.reserve(positions.size());
+  for (const Index position : positions)
+    next.push_back(text[static_cast<std::size_t>(position + 1)]);
+  if (text.back() >= model.config().vocabulary) fail("the model has no token {}", text.back());
+  const auto logits_with = [&](const kvattn::CacheConfig& cache, bool is_reference) {
+    const Matrix states =
+        read_through(model, text.first(text.size() - 1), cache, chunk, is_reference);
+    return model.logits(states(Eigen::all, positions));
+  };
+  const Matrix reference = logits_with(f32, true);
+  std::vector<std::vector<Scores>> results = {score(reference, reference, next)};
+  for (const kvattn::CacheConfig& cache : caches) {
+    results.push_back(score(logits_with(cache, false), reference, next));
+  }
+  return results;
 }
 
 }  // namespace
+
+Scores& Scores::operator+=(const Scores& other) {
+  positions += other.positions;
+  surprise += other.surprise;
+  divergence += other.divergence;
+  same_top += other.same_top;
+  right += other.right;
+  return *this;
+}
+
+double Scores::perplexity() const { return std::exp(surprise / static_cast<double>(positions)); }
+
+std::vector<Scores> score(const Matrix& logits, const Matrix& reference,
+                          std::span<const Token> next) {
+  std::vector<Scores> scores(static_cast<std::size_t>(logits.cols()));
+#pragma omp parallel for
+  for (std::size_t i = 0; i < scores.size(); ++i) {
+    const Eigen::ArrayXd ours = log_probabilities(logits, static_cast<Index>(i));
+    const Eigen::ArrayXd exact = log_probabilities(reference, static_cast<Index>(i));
+    Index top = 0;
+    Index exact_top = 0;
+    ours.maxCoeff(&top);
+    exact.maxCoeff(&exact_top);
+    scores[i] = {.positions = 1,
+                 .surprise = -ours[next[i]],
+                 .divergence = (exact.exp() * (exact - ours)).sum(),
+                 .same_top = top == exact_top ? 1 : 0,
+                 .right = top == next[i] ? 1 : 0};
+  }
+  return scores;
+}
+
+Scores sum(std::span<const Scores> scores) {
+  Scores total;
+  for (const Scores& one : scores) total += one;
+  return total;
+}
 
 std::vector<Quality> measure_quality(const Model& model, std::span<const Token> text, Index window,
                                      std::span<const kvattn::CacheConfig> caches, Index chunk) {
   const ModelConfig& config = model.config();
   if (text.size() < 2) fail("the text has {} tokens; it needs 2 or more", text.size());
-  if (text.back() >= config.vocabulary) fail("the model has no token {}", text.back());
   std::vector<Quality> results = {{f32}};
   for (const kvattn::CacheConfig& cache : caches) results.push_back({cache});
   const Index values = 2 * config.layers * window * config.kv_heads * config.head_dim;
@@ -56,21 +109,36 @@ std::vector<Quality> measure_quality(const Model& model, std::span<const Token> 
   const std::size_t predicted = text.size() - 1;
   const auto stride = static_cast<std::size_t>(window);
   for (std::size_t first = 0; first < predicted; first += stride) {
-    const std::size_t count = std::min(stride, predicted - first);
-    const auto logits_with = [&](const kvattn::CacheConfig& cache, bool is_reference) {
-      Caches layers = model.new_caches(cache, window);
-      return model.logits(model.run(text.subspan(first, count), layers, {chunk, is_reference}));
-    };
-    const Matrix reference = logits_with(f32, true);
-    add_window(results[0], reference, reference, text.subspan(first + 1));
-    for (Quality& result : std::span(results).subspan(1)) {
-      add_window(result, logits_with(result.cache, false), reference, text.subspan(first + 1));
+    std::vector<Index> positions(std::min(stride, predicted - first));
+    std::iota(positions.begin(), positions.end(), 0);
+    const auto scores =
+        compare(model, text.subspan(first, positions.size() + 1), positions, caches, chunk);
+    for (std::size_t i = 0; i < results.size(); ++i) {
+      results[i].all += sum(scores[i]);
+      if (positions.size() < stride) continue;
+      results[i].late += sum(std::span(scores[i]).first(stride - 1).subspan(stride / 2));
     }
   }
-  for (Quality& result : results) {
-    result.perplexity = std::exp(result.perplexity / static_cast<double>(predicted));
-    result.divergence /= static_cast<double>(predicted);
-    result.agreement /= static_cast<double>(predicted);
+  return results;
+}
+
+std::vector<Recall> measure_recall(const Model& model, const Haystack& haystack,
+                                   std::span<const kvattn::CacheConfig> caches, Index chunk) {
+  std::vector<Index> positions;
+  for (const auto& [first, count] : haystack.answers) {
+    for (Index token = first; token < first + count; ++token) positions.push_back(token - 1);
+  }
+  std::vector<Recall> results = {{f32}};
+  for (const kvattn::CacheConfig& cache : caches) results.push_back({cache});
+  const auto scores = compare(model, haystack.tokens, positions, caches, chunk);
+  for (std::size_t i = 0; i < results.size(); ++i) {
+    results[i].answers = sum(scores[i]);
+    std::span<const Scores> rest = scores[i];
+    for (const Haystack::Answer& answer : haystack.answers) {
+      const auto count = static_cast<std::size_t>(answer.count);
+      results[i].recalled += sum(rest.first(count)).right == answer.count ? 1 : 0;
+      rest = rest.subspan(count);
+    }
   }
   return results;
 }

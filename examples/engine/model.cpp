@@ -73,9 +73,7 @@ Matrix Model::attend(const Matrix& qkv, kvattn::AnyDenseCache& cache, Feeding fe
   const kvattn::Options options{.arithmetic =
                                     feeding.is_reference ? kvattn::Arithmetic::fast : arithmetic_};
   for (Index token = 0, step = 0; token < qkv.cols(); token += step) {
-    step = feeding.parents.empty()
-               ? cache.chunk_size(0, std::min(feeding.chunk, qkv.cols() - token))
-               : qkv.cols();
+    step = feeding.parents.empty() ? cache.chunk_size(0, qkv.cols() - token) : qkv.cols();
     const auto slice = [&](Index first_head, Index count) {
       return kvattn::rows(&qkv(first_head * dim, token), step, count, dim, {.token = qkv.rows()});
     };

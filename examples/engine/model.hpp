@@ -17,8 +17,6 @@ Index bytes_of(const Caches& caches);
 
 /// How a layer takes the tokens that it is given.
 struct Feeding {
-  /// A layer appends this many tokens, attends for them, and repeats. 1 is as in decoding.
-  Index chunk = INT32_MAX;
   bool is_reference = false;  // if so, attention always uses `Arithmetic::fast`
   /// How many tokens were erased from the caches. The keys that stay keep their rotary positions,
   /// so new tokens go on counting.

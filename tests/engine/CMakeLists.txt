@@ -1,5 +1,6 @@
 add_executable(kvattn-tests-engine
-               config_test.cpp real_model_test.cpp tiny_model_test.cpp tokenizer_test.cpp)
+               config_test.cpp measure_test.cpp real_model_test.cpp tiny_model_test.cpp
+               tokenizer_test.cpp)
 target_include_directories(kvattn-tests-engine PRIVATE ..)
 target_link_libraries(kvattn-tests-engine PRIVATE kvattn_engine GTest::gmock GTest::gtest_main)
 target_compile_definitions(kvattn-tests-engine PRIVATE

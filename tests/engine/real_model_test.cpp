@@ -1,10 +1,12 @@
-// The engine on SmolLM2-135M-Instruct, against what compare.py recorded of transformers.
+// The engine on SmolLM2-135M-Instruct, against what compare.py recorded of transformers, and what
+// quantized caches do to its answers.
 #include <gtest/gtest.h>
 
 #include <cstdlib>
 
 #include "engine/files.hpp"
 #include "engine/generate.hpp"
+#include "engine/measure.hpp"
 #include "engine/tokenizer.hpp"
 
 namespace engine {
@@ -61,6 +63,41 @@ TEST_F(RealModel, SpeculativeDecodingGivesTheGreedyTextInFewerPasses) {
       Model(folder), job, [&](Token token, const Matrix&) { text += tokenizer.decode(token); });
   EXPECT_EQ(text, record["text"]);
   EXPECT_LT(report.passes, 64);
+}
+
+constexpr const char* story =
+    "You answer letters for a small ferry company on a northern lake. The first boat leaves the "
+    "town pier at seven, and the last one comes back from the island at half past nine. Bicycles "
+    "travel free, dogs must be on a lead, and cars have to be booked a day ahead. In a strong wind "
+    "the captain may cancel a crossing, and every ticket is then refunded in full. Be brief and "
+    "polite, and never promise what the timetable does not allow. If you do not know an answer, "
+    "say so, and give the address of the office, which is behind the fish market and opens at "
+    "eight. Here is the first letter of the day.\n\n"
+    "My sister and I would like to spend next Saturday on the island, where our grandmother kept "
+    "bees when we were children. We shall have two bicycles, an old dog who dislikes water, and a "
+    "basket that is rather too large. My sister wants to bring her car, because she fears that it "
+    "will rain, but I think that the roads are too narrow for it. Could you tell us when the first "
+    "boat leaves, what the bicycles will cost, and how late we may stay? Last autumn a storm kept "
+    "us on the pier for a whole afternoon, and nobody could say whether we would get our money "
+    "back. In the end we walked to the office, found it closed, and ate our lunch in the market. "
+    "We have heard since that the old lighthouse is open to visitors again, and that the keeper's "
+    "daughter serves tea in the garden. If that is true, we would gladly climb it before the "
+    "evening boat, provided that somebody can look after the dog. Please also say whether there is "
+    "a bench on deck, as my knee is not what it was, and whether we can pay on board or must buy "
+    "our tickets in town. We thank you for your trouble, and hope for calm weather.\n";
+
+TEST_F(RealModel, RecallsMostNeedlesAndShowsWhatACoarseCacheLoses) {
+  const Tokenizer tokenizer(folder / "tokenizer.json");
+  std::vector<Token> text = tokenizer.encode(std::string(story) + story);
+  text.resize(640);
+  const Haystack haystack =
+      plant_needles(text, [&](const std::string& line) { return tokenizer.encode(line); });
+  const kvattn::CacheConfig coarse[] = {
+      kvattn::CacheConfig::parse("key_cache_precision=s4,value_cache_precision=s4")};
+  const std::vector<Recall> results = measure_recall(Model(folder), haystack, coarse);
+  ASSERT_EQ(haystack.answers.size(), 8);
+  EXPECT_GE(results[0].recalled, 6);
+  EXPECT_GT(results[1].answers.mean_divergence(), 0.01);
 }
 
 }  // namespace

@@ -1,92 +1,11 @@
-// The engine on a tiny model of random weights, which needs no download.
-#include <gmock/gmock.h>
-
-#include <kvattn/testing/inputs.hpp>
+// Loading a model and generating text, on the tiny model.
+#include "tiny_model.hpp"
 
 #include "engine/draft.hpp"
-#include "engine/files.hpp"
-#include "engine/generate.hpp"
-#include "engine/measure.hpp"
 #include "expect_error.hpp"
-#include "support/files.hpp"
 
 namespace engine {
 namespace {
-
-using kvattn::CacheConfig;
-using kvattn::tests::write_file;
-
-constexpr const char* by_channel = "key_cache_precision=u4; key_cache_group_size=channel";
-
-using TensorShapes = std::vector<std::pair<std::string, std::vector<int>>>;
-
-TensorShapes tiny_tensors() {
-  TensorShapes tensors;
-  const auto add = [&](const std::string& name, const std::vector<int>& shape) {
-    tensors.emplace_back("model." + name, shape);
-  };
-  add("embed_tokens.weight", {50, 32});
-  add("norm.weight", {32});
-  for (const std::string layer : {"layers.0.", "layers.1."}) {
-    for (const char* name : {"input", "post_attention"}) {
-      add(layer + name + "_layernorm.weight", {32});
-    }
-    for (const char* name : {"self_attn.q", "self_attn.o", "mlp.gate", "mlp.up", "mlp.down"}) {
-      add(layer + name + "_proj.weight", {32, 32});
-    }
-    for (const char* name : {"self_attn.k", "self_attn.v"}) {
-      add(layer + name + "_proj.weight", {16, 32});
-      add(layer + name + "_proj.bias", {16});
-    }
-  }
-  return tensors;
-}
-
-std::string random_safetensors(std::uint64_t seed, const TensorShapes& tensors = tiny_tensors()) {
-  kvattn::detail::Random random(seed);
-  Json header;
-  std::string data;
-  for (const auto& [name, shape] : tensors) {
-    const std::vector<float> numbers = random.tensor(shape[0], 1, shape.back()).data;
-    const std::size_t first = data.size();
-    for (int i = 0; i < (shape.size() > 1 ? shape[0] * shape[1] : shape[0]); ++i) {
-      const float x = numbers[static_cast<std::size_t>(i)] / (shape.size() > 1 ? 2.0F : 1.0F);
-      data.append(reinterpret_cast<const char*>(&x), sizeof x);
-    }
-    header[name] = {{"dtype", "F32"}, {"shape", shape}, {"data_offsets", {first, data.size()}}};
-  }
-  const std::string text = header.dump();
-  const std::uint64_t size = text.size();
-  return std::string(reinterpret_cast<const char*>(&size), sizeof size) + text + data;
-}
-
-class TinyModel : public ::testing::Test {
- protected:
-  TinyModel() {
-    write_file(folder / "model.safetensors", random_safetensors(1));
-    kvattn::detail::Random random(2);
-    for (Token& token : text) token = static_cast<Token>(random.between(0, 49));
-  }
-
-  Model load(const Json& changes = Json::object()) const {
-    Json config = Json::parse(R"({"model_type": "qwen2", "hidden_size": 32, "vocab_size": 50,
-        "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "head_dim": null,
-        "num_key_value_heads": 1, "max_position_embeddings": 200, "tie_word_embeddings": true})");
-    config.update(changes);
-    write_file(folder / "config.json", config.dump());
-    return Model(folder / "");
-  }
-
-  /// The last step's logits depend on all that came before.
-  static std::pair<GenerationReport, Matrix> run(const Model& model, const Generation& job) {
-    Matrix last;
-    const GenerationReport report = generate(model, job, [&](Token, const Matrix& x) { last = x; });
-    return {report, last};
-  }
-
-  kvattn::tests::Folder folder;
-  std::vector<Token> text = std::vector<Token>(129);
-};
 
 TEST_F(TinyModel, ASecondRunFromAPromptFileIsTheSameAndComputesNoPrompt) {
   const Model model = load();
@@ -181,64 +100,6 @@ TEST_F(TinyModel, ALongTextDropsItsMiddleAndGoesOnCounting) {
   job.most_tokens = 400;
   job.draft = 63;
   EXPECT_EQ(run(model, job).first.generated, 400);
-}
-
-TEST_F(TinyModel, QualityIsThatOfDecoding) {
-  const Model model = load();
-  const CacheConfig configs[] = {{.kv_cache_precision = kvattn::Precision::f32},
-                                 CacheConfig::parse(by_channel)};
-  Eigen::ArrayXXf chances[2];
-  for (int i = 0; i < 2; ++i) {
-    chances[i].resize(50, 128);
-    Caches caches;
-    for (Index t = 0; t < 128; ++t) {
-      if (t % 100 == 0) caches = model.new_caches(configs[i], 100);
-      const Eigen::ArrayXf odds =
-          model.logits(model.run({text.data() + t, 1}, caches)).array().exp();
-      chances[i].col(t) = odds / odds.sum();
-    }
-  }
-  double surprise = 0;
-  double same = 0;
-  for (Index t = 0; t < 128; ++t) {
-    surprise -= std::log(chances[1](text[static_cast<std::size_t>(t + 1)], t));
-    Index top[2] = {};
-    for (int i = 0; i < 2; ++i) chances[i].col(t).maxCoeff(top + i);
-    same += top[0] == top[1] ? 1 : 0;
-  }
-  const double divergence = (chances[0] * (chances[0] / chances[1]).log()).sum() / 128;
-
-  const std::vector<Quality> results = measure_quality(model, text, 100, {configs + 1, 1});
-  EXPECT_EQ(results[0].divergence, 0);
-  EXPECT_EQ(results[0].agreement, 1);
-  EXPECT_GT(divergence, 1e-5);
-  EXPECT_NEAR(results[1].divergence / divergence, 1, 0.02);
-  EXPECT_NEAR(std::log(results[1].perplexity), surprise / 128, 1e-3);
-  EXPECT_EQ(results[1].agreement, same / 128);
-}
-
-TEST_F(TinyModel, QualityInChunksShowsWhatRelaxedRounds) {
-  const CacheConfig f32[] = {{.kv_cache_precision = kvattn::Precision::f32}};
-  const std::vector<Quality> fast = measure_quality(load(), text, 128, f32, 100);
-  EXPECT_EQ(fast[1].divergence, 0);
-  EXPECT_NEAR(fast[1].perplexity / measure_quality(load(), text, 128, {})[0].perplexity, 1, 1e-4);
-
-  const Model model(folder / "", kvattn::Arithmetic::relaxed);
-  const std::vector<Quality> relaxed = measure_quality(model, text, 128, f32, 100);
-  EXPECT_EQ(relaxed[0].perplexity, fast[0].perplexity);
-  EXPECT_LT(relaxed[1].divergence, 1e-3);
-  if (std::string_view(kvattn::isa()).starts_with("avx") &&
-      kvattn::detail::simd::multiplies_int16_faster()) {
-    EXPECT_GT(relaxed[1].divergence, 0);
-  }
-}
-
-TEST_F(TinyModel, SpeedCoversEachCache) {
-  const CacheConfig configs[] = {{}, {.kv_cache_precision = kvattn::Precision::f32}};
-  const std::vector<Speed> results = measure_speed(load(), text, configs);
-  ASSERT_EQ(results.size(), 2);
-  EXPECT_EQ(results[1].cache_bytes, 2 * dense_cache_bytes(configs[1], {1, 16}, {1, 129}));
-  expect_error("timing needs 64", [&] { measure_speed(load(), {}, configs); });
 }
 
 TEST_F(TinyModel, RefusesAModelThatItWouldRunWrongly) {

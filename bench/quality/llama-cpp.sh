@@ -1,0 +1,32 @@
+#!/usr/bin/env bash
+# Measures what llama.cpp's own q4_0 cache does to SmolLM2-135M's answers, in stock llama.cpp, and
+# then runs the example engine on the same tokens. All arguments go to the engine.
+set -euo pipefail
+# shellcheck source=scripts/common.sh
+source "$(dirname "$0")/../../scripts/common.sh"
+
+install_missing golang-src python3-venv
+install_conda programs/llama "$conda_llama"
+install_python quality gguf==0.19.0 numpy==2.4.6 ml_dtypes==0.7.0 safetensors==0.8.0
+text=/usr/share/go/src/testdata/Isaac.Newton-Opticks.txt
+model=$("$root/scripts/download.sh")
+scratch=$(mktemp -d "$root/build/quality/run.XXXXXX") # for a gigabyte of weights and logits
+trap 'rm -r "$scratch"' EXIT
+
+PYTHONPATH=$root/tests/ggml/programs:$root/bench/llama "$root/build/quality/bin/python" -B -c '
+import sys
+from pathlib import Path
+from convert_llama import convert_llama
+convert_llama(*map(Path, sys.argv[1:]))' "$model" "$scratch/model.gguf"
+
+perplexity() {
+  "$root/build/programs/llama/bin/llama-perplexity" --model "$scratch/model.gguf" --file "$text" \
+    --no-escape --ctx-size 2048 --chunks 4 --threads "${OMP_NUM_THREADS:-$jobs}" \
+    --kl-divergence-base "$scratch/logits" "$@"
+}
+# Flash attention would round an f32 cache to f16. Quantized values need it.
+perplexity -ctk f32 -ctv f32 --flash-attn off
+perplexity -ctk q4_0 -ctv q4_0 --flash-attn on --kl-divergence
+
+"$root/scripts/engine.sh" --quality "$text" \
+  --cache kv_cache_precision=compact4 --cache kv_cache_precision=compact3 "$@"
