@@ -1,13 +1,8 @@
 kvattn_dependency(Eigen3)
 kvattn_dependency(fmt)
 
-# Reading the headers takes longer than compiling most of these files.
-set(CMAKE_UNITY_BUILD ON)
-set(CMAKE_UNITY_BUILD_BATCH_SIZE 0)
-
-add_library(kvattn_bench_common STATIC
-            common/candidate.cpp common/inputs.cpp common/machine.cpp common/packed_cache.cpp
-            common/read_limit.cpp common/timing.cpp common/workload.cpp)
+kvattn_glob(sources common/*.cpp EXCEPT "/(machine_|stores)")
+add_library(kvattn_bench_common STATIC ${sources})
 if(WIN32)
   target_sources(kvattn_bench_common PRIVATE common/machine_windows.cpp)
   set_source_files_properties(common/machine_windows.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
@@ -16,6 +11,7 @@ elseif(APPLE)
 else()
   target_sources(kvattn_bench_common PRIVATE common/machine_linux.cpp)
 endif()
+kvattn_batch(kvattn_bench_common)
 target_compile_options(kvattn_bench_common PUBLIC ${kvattn_cpu_flags})
 # A cross build may find the build machine's fmt, whose headers alone are of use.
 target_link_libraries(kvattn_bench_common PUBLIC kvattn_kernels Eigen3::Eigen
@@ -28,12 +24,9 @@ if(KVATTN_BUILD_TUNER)
   kvattn_dependency(CLI11)
   kvattn_dependency(nlohmann_json)
   # Objects, so that a build need not wait for the kernels before it starts on them.
-  add_library(kvattn_tuner OBJECT
-              tune/advice.cpp tune/arguments.cpp tune/chart.cpp tune/choices.cpp tune/job.cpp
-              tune/json.cpp tune/model.cpp tune/report.cpp tune/search.cpp tune/summary.cpp
-              tune/config/defaults.cpp tune/config/fields.cpp tune/config/file.cpp
-              tune/config/layer_types.cpp tune/config/model_config.cpp
-              tune/config/unknown_fields.cpp)
+  kvattn_glob(sources tune/*.cpp tune/*/*.cpp EXCEPT /main.cpp)
+  add_library(kvattn_tuner OBJECT ${sources})
+  kvattn_batch(kvattn_tuner)
   target_link_libraries(kvattn_tuner PUBLIC kvattn_bench_common CLI11::CLI11
                         nlohmann_json::nlohmann_json)
   # Nothing in them is timed.
@@ -49,19 +42,13 @@ if(KVATTN_BUILD_BENCHMARKS)
   kvattn_dependency(benchmark)
   add_library(kvattn_bench_dispatched STATIC suite/dispatched.cpp)
   target_include_directories(kvattn_bench_dispatched PRIVATE .)
-  if(kvattn_dispatches)
-    target_link_libraries(kvattn_bench_dispatched PRIVATE kvattn_kernels)
-  else()
-    kvattn_add_dispatch(kvattn_bench_dispatch ISAS ${kvattn_best_isa})
-    target_link_libraries(kvattn_bench_dispatched PRIVATE kvattn_program kvattn_bench_dispatch)
-  endif()
-  add_executable(kvattn-bench suite/compact.cpp suite/costs.cpp suite/decode.cpp
-                 suite/dispatch.cpp suite/editing.cpp suite/eigen_baseline.cpp suite/features.cpp
-                 suite/main.cpp suite/prefetch.cpp suite/prompts.cpp suite/rounds.cpp
-                 suite/sparse.cpp)
+  target_link_libraries(kvattn_bench_dispatched PRIVATE kvattn_program kvattn_dispatch)
+  kvattn_glob(sources suite/*.cpp EXCEPT "/(dispatched|ggml).cpp")
+  add_executable(kvattn-bench ${sources})
   if(TARGET kvattn_ggml)
     target_sources(kvattn-bench PRIVATE suite/ggml.cpp)
   endif()
+  kvattn_batch(kvattn-bench)
   target_link_libraries(kvattn-bench PRIVATE kvattn_bench_common kvattn_bench_dispatched
                         benchmark::benchmark $<TARGET_NAME_IF_EXISTS:kvattn_ggml>)
   set(compile ${CMAKE_CXX_COMPILER} ${kvattn_user_flags} -O2 ${kvattn_cpu_flags} ${OpenMP_CXX_FLAGS}

@@ -48,7 +48,7 @@ endfunction()
 # Compiles one instruction set's kernels, and adds them to the library `name`.
 function(_kvattn_add_kernels name isa precision_bits)
   set(objects ${name}_${isa})
-  add_library(${objects} OBJECT ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/../dispatch/kernels.cpp)
+  add_library(${objects} OBJECT ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/../src/kernels.cpp)
   target_link_libraries(${objects} PRIVATE kvattn::kvattn)
   target_compile_definitions(${objects} PRIVATE KVATTN_SET=kernels_${isa}
                                                 KVATTN_PRECISIONS=${precision_bits}U)
@@ -90,7 +90,7 @@ function(kvattn_add_dispatch name)
     math(EXPR bits "${bits} | (1 << ${place})")
   endforeach()
 
-  add_library(${name} STATIC ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/../dispatch/choose.cpp)
+  add_library(${name} STATIC ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/../src/choose.cpp)
   target_link_libraries(${name} PUBLIC kvattn::kvattn)
   list(TRANSFORM arg_ISAS PREPEND kernels_ OUTPUT_VARIABLE sets)
   list(JOIN sets , sets)

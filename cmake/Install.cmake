@@ -7,11 +7,11 @@ set_target_properties(kvattn_testing PROPERTIES EXPORT_NAME testing)
 install(TARGETS kvattn kvattn_testing EXPORT kvattn INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
 install(EXPORT kvattn NAMESPACE kvattn:: FILE kvattnTargets.cmake DESTINATION ${data_dir}/cmake)
 install(DIRECTORY include/kvattn TYPE INCLUDE)
-install(DIRECTORY dispatch DESTINATION ${data_dir})
+install(FILES src/choose.cpp src/kernels.cpp DESTINATION ${data_dir}/src)
 install(FILES LICENSE README.md TYPE DOC)
 install(DIRECTORY docs examples TYPE DOC PATTERN CMakeLists.txt EXCLUDE)  # which need this tree
 
-# Every release keeps what the earlier ones promised.
+# A program that asks for an older release is offered this one; see docs/compatibility.md.
 write_basic_package_version_file(kvattnConfigVersion.cmake COMPATIBILITY AnyNewerVersion
                                  ARCH_INDEPENDENT)
 install(FILES cmake/Dependencies.cmake cmake/Dispatch.cmake cmake/Isolate.cmake

@@ -1,9 +1,7 @@
-# How the project's own programs are built. None of this reaches a user of the library.
+# How the tuner, the benchmarks, the example engine and the tests are built.
 include(CheckCXXCompilerFlag)
 
-set(CMAKE_OPTIMIZE_DEPENDENCIES ON)
 set(CMAKE_CXX_EXTENSIONS OFF)
-set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 
 # Other systems have tests/system alone, and a cross build for Linux the kernels' tests too.
@@ -23,12 +21,6 @@ endif()
 set(kvattn_user_flags ${PROJECT_SOURCE_DIR}/include ${xsimd_include_dir})
 list(TRANSFORM kvattn_user_flags PREPEND -I)
 list(APPEND kvattn_user_flags -std=c++20)
-
-option(KVATTN_WERROR "Make warnings errors" OFF)
-
-add_library(kvattn_warnings INTERFACE)
-target_compile_options(kvattn_warnings INTERFACE -Wall -Wextra -Wconversion -Wshadow -Wpedantic
-                       $<$<BOOL:${KVATTN_WERROR}>:-Werror>)
 
 add_library(kvattn_program INTERFACE)
 target_link_libraries(kvattn_program INTERFACE kvattn::kvattn kvattn_warnings Threads::Threads
@@ -78,28 +70,20 @@ elseif(KVATTN_TEST_ISAS STREQUAL best)
 else()
   set(kvattn_test_isas ${KVATTN_TEST_ISAS})
 endif()
-
-set(KVATTN_KERNEL_FLAGS "" CACHE STRING "Further flags for the programs' dispatched kernels")
+set(KVATTN_TESTED_ISAS "${kvattn_test_isas}" CACHE INTERNAL "For scripts to read")
 
 # The kernels of every format and layout take longest to compile, so all programs share them. With
-# tests, which run each instruction set in turn, they are dispatched.
+# tests, which run each instruction set in turn, they are those of src/.
 if(KVATTN_PORTABLE OR KVATTN_BUILD_TESTS)
-  set(kvattn_dispatches ON)
-  set(isas ${kvattn_test_isas})
-  if(KVATTN_PORTABLE)
-    kvattn_isas(isas)
-  endif()
-  kvattn_add_dispatch(kvattn_kernels ISAS ${isas})
-  foreach(isa IN LISTS isas)
-    target_link_libraries(kvattn_kernels_${isa} PRIVATE kvattn_warnings)
-    target_compile_options(kvattn_kernels_${isa} PRIVATE ${KVATTN_KERNEL_FLAGS})
-  endforeach()
+  add_library(kvattn_kernels INTERFACE)
+  target_link_libraries(kvattn_kernels INTERFACE kvattn_dispatch kvattn_program)
 else()
   add_library(kvattn_kernels STATIC ${PROJECT_SOURCE_DIR}/bench/common/stores.cpp)
   target_compile_options(kvattn_kernels PRIVATE ${kvattn_cpu_flags})
+  target_include_directories(kvattn_kernels PRIVATE ${PROJECT_SOURCE_DIR}/bench)
+  target_link_libraries(kvattn_kernels PUBLIC kvattn_program)
 endif()
-target_include_directories(kvattn_kernels PUBLIC ${PROJECT_SOURCE_DIR}/bench)
-target_link_libraries(kvattn_kernels PUBLIC kvattn_program)
+target_include_directories(kvattn_kernels INTERFACE ${PROJECT_SOURCE_DIR}/bench)
 
 # ggml is optional. Only its core and its CPU backend are taken, as its own package asks for all.
 find_path(KVATTN_GGML_INCLUDE_DIR ggml-cpu.h HINTS ${KVATTN_GGML_DIR}/include)

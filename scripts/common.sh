@@ -2,7 +2,7 @@
 # What the other scripts share: the project's root, installing packages, and building a preset.
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
-jobs=$(getconf _NPROCESSORS_ONLN)
+jobs=${CMAKE_BUILD_PARALLEL_LEVEL:-$(getconf _NPROCESSORS_ONLN)}
 
 # The packages that each kind of program needs.
 tuner_packages=(g++ make cmake libxsimd-dev libeigen3-dev libfmt-dev libcli11-dev
@@ -14,7 +14,7 @@ all_packages=("${engine_packages[@]}" libbenchmark-dev libgtest-dev libgmock-dev
 # alone COMMAND...: runs an installer when no other script of this checkout is running one.
 alone() {
   mkdir -p "$root/build"
-  flock --close "$root/build/install.lock" "$@"
+  { flock 9 && "$@" 9>&-; } 9>"$root/build/install.lock"
 }
 
 # Installs those of the named Debian packages that are missing. Elsewhere CMake finds or fetches.
@@ -45,16 +45,18 @@ install_missing() {
 
 # install_conda FOLDER [--no-deps] PACKAGE...: installs conda-forge packages in build/FOLDER. Fails
 # if there is no micromamba.
-install_conda() {
+install_conda() { [[ -e $root/build/$1/complete ]] || alone create_conda "$@"; }
+
+create_conda() {
   local prefix=$root/build/$1
-  [[ ! -e $prefix/complete ]] || return 0
+  [[ ! -e $prefix/complete ]] || return 0  # another script made it meanwhile
   if ! command -v micromamba >/dev/null; then
     echo "kvattn: there is no micromamba to install ${*:2}" >&2
     return 1
   fi
   echo "kvattn: installing from conda-forge, in build/$1: ${*:2}" >&2
   rm -rf "$prefix"
-  alone micromamba create --quiet --yes --root-prefix "$root/build/conda" --prefix "$prefix" \
+  micromamba create --quiet --yes --root-prefix "$root/build/conda" --prefix "$prefix" \
     --override-channels --channel conda-forge "${@:2}" >&2 && touch "$prefix/complete"
 }
 
@@ -70,8 +72,11 @@ install_python() {
   echo "$*" >"$folder/installed"
 }
 
-# install_llama_python FOLDER [CMAKE-CODE]: the same, with llama-cpp-python, which compiles a current
-# llama.cpp for this CPU. The code runs as its project starts.
+# What writes models for llama.cpp, and tests it.
+gguf_packages=(gguf==0.19.0 numpy==2.4.6 ml_dtypes==0.7.0 safetensors==0.8.0 pytest==9.2.0)
+
+# install_llama_python FOLDER [CMAKE-CODE]: an environment with llama-cpp-python, which compiles a
+# current llama.cpp for this CPU. The code runs as its project starts.
 install_llama_python() {
   install_missing g++ make cmake git python3-venv
   # Its Python code needs only the core library, which takes half the time to compile.
@@ -80,33 +85,19 @@ install_llama_python() {
   printf '%s\n' 'set(LLAMA_BUILD_COMMON OFF)' "${2:-}" >"$core_only"
   CMAKE_BUILD_PARALLEL_LEVEL=$jobs \
     CMAKE_ARGS="-DLLAVA_BUILD=OFF -DCMAKE_PROJECT_llama.cpp_INCLUDE=$core_only" \
-    install_python "$1" --no-cache-dir llama-cpp-python==0.3.38 gguf==0.19.0 numpy==2.4.6 \
-    ml_dtypes==0.7.0 safetensors==0.8.0 pytest==9.2.0
+    install_python "$1" --no-cache-dir llama-cpp-python==0.3.38 "${gguf_packages[@]}"
   rm "$core_only"
 }
 
-# Builds the Python package's wheel from its sdist, and installs it in build/torch, beside a CPU
-# build of torch. The wheel stays in build/wheel/dist.
-install_package() {
-  install_missing g++ make cmake libxsimd-dev
-  install_conda torch python=3.13 pip pytorch-cpu=2.14.1
-  local python=$root/build/torch/bin/python wheel=$root/build/wheel
-  local pip=("$python" -m pip --quiet --disable-pip-version-check)
-  export PIP_ROOT_USER_ACTION=ignore
-  "${pip[@]}" install --no-compile build==1.6.1 mypy==2.5.0 pytest==9.2.0 transformers==5.27.1 >&2
-  rm -rf "$wheel"
-  echo "kvattn: building the wheel" >&2
-  mkdir -p "$wheel"
-  CMAKE_BUILD_PARALLEL_LEVEL=$jobs "$python" -m build --outdir "$wheel/dist" "$root" \
-    >"$wheel/log" 2>&1 || { cat "$wheel/log" >&2 && return 1; }
-  "${pip[@]}" install --force-reinstall --no-deps "$wheel"/dist/*.whl >&2
+torch_pip() {
+  PIP_ROOT_USER_ACTION=ignore "$root/build/torch/bin/python" -m pip --quiet \
+    --disable-pip-version-check "$@" >&2
 }
 
-# The libraries of the tuner, in build/headers. Debian's lie among Linux's own headers, which a
-# compiler for another system must not see.
-install_cross_headers() {
-  install_conda headers --no-deps xsimd=14.2.0 eigen=5.0.1 fmt=12.2.0 cli11=2.7.2 \
-    nlohmann_json=3.12.0
+# A Python environment with a CPU build of torch, and transformers, in build/torch.
+install_torch() {
+  install_conda torch python=3.13 pip pytorch-cpu=2.14.1
+  torch_pip install --no-compile mypy==2.5.0 pytest==9.2.0 transformers==5.27.1
 }
 
 # ggml's headers and a plain build come with llama.cpp, and builds for each x86 CPU with ollama.
@@ -119,6 +110,7 @@ install_ggml() {
 # With KVATTN_WERROR=ON in the environment, warnings are errors. KVATTN_ONNX_CASES is passed on too,
 # and so are further arguments.
 configure_preset() {
+  command -v ccache >/dev/null || install_missing ccache || echo "kvattn: building without it" >&2
   (cd "$root" && cmake --preset "$1" --log-level=NOTICE --no-warn-unused-cli \
     "-DKVATTN_WERROR=${KVATTN_WERROR:-OFF}" "-DKVATTN_ONNX_CASES=${KVATTN_ONNX_CASES:-}" \
     "${@:2}") >/dev/null

@@ -35,7 +35,7 @@ find_headers() {
 is_built() {
   [[ -f $built && -f ${built%/*}/libkvattn-ggml.so ]] &&
     [[ -z ${KVATTN_GGML_DIR:-} || $(<"$built") == "$(realpath -m "$KVATTN_GGML_DIR")" ]] &&
-    [[ -z $(find "$root"/{CMakeLists.txt,cmake,dispatch,include,integrations/ggml} -type f \
+    [[ -z $(find "$root"/{CMakeLists.txt,cmake,include,integrations/ggml,src} -type f \
       -newer "$built" -print -quit) ]]
 }
 

@@ -1,6 +1,8 @@
 add_library(kvattn_test_support OBJECT support/allocations.cpp)
 target_include_directories(kvattn_test_support PUBLIC .)
 target_link_libraries(kvattn_test_support PUBLIC kvattn_kernels kvattn::testing GTest::gtest_main)
+target_compile_definitions(kvattn_test_support INTERFACE
+                           KVATTN_FIXTURES="${CMAKE_CURRENT_SOURCE_DIR}/prompt")
 
 add_subdirectory(system)
 if(NOT CMAKE_SYSTEM_NAME STREQUAL Linux)
@@ -8,7 +10,7 @@ if(NOT CMAKE_SYSTEM_NAME STREQUAL Linux)
 endif()
 
 # These depend on the kernels, and run for each instruction set.
-add_executable(kvattn-tests
+set(kernel_tests
     attention/float_mode_test.cpp
     attention/known_faults_test.cpp
     attention/plan_test.cpp
@@ -26,10 +28,9 @@ add_executable(kvattn-tests
     testing/conformance_test.cpp
     view/external_test.cpp
     view/kernels_test.cpp)
+add_executable(kvattn-tests ${kernel_tests})
+kvattn_batch(kvattn-tests)
 target_link_libraries(kvattn-tests PRIVATE kvattn_test_support)
-target_compile_definitions(kvattn-tests PRIVATE KVATTN_FIXTURES="${CMAKE_CURRENT_SOURCE_DIR}/prompt")
-# As one file, so that the headers are read once.
-set_target_properties(kvattn-tests PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 
 foreach(isa IN LISTS kvattn_test_isas)
   foreach(shard 0 1 2)  # they take longest, and an odd number deals the slow checks out evenly
@@ -49,44 +50,15 @@ if(CMAKE_CROSSCOMPILING)
   return()
 endif()
 
-# These do not, and run for the best. Optimizing them would cost more time than it saves.
-add_executable(kvattn-tests-caches
-    attention/features_test.cpp
-    attention/latent_test.cpp
-    attention/lifetime_test.cpp
-    attention/many_threads_test.cpp
-    attention/onnx_test.cpp
-    attention/selection_test.cpp
-    attention/tree_test.cpp
-    cache/channels_test.cpp
-    cache/compact_test.cpp
-    cache/config_test.cpp
-    cache/copy_sequence_test.cpp
-    cache/dense_cache_test.cpp
-    cache/edit_test.cpp
-    cache/many_sequences_test.cpp
-    cache/memory_test.cpp
-    cache/paged_cache_test.cpp
-    cache/random_operations_test.cpp
-    cache/residency_test.cpp
-    cache/room_test.cpp
-    cache/window_test.cpp
-    core/cgroup_test.cpp
-    core/half_test.cpp
-    core/rows_test.cpp
-    interop/eigen_test.cpp
-    layout/placement_test.cpp
-    prompt/access_test.cpp
-    prompt/allocation_test.cpp
-    prompt/damage_test.cpp
-    prompt/large_test.cpp
-    prompt/names_test.cpp
-    prompt/prompt_test.cpp
-    prompt/saving_test.cpp
-    testing/few_stores_test.cpp
-    testing/reference_test.cpp
-    view/runs_test.cpp)
-set_target_properties(kvattn-tests-caches PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+# All other files named *_test.cpp, but for those of programs that are built apart, run for the best
+# instruction set. Optimizing them would cost more time than it saves.
+kvattn_glob(sources */*_test.cpp EXCEPT "^(bench|engine|ggml|linking|promises|simd|smoke|system)/")
+list(REMOVE_ITEM sources ${kernel_tests})
+if(NOT TARGET kvattn_ggml)
+  list(FILTER sources EXCLUDE REGEX ggml)
+endif()
+add_executable(kvattn-tests-caches ${sources})
+kvattn_batch(kvattn-tests-caches)
 kvattn_dependency(nlohmann_json)
 target_link_libraries(kvattn-tests-caches PRIVATE kvattn_test_support nlohmann_json::nlohmann_json
                       kvattn_quick_build)
@@ -101,7 +73,6 @@ add_test(NAME onnx COMMAND kvattn-tests-caches --gtest_filter=Onnx.*)
 set_tests_properties(onnx PROPERTIES SKIP_REGULAR_EXPRESSION "skipped: ")
 
 if(TARGET kvattn_ggml)
-  target_sources(kvattn-tests-caches PRIVATE interop/ggml_test.cpp)
   target_link_libraries(kvattn-tests-caches PRIVATE kvattn_ggml)
   foreach(isa IN LISTS kvattn_test_isas)
     add_test(NAME ggml.${isa} COMMAND kvattn-tests-caches --gtest_brief=1 --gtest_filter=*Ggml*)
@@ -116,7 +87,7 @@ add_executable(kvattn-tests-promises promises/core_test.cpp promises/extras_test
                promises/release_0_2_test.cpp)
 target_link_libraries(kvattn-tests-promises PRIVATE kvattn_kernels kvattn::testing GTest::gtest_main
                       $<TARGET_NAME_IF_EXISTS:kvattn_ggml> kvattn_quick_build)
-set_target_properties(kvattn-tests-promises PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+kvattn_batch(kvattn-tests-promises)
 add_test(NAME promises COMMAND kvattn-tests-promises --gtest_brief=1)
 
 # What scripts/test.sh --quick builds.

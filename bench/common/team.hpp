@@ -4,7 +4,7 @@
 #include <kvattn/core/executor.hpp>
 
 #ifndef _OPENMP
-#include "../../threads/pool.hpp"
+#include "../../src/pool.hpp"
 #endif
 
 namespace kvattn::bench {

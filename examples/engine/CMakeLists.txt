@@ -8,14 +8,13 @@ if(NOT ICU_FOUND)
   return()
 endif()
 
-add_library(kvattn_engine STATIC
-            byte_pairs.cpp caches.cpp checkpoint.cpp config.cpp draft.cpp generate.cpp measure.cpp
-            model.cpp tokenizer.cpp)
+kvattn_glob(sources *.cpp EXCEPT ^main.cpp)
+add_library(kvattn_engine STATIC ${sources})
+kvattn_batch(kvattn_engine)
 target_include_directories(kvattn_engine PUBLIC ..)
 target_link_libraries(kvattn_engine PUBLIC Eigen3::Eigen fmt::fmt nlohmann_json::nlohmann_json
                       ICU::uc ICU::i18n)
 target_compile_definitions(kvattn_engine PUBLIC EIGEN_DONT_PARALLELIZE)
-set_target_properties(kvattn_engine PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 target_compile_options(kvattn_engine PUBLIC ${kvattn_cpu_flags})
 # These two only save compile time, by taking the kernels that the other programs have too.
 target_link_libraries(kvattn_engine PUBLIC kvattn_kernels)

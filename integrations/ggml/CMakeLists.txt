@@ -14,22 +14,17 @@ if(NOT custom_ops)
   set(ggml_headers ${kvattn_fetched_dir}/include)
 endif()
 
-add_library(kvattn-ggml MODULE attention.cpp host.cpp loader.cpp node.cpp preload.cpp report.cpp
-            row_mask.cpp survey.cpp takeover.cpp)
+kvattn_glob(sources *.cpp)
+add_library(kvattn-ggml MODULE ${sources})
+kvattn_batch(kvattn-ggml)
 target_include_directories(kvattn-ggml SYSTEM PRIVATE ${ggml_headers})
-if(kvattn_dispatches)
-  target_link_libraries(kvattn-ggml PRIVATE kvattn_kernels)
-else()
-  kvattn_add_dispatch(kvattn_ggml_kernels PRECISIONS f32 f16 bf16 s8 s4)
-  target_link_libraries(kvattn-ggml PRIVATE kvattn_ggml_kernels)
-endif()
-target_link_libraries(kvattn-ggml PRIVATE ${CMAKE_DL_LIBS} $<TARGET_NAME_IF_EXISTS:kvattn_warnings>)
+target_link_libraries(kvattn-ggml PRIVATE kvattn_dispatch kvattn_warnings ${CMAKE_DL_LIBS})
 # It is loaded before the program's own libraries. If it needed the system's C++ or OpenMP runtime,
 # that would stand in for the newer one that a program may bring.
 set(exports ${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
 target_link_options(kvattn-ggml PRIVATE -static-libstdc++ -static-libgcc LINKER:--as-needed
                     LINKER:--version-script=${exports})
-set_target_properties(kvattn-ggml PROPERTIES LINK_DEPENDS ${exports} UNITY_BUILD ON
+set_target_properties(kvattn-ggml PROPERTIES LINK_DEPENDS ${exports}
                       LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 
 set(library_from_launcher .)

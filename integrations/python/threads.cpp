@@ -7,7 +7,7 @@
 
 #include <algorithm>
 
-#include "../../threads/pool.hpp"
+#include "../../src/pool.hpp"
 #include "torch.hpp"
 
 namespace kvattn::python {

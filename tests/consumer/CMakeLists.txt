@@ -1,4 +1,4 @@
-# An engine that uses kvattn, with its tests in another folder. scripts/package.sh builds it outside
+# An engine that uses kvattn, with its tests in another folder. .ci/package.sh builds it outside
 # the tree. kvattn comes from KVATTN_GIT or KVATTN_FOLDER, or else from an installed package.
 cmake_minimum_required(VERSION 3.22)
 project(engine CXX)

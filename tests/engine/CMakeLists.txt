@@ -1,12 +1,11 @@
-add_executable(kvattn-tests-engine
-               config_test.cpp measure_test.cpp real_model_test.cpp tiny_model_test.cpp
-               tokenizer_test.cpp)
+kvattn_glob(sources *_test.cpp)
+add_executable(kvattn-tests-engine ${sources})
+kvattn_batch(kvattn-tests-engine)
 target_include_directories(kvattn-tests-engine PRIVATE ..)
 target_link_libraries(kvattn-tests-engine PRIVATE kvattn_engine GTest::gmock GTest::gtest_main)
 target_compile_definitions(kvattn-tests-engine PRIVATE
                            KVATTN_RECORD="${CMAKE_CURRENT_SOURCE_DIR}/smollm2.json")
 target_compile_options(kvattn-tests-engine PRIVATE $<$<CONFIG:Release>:-O0>)
-set_target_properties(kvattn-tests-engine PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 
 add_test(NAME engine.tiny_model COMMAND kvattn-tests-engine --gtest_filter=-RealModel.*)
 add_test(NAME engine.real_model COMMAND kvattn-tests-engine --gtest_filter=RealModel.*)

@@ -1,4 +1,4 @@
-# Only scripts/fuzz.sh builds it, with clang.
+# Only .ci/fuzz.sh builds it, with clang.
 add_executable(kvattn-fuzz EXCLUDE_FROM_ALL fuzz.cpp)
 target_include_directories(kvattn-fuzz PRIVATE ..)
 target_link_libraries(kvattn-fuzz PRIVATE kvattn_kernels)

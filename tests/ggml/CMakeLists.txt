@@ -1,8 +1,9 @@
-# The preloaded library, on the ggml that CMake found. scripts/test-programs.sh has the rest.
-add_executable(kvattn-tests-preload graphs_test.cpp nodes_test.cpp)
+# The preloaded library, on the ggml that CMake found. .ci/llama.sh and .ci/programs.sh have the rest.
+kvattn_glob(sources *_test.cpp)
+add_executable(kvattn-tests-preload ${sources})
+kvattn_batch(kvattn-tests-preload)
 target_link_libraries(kvattn-tests-preload PRIVATE kvattn_kernels kvattn::testing kvattn_ggml
                       GTest::gtest_main ${CMAKE_DL_LIBS})
-set_target_properties(kvattn-tests-preload PROPERTIES UNITY_BUILD ON)
 add_dependencies(kvattn-tests-preload kvattn-ggml)
 
 set(launcher ${PROJECT_BINARY_DIR}/kvattn-ggml)

@@ -56,7 +56,7 @@ expect "kvattn: took over nothing: this ggml is not understood$rest" \
 
 # KVATTN_GGML_DIR, in a copy of the project. Its build tools only print their arguments, and its
 # launcher is already there.
-mkdir -p project/{build/preload,cmake,dispatch,include,integrations/ggml} tools \
+mkdir -p project/{build/preload,cmake,include,integrations/ggml,src} tools \
   installed/include checkout/ggml/include
 cp -r "$project"/{CMakeLists.txt,scripts} project
 cp "$launcher" "${launcher%/*}/libkvattn-ggml.so" project/build/preload

@@ -1,4 +1,4 @@
-// What scripts/emulate.sh builds for 32-bit x86. A cache that its pointers cannot span must be
+// What .ci/emulate.sh builds for 32-bit x86. A cache that its pointers cannot span must be
 // refused, and a small one must work, in any rounding mode.
 #include <kvattn/kvattn.hpp>
 

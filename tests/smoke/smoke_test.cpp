@@ -1,4 +1,4 @@
-// What scripts/compilers.sh builds under other compilers, libraries and flags: the conformance
+// What .ci/compilers.sh builds under other compilers, libraries and flags: the conformance
 // suite on 4, 8 and 16 bits, with real threads that a sanitizer can follow.
 #include <kvattn/interop/eigen.hpp>
 #include <kvattn/testing/conformance.hpp>

@@ -14,8 +14,6 @@ add_executable(kvattn-tests-system
     ../testing/few_stores_test.cpp)
 target_link_libraries(kvattn-tests-system PRIVATE kvattn_test_support)
 target_compile_options(kvattn-tests-system PRIVATE $<$<CONFIG:Release>:-O0>)  # they run briefly
-target_compile_definitions(kvattn-tests-system PRIVATE
-                           KVATTN_FIXTURES="${PROJECT_SOURCE_DIR}/tests/prompt")
 set_target_properties(kvattn-tests-system PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0
                                                      EXPORT_COMPILE_COMMANDS OFF)
 

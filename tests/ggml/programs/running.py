@@ -1,12 +1,13 @@
-"""Runs the programs that scripts/test-programs.sh installs."""
+"""Runs the programs that .ci/llama.sh and .ci/programs.sh install."""
 
+import os
 import subprocess
 from pathlib import Path
 
 ROOT = Path(__file__).parents[3]
 BUILD = ROOT / "build"
 PROGRAMS = BUILD / "programs"
-PRELOAD = ROOT / "scripts/ggml.sh"
+PRELOAD = Path(os.environ.get("KVATTN_LAUNCHER", ROOT / "scripts/ggml.sh"))
 TAKEN = "kvattn: took over flash attention"
 
 # About 7,000 tokens of English that no change to the project alters.

@@ -3,7 +3,7 @@
 # runs those for Windows under wine and those for musl as they are, and only links those for macOS.
 # The arguments name the presets; by default, all four.
 set -euo pipefail
-# shellcheck source=scripts/common.sh
+# shellcheck source=.ci/common.sh
 source "$(dirname "$0")/common.sh"
 
 if ! grep -qw avx2 /proc/cpuinfo; then
@@ -13,24 +13,13 @@ fi
 (($#)) || set -- windows-gcc windows-clang macos musl
 install_missing make cmake googletest clang lld llvm python3-venv g++-mingw-w64-x86-64-posix wine \
   wine64
-install_cross_headers
+install_newest_headers
 install_python zig ziglang==0.17.1
 cd "$root/build"
 ln -sf "$PWD"/zig/lib/python3*/site-packages/ziglang/zig zig/zig
 export ZIG_GLOBAL_CACHE_DIR=$PWD/zig-cache WINEPREFIX=$PWD/wine WINEDEBUG=-all LC_ALL=C.UTF-8
 export WINEDLLOVERRIDES='mscoree,mshtml,winedbg.exe,winemenubuilder.exe=d'
 unset KVATTN_ISA
-
-# expect PATTERN COMMAND...: it must succeed, and print a match. Wine's status alone will not do, as
-# it may be 0 after a crash.
-expect() {
-  local printed
-  if ! printed=$("${@:2}" 2>&1) || ! [[ $printed =~ $1 ]] || [[ $printed == *Unhandled* ]]; then
-    printf '%s\nkvattn: expected "%s" from %s\n' "$printed" "$1" "${*:2}" >&2
-    exit 1
-  fi
-  echo "kvattn: $preset: ${BASH_REMATCH[0]}"
-}
 
 # run_programs SUFFIX [LAUNCHER]
 run_programs() {
@@ -49,7 +38,7 @@ run_programs() {
 # elsewhere the kernels must define none outside their own namespace.
 check_kernels_apart() {
   local functions
-  functions=$(llvm-nm --demangle --defined-only --extern-only --print-file-name libkvattn_kernels.a |
+  functions=$(llvm-nm --demangle --defined-only --extern-only --print-file-name src/libkvattn_dispatch.a |
     grep 'kernels.cpp.* [TW] ')
   if grep -Ev 'kvattn(::|::detail::|6detail[0-9]+)(avx|neon)' <<<"$functions"; then
     echo "kvattn: $preset: link order decides which copy of those functions runs" >&2

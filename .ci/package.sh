@@ -3,10 +3,11 @@
 # commit through FetchContent. The first is a Debug build that dispatches, and on x86 it also runs
 # on emulated older CPUs.
 set -euo pipefail
-# shellcheck source=scripts/common.sh
+# shellcheck source=.ci/common.sh
 source "$(dirname "$0")/common.sh"
 
 install_missing "${all_packages[@]}" git pkg-config qemu-user
+install_ggml
 build_preset test
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
@@ -18,9 +19,7 @@ cp -r "$root/tests/consumer" engine
 examples=$work/moved/share/doc/kvattn/examples
 
 moved/bin/kvattn-tune --heads 2 --head-dim 32 --tokens 40 --hot --formats u8 --layouts tiled >/dev/null
-if [[ -d $root/build/ggml/include ]]; then
-  moved/bin/kvattn-ggml "$root/build/test/kvattn-tests-preload" --gtest_filter=Taken.Sinks >/dev/null
-fi
+passes Taken.Sinks moved/bin/kvattn-ggml "$root/build/test/kvattn-tests-preload"
 read -ra flags < <(PKG_CONFIG_PATH=moved/share/pkgconfig pkg-config --cflags kvattn)
 c++ -std=c++20 -fopenmp "${flags[@]}" -fsyntax-only "$examples/decode.cpp"
 
@@ -29,15 +28,10 @@ build_engine() {
   cmake -S engine -B "$1" --log-level=WARNING "-DKVATTN_EXAMPLES=$examples" "${@:2}" >/dev/null
   cmake --build "$1" --parallel "$jobs" >/dev/null
   "$1/decode"
-  "$1/tests/conformance" --gtest_brief=1 --gtest_filter=-*Windows*:*Harsh*
+  passes '-*Windows*:*Harsh*' "$1/tests/conformance"
 }
 
-# expect WORDS COMMAND...: the command must print those words.
-expect() {
-  local printed
-  printed=$("${@:2}" 2>&1) || true
-  [[ $printed == *"$1"* ]] || { echo "kvattn: expected '$1' from ${*:2}, got: $printed" >&2 && exit 1; }
-}
+fails() { ! "$@"; }
 
 build_engine fetched "-DKVATTN_GIT=file://$root" "-DKVATTN_COMMIT=$(git -C "$root" rev-parse HEAD)"
 
@@ -45,7 +39,7 @@ isas='neon;neon_dotprod'
 # The newest comes first, so that the linker would prefer its copy of any function that they share.
 [[ $(uname -m) != x86_64 ]] || isas='avx512_bf16;avx2;generic'
 build_engine installed "-DCMAKE_PREFIX_PATH=$work/moved" -DCMAKE_BUILD_TYPE=Debug "-DENGINE_ISAS=$isas"
-expect "KVATTN_ISA is 'fastest'; it must be one of" env KVATTN_ISA=fastest installed/decode
+expect "KVATTN_ISA is 'fastest'; it must be one of" fails env KVATTN_ISA=fastest installed/decode
 if [[ $(uname -m) == x86_64 ]]; then
   decoded='kernels, 1016 tokens, first output 1.000'
   expect "generic $decoded" qemu-x86_64 -cpu Nehalem installed/decode

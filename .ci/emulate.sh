@@ -3,7 +3,7 @@
 # one of them of 32 bits. Emulation is slow, so it takes a part of them that reaches every
 # format and layout.
 set -euo pipefail
-# shellcheck source=scripts/common.sh
+# shellcheck source=.ci/common.sh
 source "$(dirname "$0")/common.sh"
 
 install_missing "${all_packages[@]}" clang g++-aarch64-linux-gnu qemu-user
@@ -13,15 +13,7 @@ more='Shapes.Every*:*.ReadsBack*:*_tiled.AttendsToARagged*:*_f16_tiled.Combines*
 more+=':Conformance_u8_32_tiled.AttendsToHarsh*'
 
 # run_as ISA FILTER COMMAND...: the tests must choose that instruction set, and pass.
-run_as() {
-  local log
-  if ! log=$(KVATTN_EXPECTED_ISA=$1 "${@:3}" --gtest_brief=1 "--gtest_filter=$2" 2>&1) ||
-    [[ $log == *'] 0 tests'* ]]; then
-    echo "$log"
-    return 1
-  fi
-  echo "kvattn: $1, $(basename "${*: -1}"): ${log##*] }"
-}
+run_as() { KVATTN_EXPECTED_ISA=$1 passes "${@:2}"; }
 
 unset KVATTN_ISA KVATTN_PREFETCH
 export KVATTN_EXPECTED_PREFETCH=l2
@@ -38,11 +30,9 @@ run_as neon_dotprod '*' "${arm[@]}" neoverse-n1 ./kvattn-tests-simd-neon_dotprod
 run_as neon_bf16 '*' "${arm[@]}" max ./kvattn-tests-simd-neon_bf16
 
 if [[ $(uname -m) == x86_64 ]] && grep -qw avx2 /proc/cpuinfo; then
-  KVATTN_TEST_ISAS=all build_preset test
+  KVATTN_TEST_ISAS=all build_targets test kvattn-tests
   cd "$root/build/test"
   run_as generic "$quick" qemu-x86_64 -cpu Nehalem ./kvattn-tests &
-  # A machine with nothing newer than AVX2 has shown as much itself.
-  grep -qE 'avx512|avx_vnni' /proc/cpuinfo || quick='Dispatch.*'
   run_as avx2 "$quick" qemu-x86_64 -cpu Haswell ./kvattn-tests
   wait $!
 

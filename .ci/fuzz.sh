@@ -2,12 +2,12 @@
 # Fuzzes the prompt loader and the configuration parser for five minutes, under ASan and UBSan. All
 # arguments go to libFuzzer.
 set -euo pipefail
-# shellcheck source=scripts/common.sh
+# shellcheck source=.ci/common.sh
 source "$(dirname "$0")/common.sh"
 
 install_missing "${all_packages[@]}" clang libclang-rt-dev libomp-dev
-configure_preset sanitize
-cd "$root/build/sanitize"
-cmake --build . --target kvattn-fuzz >&2
+install_ggml
+build_targets sanitize-all kvattn-fuzz
+cd "$root/build/sanitize-all"
 mkdir -p corpus
 exec ./kvattn-fuzz corpus -dict="$root/tests/fuzz/words.dict" -max_total_time=300 "$@"

@@ -1,19 +1,14 @@
 #!/usr/bin/env bash
 # Compiles each public header alone, and runs a part of the tests with the newest xsimd and Eigen
-# and with unusual flags. test.sh and sanitize.sh have both compilers with the system's libraries,
+# and with unusual flags. The tests and sanitize.sh have both compilers with the system's libraries,
 # which on Debian 12 are the oldest that kvattn supports.
 set -euo pipefail
-# shellcheck source=scripts/common.sh
+# shellcheck source=.ci/common.sh
 source "$(dirname "$0")/common.sh"
 
 install_missing "${all_packages[@]}" clang libclang-rt-dev
 install_ggml
-if command -v micromamba >/dev/null; then
-  install_conda newest xsimd=14.2.0 eigen=5.0.1
-else
-  echo "kvattn: without micromamba, the system's xsimd and Eigen stand in for the newest" >&2
-fi
-mkdir -p "$root/build"
+install_newest_headers
 cd "$root/build"
 # TSan's fixed addresses may clash with the random ones of newer kernels. A container may forbid this.
 launcher=(setarch -R)
@@ -21,18 +16,17 @@ setarch -R true 2>/dev/null || launcher=()
 native=-march=native
 [[ $(uname -m) == x86_64 ]] || native=-mcpu=native
 flags=(-std=c++20 "$native" -Wall -Wextra -Wconversion -Wshadow -Wpedantic -Werror -I../include
-  -isystem newest/include -isystem newest/include/eigen3 -isystem /usr/include/eigen3)
+  -isystem headers/include -isystem headers/include/eigen3)
 
-headers=(kvattn interop/eigen testing/conformance)
-[[ ! -d ggml/include ]] || headers+=(interop/ggml)
+headers=(kvattn interop/eigen interop/ggml testing/conformance)
 
-# check COMPILER FLAG...
-check() {
+# check_with COMPILER FLAG...
+check_with() {
   for header in "${headers[@]}"; do
     "$@" "${flags[@]}" -isystem ggml/include -fsyntax-only -x c++ - <<<"#include <kvattn/$header.hpp>"
   done
   "$@" "${flags[@]}" ../tests/smoke/smoke_test.cpp -o "smoke-$1" -lgtest_main -lgtest -pthread
-  "${launcher[@]}" "./smoke-$1" --gtest_brief=1
+  passes '*' "${launcher[@]}" "./smoke-$1"
   echo "kvattn: passed with $*"
 }
 
@@ -41,13 +35,13 @@ if [[ $(uname -m) == x86_64 ]]; then
   for isa in avx2 avx2_vnni avx512 avx512_vnni avx512_bf16; do
     echo "include([[$root/cmake/Dispatch.cmake]])
       kvattn_isa_flags($isa flags)
-      execute_process(COMMAND g++ -std=c++20 \${flags} -I../include -isystem newest/include -include
+      execute_process(COMMAND g++ -std=c++20 \${flags} -I../include -isystem headers/include -include
                       kvattn/simd/simd.hpp -fsyntax-only -x c++ /dev/null COMMAND_ERROR_IS_FATAL ANY)" \
       >isa.cmake
     cmake -P isa.cmake
   done
 fi
 
-check g++ -O2 -ffast-math &
-check clang++ -O1 -fno-exceptions -fsanitize=thread
+check_with g++ -O2 -ffast-math &
+check_with clang++ -O1 -fno-exceptions -fsanitize=thread
 wait $!

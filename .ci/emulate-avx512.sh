@@ -1,14 +1,14 @@
 #!/usr/bin/env bash
 # Runs a Linux program on an emulated CPU with AVX-512 and VNNI, for machines that lack them.
 #
-# Usage: scripts/emulate-avx512.sh PROGRAM [ARGS...]
+# Usage: .ci/emulate-avx512.sh PROGRAM [ARGS...]
 # The guest has one core, 1 GiB, no network, and none of the host's environment or other files.
 # The program's stdout and stderr both arrive on stdout. The exit code is the program's, 124 after
 # KVATTN_EMULATE_TIMEOUT seconds (default 1800, boot included), or 125 if the guest fails.
 # Unlike a real CPU, Bochs 2.7 faults on masked-off memory lanes of vcvtph2ps and vpmov[sz]x, and
 # rounds ties wrongly in vcvtps2ph. Tests that depend on those fail under it.
 set -euo pipefail
-# shellcheck source=scripts/common.sh
+# shellcheck source=.ci/common.sh
 source "$(dirname "$0")/common.sh"
 
 fail() { echo "kvattn: $2" >&2 && exit "$1"; }

@@ -1,0 +1,82 @@
+# shellcheck shell=bash
+# What the project's checks share, beyond what the users' scripts do.
+
+# shellcheck source=scripts/common.sh
+source "$(dirname "${BASH_SOURCE[0]}")/../scripts/common.sh"
+
+export KVATTN_WERROR=${KVATTN_WERROR:-ON} KVATTN_TEST_ISAS=${KVATTN_TEST_ISAS:-all}
+export OMP_WAIT_POLICY=passive  # spinning threads would take the cores from other checks
+if [[ -z ${KVATTN_ONNX_CASES:-} && -d $root/../shared/onnx-attention ]]; then
+  export KVATTN_ONNX_CASES=$root/../shared/onnx-attention
+fi
+
+# check SCRIPT...: runs those in turn, and says what each took.
+check() {
+  local script TIMEFORMAT
+  for script in "$@"; do
+    TIMEFORMAT="kvattn: $script passed in %0R s, with %0U s of user and %0S s of system time"
+    time "$script" || { echo "kvattn: $script failed" >&2 && exit 1; }
+  done
+}
+
+# side_by_side 'SCRIPT...' 'SCRIPT...': checks both lists at once, as each leaves a core idle at
+# times. The second's output follows the first's.
+side_by_side() (
+  read -ra first <<<"$1"
+  read -ra second <<<"$2"
+  log=$(mktemp)
+  set -m  # the second is a process group, which can be stopped as a whole
+  check "${second[@]}" >"$log" 2>&1 </dev/null &
+  beside=$!
+  set +m
+  trap 'kill -- "-$beside" 2>/dev/null || true; cat "$log"; rm "$log"' EXIT
+  check "${first[@]}"
+  wait "$beside"
+)
+
+# expect PATTERN COMMAND...: it must succeed, and print a match. The status alone will not do: wine's
+# may be 0 after a crash, and GoogleTest's is 0 if its filter leaves no test.
+expect() {
+  local printed
+  if ! printed=$("${@:2}" 2>&1) || [[ $printed == *Unhandled* ]] || ! [[ $printed =~ $1 ]]; then
+    printf '%s\nkvattn: expected "%s" from %s\n' "$printed" "$1" "${*:2}" >&2
+    exit 1
+  fi
+  echo "kvattn: ${*:2}: ${BASH_REMATCH[0]}"
+}
+
+# passes FILTER COMMAND...: a GoogleTest program must have such tests, and pass them.
+passes() { expect 'PASSED +\] [1-9][0-9]* tests?' "${@:2}" --gtest_brief=1 "--gtest_filter=$1"; }
+
+# build_targets PRESET TARGET...
+build_targets() {
+  configure_preset "$1"
+  cmake --build "$root/build/$1" --parallel "$jobs" --target "${@:2}" >&2
+}
+
+# The newest releases of the tuner's libraries, in build/headers. Debian's are older, and lie among
+# Linux's own headers, which a compiler for another system must not see.
+install_newest_headers() {
+  install_conda headers --no-deps xsimd=14.2.0 eigen=5.0.1 fmt=12.2.0 cli11=2.7.2 \
+    nlohmann_json=3.12.0
+}
+
+install_linters() { install_python python ruff==0.17.8 mypy==2.5.0 numpy==2.4.6 nanobind==3.1.0; }
+
+# conda-forge's llama.cpp programs, and the model that their tests convert.
+install_llama() {
+  install_conda programs/llama "$conda_llama"
+  "$root/scripts/download.sh" HuggingFaceTB/SmolLM2-135M-Instruct >/dev/null
+}
+
+# test_package WHEEL [PYTEST-ARGUMENT...]: tests it as installed: first with only what it requires,
+# and then with torch and transformers, on two small models that the tests download.
+test_package() {
+  local python=$root/build/torch/bin/python alone=$root/build/alone
+  install_missing espeak-ng
+  "$python" -m venv --clear "$alone"
+  "$alone/bin/pip" install --quiet --disable-pip-version-check --no-compile "$1"
+  "$alone/bin/python" -I "$root/tests/python/alone.py"
+  torch_pip install --force-reinstall --no-deps "$1"
+  (cd "$root" && "$python" -m pytest tests/promises tests/python "${@:2}")
+}
