@@ -14,7 +14,7 @@ fi
 check() {
   local script TIMEFORMAT
   for script in "$@"; do
-    TIMEFORMAT="kvattn: $script passed in %0R s, with %0U s of user and %0S s of system time"
+    TIMEFORMAT="kvattn: $script took %0R s, with %0U s of user and %0S s of system time"
     time "$script" || { echo "kvattn: $script failed" >&2 && exit 1; }
   done
 }

@@ -11,6 +11,7 @@ quick='Dispatch.*:Format.*:Prompt*:Stores/KnownFault.*:Shapes.EveryPair*:Externa
 quick+=':FloatMode.*:SmallWeights.KeepTheir*'
 more='Shapes.Every*:*.ReadsBack*:*_tiled.AttendsToARagged*:*_f16_tiled.Combines*'
 more+=':Conformance_u8_32_tiled.AttendsToHarsh*'
+bf16='Dispatch.*:Plan.*:Shapes.EveryPair*:*_bf16_tiled.*:*bf16_0231.AttendsAt*'
 
 # run_as ISA FILTER COMMAND...: the tests must choose that instruction set, and pass.
 run_as() { KVATTN_EXPECTED_ISA=$1 passes "${@:2}"; }
@@ -20,11 +21,16 @@ export KVATTN_EXPECTED_PREFETCH=l2
 build_preset arm
 cd "$root/build/arm"
 arm=(qemu-aarch64 -L /usr/aarch64-linux-gnu -cpu)
+# A test that is renamed must not drop out unseen.
+IFS=: read -ra patterns <<<"$quick:$more:$bf16"
+for pattern in "${patterns[@]}"; do
+  expect $'\n  [A-Z]' "${arm[@]}" max ./kvattn-tests --gtest_list_tests "--gtest_filter=$pattern" \
+    >/dev/null
+done
 run_as neon "$quick:$more" "${arm[@]}" cortex-a72 ./kvattn-tests &
 run_as neon_dotprod "$quick:$more" "${arm[@]}" neoverse-n1 ./kvattn-tests
 wait $!
-run_as neon_bf16 'Dispatch.*:Plan.*:Shapes.EveryPair*:*_bf16_tiled.*:*bf16_0231.AttendsAt*' \
-  "${arm[@]}" max ./kvattn-tests
+run_as neon_bf16 "$bf16" "${arm[@]}" max ./kvattn-tests
 run_as neon '*' "${arm[@]}" cortex-a72 ./kvattn-tests-simd-neon
 run_as neon_dotprod '*' "${arm[@]}" neoverse-n1 ./kvattn-tests-simd-neon_dotprod
 run_as neon_bf16 '*' "${arm[@]}" max ./kvattn-tests-simd-neon_bf16

@@ -8,13 +8,14 @@ source "$(dirname "$0")/common.sh"
 install_missing clang-format shellcheck python3-venv
 install_linters
 cd "$root"
-find bench cmake examples include integrations src tests -name '*.[ch]pp' \
-  -exec clang-format --dry-run --Werror {} +
-find .ci/* integrations scripts tests -type f \( -name '*.sh' -o -name '*.in' -o -path '.ci/*' \) \
-  -exec shellcheck -x {} +
+folders=(.ci bench cmake docs examples include integrations scripts src tests)
+find "${folders[@]}" -name '*.[ch]pp' -exec clang-format --dry-run --Werror {} +
+find "${folders[@]}" -type f \( -name '*.sh' -o -name kvattn-ggml.in \) \
+  -exec shellcheck -x .ci/{run,full} {} +
 
-build/python/bin/ruff format --check --quiet bench integrations tests
-build/python/bin/ruff check --quiet bench integrations tests
+mapfile -t python < <(find "${folders[@]}" -name '*.py' -o -name '*.pyi')
+build/python/bin/ruff format --check --quiet "${python[@]}"
+build/python/bin/ruff check --quiet "${python[@]}"
 # Each folder is a program of its own.
 for folder in $(dirname bench/*/*.py tests/engine/*.py | sort -u); do
   [[ $folder == bench/python ]] || build/python/bin/mypy --no-error-summary "$folder"

@@ -9,6 +9,7 @@ install(EXPORT kvattn NAMESPACE kvattn:: FILE kvattnTargets.cmake DESTINATION ${
 install(DIRECTORY include/kvattn TYPE INCLUDE)
 install(FILES src/choose.cpp src/kernels.cpp DESTINATION ${data_dir}/src)
 install(FILES LICENSE README.md TYPE DOC)
+install(FILES CHANGELOG.md TYPE DOC OPTIONAL)
 install(DIRECTORY docs examples TYPE DOC PATTERN CMakeLists.txt EXCLUDE)  # which need this tree
 
 # A program that asks for an older release is offered this one; see docs/compatibility.md.

@@ -1,3 +1,11 @@
+# kvattn_add_gtest(<name> <command>...)
+#
+# Runs a GoogleTest program, which by itself would pass if its filter left no test.
+function(kvattn_add_gtest name)
+  add_test(NAME ${name} COMMAND ${ARGN})
+  set_tests_properties(${name} PROPERTIES FAIL_REGULAR_EXPRESSION " 0 tests from")
+endfunction()
+
 add_library(kvattn_test_support OBJECT support/allocations.cpp)
 target_include_directories(kvattn_test_support PUBLIC .)
 target_link_libraries(kvattn_test_support PUBLIC kvattn_kernels kvattn::testing GTest::gtest_main)
@@ -34,7 +42,7 @@ target_link_libraries(kvattn-tests PRIVATE kvattn_test_support)
 
 foreach(isa IN LISTS kvattn_test_isas)
   foreach(shard 0 1 2)  # they take longest, and an odd number deals the slow checks out evenly
-    add_test(NAME library.${isa}.${shard} COMMAND kvattn-tests --gtest_brief=1)
+    kvattn_add_gtest(library.${isa}.${shard} kvattn-tests --gtest_brief=1)
     set_tests_properties(library.${isa}.${shard} PROPERTIES COST 100 ENVIRONMENT
         "GTEST_TOTAL_SHARDS=3;GTEST_SHARD_INDEX=${shard};KVATTN_ISA=${isa};KVATTN_EXPECTED_ISA=${isa}")
   endforeach()
@@ -44,7 +52,7 @@ foreach(isa IN LISTS kvattn_test_isas)
   kvattn_isa_flags(${isa} flags)
   target_compile_options(kvattn-tests-simd-${isa} PRIVATE ${flags})
   target_compile_definitions(kvattn-tests-simd-${isa} PRIVATE KVATTN_EXPECTED_ISA="${isa}")
-  add_test(NAME simd.${isa} COMMAND kvattn-tests-simd-${isa} --gtest_brief=1)
+  kvattn_add_gtest(simd.${isa} kvattn-tests-simd-${isa} --gtest_brief=1)
 endforeach()
 if(CMAKE_CROSSCOMPILING)
   return()
@@ -52,7 +60,7 @@ endif()
 
 # All other files named *_test.cpp, but for those of programs that are built apart, run for the best
 # instruction set. Optimizing them would cost more time than it saves.
-kvattn_glob(sources */*_test.cpp EXCEPT "^(bench|engine|ggml|linking|promises|simd|smoke|system)/")
+kvattn_glob(sources */*_test.cpp EXCEPT "^(bench|engine|ggml|linking|simd|smoke|system)/")
 list(REMOVE_ITEM sources ${kernel_tests})
 if(NOT TARGET kvattn_ggml)
   list(FILTER sources EXCLUDE REGEX ggml)
@@ -62,20 +70,20 @@ kvattn_batch(kvattn-tests-caches)
 kvattn_dependency(nlohmann_json)
 target_link_libraries(kvattn-tests-caches PRIVATE kvattn_test_support nlohmann_json::nlohmann_json
                       kvattn_quick_build)
-add_test(NAME caches COMMAND kvattn-tests-caches --gtest_brief=1
-                             --gtest_filter=-Onnx.*:*Ggml*:FileAccess*)
+kvattn_add_gtest(caches kvattn-tests-caches --gtest_brief=1
+                 --gtest_filter=-Onnx.*:*Ggml*:FileAccess*)
 # They fork often, which is slow in a process that other tests have made large.
-add_test(NAME caches.access COMMAND kvattn-tests-caches --gtest_brief=1 --gtest_filter=FileAccess*)
+kvattn_add_gtest(caches.access kvattn-tests-caches --gtest_brief=1 --gtest_filter=FileAccess*)
 
 set(KVATTN_ONNX_CASES "" CACHE PATH "A folder of ONNX Attention test cases; see docs/testing.md")
 target_compile_definitions(kvattn-tests-caches PRIVATE KVATTN_ONNX_CASES="${KVATTN_ONNX_CASES}")
-add_test(NAME onnx COMMAND kvattn-tests-caches --gtest_filter=Onnx.*)
+kvattn_add_gtest(onnx kvattn-tests-caches --gtest_filter=Onnx.*)
 set_tests_properties(onnx PROPERTIES SKIP_REGULAR_EXPRESSION "skipped: ")
 
 if(TARGET kvattn_ggml)
   target_link_libraries(kvattn-tests-caches PRIVATE kvattn_ggml)
   foreach(isa IN LISTS kvattn_test_isas)
-    add_test(NAME ggml.${isa} COMMAND kvattn-tests-caches --gtest_brief=1 --gtest_filter=*Ggml*)
+    kvattn_add_gtest(ggml.${isa} kvattn-tests-caches --gtest_brief=1 --gtest_filter=*Ggml*)
     set_tests_properties(ggml.${isa} PROPERTIES ENVIRONMENT KVATTN_ISA=${isa})
   endforeach()
 else()
@@ -83,21 +91,13 @@ else()
   set_tests_properties(ggml PROPERTIES SKIP_REGULAR_EXPRESSION "skipped: ")
 endif()
 
-add_executable(kvattn-tests-promises promises/core_test.cpp promises/extras_test.cpp
-               promises/release_0_2_test.cpp)
-target_link_libraries(kvattn-tests-promises PRIVATE kvattn_kernels kvattn::testing GTest::gtest_main
-                      $<TARGET_NAME_IF_EXISTS:kvattn_ggml> kvattn_quick_build)
-kvattn_batch(kvattn-tests-promises)
-add_test(NAME promises COMMAND kvattn-tests-promises --gtest_brief=1)
-
 # What scripts/test.sh --quick builds.
 list(TRANSFORM kvattn_test_isas PREPEND kvattn-tests-simd- OUTPUT_VARIABLE simd_tests)
 add_custom_target(kvattn-library-tests)
-add_dependencies(kvattn-library-tests kvattn-tests kvattn-tests-caches kvattn-tests-promises
-                 ${simd_tests})
+add_dependencies(kvattn-library-tests kvattn-tests kvattn-tests-caches ${simd_tests})
 
-set(includes $<TARGET_PROPERTY:kvattn-tests-promises,INCLUDE_DIRECTORIES>)
-set(definitions $<TARGET_PROPERTY:kvattn-tests-promises,COMPILE_DEFINITIONS>)
+set(includes $<TARGET_PROPERTY:kvattn-tests-caches,INCLUDE_DIRECTORIES>)
+set(definitions $<TARGET_PROPERTY:kvattn-tests-caches,COMPILE_DEFINITIONS>)
 add_test(NAME manual.cpp COMMAND_EXPAND_LISTS
          COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/manual/compile.sh ${CMAKE_CXX_COMPILER} -std=c++20
                  ${OpenMP_CXX_FLAGS} "-I$<JOIN:${includes},;-I>" "-D$<JOIN:${definitions},;-D>")

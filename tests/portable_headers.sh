@@ -6,6 +6,7 @@ cd "$(dirname "$0")/../include"
 
 beyond='__builtin|__atomic|__attribute__|gnu::|\basm\b|#pragma GCC|\berrno\b|thread_local\b[^s]'
 beyond+='|#include <(sys/|[a-z]+\.h>)'
+grep -qE "$beyond" kvattn/core/compiler.hpp  # so the pattern does find such things
 if grep -rnE "$beyond" kvattn --exclude=compiler.hpp --exclude-dir=system --exclude-dir=simd |
   grep -vE '<(omp|ggml)\.h>'; then
   exit 1

@@ -10,7 +10,7 @@ if(KVATTN_GIT)
 elseif(KVATTN_FOLDER)
   add_subdirectory(${KVATTN_FOLDER} kvattn)
 else()
-  find_package(kvattn 0.1 REQUIRED)
+  find_package(kvattn 0.2 REQUIRED)
 endif()
 
 if(KVATTN_GIT OR KVATTN_FOLDER)

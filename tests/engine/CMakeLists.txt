@@ -7,8 +7,8 @@ target_compile_definitions(kvattn-tests-engine PRIVATE
                            KVATTN_RECORD="${CMAKE_CURRENT_SOURCE_DIR}/smollm2.json")
 target_compile_options(kvattn-tests-engine PRIVATE $<$<CONFIG:Release>:-O0>)
 
-add_test(NAME engine.tiny_model COMMAND kvattn-tests-engine --gtest_filter=-RealModel.*)
-add_test(NAME engine.real_model COMMAND kvattn-tests-engine --gtest_filter=RealModel.*)
+kvattn_add_gtest(engine.tiny_model kvattn-tests-engine --gtest_filter=-RealModel.*)
+kvattn_add_gtest(engine.real_model kvattn-tests-engine --gtest_filter=RealModel.*)
 set_tests_properties(engine.real_model PROPERTIES SKIP_REGULAR_EXPRESSION "skipped: ")
 # Their many short parallel regions crawl if another test holds a core.
 set_tests_properties(engine.tiny_model engine.real_model PROPERTIES RUN_SERIAL ON)

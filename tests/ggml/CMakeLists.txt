@@ -10,7 +10,7 @@ set(launcher ${PROJECT_BINARY_DIR}/kvattn-ggml)
 if(kvattn_best_isa STREQUAL generic)
   return()  # it takes nothing there
 endif()
-add_test(NAME preload.nodes COMMAND ${launcher} $<TARGET_FILE:kvattn-tests-preload> --gtest_brief=1)
+kvattn_add_gtest(preload.nodes ${launcher} $<TARGET_FILE:kvattn-tests-preload> --gtest_brief=1)
 
 # A sanitizer has its own malloc, and a library that needs its runtime cannot enter other programs.
 if(CMAKE_CXX_FLAGS MATCHES sanitize)

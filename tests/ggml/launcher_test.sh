@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Takes kvattn-ggml, the tests of nodes, and a library that disguises ggml. Checks what a command
 # keeps under the launcher, what the preloaded library says, and each variable of the environment
-# that docs/compatibility.md promises.
+# that docs/llama-cpp.md lists.
 set -euo pipefail
 launcher=$1 nodes=$2 strange=$3
 project=$(realpath "$(dirname "$0")/../..")

@@ -11,7 +11,7 @@ import kvattn.transformers
 from kvattn import _core
 
 MANUAL = Path(__file__).parents[2] / "docs" / "python.md"
-PROMISES = Path(__file__).parents[1] / "promises"
+TESTS = Path(__file__).parents[1]
 
 
 def public(names):
@@ -62,8 +62,9 @@ def members_and_arguments(thing):
     return names.union(*(members_and_arguments(getattr(thing, n, None)) for n in names - inherited))
 
 
-def test_a_promise_uses_every_public_name():
-    words = set(re.findall(r"\w+", "".join(file.read_text() for file in PROMISES.glob("*.py"))))
+def test_a_test_uses_every_public_name():
+    files = [*TESTS.glob("promises/*.py"), *TESTS.glob("python/**/*.py")]
+    words = set(re.findall(r"\w+", "".join(file.read_text() for file in files)))
     for module in (kvattn, kvattn.transformers):
         names = public(module.__all__)
         assert public(vars(module)) - {"transformers"} == names
