@@ -32,7 +32,7 @@ TEST(FieldOrder, OfTheCallersMemory) {
   EXPECT_EQ((Axes{view.tokens, view.heads, view.dim}), (Axes{1, 2, 3}));
   EXPECT_EQ((Axes{view.token_stride, view.head_stride, view.dim_stride}), (Axes{4, 5, 6}));
   const Scales planes{halves, halves + 1, {4, 3, 2, 1}};
-  EXPECT_TRUE(planes.scales == halves && planes.offsets == halves + 1);
+  EXPECT_TRUE(planes.scales.data == halves && planes.offsets.data == halves + 1);
   EXPECT_EQ(planes.strides, (Axes{4, 3, 2, 1}));
 
   std::byte memory[2] = {};
@@ -101,7 +101,7 @@ TEST(FieldOrder, OfPromptFiles) {
   const SaveOptions saving{"model", ids};
   EXPECT_TRUE(saving.model == "model" && saving.tokens.data() == ids);
   const LoadOptions loading{"model", ids};
-  EXPECT_TRUE(loading.model == "model" && loading.match.data() == ids);
+  EXPECT_TRUE(loading.model == "model" && loading.match->data() == ids);
   const PromptInfo info{1, "model", {5, 6}};
   EXPECT_TRUE(info.length == 1 && info.model == "model" && info.tokens.size() == 2);
 }
