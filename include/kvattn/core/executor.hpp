@@ -8,6 +8,9 @@
 
 #ifdef _OPENMP
 #include <omp.h>
+#include <kvattn/core/system/cgroup.hpp>
+
+#include <cstdlib>
 #endif
 
 namespace kvattn::inline KVATTN_ABI {
@@ -46,9 +49,15 @@ struct Serial {
 };
 
 #ifdef _OPENMP
-/// Runs on OpenMP's threads: `OpenMP{4}` on four, `OpenMP{}` on its default number.
+/// Runs on OpenMP's threads: `OpenMP{4}` on four, `OpenMP{}` on its default number. Unless
+/// OMP_NUM_THREADS sets that, it is lowered to a container's CPU quota.
 struct OpenMP {
-  int count = omp_get_max_threads();
+  int count = default_count();
+
+  static int default_count() {
+    static const bool is_set = std::getenv("OMP_NUM_THREADS") != nullptr;
+    return is_set ? omp_get_max_threads() : detail::os::within_cpu_quota(omp_get_max_threads());
+  }
 
   int threads() const { return count; }
   void run(int shares, Task task) const {
