@@ -23,7 +23,8 @@
 //   File    open(path), read_status(status)
 //           read(offset, bytes), scatter(offset, targets)   the count read, which may be too few
 //   Draft   A temporary file that replaces another, and grants no more access than that did.
-//           create(path, scratch)   makes it, and is the only call that allocates
+//           create(path, scratch)   makes it, and is the only call that allocates. It first
+//                                   removes the folder's drafts whose writers have died
 //           write(bytes)            the count written, which may be too few
 //           publish()               flushes it to the disk, and renames it onto the path
 //           discard()               removes it, unless it was published

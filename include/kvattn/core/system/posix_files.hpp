@@ -4,7 +4,9 @@
 #include <kvattn/core/system/common.hpp>
 #include <kvattn/core/system/posix_access.hpp>
 
+#include <dirent.h>
 #include <fcntl.h>
+#include <sys/file.h>
 #include <sys/stat.h>
 #include <sys/uio.h>
 #include <unistd.h>
@@ -16,6 +18,7 @@
 #include <climits>
 #include <cstdio>
 #include <cstring>
+#include <ctime>
 #include <span>
 #include <string>
 #include <utility>
@@ -99,6 +102,16 @@ class File {
   }
   bool close() { return number_ < 0 || ::close(std::exchange(number_, -1)) == 0; }
 
+  /// Opens the same file as the `other`, and shares its lock.
+  bool duplicate(const File& other) {
+    number_ = fcntl(other.number_, F_DUPFD_CLOEXEC, 0);
+    return number_ >= 0;
+  }
+
+  /// Fails with EWOULDBLOCK if another File has the lock, in any process. The system frees it when
+  /// the file is closed, however the process ends.
+  bool try_lock() const { return flock(number_, LOCK_EX | LOCK_NB) == 0; }
+
   int number() const { return number_; }
   bool read_status(FileStatus& to) const { return os::read_status(number_, to); }
 
@@ -137,6 +150,7 @@ class File {
   int number_ = -1;
 };
 
+/// Its file is locked for as long as it has a draft's name.
 class Draft {
  public:
   /// `scratch` must hold the longest ACL, which has 64 KiB.
@@ -144,6 +158,7 @@ class Draft {
     target_ = path;
     if (!follow_links()) return false;
     folder_ = beside_target(".");
+    remove_abandoned_drafts();
     Stat old = {};
     if (read_stat(target_, old)) return create_like(old, scratch);
     return errno == ENOENT && create_temporary(0666);
@@ -155,6 +170,7 @@ class Draft {
     if (!file_.flush() || !file_.close()) return false;
     if (std::rename(temporary_.c_str(), target_.c_str()) != 0) return false;
     exists_ = false;
+    lock_.close();
     // Flushing the folder makes the rename survive a power cut. If it fails, a power cut may bring
     // back the old file, which is still whole.
     File folder;
@@ -164,6 +180,8 @@ class Draft {
 
   void discard() {
     if (std::exchange(exists_, false)) unlink(temporary_.c_str());
+    file_.close();
+    lock_.close();
   }
 
  private:
@@ -181,12 +199,50 @@ class Draft {
     return fail_with(ELOOP);
   }
 
+  /// Those that cannot be removed stay, and are no reason for a save to fail.
+  void remove_abandoned_drafts() const {
+    struct Listing {
+      DIR* folder;
+      ~Listing() {
+        if (folder != nullptr) closedir(folder);
+      }
+    } const listing{opendir(folder_.c_str())};
+    if (listing.folder == nullptr) return;
+    while (const auto* const entry = KVATTN_LARGE_FILE(readdir)(listing.folder)) {
+      if (is_draft_name(entry->d_name)) remove_unless_locked(beside_target(entry->d_name));
+    }
+  }
+
+  static void remove_unless_locked(const std::string& path) {
+    // NFS locks only a file that is open for writing, but the draft of a read-only one is
+    // read-only.
+    constexpr int flags = O_NOFOLLOW | O_NONBLOCK;
+    File draft;
+    FileStatus status;
+    if (!draft.open(path, O_WRONLY | flags) && !draft.open(path, O_RDONLY | flags)) return;
+    if (draft.read_status(status) && status.is_regular && draft.try_lock()) unlink(path.c_str());
+  }
+
   bool create_temporary(mode_t mode) {
-    do {
-      temporary_ = beside_target(draft_name(getpid()));
+    // Processes in different containers may have the same id, so the time is part of the name.
+    timespec now = {};
+    clock_gettime(CLOCK_REALTIME, &now);
+    const Index writer = Index{getpid()} % 1'000'000 * 1'000'000'000 + now.tv_nsec;
+    while (true) {
+      temporary_ = beside_target(new_draft_name(writer));
       exists_ = file_.open(temporary_, O_WRONLY | O_CREAT | O_EXCL, mode);
-    } while (!exists_ && errno == EEXIST);
-    return exists_;
+      if (!exists_ && errno != EEXIST) return false;
+      if (exists_ && claim()) return lock_.duplicate(file_);
+      discard();
+    }
+  }
+
+  /// Locks the new file. It fails if another save took it for abandoned first. Where the file
+  /// system has no locks, no save does that.
+  bool claim() const {
+    Stat now = {};
+    if (!file_.try_lock()) return errno != EWOULDBLOCK;
+    return read_stat(temporary_, now) || errno != ENOENT;
   }
 
   /// The new file starts with an owner-only mode, which also masks any entries that it inherits
@@ -235,6 +291,7 @@ class Draft {
   bool exists_ = false;  // the temporary file
   Access access_;
   File file_;
+  File lock_;  // the same file, which stays open while `file_` is closed and renamed
 };
 
 }  // namespace kvattn::detail::inline KVATTN_ABI::os

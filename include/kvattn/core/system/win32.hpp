@@ -61,7 +61,9 @@ int from_wide(Dword code_page, Dword flags, const wchar_t* from, int size, char*
 // Files.
 inline constexpr Dword generic_read = 0x80000000;
 inline constexpr Dword generic_write = 0x40000000;
+inline constexpr Dword delete_access = 0x10000;
 inline constexpr Dword share_read = 1;
+inline constexpr Dword share_write = 2;
 inline constexpr Dword share_delete = 4;
 inline constexpr Dword create_new = 1;
 inline constexpr Dword open_existing = 3;
@@ -69,6 +71,7 @@ inline constexpr Dword attribute_directory = 0x10;
 inline constexpr Dword attribute_reparse_point = 0x400;
 inline constexpr Dword invalid_attributes = ~Dword{0};
 inline constexpr Dword may_be_directory = 0x02000000;  // FILE_FLAG_BACKUP_SEMANTICS
+inline constexpr Dword delete_on_close = 0x04000000;
 inline constexpr Dword file_type_disk = 1;
 inline constexpr Dword move_replacing = 1;
 inline constexpr Dword move_write_through = 8;
@@ -99,6 +102,13 @@ struct FileInformation {
   Dword index[2];
 };
 
+struct FoundFile {  // WIN32_FIND_DATAW
+  Dword attributes;
+  Dword times_sizes_and_tags[10];
+  wchar_t name[260];
+  wchar_t short_name[14];
+};
+
 Handle create_file(const wchar_t* path, Dword access, Dword sharing, SecurityAttributes* security,
                    Dword disposition, Dword flags, Handle like) asm("CreateFileW");
 Flag close_handle(Handle file) asm("CloseHandle");
@@ -115,5 +125,8 @@ Flag get_file_security(const wchar_t* path, Dword parts, void* to, Dword room,
                        Dword* needed) asm("GetFileSecurityW");
 Flag move_file(const wchar_t* from, const wchar_t* to, Dword flags) asm("MoveFileExW");
 Flag delete_file(const wchar_t* path) asm("DeleteFileW");
+Handle find_first_file(const wchar_t* pattern, FoundFile* to) asm("FindFirstFileW");
+Flag find_next_file(Handle search, FoundFile* to) asm("FindNextFileW");
+Flag find_close(Handle search) asm("FindClose");
 
 }  // namespace kvattn::detail::win32

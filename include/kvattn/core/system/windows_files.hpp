@@ -58,8 +58,14 @@ class File {
   /// Without a security descriptor, it inherits its folder's access.
   bool create(const std::wstring& path, void* descriptor) {
     win32::SecurityAttributes security{.descriptor = descriptor};
-    return hold(win32::create_file(path.c_str(), win32::generic_write, 0, &security,
-                                   win32::create_new, 0, nullptr));
+    return hold(win32::create_file(path.c_str(), win32::generic_write, win32::share_delete,
+                                   &security, win32::create_new, 0, nullptr));
+  }
+
+  /// Opens it with the right to delete it, and lets others do only what `sharing` names meanwhile.
+  bool claim(const std::wstring& path, win32::Dword sharing, win32::Dword flags = 0) {
+    return hold(win32::create_file(path.c_str(), win32::delete_access, sharing, nullptr,
+                                   win32::open_existing, flags, nullptr));
   }
 
   bool close() {
@@ -124,6 +130,7 @@ inline bool read_status(const std::string& path, FileStatus& to) {
   return file.open(path, 0) && file.read_status(to);
 }
 
+/// Its file is open for as long as it has a draft's name.
 class Draft {
  public:
   /// `scratch` must hold the longest access list, which has 64 KiB, and its header.
@@ -156,11 +163,13 @@ class Draft {
       return false;
     }
     exists_ = false;
+    claim_.close();
     return true;
   }
 
   void discard() {
     file_.close();
+    claim_.close();
     if (std::exchange(exists_, false)) win32::delete_file(temporary_.c_str());
   }
 
@@ -170,18 +179,43 @@ class Draft {
            std::wstring(name.begin(), name.end());
   }
 
-  bool create_temporary(void* descriptor) {
+  /// Those that cannot be removed stay, and are no reason for a save to fail.
+  void remove_abandoned_drafts() const {
+    win32::FoundFile found = {};
+    struct Search {
+      win32::Handle handle;
+      ~Search() {
+        if (address_of(handle) != -1) win32::find_close(handle);
+      }
+    } const search{
+        win32::find_first_file(beside_target(join({draft_prefix, "*"})).c_str(), &found)};
+    if (address_of(search.handle) == -1) return;
     do {
-      temporary_ = beside_target(draft_name(win32::get_process_id()));
+      std::string name;
+      for (const wchar_t c : std::wstring_view(found.name))
+        name += c < 128 ? static_cast<char>(c) : '?';
+      if (!is_draft_name(name) || (found.attributes & win32::attribute_reparse_point) != 0)
+        continue;
+      // A claim that shares nothing fails while the writer has the file open.
+      File().claim(beside_target(name), 0, win32::delete_on_close);
+    } while (win32::find_next_file(search.handle, &found) != 0);
+  }
+
+  bool create_temporary(void* descriptor) {
+    remove_abandoned_drafts();
+    do {
+      temporary_ = beside_target(new_draft_name(win32::get_process_id()));
       exists_ = file_.create(temporary_, descriptor);
     } while (!exists_ && win32::get_last_error() == win32::error_file_exists);
-    return exists_;
+    constexpr win32::Dword all = win32::share_read | win32::share_write | win32::share_delete;
+    return exists_ && claim_.claim(temporary_, all);
   }
 
   std::wstring target_;
   std::wstring temporary_;
   bool exists_ = false;  // the temporary file
   File file_;
+  File claim_;  // the same file, which stays open while `file_` is closed and renamed
 };
 
 }  // namespace kvattn::detail::inline KVATTN_ABI::os
