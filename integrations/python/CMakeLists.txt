@@ -1,6 +1,6 @@
 # The extension module of the Python package, which `pip install .` builds. docs/python.md is the
 # manual.
-find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 

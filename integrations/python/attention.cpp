@@ -7,6 +7,7 @@
 #include "requests.hpp"
 #include "source.hpp"
 #include "threads.hpp"
+#include "watched.hpp"
 
 namespace kvattn::python {
 namespace {
@@ -56,9 +57,9 @@ class Results {
 };
 
 nb::object attend_call(nb::handle cache, nb::handle batch, nb::handle query_object, nb::handle out,
-                       std::optional<float> scale, nb::handle causal, std::optional<Index> window,
+                       nb::handle scale, nb::handle causal, std::optional<Index> window,
                        std::optional<Index> lookahead, std::optional<Index> keep_first,
-                       std::optional<float> softcap, nb::handle alibi_slopes, nb::handle sinks,
+                       nb::handle softcap, nb::handle alibi_slopes, nb::handle sinks,
                        nb::handle bias_object, std::string_view arithmetic, bool return_lse) {
   const Source source("cache", cache);
   const Tensor queries("queries", query_object);
@@ -77,12 +78,12 @@ nb::object attend_call(nb::handle cache, nb::handle batch, nb::handle query_obje
 
   const std::vector<float> slope_list = copy_option<float>("alibi_slopes", alibi_slopes);
   const std::vector<float> sink_list = copy_option<float>("sinks", sinks);
-  const Options options{.scale = scale,
+  const Options options{.scale = to_float("scale", scale),
                         .causal = to_flag("causal", causal),
                         .window = window,
                         .lookahead = lookahead,
                         .keep_first = keep_first,
-                        .softcap = softcap.value_or(0),
+                        .softcap = to_float("softcap", softcap).value_or(0),
                         .alibi_slopes = slope_list,
                         .sinks = sink_list,
                         .lse = results.lse(),
@@ -122,7 +123,7 @@ nb::object merge_call(const nb::iterable& given, nb::handle out, bool return_lse
   const Rows output_rows = results.outputs().rows();
   const std::span<float> lse = results.lse();
   {
-    const WithoutGil released;
+    const Locks locks(nullptr, Access::read);
     merge(partials, output_rows, lse);
   }
   return results.to_return();
@@ -132,13 +133,13 @@ nb::object merge_call(const nb::iterable& given, nb::handle out, bool return_lse
 
 void bind_attention(nb::module_& module) {
   const auto optional = [](const char* name) { return nb::arg(name) = nb::none(); };
-  module.def("attend", attend_call, nb::arg("cache").none(), nb::arg("batch").none(),
-             nb::arg("queries").none(), nb::kw_only(), optional("out"), optional("scale"),
-             nb::arg("causal") = true, optional("window"), optional("lookahead"),
-             optional("keep_first"), optional("softcap"), optional("alibi_slopes"),
-             optional("sinks"), optional("bias"), nb::arg("arithmetic") = "fast",
-             nb::arg("return_lse") = false,
-             R"(Attends over a cache or a View, and returns the outputs.
+  def_watched(module, "attend", attend_call, nb::arg("cache").none(), nb::arg("batch").none(),
+              nb::arg("queries").none(), nb::kw_only(), optional("out"), optional("scale"),
+              nb::arg("causal") = true, optional("window"), optional("lookahead"),
+              optional("keep_first"), optional("softcap"), optional("alibi_slopes"),
+              optional("sinks"), optional("bias"), nb::arg("arithmetic") = "fast",
+              nb::arg("return_lse") = false,
+              R"(Attends over a cache or a View, and returns the outputs.
 
 By default, a request's queries are its sequence's last tokens, so append before you attend.
 
@@ -159,10 +160,10 @@ Args:
         the queries, with keys in place of dims. An axis of length 1 broadcasts.
     arithmetic: 'fast', 'exact' or 'relaxed'.
     return_lse: Whether to return (outputs, lse), as merge takes them.)");
-  module.def("merge", merge_call, nb::arg("parts"), nb::kw_only(), optional("out"),
-             nb::arg("return_lse") = false,
-             "Joins (outputs, lse) pairs over disjoint sets of keys into the result over all of "
-             "them. `out` may be the outputs of a part.");
+  def_watched(module, "merge", merge_call, nb::arg("parts"), nb::kw_only(), optional("out"),
+              nb::arg("return_lse") = false,
+              "Joins (outputs, lse) pairs over disjoint sets of keys into the result over all of "
+              "them. `out` may be the outputs of a part.");
 }
 
 }  // namespace kvattn::python

@@ -6,24 +6,12 @@
 #include "requests.hpp"
 #include "shared_cache.hpp"
 #include "threads.hpp"
+#include "watched.hpp"
 
 namespace kvattn::python {
 namespace {
 
 using namespace nb::literals;
-
-template <class Cache>
-struct Shared final : SharedCache {
-  Cache cache;
-
-  Shared(Cache&& made, const CacheConfig& chosen)
-      : SharedCache(made.shape(), chosen), cache(std::move(made)) {}
-
-  CacheRef ref() override { return cache; }
-};
-
-using Dense = Shared<AnyDenseCache>;
-using Paged = Shared<AnyPagedCache>;
 
 /// Wraps a cache's member function in a lock: a shared one if it is const, else an exclusive one.
 template <class Cache, class Result, class Base, class... Arguments>
@@ -55,20 +43,11 @@ auto asking_of_append(Ask ask) {
 template <class Cache>
 void append_rows(Shared<Cache>& self, nb::handle batch, nb::handle key_object,
                  nb::handle value_object) {
-  const Tensor keys("keys", key_object);
-  const ConstRows key_rows = keys.rows();
-  const Requests requests(batch, keys);
-  std::optional<Tensor> values;
-  ConstRows value_rows;
-  if (!value_object.is_none()) {
-    value_rows = values.emplace("values", value_object).rows();
-    std::vector<Index> shape = keys.shape();
-    shape.back() = self.shape.value_dim;
-    values->check_shape(shape);
-  }
+  const NewTokens tokens(key_object, value_object, self.shape);
+  const Requests requests(batch, tokens.keys);
   const Threads threads;
   const Locks locks(&self, Access::write);
-  self.cache.append(requests.all(), key_rows, value_rows, threads);
+  self.cache.append(requests.all(), tokens.key_rows, tokens.value_rows, threads);
 }
 
 using TensorPair = std::pair<nb::object, nb::object>;
@@ -114,6 +93,7 @@ TensorPair read_rows(Shared<Cache>& self, Index sequence, Index first, std::opti
 
 template <class Cache>
 Shared<Cache>* clone(Shared<Cache>& self) {
+  refuse_if_traced("clone a cache");
   const Locks locks(&self, Access::read);
   return new Shared<Cache>(self.cache.clone(), self.config);
 }
@@ -126,10 +106,29 @@ nb::class_<Shared<Cache>, SharedCache> bind_cache(nb::module_& module, const cha
   nb::class_<Self, SharedCache> type(module, name, doc, nb::is_final(),
                                      nb::is_weak_referenceable());
   type.attr("__module__") = "kvattn";
-  type.def("append", append_rows<Cache>, "batch"_a.none(), "keys"_a.none(), "values"_a = nb::none(),
-           "Adds tokens to the sequences that `batch` names, as for attend. Leave out values that "
-           "are shared with the keys.")
-      .def("can_append", asking_of_append<Cache>([](const Cache& cache, auto batch) {
+  def_watched(
+      type, "append", append_rows<Cache>, "batch"_a.none(), "keys"_a.none(),
+      "values"_a = nb::none(),
+      "Adds tokens to the sequences that `batch` names, as for attend. Leave out values that "
+      "are shared with the keys.");
+  def_watched(type, "read", read_rows<Cache>, "sequence"_a = 0, "first"_a = 0, "end"_a = nb::none(),
+              nb::kw_only(), "out"_a = nb::none(),
+              "Returns the stored keys and values, dequantized, as [token][head][dim]: in float32 "
+              "NumPy arrays, or in the pair `out`.");
+  def_watched(type, "truncate", locking<Cache>(&Cache::truncate), "sequence"_a, "length"_a,
+              "Keeps only a sequence's first tokens.");
+  def_watched(type, "erase", locking<Cache>(&Cache::erase), "sequence"_a, "first"_a, "end"_a,
+              "Removes the tokens from `first` up to `end`, and moves the later ones up.");
+  def_watched(
+      type, "keep",
+      [](Self& self, Index sequence, Index first, nb::handle positions) {
+        const std::vector<Index> kept = copy_list<Index>("positions", positions);
+        const Locks locks(&self, Access::write);
+        self.cache.keep(sequence, first, kept);
+      },
+      "sequence"_a, "first"_a, "positions"_a,
+      "Of the tokens from `first` on, keeps only those at some rising positions.");
+  type.def("can_append", asking_of_append<Cache>([](const Cache& cache, auto batch) {
              return cache.can_append(batch);
            }),
            "batch"_a, "tokens"_a = 1, "Whether each sequence has room for so many more tokens.")
@@ -138,27 +137,10 @@ nb::class_<Shared<Cache>, SharedCache> bind_cache(nb::module_& module, const cha
            "at most 64 in a by-channel or compact format.")
       .def("length", locking<Cache>(&Cache::length), "sequence"_a = 0,
            "A sequence's number of tokens, with any that a window has freed.")
-      .def("read", read_rows<Cache>, "sequence"_a = 0, "first"_a = 0, "end"_a = nb::none(),
-           nb::kw_only(), "out"_a = nb::none(),
-           "Returns the stored keys and values, dequantized, as [token][head][dim]: in float32 "
-           "NumPy arrays, or in the pair `out`.")
-      .def("truncate", locking<Cache>(&Cache::truncate), "sequence"_a, "length"_a,
-           "Keeps only a sequence's first tokens.")
       .def("can_truncate", locking<Cache>(&Cache::can_truncate), "sequence"_a, "length"_a,
            "Whether that truncate call would succeed.")
-      .def("erase", locking<Cache>(&Cache::erase), "sequence"_a, "first"_a, "end"_a,
-           "Removes the tokens from `first` up to `end`, and moves the later ones up.")
       .def("can_erase", locking<Cache>(&Cache::can_erase), "sequence"_a, "first"_a, "end"_a,
            "Whether the cache has the pages and the window for that erase call.")
-      .def(
-          "keep",
-          [](Self& self, Index sequence, Index first, nb::handle positions) {
-            const std::vector<Index> kept = copy_list<Index>("positions", positions);
-            const Locks locks(&self, Access::write);
-            self.cache.keep(sequence, first, kept);
-          },
-          "sequence"_a, "first"_a, "positions"_a,
-          "Of the tokens from `first` on, keeps only those at some rising positions.")
       .def(
           "can_keep",
           [](Self& self, Index sequence, Index first, nb::handle positions) {
@@ -205,6 +187,7 @@ void bind_dense(nb::module_& module) {
           "__init__",
           [](Dense* self, nb::handle given, Index heads, Index key_dim,
              std::optional<Index> value_dim, Index capacity, Index sequences, bool huge_pages) {
+            refuse_if_traced("make a cache");
             const Shape shape = to_shape(heads, key_dim, value_dim);
             const CacheConfig config = to_config(given).resolve(shape);
             new (self)
@@ -222,19 +205,37 @@ void bind_dense(nb::module_& module) {
 
 void bind_paged(nb::module_& module) {
   using Cache = AnyPagedCache;
-  bind_cache<Cache>(module, "PagedCache",
-                    "One layer's cache, whose sequences have ids that you choose and share a pool "
-                    "of pages. With a `window`, it keeps only so many of a sequence's last tokens, "
-                    "its `keep_first` tokens, and `slack` more for rolling back.")
-      .def(
+  auto type = bind_cache<Cache>(
+      module, "PagedCache",
+      "One layer's cache, whose sequences have ids that you choose and share a pool "
+      "of pages. With a `window`, it keeps only so many of a sequence's last tokens, "
+      "its `keep_first` tokens, and `slack` more for rolling back.");
+  def_watched(type, "create", locking<Cache>(&Cache::create), "sequence"_a,
+              "Starts an empty sequence.");
+  def_watched(type, "release", locking<Cache>(&Cache::release), "sequence"_a, "Ends a sequence.");
+  def_watched(type, "fork", locking<Cache>(&Cache::fork), "source"_a, "target"_a,
+              "Starts `target` as a copy of `source`. They share pages until one is written to.");
+  def_watched(
+      type, "reorder",
+      [](Paged& self, nb::handle sequences, nb::handle parents) {
+        const std::vector<Index> targets = copy_list<Index>("sequences", sequences);
+        const std::vector<Index> sources = copy_list<Index>("parents", parents);
+        const Locks locks(&self, Access::write);
+        self.cache.reorder(targets, sources);
+      },
+      "sequences"_a, "parents"_a, "Makes each sequence a fork of its parent, all at once.");
+  def_watched(type, "trim", locking<Cache>(&Cache::trim), "sequence"_a,
+              "Frees the pages that have left the window.");
+  type.def(
           "__init__",
           [](Paged* self, nb::handle given, Index heads, Index key_dim,
              std::optional<Index> value_dim, Index pages, Index page_size,
              std::optional<Index> window, Index keep_first, Index slack, bool huge_pages) {
+            refuse_if_traced("make a cache");
             const Shape shape = to_shape(heads, key_dim, value_dim);
-            const CacheConfig config = to_config(given).resolve(shape);
             const PagedSize size{pages,      page_size, window.value_or(0),
                                  keep_first, slack,     huge_pages};
+            const CacheConfig config = paged_cache_config(to_config(given), shape, size);
             new (self) Paged(make_paged_cache(config, shape, size), config);
           },
           "config"_a = nb::none(), nb::kw_only(), "heads"_a, "key_dim"_a,
@@ -245,21 +246,6 @@ void bind_paged(nb::module_& module) {
              return describe(self, {"pages", "page_size", "window", "keep_first", "slack"});
            })
       .def("__contains__", locking<Cache>(&Cache::contains), "sequence"_a)
-      .def("create", locking<Cache>(&Cache::create), "sequence"_a, "Starts an empty sequence.")
-      .def("release", locking<Cache>(&Cache::release), "sequence"_a, "Ends a sequence.")
-      .def("fork", locking<Cache>(&Cache::fork), "source"_a, "target"_a,
-           "Starts `target` as a copy of `source`. They share pages until one is written to.")
-      .def(
-          "reorder",
-          [](Paged& self, nb::handle sequences, nb::handle parents) {
-            const std::vector<Index> targets = copy_list<Index>("sequences", sequences);
-            const std::vector<Index> sources = copy_list<Index>("parents", parents);
-            const Locks locks(&self, Access::write);
-            self.cache.reorder(targets, sources);
-          },
-          "sequences"_a, "parents"_a, "Makes each sequence a fork of its parent, all at once.")
-      .def("trim", locking<Cache>(&Cache::trim), "sequence"_a,
-           "Frees the pages that have left the window.")
       .def("grow", locking<Cache>(&Cache::grow), "pages"_a, "Raises the pages to that total.")
       .def("pages_needed", asking_of_append<Cache>([](const Cache& cache, auto batch) {
              return cache.pages_needed(batch);
@@ -294,6 +280,7 @@ void bind_caches(nb::module_& module) {
           "Its CacheConfig, with every choice spelled out.");
   bind_dense(module);
   bind_paged(module);
+  for (const char* const name : {"DenseCache", "PagedCache"}) show_methods(module.attr(name));
 }
 
 }  // namespace kvattn::python

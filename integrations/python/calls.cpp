@@ -3,7 +3,7 @@
 #include <chrono>
 #include <thread>
 
-#include "torch.hpp"
+#include "watched.hpp"
 
 namespace kvattn::python {
 namespace {
@@ -12,9 +12,7 @@ namespace {
 /// NumPy refuses that itself.
 bool is_bool(nb::handle number) {
   if (PyLong_Check(number.ptr())) return PyBool_Check(number.ptr());
-  const Torch* const torch = loaded_torch();
-  return torch != nullptr && nb::isinstance(number, torch->tensor_type) &&
-         number.attr("dtype").is(torch->module.attr("bool"));
+  return is_torch_tensor(number) && number.attr("dtype").is(loaded_torch()->module.attr("bool"));
 }
 
 }  // namespace
@@ -37,6 +35,16 @@ Index to_index(const char* name, nb::handle number) {
          "; it must be an integer of up to 64 bits");
 }
 
+std::optional<float> to_float(const char* name, nb::handle number) {
+  if (number.is_none()) return std::nullopt;
+  if (needs_gradient(number)) restart_as_operator();
+  float value = 0;
+  if (!nb::try_cast(number, value)) {
+    refuse(name, " is a ", type_text(number), "; it must be a single number");
+  }
+  return value;
+}
+
 bool to_flag(const char* name, nb::handle flag) {
   if (nb::isinstance<nb::str>(flag) || flag.is_none()) {
     refuse(name, " is a ", type_text(flag), "; it must be True or False");
@@ -48,10 +56,13 @@ const Classes& classes() {
   const auto find = [](const char* name) {
     return nb::getattr(nb::module_::import_("kvattn._arguments"), name).release();
   };
-  static const Classes all{find("PromptInfo"), find("Request"), find("Selection"), find("View"),
-                           find("Weights")};
+  static const Classes all{find("PromptInfo"), find("Request"),
+                           find("Selection"),  find("View"),
+                           find("Weights"),    nb::module_::import_("kvattn._tensors").release()};
   return all;
 }
+
+nb::object tensor_helper(const char* name) { return classes().tensor_helpers.attr(name); }
 
 void translate_errors() {
   nb::register_exception_translator([](const std::exception_ptr& thrown, void*) {
@@ -69,6 +80,13 @@ void translate_errors() {
       raise("FileError", error);
     }
   });
+}
+
+void at_fork(void (*before)(), void (*in_parent)(), void (*in_child)()) {
+  nb::module_::import_("os").attr("register_at_fork")(
+      nb::arg("before") = nb::cpp_function(before),
+      nb::arg("after_in_parent") = nb::cpp_function(in_parent),
+      nb::arg("after_in_child") = nb::cpp_function(in_child));
 }
 
 WithoutGil::~WithoutGil() {

@@ -28,14 +28,21 @@ std::string type_text(nb::handle object);
 /// Any integer of Python, NumPy or torch, but no bool. `name` is the argument's, for messages.
 Index to_index(const char* name, nb::handle number);
 
+/// Any real number, or nothing for None.
+std::optional<float> to_float(const char* name, nb::handle number);
+
 /// An object's truth value. Refuses None and text.
 bool to_flag(const char* name, nb::handle flag);
 
 /// The classes of arguments that are written in Python. They are found when the module loads.
 struct Classes {
   nb::handle prompt_info, request, selection, view, weights;
+  nb::handle tensor_helpers;  // a module
 };
 const Classes& classes();
+
+/// A function of kvattn._tensors.
+nb::object tensor_helper(const char* name);
 
 /// Raises kvattn's errors as the classes of the same names in kvattn._errors.
 void translate_errors();
@@ -52,11 +59,18 @@ class WithoutGil {
   PyThreadState* state_ = PyEval_SaveThread();
 };
 
+/// Has Python run these around each fork, as `os.register_at_fork` does.
+void at_fork(void (*before)(), void (*in_parent)(), void (*in_child)());
+
 // Each adds a part of the module.
 void bind_attention(nb::module_& module);
 void bind_caches(nb::module_& module);
 void bind_config(nb::module_& module);
 void bind_prompts(nb::module_& module);
 void bind_threads(nb::module_& module);
+void bind_watched(nb::module_& module);
+
+/// Makes a fork wait for the calls under way, so that the child gets whole caches and free locks.
+void guard_forks();
 
 }  // namespace kvattn::python

@@ -11,6 +11,8 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   bind_attention(module);
   bind_prompts(module);
   bind_threads(module);
+  bind_watched(module);
+  guard_forks();
   module.attr("__version__") = KVATTN_VERSION;
   module.def("isa", kvattn::isa, "The instruction set of the kernels in use, such as 'avx2'.");
 }

@@ -4,6 +4,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "source.hpp"
+#include "watched.hpp"
 
 namespace kvattn::python {
 namespace {
@@ -47,6 +48,7 @@ class Layers {
 
 void save(const Path& path, nb::handle layers, Index sequence, const std::string& model,
           nb::handle tokens) {
+  refuse_if_traced("save a prompt");
   const auto ids = copy_list<std::int32_t>("tokens", tokens);
   Layers(layers).locked(Access::read, [&](const std::vector<CacheRef>& refs) {
     save_prompt(path.string(), refs, sequence, {model, ids});
@@ -55,6 +57,7 @@ void save(const Path& path, nb::handle layers, Index sequence, const std::string
 
 nb::object load(const Path& path, nb::handle layers, Index sequence, const std::string& model,
                 nb::handle match) {
+  refuse_if_traced("load a prompt");
   const auto ids = copy_list<std::int32_t>("match", match);
   LoadOptions options{model};
   if (!match.is_none()) options.match = ids;
@@ -90,8 +93,8 @@ void bind_prompts(nb::module_& module) {
                 "those ids share with the saved ones is loaded.");
 
   const auto def_copy = [&](const char* name, auto call, const char* doc) {
-    module.def(name, call, nb::arg("source"), nb::arg("source_sequence"), nb::arg("target"),
-               nb::arg("target_sequence"), doc);
+    def_watched(module, name, call, nb::arg("source"), nb::arg("source_sequence"),
+                nb::arg("target"), nb::arg("target_sequence"), doc);
   };
   def_copy("copy_sequence", copy<copy_sequence<CacheView>>,
            "Replaces a sequence of a cache with one from any cache or View of the same shape.");

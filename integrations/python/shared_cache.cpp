@@ -1,8 +1,36 @@
 #include "shared_cache.hpp"
 
 #include <algorithm>
+#include <utility>
 
 namespace kvattn::python {
+namespace {
+
+/// Each call reads it, and a fork writes it. Python's other hooks run while a fork holds it, and
+/// may make calls.
+FairLock* calls_under_way = nullptr;
+thread_local bool is_forking = false;
+
+}  // namespace
+
+// These are Python's hooks, not pthread_atfork's. Those of an OpenMP runtime could run first, and
+// take locks that the calls need in order to end.
+void guard_forks() {
+  const auto before = [] {
+    const WithoutGil released;
+    calls_under_way->lock(Access::write);
+    is_forking = true;
+  };
+  const auto in_parent = [] {
+    if (std::exchange(is_forking, false)) calls_under_way->unlock(Access::write);
+  };
+  const auto in_child = [] {
+    is_forking = false;
+    calls_under_way = new FairLock;  // the old one has waiting threads, which the child lacks
+  };
+  calls_under_way = new FairLock;
+  at_fork(before, in_parent, in_child);
+}
 
 Locks::Locks(std::vector<Use> uses) : held_(std::move(uses)) {
   std::erase_if(held_, [](const Use& use) { return use.cache == nullptr; });
@@ -12,16 +40,13 @@ Locks::Locks(std::vector<Use> uses) : held_(std::move(uses)) {
   });
   const auto same_cache = [](const Use& a, const Use& b) { return a.cache == b.cache; };
   held_.erase(std::unique(held_.begin(), held_.end(), same_cache), held_.end());
-  for (const auto& [cache, access] : held_) {
-    const std::scoped_lock turn(cache->turnstile_);
-    access == Access::write ? cache->mutex_.lock() : cache->mutex_.lock_shared();
-  }
+  if (!is_forking) calls_under_way->lock(Access::read);
+  for (const auto& [cache, access] : held_) cache->lock_.lock(access);
 }
 
 Locks::~Locks() {
-  for (const auto& [cache, access] : held_) {
-    access == Access::write ? cache->mutex_.unlock() : cache->mutex_.unlock_shared();
-  }
+  for (const auto& [cache, access] : held_) cache->lock_.unlock(access);
+  if (!is_forking) calls_under_way->unlock(Access::read);
 }
 
 }  // namespace kvattn::python

@@ -9,6 +9,20 @@
 
 namespace kvattn::python {
 
+/// Readers share it, and cannot starve a writer.
+class FairLock {
+ public:
+  void lock(Access access) {
+    const std::scoped_lock turn(turnstile_);
+    access == Access::write ? mutex_.lock() : mutex_.lock_shared();
+  }
+  void unlock(Access access) { access == Access::write ? mutex_.unlock() : mutex_.unlock_shared(); }
+
+ private:
+  std::shared_mutex mutex_;
+  std::mutex turnstile_;  // a writer holds it while it waits
+};
+
 /// The base of dense and paged caches. Use `Locks` for anything but its `shape` and `config`.
 class SharedCache {
  public:
@@ -27,12 +41,25 @@ class SharedCache {
  private:
   friend class Locks;
 
-  std::shared_mutex mutex_;
-  std::mutex turnstile_;  // a writer holds it while it waits, so that readers cannot starve it
+  FairLock lock_;
 };
 
+template <class Cache>
+struct Shared final : SharedCache {
+  Cache cache;
+
+  Shared(Cache&& made, const CacheConfig& chosen)
+      : SharedCache(made.shape(), chosen), cache(std::move(made)) {}
+
+  CacheRef ref() override { return cache; }
+};
+
+using Dense = Shared<AnyDenseCache>;
+using Paged = Shared<AnyPagedCache>;
+
 /// Releases the GIL, and then locks some caches. Nobody waits for the GIL while holding a cache,
-/// and caches are locked in the order of their addresses, so there is no deadlock.
+/// and caches are locked in the order of their addresses, so there is no deadlock. The process
+/// does not fork while another thread has one, even for no cache.
 class Locks {
  public:
   struct Use {

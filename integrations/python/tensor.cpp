@@ -7,7 +7,7 @@
 #include <cstdint>
 #include <utility>
 
-#include "torch.hpp"
+#include "watched.hpp"
 
 namespace kvattn::python {
 namespace {
@@ -17,22 +17,16 @@ using Code = nb::dlpack::dtype_code;
 constexpr nb::dlpack::dtype half_type{static_cast<std::uint8_t>(Code::Float), 16, 1};
 constexpr nb::dlpack::dtype bfloat_type{static_cast<std::uint8_t>(Code::Bfloat), 16, 1};
 
-nb::object tensor_helper(const char* name) {
-  return nb::module_::import_("kvattn._tensors").attr(name);
-}
-
 /// What nanobind is to import. For a plain torch tensor, that is its capsule, which is many times
 /// quicker to get than through `__dlpack__`. It is None for a tensor that must not be used.
 nb::object exporter_of(nb::handle object, Access access) {
   if (PyCapsule_CheckExact(object.ptr())) return nb::none();  // it could be used only once
-  const Torch* const torch = loaded_torch();
   nb::object tensor = nb::borrow(object);
-  if (torch == nullptr || !nb::isinstance(tensor, torch->tensor_type)) return tensor;
+  if (!is_torch_tensor(tensor)) return tensor;
+  const Torch* const torch = loaded_torch();
   if (nb::bool_(tensor.attr("is_neg")())) return nb::none();
   if (nb::bool_(tensor.attr("requires_grad"))) {
-    if (access == Access::write || nb::bool_(torch->module.attr("is_grad_enabled")())) {
-      return nb::none();
-    }
+    if (access == Access::write || needs_gradient(tensor)) restart_as_operator();
     tensor = tensor.attr("detach")();
   }
   // Autograd may have saved the tensor, and must learn that it changes.
@@ -197,6 +191,15 @@ std::string Tensor::shape_text(const std::vector<Index>& shape) {
 void Tensor::refuse_type(const char* wanted) const {
   refuse(name_, " has type ", nb::str(nb::getattr(object_, "dtype", object_.type())).c_str(),
          "; it must be ", wanted);
+}
+
+NewTokens::NewTokens(nb::handle key_object, nb::handle value_object, const Shape& layer)
+    : keys("keys", key_object), key_rows(keys.rows()) {
+  if (value_object.is_none()) return;
+  value_rows = values.emplace("values", value_object).rows();
+  std::vector<Index> shape = keys.shape();
+  shape.back() = layer.value_dim;
+  values->check_shape(shape);
 }
 
 nb::object empty_like(nb::handle model, const std::vector<Index>& shape, bool is_float32) {

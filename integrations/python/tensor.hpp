@@ -3,6 +3,7 @@
 
 #include <nanobind/ndarray.h>
 
+#include <optional>
 #include <vector>
 
 #include "calls.hpp"
@@ -69,6 +70,16 @@ class Tensor {
   const char* name_;
   nb::object object_;
   nb::ndarray<nb::ro> array_;
+};
+
+/// The keys and values that a call appends. Values that are shared with the keys are None.
+struct NewTokens {
+  NewTokens(nb::handle key_object, nb::handle value_object, const Shape& layer);
+
+  Tensor keys;
+  std::optional<Tensor> values;
+  ConstRows key_rows;
+  ConstRows value_rows;
 };
 
 /// A new tensor of the same kind as `model`: torch's, or else NumPy's. It has the model's type, or

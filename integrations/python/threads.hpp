@@ -7,8 +7,8 @@ namespace kvattn::python {
 
 struct TorchTeam;
 
-/// An executor for one call: torch's OpenMP threads if torch is loaded, and else a pool of our own.
-/// Making one needs the GIL, and using it does not.
+/// An executor for one call: torch's OpenMP threads if they can be used, and else a pool of our
+/// own. Making one needs the GIL, and using it does not.
 class Threads {
  public:
   Threads();

@@ -1,4 +1,5 @@
-// Finds torch if the program has imported it. The package itself never does.
+// Finds torch if the program has imported it, and asks what it is doing. The package never loads
+// it.
 #pragma once
 
 #include "calls.hpp"
@@ -13,16 +14,18 @@ struct Torch {
   nb::handle get_num_threads;
 };
 
-/// Null until torch has been imported in full. It needs the GIL.
-inline const Torch* loaded_torch() {
-  static Torch torch;
-  if (torch.module.is_valid()) return &torch;
-  static const nb::handle name = nb::str("torch").release();
-  const nb::handle module = PyDict_GetItem(PyImport_GetModuleDict(), name.ptr());
-  if (!module.is_valid() || !nb::hasattr(module, "to_dlpack")) return nullptr;
-  const auto keep = [&](const char* member) { return nb::getattr(module, member).release(); };
-  torch = {module.inc_ref(), keep("Tensor"), keep("to_dlpack"), keep("get_num_threads")};
-  return &torch;
-}
+/// Null until torch has been imported in full. It needs the GIL, as all of these do.
+const Torch* loaded_torch();
+
+bool is_torch_tensor(nb::handle object);
+
+/// Whether autograd would record an operation on the object.
+bool needs_gradient(nb::handle object);
+
+/// Whether torch is recording this thread's operations, to run them again later.
+bool torch_is_tracing();
+
+/// Whether it is tracing, or has forward-mode gradients or a transform of torch.func under way.
+bool torch_is_watching();
 
 }  // namespace kvattn::python

@@ -146,6 +146,6 @@ def test_prompt_files(tmp_path):
     layers = [make(PagedCache, config, 0), make(DenseCache, config, 0)]
     with pytest.raises(kvattn.FileError, match="other"):
         kvattn.load_prompt(path, layers, model="other")
-    info = kvattn.load_prompt(str(path), layers, match=torch.tensor([0, 1, 2, 9]))
-    assert info == kvattn.PromptInfo(3, "modèle", list(range(200)))
-    assert_close(layers[0].read()[0], saved[0].read(0, 0, 3)[0], 0)
+    info = kvattn.load_prompt(str(path), layers, match=torch.tensor([*range(195), 9]))
+    assert info == kvattn.PromptInfo(195, "modèle", list(range(200)))
+    assert_close(layers[0].read()[0], saved[0].read(0, 0, 195)[0], 0)

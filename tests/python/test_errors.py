@@ -41,7 +41,6 @@ def without_memory():
         (Q[:, :3], "queries have 3 heads"),
         (np.stack([Q, Q]), "each of the 1 sequences"),
         (np.zeros(513, np.uint8)[1:].view(np.float32).reshape(2, 4, 16), "queries is not aligned"),
-        (torch.ones(2, 4, 16, requires_grad=True), "queries requires gradients"),
         (torch.ones(2, 4, 16, device="meta"), "queries is on the device meta"),
         (torch.ones(2, 4, 16).to_sparse(), "queries .* cannot be shared"),
         (torch.ones(2, 4, 16, dtype=torch.int32), "queries has type torch.int32"),

@@ -1,7 +1,5 @@
 """Threads: Python's, torch's and the package's own."""
 
-import subprocess
-import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -10,23 +8,8 @@ import numpy as np
 import pytest
 
 import kvattn
+from programs import SETUP, build_library, run
 from reference import normal
-
-SETUP = """
-import os, threading, numpy as np, kvattn
-k = np.random.default_rng(0).standard_normal((4096, 4, 64), np.float32)
-def work():
-    return kvattn.attend(kvattn.View(k, k), 0, k[:4])
-def threads():
-    return len(os.listdir("/proc/self/task"))
-"""
-
-
-def run(program):
-    done = subprocess.run(
-        [sys.executable, "-c", program], capture_output=True, text=True, timeout=120
-    )
-    assert (done.returncode, done.stderr) == (0, "")
 
 
 def test_it_has_its_own_threads_and_needs_no_torch():
@@ -44,21 +27,6 @@ assert "torch" not in sys.modules
     )
 
 
-def test_a_forked_child_gets_new_threads():
-    run(
-        SETUP
-        + """
-import warnings
-warnings.simplefilter("ignore", DeprecationWarning)
-kvattn.set_num_threads(2)
-parents = work()
-if os.fork() == 0:
-    os._exit(0 if (work() == parents).all() and threads() == 2 else 1)
-assert os.wait()[1] == 0
-"""
-    )
-
-
 @pytest.mark.parametrize("imports", ["import torch" + SETUP, SETUP + "import torch"])
 def test_it_runs_on_torchs_threads(imports):
     run(
@@ -72,6 +40,45 @@ torch.ones(1 << 22).exp()
 assert threads() == before + 2
 """
     )
+
+
+# Shows a process a /proc of the test's own, as far as it is read through fopen.
+OTHER_PROC = r"""
+#include <dlfcn.h>
+#include <string.h>
+#define REDIRECT(name) extern "C" void* name(const char* path, const char* mode) { \
+  if (strcmp(path, "/proc/self/cgroup") == 0) path = "cgroup"; \
+  if (strcmp(path, "/proc/self/mountinfo") == 0) path = "mountinfo"; \
+  return ((decltype(&name))dlsym(RTLD_NEXT, #name))(path, mode); }
+REDIRECT(fopen)
+REDIRECT(fopen64)
+"""
+
+
+def test_the_default_follows_the_cpu_quota(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("LD_PRELOAD", build_library(tmp_path / "proc.so", OTHER_PROC))
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    (tmp_path / "cgroup").write_text("0::/pod/job\n")
+    (tmp_path / "mountinfo").write_text("30 21 0:26 / . rw - cgroup2 cgroup2 rw\n")
+    (tmp_path / "pod").mkdir()
+    (tmp_path / "pod" / "cpu.max").write_text("150000 100000\n")
+    run(
+        "import os; os.sched_getaffinity = lambda _: range(64)"
+        + SETUP
+        + """
+assert kvattn.get_num_threads() == 2
+import torch
+torch.set_num_threads(64)
+before = threads()
+work()
+assert kvattn.get_num_threads() == 2 and threads() == before + 1
+kvattn.set_num_threads(5)
+assert kvattn.get_num_threads() == 5
+"""
+    )
+    monkeypatch.setenv("OMP_NUM_THREADS", "3")
+    run(SETUP + "assert kvattn.get_num_threads() == 3")
 
 
 def test_python_exits_while_a_daemon_thread_attends():

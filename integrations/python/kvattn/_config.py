@@ -36,7 +36,7 @@ class CacheConfig:
 
     def __post_init__(self) -> None:
         for name, value in self._settings().items():
-            if set(str(value)) & set("=;#\r\n"):
+            if set(str(value)) & set("=:;#\r\n"):
                 raise ArgumentError(f"kvattn: {name} is {value!r}; it must be a single value")
             object.__setattr__(self, name, _parse(f"{name}={value}")[name])
 

@@ -1,10 +1,9 @@
 import os
-from collections.abc import Iterable, Sequence
-from typing import Any, Literal, SupportsIndex, TypedDict, TypeVar, final, overload
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Literal, Self, SupportsIndex, TypedDict, TypeVar, Unpack, final, overload
 
 import numpy as np
 from numpy.typing import NDArray
-from typing_extensions import Self, Unpack
 
 from ._arguments import Integers, PromptInfo, Request, View
 from ._config import CacheConfig
@@ -13,6 +12,7 @@ from ._tensors import Tensor
 __version__: str
 
 _T = TypeVar("_T", bound=Tensor)
+_R = TypeVar("_R")
 _Batch = SupportsIndex | Request | Iterable[SupportsIndex | Request]
 _Config = CacheConfig | str | None
 _Path = str | bytes | os.PathLike[str] | os.PathLike[bytes]
@@ -204,6 +204,7 @@ def can_copy_sequence(
 def get_num_threads() -> int: ...
 def set_num_threads(threads: int | None) -> None: ...
 def isa() -> str: ...
+def _call_unwatched(function: Callable[..., _R], arguments: dict[str, Any]) -> _R: ...
 def _config_text(config: _Config) -> str: ...
 def _resolve_config(
     config: _Config, defaults: _Config, heads: int, key_dim: int, value_dim: int | None

@@ -22,6 +22,17 @@ def _is_torch(tensor: object) -> TypeGuard["torch.Tensor"]:
     return isinstance(tensor, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
+def has_tracing_mode() -> bool:
+    """Whether torch runs under make_fx or torch.export, or on fake tensors."""
+    torch = sys.modules["torch"]
+    kinds = torch._C._TorchDispatchModeKey
+    return bool(
+        torch._C._get_dispatch_mode(kinds.PROXY)
+        or torch._C._get_dispatch_mode(kinds.FAKE)
+        or torch._ops._get_dispatch_mode_pre_dispatch(kinds.PROXY)
+    )
+
+
 def empty_like(model: object, shape: Sequence[int], is_float32: bool) -> object:
     """A new tensor of torch if the model is one, and else of NumPy."""
     if _is_torch(model):
@@ -50,9 +61,6 @@ def as_float32(tensor: object) -> object:
 
 def flaw(tensor: object, is_output: bool) -> str:
     """Why a tensor could not be read or written, as the rest of a sentence that names it."""
-    if getattr(tensor, "requires_grad", False):
-        advice = "detach it" if is_output else "detach it, or use torch.no_grad()"
-        return f"requires gradients, which kvattn does not compute; {advice}"
     if not hasattr(tensor, "__dlpack__"):
         return f"is a {type(tensor).__name__}; it must be a NumPy array or a torch tensor"
     if "cpu" not in str(device := getattr(tensor, "device", "cpu")).lower():

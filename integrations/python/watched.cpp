@@ -1,0 +1,49 @@
+#include "watched.hpp"
+
+#include <utility>
+
+namespace kvattn::python {
+namespace {
+
+thread_local bool is_in_operator = false;
+
+nb::object call_unwatched(const nb::callable& function, const nb::dict& arguments) {
+  struct Scope {
+    bool before = std::exchange(is_in_operator, true);
+    ~Scope() { is_in_operator = before; }
+  } const scope;
+  return function(**arguments);
+}
+
+}  // namespace
+
+void restart_as_operator() {
+  if (!is_in_operator) throw watched::Restart();
+}
+
+void refuse_if_traced(const char* what) {
+  if (torch_is_tracing()) {
+    refuse("a trace of torch cannot ", what, "; do that outside the traced function");
+  }
+}
+
+void show_methods(nb::handle type) {
+  const nb::object method_type = nb::borrow(type.attr("__init__").type());
+  for (const auto [name, member] : nb::cast<nb::dict>(type.attr("__dict__").attr("copy")())) {
+    if (!member.type().is(method_type) || name.equal(nb::str("__init__"))) continue;
+    nb::setattr(type, name, nb::steal(PyInstanceMethod_New(member.ptr())));
+  }
+}
+
+bool watched::needs_operator() { return torch_is_watching() && !is_in_operator; }
+
+nb::object watched::run_operator(const char* name, const std::vector<const char*>& names,
+                                 const nb::tuple& arguments) {
+  const nb::dict by_name;
+  for (std::size_t i = 0; i < names.size(); ++i) by_name[names[i]] = arguments[i];
+  return nb::module_::import_("kvattn.torch").attr("_run")(name, by_name, torch_is_tracing());
+}
+
+void bind_watched(nb::module_& module) { module.def("_call_unwatched", call_unwatched); }
+
+}  // namespace kvattn::python
