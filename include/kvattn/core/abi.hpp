@@ -14,10 +14,11 @@
 #endif
 
 // Intel's CPUs with AMX have the bf16 dot product too, but run it at half the speed of float32.
+// So does Apple's M2, and its M4 at 0.6.
 #if (defined(KVATTN_ISA_AVX512) && defined(__AVX512VNNI__) && defined(__AVX512BF16__) && \
      !defined(__AMX_BF16__) && !defined(__AMXBF16__)) ||                                 \
     (defined(KVATTN_ISA_NEON) && defined(__ARM_FEATURE_DOTPROD) &&                       \
-     defined(__ARM_FEATURE_BF16_VECTOR_ARITHMETIC))
+     defined(__ARM_FEATURE_BF16_VECTOR_ARITHMETIC) && !defined(__APPLE__))
 #define KVATTN_BFLOAT_DOTS 1
 #endif
 

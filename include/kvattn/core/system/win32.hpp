@@ -29,6 +29,9 @@ inline constexpr Dword page_readwrite = 4;
 void* virtual_alloc(void* at, std::size_t bytes, Dword kind, Dword access) asm("VirtualAlloc");
 Flag virtual_free(void* at, std::size_t bytes, Dword kind) asm("VirtualFree");
 
+// The CPU.
+Flag has_processor_feature(Dword feature) asm("IsProcessorFeaturePresent");
+
 // Threads and modules.
 inline constexpr Dword pin_module = 1;
 inline constexpr Dword module_from_address = 4;
