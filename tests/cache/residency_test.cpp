@@ -8,6 +8,7 @@
 #include <numeric>
 #include <sstream>
 
+#include "support/files.hpp"
 #include "support/subjects.hpp"
 
 namespace kvattn::tests {
@@ -141,9 +142,35 @@ TEST(Residency, ShrinkGivesBackWhatWasCutOrReleased) {
   }
 }
 
+TEST(HugePageSize, IsTheSystemsUnlessItsSettingIsNever) {
+  const Folder folder;
+  const auto size = [&] { return detail::os::read_huge_page_size((folder / "").c_str()); };
+  EXPECT_EQ(size(), 0);
+  write_file(folder / "enabled", "always [madvise] never\n");
+  for (const Index mebibytes : {2, 512, 32}) {
+    write_file(folder / "hpage_pmd_size", std::to_string(mebibytes * mebibyte) + "\n");
+    EXPECT_EQ(size(), mebibytes * mebibyte);
+  }
+  write_file(folder / "enabled", "always madvise [never]\n");
+  EXPECT_EQ(size(), 0);
+
+  std::filesystem::create_directory(folder / "hugepages-32768kB");
+  const auto with_own = [&](const char* setting) {
+    write_file(folder / "hugepages-32768kB/enabled", setting);
+    return size();
+  };
+  EXPECT_EQ(with_own("always [inherit] madvise never\n"), 0);
+  EXPECT_EQ(with_own("always inherit [madvise] never\n"), 32 * mebibyte);
+  write_file(folder / "enabled", "[always] madvise never\n");
+  EXPECT_EQ(with_own("always inherit madvise [never]\n"), 0);
+  EXPECT_EQ(with_own("always [inherit] madvise never\n"), 32 * mebibyte);
+}
+
 class HugePagesTest : public ::testing::Test {
  protected:
   void SetUp() override {
+    if (detail::os::huge_page_size() != 2 * mebibyte)
+      GTEST_SKIP() << "the sizes are for huge pages of 2 MiB";
     const detail::Memory memory(4 * mebibyte, detail::Paging::mixed);
     *memory.data() = std::byte{1};
     memory.make_huge(0, /*lasting=*/false);

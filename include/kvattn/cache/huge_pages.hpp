@@ -1,9 +1,10 @@
 // Gives huge pages to those parts of a cache that are written densely enough.
 //
-// Huge pages are faster to read, but one written byte makes 2 MiB resident, and each head of each
-// sequence starts at a different address. So a cache starts on small pages, and counts the bytes
-// written to each region of 2 MiB. A region becomes a huge page if all huge pages, including it,
-// are then at least half full on average. So one full region lets the next become huge at once.
+// Huge pages are faster to read, but one written byte makes all of one resident, 2 MiB or more, and
+// each head of each sequence starts at a different address. So a cache starts on small pages, and
+// counts the bytes written to each region of that size. A region becomes a huge page if all huge
+// pages, including it, are then at least half full on average. So one full region lets the next
+// become huge at once.
 #pragma once
 
 #include <kvattn/core/memory.hpp>
@@ -16,7 +17,9 @@ class HugePages {
   /// A disabled instance, which never asks for huge pages.
   HugePages() = default;
 
-  HugePages(const Memory& memory, Index slots) : regions_(memory.bytes() / Memory::huge_page) {
+  HugePages(const Memory& memory, Index slots)
+      : region_bytes_(os::huge_page_size()),
+        regions_(region_bytes_ == 0 ? 0 : memory.bytes() / region_bytes_) {
     if (regions_ == 0) return;
     counts_ = Memory(regions_ * Index{sizeof(Region)} + checked_product(slots, sizeof(Index)),
                      Paging::small);
@@ -43,10 +46,10 @@ class HugePages {
     if (is_on()) counted_blocks()[slot] = tokens / block_tokens;
   }
   void take_as_written(const Memory& memory, const std::byte* first, Index bytes) const {
+    if (!is_on()) return;
     const Range all{first - memory.data(), first - memory.data() + bytes};
-    for (Index i = all.first / Memory::huge_page; i < regions_ && i * Memory::huge_page < all.end;
-         ++i) {
-      const Range own = all.within({i * Memory::huge_page, (i + 1) * Memory::huge_page});
+    for (Index i = all.first / region_bytes_; i < regions_ && i * region_bytes_ < all.end; ++i) {
+      const Range own = all.within({i * region_bytes_, (i + 1) * region_bytes_});
       regions()[i].written += static_cast<std::int32_t>(own.size());
     }
   }
@@ -79,14 +82,14 @@ class HugePages {
   }
 
   void add(const Memory& memory, const std::byte* at, Index bytes) {
-    const Index number = (at - memory.data()) / Memory::huge_page;
+    const Index number = (at - memory.data()) / region_bytes_;
     if (bytes == 0 || number >= regions_) return;
     Region& region = regions()[number];
-    bytes = lesser(bytes, Memory::huge_page - region.written);
+    bytes = lesser(bytes, region_bytes_ - region.written);
     region.written += static_cast<std::int32_t>(bytes);
     if (region.is_huge) {
       credit_ += 2 * bytes;
-    } else if (const Index cost = Memory::huge_page - 2 * Index{region.written}; cost <= credit_) {
+    } else if (const Index cost = region_bytes_ - 2 * Index{region.written}; cost <= credit_) {
       credit_ -= cost;
       const bool joins_a_range = (number > 0 && regions()[number - 1].is_lasting) ||
                                  (number + 1 < regions_ && regions()[number + 1].is_lasting);
@@ -96,6 +99,7 @@ class HugePages {
     }
   }
 
+  Index region_bytes_ = 0;  // those of a huge page
   Index regions_ = 0;
   Memory counts_;     // all `Region`s, then each slot's number of counted blocks
   Index credit_ = 0;  // 2 x bytes written to huge pages - their total size

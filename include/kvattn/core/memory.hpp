@@ -19,8 +19,6 @@ enum class Paging {
 /// Zeroed, page-aligned bytes, which become resident when they are first written.
 class Memory {
  public:
-  static constexpr Index huge_page = Index{2} << 20;
-
   Memory() = default;
 
   /// All of it may be used at once.
@@ -30,8 +28,8 @@ class Memory {
   /// before it is used.
   static Memory reserve(Index bytes, Paging paging) {
     // Only an aligned range can get a huge page, so leave room to find the alignment.
-    const bool may_be_huge = os::has_huge_pages && paging != Paging::small && bytes >= huge_page;
-    const Index alignment = may_be_huge ? huge_page : 1;
+    const Index huge_page = paging == Paging::small ? 0 : os::huge_page_size();
+    const Index alignment = huge_page > 0 && bytes >= huge_page ? huge_page : 1;
     const std::size_t mapped = addressable(greater(1, bytes + alignment - 1));
     std::byte* const start = os::reserve(mapped);
     if (start == nullptr) refuse_memory(bytes);
@@ -54,11 +52,12 @@ class Memory {
   /// Gives whole pages back to the system. They lose what they held, and must be committed again.
   static void discard(std::byte* first, Index bytes) { os::discard(first, to_size(bytes)); }
 
-  /// Asks the system to back the `number`-th 2 MiB with a huge page now, keeping its contents. With
-  /// `lasting`, the advice stays in force, so the system may also do it later, which is the only
-  /// way before Linux 6.1. The cost is that the range stays a separate mapping.
+  /// Asks the system to make the `number`-th huge page now, keeping its contents. With `lasting`,
+  /// the advice stays in force, so the system may also do it later, which is the only way before
+  /// Linux 6.1. The cost is that the range stays a separate mapping.
   void make_huge(Index number, bool lasting) const {
-    std::byte* const first = data() + number * huge_page;
+    const std::size_t huge_page = to_size(os::huge_page_size());
+    std::byte* const first = data() + to_size(number) * huge_page;
     rewrite_byte(data());  // Linux merges split mappings only if the original had been written to
     os::advise_huge(first, huge_page, /*wanted=*/true);
     rewrite_byte(first);  // a read would first map the system's page of zeros

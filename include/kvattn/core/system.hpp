@@ -6,6 +6,7 @@
 //   commits_on_touch           whether reserved memory may be written without `commit`
 //   has_huge_pages             whether the two calls for them do anything
 //   page_size()
+//   huge_page_size()           0 if the system has no huge pages, or is set never to use them
 //   reserve(bytes)             page-aligned addresses for zeros, or null
 //   commit(first, bytes)       lets the pages of a range be used; false if memory has run out
 //   discard(first, bytes)      gives whole pages back, which then need `commit` again

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <kvattn/core/index.hpp>
+#include <kvattn/core/system/huge_page_size.hpp>
 
 #include <sys/mman.h>
 #include <unistd.h>
@@ -37,6 +38,10 @@ inline void discard(std::byte* first, std::size_t bytes) {
 #ifdef MADV_HUGEPAGE
 inline constexpr bool has_huge_pages = true;
 
+inline Index huge_page_size() {
+  static const Index size = read_huge_page_size("/sys/kernel/mm/transparent_hugepage");
+  return size;
+}
 inline void advise_huge(std::byte* first, std::size_t bytes, bool wanted) {
   madvise(first, bytes, wanted ? MADV_HUGEPAGE : MADV_NOHUGEPAGE);
 }
@@ -47,6 +52,7 @@ inline void collapse_to_huge(std::byte* first, std::size_t bytes) {
 #else
 inline constexpr bool has_huge_pages = false;
 
+inline Index huge_page_size() { return 0; }
 inline void advise_huge(std::byte*, std::size_t, bool) {}
 inline void collapse_to_huge(std::byte*, std::size_t) {}
 #endif

@@ -10,6 +10,7 @@ inline constexpr bool commits_on_touch = false;
 inline constexpr bool has_huge_pages = false;  // they take a privilege, and cannot come later
 
 inline Index page_size() { return 4096; }  // on x86 and on Arm
+inline Index huge_page_size() { return 0; }
 
 inline std::byte* reserve(std::size_t bytes) {
   return static_cast<std::byte*>(
