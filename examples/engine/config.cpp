@@ -78,11 +78,18 @@ ModelConfig parse_config(const Json& json) {
   if (head_dim % 2 != 0) fail("head_dim is {}; rotary embeddings need an even one", head_dim);
   const float norm_epsilon = setting(json, "rms_norm_eps", 1e-6F);
   if (norm_epsilon < 0) fail("rms_norm_eps is {}; it must be at least 0", norm_epsilon);
+  // These two defaults of transformers hold for a field that is left out, but not for a null one.
+  const Index usual_kv_heads = is_qwen && !json.contains("num_key_value_heads") ? 32 : heads;
+  const bool has_llamas_end = !is_qwen && !json.contains("eos_token_id");
+  const Index kv_heads = size_setting(json, "num_key_value_heads", usual_kv_heads);
+  if (heads % kv_heads != 0) {
+    fail("num_key_value_heads is {}; it must divide the {} attention heads", kv_heads, heads);
+  }
   return {.layers = layers,
           .hidden = hidden,
           .intermediate = size_setting(json, "intermediate_size"),
           .query_heads = heads,
-          .kv_heads = size_setting(json, "num_key_value_heads", heads),
+          .kv_heads = kv_heads,
           .head_dim = head_dim,
           .vocabulary = size_setting(json, "vocab_size"),
           .longest_context = size_setting(json, "max_position_embeddings"),
@@ -90,7 +97,7 @@ ModelConfig parse_config(const Json& json) {
           .norm_epsilon = norm_epsilon,
           .biases = read_biases(json, is_qwen),
           .tied_embeddings = setting(json, "tie_word_embeddings", false),
-          .end_tokens = read_end_tokens(json)};
+          .end_tokens = has_llamas_end ? std::vector<Token>{2} : read_end_tokens(json)};
 }
 
 }  // namespace

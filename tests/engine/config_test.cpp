@@ -12,8 +12,8 @@ class Settings : public ::testing::Test {
  protected:
   /// `changes` is a JSON object without its braces.
   ModelConfig read(const std::string& changes) const {
-    Json config = Json::parse(R"({"model_type": "llama", "hidden_size": 32, "vocab_size": 50,
-        "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2,
+    Json config = Json::parse(R"({"model_type": "llama", "hidden_size": 128, "vocab_size": 50,
+        "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 32,
         "max_position_embeddings": 8192})");
     config.update(Json::parse("{" + changes + "}"));
     kvattn::tests::write_file(folder / "config.json", config.dump());
@@ -79,6 +79,17 @@ TEST_F(Settings, WhatChangesNothingIsAccepted) {
       qwen + R"("use_sliding_window": true, "layer_types": ["full_attention", "full_attention"])",
       R"("model_type": "qwen2", "use_sliding_window": true, "max_window_layers": 2)"};
   for (const std::string& changes : cases) EXPECT_EQ(read(changes).layers, 2) << changes;
+}
+
+TEST_F(Settings, AnOmittedFieldHasItsFamilysDefault) {
+  const std::string qwen = R"("model_type": "qwen2", "num_attention_heads": )";
+  EXPECT_EQ(read(R"("num_attention_heads": 64)").kv_heads, 64);
+  EXPECT_EQ(read(qwen + "64").kv_heads, 32);
+  EXPECT_EQ(read(qwen + R"(64, "num_key_value_heads": null)").kv_heads, 64);
+  expect_error("num_key_value_heads is 32", [&] { read(qwen + "2"); });
+  EXPECT_THAT(read("").end_tokens, ::testing::ElementsAre(2));
+  EXPECT_THAT(read(R"("eos_token_id": null)").end_tokens, ::testing::IsEmpty());
+  EXPECT_THAT(read(qwen + "32").end_tokens, ::testing::IsEmpty());
 }
 
 TEST_F(Settings, TheGenerationConfigHasTheEndTokensIfItExists) {
