@@ -58,7 +58,7 @@ build_targets() {
 # Linux's own headers, which a compiler for another system must not see.
 install_newest_headers() {
   install_conda headers --no-deps xsimd=14.2.0 eigen=5.0.1 fmt=12.2.0 cli11=2.7.2 \
-    nlohmann_json=3.12.0
+    nlohmann_json=3.12.0 rapidjson=1.1.0.post20250205
 }
 
 install_linters() { install_python python ruff==0.17.8 mypy==2.5.0 numpy==2.4.6 nanobind==3.1.0; }

@@ -23,12 +23,13 @@ target_compile_definitions(kvattn_bench_common PUBLIC
 if(KVATTN_BUILD_TUNER)
   kvattn_dependency(CLI11)
   kvattn_dependency(nlohmann_json)
+  kvattn_dependency(RapidJSON)
   # Objects, so that a build need not wait for the kernels before it starts on them.
   kvattn_glob(sources tune/*.cpp tune/*/*.cpp EXCEPT /main.cpp)
   add_library(kvattn_tuner OBJECT ${sources})
   kvattn_batch(kvattn_tuner)
   target_link_libraries(kvattn_tuner PUBLIC kvattn_bench_common CLI11::CLI11
-                        nlohmann_json::nlohmann_json)
+                        nlohmann_json::nlohmann_json PRIVATE RapidJSON)
   # Nothing in them is timed.
   target_compile_options(kvattn_tuner PRIVATE $<$<CONFIG:Release>:-O0>)
   add_executable(kvattn-tune tune/main.cpp)

@@ -21,6 +21,9 @@ set(kvattn_pin_CLI11 CLI11::CLI11 2.1 https://github.com/CLIUtils/CLI11/archive/
 set(kvattn_pin_nlohmann_json nlohmann_json::nlohmann_json 3.10
     https://github.com/nlohmann/json/archive/v3.12.0.tar.gz
     4b92eb0c06d10683f7447ce9406cb97cd4b453be18d7279320f7b2f025c10187)
+set(kvattn_pin_RapidJSON RapidJSON 1.1
+    https://github.com/Tencent/rapidjson/archive/24b5e7a8b27f42fa16b96fc70aade9106cf7102f.tar.gz
+    2d2601a82d2d3b7e143a3c8d43ef616671391034bc46891a9816b79cf2d3e7a8)
 set(kvattn_pin_fmt fmt::fmt 8.1 https://github.com/fmtlib/fmt/archive/12.2.0.tar.gz
     8b852bb5aa6e7d8564f9e81394055395dd1d1936d38dfd3a17792a02bebd7af0)
 set(kvattn_pin_ggml ggml::ggml 0.9 https://github.com/ggml-org/ggml/archive/refs/tags/v0.25.0.tar.gz
@@ -57,6 +60,10 @@ function(kvattn_find name target oldest severity)
     message(${severity} "kvattn needs ${name} ${oldest} or later, and found ${${name}_VERSION}. "
                      "To do without that one, pass -DCMAKE_DISABLE_FIND_PACKAGE_${name}=ON.")
   endif()
+  if(name STREQUAL RapidJSON AND RapidJSON_FOUND AND NOT TARGET RapidJSON)  # as its last release is
+    add_library(RapidJSON INTERFACE IMPORTED)
+    target_include_directories(RapidJSON INTERFACE ${RAPIDJSON_INCLUDE_DIRS})
+  endif()
   get_directory_property(found IMPORTED_TARGETS)
   list(REMOVE_ITEM found ${before} "")
   if(found)
@@ -78,11 +85,14 @@ function(kvattn_dependency name)
   kvattn_find(${name} ${target} ${oldest} FATAL_ERROR)
   if(TARGET ${target})
     return()
-  elseif(name STREQUAL Eigen3)
-    # Only its headers: Eigen's own build would add its tests and libraries to ours.
-    kvattn_fetch(Eigen3 SOURCE_SUBDIR none)
-    add_library(Eigen3::Eigen INTERFACE IMPORTED GLOBAL)
-    target_include_directories(Eigen3::Eigen INTERFACE ${kvattn_fetched_dir})
+  elseif(name MATCHES "^(Eigen3|RapidJSON)$")
+    # Only their headers: their own builds would add their tests and libraries to ours.
+    kvattn_fetch(${name} SOURCE_SUBDIR none)
+    add_library(${target} INTERFACE IMPORTED GLOBAL)
+    if(name STREQUAL RapidJSON)
+      string(APPEND kvattn_fetched_dir /include)
+    endif()
+    target_include_directories(${target} INTERFACE ${kvattn_fetched_dir})
   else()
     kvattn_fetch(${name})
   endif()

@@ -6,7 +6,7 @@ jobs=${CMAKE_BUILD_PARALLEL_LEVEL:-$(getconf _NPROCESSORS_ONLN)}
 
 # The packages that each kind of program needs.
 tuner_packages=(g++ make cmake libxsimd-dev libeigen3-dev libfmt-dev libcli11-dev
-  nlohmann-json3-dev)
+  nlohmann-json3-dev rapidjson-dev)
 engine_packages=("${tuner_packages[@]}" libicu-dev)
 # shellcheck disable=SC2034 # the other scripts use it
 all_packages=("${engine_packages[@]}" libbenchmark-dev libgtest-dev libgmock-dev)

@@ -5,6 +5,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <cmath>
 
 namespace kvattn::bench {
 namespace {
@@ -102,7 +103,7 @@ Candidate::Candidate(const CacheChoice& choice, Inputs& inputs, int threads, Cac
 
 void Candidate::sample() {
   const bool cold = inputs_->workload().cold;
-  measurement_.append.take(cold, [this] { append(); });
+  sample_append();
   measurement_.attention.take(cold, [this] { attend(inputs_->queries()); });
   measurement_.step.add(measurement_.append.last() + measurement_.attention.last());
 }
@@ -111,8 +112,27 @@ void Candidate::sample_attention(Prefetch prefetch, Samples& samples) {
   samples.take(inputs_->workload().cold, [&] { attend(inputs_->queries(), prefetch); });
 }
 
-void Candidate::append() {
-  const Index kept = inputs_->workload().tokens - inputs_->workload().queries;
+void Candidate::sample_append() {
+  const Workload& workload = inputs_->workload();
+  const auto stripe_of = [](const StoreChoice& store) {
+    return detail::format_info(store.format).stripe();
+  };
+  const Index stripe =
+      std::max(stripe_of(measurement_.choice.keys), stripe_of(measurement_.choice.values));
+  if (!workload.averages_appends || workload.queries > 1 || stripe == 1 ||
+      workload.tokens % stripe != 0) {
+    return measurement_.append.take(workload.cold, [this] { append(); });
+  }
+  Samples usual;
+  Samples finishing;
+  usual.take(workload.cold, [this] { append(/*earlier=*/1); });
+  finishing.take(workload.cold, [this] { append(); });
+  measurement_.append.add(
+      std::lerp(usual.last(), finishing.last(), 1 / static_cast<double>(stripe)));
+}
+
+void Candidate::append(Index earlier) {
+  const Index kept = inputs_->workload().tokens - inputs_->workload().queries - earlier;
   for (const Request& request : batch_) {
     std::visit([&](auto& cache) { cache.truncate(request.sequence, kept); }, cache_);
   }

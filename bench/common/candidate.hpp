@@ -68,7 +68,9 @@ class Candidate {
 
  private:
   void append(detail::Batch batch, const ConstRows& keys, const ConstRows& values);
-  void append();
+  /// Appends each sequence's last tokens again, so many places `earlier`.
+  void append(Index earlier = 0);
+  void sample_append();
   void attend(const Tensor& queries, Prefetch prefetch = Prefetch::automatic);
 
   const Inputs* inputs_;

@@ -1,19 +1,37 @@
 #include "common/machine.hpp"
 
+#include <kvattn/core/system/cgroup.hpp>
 #include <kvattn/simd/cpu.hpp>
 #include <kvattn/view/kernels.hpp>
 
 #include <algorithm>
+#include <cstdlib>
+#include <set>
 
 #include "common/team.hpp"
 
 namespace kvattn::bench {
 
+Index count_fast_cores(std::span<const HardwareThread> threads) {
+  Index fastest = 0;
+  for (const HardwareThread& thread : threads) fastest = std::max(fastest, thread.speed);
+  std::set<Index> cores;
+  for (const HardwareThread& thread : threads) {
+    if (3 * thread.speed >= 2 * fastest) cores.insert(thread.core);
+  }
+  return std::ssize(cores);
+}
+
+int useful_threads(int offered, const Processor& cpu) {
+  // Under OMP_PROC_BIND, the thread that asked the system saw only its own place.
+  if (offered <= 2 || cpu.threads < offered || cpu.fast_cores == 0) return offered;
+  return std::min(offered, static_cast<int>(cpu.fast_cores));
+}
+
 int default_threads() {
   const int offered = Team{}.threads();
-  const Processor cpu = processor();
-  const bool all_of_them = offered == cpu.threads;
-  return all_of_them && offered > 2 && cpu.cores > 0 ? static_cast<int>(cpu.cores) : offered;
+  if (std::getenv("OMP_NUM_THREADS") != nullptr) return offered;
+  return detail::os::within_cpu_quota(useful_threads(offered, processor()));
 }
 
 Index cold_bytes() {

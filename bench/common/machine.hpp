@@ -4,12 +4,13 @@
 #include <kvattn/core/index.hpp>
 
 #include <filesystem>
+#include <span>
 #include <string>
 #include <vector>
 
 namespace kvattn::bench {
 
-/// One for each core that this process may use; a core's second hardware thread adds little.
+/// One for each fast core that this process may use, within its CPU quota; or OMP_NUM_THREADS.
 int default_threads();
 
 /// How much must be read before what came earlier has left the CPU's caches.
@@ -21,14 +22,27 @@ std::string unused_instructions();
 /// The file that one of the `program_arguments` names.
 std::filesystem::path path_of(const std::string& name);
 
-// Each system defines the rest in a file of its own.
+/// What the system calls a CPU. Several may share a core.
+struct HardwareThread {
+  Index core = 0;
+  Index speed = 0;  // in any unit, but the same for all
+};
+
+/// The cores that have at least two thirds of the fastest one's speed.
+Index count_fast_cores(std::span<const HardwareThread> threads);
 
 struct Processor {
   std::string name = "unknown CPU";
   Index threads = 0;  // these three are 0 if the system does not say
-  Index cores = 0;
+  Index fast_cores = 0;
   Index last_cache_bytes = 0;
 };
+
+/// Of the `offered` threads, one for each fast core. A core's second hardware thread adds little,
+/// and an equal share on a slow core would hold up the rest.
+int useful_threads(int offered, const Processor& cpu);
+
+// Each system defines the rest in a file of its own.
 
 Processor processor();
 
@@ -40,7 +54,11 @@ std::vector<std::string> program_arguments(int argc, char** argv);
 
 bool errors_go_to_a_terminal();
 
-// The benchmarks need these too, and only Linux has them.
+// Only Linux has these.
+
+/// Those of the `cpus`, as the folder /sys/devices describes them.
+std::vector<HardwareThread> read_hardware_threads(const std::string& devices,
+                                                  std::span<const Index> cpus);
 
 Index resident_memory();
 

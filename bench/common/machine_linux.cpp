@@ -1,4 +1,7 @@
 // What Linux says, in /proc and /sys.
+#include <kvattn/core/system/cgroup.hpp>
+
+#include <sched.h>
 #include <sys/resource.h>
 #include <unistd.h>
 
@@ -30,13 +33,48 @@ std::optional<Index> find_number(const std::string& path, std::string_view label
   return end == text.c_str() ? std::nullopt : std::optional(number);
 }
 
+/// Whether a list such as "0-7,16" has the number.
+bool lists(std::string_view list, Index number) {
+  while (!list.empty()) {
+    std::string_view range = detail::take_until(list, ",");
+    const Index first = detail::parse_count(detail::take_until(range, "-"));
+    if (number >= first && number <= std::max(first, detail::parse_count(range))) return true;
+  }
+  return false;
+}
+
+std::vector<Index> allowed_cpus() {
+  std::vector<Index> cpus;
+  cpu_set_t allowed;
+  if (sched_getaffinity(0, sizeof allowed, &allowed) != 0) return cpus;
+  for (Index cpu = 0; cpu < CPU_SETSIZE; ++cpu) {
+    if (CPU_ISSET(detail::to_size(cpu), &allowed)) cpus.push_back(cpu);
+  }
+  return cpus;
+}
+
 }  // namespace
+
+/// Intel's efficiency cores have a list of their own. Arm's have a lower capacity.
+std::vector<HardwareThread> read_hardware_threads(const std::string& devices,
+                                                  std::span<const Index> cpus) {
+  const std::string efficient = find_line(devices + "/cpu_atom/cpus").value_or("");
+  std::vector<HardwareThread> threads;
+  for (const Index cpu : cpus) {
+    const std::string folder = devices + "/system/cpu/cpu" + std::to_string(cpu);
+    threads.push_back(
+        {.core = find_number(folder + "/topology/thread_siblings_list").value_or(cpu),
+         .speed = lists(efficient, cpu) ? 0 : find_number(folder + "/cpu_capacity").value_or(1)});
+  }
+  return threads;
+}
 
 Processor processor() {
   Processor cpu;
   cpu.name = find_line("/proc/cpuinfo", "model name").value_or(cpu.name);
-  cpu.threads = sysconf(_SC_NPROCESSORS_ONLN);
-  cpu.cores = cpu.threads / (find_number("/sys/devices/system/cpu/smt/active") == 1 ? 2 : 1);
+  const std::vector<HardwareThread> threads = read_hardware_threads("/sys/devices", allowed_cpus());
+  cpu.threads = std::ssize(threads);
+  cpu.fast_cores = count_fast_cores(threads);
   cpu.last_cache_bytes =
       find_number("/sys/devices/system/cpu/cpu0/cache/index3/size").value_or(0) * 1024;
   return cpu;
@@ -51,10 +89,7 @@ bool errors_go_to_a_terminal() { return isatty(STDERR_FILENO) != 0; }
 Index available_memory() {
   const Index all = Index{sysconf(_SC_PHYS_PAGES)} * sysconf(_SC_PAGESIZE);
   Index bytes = find_number("/proc/meminfo", "MemAvailable").value_or(all / 1024) * 1024;
-  for (const char* path :
-       {"/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"}) {
-    bytes = std::min(bytes, find_number(path).value_or(bytes));
-  }
+  bytes = std::min(bytes, detail::os::read_cgroup_limits().memory_bytes);
   rlimit limit{};
   if (getrlimit(RLIMIT_AS, &limit) == 0 && limit.rlim_cur < static_cast<rlim_t>(bytes)) {
     bytes = static_cast<Index>(limit.rlim_cur);

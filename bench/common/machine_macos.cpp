@@ -24,9 +24,9 @@ Processor processor() {
   std::size_t size = sizeof name - 1;
   if (sysctlbyname("machdep.cpu.brand_string", name, &size, nullptr, 0) == 0) cpu.name = name;
   cpu.threads = system_number("hw.logicalcpu");
-  // Level 0 is the fastest kind of core. An equal share on a slower one would hold up the rest.
-  cpu.cores = system_number("hw.perflevel0.physicalcpu");
-  if (cpu.cores == 0) cpu.cores = system_number("hw.physicalcpu");
+  // Level 0 is the fastest kind of core.
+  cpu.fast_cores = system_number("hw.perflevel0.physicalcpu");
+  if (cpu.fast_cores == 0) cpu.fast_cores = system_number("hw.physicalcpu");
   cpu.last_cache_bytes =
       std::max(system_number("hw.l3cachesize"), system_number("hw.perflevel0.l2cachesize"));
   return cpu;

@@ -24,18 +24,26 @@ Processor processor() {
     cpu.name.erase(cpu.name.find_last_not_of(' ') + 1);
   }
   size = 0;
-  GetLogicalProcessorInformation(nullptr, &size);
-  std::vector<SYSTEM_LOGICAL_PROCESSOR_INFORMATION> parts(
-      size / sizeof(SYSTEM_LOGICAL_PROCESSOR_INFORMATION));
-  if (GetLogicalProcessorInformation(parts.data(), &size) == 0) return cpu;
-  for (const auto& part : parts) {
+  using Part = SYSTEM_LOGICAL_PROCESSOR_INFORMATION_EX;
+  GetLogicalProcessorInformationEx(RelationAll, nullptr, &size);
+  std::vector<Part> room(size / sizeof(Part) + 1);  // each part has a size of its own
+  if (GetLogicalProcessorInformationEx(RelationAll, room.data(), &size) == 0) return cpu;
+  std::vector<HardwareThread> threads;
+  for (DWORD at = 0; at < size;) {
+    const Part& part =
+        *reinterpret_cast<const Part*>(reinterpret_cast<const char*>(room.data()) + at);
     if (part.Relationship == RelationProcessorCore) {
-      ++cpu.cores;
-      cpu.threads += std::popcount(part.ProcessorMask);
+      // The faster a core, the higher its class.
+      threads.insert(threads.end(),
+                     detail::to_size(std::popcount(part.Processor.GroupMask[0].Mask)),
+                     {.core = at, .speed = part.Processor.EfficiencyClass});
     } else if (part.Relationship == RelationCache) {
-      cpu.last_cache_bytes = std::max(cpu.last_cache_bytes, Index{part.Cache.Size});
+      cpu.last_cache_bytes = std::max(cpu.last_cache_bytes, Index{part.Cache.CacheSize});
     }
+    at += part.Size;
   }
+  cpu.threads = std::ssize(threads);
+  cpu.fast_cores = count_fast_cores(threads);
   return cpu;
 }
 

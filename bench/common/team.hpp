@@ -2,6 +2,7 @@
 #pragma once
 
 #include <kvattn/core/executor.hpp>
+#include <kvattn/core/system/cgroup.hpp>
 
 #ifndef _OPENMP
 #include "../../src/pool.hpp"
@@ -13,7 +14,8 @@ namespace kvattn::bench {
 using Team = OpenMP;
 #else
 struct Team {
-  int count = static_cast<int>(detail::greater(1, std::thread::hardware_concurrency()));
+  int count = detail::os::within_cpu_quota(
+      static_cast<int>(detail::greater(1, std::thread::hardware_concurrency())));
 
   int threads() const { return count; }
   static void run(int shares, Task task) {

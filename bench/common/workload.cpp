@@ -1,5 +1,7 @@
 #include "common/workload.hpp"
 
+#include <kvattn/core/text.hpp>
+
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
@@ -25,7 +27,7 @@ std::span<const Workload> workloads() {
 Workload find_workload(const std::string& name) {
   std::vector<std::string> names;
   for (const Workload& workload : workloads()) {
-    if (workload.name == name) return workload;
+    if (workload.name == detail::lower_without(name, " ")) return workload;
     names.push_back(workload.name);
   }
   throw ArgumentError(fmt::format("there is no model '{}'; use --config, or one of: {}", name,

@@ -25,6 +25,9 @@ struct Workload {
   bool sinks = false;
   Arithmetic arithmetic = Arithmetic::fast;
   Index layers = 1;  // in the whole model
+  /// Whether an append that finishes a tile, and so quantizes it, counts as the one in 64 that it
+  /// is.
+  bool averages_appends = false;
 
   Index room() const { return detail::greater(capacity, tokens); }
   Index visible() const { return window > 0 ? detail::lesser(window, tokens) : tokens; }

@@ -51,7 +51,7 @@ Advice advise(const Results& results, double max_error) {
   advice.best = static_cast<std::size_t>(best - finalists.begin());
 
   const auto plain = std::ranges::find_if(results.packed, [&](const Measurement& one) {
-    return format_name(one.choice) == format_name(best->choice);
+    return format_name(one.choice) == format_name(in_packed_arrays(formats_of(best->choice)));
   });
   if (plain != results.packed.end()) advice.best_plain = plain - results.packed.begin();
   return advice;

@@ -15,7 +15,7 @@ struct Advice {
   /// accurate.
   std::size_t best = 0;
   bool within_limit = true;
-  /// The fastest of `Results::packed` in the same formats.
+  /// The fastest of `Results::packed` in the same formats, as far as packed arrays hold them.
   std::optional<std::size_t> best_plain;
 
   bool tied(std::size_t finalist) const;

@@ -5,24 +5,30 @@
 #include <CLI/CLI.hpp>
 
 #include <algorithm>
-#include <charconv>
+#include <cmath>
+#include <regex>
 
 #include "tune/job.hpp"
 
 namespace kvattn::bench {
 namespace {
 
-/// A positive decimal number, where a final k multiplies by 1,024.
+/// A positive number, such as 32768, 32,768, 32k or 0.5M. The k is 1,024, and the M its square.
 Index parse_count(const std::string& flag, const std::string& text, Index most) {
-  const bool thousands = text.ends_with('k') || text.ends_with('K');
-  const Index unit = thousands ? 1024 : 1;
-  const char* const end = text.data() + text.size() - (thousands ? 1 : 0);
-  Index number = 0;
-  if (std::from_chars(text.data(), end, number).ptr != end || number < 1 || number > most / unit) {
+  static const std::regex form(
+      R"(\+?([1-9]\d{0,2}(?:[,_]\d{3})+|\d+)(?:(\.\d+)?([km])i?|\.0{1,2})?)");
+  constexpr std::size_t longest = 30;
+  const std::string plain = detail::lower_without(text, " \t\r\n");
+  double number = 0;
+  if (std::smatch parts; plain.size() <= longest && std::regex_match(plain, parts, form)) {
+    const double unit = parts[3] == "m" ? 1 << 20 : parts[3] == "k" ? 1 << 10 : 1;
+    number = unit * std::stod(detail::lower_without(parts.str(1), ",_") + parts.str(2));
+  }
+  if (number < 1 || number > static_cast<double>(most) || number != std::floor(number)) {
     throw ArgumentError(
         fmt::format("{} is '{}'; it must be a whole number from 1 to {}", flag, text, most));
   }
-  return number * unit;
+  return static_cast<Index>(number);
 }
 
 void declare(CLI::App& app, Flags& flags) {
@@ -57,14 +63,14 @@ void declare(CLI::App& app, Flags& flags) {
   app.add_flag("--mla", flags.mla,
                "Latent attention: the values are the keys' first --value-dim dims");
   count("--layers", flags.layers, "The number of layers of each kind", most_layers);
-  count("--tokens", flags.tokens, "The length of each sequence, such as 5000 or 32k");
+  count("--tokens", flags.tokens, "The length of each sequence, such as 5000, 32k or 1M");
   count("--capacity", flags.capacity, "The room in each sequence. Default: its length");
   count("--batch", flags.batch, "The number of sequences");
-  count("--threads", flags.threads, "Default: one for each core", 1024);
+  count("--threads", flags.threads, "Default: one for each fast core", 1024);
   app.add_option("--formats", flags.formats,
-                 "Of f32, f16, bf16, u8, s8, u4, s4, compact4 and compact3. u8:64 or u8:head sets "
-                 "the group size, "
-                 "u4:channel has by-channel keys, and u8/u4 is for keys/values. Default: f16 u8 u4")
+                 "Of f32, f16, bf16, u8, s8, u4, s4, compact4 and compact3, each as a hint: the "
+                 "integers get u8:channel keys. u8:64, u8:head or u4:channel names the keys' "
+                 "groups too, and u8/u4 is for keys/values. Default: f16 u8 u4")
       ->type_name("FORMAT")
       ->delimiter(',');
   app.add_option("--layouts", flags.layouts, "Such as: tiled 0,2,3,1 1,2,0,3. Default: all 25")

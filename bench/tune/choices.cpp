@@ -69,6 +69,11 @@ FormatPair parse_format_pair(const std::string& item, const Attention& attention
   const std::string values = slash == std::string::npos ? text : text.substr(slash + 1);
   const Shape& shape = attention.shape;
   const Index value_dim = attention.latent ? shape.key_dim : shape.value_dim;
+  if (text.find_first_of("/:<") == std::string::npos && !attention.latent) {
+    const CacheConfig hint{.kv_cache_precision = detail::parse_precision(text)};
+    const auto stores = detail::choose_stores(hint, {}, shape, detail::Tails::possible);
+    return {stores.keys.format, stores.values.format};
+  }
   FormatPair pair{parse_format(text.substr(0, slash), Side::keys, shape.key_dim),
                   parse_format(values, Side::values, value_dim)};
   if (attention.latent && is_compact(pair.keys)) {
@@ -100,6 +105,12 @@ std::vector<Layout> parse_layouts(const std::vector<std::string>& items,
   return layouts;
 }
 
+FormatPair in_packed_arrays(FormatPair formats) {
+  if (formats.keys.group == ByChannel)
+    formats.keys = detail::protected_keys(detail::Tails::impossible);
+  return formats;
+}
+
 Layout default_layout(const Attention& attention) {
   return attention.latent ? Order<0, 2, 1, 3>::layout : Tiled::layout;
 }
@@ -120,9 +131,7 @@ std::string format_name(const FormatPair& formats) {
   return keys == values ? keys : keys + "/" + values;
 }
 
-std::string format_name(const CacheChoice& choice) {
-  return format_name(FormatPair{choice.keys.format, choice.values.format});
-}
+std::string format_name(const CacheChoice& choice) { return format_name(formats_of(choice)); }
 
 std::string to_code(const CacheChoice& choice, const std::string& prefix) {
   const std::string keys = fmt::format("using {}Keys = {};\n", prefix, to_code(choice.keys));

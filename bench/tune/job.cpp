@@ -108,6 +108,7 @@ Workload layer_workload(const Model& model, const Attention& attention, const Fl
   workload.tokens = held(model.context);
   workload.capacity = held(given_or(flags.capacity, workload.capacity));
   workload.batch = given_or(flags.batch, workload.batch);
+  workload.averages_appends = true;
   workload.cold = flags.cold || (workload.cold && !flags.hot);
   if (workload.queries > 1) {
     if (workload.tokens < model.context) {
@@ -118,12 +119,18 @@ Workload layer_workload(const Model& model, const Attention& attention, const Fl
   return workload;
 }
 
-std::vector<std::string> default_formats(const Model& model) {
+/// None has a scale for each token's keys, as random inputs cannot show how those fail on a bias.
+std::vector<std::string> default_formats(Model& model) {
+  std::vector<std::string> formats = {"f16", "u8", "u4"};
   for (const LayerKind& kind : model.kinds) {
-    const Shape& shape = kind.attention.shape;
-    if (shape.key_dim % 2 != 0 || shape.value_dim % 2 != 0) return {"f16", "u8"};
+    if (kind.attention.latent) {
+      model.notes.emplace_back(
+          "MLA cannot have by-channel keys, so only f16 is tried; --formats names others.");
+      return {"f16"};
+    }
+    if (kind.attention.shape.value_dim % 2 != 0) std::erase(formats, "u4");
   }
-  return {"f16", "u8", "u4"};
+  return formats;
 }
 
 /// Gives each search its reading of each item, unless an earlier item meant the same for all.

@@ -127,8 +127,7 @@ Json model_json(const Job& job, Reports reports) {
 }  // namespace
 
 std::string to_json(const Job& job, Reports reports) {
-  Json all = reports.empty() ? Json::object() : report_json(reports[costliest_kind(job, reports)]);
-  all["model"] = model_json(job, reports);
+  Json all = {{"model", model_json(job, reports)}};
   for (std::size_t kind = 0; kind < job.searches.size(); ++kind) {
     Json entry = kind_json(job.model.kinds[kind], job.searches[kind]);
     if (!reports.empty()) entry.update(report_json(reports[kind]));

@@ -40,6 +40,15 @@ std::string finalist_rows(const Report& report) {
         "The error is for random inputs, and says little of the compact formats. docs/formats.md\n"
         "shows what they do to a real model.\n";
   }
+  const auto has_keys_by_token = [](const FormatPair& pair) {
+    return detail::format_info(pair.keys).coding == detail::Coding::by_token;
+  };
+  if (std::ranges::any_of(report.settings.formats, has_keys_by_token)) {
+    text +=
+        "The error is for random inputs. Integer keys that are not by channel have far more on a "
+        "model\n"
+        "whose keys are biased, such as Qwen2.5.\n";
+  }
   if (!report.results.interleaved) {
     text += "The finalists did not fit in memory together, so drift may have skewed the ranks.\n";
   }
@@ -120,7 +129,10 @@ std::string recommendation(const Report& report, const Attention& attention,
             ? fmt::format("{:.2f}x the time", plain.step.median() / best.step.median())
             : "a tie";
     text += fmt::format(
-        "\n// The best plain orders, for store_view over your own packed arrays: {}.\n{}", cost,
+        "\n// The best plain orders, for store_view over your own packed arrays: {}.\n{}{}", cost,
+        best.choice.keys.format.group == ByChannel
+            ? "// By-channel keys cannot lie there, so these are f16.\n"
+            : "",
         in_namespace(scope.empty() ? "" : scope + "::packed", to_code(plain.choice)));
   }
   const Measurement& fastest = report.results.finalists.front();

@@ -54,8 +54,9 @@ Index largest_cache(const Settings& settings) {
   Index largest = 0;
   for (const FormatPair& formats : settings.formats) {
     for (const Layout& layout : settings.layouts) {
-      largest =
-          std::max(largest, settings.choice(formats, layout, layout).bytes(settings.workload));
+      for (const FormatPair& each : {formats, layout.tiled ? formats : in_packed_arrays(formats)}) {
+        largest = std::max(largest, settings.choice(each, layout, layout).bytes(settings.workload));
+      }
     }
   }
   return largest;
@@ -86,19 +87,20 @@ class Search {
   Results run() {
     results_.screening_workload = shrink(settings_.workload);
     std::vector<CacheChoice> finalists;
+    const auto add = [&](const CacheChoice& choice) {
+      const auto same = [&](const CacheChoice& other) { return other.name() == choice.name(); };
+      if (std::ranges::none_of(finalists, same)) finalists.push_back(choice);
+    };
     {
       Inputs inputs(results_.screening_workload);
       for (const FormatPair& formats : settings_.formats) {
-        for (const CacheChoice& choice : choose_finalists(formats, inputs)) {
-          const auto same = [&](const CacheChoice& other) { return other.name() == choice.name(); };
-          if (std::ranges::none_of(finalists, same)) finalists.push_back(choice);
-        }
+        std::ranges::for_each(choose_finalists(formats, inputs), add);
       }
     }
     for (CacheChoice choice : std::vector(finalists)) {
-      choice.packed = !choice.keys.layout.tiled && !choice.values.layout.tiled &&
-                      choice.keys.format.group != ByChannel;
-      if (choice.packed) finalists.push_back(choice);
+      choice.packed = !choice.keys.layout.tiled && !choice.values.layout.tiled;
+      choice.keys.format = in_packed_arrays(formats_of(choice)).keys;
+      if (choice.packed) add(choice);
     }
     run_finals(finalists);
     return results_;
@@ -278,7 +280,7 @@ Settings prefill_settings(Settings settings, const CacheChoice& choice) {
   workload.tokens = std::min<Index>(workload.tokens, 1024);
   workload.queries = std::min<Index>(workload.tokens, 128 / workload.batch);
   workload.cold = false;
-  settings.formats = {{choice.keys.format, choice.values.format}};
+  settings.formats = {formats_of(choice)};
   return settings;
 }
 

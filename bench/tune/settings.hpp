@@ -14,6 +14,10 @@ struct FormatPair {
   Format values;
 };
 
+inline FormatPair formats_of(const CacheChoice& choice) {
+  return {choice.keys.format, choice.values.format};
+}
+
 /// The search for one kind of layer.
 struct Settings {
   Workload workload;

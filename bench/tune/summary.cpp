@@ -84,17 +84,6 @@ std::vector<Total> totals(const Job& job, Reports reports) {
   return all;
 }
 
-std::size_t costliest_kind(const Job& job, Reports reports) {
-  const auto cost = [&](std::size_t i) {
-    return attention_seconds(job.model.kinds[i], reports[i].best());
-  };
-  std::size_t costliest = 0;
-  for (std::size_t i = 1; i < reports.size(); ++i) {
-    if (cost(i) > cost(costliest)) costliest = i;
-  }
-  return costliest;
-}
-
 std::string describe_machine(const Settings& settings) {
   return fmt::format("{}, {} kernels, {}", processor().name, isa(),
                      plural(settings.threads, "thread"));

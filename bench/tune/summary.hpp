@@ -24,9 +24,6 @@ struct Total {
 /// Each kind counts in its best layouts for the format, or without reports in the default one.
 std::vector<Total> totals(const Job& job, Reports reports);
 
-/// The kind whose layers together attend for longest, each as recommended.
-std::size_t costliest_kind(const Job& job, Reports reports);
-
 std::string describe_machine(const Settings& settings);
 
 /// The text's three parts: the kinds, then each one's report, then the totals.

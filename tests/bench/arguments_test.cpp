@@ -26,7 +26,7 @@ std::string layouts_in(const std::string& line) {
 TEST(Arguments, DefaultToLlama3InAllLayouts) {
   EXPECT_EQ(describe_workload(parse("").workload),
             "llama3-8b: 32 query / 8 KV heads of 128, 1 sequence of 32768 tokens, cold memory");
-  EXPECT_EQ(formats_in(""), "f16 u8:32 u4:32 ");
+  EXPECT_EQ(formats_in(""), "f16 u8:channel/u8:32 u8:channel/u4:32 ");
   EXPECT_EQ(parse("").layouts.size(), 25);
 }
 
@@ -41,13 +41,33 @@ TEST(Arguments, ShapeFlagsStandAloneOrOverrideAModel) {
 }
 
 TEST(Arguments, DefaultGroupsFitTheHead) {
-  EXPECT_EQ(formats_in("--heads 1 --head-dim 80"), "f16 u8:16 u4:16 ");
-  EXPECT_EQ(formats_in("--heads 1 --head-dim 7"), "f16 u8:head ");
+  EXPECT_EQ(formats_in("--heads 1 --head-dim 80"), "f16 u8:channel/u8:16 u8:channel/u4:16 ");
+  EXPECT_EQ(formats_in("--heads 1 --head-dim 7"), "f16 u8:channel/u8:head ");
+}
+
+TEST(Arguments, GiveKeysByTokenOnlyIfTheyAreNamed) {
+  EXPECT_EQ(formats_in("--formats q8_0 int4"), "u8:channel/s8:32 u8:channel/s4:32 ");
+  EXPECT_EQ(formats_in("--formats u8:32 s4/s4"), "u8:32 s4:32 ");
+  EXPECT_EQ(formats_in("--mla --heads 4 --head-dim 64"), "f16 ");
+  EXPECT_EQ(formats_in("--mla --heads 4 --head-dim 64 --formats u8"), "u8:32 ");
+}
+
+TEST(Arguments, TakeCountsAsPeopleWriteThem) {
+  const std::pair<std::string, Index> counts[] = {
+      {"1M", 1 << 20},        {"1m", 1 << 20},  {"0.5M", 1 << 19},
+      {"128Ki", 1 << 17},     {"1.5k", 1536},   {"32,768", 32768},
+      {"1_000_000", 1000000}, {"4096.0", 4096}, {"010", 10}};
+  for (const auto& [text, count] : counts)
+    EXPECT_EQ(parse("--tokens " + text).workload.tokens, count) << text;
+  for (const std::string text : {"32.768", "1.000", "1,5k", "0,500", "1.1k", "k", "1MB"}) {
+    EXPECT_THAT([&] { parse("--tokens " + text); }, refuses("must be a whole number")) << text;
+  }
+  EXPECT_EQ(parse("--model Llama2-7B").workload.name, "llama2-7b");
 }
 
 TEST(Arguments, TakeFormatsAndLayoutsAsPeopleWriteThem) {
   EXPECT_EQ(formats_in("--formats FP16,f16 U8<64> int8 u8/u4:head"),
-            "f16 u8:64 s8:32 u8:32/u4:head ");
+            "f16 u8:64 u8:channel/s8:32 u8:32/u4:head ");
   EXPECT_EQ(formats_in("--formats u4:channel U8<ByChannel>/u4"),
             "u4:channel/u4:32 u8:channel/u4:32 ");
   EXPECT_EQ(formats_in("--formats Compact4 u8/compact3"), "compact4 u8:32/compact3 ");

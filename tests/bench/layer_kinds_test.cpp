@@ -74,7 +74,8 @@ TEST(LayerKinds, HaveWindowsOnlyWhereTheModelUsesThem) {
   const char* const full = "8 query / 8 KV heads of 64\n";
   EXPECT_EQ(kinds_in(with(window + R"("model_type": "new")")),
             fmt::format("6 layers: {}", sliding));
-  EXPECT_EQ(kinds_in(with(window + R"("model_type": "qwen2")")), fmt::format("6 layers: {}", full));
+  EXPECT_EQ(kinds_in(with(window + R"("model_type": "qwen2", "num_key_value_heads": 8)")),
+            fmt::format("6 layers: {}", full));
   EXPECT_EQ(kinds_in(with(window + R"("use_sliding_window": true, "max_window_layers": 2)")),
             fmt::format("2 layers: {}4 layers: {}", full, sliding));
   EXPECT_EQ(kinds_in(with(window + R"("sliding_window_pattern": 3)")),

@@ -33,6 +33,28 @@ TEST(ModelConfig, ReadsLlamaQwenAndGemma) {
             "16/16 x 256+256 @ 8192");
 }
 
+TEST(ModelConfig, GivesAnOmittedFieldItsFamilysDefault) {
+  const auto of = [](const char* type) {
+    return fmt::format(R"({{"model_type": "{}", "hidden_size": 2048, "num_attention_heads": 32}})",
+                       type);
+  };
+  EXPECT_EQ(shape_in(of("llama")), "32/32 x 64+64 @ 2048");
+  EXPECT_EQ(shape_in(of("mixtral")), "32/8 x 64+64 @ 8192");
+  EXPECT_EQ(shape_in(of("ernie4_5")), "32/2 x 128+128 @ 8192");
+  EXPECT_EQ(shape_in(of("qwen2_vl")), "32/8 x 64+64 @ 8192");
+  EXPECT_EQ(shape_in(R"({"model_type": "mixtral", "num_key_value_heads": null})"),
+            "32/32 x 128+128 @ 8192");
+  EXPECT_EQ(kinds_in(R"({"model_type": "llava", "text_config": {}})"),
+            "32 layers: 32 query / 32 KV heads of 128\n");
+  EXPECT_EQ(kinds_in(R"({"model_type": "bart", "num_hidden_layers": 3})"),
+            "12 layers: 16 query / 16 KV heads of 64\n");
+  EXPECT_THAT([&] { kinds_in(of("olmo_hybrid")); }, refuses("no layer_types"));
+  EXPECT_THAT([&] { kinds_in(of("deepseek_v32")); }, refuses("index_topk"));
+  EXPECT_THAT([&] { kinds_in(of("mamba2")); }, refuses("state_size"));
+  EXPECT_THAT(parse_model_config(of("new")).notes,
+              ::testing::ElementsAre(::testing::HasSubstr("no known family")));
+}
+
 TEST(ModelConfig, CountsFalconsKvHeadsAsFalconDoes) {
   EXPECT_EQ(shape_in(R"({"hidden_size": 4544, "num_attention_heads": 71, "num_kv_heads": 71,
                          "multi_query": true, "new_decoder_architecture": false})"),
@@ -68,6 +90,17 @@ TEST(ModelConfig, AcceptsWhatEditorsAndPythonWrite) {
   const std::string text = "{\r\n\t\"n_embd\": 768.0,\r\n\"n_head\": 12, \"x\": -Infinity\r\n}\r\n";
   EXPECT_EQ(shape_in(text), "12/12 x 64+64 @ 8192");
   EXPECT_EQ(shape_in("\xef\xbb\xbf" + text), "12/12 x 64+64 @ 8192");
+  std::string utf16 = "\xff\xfe";
+  for (const char letter : text) utf16 += {letter, '\0'};
+  EXPECT_EQ(shape_in(utf16), "12/12 x 64+64 @ 8192");
+  EXPECT_EQ(shape_in(R"({"n_embd": 8, /* it's "NaN" */ "n_head": 1, "n_head": 2, // twice
+                         "n_positions": Infinity, "limit": [0.0, Infinity, NaN,],})"),
+            "2/2 x 4+4 @ 8192");
+  EXPECT_THAT(
+      [] {
+        parse_model_config("{\"a\":" + std::string(100000, '[') + std::string(100000, ']') + "}");
+      },
+      refuses("nested too deeply"));
 }
 
 TEST(ModelConfig, NamesTheCauseOfEachMistake) {
@@ -75,7 +108,8 @@ TEST(ModelConfig, NamesTheCauseOfEachMistake) {
       {"", "not JSON"},
       {R"({"n_head": 12)", "line 1"},
       {"[1]", "a JSON object"},
-      {"\xff\xfe{", "UTF-16"},
+      {"{\n\n'n_head': 12}", "line 3"},
+      {R"({"n_head": NaN, "n_embd": 768})", "n_head is nan"},
       {R"({"n_embd": 768})", "num_attention_heads"},
       {R"({"n_head": 12})", "hidden_size"},
       {R"({"n_head": "12", "n_embd": 768})", R"(n_head is "12")"},

@@ -59,6 +59,19 @@ TEST(Search, KeepsACompactSideTiledAndSearchesTheOther) {
   EXPECT_THAT(text, HasSubstr("docs/formats.md"));
 }
 
+TEST(Search, AdvisesKeysThatHoldUnderABiasEvenForOwnArrays) {
+  const Job job =
+      job_for("--heads 2 --head-dim 32 --tokens 128 --hot --threads 1 --formats u8 --layouts 0213");
+  const Settings& settings = job.searches.front();
+  const Results results = quiet_search(settings);
+  const std::string text =
+      kind_text(job, 0, {settings, results, advise(results, settings.max_error)});
+  EXPECT_THAT(text, HasSubstr("using Keys = kvattn::Store<kvattn::U8<kvattn::ByChannel>, "));
+  EXPECT_THAT(text, HasSubstr("key_cache_group_size=channel"));
+  EXPECT_THAT(text, HasSubstr("these are f16.\nusing Keys = kvattn::Store<kvattn::F16, "));
+  EXPECT_THAT(text, ::testing::Not(HasSubstr("Keys = kvattn::Store<kvattn::U8<32>")));
+}
+
 TEST(Search, RefusesAShapeTooBigForMemoryBeforeAllocating) {
   Settings settings = small_run(1000);
   settings.workload.tokens = Index{1} << 30;
@@ -92,7 +105,8 @@ TEST(Report, SaysTheSameInTextJsonAndChart) {
   const std::string text = kind_text(job, 0, report);
   EXPECT_THAT(text, HasSubstr(code));
 
-  const nlohmann::json best = nlohmann::json::parse(to_json(job, {&report, 1})).at("recommended");
+  const nlohmann::json best =
+      nlohmann::json::parse(to_json(job, {&report, 1})).at("kinds").at(0).at("recommended");
   EXPECT_EQ(best.at("code"), code);
   const std::string config = best.at("config");
   EXPECT_THAT(text, HasSubstr(config));

@@ -31,6 +31,12 @@ TEST(WholeModel, StoresTheValuesOfMlaOnce) {
   EXPECT_NEAR(static_cast<double>(totals(job, {}).front().bytes()), f16_bytes, f16_bytes / 1000);
 }
 
+TEST(WholeModel, CountsEachSequencesTail) {
+  const Job job = job_for("--heads 2 --head-dim 64 --layers 3 --batch 5 --tokens 100 --formats u8");
+  using Cache = DenseCache<Store<U8<ByChannel>>, Store<U8<32>>>;
+  EXPECT_EQ(totals(job, {}).front().bytes(), 3 * Cache::bytes_for({2, 64}, {5, 100}));
+}
+
 TEST(WholeModel, AShapeFlagOverridesEveryKind) {
   Flags flags;
   flags.kv_heads = 4;
@@ -42,7 +48,7 @@ TEST(WholeModel, AShapeFlagOverridesEveryKind) {
   EXPECT_EQ(kinds_of(gemma_job(flags).model), "30 layers: 16 query / 4 KV heads of 64\n");
 }
 
-TEST(WholeModel, AddsUpItsKindsAndLeadsWithTheCostliest) {
+TEST(WholeModel, AddsUpItsKinds) {
   Job job = job_for("--heads 2 --head-dim 32 --tokens 40 --hot --formats f16 --layouts tiled");
   job.model.kinds.push_back({{.query_heads = 2, .shape = {2, 32, 32}, .window = 40}, 9000, 1000});
   job.searches.push_back(job.searches.front());
@@ -55,9 +61,9 @@ TEST(WholeModel, AddsUpItsKindsAndLeadsWithTheCostliest) {
   const nlohmann::json all = nlohmann::json::parse(to_json(job, reports));
   const nlohmann::json& kinds = all.at("kinds");
   ASSERT_EQ(kinds.size(), 2);
-  EXPECT_EQ(all.at("workload").at("window"), 40);
-  EXPECT_EQ(all.at("recommended"), kinds[1].at("recommended"));
-  EXPECT_EQ(all.at("prefetch").at("attention_us").size(), 3);
+  EXPECT_EQ(all.size(), 2);
+  EXPECT_EQ(kinds[1].at("workload").at("window"), 40);
+  EXPECT_EQ(kinds[1].at("prefetch").at("attention_us").size(), 3);
   const auto layer_time = [&](std::size_t kind) {
     return kinds[kind].at("recommended").at("attention_us").get<double>();
   };

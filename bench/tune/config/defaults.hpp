@@ -9,6 +9,9 @@ namespace kvattn::bench {
 
 /// An object, which is empty for an unknown `model_type`. Where a class has a pattern of layers in
 /// its code, the object has the fields that spell that pattern.
-const nlohmann::json& config_defaults(const std::string& type);
+nlohmann::json config_defaults(const std::string& type);
+
+/// The type of the text model within a model of this type, or else the type itself.
+std::string text_model_type(const std::string& type);
 
 }  // namespace kvattn::bench

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <limits>
 #include <set>
 
 #include "tune/config/defaults.hpp"
@@ -23,7 +24,9 @@ Index Field::count(Index least, Index most) const {
 Index Field::limit() const {
   if (!*this || *value_ == -1) return 0;
   const nlohmann::json& word = value_->contains("__float__") ? value_->at("__float__") : *value_;
-  return word == "Infinity" ? 0 : count(0, Index{1} << 50);
+  return word == "Infinity" || word == std::numeric_limits<double>::infinity()
+             ? 0
+             : count(0, Index{1} << 50);
 }
 
 bool Field::flag_or(bool fallback) const {
@@ -65,7 +68,10 @@ std::vector<std::string> Field::keys() const {
 
 void Field::refuse(const std::string& reason) const {
   constexpr std::size_t longest = 60;
-  std::string shown = value_->dump(-1, ' ', /*ensure_ascii=*/true);
+  std::string shown =
+      value_->is_number_float()
+          ? fmt::format("{}", value_->get<double>())  // JSON has no NaN
+          : value_->dump(-1, ' ', /*ensure_ascii=*/true, nlohmann::json::error_handler_t::replace);
   if (shown.size() > longest) shown = shown.substr(0, longest) + "...";
   throw UnknownModel(fmt::format("{} is {}; {}", name_, shown, reason));
 }
@@ -88,7 +94,9 @@ Fields::Fields(const nlohmann::json& root) {
   const Field object("", *model);
   if (const Field attention = object.member("attn_config")) objects_.push_back(attention);
   objects_.push_back(object);
-  defaults_ = {"", config_defaults(type_)};
+  // A text model that names no type has the usual one, as do its fields at the top of the config.
+  if (model != &root || mentions({"num_attention_heads"})) type_ = text_model_type(type_);
+  defaults_ = std::make_shared<nlohmann::json>(config_defaults(type_));
 }
 
 bool Fields::is_type(Names types) const { return std::ranges::count(types, type_) > 0; }
@@ -96,12 +104,16 @@ bool Fields::is_type(Names types) const { return std::ranges::count(types, type_
 Field Fields::find(Names names, bool with_defaults) const {
   std::set<std::string> nulled;
   std::vector<Field> objects = objects_;
-  if (with_defaults) objects.push_back(defaults_);
+  if (with_defaults) objects.emplace_back("", *defaults_);
   for (const Field& object : objects) {
     for (const char* name : names) {
-      if (!object.value().contains(name) || nulled.contains(name)) continue;
-      if (const Field field = object.member(name)) return for_this_layer(field);
-      nulled.insert(name);
+      if (object.value().contains(name) && !nulled.contains(name)) {
+        if (const Field field = object.member(name)) return for_this_layer(field);
+        nulled.insert(name);
+      } else if (std::string_view(name).find("decoder") != std::string_view::npos &&
+                 defaults_->contains(name) && !nulled.contains(name)) {
+        break;  // in this family, the later spellings are the encoder's
+      }
     }
   }
   return {};
@@ -130,12 +142,15 @@ bool Fields::mentions(Names names) const {
   return false;
 }
 
-std::vector<Field> Fields::given() const {
+std::vector<Field> Fields::all_set() const {
   std::vector<Field> all;
   for (const Field& object : objects_) {
     for (const std::string& key : object.keys()) {
       if (const Field field = object.member(key)) all.push_back(field);
     }
+  }
+  for (const auto& usual : defaults_->items()) {
+    if (!mentions({usual.key().c_str()})) all.emplace_back(usual.key(), usual.value());
   }
   return all;
 }

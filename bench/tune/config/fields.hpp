@@ -4,6 +4,7 @@
 #include <nlohmann/json.hpp>
 
 #include <initializer_list>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
@@ -64,8 +65,9 @@ class Fields {
   Field require(Names names) const;
   /// Whether the config has the field, if only as null.
   bool mentions(Names names) const;
-  /// All that the config sets.
-  std::vector<Field> given() const;
+  /// All that the config or its defaults set.
+  std::vector<Field> all_set() const;
+  bool has_defaults() const { return !defaults_->empty(); }
 
   /// The fields as one layer has them: under its entry in `per_layer_config`, and with its entry of
   /// any list that has one for each layer.
@@ -76,7 +78,7 @@ class Fields {
   Field for_this_layer(const Field& field) const;
 
   std::vector<Field> objects_;  // earlier ones override later ones
-  Field defaults_;
+  std::shared_ptr<const nlohmann::json> defaults_;
   std::string type_;
   Index layer_ = 0;
   Index layers_ = 0;  // 0 unless these are the fields of one layer

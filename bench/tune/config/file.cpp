@@ -3,6 +3,10 @@
 #include <kvattn/core/error.hpp>
 
 #include <fmt/format.h>
+#include <rapidjson/document.h>
+#include <rapidjson/encodedstream.h>
+#include <rapidjson/error/en.h>
+#include <rapidjson/memorystream.h>
 
 #include <algorithm>
 #include <cerrno>
@@ -15,37 +19,24 @@
 namespace kvattn::bench {
 namespace {
 
-/// The length of the string or comment that starts `text`, or else 1.
-std::size_t token_length(std::string_view text) {
-  std::size_t end = 1;
-  if (text.starts_with("//")) end = text.find('\n');
-  if (text.starts_with("/*")) end = text.find("*/");
-  if (text.starts_with('"')) {
-    while (end < text.size() && text[end] != '"') end += text[end] == '\\' ? 2 : 1;
-    ++end;
-  }
-  return std::min(end, text.size());
-}
-
-std::string quote_infinities(std::string_view text) {
-  static constexpr std::string_view words[] = {"-Infinity", "Infinity", "NaN"};
-  std::string result;
-  while (!text.empty()) {
-    const auto* const word =
-        std::ranges::find_if(words, [&](std::string_view one) { return text.starts_with(one); });
-    const bool bare = word != std::end(words);
-    const std::string_view token = bare ? *word : text.substr(0, token_length(text));
-    result += bare ? fmt::format("\"{}\"", token) : token;
-    text.remove_prefix(token.size());
-  }
-  return result;
-}
-
-/// Copying or printing a value recurses as deep as the value is nested.
-bool check_depth(int depth, nlohmann::json::parse_event_t, nlohmann::json&) {
-  constexpr int deepest = 100;
+nlohmann::json converted(const rapidjson::Value& value, int depth) {
+  constexpr int deepest = 100;  // copying or printing a value recurses as deep as it is nested
   if (depth > deepest) throw ArgumentError("it is nested too deeply to be a config.json");
-  return true;
+  if (value.IsBool()) return value.GetBool();
+  if (value.IsInt64()) return value.GetInt64();
+  if (value.IsNumber()) return value.GetDouble();
+  if (value.IsString()) return std::string(value.GetString(), value.GetStringLength());
+  if (value.IsNull()) return nullptr;
+  if (value.IsArray()) {
+    nlohmann::json items = nlohmann::json::array();
+    for (const auto& item : value.GetArray()) items.push_back(converted(item, depth + 1));
+    return items;
+  }
+  nlohmann::json members = nlohmann::json::object();
+  for (auto member = value.MemberBegin(); member != value.MemberEnd(); ++member) {
+    members[member->name.GetString()] = converted(member->value, depth + 1);
+  }
+  return members;
 }
 
 }  // namespace
@@ -54,25 +45,28 @@ std::string read_config_text(const std::string& path) {
   std::ifstream file(path_of(path), std::ios::binary);
   if (!file) throw ArgumentError(std::strerror(errno));
   constexpr std::size_t most_bytes = std::size_t{16} << 20;
-  std::string text(most_bytes, '\0');
-  text.resize(static_cast<std::size_t>(file.read(text.data(), most_bytes).gcount()));
-  if (text.size() == most_bytes) throw ArgumentError("it is too large to be a config.json");
+  std::string text;
+  for (char part[1 << 16]; file.read(part, sizeof part).gcount() > 0;) {
+    text.append(part, static_cast<std::size_t>(file.gcount()));
+    if (text.size() > most_bytes) throw ArgumentError("it is too large to be a config.json");
+  }
   return text;
 }
 
 nlohmann::json parse_config_text(const std::string& text) {
-  if (text.starts_with("\xff\xfe") || text.starts_with("\xfe\xff")) {
-    throw ArgumentError("it is UTF-16; save it as UTF-8");
+  constexpr unsigned flags = rapidjson::kParseNanAndInfFlag | rapidjson::kParseCommentsFlag |
+                             rapidjson::kParseTrailingCommasFlag | rapidjson::kParseIterativeFlag;
+  rapidjson::MemoryStream bytes(text.data(), text.size());
+  rapidjson::AutoUTFInputStream<unsigned, rapidjson::MemoryStream> letters(bytes);
+  rapidjson::Document root;
+  if (root.ParseStream<flags, rapidjson::AutoUTF<unsigned>>(letters).HasParseError()) {
+    const auto before = std::string_view(text).substr(0, root.GetErrorOffset());
+    throw ArgumentError(fmt::format("it is not JSON, at line {}: {}",
+                                    1 + std::ranges::count(before, '\n'),
+                                    rapidjson::GetParseError_En(root.GetParseError())));
   }
-  try {
-    nlohmann::json root =
-        nlohmann::json::parse(quote_infinities(text), check_depth, true, /*ignore_comments=*/true);
-    if (root.is_object()) return root;
-  } catch (const nlohmann::json::exception& error) {
-    const std::string cause = error.what();
-    throw ArgumentError("it is not JSON:" + cause.substr(cause.find(']') + 1));
-  }
-  throw ArgumentError("it must hold a JSON object");
+  if (!root.IsObject()) throw ArgumentError("it must hold a JSON object");
+  return converted(root, 0);
 }
 
 }  // namespace kvattn::bench

@@ -10,7 +10,7 @@ namespace kvattn::bench {
 /// Throws ArgumentError if the file cannot be read, or is far too large for a config.
 std::string read_config_text(const std::string& path);
 
-/// Takes a byte order mark and comments. Python's bare Infinity and NaN become strings. Throws
+/// Takes UTF-8, UTF-16 and UTF-32, comments, trailing commas, and Python's Infinity and NaN. Throws
 /// ArgumentError unless the text is a JSON object.
 nlohmann::json parse_config_text(const std::string& text);
 

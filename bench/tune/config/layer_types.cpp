@@ -193,6 +193,12 @@ Pattern find_pattern(const Fields& fields, Index layers) {
     fields.require({"layer_types"});
   }
   if (Pattern hybrid = hybrid_pattern(fields, layers)) return hybrid;
+  // These have one too, unless a field above says otherwise.
+  if (fields.is_type({"cohere_compass_text", "granitemoehybrid", "kimi_linear", "lara_mini",
+                      "modernbert-decoder", "nemotron_h", "olmo_hybrid", "qwen4_exp_text"})) {
+    fields.require({"layer_types"});
+  }
+  if (fields.is_type({"gpt_neo"})) fields.require({"attention_layers"});
   refuse_recurrent_fields(fields);
   const LayerType usual = default_layer_type(fields);
   if (usual == sliding) return window_pattern(fields, layers);

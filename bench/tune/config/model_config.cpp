@@ -14,6 +14,17 @@
 namespace kvattn::bench {
 namespace {
 
+constexpr Names kv_head_names = {"num_key_value_heads_per_layer",
+                                 "decoder_num_key_value_heads",
+                                 "num_key_value_heads",
+                                 "num_kv_heads",
+                                 "n_kv_heads",
+                                 "n_head_kv",
+                                 "kv_n_heads",
+                                 "multi_query_group_num",
+                                 "num_attention_groups",
+                                 "num_query_groups"};
+
 Index query_heads(const Fields& fields) {
   return fields
       .require({"num_attention_heads_per_layer", "decoder_attention_heads",
@@ -28,11 +39,7 @@ Index kv_heads(const Fields& fields, Index query_heads) {
                        fields.find({"n_head_kv", "num_key_value_heads"});
   if (fields.find({"multi_query"}).flag_or(false) && !counted) return 1;
   if (!fields.find({"multi_query_attention"}).flag_or(true)) return query_heads;
-  return fields
-      .find({"num_key_value_heads_per_layer", "decoder_num_key_value_heads", "num_key_value_heads",
-             "num_kv_heads", "n_kv_heads", "n_head_kv", "kv_n_heads", "multi_query_group_num",
-             "num_attention_groups", "num_query_groups"})
-      .count_or(query_heads);
+  return fields.find(kv_head_names).count_or(query_heads);
 }
 
 Index head_dim(const Fields& fields, Index query_heads) {
@@ -40,7 +47,9 @@ Index head_dim(const Fields& fields, Index query_heads) {
   const bool doubled = fields.is_type({"zamba", "zamba2"});
   const Field dim =
       fields.find({"attention_head_dim", "head_dim", "kv_channels", "d_kv", "d_head", "dim_head"});
-  if (dim && !(doubled && dim.name() == "kv_channels")) return dim.count();
+  const bool ignored =
+      (doubled && dim.name() == "kv_channels") || fields.is_type({"deepseek_ocr2_text"});
+  if (dim && !ignored) return dim.count();
   const Field own = fields.find({"attention_hidden_size"});
   const Field field =
       own ? own : fields.require({"hidden_size", "n_embd", "n_embed", "d_model", "embed_dim"});
@@ -172,6 +181,11 @@ Model parse_model_config(const std::string& text) {
       fields.find({"add_cross_attention"}).flag_or(false) ||
       fields.find({"cross_attention_layers", "cross_layer_interval"})) {
     model.notes.emplace_back("Cross-attention is left out, as its input sets its length.");
+  }
+  if (!fields.has_defaults() && !fields.mentions(kv_head_names) &&
+      !fields.mentions({"multi_query", "multi_query_attention", "kv_lora_rank", "block_configs"})) {
+    model.notes.emplace_back(
+        "The config names no KV heads and no known family, so each query head has its own.");
   }
   const Index limit =
       fields.find({"max_target_positions", "max_position_embeddings", "n_positions"}).limit();

@@ -143,7 +143,7 @@ std::vector<Field> unread_in_blocks(const Field& blocks) {
 }  // namespace
 
 void refuse_unknown_fields(const Fields& fields) {
-  std::vector<Field> unknown = fields.given();
+  std::vector<Field> unknown = fields.all_set();
   const Field overrides = fields.find({"per_layer_config"});
   for (const std::string& layer : overrides.keys()) {
     const Field own = overrides.member(layer);
@@ -165,7 +165,7 @@ void refuse_unknown_fields(const Fields& fields) {
 }
 
 void refuse_recurrent_fields(const Fields& fields) {
-  for (const Field& field : fields.given()) {
+  for (const Field& field : fields.all_set()) {
     if (!is_off(field.value()) && matches(recurrent_patterns, key_of(field))) {
       field.refuse("so some layers are recurrent, but no layer_types says which ones attend");
     }

@@ -19,7 +19,7 @@ inline void parse_value(std::string_view text, std::optional<Layout>& to) {
 inline void parse_value(std::string_view text, std::optional<bool>& to) {
   to = text == "true" || text == "yes" || text == "on" || text == "1";
   if (*to || text == "false" || text == "no" || text == "off" || text == "0") return;
-  fail({"the value ", in_quotes(text), " must be true or false"});
+  fail({"values_shared_with_keys is ", in_quotes(text), "; it must be true or false"});
 }
 
 inline std::string value_text(bool flag) { return flag ? "true" : "false"; }
