@@ -33,10 +33,11 @@ Processor processor() {
     const Part& part =
         *reinterpret_cast<const Part*>(reinterpret_cast<const char*>(room.data()) + at);
     if (part.Relationship == RelationProcessorCore) {
-      // The faster a core, the higher its class.
+      // EfficiencyClass, which older MinGW headers lack, is higher for a faster core.
+      const BYTE efficiency_class = reinterpret_cast<const BYTE*>(&part.Processor)[1];
       threads.insert(threads.end(),
                      detail::to_size(std::popcount(part.Processor.GroupMask[0].Mask)),
-                     {.core = at, .speed = part.Processor.EfficiencyClass});
+                     {.core = at, .speed = efficiency_class});
     } else if (part.Relationship == RelationCache) {
       cpu.last_cache_bytes = std::max(cpu.last_cache_bytes, Index{part.Cache.CacheSize});
     }
