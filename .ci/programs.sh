@@ -10,10 +10,10 @@ install_ggml
 # Each brings its own ggml, so they cannot share a folder.
 install_llama
 install_conda programs/whisper whisper.cpp=1.8.3
-install_llama_python programs/python
+install_llama_python programs/llama-python
 "$root/scripts/download.sh" openai/whisper-tiny >/dev/null
 build_targets test kvattn-tests-preload
 "$root/scripts/ggml.sh" true
 
 cd "$root"
-exec build/programs/python/bin/python -B -m pytest tests/ggml/programs "$@"
+exec build/programs/llama-python/bin/python -B -m pytest tests/ggml/programs "$@"

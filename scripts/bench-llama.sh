@@ -6,9 +6,9 @@ set -euo pipefail
 source "$(dirname "$0")/common.sh"
 
 programs=$root/build/programs
-install_llama_python programs/python
-install_llama_python programs/python-without-openmp 'set(GGML_OPENMP OFF CACHE BOOL "")'
+install_llama_python programs/llama-python
+install_llama_python programs/llama-python-without-openmp 'set(GGML_OPENMP OFF CACHE BOOL "")'
 "$root/scripts/ggml.sh" true
-exec "$programs/python/bin/python" -B "$root/bench/llama/main.py" \
+exec "$programs/llama-python/bin/python" -B "$root/bench/llama/main.py" \
   --launcher "$root/build/preload/kvattn-ggml" --models "$programs/models" \
-  --python-without-openmp "$programs/python-without-openmp/bin/python" "$@"
+  --python-without-openmp "$programs/llama-python-without-openmp/bin/python" "$@"

@@ -27,8 +27,8 @@ main=("$peers/venv/bin/python" -B "$sources/main.py" "$@")
 
 # It does not load without its dependencies, which are gigabytes of CUDA libraries.
 install_python peers/torch numpy torch==2.16.0
-install_llama_python programs/python
-llama_python=$root/build/programs/python/bin/python
+install_llama_python programs/llama-python
+llama_python=$root/build/programs/llama-python/bin/python
 site=$("$llama_python" -c 'import sysconfig; print(sysconfig.get_path("platlib"))')
 build_side ggml "$site/include" -L"$site/llama_cpp/lib" -Wl,-rpath,"$site/llama_cpp/lib" \
   -lggml-cpu -lggml-base

@@ -23,7 +23,8 @@ endforeach()
 
 add_test(NAME linking.shared_symbols
          COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/shared_symbols.sh ${CMAKE_OBJDUMP}
-                 $<TARGET_OBJECTS:linking_generic> $<TARGET_OBJECTS:linking_${kvattn_best_isa}>)
+                 $<TARGET_OBJECTS:linking_generic> $<TARGET_OBJECTS:linking_${kvattn_best_isa}>
+                 ${CMAKE_LINKER})
 
 add_library(linking_asks_only OBJECT asks_only.cpp)
 target_link_libraries(linking_asks_only PRIVATE kvattn_program)

@@ -4,7 +4,9 @@
 set -euo pipefail
 nm=$1
 
-kernels_in() { "$nm" --demangle --defined-only --line-numbers "$1" | awk '$2 ~ /^[TtW]$/ && /\t.*kvattn\/kernel\//'; }
+kernels_in() {
+  "$nm" --demangle --defined-only --line-numbers "$1" | awk '$2 ~ /^[TtW]$/ && /\t.*kvattn\/kernel\//'
+}
 
 if (($(kernels_in "$3" | wc -l) < 50)); then
   echo "This check is blind: it finds too few kernels in $3"

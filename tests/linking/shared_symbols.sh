@@ -1,10 +1,16 @@
 #!/usr/bin/env bash
-# Takes objdump, an object for any x86, and one for a newer CPU. Fails if a function that both define
-# has the newer CPU's instructions: link order would decide whether the first object ran them.
+# Takes objdump, an object for any x86, one for a newer CPU, and the linker. Fails if a function that
+# both define has the newer CPU's instructions: link order would decide whether the first ran them.
 set -euo pipefail
-objdump=$1
+objdump=$1 linker=$4
+merged=$(mktemp)
+trap 'rm "$merged"' EXIT
 
-disassemble() { "$objdump" --disassemble --demangle --no-show-raw-insn "$1"; }
+# As one section, since objdump's time grows with the square of their number.
+disassemble() {
+  "$linker" -r --force-group-allocation -T <(echo 'SECTIONS { .text : { *(.text*) } }') "$1" -o "$merged"
+  "$objdump" --disassemble --demangle --no-show-raw-insn "$merged"
+}
 # shellcheck disable=SC2016 # it is awk's $0
 name='/^[0-9a-f]+ <.*>:$/ { sub(/^[0-9a-f]+ /, ""); name = $0 }'
 
