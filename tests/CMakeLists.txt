@@ -33,6 +33,7 @@ set(kernel_tests
     prompt/bytes_test.cpp
     prompt/compact_fixture_test.cpp
     prompt/fixture_test.cpp
+    prompt/history_fixture_test.cpp
     testing/conformance_test.cpp
     view/external_test.cpp
     view/kernels_test.cpp)

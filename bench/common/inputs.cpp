@@ -52,6 +52,7 @@ Inputs::Inputs(const Workload& workload)
 
 Options Inputs::options(Index heads) const {
   Options result{.softcap = workload_.softcap, .arithmetic = workload_.arithmetic};
+  result.accept_coded_past = true;  // a prompt's attention is timed apart from its append
   if (workload_.latent) result.scale = 1 / std::sqrt(static_cast<float>(workload_.shape.key_dim));
   if (workload_.window > 0) result.window = workload_.window;
   if (workload_.sinks) result.sinks = std::span(sinks_).first(detail::to_size(heads));

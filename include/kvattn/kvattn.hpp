@@ -9,6 +9,7 @@
 #include <kvattn/cache/make_cache.hpp>
 #include <kvattn/prompt/load.hpp>
 #include <kvattn/prompt/save.hpp>
+#include <kvattn/step/append_and_attend.hpp>
 #include <kvattn/view/external.hpp>
 
 #include <kvattn/core/restore_macros.hpp>

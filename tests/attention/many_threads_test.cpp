@@ -17,7 +17,8 @@ int threads_with_work(Index heads, Index tokens, Index queries) {
   detail::Problem problem;
   problem.queries = inputs;
   problem.outputs = outputs;
-  const int threads = problem.plan(view, {{0, queries}}, 192);
+  problem.check(view, {{0, queries}}, detail::Stage::appended);
+  const int threads = problem.plan(view, 192);
   EXPECT_EQ(threads, plan.threads());
   detail::Schedule& schedule = problem.schedule;
   schedule.share_jobs(192, plan.workspace_bytes() / (4 * detail::Softmax::row_floats(128)));
@@ -80,7 +81,8 @@ TEST(ManyThreads, TwoShareALongLatentSequence) {
   problem.queries = inputs;
   problem.outputs = outputs;
   problem.options.scale = 1;
-  ASSERT_EQ(problem.plan(view, {{0}}, 2), 2);
+  problem.check(view, {{0}}, detail::Stage::appended);
+  ASSERT_EQ(problem.plan(view, 2), 2);
   problem.schedule.share_jobs(2, /*spare_rows=*/3000);
   EXPECT_EQ(problem.schedule.split(0).job->spans(), 16);
 }

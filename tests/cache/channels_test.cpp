@@ -1,142 +1,14 @@
-// By-channel keys: their tail through every operation, their accuracy and their limits.
-#include <map>
+// By-channel keys: their rollbacks, their accuracy and their limits.
 #include <numeric>
 
 #include "support/files.hpp"
-#include "support/subjects.hpp"
+#include "support/tails.hpp"
 
 namespace kvattn::tests {
 namespace {
 
 constexpr StoreChoice channel_keys{U4<ByChannel>::format};
 constexpr StoreChoice exact_values{F32::format};
-
-float as_half(float x) { return static_cast<float>(Half(x)); }
-
-/// Keys of one head as the manual says that they are kept.
-class ChannelModel {
- public:
-  static constexpr Shape shape{1, 2};
-
-  Index length() const { return kept_.tokens; }
-
-  void append(Tensor keys) {
-    detail::change_each(keys, [](float& x, Index) { x = as_half(x); });
-    kept_.extend(keys);
-    while (coded_.tokens + 64 <= length()) {
-      const Tensor tile = kept_.slice(coded_.tokens, 64);
-      AnyDenseCache alone = make_cache(channel_keys, exact_values, shape, {1, 64, false});
-      alone.append(0, tile, tile);
-      coded_.extend(stored(alone.view(), 0, {0, 64}).keys);
-    }
-  }
-
-  /// Only the last finished tile, and what follows it, is still there in f16.
-  void truncate(Index to) {
-    for (Index i = 0; i < 2 * (coded_.tokens - 64); ++i) {
-      kept_.data[to_size(i)] = as_half(coded_.data[to_size(i)]);
-    }
-    kept_ = kept_.slice(0, to);
-    coded_ = coded_.slice(0, to / 64 * 64);
-  }
-
-  Tensor keys() const {
-    Tensor all = coded_;
-    all.extend(kept_.slice(coded_.tokens, length() - coded_.tokens));
-    return all;
-  }
-
- private:
-  Tensor kept_{0, 1, 2};
-  Tensor coded_{0, 1, 2};
-};
-
-class ChannelSimulation {
- public:
-  ChannelSimulation(const PagedSize& size, const Layout& layout)
-      : cache_(make_paged_cache(to_config({channel_keys.format, layout}, exact_values),
-                                ChannelModel::shape, size)) {
-    for (Index id = 0; id < 4; ++id) cache_.create(id);
-  }
-
-  void step() {
-    const Index id = random_.between(0, 3);
-    const Index other = (id + random_.between(1, 3)) % 4;
-    const Index kind = random_.between(0, 19);
-    if (kind < 10) {
-      append(id, other);
-    } else if (kind < 15) {
-      const Index most = std::min(models_[id].length(), kind == 10 ? 300 : Index{20});
-      truncate(id, models_[id].length() - random_.between(0, most));
-    } else if (kind < 16) {
-      cache_.trim(id);
-    } else {
-      duplicate(id, other, kind - 16);
-    }
-    for (const auto& [sequence, model] : models_) {
-      for (const detail::Range held :
-           detail::find_sequence(cache_.view(), sequence).extent.held()) {
-        expect_same_bits(stored(cache_.view(), sequence, held).keys,
-                         model.keys().slice(held.first, held.size()));
-      }
-    }
-  }
-
- private:
-  void append(Index id, Index other) {
-    const Request batch[] = {{id, random_.between(0, 150)}, {other, random_.between(0, 3)}};
-    if (!cache_.can_append(batch)) return truncate(id, 0);
-    const Tensor keys = random_.tensor(batch[0].queries + batch[1].queries, 1, 2);
-    cache_.append(batch, keys, keys);
-    models_[id].append(keys.slice(0, batch[0].queries));
-    models_[other].append(keys.slice(batch[0].queries, batch[1].queries));
-  }
-
-  void truncate(Index id, Index length) {
-    if (!cache_.can_truncate(id, length)) return;
-    cache_.truncate(id, length);
-    models_[id].truncate(length);
-  }
-
-  void duplicate(Index from, Index to, Index way) {
-    if (way == 0) {
-      cache_.reorder({from, to}, {to, from});
-      return std::swap(models_[from], models_[to]);
-    }
-    if (way == 1) {
-      cache_.release(to);
-      cache_.fork(from, to);
-    } else if (!can_copy_sequence(cache_, from, cache_, to)) {
-      return;
-    } else if (way == 2 || random_.between(0, 3) > 0) {
-      copy_sequence(cache_, from, cache_, to);
-    } else {
-      save_prompt(folder_ / "a", {cache_}, from);
-      load_prompt(folder_ / "a", {cache_}, to);
-    }
-    models_[to] = models_[from];
-  }
-
-  AnyPagedCache cache_;
-  Random random_{5};
-  std::map<Index, ChannelModel> models_;
-  Folder folder_;
-};
-
-TEST(ByChannel, KeepsItsTailThroughRandomOperations) {
-  const std::pair<PagedSize, Layout> setups[] = {
-      {{.pages = 24, .page_size = 64}, Tiled{}},
-      {{.pages = 12, .page_size = 128}, Order<1, 2, 0, 3>{}},
-      {{.pages = 16, .page_size = 64, .window = 9}, Order<0, 2, 3, 1>{}},
-      {{.pages = 24, .page_size = 64, .window = 70, .keep_first = 3, .slack = 30}, Tiled{}}};
-  for (const auto& [size, layout] : setups) {
-    ChannelSimulation simulation(size, layout);
-    for (int i = 0; i < 2000; ++i) {
-      simulation.step();
-      ASSERT_FALSE(HasFailure()) << "in operation " << i << ", with window " << size.window;
-    }
-  }
-}
 
 TEST(ByChannel, ARollbackOfUpTo64TokensLosesNothing) {
   const Shape shape{2, 32};
@@ -153,9 +25,9 @@ TEST(ByChannel, ARollbackOfUpTo64TokensLosesNothing) {
 }
 
 TEST(ByChannel, ADeepTruncationKeepsTheLargestHalfFinite) {
-  Tensor keys(192, 1, 2, 65504);
-  for (Index t = 0; t < 192; t += 2) keys.at(t, 0, 0) = -65504;
-  AnyDenseCache cache = make_cache(channel_keys, exact_values, {1, 2}, {1, 192, false});
+  Tensor keys(256, 1, 2, 65504);
+  for (Index t = 0; t < 256; t += 2) keys.at(t, 0, 0) = -65504;
+  AnyDenseCache cache = make_cache(channel_keys, exact_values, {1, 2}, {1, 256, false});
   cache.append(0, keys, keys);
   cache.truncate(0, 2);
   EXPECT_EQ(stored(cache.view(), 0, {0, 2}).keys.data, keys.slice(0, 2).data);
@@ -191,7 +63,7 @@ TEST(ByChannel, AKeyBiasOf60TimesTheSpreadCostsLittle) {
 
 TEST(ByChannel, TheSizeQueriesCountEachSequencesTail) {
   const CacheConfig config = to_config(channel_keys, exact_values);
-  constexpr Index tail = Index{128} * 3 * 128 * 2;
+  constexpr Index tail = Index{192 + 128} * 3 * 128 * 2;  // and the two pins
   // For a token of a head: its codes, its share of a tile's scales and offsets, and its values.
   constexpr Index tokens = Index{1024} * 3 * (64 + 8 + 512);
   const auto expect_near = [](Index bytes, Index expected) {
@@ -230,7 +102,7 @@ TEST(ByChannel, MatchStopsWhereTheKeysCanGoOnWithoutLoss) {
   save_prompt(folder / "a", {saved}, 0, {.tokens = ids});
   for (const Layout& layout : typical_layouts) {
     for (const auto& [shared, loaded] :
-         {std::pair{280, 280}, {257, 257}, {193, 193}, {191, 128}, {64, 64}, {63, 0}}) {
+         {std::pair{280, 280}, {257, 257}, {129, 129}, {127, 64}, {64, 64}, {63, 0}}) {
       AnyPagedCache cache =
           paged_maker({channel_keys.format, layout}, exact_values, 64)(shape, 1, 280);
       const LoadOptions options{.match = std::span(ids).first(to_size(shared))};
@@ -251,7 +123,7 @@ TEST(ByChannel, IsAGroupSizeOfTheConfiguration) {
   EXPECT_EQ(config.resolve(shape).value_cache_group_size, 32);
   EXPECT_EQ(CacheConfig::parse(config.to_string()), config);
   // A model's setting gives way to a user's format that cannot have it.
-  const CacheConfig user{.kv_cache_precision = Precision::s8};
+  const CacheConfig user{.key_cache_precision = Precision::s8};
   EXPECT_EQ(user.resolve(config, shape).key_cache_group_size, 32);
 
   const Tokens tokens = Random(6).tokens(100, shape);
@@ -268,7 +140,7 @@ TEST(ByChannel, IsRefusedWhereItCannotWork) {
   expect_refused("values cannot be by channel",
                  [&] { resolve("kv_cache_precision=u8; value_cache_group_size=channel"); });
   expect_refused("only u8 and u4",
-                 [&] { resolve("kv_cache_precision=s4; key_cache_group_size=channel"); });
+                 [&] { resolve("key_cache_precision=s4; key_cache_group_size=channel"); });
   expect_refused("values cannot be by channel", [&] {
     resolve("kv_cache_precision=u8; key_cache_group_size=channel; values_shared_with_keys=true");
   });
@@ -282,13 +154,44 @@ TEST(ByChannel, IsRefusedWhereItCannotWork) {
   const Index lengths[] = {10};
   shorter.lengths = lengths;
   expect_refused("end_key", [&] { stored(shorter, 0, {0, 10}); });
+}
 
-  AnyPagedCache windowed = make_paged_cache({}, shape, {.pages = 16, .page_size = 16, .window = 9});
-  windowed.create(0);
-  append(windowed, 0, Random(7).tokens(100, shape));
-  windowed.trim(0);
-  expect_refused("whole tiles", [&] { copy_sequence(windowed, 0, cache, 0); });
-  EXPECT_EQ(cache.length(0), 100);
+TEST(ByChannel, TakesASequenceWhoseWindowFreedPartsOfTiles) {
+  const Folder folder;
+  const Shape shape{2, 32};
+  Tokens tokens = Random(7).tokens(600, shape);
+  for (float& x : tokens.keys.data) x += 50;  // so that zeros would be bad stand-ins
+  const StorePair stores{{U8<ByChannel>::format}, {Compact4::format}};
+  for (const auto& [window, keep_first] : {std::pair<Index, Index>{9, 4}, {9, 0}, {150, 70}}) {
+    for (const Index length : {60, 100, 300, 330}) {
+      SCOPED_TRACE(::testing::Message() << length << " tokens, window " << window);
+      PagedSize size{
+          .pages = 40, .page_size = 16, .window = window, .keep_first = keep_first, .slack = 3};
+      AnyPagedCache source = detail::with_sequences(make_paged_cache({}, shape, size), 1);
+      append(source, 0, tokens.slice(0, length));
+      source.trim(0);
+      // Through a dense cache, its clone and a file, to pages of 64.
+      AnyDenseCache dense = make_cache(stores.keys, stores.values, shape, {1, 600, false});
+      copy_sequence(source, 0, dense, 0);
+      dense = dense.clone();
+      dense.shrink();
+      save_prompt(folder / "a", {dense}, 0);
+      size.page_size = 64;
+      AnyPagedCache cache = detail::with_sequences(
+          make_paged_cache(to_config(stores.keys, stores.values), shape, size), 1);
+      load_prompt(folder / "a", {cache}, 0);
+      for (Index t = length; t < length + 140; ++t) {
+        append(cache, 0, tokens.slice(t - 1, 2));
+        cache.erase(0, t, t + 1);
+        for (const detail::Range held : detail::find_sequence(cache.view(), 0).extent.held()) {
+          const Tokens got = stored(cache.view(), 0, held);
+          const Tokens expected = tokens.slice(held.first, held.size());
+          ASSERT_LT(relative_error(got.keys, expected.keys), 5e-4) << t;
+          ASSERT_LT(relative_error(got.values, expected.values), 0.1) << t;
+        }
+      }
+    }
+  }
 }
 
 }  // namespace

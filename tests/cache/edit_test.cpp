@@ -1,6 +1,6 @@
 // `erase` and `keep`: the bits that they leave, the pages that they take, and what they refuse.
 #include "support/allocations.hpp"
-#include "support/subjects.hpp"
+#include "support/tails.hpp"
 
 namespace kvattn::tests {
 namespace {
@@ -9,12 +9,6 @@ namespace {
 Tokens edited(const Tokens& tokens, Index first, const std::vector<Index>& kept) {
   Tokens result = tokens.slice(0, first);
   for (const Index position : kept) result.extend(tokens.slice(position, 1));
-  return result;
-}
-
-Tokens erased(const Tokens& tokens, Index first, Index end) {
-  Tokens result = tokens.slice(0, first);
-  result.extend(tokens.slice(end, tokens.size() - end));
   return result;
 }
 
@@ -227,11 +221,11 @@ TEST_F(PagedEditTest, WholePagesAreErasedFromAFullPool) {
 }
 
 TEST_F(PagedEditTest, ADraftInAWindowNeedsSlack) {
-  for (const Index slack : {0, 40}) {
+  for (const Index slack : {1, 40}) {
     start({.pages = 20, .page_size = 16, .window = 30, .slack = slack}, 200);
     cache_.trim(0);
-    EXPECT_EQ(cache_.can_keep(0, 160, {163}), slack > 0);
-    if (slack == 0) expect_refused("slack", [&] { cache_.keep(0, 160, {163}); });
+    EXPECT_EQ(cache_.can_keep(0, 160, {163}), slack > 1);
+    if (slack == 1) expect_refused("slack", [&] { cache_.keep(0, 160, {163}); });
   }
   cache_.keep(0, 160, {163});
   expect_same_bits(stored(cache_.view(), 0, {131, 161}),
@@ -239,7 +233,7 @@ TEST_F(PagedEditTest, ADraftInAWindowNeedsSlack) {
 }
 
 TEST_F(PagedEditTest, FreedTokensMoveUpAndCanBeErased) {
-  start({.pages = 20, .page_size = 16, .window = 30, .keep_first = 4}, 200);
+  start({.pages = 20, .page_size = 16, .window = 30, .keep_first = 4, .slack = 1}, 200);
   cache_.trim(0);  // frees 16 to 159
   EXPECT_FALSE(cache_.can_erase(0, 2, 20));
   cache_.erase(0, 20, 52);

@@ -78,7 +78,8 @@ TEST(PagePool, ChecksTheEntriesThatARequestReachesAndNoOthers) {
 }
 
 TEST(PagePool, ACopyTakesOnlyWhatAWindowNeedsAndACacheMayHold) {
-  const CacheConfig config{.kv_cache_precision = Precision::u8};
+  const CacheConfig config{.kv_cache_precision = Precision::u8,
+                           .key_cache_precision = Precision::u8};
   EnginePool pool(config, {1, 32}, 3, 16);
   const std::int32_t entries[] = {-1, -1, -1, 0, 1, 2};
   const Index length = 90;

@@ -181,7 +181,7 @@ TEST(PagedCache, MovesWithItsSequences) {
 }
 
 TEST(PagedCache, TypedAndRunTimeCachesAgreeToTheBit) {
-  using Typed = PagedCache<Store<U8<32>>, Store<U4<32>>>;
+  using Typed = PagedCache<Store<U8<ByChannel>>, Store<U4<32>>>;
   const Shape shape{2, 64, 32};
   const CacheConfig config = CacheConfig::parse("kv_cache_precision=u4");
   Typed typed(shape, {.pages = 3});

@@ -92,8 +92,50 @@ TEST(Window, TrimmingLetsTheLastTokenBeComputedAgain) {
   EXPECT_TRUE(layer.cache.can_truncate(0, 127));
 }
 
+TEST(Window, ByDefaultTheLast64TokensCanBeTakenBack) {
+  for (const auto& [page_size, window] : {std::pair<Index, Index>{64, 256}, {16, 100}, {128, 63}}) {
+    for (const Index draft : {4, 64}) {
+      Windowed layer({.pages = 40, .page_size = page_size, .window = window});
+      for (int step = 0; step < 400; ++step) {
+        for (Index i = 0; i < draft; ++i) layer.count_on(1);
+        if (step % 3 == 0) layer.cache.trim(0);
+        if (step % 7 == 0) {
+          layer.cache.fork(0, 1);
+          copy_sequence(layer.cache, 1, layer.cache, 0);
+          layer.cache.release(1);
+        }
+        ASSERT_TRUE(layer.cache.can_truncate(0, step + 1)) << window << ", in step " << step;
+        layer.cache.truncate(0, step + 1);
+      }
+    }
+  }
+}
+
+TEST(Window, SpareTokensGiveWayInAPoolOfTheStatedSize) {
+  // ceil((40 + 1) / 16) + 1 pages.
+  Windowed layer({.pages = 4, .page_size = 16, .window = 40});
+  for (int i = 0; i < 300; ++i) {
+    ASSERT_LE(layer.cache.pages_needed(0, 1), layer.cache.free_pages());
+    layer.count_on(1);
+  }
+  EXPECT_FLOAT_EQ(layer.mean(), 279.5);
+}
+
+TEST(Window, AChunkInRoundsIsUndoneAsOne) {
+  for (const Index pages : {20, 6}) {  // the second has room for rounds, and not for the chunk
+    for (const Index start : {500, 511, 512}) {
+      Windowed layer({.pages = pages, .window = 256}, {Compact4::format});
+      while (layer.cache.length(0) < start) layer.count_on(1);
+      while (layer.cache.length(0) < start + 256) {
+        layer.count_on(layer.cache.chunk_size(0, start + 256 - layer.cache.length(0)));
+      }
+      EXPECT_EQ(layer.cache.can_truncate(0, start), pages == 20) << start;
+    }
+  }
+}
+
 TEST(Window, WhatWasFreedIsAnErrorToAskFor) {
-  Windowed layer({.pages = 20, .page_size = 16, .window = 19, .keep_first = 4});
+  Windowed layer({.pages = 20, .page_size = 16, .window = 19, .keep_first = 4, .slack = 1});
   layer.count_on(10);
   expect_refused("keeps only 19 and 4", [&] { layer.mean(1, 0, {.window = 21}); });
   expect_refused("keeps only 19 and 4", [&] { layer.mean(1, 0, {.keep_first = 5}); });

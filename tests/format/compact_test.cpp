@@ -106,13 +106,13 @@ TEST(Compact, APromptFileHoldsWhatTheManualSays) {
     save_prompt(folder / "a", {cache}, 0);
     const std::string file = read_file(folder / "a");
     const Index bits = detail::stated(store.format.precision).bits;
-    EXPECT_EQ(number_at(file, 8), 2);
+    EXPECT_EQ(number_at(file, 8), 3);
     EXPECT_EQ(number_at(file, 48 + 2 * 8), bits == 4 ? 7 : 8);
     EXPECT_EQ(number_at(file, 48 + 3 * 8), -1);
 
     constexpr Index f16_block = Index{16} * 128 * 2;
     const Tokens held = stored(cache.view(), 0, {0, 192});
-    const char* head = &file[144];
+    const char* head = &file[224];
     for (const bool keys : {true, false}) {
       const CompactBody body{head + f16_block, bits, keys};
       const Tensor expected = detail::rotated(keys ? held.keys : held.values);

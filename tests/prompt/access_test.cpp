@@ -213,8 +213,8 @@ class FileAccessAsRoot : public FileAccess {
     const std::vector<int> before = rights_to(path);
     const std::string temporary = crash_as(user);
     ASSERT_NE(temporary, "");
-    save_as(user);
     for (const std::string& file : {temporary, path}) {
+      if (file == path) save_as(user);  // which may remove the temporary file
       const std::vector<int> after = rights_to(file);
       for (std::size_t i = 0; i < after.size(); ++i) {
         EXPECT_EQ(after[i] & ~before[i], 0) << file << ", user " << i / 8 << ", groups " << i % 8;

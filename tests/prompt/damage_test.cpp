@@ -72,9 +72,9 @@ TEST_F(Damage, EveryChangeOfOneByteIsRefused) {
 }
 
 TEST_F(Damage, ForgedSizesAreRefusedBeforeAnyAllocation) {
-  expect_unloadable("format version 3, and this release reads only 1 to 2", forged(8, 3));
+  expect_unloadable("format version 4, and this release reads only 1 to 3", forged(8, 4));
   expect_unloadable("format version 0, and", forged(8, 0));
-  expect_unloadable("not those of format version 2", forged(8, 2));
+  expect_unloadable("damaged", forged(8, 2));
   // Each number of the preamble, and of the second layer's record.
   for (const std::size_t at :
        {16U, 24U, 32U, 136U, 144U, 152U, 160U, 168U, 176U, 184U, 192U, 200U, 208U}) {
@@ -83,11 +83,15 @@ TEST_F(Damage, ForgedSizesAreRefusedBeforeAnyAllocation) {
       expect_unloadable("", forged(at, number));
     }
   }
-  expect_unloadable("impossible sizes", forged(216, INT64_MIN));
+  // The window, and each number of the first layer's history.
+  for (std::size_t at = 216; at < 224 + 72; at += 8) {
+    expect_unloadable("impossible sizes", forged(at, INT64_MIN));
+    if (at >= 240) expect_unloadable("impossible sizes", forged(at, 17));
+  }
 }
 
 TEST_F(Damage, NumbersThatNoCacheHoldsAreRefused) {
-  constexpr std::size_t body = 48 + 2 * 88 + 12 + 1 + 8;
+  constexpr std::size_t body = 48 + 2 * (88 + 72) + 8 + 12 + 1 + 8;
   constexpr std::size_t key_scales = body + 128 + 64;
   for (const auto& [at, half] : {std::pair{body, 0x7e00},
                                  {key_scales, 0x7c00},

@@ -51,7 +51,7 @@ struct Model {
 
   explicit Model(const PagedSize& size = {20, 16, 40, 4, 8})
       : windowed(detail::with_sequences(
-            make_paged_cache({.kv_cache_precision = Precision::u4}, shape, size), 2)) {}
+            make_paged_cache(to_config({U8<32>::format}, {U4<32>::format}), shape, size), 2)) {}
 
   void compute(const Tokens& tokens) {
     append(full, 1, tokens);

@@ -18,6 +18,18 @@ inline void set_number(std::string& file, std::size_t at, Index number) {
   std::memcpy(&file.at(at), &number, sizeof number);
 }
 
+/// Where the description's checksum lies.
+inline std::size_t description_end(const std::string& file) {
+  const auto size = [&](std::size_t at) { return static_cast<std::size_t>(number_at(file, at)); };
+  const std::size_t layers = size(8) < 3 ? 88 * size(16) : (88 + 72) * size(16) + 8;
+  return 48 + layers + size(24) + 4 * size(32);
+}
+
+/// The keys and the values, with their checksum.
+inline std::string body_of(const std::string& file) {
+  return file.substr(description_end(file) + 8);
+}
+
 /// Mends each checksum that the file's own sizes place within it.
 inline std::string with_checksums(std::string file) {
   const auto seal = [&](std::size_t first, std::size_t end) {
@@ -28,8 +40,7 @@ inline std::string with_checksums(std::string file) {
     return true;
   };
   if (!seal(0, 40)) return file;
-  const auto size = [&](std::size_t at) { return static_cast<std::size_t>(number_at(file, at)); };
-  const std::size_t end = 48 + 88 * size(16) + size(24) + 4 * size(32);
+  const std::size_t end = description_end(file);
   if (seal(48, end)) seal(end + 8, file.size() - 8);
   return file;
 }

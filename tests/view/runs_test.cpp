@@ -9,15 +9,19 @@ namespace {
 /// One of the library's formats, with other exact tokens.
 class WithExactTokens {
  public:
-  WithExactTokens(Format base, detail::ExactTokens exact)
-      : format(base), info(detail::format_info(base)), kernels_(*StoreChoice{base}.spec().kernels) {
+  WithExactTokens(Format base, detail::ExactTokens exact, Layout order = Tiled::layout)
+      : format(base),
+        layout(order),
+        info(detail::format_info(base)),
+        kernels_(*StoreChoice{base}.spec().kernels) {
     info.exact = exact;
     kernels_.exact = StoreChoice{F16::format}.spec().kernels;
   }
 
-  detail::StoreSpec spec() const { return {format, Tiled::layout, &kernels_, false, &info}; }
+  detail::StoreSpec spec() const { return {format, layout, &kernels_, false, &info}; }
 
   Format format;
+  Layout layout;
   detail::FormatInfo info;
 
  private:
@@ -32,6 +36,8 @@ struct BothSides {
 std::vector<BothSides> unusual_runs() {
   constexpr detail::ExactTokens all{.head = 16, .tail = 192, .lag = 64};
   return {{{U4<ByChannel>::format, all}, {U4<16>::format, all}},
+          {{U4<ByChannel>::format, {0, 192, 64}, Order<1, 2, 0, 3>::layout}, {F32::format, {}}},
+          {{U8<ByChannel>::format, {.tail = 128}, Order<0, 2, 3, 1>::layout}, {F32::format, {}}},
           {{Compact3::format, all}, {Compact4::format, all}},
           {{U4<ByChannel>::format, {.tail = 128}}, {Compact3::format, all}},
           {{U8<ByChannel>::format, {.tail = 128}}, {U8<32>::format, {.head = 32, .tail = 64}}},
@@ -39,7 +45,8 @@ std::vector<BothSides> unusual_runs() {
           {{F16::format, {.head = 48}}, {S4<32>::format, {.tail = 128, .lag = 64}}}};
 }
 
-/// One side of one sequence with one head of 32 dims, as view/runs.hpp draws it.
+/// One side of one sequence with one head of 32 dims, as view/runs.hpp and view/history.hpp
+/// describe it.
 class SideModel {
  public:
   SideModel(const WithExactTokens& store, detail::Side side)
@@ -55,18 +62,29 @@ class SideModel {
       for (Index t = 0; t < 64; ++t) {
         tile.extend(halves_.slice(std::max(coded_.tokens + t, exact_.head), 1));
       }
-      coded_.extend(bench::is_compact(format_) ? as_compact(tile) : as_stored(format_, tile));
+      detail::Range again{std::max(coded_.tokens, exact_.head), decoded_end_};
+      if (side_ == detail::Side::keys) again = again.within(worn_);
+      coded_.extend(as_tile(tile, !again.empty()));
     }
   }
 
-  /// Between the head and the tail, only the codes are left.
-  void truncate(Index to) {
-    const Index tail = std::min(to, length() / 64 * 64 + 64 - exact_.tail);
-    for (Index i = exact_.head * 32; i < tail * 32; ++i) {
+  bool has_tail() const { return exact_.tail > 0; }
+  Index tail_start() const { return length() / 64 * 64 + 64 - exact_.tail; }
+
+  /// Between the head and the tail, only the codes and the pins are left. Tokens before `original`
+  /// count as decoded.
+  void truncate(Index to, Index original, detail::Range freed) {
+    if (to == length()) return;
+    for (Index i = exact_.head * 32; i < std::min(to, tail_start()) * 32; ++i) {
+      if (std::ranges::any_of(pins_, [&](detail::Range pin) { return pin.contains(i / 32); }))
+        continue;
       halves_.data[to_size(i)] = static_cast<float>(Half(coded_.data[to_size(i)]));
     }
     halves_ = halves_.slice(0, to);
     coded_ = coded_.slice(0, codes_tiles() ? to / 64 * 64 : to);
+    decoded_end_ = std::min(to, std::max(decoded_end_, original));
+    worn_.end = std::min(worn_.end, to);
+    if (codes_tiles() && side_ == detail::Side::keys) pin_last_tile(freed);
   }
 
   Tensor tokens() const {
@@ -86,12 +104,35 @@ class SideModel {
     return stored(plain.view(), 0, {0, tokens.tokens}).keys;
   }
 
-  /// Of three tiles, the middle one alone is read wholly from its codes.
-  Tensor as_compact(const Tensor& tile) const {
-    AnyDenseCache plain = make_cache({format_}, {format_}, {1, 32}, {1, 192, false});
+  void pin_last_tile(detail::Range freed) {
+    const detail::Range last{std::max(length() / 64 * 64, exact_.head), decoded_end_};
+    std::erase_if(pins_, [&](detail::Range pin) {
+      return pin.first >= last.first || freed.contains(pin.first);
+    });
+    if (last.empty()) return;
+    if (pins_.size() == 2) {
+      worn_ = {worn_.empty() ? pins_[1].first : std::min(worn_.first, pins_[1].first),
+               worn_.empty() ? pins_[1].end : std::max(worn_.end, pins_[1].end)};
+      pins_.pop_back();
+    }
+    pins_.push_back(last);
+  }
+
+  /// Of three tiles, the middle one is read wholly from its codes in every format.
+  Tensor as_tile(const Tensor& tile, bool again) const {
+    const bool is_keys = side_ == detail::Side::keys;
+    AnyDenseCache plain =
+        make_cache({format_}, {is_keys ? F32::format : format_}, {1, 32}, {1, 192, false});
     for (int i = 0; i < 3; ++i) plain.append(0, tile, tile);
-    const Tokens middle = stored(plain.view(), 0, {64, 128});
-    return side_ == detail::Side::keys ? middle.keys : middle.values;
+    const CacheView view = plain.view();
+    const detail::SequenceMap sequence = detail::find_sequence(view, 0);
+    const detail::Runs runs(is_keys ? view.keys : view.values, sequence);
+    detail::Run body = runs.body();
+    body.again = {64, again ? 128 : 0};
+    body.write(127, {0, 1},
+               [&](Index t, Index head) { return detail::row_at(tile, t - 64, head); });
+    const Tokens middle = stored(view, 0, {64, 128});
+    return is_keys ? middle.keys : middle.values;
   }
 
   bool codes_tiles() const { return format_.group == ByChannel || bench::is_compact(format_); }
@@ -101,6 +142,9 @@ class SideModel {
   detail::Side side_;
   Tensor halves_{0, 1, 32};
   Tensor coded_{0, 1, 32};
+  Index decoded_end_ = 0;
+  detail::Range worn_;
+  std::vector<detail::Range> pins_;  // rising
 };
 
 class RunsSimulation {
@@ -144,7 +188,13 @@ class RunsSimulation {
   void truncate(Index id, Index length) {
     if (!cache_.can_truncate(id, length)) return;
     cache_.truncate(id, length);
-    for (SideModel& side : model(id)) side.truncate(length);
+    truncate_model(id, length);
+  }
+
+  void truncate_model(Index id, Index length) {
+    const detail::Range freed = detail::find_sequence(cache_.view(), id).extent.freed;
+    const Index tail_start = model(id)[model(id)[0].has_tail() ? 0 : 1].tail_start();
+    for (SideModel& side : model(id)) side.truncate(length, tail_start, freed);
   }
 
   void duplicate(Index from, Index to, Index way) {
@@ -152,6 +202,9 @@ class RunsSimulation {
       cache_.release(to);
       cache_.fork(from, to);
     } else if (way == 1) {
+      cache_.reorder({from, to}, {to, from});
+      std::swap(model(from), model(to));
+      cache_.trim(to);
       cache_.reorder({to}, {from});
     } else if (!can_copy_sequence(cache_, from, cache_, to)) {
       return;
@@ -174,7 +227,7 @@ class RunsSimulation {
       EXPECT_GT(loaded, matching - 64);
     }
     model(to) = model(from);
-    for (SideModel& side : model(to)) side.truncate(loaded);
+    truncate_model(to, loaded);
   }
 
   void check(Index id) {
@@ -208,7 +261,7 @@ TEST(Runs, EveryOperationKeepsAnExactHeadAndTailOnEitherSide) {
     for (const PagedSize& size :
          {PagedSize{pages, page_size}, PagedSize{pages, page_size, 30, 4, 40}}) {
       RunsSimulation simulation(sides, size);
-      for (int i = 0; i < 250; ++i) {
+      for (int i = 0; i < 500; ++i) {
         simulation.step();
         ASSERT_FALSE(HasFailure()) << "in operation " << i << " of " << sides.keys.info.name
                                    << " keys, with window " << size.window;

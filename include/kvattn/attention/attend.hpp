@@ -6,12 +6,16 @@
 
 namespace kvattn::detail::inline KVATTN_ABI {
 
+inline void run_plan(Plan& plan, ExecutorRef executor) {
+  executor.run(plan.threads(), [&](int thread) { plan.work(thread, plan.threads()); });
+}
+
 inline void attend_view(const CacheView& view, Batch batch, const ConstRows& queries,
                         const Rows& outputs, const Options& options, ExecutorRef executor) {
   const Loan<Plan> loan;
   Plan& plan = *loan;
   plan.prepare(view, batch, queries, outputs, options, executor.threads());
-  executor.run(plan.threads(), [&](int thread) { plan.work(thread, plan.threads()); });
+  run_plan(plan, executor);
 }
 
 }  // namespace kvattn::detail::inline KVATTN_ABI

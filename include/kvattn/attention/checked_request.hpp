@@ -13,6 +13,28 @@ struct CheckedRequest {
   Bias bias = {};  // with a stride of zero where it broadcasts
   Weights weights = {};
   Selection selection = {};
+  Range due = {0, queries};  // the queries to answer now: all, unless a step goes in rounds
+  /// If set, the position of the first query's own token. Each query then reads in f16 the tokens
+  /// that it would in decoding.
+  std::optional<Index> own_token = {};
+  Index most_keys_seen = largest_size;  // keys are read as of this length at most
+
+  /// The length as of which a query reads the sequence.
+  Index length_seen_by(Index query) const {
+    if (!own_token) return largest_size;
+    const Index own = *own_token + visibility.query_place(query) - visibility.position;
+    return greater(0, lesser(own + 1, sequence.extent.length));
+  }
+
+  /// The end of the successive queries, from `first` on, that read the same tiles.
+  Index end_of_alike(Index first) const {
+    if (has_selection()) return first + 1;
+    if (!own_token) return due.end;
+    const Index tiles = length_seen_by(first) / tile_tokens;
+    Index end = first + 1;
+    while (end < due.end && length_seen_by(end) / tile_tokens == tiles) ++end;
+    return end;
+  }
 
   bool has_selection() const { return selection.count > 0; }
   bool has_bias() const { return bias.array.data != nullptr; }
@@ -73,9 +95,10 @@ KVATTN_NOINLINE inline void check_weights_apart(Batch batch) {
 }
 
 /// `visibility` has what the options say, and the request's tree; `heads` are query heads.
-inline CheckedRequest check_request(const CacheView& view, const Request& request, Index first_row,
-                                    Index heads, Visibility visibility, bool causal) {
-  CheckedRequest checked{find_sequence(view, request.sequence), request.queries, first_row};
+inline CheckedRequest check_request(const CacheView& view, const Request& request,
+                                    const SequenceMap& sequence, Index first_row, Index heads,
+                                    Visibility visibility, bool causal) {
+  CheckedRequest checked{sequence, request.queries, first_row};
   const Index length = checked.sequence.extent.length;
   if (request.causal.value_or(causal) || visibility.is_tree()) {
     visibility.lookahead = 0;

@@ -51,6 +51,9 @@ struct Options {
   Arithmetic arithmetic = Arithmetic::fast;
   /// It changes the speed, and no bit of a result.
   Prefetch prefetch = Prefetch::automatic;
+  /// Every query takes the tokens as `read` gives them, though its near past may then be codes.
+  /// It is for a layer that attends to another's keys, after all of a step's were appended.
+  bool accept_coded_past = false;
 };
 
 }  // namespace kvattn

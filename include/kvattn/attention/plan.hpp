@@ -7,6 +7,10 @@
 
 #include <string>
 
+namespace kvattn::detail::inline KVATTN_ABI {
+class Rounds;
+}  // namespace kvattn::detail::inline KVATTN_ABI
+
 namespace kvattn::inline KVATTN_ABI {
 
 /// One attention call, for an engine that brings its own threads. Reuse it: its workspace only
@@ -18,14 +22,9 @@ class Plan {
   /// system refuses the workspace; the plan then has no work.
   void prepare(const CacheView& view, detail::Batch batch, const ConstRows& queries,
                const Rows& outputs, const Options& options = {}, int threads = 1) {
-    const detail::simd::DefaultFloatMode mode;
-    threads_ = 0;
-    problem_.queries = queries;
-    problem_.outputs = outputs;
-    problem_.options = options;
-    const int useful = problem_.plan(view, batch, threads);
-    reserve(threads);
-    threads_ = useful;
+    check(view, batch, queries, outputs, options, detail::Stage::appended);
+    detail::check_range("threads", threads, 1);
+    schedule(view, threads);
   }
 
   /// Does share `thread` of `thread_count`. Call it once for each share, at once or in any order;
@@ -73,14 +72,33 @@ class Plan {
   /// For a request of the batch: "gemv" if it is one query whose rows make one job that reads
   /// each tile in place, and otherwise "gemm".
   std::string blocking(Index request) const {
-    const auto requests = problem_.schedule.requests();
+    const auto requests = problem_.requests.span();
     detail::check_range("request", request, 0, std::ssize(requests) - 1);
     return problem_.schedule.is_gemv(requests[detail::to_size(request)]) ? "gemv" : "gemm";
   }
 
  private:
+  friend detail::Rounds;
+
   /// In bytes. The manual promises 8 MiB, and the lists of requests and jobs need some of that.
   static constexpr Index workspace_per_thread = Index{7} << 20;
+
+  void check(const CacheView& view, detail::Batch batch, const ConstRows& queries,
+             const Rows& outputs, const Options& options, detail::Stage stage) {
+    const detail::simd::DefaultFloatMode mode;
+    threads_ = 0;
+    problem_.queries = queries;
+    problem_.outputs = outputs;
+    problem_.options = options;
+    problem_.check(view, batch, stage);
+  }
+
+  void schedule(const CacheView& view, int threads) {
+    threads_ = 0;
+    const int useful = problem_.plan(view, threads);
+    reserve(threads);
+    threads_ = useful;
+  }
 
   /// The workspace holds each thread's scratch, then the partial results of the jobs that threads
   /// share. No more jobs are shared than leave it within its limit.

@@ -2,11 +2,11 @@
 #pragma once
 
 #include <kvattn/attention/check_options.hpp>
+#include <kvattn/attention/near_past.hpp>
 #include <kvattn/attention/prefetch.hpp>
 #include <kvattn/attention/schedule.hpp>
 #include <kvattn/attention/tile_reader.hpp>
 #include <kvattn/core/executor.hpp>
-#include <kvattn/view/runs.hpp>
 
 #include <new>
 
@@ -24,6 +24,9 @@ struct SideReaders {
   }
 };
 
+/// Whether a call's tokens are in the cache, or will be before its work is scheduled.
+enum class Stage { appended, before_append };
+
 struct Problem {
   ConstRows queries = {};
   Rows outputs = {};
@@ -32,17 +35,17 @@ struct Problem {
   bool has_bias = false;  // in some request
   SideReaders keys;
   SideReaders values;
+  Buffer<CheckedRequest> requests;
   Schedule schedule;
   PrefetchPlan prefetch;
 
   /// The floats in each row of a `Softmax`.
   Index state_floats() const { return Softmax::row_floats(values.body.row_floats()); }
 
-  /// Checks `queries`, `outputs` and `options` against a view and a batch, and sets the other
-  /// members. Returns how many of the `threads` are worth waking.
-  int plan(const CacheView& view, Batch batch, int threads) {
+  /// Checks `queries`, `outputs` and `options` against a view and a batch, and sets all
+  /// but the schedule and the prefetches.
+  void check(const CacheView& view, Batch batch, Stage stage) {
     check_view(view);
-    check_range("threads", threads, 1);
     const Index rows = count_rows(batch);
     const Index heads = view.keys.heads;
     if (queries.heads < 1 || queries.heads % heads != 0) {
@@ -54,8 +57,14 @@ struct Problem {
     scale = check_options(options, queries, view.values.is_shared()) * log2_e;
     keys.reset(view.keys, Side::keys, options.arithmetic);
     values.reset(view.values, Side::values, options.arithmetic);
-    schedule_requests(view, batch);
+    check_requests(view, batch, stage);
+  }
 
+  /// Sets the rest, for the queries that are due. Returns how many `threads` are worth waking.
+  int plan(const CacheView& view, int threads) {
+    const Index heads = view.keys.heads;
+    schedule.reset(heads, queries.heads / heads, job_sizes());
+    for (const CheckedRequest& request : requests.span()) schedule.add(request);
     const Index least_pairs = ceil_div(least_products, heads * (queries.dim + outputs.dim));
     threads = useful_threads(threads, schedule.splits(), 1);
     threads = useful_threads(threads, schedule.totals().pairs, least_pairs);
@@ -75,14 +84,18 @@ struct Problem {
     return store.addressing.codes.head <= 3 * tile_bytes;
   }
 
-  void schedule_requests(const CacheView& view, Batch batch) {
+  JobSizes job_sizes() const {
     JobSizes sizes{lesser(keys.body.job_rows(), values.body.job_rows())};
     for (const TileReader* const reader : {&keys.body, &values.body}) {
       if (!reader->packs()) continue;
       sizes.least_wide_rows = lesser(sizes.least_wide_rows, reader->least_wide_rows());
       sizes.wide_rows = reader->wide().job_rows(queries.dim + outputs.dim);
     }
-    schedule.reset(view.keys.heads, queries.heads / view.keys.heads, sizes, std::ssize(batch));
+    return sizes;
+  }
+
+  void check_requests(const CacheView& view, Batch batch, Stage stage) {
+    requests.reset(std::ssize(batch));
     Visibility visibility = Visibility::of(options, view.ledger.retention);
     Index nodes = 0;
     for (const Request& request : batch) nodes += std::ssize(request.parents);
@@ -92,7 +105,14 @@ struct Problem {
     for (const Request& request : batch) {
       visibility.nodes =
           request.parents.empty() ? nullptr : add_tree(nodes_, request.parents, request.queries);
-      schedule.add(check_request(view, request, row, queries.heads, visibility, options.causal));
+      SequenceMap sequence = find_sequence(view, request.sequence);
+      if (stage == Stage::before_append) sequence.extent.length += request.queries;
+      CheckedRequest& checked = requests.add(
+          check_request(view, request, sequence, row, queries.heads, visibility, options.causal));
+      if (stage == Stage::appended && has_tails(view) && !options.accept_coded_past &&
+          (request.causal.value_or(options.causal) || visibility.is_tree())) {
+        choose_near_past(view, checked);
+      }
       row += request.queries;
       has_bias = has_bias || request.bias.array.data != nullptr;
     }

@@ -46,8 +46,7 @@ class Schedule {
   };
 
   /// `heads` are KV heads.
-  void reset(Index heads, Index gqa_ratio, const JobSizes& sizes, Index requests) {
-    requests_.reset(requests);
+  void reset(Index heads, Index gqa_ratio, const JobSizes& sizes) {
     jobs_.reset(0);
     heads_ = bands_ = heads;
     gqa_ratio_ = gqa_ratio;
@@ -56,24 +55,12 @@ class Schedule {
     totals_ = {};
   }
 
-  void add(const CheckedRequest& checked) {
-    const CheckedRequest& request = requests_.add(checked);
-    const Index rows = rows_together(request);
-    const Index most = is_wide(request) ? sizes_.wide_rows : sizes_.rows;
-    const Index count = ceil_div(rows, most);
-    // Make the jobs as equal as whole panels allow: a small last job would read every tile for only
-    // a few rows.
-    const Index each =
-        count > 1 ? lesser(most, round_up(ceil_div(rows, count), whole_panel_rows)) : most;
-    const Index jobs = (count > 1 ? ceil_div(rows, each) : count) *
-                       (request.has_selection() ? request.queries : 1);
-    const Range siblings{jobs_.size(), jobs_.size() + jobs};
+  /// The request must outlive the work.
+  void add(const CheckedRequest& request) {
+    Range siblings{jobs_.size(), jobs_.size()};
+    for_jobs(request, [&](Range) { ++siblings.end; });
     jobs_.reserve(siblings.end);
-    for (Index end = rows; jobs_.size() < siblings.end; end += rows) {
-      for (Index first = end - rows; first < end; first += each) {
-        add_job(request, {first, lesser(first + each, end)}, siblings);
-      }
-    }
+    for_jobs(request, [&](Range rows) { add_job(request, rows, siblings); });
     const Selection& selection = request.selection;
     totals_.most_entries = greater(totals_.most_entries, selection.count);
     totals_.heads_differ = totals_.heads_differ || selection.per_head || is_gathered(selection);
@@ -112,7 +99,6 @@ class Schedule {
   }
 
   const Totals& totals() const { return totals_; }
-  std::span<const CheckedRequest> requests() const { return requests_.span(); }
   Index splits() const { return totals_.splits * bands_; }
   bool is_all_wide() const { return totals_.wide_jobs > 0 && totals_.wide_jobs == jobs_.size(); }
 
@@ -169,7 +155,27 @@ class Schedule {
 
   /// How many of a request's rows read the same tiles.
   Index rows_together(const CheckedRequest& request) const {
-    return request.has_selection() ? gqa_ratio_ : request.queries * gqa_ratio_;
+    return request.has_selection() ? gqa_ratio_ : request.due.size() * gqa_ratio_;
+  }
+
+  /// Calls `visit(rows)` for each job of a request.
+  template <class Visit>
+  void for_jobs(const CheckedRequest& request, Visit visit) const {
+    const Index most = is_wide(request) ? sizes_.wide_rows : sizes_.rows;
+    for (Index query = request.due.first; query < request.due.end;) {
+      const Index first_query = std::exchange(query, request.end_of_alike(query));
+      const Range rows{first_query * gqa_ratio_, query * gqa_ratio_};
+      // Make the jobs as equal as whole panels allow: a small last job would read every tile for
+      // only a few rows.
+      Index each = most;
+      if (rows.size() > most) {
+        const Index even = ceil_div(rows.size(), ceil_div(rows.size(), most));
+        each = lesser(most, round_up(even, whole_panel_rows));
+      }
+      for (Index first = rows.first; first < rows.end; first += each) {
+        visit(rows.within({first, first + each}));
+      }
+    }
   }
 
   bool is_wide(const CheckedRequest& request) const {
@@ -226,7 +232,8 @@ class Schedule {
                .split_tiles = split_tiles,
                .siblings = siblings,
                .numbers = {all.splits, all.splits + splits},
-               .costs = {all.cost, all.cost + cost}});
+               .costs = {all.cost, all.cost + cost},
+               .length_seen = request.length_seen_by(queries.first)});
     all.splits += splits;
     all.tokens += visible.size();
     all.pairs = lesser(all.pairs + visible.size() * rows.size(), largest_size);
@@ -249,7 +256,6 @@ class Schedule {
     return lesser(ceil_div(tokens, length), ceil_div(wanted_splits, heads_ * jobs));
   }
 
-  Buffer<CheckedRequest> requests_;
   Buffer<Job> jobs_;
   Index heads_ = 0;
   Index gqa_ratio_ = 0;

@@ -24,6 +24,7 @@ struct Job {
   Range siblings;     // the jobs of its request
   Range numbers;      // the numbers of its splits, counting through all jobs of one band
   Range costs;        // its part of the running total of estimated time, for one band
+  Index length_seen;  // as of which its rows read the sequence
   /// How many successive splits one thread does and merges: a power of two. That changes no bit, as
   /// they are a branch of the tree in which all splits merge.
   Index span = largest_size;

@@ -15,6 +15,26 @@ struct alignas(cache_line) BiasRow {
   bool hides;           // whether it hides some key
 };
 
+/// Where the bias for one head of one query starts.
+inline std::byte* bias_row(const Bias& bias, Index query, Index head) {
+  const ConstRows& array = bias.array;
+  const Index size = bias.boolean ? 1 : element_bytes(array.precision);
+  auto* const data = static_cast<std::byte*>(const_cast<void*>(array.data));
+  return data + size * (query * array.token_stride + head * array.head_stride);
+}
+
+/// Loads that `row` for up to a tile of `keys`, and leaves alone those before the array's first.
+inline void load_bias(const Bias& bias, std::byte* row, Range keys, float* to) {
+  const Range biased = keys.within({bias.first_key, keys.end});
+  if (biased.empty()) return;
+  const Index size = bias.boolean ? 1 : element_bytes(bias.array.precision);
+  const Index stride = size * bias.array.dim_stride;
+  std::byte* const from = row + (biased.first - bias.first_key) * stride;
+  float* const values = to + (biased.first - keys.first);
+  if (bias.boolean) return kernels().load_mask(from, stride, biased.size(), values);
+  kernels().load_rows({&from, 1, bias.array.precision, stride}, biased.size(), 1, values, 0);
+}
+
 struct TileBias {
   BiasRow* rows;        // one for each row of a split
   Index head_rows = 0;  // from one KV head's rows to the next one's
@@ -32,23 +52,21 @@ struct TileBias {
     if (tile.position(tile.tokens.size() - 1) < bias.first_key) return true;
     head_rows = array.head_stride == 0 ? 0 : split.job->rows;  // one KV head may stand for all
 
-    const Index size = bias.boolean ? 1 : element_bytes(array.precision);
     const Index keys = std::popcount(tile.keys());
-    auto* const data = static_cast<std::byte*>(const_cast<void*>(array.data));
     shown_rows = {};
     bool shows = false;  // of the row that was loaded last
     std::byte* source = nullptr;
     for_rows(head_rows == 0 ? split.of_head(0) : split, [&](SplitRow row) {
       BiasRow& to = rows[row.number];
-      const Index at = size * (row.query * array.token_stride + row.head * array.head_stride);
-      if (std::exchange(source, data + at) == data + at) {
+      std::byte* const own = bias_row(bias, row.query, row.head);
+      if (std::exchange(source, own) == own) {
         to.values = rows[row.number - 1].values;
         to.hides = rows[row.number - 1].hides;
         if (shows) shown_rows.end = row.number + 1;
         return;
       }
       std::memset(to.own, 0, sizeof to.own);
-      load_row(bias, source, size, tile, to.own);
+      tile.for_ranges([&](Index t, Range some) { load_bias(bias, own, some, to.own + t); });
       to.values = kernels().is_within(float_row(to.own), tile_tokens, 0) ? nullptr : to.own;
       const Index hidden = to.values == nullptr ? 0 : kernels().count_hidden(to.own);
       to.hides = hidden > 0;
@@ -57,21 +75,6 @@ struct TileBias {
       is_zero = is_zero && to.values == nullptr;
     });
     return !shown_rows.empty();
-  }
-
- private:
-  /// From the row of the array that starts at `source`, whose elements have that `size`.
-  static void load_row(const Bias& bias, std::byte* source, Index size, const TileKeys& tile,
-                       float* to) {
-    const Index stride = size * bias.array.dim_stride;
-    tile.for_ranges([&](Index t, Range keys) {
-      const Range biased = keys.within({bias.first_key, keys.end});
-      if (biased.empty()) return;
-      std::byte* const from = source + (biased.first - bias.first_key) * stride;
-      float* const values = to + t + (biased.first - keys.first);
-      if (bias.boolean) return kernels().load_mask(from, stride, biased.size(), values);
-      kernels().load_rows({&from, 1, bias.array.precision, stride}, biased.size(), 1, values, 0);
-    });
   }
 };
 

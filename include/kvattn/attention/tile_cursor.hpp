@@ -21,8 +21,14 @@ class TileCursor {
  public:
   /// With a selection, `keys` are ranks in the `sorted` entries.
   TileCursor(const Problem& problem, const Split& split, Range keys, const std::int32_t* sorted)
-      : runs_{{problem.keys.body.store(), split.job->request->sequence},
-              {problem.values.body.store(), split.job->request->sequence}},
+      : runs_{{problem.keys.body.store(),
+               split.job->request->sequence,
+               {},
+               lesser(split.job->length_seen, split.job->request->most_keys_seen)},
+              {problem.values.body.store(),
+               split.job->request->sequence,
+               {},
+               split.job->length_seen}},
         job_(*split.job),
         sorted_(job_.request->has_selection() ? sorted : nullptr),
         keys_(keys) {}

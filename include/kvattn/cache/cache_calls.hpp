@@ -1,10 +1,10 @@
 // The calls that dense and paged caches share: append, truncate, erase, keep and read.
 #pragma once
 
+#include <kvattn/cache/appending.hpp>
 #include <kvattn/cache/edited_tokens.hpp>
 #include <kvattn/cache/storage.hpp>
 #include <kvattn/view/read.hpp>
-#include <kvattn/view/write.hpp>
 
 namespace kvattn::detail::inline KVATTN_ABI {
 
@@ -33,18 +33,10 @@ class CacheCalls : public Storage {
   /// the format cannot hold.
   KVATTN_NOINLINE void append(Batch batch, const ConstRows& keys, const ConstRows& values,
                               ExecutorRef executor = {}) {
-    const Index tokens = count_appended_rows(batch);
-    if (!cache().has_room(batch)) cache().refuse_append(batch, tokens);
-    const CacheView view = cache().view();
-    const Writer writer(view, keys, values, tokens, executor);
-    cache().lengthen(batch);
-    Undo undo{cache(), batch};  // from here on, only the executor can throw
-    for (const Request& request : batch) {
-      const Index end = length(request.sequence);
-      expect_tokens(view, request.sequence, {end - request.queries, end});
-    }
-    writer.write(view, batch);
-    undo.requests = {};
+    Appending<Cache> appending(cache(), batch, keys, values, executor);
+    appending.lengthen();
+    appending.write();
+    appending.finish();
   }
 
   /// Appends all the rows to one sequence.
@@ -69,12 +61,12 @@ class CacheCalls : public Storage {
   }
   bool can_append(Index sequence, Index tokens) const { return can_append({{sequence, tokens}}); }
 
-  /// How many of a prompt's next `tokens` to append and attend for at once, so that each query
-  /// finds the same tokens in f16 as in decoding: all of them, or at most 64 with an f16 tail.
+  /// For an engine that runs a `Plan` itself: how many of a prompt's next `tokens` to append and
+  /// attend for at once. That is all of them, or at most 64 with an f16 tail.
   Index chunk_size(Index sequence, Index tokens) const {
     check_range("the number of tokens", tokens, 0);
     const Index first_seen = length(sequence) + 1;
-    if (keys().info->exact.tail + values().info->exact.tail == 0) return tokens;
+    if (!has_tails(cache().view())) return tokens;
     return lesser(tokens, tile_tokens - first_seen % tile_tokens);
   }
 
@@ -87,12 +79,12 @@ class CacheCalls : public Storage {
   void truncate(Index sequence, Index tokens) {
     const Index longer = length(sequence);
     cache().cut(sequence, tokens);
-    refill_exact_runs(cache().view(), sequence, longer);
+    mend_after_cut(cache().view(), sequence, longer);
   }
 
   /// Removes the tokens from `first` up to `end`, and moves the later ones up. Throws
-  /// ArgumentError if the cache does not hold the window that results, and CapacityError if it
-  /// lacks the pages to leave forks undisturbed.
+  /// ArgumentError if the cache does not hold the window that results or would round its keys a
+  /// third time, and CapacityError if it lacks the pages to leave forks undisturbed.
   void erase(Index sequence, Index first, Index end) {
     apply(sequence, Edit::erasing(length(sequence), first, end));
   }
@@ -103,8 +95,7 @@ class CacheCalls : public Storage {
     apply(sequence, Edit::keeping(length(sequence), first, positions));
   }
 
-  /// Whether the cache has the window and the pages for that call. These throw ArgumentError for a
-  /// wrong position.
+  /// Whether that call would succeed. These throw ArgumentError for a wrong position.
   bool can_erase(Index sequence, Index first, Index end) const {
     return can_apply(sequence, Edit::erasing(length(sequence), first, end));
   }
@@ -121,24 +112,32 @@ class CacheCalls : public Storage {
   using Storage::Storage;
 
  private:
-  /// On destruction, shortens the sequences of `requests` to what they were before an append.
-  struct Undo {
-    Cache& owner;
-    std::span<const Request> requests;
-    ~Undo() {  // NOLINT(bugprone-exception-escape): an append can always be undone
-      for (const Request& request : requests) {
-        owner.cut(request.sequence, owner.length(request.sequence) - request.queries);
-      }
-    }
-  };
-
-  Index freed_multiple() const { return freeing_multiple(*keys().info, *values().info); }
-
   bool can_apply(Index sequence, const Edit& edit) const {
     if (!edit.moves_tokens()) return can_truncate(sequence, edit.length);
-    const Extent before = cache().extent(sequence);
-    return edit.is_allowed(before, freed_multiple(), cache().retention()) &&
-           cache().has_room(sequence, edit, edit.applied_to(before, freed_multiple()));
+    const CacheView view = cache().view();
+    const SequenceMap before = find_sequence(view, sequence);
+    const Extent after = edit.applied_to(before.extent, freed_multiple());
+    return edit.is_allowed(before.extent, freed_multiple(), cache().retention()) &&
+           EditedHistory(view, before, edit, after).is_allowed() &&
+           cache().has_room(sequence, edit, after);
+  }
+
+  [[noreturn]] void refuse_for_window(Index sequence, const Extent& after) const {
+    const bool lacks_first = after.freed.first < cache().retention().keep_first;
+    fail({"cannot edit sequence ", sequence, "; a sliding window has freed tokens, and ",
+          after.freed.first, " to ", after.freed.end - 1, " of the ", after.length,
+          " that result would count as freed; ",
+          lacks_first ? "keep_first needs some of those, so" : "give the cache more slack, or",
+          " edit later tokens"});
+  }
+
+  [[noreturn]] void refuse_for_rounding(Index sequence, const Edit& edit) const {
+    const Index whole_tiles = round_up(length(sequence) - edit.length, tile_tokens);
+    fail({"cannot edit sequence ", sequence, "; its ",
+          name_exact_store(*keys().info, *values().info),
+          " would be rounded once again. Erase a multiple of 64 tokens, as erase(", sequence, ", ",
+          edit.first, ", ", lesser(edit.first + whole_tiles, length(sequence)),
+          ") does, or edit only the last 64"});
   }
 
   KVATTN_NOINLINE void apply(Index sequence, const Edit& edit) {
@@ -147,29 +146,31 @@ class CacheCalls : public Storage {
     SequenceMap before = find_sequence(view, sequence);
     const Extent after = edit.applied_to(before.extent, freed_multiple());
     if (!edit.is_allowed(before.extent, freed_multiple(), cache().retention())) {
-      const bool lacks_first = after.freed.first < cache().retention().keep_first;
-      fail({"cannot edit sequence ", sequence, "; a sliding window has freed tokens, and ",
-            after.freed.first, " to ", after.freed.end - 1, " of the ", after.length,
-            " that result would count as freed; ",
-            lacks_first ? "keep_first needs some of those, so" : "give the cache more slack, or",
-            " edit later tokens"});
+      refuse_for_window(sequence, after);
     }
+    const EditedHistory history(view, before, edit, after);
+    if (!history.is_allowed()) refuse_for_rounding(sequence, edit);
     const Loan<EditScratch> scratch;
     if (before.exact != nullptr) {
-      scratch->exact.assign({before.exact, to_size(exact_bytes(view))});
+      scratch->exact.reset(exact_bytes(view));
       scratch->rows.reset(tile_tokens * greater(view.keys.dim(), view.values.dim()));
+      copy_exact_tokens(view, scratch->exact.data(), before.exact, before.extent.length,
+                        *before.history);
       before.exact = scratch->exact.data();
     }
     cache().edit(sequence, edit, after, [&](const Page* old_pages, Index written_end) {
       before.pages = old_pages;
-      const SequenceMap now = find_sequence(view, sequence);
+      History during = history.during();
+      SequenceMap now = find_sequence(view, sequence);
+      now.history = &during;
       for (const Range held : after.held()) {
         expect_tokens(view, sequence, held.within({edit.first, written_end}));
       }
       for (const StoreView* const store : {&view.keys, &view.values}) {
-        EditedTokens(*store, edit, before, now, scratch->rows.data()).write(written_end);
+        EditedTokens(*store, edit, before, now, scratch->rows.data()).write(written_end, history);
       }
     });
+    *before.history = history.after();
   }
 
   Cache& cache() { return static_cast<Cache&>(*this); }

@@ -37,15 +37,20 @@ namespace kvattn::detail::inline KVATTN_ABI {
 /// layers can thus change together or not at all.
 class Replacement {
  public:
-  /// `offered` must meet the cache's retention. A sliding-window cache takes only what it needs.
-  Replacement(const CacheRef& cache, Index sequence, const Extent& offered)
+  /// `offered` must meet the cache's retention. A sliding-window cache takes only what it needs, or
+  /// what `keeping` says if it has the room.
+  Replacement(const CacheRef& cache, Index sequence, const Extent& offered,
+              Keeping keeping = Keeping::spare)
       : dense_(const_cast<AnyDenseCache*>(cache.dense_)),
         paged_(const_cast<AnyPagedCache*>(cache.paged_)),
         sequence_(sequence),
         extent_(offered) {
     if (paged_ == nullptr) return;
-    const Index multiple = freeing_multiple(*paged_->keys().info, *paged_->values().info);
-    extent_ = paged_->table_.needed_of(offered, multiple);
+    // Not by pages, because the source may have freed smaller ones.
+    const Index multiple = paged_->freed_multiple();
+    const Expiry& expiry = paged_->table_.expiry();
+    extent_ = expiry.at_rest(offered, multiple, keeping);
+    if (!shortage().empty()) extent_ = expiry.at_rest(offered, multiple, Keeping::least);
   }
 
   /// Throws unless the cache can be written, and has the sequence.
@@ -75,7 +80,8 @@ class Replacement {
   /// Allocates what `commit` needs. This is the last step that can fail.
   void prepare() const {
     if (dense_ != nullptr) {
-      for (const Range held : extent_.held()) dense_->commit({sequence_, held});
+      const Extent stored = extent_.stored(dense_->freed_multiple());
+      for (const Range held : stored.held()) dense_->commit({sequence_, held});
       return;
     }
     paged_->commit_upcoming(
@@ -83,19 +89,21 @@ class Replacement {
     paged_->table_.prepare_to_replace(sequence_, extent_);
   }
 
-  /// Gives the sequence its new extent. The caller must then write every token that it holds.
-  void commit() const { set(extent_); }
+  /// Gives the sequence its new extent and `history`. The caller must then write every token that
+  /// it holds.
+  void commit(const History& history) const { set(extent_, history); }
 
   /// Empties the sequence. Call it if writing the tokens failed after `commit`.
-  void abandon() const { set({}); }
+  void abandon() const { set({}, {}); }
 
  private:
-  void set(const Extent& extent) const {
+  void set(const Extent& extent, const History& history) const {
     if (dense_ != nullptr) {
       dense_->set_extent(sequence_, extent);
+      dense_->histories_[sequence_] = history;
       for (const Range held : extent.held()) dense_->expect_tokens(dense_->view(), sequence_, held);
     } else {
-      paged_->table_.replace(sequence_, extent);
+      paged_->table_.replace(sequence_, extent, history);
       for (const Range held : extent.held()) paged_->expect_tokens(paged_->view(), sequence_, held);
     }
   }

@@ -13,7 +13,9 @@ class SequenceCopy {
         to_(Replacement::view_for_writing(to, target)),
         source_(checked_source(source)),
         target_(target),
-        replacement_(to, target, source_.extent) {
+        // The caller's own pages need hold no more than the cache promises to keep.
+        replacement_(to, target, source_.extent,
+                     has_tables(from) ? Keeping::least : Keeping::spare) {
     for (const Range tokens : replacement_.extent().held()) check_held(from_, source_, tokens);
   }
 
@@ -21,9 +23,15 @@ class SequenceCopy {
 
   void run() {
     if (is_itself()) {
-      if (!to_.ledger.paged) replacement_.commit();  // the view may give it another length
+      if (!to_.ledger.paged) replacement_.commit(history());  // the view may give it another length
       return;
     }
+    prepare();
+    commit();
+  }
+
+  /// The two halves of `run`, for another sequence than the source. Only the first can fail.
+  void prepare() {
     if (const std::string cause = shortage(); !cause.empty()) {
       fail<CapacityError>({"cannot copy sequence ", source_.id, "; ", cause});
     }
@@ -33,7 +41,12 @@ class SequenceCopy {
     check_values("keys", to_.keys, from_.keys);
     if (!to_.values.is_shared()) check_values("values", to_.values, from_.values);
     replacement_.prepare();
-    replacement_.commit();
+  }
+
+  void commit() const {
+    const simd::DefaultFloatMode mode;
+    // What is converted is encoded for the first time, so the history comes afterwards.
+    replacement_.commit({});
     const SequenceMap target = find_sequence(to_, target_);
     for (const auto side : {&CacheView::keys, &CacheView::values}) {
       const Runs from(from_.*side, source_);
@@ -42,6 +55,8 @@ class SequenceCopy {
         for (const Range tokens : run.blocks_of(target.extent)) copy(run, from, tokens);
       }
     }
+    *target.history = history();
+    copy_pins({to_.keys, target}, {from_.keys, source_});
   }
 
  private:
@@ -62,18 +77,28 @@ class SequenceCopy {
       fail(
           {"cannot copy sequence ", source, "; ", describe_lack(map.extent, to_.ledger.retention)});
     }
-    const Range freed = map.extent.freed;
-    const Index multiple = freeing_multiple(*to_.keys.info, *to_.values.info);
-    if ((freed.first | freed.end) % multiple != 0) {
-      fail({"cannot copy sequence ", source, " to ",
-            name_exact_store(*to_.keys.info, *to_.values.info), "; its window has freed tokens ",
-            freed.first, " to ", freed.end - 1, ", and they must be whole tiles of ", multiple});
-    }
     return map;
   }
 
   static bool keeps_bits(const StoreView& to, const StoreView& from) {
     return to.format() == from.format() && to.geometry().dim == from.geometry().dim;
+  }
+
+  /// The source's, without what only its own formats have.
+  History history() const {
+    if (source_.history == nullptr) return {};
+    const History& own = *source_.history;
+    if (keeps_bits(to_.keys, from_.keys)) return own;
+    return {own.first_moved, own.first_cut, own.decoded_end};
+  }
+
+  static void copy_pins(const Runs& to, const Runs& from) {
+    for (Index i = 0; i < to.pins(); ++i) {
+      const Run pin = to.pin(i);
+      for_held_tokens(pin, pin.holds, [&](Index position, Index head) {
+        from.recall(position, head, pin.row(position, head));
+      });
+    }
   }
 
   bool is_itself() const {
@@ -85,6 +110,19 @@ class SequenceCopy {
     const Row row = float_row(&rows_[into * from.dim()]);
     from.read(position, head, row);
     return row;
+  }
+
+  /// The same for a token that may be freed, in a tile that has others. One of those stands in for
+  /// it, and so leaves the tile's scales as they would be.
+  Row decode_or_stand_in(const Runs& from, Index position, Index head, Index into) const {
+    const auto [length, freed] = replacement_.extent();
+    if (!freed.contains(position)) return decode(from, position, head, into);
+    const bool has_later = freed.end < length && freed.end / tile_tokens == position / tile_tokens;
+    if (has_later || freed.first > 0)
+      return decode(from, has_later ? freed.end : freed.first - 1, head, into);
+    float* const zeros = &rows_[into * from.dim()];
+    std::memset(zeros, 0, to_size(from.dim()) * sizeof(float));
+    return float_row(zeros);
   }
 
   /// Refuses values that `append` would refuse, as the source may be the caller's memory.
@@ -131,8 +169,9 @@ class SequenceCopy {
         copy_block(to.block(first, head), match->block(first, head), tokens.end - first);
       }
       for (Index t = first; match == nullptr && t < lesser(first + block_tokens, tokens.end); ++t) {
-        to.write(t, {0, to.store->heads},
-                 [&](Index at, Index head) { return decode(from, at, head, at % to.stripe); });
+        to.write(t, {0, to.store->heads}, [&](Index at, Index head) {
+          return decode_or_stand_in(from, at, head, at % to.stripe);
+        });
       }
     }
   }

@@ -37,6 +37,7 @@ class AnyDenseCache : public detail::CacheCalls<AnyDenseCache> {
                    size.huge_pages) {
     lengths_.zero(size.sequences);
     freed_.zero(size.sequences);
+    histories_.zero(size.sequences);
   }
 
   /// The bytes of storage that the cache takes when it is full.
@@ -46,9 +47,10 @@ class AnyDenseCache : public detail::CacheCalls<AnyDenseCache> {
 
   /// Valid until the cache is next changed.
   CacheView view() const {
-    return view_with(
-        lengths_.span(),
-        {.freed = freed_.span(), .exact = exact_memory(), .own_lengths = lengths_.data()});
+    return view_with(lengths_.span(), {.freed = freed_.span(),
+                                       .exact = exact_memory(),
+                                       .own_lengths = lengths_.data(),
+                                       .histories = histories_.data()});
   }
 
   /// Gives every sequence room for `capacity` tokens. It copies the tokens to new memory.
@@ -64,6 +66,7 @@ class AnyDenseCache : public detail::CacheCalls<AnyDenseCache> {
 
  private:
   friend CacheCalls;
+  friend detail::Appending<AnyDenseCache>;
   friend detail::Replacement;
 
   KVATTN_COLD AnyDenseCache copy_with(Index capacity) const {
@@ -72,13 +75,15 @@ class AnyDenseCache : public detail::CacheCalls<AnyDenseCache> {
                        {sequences(), capacity, wants_huge_pages()});
     copy.lengths_.assign(lengths_.span());
     copy.freed_.assign(freed_.span());
+    copy.histories_.assign(histories_.span());
     copy.copy_from(*this, used.span());
     const CacheView from = view();
     const CacheView to = copy.view();
     for (Index id = 0; id < sequences(); ++id) {
       if (lengths_[id] == 0) continue;
-      detail::copy_exact_runs(from, detail::find_sequence(to, id).exact,
-                              detail::find_sequence(from, id).exact, lengths_[id]);
+      detail::copy_exact_tokens(from, detail::find_sequence(to, id).exact,
+                                detail::find_sequence(from, id).exact, lengths_[id],
+                                histories_[id]);
     }
     return copy;
   }
@@ -90,7 +95,8 @@ class AnyDenseCache : public detail::CacheCalls<AnyDenseCache> {
       if (lengths_[id] == 0) continue;
       used.reserve(used.size() + 2);
       // Both may be empty, and the sequence still has its exact tokens.
-      for (const detail::Range held : extent(id).held()) used.add({id, held});
+      for (const detail::Range held : extent(id).stored(freed_multiple()).held())
+        used.add({id, held});
     }
     return used;
   }
@@ -100,7 +106,7 @@ class AnyDenseCache : public detail::CacheCalls<AnyDenseCache> {
   template <class Write>
   void edit(Index sequence, const detail::Edit& edit, const detail::Extent& after, Write write) {
     // Tokens may move to where a window had freed others.
-    for (const detail::Range held : after.held()) {
+    for (const detail::Range held : after.stored(freed_multiple()).held()) {
       commit({sequence, held.within({edit.first, after.length})});
     }
     set_extent(sequence, after);
@@ -152,6 +158,7 @@ class AnyDenseCache : public detail::CacheCalls<AnyDenseCache> {
 
   detail::Buffer<Index> lengths_;
   detail::Buffer<detail::Range> freed_;  // by a window, before a sequence was copied or loaded here
+  detail::Buffer<detail::History> histories_;
 };
 
 /// An `AnyDenseCache` whose stores are named as types. Construction reserves the storage and

@@ -63,7 +63,8 @@ struct Edit {
 
   /// The extent after the edit. Freed tokens move too, and their range grows to whole `multiple`s.
   Extent applied_to(const Extent& extent, Index multiple) const {
-    const Range freed{first_from(extent.freed.first), first_from(extent.freed.end)};
+    if (first >= extent.freed.end) return {length, extent.freed};
+    const Range freed = moved(extent.freed);
     if (freed.empty()) return {length};
     return {length, {round_down(freed.first, multiple), round_up(freed.end, multiple)}};
   }
@@ -74,6 +75,16 @@ struct Edit {
     const Extent result = applied_to(extent, multiple);
     const bool loses_none = result.freed.size() == applied_to(extent, 1).freed.size();
     return retention.is_met_by(result) && (retention.window > 0 || loses_none);
+  }
+
+  /// Where those of some tokens go that stay.
+  Range moved(Range old) const { return {first_from(old.first), first_from(old.end)}; }
+
+  /// Whether the tile that starts at `position` is whole, and was one before.
+  bool keeps_tile(Index position) const {
+    const Index last = position + tile_tokens - 1;
+    return last < length && source(position) % tile_tokens == 0 &&
+           source(last) == source(position) + tile_tokens - 1;
   }
 
  private:

@@ -1,8 +1,7 @@
 // Carries out an edit on the stored tokens of one side, in place and from the front.
 #pragma once
 
-#include <kvattn/cache/edit.hpp>
-#include <kvattn/view/runs.hpp>
+#include <kvattn/cache/edited_history.hpp>
 #include <kvattn/view/token_bytes.hpp>
 
 namespace kvattn::detail::inline KVATTN_ABI {
@@ -15,18 +14,20 @@ struct EditScratch {
 
 class EditedTokens {
  public:
-  /// `before` has the sequence's old pages, and the copy of its exact tokens.
+  /// `before` has the sequence's old pages, its old history, and the copy of its exact tokens.
   EditedTokens(const StoreView& store, const Edit& edit, const SequenceMap& before,
                const SequenceMap& after, Half* rows)
       : store_(store), edit_(edit), before_(store, before), after_(store, after), rows_(rows) {}
 
   /// The body's tokens from `end` on are in place already.
-  void write(Index end) const {
+  void write(Index end, const EditedHistory& history) const {
     const simd::DefaultFloatMode mode;
     // Exact runs come first, as they may be decoded from codes that the body will overwrite.
     for (const Run& run : after_.stored()) {
-      if (!run.is_exact()) continue;
-      for (const Range held : run.blocks_of(run.sequence->extent)) fill_exact(run, held);
+      if (run.is_exact()) fill_exact(run, /*has_unmoved=*/true);
+    }
+    for (Index i = 0; i < after_.pins(); ++i) {
+      if (history.is_new(after_.pin(i).holds)) fill_exact(after_.pin(i), /*has_unmoved=*/false);
     }
     const Run& body = after_.body();
     for (const Range held : body.blocks_of(body.sequence->extent)) {
@@ -36,13 +37,11 @@ class EditedTokens {
   }
 
  private:
-  void fill_exact(const Run& run, Range positions) const {
-    for (Index position = positions.first; position < positions.end; ++position) {
-      if (position < edit_.first && before_.has_exact(position)) continue;
-      for (Index head = 0; head < store_.heads; ++head) {
-        before_.read_halves(edit_.source(position), head, run.row(position, head));
-      }
-    }
+  void fill_exact(const Run& run, bool has_unmoved) const {
+    for_held_tokens(run, run.holds, [&](Index position, Index head) {
+      if (has_unmoved && position < edit_.first && before_.has_exact(position)) return;
+      before_.read_halves(edit_.source(position), head, run.row(position, head));
+    });
   }
 
   void move(Range positions) const {
@@ -61,8 +60,7 @@ class EditedTokens {
     const Run& body = after_.body();
     const Index size = body.stripe;
     for (Index first = positions.first; first < positions.end; first += size) {
-      const Index source = edit_.source(first);
-      if (source % size == 0 && edit_.source(first + size - 1) == source + size - 1) {
+      if (edit_.keeps_tile(first)) {
         move({first, first + size});
         continue;
       }

@@ -4,6 +4,7 @@
 #pragma once
 
 #include <kvattn/cache/exact_pool.hpp>
+#include <kvattn/cache/expiry.hpp>
 #include <kvattn/cache/page_edit.hpp>
 #include <kvattn/cache/sequence_set.hpp>
 #include <kvattn/cache/storage.hpp>
@@ -18,11 +19,12 @@ class PageTable {
       : counts_(pages),
         pages_(pages),
         page_size_(page_size),
-        retention_(retention),
+        expiry_{retention, page_size, /*has_rounds=*/exact_bytes > 0},
         exact_(exact_bytes) {}
 
   const PageCounts& counts() const { return counts_; }
-  const Retention& retention() const { return retention_; }
+  const Retention& retention() const { return expiry_.retention; }
+  const Expiry& expiry() const { return expiry_; }
   NamedSequences sequences() const { return sequences_.view(); }
   const Extent& extent(Index id) const { return find(id).extent; }
   bool contains(Index id) const { return sequences().contains(id); }
@@ -73,62 +75,39 @@ class PageTable {
 
   void truncate(Index id, Index length) {
     NamedSequence& sequence = find(id);
-    sequence.extent = truncated(sequence.extent, retention_, length);
+    sequence.extent = truncated(sequence.extent, retention(), length);
     drop(sequence, {sequence.extent.held_pages(page_size_), sequence.pages.size()});
   }
 
   void trim(Index id) {
     NamedSequence& sequence = find(id);
-    // Keep enough to roll back one token, as an engine may recompute the last one for its logits.
-    const Index shortest = sequence.extent.length - greater(retention_.slack, 1);
-    expire(sequence, expired(sequence.extent, shortest, page_size_));
-  }
-
-  /// The tokens that this cache needs of a sequence that is copied or loaded into it. It omits
-  /// them by some `multiple` and not by pages, because the source may have freed smaller pages.
-  Extent needed_of(const Extent& extent, Index multiple) const {
-    return expired(extent, extent.length - retention_.slack, multiple);
+    expire(sequence, expiry_.at_rest(sequence.extent, page_size_, Keeping::spare));
+    sequence.step_start = sequence.extent.length;
   }
 
   /// How many free pages an append would use up, or 0 if it would free more than it takes.
   Index pages_needed(Batch batch) const {
-    // Count a write into a partly filled page as taking a new page and releasing the old one. A
-    // page becomes free if all of its holders release it.
-    Index needed = most_pages_needed(batch);
-    Buffer<Page> shared;
-    const auto let_go = [&](Page page) {
-      if (counts_.holders(page) == 1) {
-        --needed;
-      } else {
-        shared.reserve(shared.size() + 1);
-        shared.add(page);
-      }
-    };
-    for (const Request& request : batch) {
-      if (request.queries == 0) continue;
-      const NamedSequence& sequence = find(request.sequence);
-      const Range old = entries_between(sequence.extent, before_append(sequence, request));
-      for (Index i = old.first; i < old.end; ++i) let_go(sequence.pages[i]);
-      if (sequence.extent.length % page_size_ != 0) let_go(last_page(sequence));
-    }
-    return greater(0, needed - count_unheld(shared));
+    const Index needed = pages_needed(batch, Keeping::spare);
+    return needed <= counts_.free() ? needed : pages_needed(batch, Keeping::least);
   }
 
-  bool can_append(Batch batch) const {
-    return most_pages_needed(batch) <= counts_.free() || pages_needed(batch) <= counts_.free();
-  }
+  bool can_append(Batch batch) const { return has_room(batch, Keeping::least); }
 
   /// Lengthens the sequences of a batch that passed `can_append`. A shared last page is copied on
   /// write: `copy(to, from, tokens)` fills its replacement.
   template <class Copy>
   void append(Batch batch, Copy copy) {
+    const bool is_tight = retention().window > 0 && !has_room(batch, Keeping::spare);
+    const Keeping keeping = is_tight ? Keeping::least : Keeping::spare;
     for (const Request& request : batch) {
       Buffer<Page>& pages = find(request.sequence).pages;
       pages.reserve(lesser(pages_, pages.size() + ceil_div(request.queries, page_size_)));
     }
     for (const Request& request : batch) {
       NamedSequence& sequence = find(request.sequence);
-      if (request.queries > 0) expire(sequence, before_append(sequence, request));
+      if (request.queries == 0) continue;
+      expire(sequence, expiry_.before_append(sequence, request.queries, keeping));
+      sequence.step_start = expiry_.step_start(sequence, request.queries);
     }
     for (const Request& request : batch) {
       NamedSequence& sequence = find(request.sequence);
@@ -179,9 +158,8 @@ class PageTable {
     for (const NamedSequence& from : other.sequences()) {
       create(from.id, from.pages.size());
       NamedSequence& to = find(from.id);
-      to.extent = from.extent;
       to.pages.assign(from.pages.span());
-      copy_exact_runs(stores, to.exact, from.exact, from.extent.length);
+      copy_all_but_pages(to, from, stores);
     }
   }
 
@@ -216,9 +194,11 @@ class PageTable {
   }
 
   /// Gives a sequence pages of its own for `extent`. After the two calls above, it cannot fail.
-  void replace(Index id, const Extent& extent) {
+  void replace(Index id, const Extent& extent, const History& history) {
     truncate(id, 0);
     find(id).extent = extent;
+    find(id).history = history;
+    find(id).step_start = extent.length;
     fill(find(id));
   }
 
@@ -239,6 +219,35 @@ class PageTable {
     return pages;
   }
 
+  bool has_room(Batch batch, Keeping keeping) const {
+    const Index free = counts_.free();
+    return most_pages_needed(batch) <= free || pages_needed(batch, keeping) <= free;
+  }
+
+  Index pages_needed(Batch batch, Keeping keeping) const {
+    // Count a write into a partly filled page as taking a new page and releasing the old one. A
+    // page becomes free if all of its holders release it.
+    Index needed = most_pages_needed(batch);
+    Buffer<Page> shared;
+    const auto let_go = [&](Page page) {
+      if (counts_.holders(page) == 1) {
+        --needed;
+      } else {
+        shared.reserve(shared.size() + 1);
+        shared.add(page);
+      }
+    };
+    for (const Request& request : batch) {
+      if (request.queries == 0) continue;
+      const NamedSequence& sequence = find(request.sequence);
+      const Extent after = expiry_.before_append(sequence, request.queries, keeping);
+      const Range old = entries_between(sequence.extent, after);
+      for (Index i = old.first; i < old.end; ++i) let_go(sequence.pages[i]);
+      if (sequence.extent.length % page_size_ != 0) let_go(last_page(sequence));
+    }
+    return greater(0, needed - count_unheld(shared));
+  }
+
   /// How many pages become free when each entry of the list releases one reference. Sorts the list.
   Index count_unheld(Buffer<Page>& list) const {
     if (list.size() == 0) return 0;
@@ -251,26 +260,6 @@ class PageTable {
       if (last < list.size() && list[last] == list[i]) ++count;
     }
     return count;
-  }
-
-  /// Returns `extent` after freeing, by some `multiple`, the tokens that are outside the window at
-  /// every length from `shortest` up.
-  Extent expired(Extent extent, Index shortest, Index multiple) const {
-    Range freed{round_up(retention_.keep_first, multiple),
-                round_down(shortest - retention_.window, multiple)};
-    if (retention_.window == 0 || freed.empty()) return extent;
-    if (!extent.freed.empty()) {
-      freed = {lesser(freed.first, extent.freed.first), greater(freed.end, extent.freed.end)};
-    }
-    return {extent.length, freed};
-  }
-
-  /// The extent after an append has freed old tokens, and before it adds new ones. It keeps enough
-  /// to undo the append, which includes all that the append's first query sees.
-  Extent before_append(const NamedSequence& sequence, const Request& request) const {
-    const Index length = sequence.extent.length;
-    return expired(sequence.extent, lesser(length, length + request.queries - retention_.slack),
-                   page_size_);
   }
 
   /// The table entries to remove when a sequence's extent goes from `before` to `after`.
@@ -294,10 +283,17 @@ class PageTable {
     while (sequence.pages.size() < pages) sequence.pages.add(counts_.take());
   }
 
+  static void copy_all_but_pages(NamedSequence& to, const NamedSequence& from,
+                                 const CacheView& stores) {
+    to.extent = from.extent;
+    to.history = from.history;
+    to.step_start = from.step_start;
+    copy_exact_tokens(stores, to.exact, from.exact, from.extent.length, from.history);
+  }
+
   /// Makes `to`, which is empty and has room, hold the pages of `from` too.
   void share(NamedSequence& to, const NamedSequence& from, const CacheView& stores) {
-    to.extent = from.extent;
-    copy_exact_runs(stores, to.exact, from.exact, from.extent.length);
+    copy_all_but_pages(to, from, stores);
     for (const Page page : from.pages.span()) {
       counts_.hold(page);
       to.pages.add(page);
@@ -323,6 +319,8 @@ class PageTable {
       std::swap(sequence->extent, parent.extent);
       std::swap(sequence->pages, parent.pages);
       std::swap(sequence->exact, parent.exact);
+      std::swap(sequence->history, parent.history);
+      std::swap(sequence->step_start, parent.step_start);
       sequence = &parent;
     }
   }
@@ -330,7 +328,7 @@ class PageTable {
   PageCounts counts_;
   Index pages_;
   Index page_size_;
-  Retention retention_;
+  Expiry expiry_;
   ExactPool exact_;
   SequenceSet sequences_;
 };

@@ -12,7 +12,9 @@ struct PagedSize {
   /// For a sliding-window layer: how many of its last tokens a sequence needs. 0 keeps them all.
   Index window = 0;
   Index keep_first = 0;  // tokens at the start that a window never frees
-  Index slack = 0;       // tokens that can always be rolled back, in spite of a window
+  /// How many tokens can always be rolled back, in spite of a window. With 0, the cache keeps
+  /// enough for 64 while its pool has the room.
+  Index slack = 0;
   /// Whether densely written memory moves to huge pages, which are faster to read.
   bool huge_pages = true;
   /// The number of live sequences that `bytes` and `bytes_for` assume, as each sequence's exact
@@ -122,6 +124,7 @@ class AnyPagedCache : public detail::CacheCalls<AnyPagedCache> {
 
  private:
   friend CacheCalls;
+  friend detail::Appending<AnyPagedCache>;
   friend detail::Replacement;
 
   AnyPagedCache(const detail::PlacedLayer& layer, const PagedSize& size)

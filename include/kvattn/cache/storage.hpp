@@ -4,8 +4,8 @@
 #include <kvattn/cache/cache_memory.hpp>
 #include <kvattn/cache/huge_pages.hpp>
 #include <kvattn/cache/store.hpp>
-#include <kvattn/view/runs.hpp>
 #include <kvattn/view/shared.hpp>
+#include <kvattn/view/tails.hpp>
 #include <kvattn/view/token_bytes.hpp>
 
 namespace kvattn::detail::inline KVATTN_ABI {
@@ -28,8 +28,8 @@ struct PlacedLayer {
         values(value_spec, Side::values, slots, tokens, shape.heads,
                value_spec.shared ? shape.key_dim : shape.value_dim),
         shared(value_spec.shared),
-        exact_keys(exact_store_bytes(*key_spec.info, shape.heads, shape.key_dim)),
-        exact_values(exact_store_bytes(*value_spec.info, shape.heads, shape.value_dim)) {
+        exact_keys(exact_store_bytes(keys.blank())),
+        exact_values(exact_store_bytes(values.blank())) {
     if (shared) check_sharing(is_dim_innermost(key_spec.layout), shape.key_dim, shape.value_dim);
   }
 
@@ -134,6 +134,7 @@ class Storage {
   std::span<std::byte> exact_memory() const { return exact_; }
   const StoreView& keys() const { return keys_; }
   const StoreView& values() const { return values_; }
+  Index freed_multiple() const { return freeing_multiple(*keys_.info, *values_.info); }
 
  private:
   /// Calls `visit(first, bytes)` for the memory of some tokens, and of their slot's exact tokens.

@@ -70,13 +70,15 @@ struct S4Traits : IntegerTraits<Precision::s4, 4, false> {
 };
 
 /// The same codes, with a scale and an offset for each dim of a tile. A tile has no codes until it
-/// is finished, so it waits in the tail. The tile before it stays there too, which makes a rollback
-/// of up to 64 tokens lossless.
+/// is finished, so it waits in the tail. With 4 bits the tile before it is read there too, so that
+/// no query meets coarse codes among its nearest keys, nor scales that a draft's other branches
+/// have set. One more tile makes a rollback of up to 64 tokens lossless.
 template <class T>
 struct ByChannelTraits : T {
   using ByToken = T;
   static constexpr Coding coding = Coding::by_channel;
-  static constexpr ExactTokens exact = {.tail = 2 * tile_tokens};
+  static constexpr Index lag = T::packing.bits < 8 ? tile_tokens : 0;
+  static constexpr ExactTokens exact = {.tail = lag + 2 * tile_tokens, .lag = lag};
 };
 
 }  // namespace kvattn::detail

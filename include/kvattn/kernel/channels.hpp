@@ -34,9 +34,9 @@ KVATTN_INLINE Scaling load_channels(const Planes* blocks, Range dims) {
 
 /// Chooses and stores the scales and offsets of a vector of dims that range from `low` to `high`.
 template <class F>
-void store_channels(Floats low, Floats high, Range dims, const Planes* blocks) {
+void store_channels(Floats low, Floats high, Range dims, const Planes* blocks, bool again) {
   GroupScales fitted;
-  fitted.fit<F>(low, high);
+  again ? fitted.nest<F>(low, high) : fitted.fit<F>(low, high);
   for (Index i = 0; i < lesser(lanes, dims.size()); ++i) {
     const ChannelPlace at = channel_place(dims.first + i);
     std::memcpy(blocks[at.block].scales + at.offset, &fitted.scale_bits[i], scale_bytes);
@@ -49,8 +49,8 @@ class ChannelCodec {
  public:
   /// Values are rounded to f16 first, as those were that waited in the tail. So the codes do not
   /// depend on how the tokens were split among appends.
-  KVATTN_KERNEL static void encode(const Geometry& given, const Row* from, const Planes* blocks,
-                                   Index) {
+  KVATTN_KERNEL static void encode_tile(const Geometry& given, const Row* from,
+                                        const Planes* blocks, bool again) {
     const Geometry geometry = given;  // a copy, which the stores below cannot alias
     for (Index column = 0; column < geometry.columns; column += lanes) {
       const CodeCells<F> cells{geometry, 0, column};
@@ -61,7 +61,7 @@ class ChannelCodec {
         for (Index t = 0; t < tile_tokens; ++t) {
           values[nibble][t] = simd::from_halves(simd::to_halves(load_dims(from[t], dims)));
         }
-        fit(values[nibble], dims, blocks);
+        fit(values[nibble], dims, blocks, again);
         by[nibble] = load_channels(blocks, dims);
       }
       for (Index t = 0; t < tile_tokens; ++t) {
@@ -84,14 +84,15 @@ class ChannelCodec {
   }
 
  private:
-  static void fit(const Floats (&values)[tile_tokens], Range dims, const Planes* blocks) {
+  static void fit(const Floats (&values)[tile_tokens], Range dims, const Planes* blocks,
+                  bool again) {
     Floats low = values[0];
     Floats high = low;
     for (const Floats& x : values) {
       low = simd::min(low, x);
       high = simd::max(high, x);
     }
-    store_channels<F>(low, high, dims, blocks);
+    store_channels<F>(low, high, dims, blocks, again);
   }
 };
 

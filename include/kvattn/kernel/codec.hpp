@@ -108,6 +108,8 @@ struct CodeCells {
 template <class F>
 class IntegerCodec {
  public:
+  /// `Again` is for a row of packed floats that may have been decoded from such codes.
+  template <bool Again = false>
   KVATTN_KERNEL static void encode(const Geometry& given, const Row* from, const Planes* blocks,
                                    Index token) {
     const Geometry geometry = given;  // a copy, which the stores below cannot alias
@@ -116,7 +118,7 @@ class IntegerCodec {
     GroupScales fitted;
     for (Index group = 0; group < geometry.groups; ++group) {
       const Index lane = group % lanes;
-      if (lane == 0) fit_groups(geometry, row, group, fitted);
+      if (lane == 0) fit_groups<Again>(geometry, row, group, fitted);
       const Index at = group * geometry.scale_group_stride;
       std::memcpy(to.scales + at, &fitted.scale_bits[lane], scale_bytes);
       if (F::has_offsets) std::memcpy(to.offsets + at, &fitted.offset_bits[lane], scale_bytes);
@@ -146,6 +148,7 @@ class IntegerCodec {
 
  private:
   /// Chooses the scales of up to a vector of groups, from `first` on.
+  template <bool Again>
   KVATTN_STEP static void fit_groups(const Geometry& geometry, const Row& row, Index first,
                                      GroupScales& fitted) {
     float lows[lanes] = {};
@@ -167,6 +170,13 @@ class IntegerCodec {
       highs[lane] = ends[1];
     }
     fitted.fit<F>(simd::load_floats(lows), simd::load_floats(highs));
+    if constexpr (Again) {
+      const auto* group = reinterpret_cast<const float*>(row.data) + first * geometry.group;
+      for (Index lane = 0; lane < lesser(lanes, geometry.groups - first); ++lane) {
+        fitted.recover<F>(lane, {group, to_size(geometry.group)}, lows[lane], highs[lane]);
+        group += geometry.group;
+      }
+    }
   }
 
   KVATTN_STEP static Floats splat_half(const std::byte* from) {

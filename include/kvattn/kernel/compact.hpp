@@ -74,10 +74,11 @@ KVATTN_KERNEL inline void rotate_outputs(Index dim, const Panel& panel, Index ro
 template <class F>
 class CompactCodec {
  public:
-  static void encode(const Geometry& geometry, const Row* from, const Planes* blocks, Index) {
+  static void encode_tile(const Geometry& geometry, const Row* from, const Planes* blocks,
+                          bool again) {
     float rotated[row_room];
     const Row row = float_row(rotated);
-    if (holds_keys(geometry)) fit_channels(geometry.dim, from, blocks);
+    if (holds_keys(geometry)) fit_channels(geometry.dim, from, blocks, again);
     for (Index b = 0; b < tile_blocks; ++b) {
       std::byte cells[block_room];
       Planes block = blocks[b];
@@ -89,6 +90,8 @@ class CompactCodec {
         rotate(from[b * block_tokens + t], geometry.dim, rotated);
         if (holds_keys(geometry)) {
           encode_key(geometry, row, blocks, token_in(geometry, &block, t).codes);
+        } else if (again) {
+          IntegerCodec<F>::template encode<true>(geometry, &row, &block, t);
         } else {
           IntegerCodec<F>::encode(geometry, &row, &block, t);
         }
@@ -137,7 +140,7 @@ class CompactCodec {
 
   /// Chooses and stores the scales and offsets of a tile of keys. Rotating the keys again for their
   /// codes spares the room for a whole tile of floats.
-  static void fit_channels(Index dim, const Row* from, const Planes* blocks) {
+  static void fit_channels(Index dim, const Row* from, const Planes* blocks, bool again) {
     float lows[row_room];
     float highs[row_room];
     float row[row_room];
@@ -152,8 +155,8 @@ class CompactCodec {
       }
     }
     for (Index d = 0; d < dim; d += lanes) {
-      store_channels<F>(simd::load_floats(lows + d), simd::load_floats(highs + d), {d, dim},
-                        blocks);
+      store_channels<F>(simd::load_floats(lows + d), simd::load_floats(highs + d), {d, dim}, blocks,
+                        again);
     }
   }
 

@@ -67,7 +67,12 @@ template <class F, unsigned Sides, unsigned Arrangements, int... I>
 constexpr Kernels make_kernels(std::integer_sequence<int, I...>) {
   using ByCoding = std::tuple<FloatCodec<F>, IntegerCodec<F>, ChannelCodec<F>, CompactCodec<F>>;
   using Codec = std::tuple_element_t<static_cast<std::size_t>(F::coding), ByCoding>;
-  Kernels kernels{lanes, Codec::encode, Codec::decode};
+  Kernels kernels{lanes, nullptr, nullptr, Codec::decode};
+  if constexpr (info_of<F>.stripe() == 1) {
+    kernels.encode = Codec::encode;
+  } else {
+    kernels.encode_tile = Codec::encode_tile;
+  }
   const auto add = [&]<int S, int A>(Constant<S>, Constant<A>) {
     if constexpr ((Sides & only(S)) != 0 && (Arrangements & only(A)) != 0) {
       kernels.tiles[S][A] = pick_kernels<F, Side{S}, Arrangement{A}>();

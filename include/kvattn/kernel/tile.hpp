@@ -132,10 +132,13 @@ struct TileKernels {
 };
 
 /// The kernels for one format. The codec counts `token` from the first of `blocks`, which start
-/// with a stripe of the format; `encode` takes a row for each token of that stripe.
+/// with a stripe of the format.
 struct Kernels {
   Index lanes;  // in their vectors, by which their arguments must be padded
   void (*encode)(const Geometry&, const Row* from, const Planes* blocks, Index token);
+  /// In its place, if a stripe is a tile: takes a row for each token. `again` bounds the error of
+  /// those that were decoded from codes, as scale.hpp describes.
+  void (*encode_tile)(const Geometry&, const Row* from, const Planes* blocks, bool again);
   void (*decode)(const Geometry&, const Planes* blocks, Index token, Row to);
   TileKernels tiles[2][4] = {};    // by Side and Arrangement
   const Kernels* exact = nullptr;  // for its exact tokens, if it has any

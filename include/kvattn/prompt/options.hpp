@@ -16,6 +16,8 @@ struct SaveOptions {
   std::string_view model = {};
   /// The ids of the sequence's tokens, for a later `match`.
   std::span<const std::int32_t> tokens = {};
+  /// A hash of the model's weights, or 0 for none.
+  std::uint64_t fingerprint = 0;
 };
 
 struct LoadOptions {
@@ -23,6 +25,8 @@ struct LoadOptions {
   std::string_view model = {};
   /// The token ids of a new prompt. If set, only its common prefix with the saved ids is loaded.
   std::optional<std::span<const std::int32_t>> match = {};
+  /// A file that was saved with another fingerprint is refused. 0, here or there, matches any.
+  std::uint64_t fingerprint = 0;
 };
 
 struct PromptInfo {
@@ -31,6 +35,7 @@ struct PromptInfo {
   Index length = 0;
   std::string model = {};
   std::vector<std::int32_t> tokens = {};  // all the saved ids, matched or not
+  std::uint64_t fingerprint = 0;
 };
 
 }  // namespace kvattn

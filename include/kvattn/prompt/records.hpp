@@ -3,12 +3,12 @@
 
 #include <kvattn/format/format_text.hpp>
 #include <kvattn/prompt/checksum.hpp>
-#include <kvattn/view/cache_view.hpp>
+#include <kvattn/view/tails.hpp>
 
 namespace kvattn::detail::inline KVATTN_ABI {
 
 inline constexpr char prompt_magic[] = "\x89KVATTN\n";
-inline constexpr Index newest_prompt_version = 2;
+inline constexpr Index prompt_version = 3;
 inline constexpr Index longest_model_name = 4096;
 inline constexpr Index checksum_bytes = 8;
 
@@ -40,12 +40,17 @@ struct StoreRecord {
   }
   bool operator==(const StoreRecord&) const = default;
 
+  std::optional<Format> format() const {
+    for (const FormatInfo* const info : Formats::infos) {
+      if (info->file_number == precision) return Format{info->precision, group};
+    }
+    return {};
+  }
+
   std::string format_name() const {
     if (precision == shared) return "shared with the keys";
-    for (const FormatInfo* const info : Formats::infos) {
-      if (info->file_number == precision) return to_text(Format{info->precision, group});
-    }
-    return "in an unknown format";
+    const std::optional<Format> known = format();
+    return known ? to_text(*known) : "in an unknown format";
   }
 };
 
@@ -61,27 +66,50 @@ struct LayerRecord {
             view.ledger.retention.window};
   }
 
-  /// Whether a real sequence could have this extent, if its window frees tokens by that `multiple`.
-  bool is_sound(Index multiple) const {
+  /// Whether a real sequence could have this extent.
+  bool is_sound() const {
     const auto [first, end] = extent.freed;
     if (extent.length < 0 || extent.length > largest_size) return false;
     if (window < 0 || window > largest_size) return false;
     if (first == 0 && end == 0) return true;
     return first >= 0 && first < end && end <= extent.length - window &&
-           (first | end) % multiple == 0;
+           (first | end) % block_tokens == 0;
   }
 };
 
-/// The oldest version that has the formats of all layers, so that older releases load what they
-/// can.
-inline Index prompt_version(std::span<const LayerRecord> layers) {
-  for (const LayerRecord& layer : layers) {
-    const Index newest = greater(layer.keys.precision, layer.values.precision);
-    if (newest >= Compact4Traits::file_number) return 2;
-  }
-  return 1;
+/// A sequence's history without what no longer matters, so that equal tokens make equal files.
+inline History history_to_save(const CacheView& view, const SequenceMap& sequence, Index ids) {
+  History history = *sequence.history;
+  const Index length = sequence.extent.length;
+  if (history.first_cut >= length || !History::are_too_many(ids, length))
+    history.first_cut = largest_size;
+  if (history.decoded_end <= first_original(view, {}, length)) history.decoded_end = 0;
+  return history;
 }
 
-static_assert(sizeof(Preamble) == 40 && sizeof(LayerRecord) == 88);
+/// Whether a real sequence of that `length` could have this history, with such `keys`.
+inline bool is_sound(const History& history, Index length, const StoreView& keys) {
+  if (history.first_moved < 0 || history.first_cut < 0) return false;
+  if (history.decoded_end < 0 || history.decoded_end > length) return false;
+  const auto is_none = [](Range range) { return range.first == 0 && range.end == 0; };
+  const auto is_within = [&](Range range, Index end) {
+    return keys.has_pins && range.first >= 0 && range.first < range.end && range.end <= end;
+  };
+  for (const Range pin : history.pins) {
+    if (is_none(pin)) continue;
+    if (!is_within(pin, length)) return false;
+    const Index tile = round_down(pin.first, tile_tokens);
+    if (pin.first != greater(tile, keys.info->exact.head) || pin.end > tile + tile_tokens)
+      return false;
+  }
+  return is_none(history.worn) || is_within(history.worn, length);
+}
+
+/// Before version 3, by-channel keys of every width had two tiles in their tail.
+constexpr Index first_in_old_tail(Index length) {
+  return tail_start({.tail = 2 * tile_tokens}, length);
+}
+
+static_assert(sizeof(Preamble) == 40 && sizeof(LayerRecord) == 88 && sizeof(History) == 72);
 
 }  // namespace kvattn::detail::inline KVATTN_ABI

@@ -16,21 +16,21 @@ inline void save_layers(const std::string& path, List<CacheRef> layers, Index se
   check_range("the number of layers", std::ssize(layers), 1);
   check_range("the length of options.model", std::ssize(options.model), 0, longest_model_name);
   Buffer<LayerRecord> records;
+  Buffer<History> histories;
   Buffer<std::byte> buffer;  // has room for a chunk of any section
   records.reset(std::ssize(layers));
+  histories.reset(std::ssize(layers));
   for (const CacheRef& layer : layers) {
     const CacheView view = layer.view();
     check_view(view);
-    const Extent extent = find_sequence(view, sequence).extent;
-    records.add(LayerRecord::of(view, extent));
-    for_sections(view, sequence, extent,
+    const SequenceMap map = find_sequence(view, sequence);
+    records.add(LayerRecord::of(view, map.extent));
+    const History& history = histories.add(history_to_save(view, map, std::ssize(options.tokens)));
+    for_sections(view, sequence, {map.extent, history},
                  [&](const Section& each) { buffer.reset(each.chunk_bytes()); });
   }
-  Preamble preamble{{},
-                    prompt_version(records.span()),
-                    records.size(),
-                    std::ssize(options.model),
-                    std::ssize(options.tokens)};
+  Preamble preamble{
+      {}, prompt_version, records.size(), std::ssize(options.model), std::ssize(options.tokens)};
   std::memcpy(preamble.magic, prompt_magic, sizeof preamble.magic);
 
   AtomicFile file(path);
@@ -43,12 +43,14 @@ inline void save_layers(const std::string& path, List<CacheRef> layers, Index se
   write(bytes_of(preamble));
   end_part();
   write(std::as_bytes(records.span()));
+  write(std::as_bytes(histories.span()));
+  write(bytes_of(options.fingerprint));
   write(std::as_bytes(options.tokens));
   write(std::as_bytes(std::span(options.model)));
   end_part();
   for (Index i = 0; i < records.size(); ++i) {
     const CacheView view = layers[to_size(i)].view();
-    for_sections(view, sequence, records[i].extent, [&](const Section& section) {
+    for_sections(view, sequence, {records[i].extent, histories[i]}, [&](const Section& section) {
       section.for_chunks({0, section.bytes()}, buffer, [&](Index at, std::span<std::byte> chunk) {
         section.save(at, chunk);
         write(chunk);

@@ -6,7 +6,7 @@
 
 #include <kvattn/format/flaws.hpp>
 #include <kvattn/prompt/file.hpp>
-#include <kvattn/view/runs.hpp>
+#include <kvattn/prompt/records.hpp>
 
 namespace kvattn::detail::inline KVATTN_ABI {
 
@@ -32,14 +32,18 @@ class Section {
     return greater(1, lesser((Index{128} << 10) / block_bytes_, most_chunk_blocks)) * block_bytes_;
   }
 
-  /// The range of its bytes that holds any of `tokens`, which must start on a block boundary.
-  Range bytes_of(Range tokens) const {
+  /// The ranges of its bytes that a sequence needs, which has taken its new extent.
+  std::array<Range, 2> needed_bytes() const {
     const auto bytes_before = [&](Index position) {
       const Index count =
           tokens_[0].within({0, position}).size() + tokens_[1].within({0, position}).size();
       return ceil_div(count, block_tokens) * block_bytes_ * run_.store->heads;
     };
-    return {bytes_before(tokens.first), bytes_before(tokens.end)};
+    const auto bytes_of = [&](Range tokens) {
+      return tokens.empty() ? Range{} : Range{bytes_before(tokens.first), bytes_before(tokens.end)};
+    };
+    const auto [first, last] = run_.blocks_of(run_.sequence->extent);
+    return {bytes_of(first), bytes_of(last)};
   }
 
   /// Calls `use(offset, chunk)` for each chunk of a `range` of its bytes, while that returns true.
@@ -113,7 +117,7 @@ class Section {
            input.scatter(place, {targets, plain}) == std::ssize(chunk);
   }
 
-  /// Calls `use(the file's block, the store's, tokens from its first to the sequence's end)`.
+  /// Calls `use(the file's block, the store's, tokens from its first to the run's end)`.
   template <class Use>
   void for_blocks(Index offset, std::span<std::byte> chunk, Use use) const {
     const Index heads = run_.store->heads;
@@ -123,7 +127,7 @@ class Section {
       const Index later = token - tokens_[0].size();
       const Index position = later < 0 ? tokens_[0].first + token : tokens_[1].first + later;
       use(BlockOf{file_, planes_at(chunk.data() + at)}, run_.block(position, block % heads),
-          run_.sequence->extent.length - position);
+          lesser(run_.sequence->extent.length, run_.holds.end) - position);
     }
   }
 
@@ -134,14 +138,32 @@ class Section {
   Index block_bytes_;
 };
 
-/// Calls `use(section)` for each section of a layer, in file order: the runs of its keys, then
-/// those of its values. `saved` is the extent in the file, and `id` the sequence to save or load.
+/// A layer's sequence as a file holds it.
+struct SavedSequence {
+  Extent extent;
+  History history;
+  Index version = prompt_version;
+
+  /// Where the file's tail of a store starts, if that is later than a cache's does.
+  Index first_in_tail(const StoreView& store) const {
+    return version < 3 && store.info->by_channel() ? first_in_old_tail(extent.length) : 0;
+  }
+};
+
+/// Calls `use(section)` for each section of a layer, in file order: the runs and the pins of its
+/// keys, then the runs of its values. `id` is the sequence to save or load.
 template <class Use>
-void for_sections(const CacheView& view, Index id, const Extent& saved, Use use) {
-  const SequenceMap sequence = find_sequence(view, id);
+void for_sections(const CacheView& view, Index id, SavedSequence saved, Use use) {
+  SequenceMap sequence = find_sequence(view, id);
+  sequence.history = &saved.history;
   for (const Side side : {Side::keys, Side::values}) {
-    const Runs runs(side == Side::keys ? view.keys : view.values, sequence, saved.length);
-    for (const Run& run : runs.stored()) use(Section(run, side, saved));
+    const StoreView& store = side == Side::keys ? view.keys : view.values;
+    const Runs runs(store, sequence, saved.extent.length);
+    for (Run run : runs.stored()) {
+      if (run.is_exact()) run.holds.first = greater(run.holds.first, saved.first_in_tail(store));
+      use(Section(run, side, saved.extent));
+    }
+    for (Index i = 0; i < runs.pins(); ++i) use(Section(runs.pin(i), side, saved.extent));
   }
 }
 

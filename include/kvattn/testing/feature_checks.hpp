@@ -53,7 +53,7 @@ inline void measure_features(Subject& subject, const Features& features,
                  Reference(own, subject.stored(request.sequence), options, request));
     Request bare = request;
     bare.weights = {};
-    Options quiet = options;
+    Options quiet = subject.completed(options);
     quiet.lse = {};
     Tensor alone = subject.new_outputs(request.queries);
     attend(subject.cache().view(), {bare}, own, alone, quiet);

@@ -73,8 +73,10 @@ class Subject {
 
   bool shares_values() const { return cache_.view().values.is_shared(); }
 
-  /// Adds the default scale if values are shared with keys, as attention then requires one.
+  /// Adds the default scale if values are shared with keys, as attention then requires one. The
+  /// references are over what `read` returns, so every query must take the tokens that way.
   Options completed(Options options = {}) const {
+    options.accept_coded_past = true;
     if (shares_values() && !options.scale) {
       options.scale = 1 / std::sqrt(static_cast<float>(shape.key_dim));
     }

@@ -19,6 +19,7 @@ struct Ledger {
   /// The exact tokens of all dense sequences, and the only lengths that go with them.
   std::span<std::byte> exact = {};
   const Index* own_lengths = nullptr;
+  History* histories = nullptr;  // of each dense sequence
 };
 
 }  // namespace kvattn::detail::inline KVATTN_ABI
@@ -71,6 +72,10 @@ concept Viewable = requires(const T& cache) {
 
 inline bool has_exact_tokens(const CacheView& view) {
   return view.keys.has_exact_tokens() || view.values.has_exact_tokens();
+}
+
+inline bool has_tails(const CacheView& view) {
+  return view.keys.info->exact.tail + view.values.info->exact.tail > 0;
 }
 
 inline bool has_tables(const CacheView& view) {
@@ -168,6 +173,7 @@ KVATTN_NOINLINE inline SequenceMap find_sequence(const CacheView& view, Index se
   }
   if (!view.lengths.empty()) map.extent.length = view.lengths[to_size(sequence)];
   if (!view.ledger.freed.empty()) map.extent.freed = view.ledger.freed[to_size(sequence)];
+  if (view.ledger.histories != nullptr) map.history = view.ledger.histories + sequence;
   const std::span<std::byte> exact = view.ledger.exact;
   if (!exact.empty()) map.exact = exact.data() + sequence * (std::ssize(exact) / view.keys.slots);
   check_range("the sequence's length in the view", map.extent.length, 0, map.room);

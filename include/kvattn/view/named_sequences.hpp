@@ -9,7 +9,9 @@ struct NamedSequence {
   Index id = 0;
   Extent extent;
   Buffer<Page> pages;
-  std::byte* exact = nullptr;  // see `SequenceMap`
+  std::byte* exact = nullptr;    // see `SequenceMap`
+  mutable History history = {};  // like its tokens, it is written through a view
+  Index step_start = 0;  // its length before the last append, or before the rounds that led to that
 
   // Only during a reorder: the sequence that this one is yet to copy, and how many are yet to copy
   // this one.
@@ -19,7 +21,7 @@ struct NamedSequence {
   /// Its map, in a pool of `pool_pages` pages.
   SequenceMap map(Index pool_pages, Index page_size) const {
     const Range freed = extent.freed_pages(page_size);
-    return {id, extent, pool_pages * page_size, pages.data(), page_size, freed, exact};
+    return {id, extent, pool_pages * page_size, pages.data(), page_size, freed, exact, &history};
   }
 };
 

@@ -30,9 +30,12 @@ class PlacedStore {
     head.scale_rows = scale_rows(*spec.info, side, dim, head.groups);
     placement_ = place(head, spec.layout, side, {slots, tokens, heads});
     view_ = {spec.info, spec.kernels, {}, placement_.addressing, slots, tokens, heads};
+    view_.has_pins = side == Side::keys && spec.info->stripe() > 1;
   }
 
   Index bytes() const { return placement_.bytes; }
+  /// The store, without memory.
+  const StoreView& blank() const { return view_; }
 
   WritableStoreView view_at(std::byte* start) const {
     WritableStoreView view{view_};

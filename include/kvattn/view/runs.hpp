@@ -11,6 +11,7 @@
 //   tail holds                                 |------------------------|   from F + 64 - tail
 //
 // The tail is a ring. It holds more than is read from it, so that a short rollback loses nothing.
+// Keys may also have pins, which attention never reads; history.hpp says what they are for.
 #pragma once
 
 #include <kvattn/view/cache_view.hpp>
@@ -21,32 +22,27 @@
 
 namespace kvattn::detail::inline KVATTN_ABI {
 
-/// A window frees tokens in multiples of this, and a page holds at least as many.
+/// A cache frees tokens in multiples of this, and a page holds at least as many.
 constexpr Index freeing_multiple(const FormatInfo& keys, const FormatInfo& values) {
   return keys.exact.tail + values.exact.tail > 0 ? tile_tokens : block_tokens;
 }
 
 /// The first position that the tail holds, in a sequence of that length.
 constexpr Index tail_start(const ExactTokens& exact, Index length) {
+  if (exact.tail == 0) return greater(exact.head, length);
   return greater(exact.head, round_down(length, tile_tokens) + tile_tokens - exact.tail);
 }
 
-/// The most tokens, up to `wanted`, to which a sequence can be cut without any being encoded twice.
-/// A lag's tokens may then be only as exact as their codes.
-constexpr Index lossless_prefix(const FormatInfo& info, Index length, Index wanted) {
-  const bool is_exact = wanted <= info.exact.head || wanted >= tail_start(info.exact, length);
-  return is_exact ? wanted : greater(info.exact.head, round_down(wanted, info.stripe()));
-}
-
-/// A side's exact tokens are [token][head][dim]: first the head, and then the tail's ring.
-inline Index exact_store_bytes(const FormatInfo& info, Index heads, Index dim) {
-  return checked_product(checked_product(heads, info.exact.size() * Index{sizeof(Half)}), dim);
+/// A side's exact tokens are [token][head][dim]: the head, the tail's ring, and a tile for each
+/// pin.
+inline Index exact_store_bytes(const StoreView& store) {
+  const Index tokens = store.info->exact.size() + (store.has_pins ? most_pins * tile_tokens : 0);
+  return checked_product(checked_product(store.heads, tokens * Index{sizeof(Half)}), store.dim());
 }
 
 /// The bytes of one sequence's exact tokens, on both sides.
 inline Index exact_bytes(const CacheView& view) {
-  const StoreView& values = view.values;
-  return values.exact_start + exact_store_bytes(*values.info, values.heads, values.dim());
+  return view.values.exact_start + exact_store_bytes(view.values);
 }
 
 /// The f16 store of the exact tokens of a side whose body is `store`. `memory` is the sequence's
@@ -71,14 +67,17 @@ struct Run {
   Range reads;       // the positions that `read` and attention take from it
   Range holds;       // those that are written to it
   Range ring;        // if it is exact: position p is token ring.first + p % ring.size()
+  Index whole = 1;   // the stripe of its side's body
   Index stripe = 1;  // as `FormatInfo::stripe`
+  Range again = {};  // a stripe with one of these is encoded as `Kernels::encode_tile` says
 
   bool is_exact() const { return !ring.empty(); }
 
   /// The positions whose blocks it needs, before and after those that a window freed.
   std::array<Range, 2> blocks_of(const Extent& extent) const {
     const Range all{round_down(holds.first, stripe), holds.end};
-    return {extent.held()[0].within(all), extent.held()[1].within(all)};
+    const auto [first, last] = extent.stored(whole).held();
+    return {first.within(all), last.within(all)};
   }
 
   /// The block that has a position.
@@ -147,8 +146,21 @@ struct Run {
       }
       Row rows[tile_tokens];
       for (Index t = 0; t < stripe; ++t) rows[t] = row_at(greater(start + t, holds.first), head);
-      store->kernels->encode(store->geometry(), rows, blocks, within_block(start));
+      if (stripe == 1) {
+        store->kernels->encode(store->geometry(), rows, blocks, within_block(start));
+      } else {
+        const bool is_again = !again.within({start, position + 1}).empty();
+        store->kernels->encode_tile(store->geometry(), rows, blocks, is_again);
+      }
     }
+  }
+
+  /// Decodes all dims of one head of a token.
+  void read(Index position, Index head, const Row& to) const {
+    const Index first = round_down(position, greater(stripe, block_tokens));
+    Planes blocks[tile_blocks];
+    locate({first, position + 1}, head, blocks);
+    store->kernels->decode(store->geometry(), blocks, position - first, to);
   }
 };
 
@@ -156,21 +168,27 @@ struct Run {
 /// It refers to its arguments.
 class Runs {
  public:
-  /// With a `length`, they are laid out as if the sequence had that.
+  /// With a `length`, they are laid out as if the sequence had that. With `seen`, they are read as
+  /// they were at that lesser length, as far as the tail still holds its tokens.
   KVATTN_NOINLINE Runs(const StoreView& store, const SequenceMap& sequence,
-                       std::optional<Index> length = {}) {
+                       std::optional<Index> length = {}, Index seen = largest_size) {
     const ExactTokens& exact = store.info->exact;
     const Index end = length.value_or(sequence.extent.length);
     const Index head = lesser(exact.head, end);
-    const Index tail =
-        exact.tail == 0 ? end : greater(head, round_down(end, tile_tokens) - exact.lag);
+    const Index lagging = round_down(lesser(seen, end), tile_tokens) - exact.lag;
+    const Index tail = lesser(end, greater(lagging, tail_start(exact, end)));
     const Index stripe = store.info->stripe();
     if (exact.size() > 0) new (&exact_) StoreView(exact_store(store, sequence.exact));
     const StoreView* const f16 = exact.size() > 0 ? &exact_ : &store;
-    runs_[0] = {f16, &sequence, {0, head}, {0, head}, {0, exact.head}};
-    runs_[1] = {&store, &sequence, {head, tail}, {exact.head, round_down(end, stripe)}, {}, stripe};
+    runs_[0] = {f16, &sequence, {0, head}, {0, head}, {0, exact.head}, stripe};
+    runs_[1] = {&store, &sequence, {head, tail}, {exact.head, round_down(end, stripe)},
+                {},     stripe,    stripe};
     runs_[2] = {
-        f16, &sequence, {tail, end}, {tail_start(exact, end), end}, {exact.head, exact.size()}};
+        f16,   &sequence, {tail, end}, {tail_start(exact, end), end}, {exact.head, exact.size()},
+        stripe};
+    if (stripe == 1) return;
+    const Range decoded{exact.head, sequence.history->decoded_end};
+    runs_[1].again = store.has_pins ? decoded.within(sequence.history->worn) : decoded;
   }
   Runs(const Runs&) = delete;
   Runs& operator=(const Runs&) = delete;
@@ -182,6 +200,15 @@ class Runs {
   const Run& tail() const { return runs_[2]; }
   Index dim() const { return runs_[1].store->geometry().dim; }
 
+  Index pins() const { return runs_[1].store->has_pins ? most_pins : 0; }
+  Run pin(Index number) const {
+    const Index first = tail().ring.end + number * tile_tokens;
+    const SequenceMap* const sequence = tail().sequence;
+    return {
+        tail().store, sequence, {}, sequence->history->pins[number], {first, first + tile_tokens},
+        tile_tokens};
+  }
+
   /// The run that a position is read from.
   const Run& at(Index position) const {
     return runs_[(position < runs_[0].reads.end ? 0 : 1) + (position < runs_[1].reads.end ? 0 : 1)];
@@ -189,11 +216,7 @@ class Runs {
 
   /// Decodes all `dim()` dims of one head of a token, which must be held.
   void read(Index position, Index head, const Row& to) const {
-    const Run& run = at(position);
-    const Index first = round_down(position, greater(run.stripe, block_tokens));
-    Planes blocks[tile_blocks];
-    run.locate({first, position + 1}, head, blocks);
-    run.store->kernels->decode(run.store->geometry(), blocks, position - first, to);
+    at(position).read(position, head, to);
   }
 
   /// Whether an exact run holds a position, though it may be read from the body.
@@ -203,12 +226,16 @@ class Runs {
 
   /// As `read`, to a packed row of halves, and from an exact run if any holds the token.
   KVATTN_NOINLINE void read_halves(Index position, Index head, const Row& to) const {
-    if (has_exact(position)) {
-      const Run& run = runs_[position < runs_[0].holds.end ? 0 : 2];
-      std::memcpy(to.data, run.row(position, head).data, to_size(dim()) * sizeof(Half));
-      return;
+    if (!has_exact(position)) return recall(position, head, to);
+    copy_halves(runs_[position < runs_[0].holds.end ? 0 : 2], position, head, to);
+  }
+
+  /// The same for a token that has left the tail: from its pin if it has one, or from its codes.
+  KVATTN_NOINLINE void recall(Index position, Index head, const Row& to) const {
+    for (Index i = 0; i < pins(); ++i) {
+      if (pin(i).holds.contains(position)) return copy_halves(pin(i), position, head, to);
     }
-    read(position, head, to);
+    body().read(position, head, to);
     // The top level may be a little over the largest half, and so round to infinity.
     for (Half& x : std::span(reinterpret_cast<Half*>(to.data), to_size(dim()))) {
       if ((x.bits & F16Traits::not_finite) == F16Traits::not_finite) --x.bits;
@@ -216,42 +243,15 @@ class Runs {
   }
 
  private:
+  void copy_halves(const Run& run, Index position, Index head, const Row& to) const {
+    std::memcpy(to.data, run.row(position, head).data, to_size(dim()) * sizeof(Half));
+  }
+
   // Constructed only if there are exact tokens: filling it in would slow every append.
   union {
     StoreView exact_;
   };
   Run runs_[3];
 };
-
-/// For a fork: gives a sequence the exact tokens of another, which has that `length`.
-inline void copy_exact_runs(const CacheView& view, std::byte* to, const std::byte* from,
-                            Index length) {
-  for (const StoreView* const store : {&view.keys, &view.values}) {
-    const ExactTokens& exact = store->info->exact;
-    const Index tokens = exact.head + lesser(length, exact.tail);
-    const Index bytes = tokens * store->heads * store->dim() * Index{sizeof(Half)};
-    if (bytes > 0) std::memcpy(to + store->exact_start, from + store->exact_start, to_size(bytes));
-  }
-}
-
-/// For a sequence that was cut from a `longer` one. Its tails may now hold positions that they had
-/// let go of; those are decoded from the bodies.
-KVATTN_NOINLINE inline void refill_exact_runs(const CacheView& view, Index id, Index longer) {
-  if (!has_exact_tokens(view)) return;
-  const simd::DefaultFloatMode mode;
-  const SequenceMap sequence = find_sequence(view, id);
-  for (const StoreView* const store : {&view.keys, &view.values}) {
-    const Runs before(*store, sequence, longer);
-    const Runs now(*store, sequence);
-    for (const Range held : now.tail().blocks_of(sequence.extent)) {
-      const Range lost = held.within({0, before.tail().holds.first});
-      for (Index pair = lost.first * store->heads; pair < lost.end * store->heads; ++pair) {
-        const Index position = pair / store->heads;
-        const Index head = pair % store->heads;
-        before.read_halves(position, head, now.tail().row(position, head));
-      }
-    }
-  }
-}
 
 }  // namespace kvattn::detail::inline KVATTN_ABI

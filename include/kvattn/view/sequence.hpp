@@ -2,6 +2,7 @@
 #pragma once
 
 #include <kvattn/core/buffer.hpp>
+#include <kvattn/view/history.hpp>
 
 #include <array>
 #include <cstdint>
@@ -13,9 +14,16 @@ using Page = std::int32_t;
 /// The tokens of a sequence.
 struct Extent {
   Index length = 0;
-  Range freed = {};  // by a sliding window: multiples of `freeing_multiple`; or {0, 0}
+  Range freed = {};  // by a sliding window: whole blocks, or {0, 0}
 
   std::array<Range, 2> held() const { return {{{0, freed.first}, {freed.end, length}}}; }
+
+  /// What takes memory, where only whole `multiple`s can be left out. A tile of which a part is
+  /// freed is still encoded whole, with stand-ins for that part.
+  Extent stored(Index multiple) const {
+    return {length,
+            History::or_none({round_up(freed.first, multiple), round_down(freed.end, multiple)})};
+  }
 
   /// Its first `tokens`. The result is a valid extent only if they do not end among the freed ones.
   Extent prefix(Index tokens) const { return {tokens, tokens <= freed.first ? Range{} : freed}; }
@@ -58,6 +66,7 @@ struct SequenceMap {
   Index page_size = 0;  // a power of two, or 0 without pages
   Range freed_pages = {};
   std::byte* exact = nullptr;  // the memory for its exact tokens, if its formats have any
+  History* history = nullptr;  // if a cache owns it
 
   Index page_index(Index position) const { return position >> trailing_zeros(to_size(page_size)); }
 

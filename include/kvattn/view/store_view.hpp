@@ -28,6 +28,7 @@ struct StoreView {
   bool needs_tables = false;  // its slots are the caller's pages
   Index shared_dim = 0;       // for values that are this many dims of the keys
   Index exact_start = 0;  // where its exact tokens are, in the memory that a sequence has for those
+  bool has_pins = false;  // keys whose tiles share scales have them; see history.hpp
 
   bool has_exact_tokens() const { return info->exact.size() > 0; }
   bool is_shared() const { return shared_dim > 0; }

@@ -39,38 +39,57 @@ class Writer {
                                   "pass the keys alone"});
     }
     if (!is_left_out(values)) check_rows("values", values, tokens, keys.heads, view.values.dim());
-    pairs_ = checked_product(tokens, keys.heads);
-    shares_ = useful_threads(executor.threads(), checked_product(pairs_, keys.dim + values.dim),
-                             least_values_per_thread);
-    check_values(*view.keys.info, *view.values.info);
+    check_values(*view.keys.info, *view.values.info, shares_of(tokens));
   }
 
   /// The requests take the rows in order, from position `first` on or else as their sequences' last
-  /// tokens. `view` must hold those positions; it then cannot fail.
-  void write(const CacheView& view, Batch batch, std::optional<Index> first = {}) const {
-    executor_.run(shares_, [&](int share) {
-      write_runs(view, batch, first, pairs_of(share), /*exact=*/false);
-    });
+  /// tokens. With `parts`, each writes only that range of its rows, after the earlier ones. `view`
+  /// must hold the positions; it then cannot fail.
+  void write(const CacheView& view, Batch batch, std::optional<Index> first = {},
+             std::span<const Range> parts = {}) const {
+    Index tokens = parts.empty() ? keys_.tokens : 0;
+    for (const Range part : parts) tokens += part.size();
+    const Shares shares = shares_of(tokens);
+    const Target target{view, batch, first, parts};
+    executor_.run(shares.count,
+                  [&](int share) { write_runs(target, shares.pairs_of(share), /*exact=*/false); });
     // Exact runs come last. Bodies were encoded from what they held, and they must stay as they
     // were if the executor throws.
-    if (has_exact_tokens(view)) {
-      write_runs(view, batch, first, {0, pairs_}, /*exact=*/true);
-    }
+    if (has_exact_tokens(view)) write_runs(target, {0, shares.pairs}, /*exact=*/true);
   }
 
  private:
   static constexpr Index least_values_per_thread = 8192;
 
-  Range pairs_of(int share) const {
-    const Index each = ceil_div(pairs_, shares_);
-    return {share * each, lesser(pairs_, (share + 1) * each)};
+  struct Shares {
+    Index pairs;
+    int count;
+
+    Range pairs_of(int share) const {
+      const Index each = ceil_div(pairs, count);
+      return {share * each, lesser(pairs, (share + 1) * each)};
+    }
+  };
+
+  /// The arguments of `write`.
+  struct Target {
+    const CacheView& view;
+    Batch batch;
+    std::optional<Index> first;
+    std::span<const Range> parts;
+  };
+
+  Shares shares_of(Index tokens) const {
+    const Index pairs = checked_product(tokens, keys_.heads);
+    const Index values = checked_product(pairs, keys_.dim + values_.dim);
+    return {pairs, useful_threads(executor_.threads(), values, least_values_per_thread)};
   }
 
-  void check_values(const FormatInfo& keys, const FormatInfo& values) const {
+  void check_values(const FormatInfo& keys, const FormatInfo& values, Shares shares) const {
     std::atomic<bool> bad = false;
-    executor_.run(shares_, [&](int share) {
+    executor_.run(shares.count, [&](int share) {
       const simd::DefaultFloatMode mode;
-      const Range pairs = pairs_of(share);
+      const Range pairs = shares.pairs_of(share);
       for (Index i = pairs.first; i < pairs.end; ++i) {
         const Index token = i / keys_.heads;
         const Index head = i % keys_.heads;
@@ -86,18 +105,24 @@ class Writer {
   }
 
   /// Writes some pairs to the runs that are `exact`, or to those that are not.
-  KVATTN_NOINLINE void write_runs(const CacheView& view, Batch batch, std::optional<Index> first,
-                                  Range pairs, bool exact) const {
+  KVATTN_NOINLINE void write_runs(const Target& target, Range pairs, bool exact) const {
     const simd::DefaultFloatMode mode;
-    Index end = 0;
-    for (const Request& request : batch) {
-      const Index row = std::exchange(end, end + request.queries);
-      const Range own = pairs.within({row * keys_.heads, end * keys_.heads});
+    const CacheView& view = target.view;
+    Index next_row = 0;
+    Index next_pair = 0;
+    for (std::size_t i = 0; i < target.batch.size(); ++i) {
+      const Request& request = target.batch[i];
+      const Range part = target.parts.empty() ? Range{0, request.queries} : target.parts[i];
+      const Index row = std::exchange(next_row, next_row + request.queries);
+      const Index pair = std::exchange(next_pair, next_pair + part.size() * keys_.heads);
+      const Range own = pairs.within({pair, next_pair});
       if (own.empty()) continue;
       const SequenceMap sequence = find_sequence(view, request.sequence);
-      const Index start = first.value_or(sequence.extent.length - request.queries);
-      const Range within{own.first - row * keys_.heads, own.end - row * keys_.heads};
-      const NewTokens tokens{{start, start + request.queries}, start - row, within, exact};
+      const Index start = target.first.value_or(sequence.extent.length - request.queries);
+      const NewTokens tokens{{start + part.first, start + part.end},
+                             start - row,
+                             {own.first - pair, own.end - pair},
+                             exact};
       write_side({view.keys, sequence, tokens.positions.end}, keys_, tokens);
       write_side({view.values, sequence, tokens.positions.end}, values_, tokens);
     }
@@ -135,8 +160,6 @@ class Writer {
   const ConstRows& keys_;
   const ConstRows& values_;
   ExecutorRef executor_;
-  Index pairs_ = 0;
-  int shares_ = 1;
 };
 
 inline CacheView checked_for_writing(const WritableCacheView& view) {
