@@ -125,17 +125,22 @@ void Candidate::sample_append() {
   }
   Samples usual;
   Samples finishing;
+  take_back(/*earlier=*/1);  // reopening a tile is no part of a step
   usual.take(workload.cold, [this] { append(/*earlier=*/1); });
   finishing.take(workload.cold, [this] { append(); });
   measurement_.append.add(
       std::lerp(usual.last(), finishing.last(), 1 / static_cast<double>(stripe)));
 }
 
-void Candidate::append(Index earlier) {
+void Candidate::take_back(Index earlier) {
   const Index kept = inputs_->workload().tokens - inputs_->workload().queries - earlier;
   for (const Request& request : batch_) {
     std::visit([&](auto& cache) { cache.truncate(request.sequence, kept); }, cache_);
   }
+}
+
+void Candidate::append(Index earlier) {
+  take_back(earlier);
   append(batch_, newest_.keys, newest_.values);
 }
 

@@ -70,6 +70,7 @@ class Candidate {
   void append(detail::Batch batch, const ConstRows& keys, const ConstRows& values);
   /// Appends each sequence's last tokens again, so many places `earlier`.
   void append(Index earlier = 0);
+  void take_back(Index earlier);
   void sample_append();
   void attend(const Tensor& queries, Prefetch prefetch = Prefetch::automatic);
 
