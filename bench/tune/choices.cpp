@@ -106,8 +106,9 @@ std::vector<Layout> parse_layouts(const std::vector<std::string>& items,
 }
 
 FormatPair in_packed_arrays(FormatPair formats) {
-  if (formats.keys.group == ByChannel)
+  if (formats.keys.group == ByChannel) {
     formats.keys = detail::protected_keys(detail::Tails::impossible);
+  }
   return formats;
 }
 

@@ -57,8 +57,9 @@ TEST(Arguments, TakeCountsAsPeopleWriteThem) {
       {"1M", 1 << 20},        {"1m", 1 << 20},  {"0.5M", 1 << 19},
       {"128Ki", 1 << 17},     {"1.5k", 1536},   {"32,768", 32768},
       {"1_000_000", 1000000}, {"4096.0", 4096}, {"010", 10}};
-  for (const auto& [text, count] : counts)
+  for (const auto& [text, count] : counts) {
     EXPECT_EQ(parse("--tokens " + text).workload.tokens, count) << text;
+  }
   for (const std::string text : {"32.768", "1.000", "1,5k", "0,500", "1.1k", "k", "1MB"}) {
     EXPECT_THAT([&] { parse("--tokens " + text); }, refuses("must be a whole number")) << text;
   }

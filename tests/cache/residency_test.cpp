@@ -169,8 +169,9 @@ TEST(HugePageSize, IsTheSystemsUnlessItsSettingIsNever) {
 class HugePagesTest : public ::testing::Test {
  protected:
   void SetUp() override {
-    if (detail::os::huge_page_size() != 2 * mebibyte)
+    if (detail::os::huge_page_size() != 2 * mebibyte) {
       GTEST_SKIP() << "the sizes are for huge pages of 2 MiB";
+    }
     const detail::Memory memory(4 * mebibyte, detail::Paging::mixed);
     *memory.data() = std::byte{1};
     memory.make_huge(0, /*lasting=*/false);

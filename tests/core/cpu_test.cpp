@@ -34,7 +34,8 @@ TEST(Cpu, ApplesDoNotGetBf16Products) {
 
 TEST(Cpu, WindowsOnArmHasItsDotProducts) {
   const auto knowing_up_to = [](std::uint32_t newest) {
-    return best_for(windows_arm_cpu([&](std::uint32_t feature) { return int{feature <= newest}; }));
+    return best_for(
+        windows_arm_cpu([&](std::uint32_t feature) { return feature <= newest ? 1 : 0; }));
   };
   EXPECT_EQ(knowing_up_to(42), "neon");
   EXPECT_EQ(knowing_up_to(43), "neon_dotprod");

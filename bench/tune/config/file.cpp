@@ -19,6 +19,7 @@
 namespace kvattn::bench {
 namespace {
 
+// NOLINTNEXTLINE(misc-no-recursion): its depth is bounded
 nlohmann::json converted(const rapidjson::Value& value, int depth) {
   constexpr int deepest = 100;  // copying or printing a value recurses as deep as it is nested
   if (depth > deepest) throw ArgumentError("it is nested too deeply to be a config.json");

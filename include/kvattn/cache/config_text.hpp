@@ -89,8 +89,9 @@ inline void apply_setting(CacheConfig& config, std::string_view name, std::strin
   bool found = false;
   for_settings(config, [&](const char* field_name, auto& field) {
     known.append(known.empty() ? "" : ", ").append(field_name);
-    if (name.size() != std::string_view(field_name).size() || !starts_with_name(name, field_name))
+    if (name.size() != std::string_view(field_name).size() || !starts_with_name(name, field_name)) {
       return;
+    }
     const auto earlier = field;
     parse_value(value, field);
     if (earlier && earlier != field) {
