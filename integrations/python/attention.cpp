@@ -1,4 +1,4 @@
-// attend and merge.
+// attend, append_and_attend and merge.
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string_view.h>
@@ -56,23 +56,69 @@ class Results {
   std::optional<Tensor> lse_;
 };
 
-nb::object attend_call(nb::handle cache, nb::handle batch, nb::handle query_object, nb::handle out,
-                       nb::handle scale, nb::handle causal, std::optional<Index> window,
-                       std::optional<Index> lookahead, std::optional<Index> keep_first,
-                       nb::handle softcap, nb::handle alibi_slopes, nb::handle sinks,
-                       nb::handle bias_object, std::string_view arithmetic, bool return_lse) {
-  const Source source("cache", cache);
+/// What `attend` does with the arguments that it shares with `append_and_attend`.
+struct Attending {
+  Source source;
+
+  explicit Attending(nb::handle cache) : source("cache", cache) {}
+
+  std::vector<const Tensor*> inputs(const Requests& /*requests*/) const { return source.tensors(); }
+
+  void run(std::span<const Request> batch, const ConstRows& queries, const Rows& outputs,
+           const Options& options, const Threads& threads) const {
+    const Locks locks(source.cache(), Access::read);
+    attend(source.view(), batch, queries, outputs, options, threads);
+  }
+};
+
+/// And what `append_and_attend` does.
+struct Stepping {
+  Source source;
+  NewTokens tokens;
+
+  Stepping(nb::handle cache, nb::handle keys, nb::handle values)
+      : source("cache", cache), tokens(keys, values, target().shape) {}
+
+  SharedCache& target() const {
+    if (source.cache() == nullptr)
+      refuse("cache is a View; it must be a DenseCache or a PagedCache");
+    return *source.cache();
+  }
+
+  std::vector<const Tensor*> inputs(const Requests& requests) const {
+    requests.check_items(tokens.keys);
+    if (!tokens.values) return {&tokens.keys};
+    return {&tokens.keys, &*tokens.values};
+  }
+
+  void run(std::span<const Request> batch, const ConstRows& queries, const Rows& outputs,
+           const Options& options, const Threads& threads) const {
+    const Locks locks(&target(), Access::write);
+    target().step(batch, tokens, queries, outputs, options, threads);
+  }
+};
+
+/// `Work` is one of those two, and `Tokens` are its further arguments.
+template <class Work, class... Tokens>
+nb::object attention_call(nb::handle cache, nb::handle batch, Tokens... tokens,
+                          nb::handle query_object, nb::handle out, nb::handle scale,
+                          nb::handle causal, std::optional<Index> window,
+                          std::optional<Index> lookahead, std::optional<Index> keep_first,
+                          nb::handle softcap, nb::handle alibi_slopes, nb::handle sinks,
+                          nb::handle bias_object, std::string_view arithmetic,
+                          bool accept_coded_past, bool return_lse) {
+  const Work work(cache, tokens...);
   const Tensor queries("queries", query_object);
   const ConstRows query_rows = queries.rows();
   Requests requests(batch, queries);
-  std::vector<const Tensor*> inputs = source.tensors();
+  std::vector<const Tensor*> inputs = work.inputs(requests);
   inputs.push_back(&queries);
   std::optional<Tensor> bias;
   if (!bias_object.is_none()) {
     inputs.push_back(&bias.emplace("bias", bias_object));
     requests.share_bias(*bias, queries);
   }
-  const Results results(queries, source.value_dim(), out, return_lse);
+  const Results results(queries, work.source.value_dim(), out, return_lse);
   for (const Tensor* const input : inputs) results.outputs().check_apart(*input);
   requests.check_apart(results.outputs(), inputs);
 
@@ -87,14 +133,22 @@ nb::object attend_call(nb::handle cache, nb::handle batch, nb::handle query_obje
                         .alibi_slopes = slope_list,
                         .sinks = sink_list,
                         .lse = results.lse(),
-                        .arithmetic = to_arithmetic(arithmetic)};
-  const Rows output_rows = results.outputs().rows();
-  const Threads threads;
-  {
-    const Locks locks(source.cache(), Access::read);
-    attend(source.view(), requests.all(), query_rows, output_rows, options, threads);
-  }
+                        .arithmetic = to_arithmetic(arithmetic),
+                        .accept_coded_past = accept_coded_past};
+  work.run(requests.all(), query_rows, results.outputs().rows(), options, Threads());
   return results.to_return();
+}
+
+template <class Call, class... Names>
+void def_attention(nb::module_& module, const char* name, Call call, const char* doc,
+                   const Names&... tokens) {
+  const auto optional = [](const char* option) { return nb::arg(option) = nb::none(); };
+  def_watched(module, name, call, nb::arg("cache").none(), nb::arg("batch").none(), tokens...,
+              nb::arg("queries").none(), nb::kw_only(), optional("out"), optional("scale"),
+              nb::arg("causal") = true, optional("window"), optional("lookahead"),
+              optional("keep_first"), optional("softcap"), optional("alibi_slopes"),
+              optional("sinks"), optional("bias"), nb::arg("arithmetic") = "fast",
+              nb::arg("accept_coded_past") = false, nb::arg("return_lse") = false, doc);
 }
 
 nb::object merge_call(const nb::iterable& given, nb::handle out, bool return_lse) {
@@ -132,16 +186,11 @@ nb::object merge_call(const nb::iterable& given, nb::handle out, bool return_lse
 }  // namespace
 
 void bind_attention(nb::module_& module) {
-  const auto optional = [](const char* name) { return nb::arg(name) = nb::none(); };
-  def_watched(module, "attend", attend_call, nb::arg("cache").none(), nb::arg("batch").none(),
-              nb::arg("queries").none(), nb::kw_only(), optional("out"), optional("scale"),
-              nb::arg("causal") = true, optional("window"), optional("lookahead"),
-              optional("keep_first"), optional("softcap"), optional("alibi_slopes"),
-              optional("sinks"), optional("bias"), nb::arg("arithmetic") = "fast",
-              nb::arg("return_lse") = false,
-              R"(Attends over a cache or a View, and returns the outputs.
+  def_attention(module, "attend", &attention_call<Attending>,
+                R"(Attends over a cache or a View, and returns the outputs.
 
-By default, a request's queries are its sequence's last tokens, so append before you attend.
+By default, a request's queries are its sequence's last tokens. A step that brings new tokens is
+append_and_attend's.
 
 Args:
     cache: A DenseCache, a PagedCache or a View.
@@ -159,9 +208,22 @@ Args:
     bias: Floats to add to the scores, or bools that are False for hidden keys. It has the axes of
         the queries, with keys in place of dims. An axis of length 1 broadcasts.
     arithmetic: 'fast', 'exact' or 'relaxed'.
+    accept_coded_past: Whether queries may see their nearest tokens as 4-bit or 3-bit codes, which
+        is otherwise refused. It is for a layer that attends to the keys of another.
     return_lse: Whether to return (outputs, lse), as merge takes them.)");
-  def_watched(module, "merge", merge_call, nb::arg("parts"), nb::kw_only(), optional("out"),
-              nb::arg("return_lse") = false,
+  def_attention(
+      module, "append_and_attend", &attention_call<Stepping, nb::handle, nb::handle>,
+      R"(Takes one layer's step: appends keys and values, and returns their queries' outputs.
+
+Each query sees the keys that attend would show it after the append, and its near past as exactly as
+in decoding, however many tokens the step has. One truncate undoes the step, and an error leaves the
+cache as it was.
+
+The arguments are those of a cache's append, and of attend. `values` is None if they are shared with
+the keys.)",
+      nb::arg("keys").none(), nb::arg("values").none());
+  def_watched(module, "merge", merge_call, nb::arg("parts"), nb::kw_only(),
+              nb::arg("out") = nb::none(), nb::arg("return_lse") = false,
               "Joins (outputs, lse) pairs over disjoint sets of keys into the result over all of "
               "them. `out` may be the outputs of a part.");
 }

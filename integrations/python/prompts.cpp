@@ -47,25 +47,25 @@ class Layers {
 };
 
 void save(const Path& path, nb::handle layers, Index sequence, const std::string& model,
-          nb::handle tokens) {
+          nb::handle tokens, std::uint64_t fingerprint) {
   refuse_if_traced("save a prompt");
   const auto ids = copy_list<std::int32_t>("tokens", tokens);
   Layers(layers).locked(Access::read, [&](const std::vector<CacheRef>& refs) {
-    save_prompt(path.string(), refs, sequence, {model, ids});
+    save_prompt(path.string(), refs, sequence, {model, ids, fingerprint});
   });
 }
 
 nb::object load(const Path& path, nb::handle layers, Index sequence, const std::string& model,
-                nb::handle match) {
+                nb::handle match, std::uint64_t fingerprint) {
   refuse_if_traced("load a prompt");
   const auto ids = copy_list<std::int32_t>("match", match);
-  LoadOptions options{model};
+  LoadOptions options{.model = model, .fingerprint = fingerprint};
   if (!match.is_none()) options.match = ids;
   const PromptInfo info =
       Layers(layers).locked(Access::write, [&](const std::vector<CacheRef>& refs) {
         return load_prompt(path.string(), refs, sequence, options);
       });
-  return classes().prompt_info(info.length, to_python(info.model), info.tokens);
+  return classes().prompt_info(info.length, to_python(info.model), info.tokens, info.fingerprint);
 }
 
 /// Returns what `Copy` does, which is `copy_sequence` or `can_copy_sequence`.
@@ -82,14 +82,17 @@ auto copy(nb::handle source_object, Index source_sequence, SharedCache& target,
 void bind_prompts(nb::module_& module) {
   const auto def_file_call = [&](const char* name, auto call, const char* ids, const char* doc) {
     module.def(name, call, nb::arg("path"), nb::arg("layers"), nb::arg("sequence") = 0,
-               nb::kw_only(), nb::arg("model") = "", nb::arg(ids) = nb::none(), doc);
+               nb::kw_only(), nb::arg("model") = "", nb::arg(ids) = nb::none(),
+               nb::arg("fingerprint") = 0, doc);
   };
-  def_file_call("save_prompt", save, "tokens",
-                "Saves a sequence of every layer, with the model's name and the tokens' ids. The "
-                "file appears whole or not at all.");
+  def_file_call(
+      "save_prompt", save, "tokens",
+      "Saves a sequence of every layer, with the model's name, the tokens' ids, and a 64-bit hash "
+      "of the model's weights as its `fingerprint`. The file appears whole or not at all.");
   def_file_call("load_prompt", load, "match",
                 "Replaces a sequence of every layer with a file's, and returns a PromptInfo. "
-                "`model`, if given, must be the saved name. With `match`, only the prefix that "
+                "`model`, if given, must be the saved name, and `fingerprint` the saved one unless "
+                "either is 0. With `match`, only the prefix that "
                 "those ids share with the saved ones is loaded.");
 
   const auto def_copy = [&](const char* name, auto call, const char* doc) {

@@ -35,23 +35,26 @@ Requests::Requests(nb::handle batch, Index default_queries) {
 
 Requests::Requests(nb::handle batch, const Tensor& rows) {
   parse(batch);
-  const Index count = std::ssize(requests_);
-  if (rows.is_batch() && rows.length(0) != count) {
-    rows.refuse_shape("[batch][head][token][dim] with an item for each of the ", count,
-                      " sequences in batch");
-  }
   const Index each = rows.is_batch() ? rows.length(2) : share_of(rows);
   for (const std::size_t i : unsized_) requests_[i].queries = each;
-  for (const Request& request : requests_) {
-    if (rows.is_batch() && request.queries != each) {
-      refuse("a request has ", request.queries, " queries, but each item of ", rows.name(), " has ",
-             each, " tokens; pass [token][head][dim] for requests of different sizes");
-    }
-  }
+  check_items(rows);
   for (const auto& [i, entries] : selections_) {
     if (entries.length(0) == requests_[i].queries) continue;
     entries.refuse_shape("[query][count] or [query][KV head][count], for ", requests_[i].queries,
                          " queries");
+  }
+}
+
+void Requests::check_items(const Tensor& rows) const {
+  if (!rows.is_batch()) return;
+  if (rows.length(0) != std::ssize(requests_)) {
+    rows.refuse_shape("[batch][head][token][dim] with an item for each of the ", requests_.size(),
+                      " sequences in batch");
+  }
+  for (const Request& request : requests_) {
+    if (request.queries == rows.length(2)) continue;
+    refuse("a request has ", request.queries, " queries, but each item of ", rows.name(), " has ",
+           rows.length(2), " tokens; pass [token][head][dim] for requests of different sizes");
   }
 }
 
@@ -68,8 +71,9 @@ Index Requests::share_of(const Tensor& rows) const {
 }
 
 void Requests::parse(nb::handle batch) {
-  const bool is_many = !nb::isinstance<nb::int_>(batch) && nb::hasattr(batch, "__iter__") &&
-                       !nb::getattr(batch, "ndim", nb::none()).equal(nb::int_(0));
+  const bool is_many = nb::isinstance<nb::list>(batch) ||
+                       (!nb::isinstance<nb::int_>(batch) && nb::hasattr(batch, "__iter__") &&
+                        !nb::getattr(batch, "ndim", nb::none()).equal(nb::int_(0)));
   if (!is_many) return add(batch);
   for (const nb::handle entry : batch) add(entry);
 }

@@ -20,6 +20,9 @@ class Requests {
 
   std::span<const Request> all() const { return requests_; }
 
+  /// Refuses a batch of `rows` unless it has an item for each request, with its number of tokens.
+  void check_items(const Tensor& rows) const;
+
   /// Gives each request its part of a `bias` whose axes follow those of the `queries`.
   void share_bias(const Tensor& bias, const Tensor& queries);
 

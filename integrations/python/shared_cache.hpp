@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "tensor.hpp"
+#include "threads.hpp"
 
 namespace kvattn::python {
 
@@ -31,6 +32,10 @@ class SharedCache {
   virtual ~SharedCache() = default;
 
   virtual CacheRef ref() = 0;
+  /// `append_and_attend`, for either kind of cache.
+  virtual void step(std::span<const Request> batch, const NewTokens& tokens,
+                    const ConstRows& queries, const Rows& outputs, const Options& options,
+                    const Threads& threads) = 0;
 
   const Shape shape;
   const CacheConfig config;  // with every choice spelled out
@@ -52,6 +57,11 @@ struct Shared final : SharedCache {
       : SharedCache(made.shape(), chosen), cache(std::move(made)) {}
 
   CacheRef ref() override { return cache; }
+  void step(std::span<const Request> batch, const NewTokens& tokens, const ConstRows& queries,
+            const Rows& outputs, const Options& options, const Threads& threads) override {
+    append_and_attend(cache, batch, tokens.key_rows, tokens.value_rows, queries, outputs, options,
+                      threads);
+  }
 };
 
 using Dense = Shared<AnyDenseCache>;

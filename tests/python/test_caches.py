@@ -149,3 +149,14 @@ def test_prompt_files(tmp_path):
     info = kvattn.load_prompt(str(path), layers, match=torch.tensor([*range(195), 9]))
     assert info == kvattn.PromptInfo(195, "modèle", list(range(200)))
     assert_close(layers[0].read()[0], saved[0].read(0, 0, 195)[0], 0)
+
+
+def test_a_file_of_another_fingerprint_is_refused(tmp_path):
+    path, ours, layers = tmp_path / "a.kv", 2**64 - 1, [make(DenseCache, "kv_cache_precision=f16")]
+    kvattn.save_prompt(path, layers, fingerprint=ours)
+    with pytest.raises(kvattn.FileError, match="fingerprint"):
+        kvattn.load_prompt(path, layers, fingerprint=ours - 1)
+    assert kvattn.load_prompt(path, layers, fingerprint=ours).fingerprint == ours
+    assert kvattn.load_prompt(path, layers).fingerprint == ours
+    kvattn.save_prompt(path, layers)
+    assert kvattn.load_prompt(path, layers, fingerprint=ours).fingerprint == 0

@@ -139,6 +139,19 @@ def test_queries_over_a_cache_that_has_freed_tokens():
     )
 
 
+def test_the_queries_of_a_step():
+    cache = kvattn.DenseCache(
+        "kv_cache_precision=f32", heads=2, key_dim=16, value_dim=8, capacity=20
+    )
+    cache.append(0, K[:17], V[:17])
+
+    def ours(q):
+        cache.truncate(0, 17)
+        return [kvattn.append_and_attend(cache, 0, K[17:], V[17:], q)]
+
+    assert_same_derivatives(ours, lambda q: written_out(q, K, V)[:1], Q)
+
+
 def test_the_transforms_of_torch_func():
     def ours(q):
         return attend(View(K, V), 0, q).square().sum()
@@ -170,6 +183,7 @@ def test_a_cache_refuses_keys_with_derivatives():
     cache = kvattn.DenseCache(heads=2, key_dim=16, value_dim=8, capacity=20)
     for store in (
         lambda k: cache.append(0, k, V),
+        lambda k: kvattn.append_and_attend(cache, 0, k, V, K.detach()),
         lambda k: kvattn.copy_sequence(View(k, V), 0, cache, 0),
     ):
         with pytest.raises(kvattn.ArgumentError, match="requires gradients"):

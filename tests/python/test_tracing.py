@@ -112,8 +112,7 @@ def test_the_calls_on_a_cache_are_repeated_in_order(trace):
 @with_compile
 def test_a_graph_follows_a_cache_that_grows(trace):
     def step(cache, q, k, v):
-        cache.append([0, 1], k, v)
-        return attend(cache, [0, 1], q)
+        return kvattn.append_and_attend(cache, [0, 1], k, v, q) + cache.heads
 
     cache = new_cache()
     graph = trace(lambda q, k, v: step(cache, q, k, v), inputs(0, 3))

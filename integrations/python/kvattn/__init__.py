@@ -1,7 +1,7 @@
 """KV caches and attention kernels for CPUs, on NumPy arrays and torch tensors.
 
-Append keys and values to a DenseCache or a PagedCache, and `attend` over it. For Hugging Face
-models, import `kvattn.transformers`.
+Give each layer a DenseCache or a PagedCache, and take each step with `append_and_attend`. For
+Hugging Face models, import `kvattn.transformers`.
 """
 
 from ._arguments import PromptInfo, Request, Selection, View, Weights
@@ -10,6 +10,7 @@ from ._core import (
     DenseCache,
     PagedCache,
     __version__,
+    append_and_attend,
     attend,
     can_copy_sequence,
     copy_sequence,
@@ -36,6 +37,7 @@ __all__ = [
     "View",
     "Weights",
     "__version__",
+    "append_and_attend",
     "attend",
     "can_copy_sequence",
     "copy_sequence",

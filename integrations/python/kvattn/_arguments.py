@@ -95,8 +95,10 @@ class PromptInfo:
         length: The number of tokens that were loaded.
         model: The saved name of the model.
         tokens: All the saved ids, whether they matched or not.
+        fingerprint: The saved hash of the model's weights, or 0 for none.
     """
 
     length: int
     model: str
     tokens: list[int]
+    fingerprint: int = 0

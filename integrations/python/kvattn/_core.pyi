@@ -119,6 +119,7 @@ class _Options(TypedDict, total=False):
     sinks: Sequence[float] | Tensor | None
     bias: Tensor | None
     arithmetic: Literal["fast", "exact", "relaxed"]
+    accept_coded_past: bool
 
 # An lse is float32, whatever the type of the outputs.
 @overload
@@ -172,6 +173,42 @@ def attend(
     **options: Unpack[_Options],
 ) -> Any: ...  # noqa: ANN401
 @overload
+def append_and_attend(
+    cache: _Cache,
+    batch: _Batch,
+    keys: Tensor,
+    values: Tensor | None,
+    queries: _T,
+    *,
+    out: None = None,
+    return_lse: Literal[False] = False,
+    **options: Unpack[_Options],
+) -> _T: ...
+@overload
+def append_and_attend(
+    cache: _Cache,
+    batch: _Batch,
+    keys: Tensor,
+    values: Tensor | None,
+    queries: Tensor,
+    *,
+    out: _T,
+    return_lse: Literal[False] = False,
+    **options: Unpack[_Options],
+) -> _T: ...
+@overload
+def append_and_attend(
+    cache: _Cache,
+    batch: _Batch,
+    keys: Tensor,
+    values: Tensor | None,
+    queries: Tensor,
+    *,
+    out: Tensor | None = None,
+    return_lse: bool,
+    **options: Unpack[_Options],
+) -> Any: ...  # noqa: ANN401
+@overload
 def merge(
     parts: Iterable[tuple[_T, Tensor]], *, out: _T | None = None, return_lse: Literal[False] = False
 ) -> _T: ...
@@ -186,6 +223,7 @@ def save_prompt(
     *,
     model: str = "",
     tokens: Integers | None = None,
+    fingerprint: int = 0,
 ) -> None: ...
 def load_prompt(
     path: _Path,
@@ -194,6 +232,7 @@ def load_prompt(
     *,
     model: str = "",
     match: Integers | None = None,
+    fingerprint: int = 0,
 ) -> PromptInfo: ...
 def copy_sequence(
     source: _Cache | View, source_sequence: int, target: _Cache, target_sequence: int

@@ -98,6 +98,7 @@ def _attend(
             "bias": None,
             "out": None,
             "lse": None,
+            "accept_coded_past": "keys" in arguments or arguments["accept_coded_past"],
         }
         weights = evaluate("attend", again)[weights]
     seen = (weights != 0).flatten(0, 1).any(0)

@@ -62,17 +62,17 @@ def _torch_tensors(value: object) -> Iterator[torch.Tensor]:
 
 def _results_of(name: str, arguments: Arguments) -> Arguments:
     """The tensors that stand for a call's outputs and lse."""
-    out = arguments["out"]
+    model = out = arguments["out"]
+    if out is None and name == "merge":
+        model = next(iter(arguments["parts"]), [None])[0]
+    elif out is None:
+        model = arguments["queries"]
+    if not isinstance(model, torch.Tensor) or model.dim() == 0:
+        raise ArgumentError(
+            f"kvattn: the results of {name} would be a {type(model).__name__}; torch can trace or "
+            "differentiate only tensors of its own, with 3 or 4 axes"
+        )
     if out is None:
-        if name == "merge":
-            model = next(iter(arguments["parts"]), [None])[0]
-        else:
-            model = arguments["queries"]
-        if not isinstance(model, torch.Tensor) or model.dim() == 0:
-            raise ArgumentError(
-                f"kvattn: the results of {name} would be a {type(model).__name__}; torch can trace "
-                "or differentiate only tensors of its own, with 3 or 4 axes"
-            )
         dim = model.shape[-1] if name == "merge" else _value_dim(arguments["cache"])
         out = model.new_empty(*model.shape[:-1], dim)
     lse = out.new_empty(out.shape[:-1], dtype=torch.float32)
