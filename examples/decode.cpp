@@ -15,7 +15,7 @@ int main() try {
   constexpr Index query_heads = 32;
   constexpr Index heads = 8;
   constexpr Index dim = 128;
-  constexpr Index prompt = 200;
+  constexpr Index prompt = 1000;
   DenseCache<Keys, Values> cache({.heads = heads, .key_dim = dim}, {.capacity = 4096});
 
   // A step's fused projection. Each token has its queries, then its keys, then its values.
@@ -28,7 +28,8 @@ int main() try {
 
   const auto step = [&](Index n) {
     append_and_attend(cache, 0, rows(k, n, heads, dim, fused), rows(v, n, heads, dim, fused),
-                      rows(q, n, query_heads, dim, fused), rows(out.data(), n, query_heads, dim), OpenMP{});
+                      rows(q, n, query_heads, dim, fused), rows(out.data(), n, query_heads, dim),
+                      OpenMP{});
   };
   step(prompt);
   for (int token = 0; token < 16; ++token) step(1);

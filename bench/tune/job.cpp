@@ -119,15 +119,12 @@ Workload layer_workload(const Model& model, const Attention& attention, const Fl
   return workload;
 }
 
-/// None has a scale for each token's keys, as random inputs cannot show how those fail on a bias.
-std::vector<std::string> default_formats(Model& model) {
+/// But for MLA's, no keys have a scale for each token: random inputs cannot show how those fail on
+/// a bias.
+std::vector<std::string> default_formats(const Model& model) {
   std::vector<std::string> formats = {"f16", "u8", "u4"};
   for (const LayerKind& kind : model.kinds) {
-    if (kind.attention.latent) {
-      model.notes.emplace_back(
-          "MLA cannot have by-channel keys, so only f16 is tried; --formats names others.");
-      return {"f16"};
-    }
+    if (kind.attention.latent) std::erase(formats, "u4");  // its keys would have 4 bits too
     if (kind.attention.shape.value_dim % 2 != 0) std::erase(formats, "u4");
   }
   return formats;

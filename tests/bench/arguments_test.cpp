@@ -48,7 +48,7 @@ TEST(Arguments, DefaultGroupsFitTheHead) {
 TEST(Arguments, GiveKeysByTokenOnlyIfTheyAreNamed) {
   EXPECT_EQ(formats_in("--formats q8_0 int4"), "u8:channel/s8:32 u8:channel/s4:32 ");
   EXPECT_EQ(formats_in("--formats u8:32 s4/s4"), "u8:32 s4:32 ");
-  EXPECT_EQ(formats_in("--mla --heads 4 --head-dim 64"), "f16 ");
+  EXPECT_EQ(formats_in("--mla --heads 4 --head-dim 64"), "f16 u8:32 ");
   EXPECT_EQ(formats_in("--mla --heads 4 --head-dim 64 --formats u8"), "u8:32 ");
 }
 

@@ -88,7 +88,15 @@ TEST(CacheConfig, AHintsKeysAreF16WhereTheyCannotBeByChannel) {
   const auto latent = [](const char* text) {
     return CacheConfig::parse(text).resolve({1, 576, 512}).key_cache_precision;
   };
-  EXPECT_EQ(latent("u8; values_shared_with_keys=true"), Precision::f16);
+  EXPECT_EQ(latent("u8; values_shared_with_keys=true"), Precision::u8);
+  EXPECT_EQ(latent("int4; values_shared_with_keys=true"), Precision::u8);
+  CacheConfig resolved = CacheConfig::parse("u8").resolve({1, 576, 512});
+  resolved.value_cache_precision.reset();
+  resolved.value_cache_group_size.reset();
+  resolved.value_cache_layout.reset();
+  resolved.key_cache_layout.reset();
+  resolved.values_shared_with_keys = true;
+  EXPECT_EQ(resolved.resolve({1, 576, 512}).key_cache_group_size, 32);
   EXPECT_EQ(latent("key_cache_precision=u8; values_shared_with_keys=true"), Precision::u8);
   expect_refused("pages of 64", [&] {
     make_paged_cache(CacheConfig::parse("u8; key_cache_group_size=channel"), shape, {4, 16});

@@ -79,8 +79,7 @@ void expect_converted(const HintedLayers& loaded, const HintedLayers& saved) {
   for (std::size_t i = 0; i < saved.caches.size(); ++i) {
     SCOPED_TRACE(i);
     EXPECT_LT(relative_error(loaded.held(i).keys, saved.held(i).keys), 0.005);
-    const bool is_shared = saved.caches[i].view().values.is_shared();
-    EXPECT_LE(relative_error(loaded.held(i).values, saved.held(i).values), is_shared ? 0.005 : 0);
+    expect_same_bits(loaded.held(i).values, saved.held(i).values);
   }
 }
 

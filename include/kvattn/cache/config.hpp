@@ -138,18 +138,36 @@ inline Format named_format(const SideSettings& own, const SideSettings& model, S
   return format;
 }
 
-inline StoreSpec choose_store(const CacheConfig& config, const CacheConfig& model_defaults,
-                              Side side, Index dim, const Layout& usual, Tails tails) {
-  const SideSettings own(config, side);
-  const SideSettings model(model_defaults, side);
-  const Format format = side == Side::keys && protecting_hint(config, model_defaults)
-                            ? protected_keys(tails)
-                            : named_format(own, model, side, dim);
+/// The user's layout for one side, or else the model's, or else the `usual` one.
+inline StoreSpec store_of(Format format, const SideSettings& own, const SideSettings& model,
+                          const Layout& usual) {
   const FormatInfo& info = format_info(format);
   const Layout layout =
       own.layout.value_or(info.is_compact() ? Tiled::layout : model.layout.value_or(usual));
   check_layout(info, layout);
   return {format, layout, nullptr};
+}
+
+inline StoreSpec choose_store(const CacheConfig& config, const CacheConfig& model_defaults,
+                              Side side, Index dim, Tails tails) {
+  const SideSettings own(config, side);
+  const SideSettings model(model_defaults, side);
+  const Format format = side == Side::keys && protecting_hint(config, model_defaults)
+                            ? protected_keys(tails)
+                            : named_format(own, model, side, dim);
+  return store_of(format, own, model, Tiled{});
+}
+
+/// MLA's keys are its whole cache, and are normalized and unbiased. So a hint's are by token.
+inline StoreSpec choose_latent_store(CacheConfig config, CacheConfig model_defaults, Index dim) {
+  for (CacheConfig* const each : {&config, &model_defaults}) {
+    if (!protecting_hint(*each, {})) continue;
+    each->key_cache_precision.reset();
+    each->key_cache_group_size.reset();
+  }
+  const SideSettings own(config, Side::keys);
+  const SideSettings model(model_defaults, Side::keys);
+  return store_of(named_format(own, model, Side::keys, dim), own, model, Order<0, 2, 1, 3>{});
 }
 
 /// The stores that a config selects for a shape. Their kernels are null; size queries need none.
@@ -162,14 +180,13 @@ inline ConfiguredStores choose_stores(const CacheConfig& config, const CacheConf
                                       const Shape& given, Tails tails) {
   const Shape shape = resolved(given);
   if (!config.values_shared_with_keys.value_or(model.values_shared_with_keys.value_or(false))) {
-    return {choose_store(config, model, Side::keys, shape.key_dim, Tiled{}, tails),
-            choose_store(config, model, Side::values, shape.value_dim, Tiled{}, tails)};
+    return {choose_store(config, model, Side::keys, shape.key_dim, tails),
+            choose_store(config, model, Side::values, shape.value_dim, tails)};
   }
   if (config.value_cache_precision || config.value_cache_group_size || config.value_cache_layout) {
     fail({"values_shared_with_keys is true; leave out the settings that start with value_cache"});
   }
-  const StoreSpec keys = choose_store(config, model, Side::keys, shape.key_dim, Order<0, 2, 1, 3>{},
-                                      Tails::impossible);
+  const StoreSpec keys = choose_latent_store(config, model, shape.key_dim);
   if (keys.info->exact.size() > 0) refuse_sharing(*keys.info);
   check_sharing(is_dim_innermost(keys.layout), shape.key_dim, shape.value_dim);
   return {keys, {keys.format, keys.layout, nullptr, true}};

@@ -32,7 +32,7 @@ inline std::optional<StoreSpec> convertible_keys(const LayerRecord& saved, const
 
   const Index group = from->group;
   if (version >= 3 || group < 1 || cache.keys.dim() % group != 0) return {};
-  const bool is_hinted = to == channels || to == halves;
+  const bool is_hinted = !is_shared && (to == channels || to == halves);
   if (from->precision == Precision::u8 && is_hinted) return codec_spec<U8<32>>(group, layout);
   if (from->precision == Precision::s8 && is_hinted) return codec_spec<S8<32>>(group, layout);
   if (from->precision == Precision::s4 && group % 2 == 0 &&
