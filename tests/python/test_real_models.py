@@ -1,7 +1,10 @@
-"""SmolLM2 and Whisper give the tokens of stock's eager attention."""
+"""SmolLM2 and Whisper give the tokens of stock's eager attention, and the manual's code runs."""
 
+import copy
+import re
 import subprocess
 import wave
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,6 +13,7 @@ import transformers as hf
 
 from kvattn.transformers import FallbackWarning, make_cache
 
+MANUAL = Path(__file__).parents[2] / "docs" / "transformers.md"
 SMOLLM2, WHISPER = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai/whisper-tiny"
 STORY = (
     "The morning train left the station at seven. It crossed the river, and climbed into the "
@@ -29,10 +33,15 @@ def load(kind, name):
     ]
 
 
-@pytest.mark.filterwarnings("error::kvattn.transformers.FallbackWarning")
-def test_smollm2():
-    stock, model = load(hf.AutoModelForCausalLM, SMOLLM2)
+@pytest.fixture(scope="module")
+def smollm2():
     tokenizer = hf.AutoTokenizer.from_pretrained(SMOLLM2, padding_side="left")
+    return *load(hf.AutoModelForCausalLM, SMOLLM2), tokenizer
+
+
+@pytest.mark.filterwarnings("error::kvattn.transformers.FallbackWarning")
+def test_smollm2(smollm2):
+    stock, model, tokenizer = smollm2
     inputs = tokenizer([STORY, "The capital of France is"], padding=True, return_tensors="pt")
     right = stock.generate(**inputs, max_new_tokens=12)
     assert (
@@ -46,6 +55,39 @@ def test_smollm2():
             cache = make_cache(model, f"kv_cache_precision={precision}")
             ours = model(ids, cache=cache).logits.log_softmax(-1)
             assert 0 < (exact.exp() * (exact - ours)).sum(-1).mean() < most
+
+
+@torch.no_grad()
+def test_smollm2_after_cuts_and_under_masks(smollm2):
+    stock, model, tokenizer = smollm2
+    ids = tokenizer(STORY + " " + STORY.upper(), return_tensors="pt").input_ids[:, :263]
+    exact = stock(ids, logits_to_keep=140).logits.log_softmax(-1)
+
+    def divergence(ids, cache=None, **arguments):
+        cache = cache or make_cache(model, "kv_cache_precision=compact4")
+        ours = model(ids, cache=cache, logits_to_keep=140, **arguments).logits.log_softmax(-1)
+        return (exact.exp() * (exact - ours)).sum(-1).mean()
+
+    cache = make_cache(model, "kv_cache_precision=compact4")
+    plain = divergence(ids, cache)
+    cache.crop(-140)
+    first = divergence(ids[:, 123:], copy.deepcopy(cache))
+    for request in range(8):
+        model(ids.roll(9 * request)[:, :140], cache=cache, logits_to_keep=1)
+        cache.crop(-140)
+    assert divergence(ids[:, 123:], cache) <= 1.5 * first
+
+    causal = torch.ones(1, 1, 263, 263, dtype=torch.bool).tril()
+    assert divergence(ids, attention_mask=causal) <= 1.2 * plain
+    padded, shown = torch.nn.functional.pad(ids, (16, 0)), torch.arange(-16, 263)[None]
+    assert divergence(padded, attention_mask=shown >= 0, position_ids=shown.clamp(0)) <= 1.2 * plain
+
+
+def test_the_manuals_code_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    blocks = re.findall(r"^```python\n(.*?)^```", MANUAL.read_text(), re.DOTALL | re.MULTILINE)
+    assert blocks
+    exec(compile("\n".join(blocks), MANUAL, "exec"), {})
 
 
 @pytest.fixture(scope="module")

@@ -7,7 +7,8 @@ Importing this module registers `attn_implementation="kvattn"`:
 """
 
 from . import _attention
-from ._cache import Cache, make_cache
+from ._cache import Cache
+from ._make import make_cache
 from ._warning import FallbackWarning
 
 __all__ = ["Cache", "FallbackWarning", "make_cache"]

@@ -1,15 +1,23 @@
 """The attention function that transformers calls for each layer."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from .. import PagedCache, View, attend
+from .. import PagedCache, Request, View, append_and_attend, attend
 from ._fallback import obstacle, stock_attention
-from ._layer import Stored, TokenRange
-from ._lazy import CPU, LazyTensor
-from ._masks import Mask, implied_mask, make_mask, visibility_of
+from ._lazy import CPU, plain
+from ._masks import Mask, additive, make_mask, visibility_of
+from ._padding import Flags, packed, runs_of
+from ._rows import EXACT
+from ._stored import TokenRange, stored_tokens
+from ._tracing import is_traced
+from ._visibility import Visibility
+from ._warning import warn_of_fallback
+
+Options = dict[str, Any]  # of `attend`
 
 
 def register() -> None:
@@ -18,6 +26,7 @@ def register() -> None:
     AttentionMaskInterface.register("kvattn", make_mask)
 
 
+@torch.compiler.disable  # type: ignore[untyped-decorator]
 def attention(
     module: torch.nn.Module,
     query: torch.Tensor,
@@ -28,81 +37,165 @@ def attention(
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
     """Takes [batch][head][token][dim], and returns [batch][token][head][dim]."""
     others: dict[str, Any] = dict(arguments)
-    scale, softcap = others.pop("scaling", None), others.pop("softcap", None)
+    options = {"scale": others.pop("scaling", None), "softcap": others.pop("softcap", None)}
     sinks, position_bias = others.pop("s_aux", None), others.pop("position_bias", None)
-    dropout = others.pop("dropout", 0.0)
-    # As in stock attention, a mask overrules these two.
-    is_causal, window = others.pop("is_causal", None), others.pop("sliding_window", None)
-    mask = attention_mask
-    if mask is None:
-        mask = implied_mask(module, is_causal, window, query, key)
-    if mask is None and window is not None and window < key.shape[-2]:
-        others["sliding_window"] = window  # without causality, models differ on what it means
+    mask, tokens = attention_mask, stored_tokens(key, value)
 
-    tokens = _stored_tokens(key, value)
     # What a cache or a mask of ours holds has been checked already.
     tensors = {"queries": query, "position bias": position_bias, "sinks": sinks}
     if tokens is None:
         tensors |= {"keys": key, "values": value}
-    if not isinstance(mask, Mask) or mask.result is not None:
+    if not isinstance(mask, Mask) or mask.is_array:
         tensors["mask"] = mask
-    if cause := obstacle(tensors, dropout, others):
+    if cause := obstacle(module, tensors, others):
         if tokens is not None:
             tokens.warns_if_read = False  # one warning is enough
         return stock_attention(cause, module, query, key, value, mask, arguments)
 
+    if is_traced():
+        return _attend_in_a_trace(query, key, value, mask, position_bias, sinks, options), None
+
     rows, heads, queries, _ = query.shape
     stored_rows, _, keys, value_dim = value.shape
     rows = max(rows, stored_rows)
-    visible = visibility_of(mask, queries, keys, tokens.layer.sliding_window if tokens else None)
+    visible = _visibility(mask, queries, keys, tokens)
     if position_bias is not None:
-        visible = visible.add_bias(position_bias)
+        visible = visible.add_bias(plain(position_bias))
+    options["sinks"] = None if sinks is None else plain(sinks)
     outputs = torch.empty(rows, queries, heads, value_dim, dtype=value.dtype, device=CPU)
-    query, out = _plain(query, rows), outputs.transpose(1, 2)
-
-    def attend_to(source: PagedCache | View, first: int = 0, end: int = queries) -> None:
-        """Writes the outputs of the queries from `first` up to `end`."""
-        is_whole = end - first == queries
-        part = visible if is_whole else visible.of_queries(first, end)
-        attend(
-            source,
-            part.requests(rows, end - first, tokens.first if tokens else 0, keys),
-            query if is_whole else query[:, :, first:end],
-            out=out if is_whole else out[:, :, first:end],
-            scale=scale,
-            causal=part.causal,
-            window=part.window,
-            lookahead=part.lookahead,
-            softcap=softcap,
-            sinks=None if sinks is None else _plain(sinks),
-            bias=None if part.bias is None else _plain(part.bias),
-        )
-
+    query, out = plain(query, rows), outputs.transpose(1, 2)
     if tokens is None:
-        attend_to(View(_plain(key, rows), _plain(value, rows)))
-    elif queries > 1 and visible.causal and visible.position == keys - queries:
-        for chunk in tokens.layer.append_in_chunks(queries):
-            attend_to(*chunk)
+        _attend_to_arrays(plain(key, rows), plain(value, rows), visible, query, out, options)
     else:
-        attend_to(tokens.layer.paged)
+        _attend_to_cache(tokens, visible, query, out, options)
     return outputs, None
 
 
-def _stored_tokens(key: torch.Tensor, value: torch.Tensor) -> TokenRange | None:
-    """The tokens of a cache, if these are its keys and values."""
-    if not (isinstance(key, Stored) and isinstance(value, Stored)):
-        return None
-    if value.is_keys or not key.is_keys:
-        return None
-    ours, theirs = key.tokens, value.tokens
-    if (ours.layer, ours.first, ours.end) != (theirs.layer, theirs.first, theirs.end):
-        return None
-    ours.check_current()
-    return ours
+def _attend_in_a_trace(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    mask: torch.Tensor | None,
+    bias: torch.Tensor | None,
+    sinks: torch.Tensor | None,
+    options: Options,
+) -> torch.Tensor:
+    """A list of requests would fix the size of the batch, so its rows become heads of one."""
+    rows, heads, queries, _ = query.shape
+
+    def folded(tensor: torch.Tensor, heads: int = -1) -> torch.Tensor:
+        return plain(tensor).expand(rows, heads, -1, -1).flatten(0, 1).unsqueeze(0)
+
+    if mask is not None:
+        mask = additive(mask, query.dtype)
+        bias = mask if bias is None else bias + mask
+    out = attend(
+        View(folded(key), folded(value)),
+        0,
+        folded(query),
+        causal=False,
+        bias=None if bias is None else folded(bias, heads),
+        sinks=None if sinks is None else sinks.repeat(rows),
+        **options,
+    )
+    return out.view(rows, heads, queries, -1).transpose(1, 2).contiguous()
 
 
-def _plain(tensor: torch.Tensor, rows: int | None = None) -> torch.Tensor:
-    """Computes a lazy tensor, and broadcasts a batch of one to so many `rows`."""
-    if isinstance(tensor, LazyTensor):
-        tensor = tensor.computed()
-    return tensor if rows is None or rows == tensor.shape[0] else tensor.expand(rows, -1, -1, -1)
+def _visibility(
+    mask: torch.Tensor | None, queries: int, keys: int, tokens: TokenRange | None
+) -> Visibility:
+    window, skips_padding = None, False
+    if tokens is not None:
+        window, skips_padding = tokens.layer.sliding_window, tokens.layer.shares_scales
+    if visible := visibility_of(mask, queries, keys, window, skips_padding):
+        return visible
+    assert mask is not None
+    if tokens is not None and tokens.deferred == queries:
+        return Visibility.read_from(plain(mask), queries, keys)
+    return Visibility(bias=plain(mask))
+
+
+def _attend_to_arrays(
+    key: torch.Tensor,
+    value: torch.Tensor,
+    visible: Visibility,
+    query: torch.Tensor,
+    out: torch.Tensor,
+    options: Options,
+) -> None:
+    requests = visible.requests(len(query), query.shape[2], 0, key.shape[2])
+    attend(View(key, value), requests, query, out=out, **options, **visible.options())
+
+
+def _attend_to_cache(
+    tokens: TokenRange,
+    visible: Visibility,
+    query: torch.Tensor,
+    out: torch.Tensor,
+    options: Options,
+) -> None:
+    """Also appends the tokens that the layer has deferred."""
+    layer, (rows, _, queries, _) = tokens.layer, query.shape
+    keys, new = tokens.end - tokens.first, tokens.deferred
+    # In a step, the queries are the new tokens. Others read an encoder's keys, or another layer's.
+    is_step = new == queries and (not visible.causal or visible.position == keys - queries)
+    if is_step or (new and visible.shown is not None):
+        padding = layer.held.padding.extended(visible.shown, tokens.first, tokens.end - new)
+    else:
+        layer.append_deferred()
+        padding = layer.held.padding
+
+    requests = visible.requests(rows, queries, tokens.first, keys, padding)
+    first_query = tokens.end - queries if is_step else tokens.first + visible.position
+    is_stored = None
+    if (is_step or visible.causal) and padding.reaches(first_query):
+        is_stored = padding.is_stored(first_query, first_query + queries)
+        _attend_for_padding(tokens, visible, ~is_stored, query, out, options)
+        requests = [_only(each, is_stored[each.sequence]) for each in requests]
+        requests = [each for each in requests if each.queries]
+        query, whole = packed(query, is_stored), out
+        out = whole.new_empty(*query.shape[:2], whole.shape[3])
+    options = options | visible.options(has_bias=not padding)
+
+    def step(cache: PagedCache, key: torch.Tensor, value: torch.Tensor) -> None:
+        append_and_attend(cache, requests, key, value, query, out=out, **options)
+
+    layer.append_deferred(padding, step if is_step else None)
+    if not is_step and requests:
+        if layer.needs_chunks and not layer.is_cross and queries > EXACT:
+            _warn_of_shared_keys()
+        attend(layer.held.paged, requests, query, out=out, accept_coded_past=True, **options)
+    if is_stored is not None:
+        whole.transpose(1, 2)[torch.from_numpy(is_stored)] = out
+
+
+def _only(request: Request, chosen: Flags) -> Request:
+    """The request for some of its queries."""
+    bias = request.bias
+    if isinstance(bias, torch.Tensor) and len(bias) > 1:
+        bias = bias[torch.from_numpy(chosen)]
+    return replace(request, queries=int(chosen.sum()), bias=bias)
+
+
+def _attend_for_padding(
+    tokens: TokenRange,
+    visible: Visibility,
+    is_padding: Flags,
+    query: torch.Tensor,
+    out: torch.Tensor,
+    options: Options,
+) -> None:
+    """These queries have no place in the cache, so they read a copy of their row."""
+    for row in is_padding.any(1).nonzero()[0].tolist():
+        key, value = tokens.layer.read(range(row, row + 1), tokens.first, tokens.end)
+        for first, end in runs_of(is_padding[row]):
+            part = visible.part(row, first, end)
+            at = (slice(row, row + 1), slice(None), slice(first, end))
+            _attend_to_arrays(key, value, part, query[at], out[at], options)
+
+
+def _warn_of_shared_keys() -> None:
+    warn_of_fallback(
+        "layers that share another's keys take a prompt all at once, which is less accurate in "
+        f"this format; give the model {EXACT // 4} tokens at a time"
+    )

@@ -1,7 +1,6 @@
 """The cache of a whole model."""
 
-import os
-import warnings
+import copy
 import weakref
 from collections.abc import Sequence
 from typing import NoReturn
@@ -15,52 +14,21 @@ from transformers.cache_utils import (
     DynamicSlidingWindowLayer,
 )
 
-from .. import (
-    ArgumentError,
-    CacheConfig,
-    CapacityError,
-    PagedCache,
-    PromptInfo,
-    load_prompt,
-    save_prompt,
-)
+from .. import ArgumentError, CacheConfig, PromptInfo
+from ._fingerprint import fingerprint
+from ._history import History, Marks
 from ._layer import Layer
+from ._prompts import Path, load_row, save_row
 from ._warning import warn_of_fallback
 
 Ids = Sequence[int] | torch.Tensor
 
 
-def _one_row(name: str, ids: Ids) -> torch.Tensor:
+def _one_row(name: str, ids: Ids) -> Marks:
     row = torch.as_tensor(ids).squeeze()
     if row.dim() > 1:
         raise ArgumentError(f"kvattn: {name} has shape {tuple(row.shape)}; pass the ids of one row")
-    return row.reshape(-1)
-
-
-def _pages_in_file(path: str | os.PathLike[str], caches: Sequence[PagedCache]) -> int:
-    """An estimate of the pages in the longest layer of a prompt file, from the file's size."""
-    # Layers without a window all hold the whole prompt. The others may hold next to nothing.
-    whole = [cache for cache in caches if not cache.window] or caches
-    page_bytes = sum(cache.bytes // cache.pages for cache in whole)
-    # Doubled, as `bytes` also counts what is not in pages, such as a compact format's f16 tail.
-    return 2 * os.path.getsize(path) // page_bytes
-
-
-def _load_growing(
-    path: str | os.PathLike[str], caches: Sequence[PagedCache], model: str, ids: Ids | None
-) -> PromptInfo:
-    """Loads a prompt file, and grows the caches if they are too small for it.
-
-    Each attempt verifies the whole file, so the second one should be the last. Unused pages take
-    no memory. If the system has too little, `grow` raises an error, which ends the loop.
-    """
-    while True:
-        try:
-            return load_prompt(path, caches, model=model, match=ids)
-        except CapacityError:
-            pages = _pages_in_file(path, caches)
-            for cache in caches:
-                cache.grow(max(pages, 2 * cache.pages))
+    return row.reshape(-1).numpy(force=True) if row.numel() else row.long().reshape(-1).numpy()
 
 
 class Cache(DynamicCache):
@@ -69,45 +37,81 @@ class Cache(DynamicCache):
     It has stock's constructor, which some models call themselves.
     """
 
+    _layers: Sequence[Layer] = ()  # those of `layers` that are ours
+    _config: CacheConfig | None = None  # None until it has taken over
+    _history = History.unknown(0, 0)  # it may be too long or short, or have its rows unrepeated
+    _is_broken = False  # a step failed, and could not be undone
+    _is_in_step = False
+    _prompt_length: int | None = None  # while `generate` goes on from a part of its prompt
+
     def _take_over(self, model: PreTrainedModel, config: CacheConfig, is_cross: bool) -> "Cache":
         """Replaces stock's attention layers."""
         self._model = weakref.ref(model)  # which deepcopy does not follow
         self._config = config
-        sharing = (
-            getattr(model.config.get_text_config(decoder=True), "kv_sharing_modes", None) or []
-        )
+        self._blank_stock = {}
         for i, stock in enumerate(self.layers):
             if type(stock) in (DynamicLayer, DynamicSlidingWindowLayer):
                 window = None if is_cross else getattr(stock, "sliding_window", None)
-                # Some models say only which layers reuse keys, and not whose.
-                is_reused = "reuse" in sharing and (sharing[i] == "store" or "store" not in sharing)
-                self.layers[i] = Layer(config, window, is_reused)
-            elif isinstance(stock, CacheLayerMixin):
-                name = type(stock).__name__
-                warn_of_fallback(f"each {name} of the cache stays stock's, in the model's type")
+                self.layers[i] = Layer(config, window, is_cross)
+            elif not isinstance(stock, DummyLayer):
+                self._blank_stock[i] = copy.deepcopy(stock)
+                if isinstance(stock, CacheLayerMixin):
+                    name = type(stock).__name__
+                    warn_of_fallback(f"each {name} of the cache stays stock's, in the model's type")
+        self._layers = [layer for layer in self.layers if isinstance(layer, Layer)]
         return self
+
+    def update(
+        self,
+        key_states: torch.Tensor,
+        value_states: torch.Tensor,
+        layer_idx: int,
+        *args: object,
+        **kwargs: object,
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        if not self._is_in_step:
+            self._check_usable()
+        return super().update(key_states, value_states, layer_idx, *args, **kwargs)
+
+    def reset(self) -> None:
+        """Empties the cache."""
+        super().reset()  # type: ignore[no-untyped-call]
+        self._history, self._is_broken = History.unknown(0, 0), False
 
     def crop(self, tokens_to_remove: int) -> None:
         """Removes -`tokens_to_remove` tokens from every layer, or from none."""
-        for layer in self.layers:
-            if isinstance(layer, Layer):
-                layer.length_after_crop(tokens_to_remove)
+        self._check_usable()
+        for layer in self._layers:
+            layer.length_after_crop(tokens_to_remove)
         super().crop(tokens_to_remove)
+        self._history = self._known()
+
+    def reorder_cache(self, beam_idx: torch.LongTensor) -> None:
+        known = self._known()
+        super().reorder_cache(beam_idx)
+        self._history = known.of_rows(beam_idx.tolist()) if known.length else known
+
+    def batch_select_indices(self, indices: torch.Tensor) -> None:
+        known = self._known()
+        super().batch_select_indices(indices)
+        if known.length:
+            self._history = known.of_rows(torch.arange(known.rows)[indices].tolist())
+
+    def batch_repeat_interleave(self, repeats: int) -> None:
+        known = self._known()
+        super().batch_repeat_interleave(repeats)
+        self._history = known.fitted(known.rows * repeats, known.length)
 
     def save_prompt(
-        self,
-        path: str | os.PathLike[str],
-        *,
-        row: int = 0,
-        model: str = "",
-        tokens: Ids | None = None,
+        self, path: Path, *, row: int = 0, model: str = "", tokens: Ids | None = None
     ) -> None:
         """Saves a `row` of the batch as a prompt file, with a name for the model.
 
-        `tokens` are that row's ids, for a later `match`. Any beyond the cache's length are left
-        out, so a row of the result of `generate` will do.
+        `tokens` are that row's ids, for a later `match`; by default, those that the model was
+        given. Any beyond the cache's length are left out, so a row of `generate`'s result will do.
         """
-        layers = self._own_layers()
+        self._check_usable()
+        layers, known = self._savable_layers(), self._known()
         if not layers or not all(layer.is_initialized for layer in layers):
             raise ArgumentError("kvattn: the cache is empty; run the model on a prompt first")
         if layers[0].has_beams:
@@ -115,31 +119,59 @@ class Cache(DynamicCache):
                 "kvattn: after a beam search, the cache holds the unfinished beams and not the "
                 "results; save it before the search"
             )
-        ids = None if tokens is None else _one_row("tokens", tokens)[: layers[0].length]
-        save_prompt(path, [layer.paged for layer in layers], row, model=model, tokens=ids)
+        if not 0 <= row < known.rows:
+            raise ArgumentError(f"kvattn: row is {row}; the cache has rows 0 to {known.rows - 1}")
+        seen = known.ids(row)
+        ids = seen if tokens is None else _one_row("tokens", tokens)[: known.length]
+        if len(ids) < len(seen) or ((ids != seen) & (seen >= 0)).any():
+            raise ArgumentError(f"kvattn: tokens are not the {len(seen)} ids that row {row} holds")
+        has_ids = tokens is not None or (seen >= 0).all()
+        weights = fingerprint(self._living_model())
+        save_row(path, layers, row, model, weights, ids if has_ids else None)
 
-    def load_prompt(
-        self, path: str | os.PathLike[str], *, model: str = "", match: Ids | None = None
-    ) -> PromptInfo:
+    def load_prompt(self, path: Path, *, model: str = "", match: Ids | None = None) -> PromptInfo:
         """Replaces the cache's contents with a prompt file's, as a batch of one row.
 
         With `match`, it loads only the prefix that those ids share with the saved ones. That never
-        includes their last, which `generate` must still run.
+        includes their last, which `generate` must still run. A file from other weights is refused.
         """
         ids = None if match is None else _one_row("match", match)[:-1]
+        self._savable_layers()
         fresh = self._shaped_copy()
-        layers = fresh._own_layers()
-        info = _load_growing(path, [layer.paged for layer in layers], model, ids)
-        for layer in layers:
-            layer.appended = layer.paged.length(0)
-        self.layers = fresh.layers
+        info = load_row(path, fresh._layers, model, fingerprint(self._living_model()), ids)
+        for old, new in zip(self._layers, fresh._layers, strict=True):
+            new.record_past = old.record_past
+        self.layers, self._layers, self._is_broken = fresh.layers, fresh._layers, False
+        self._history = History.unknown(1, len(info.tokens))
+        self._history.ids(0)[:] = info.tokens
         return info
 
-    def _own_layers(self) -> list[Layer]:
+    def _known(self) -> History:
+        """The history of just the tokens that it holds."""
+        rows = max((layer.rows for layer in self._layers), default=self._history.rows)
+        return self._history.fitted(rows, int(self.get_seq_length()))
+
+    def _start_over(self) -> None:
+        """As `reset`, but stock's layers also forget the size of their batch."""
+        for i, blank in self._blank_stock.items():
+            self.layers[i] = copy.deepcopy(blank)
+        self.reset()
+
+    def _is_usable(self) -> bool:
+        return not (self._is_broken or any(layer.has_failed for layer in self._layers))
+
+    def _check_usable(self) -> None:
+        if not self._is_usable():
+            raise ArgumentError(
+                "kvattn: an earlier step failed after it had changed some of the cache's layers; "
+                "reset() the cache, or make a new one"
+            )
+
+    def _savable_layers(self) -> Sequence[Layer]:
         for layer in self.layers:
             if not isinstance(layer, Layer | DummyLayer):
                 raise ArgumentError(f"kvattn: a prompt file cannot hold a {type(layer).__name__}")
-        return [layer for layer in self.layers if isinstance(layer, Layer)]
+        return self._layers
 
     def _living_model(self) -> PreTrainedModel:
         model = self._model()
@@ -150,20 +182,20 @@ class Cache(DynamicCache):
     def _shaped_copy(self) -> "Cache":
         """A new cache whose layers know their shapes, from running the model on one token."""
         model = self._living_model()
+        assert self._config is not None
         fresh = Cache(config=model.config)._take_over(model, self._config, is_cross=False)
         with torch.no_grad():
             model(input_ids=torch.zeros(1, 1, dtype=torch.long), cache=fresh, use_cache=True)
         return fresh
 
 
-class _EncoderDecoderCache(EncoderDecoderCache):
+class PairOfCaches(EncoderDecoderCache):
+    """The cache of an encoder-decoder model."""
+
     def __setattr__(self, name: str, value: object) -> None:
-        if name == "_is_user_defined":
-            # Setting this is all that `generate` tells a cache when it starts. The cache's keys
-            # belong to the last input, and speech models call it for each segment of long audio.
-            self.reset()  # type: ignore[no-untyped-call]
         own = getattr(self, "self_attention_cache", None)
         if name == "cross_attention_cache" and isinstance(value, Cache) and isinstance(own, Cache):
+            assert own._config is not None
             value._take_over(own._living_model(), own._config, is_cross=True)
         super().__setattr__(name, value)
 
@@ -171,31 +203,3 @@ class _EncoderDecoderCache(EncoderDecoderCache):
         raise ArgumentError("kvattn: an encoder-decoder model's cache has no prompt files")
 
     load_prompt = save_prompt
-
-
-def make_cache(
-    model: PreTrainedModel, config: CacheConfig | str | None = None
-) -> Cache | _EncoderDecoderCache:
-    """An empty cache for `model.generate(..., cache=)`, or for the model's forward pass.
-
-    Each layer has its own shape and window, and grows as needed. `config` chooses formats and
-    layouts, as in "kv_cache_precision=u8"; by default, keys and values keep the model's type.
-    """
-    if not hasattr(model, "config"):
-        raise ArgumentError(f"kvattn: model is a {type(model).__name__}; it must be a model")
-    if not isinstance(config, CacheConfig):
-        config = CacheConfig() if config is None else CacheConfig.parse(config)
-    if config.values_shared_with_keys:
-        raise ArgumentError(
-            "kvattn: transformers stores its values; leave out values_shared_with_keys"
-        )
-    if getattr(getattr(model, "generation_config", None), "use_cache", None) is False:
-        warnings.warn(
-            "kvattn: this model has use_cache=False, with which generate misuses any cache; "
-            "set model.generation_config.use_cache = True",
-            stacklevel=2,
-        )
-    cache = Cache(config=model.config)._take_over(model, config, is_cross=False)
-    if model.config.is_encoder_decoder:
-        return _EncoderDecoderCache(cache, Cache(config=model.config))
-    return cache

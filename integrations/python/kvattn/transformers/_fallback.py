@@ -1,43 +1,75 @@
 """What kvattn's attention cannot do, and what becomes of it."""
 
+import dis
+import functools
+import inspect
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 
 from .. import ArgumentError
 from ._layer import PRECISIONS
-from ._lazy import LazyTensor
+from ._lazy import plain
 from ._masks import additive
+from ._tracing import has_tangent, is_traced, is_transformed
 from ._warning import warn_of_fallback
 
-# Models pass these on to attention, whose result they do not affect. Positions are in the mask.
-WITHOUT_EFFECT = frozenset(
-    "cache_position deterministic labels logits_to_keep num_items_in_batch output_hidden_states "
-    "output_router_logits position_ids return_dict use_cache".split()
-)
 # These choose keys. A model need not put them in the mask, and eager attention would not read them.
 REFUSED = frozenset({"indices", "block_indices"})
+# A dropout of 0 has no effect, and the mask overrules the other two.
+IGNORED = frozenset({"dropout", "is_causal", "sliding_window"})
+
+Eager = Callable[..., tuple[torch.Tensor, torch.Tensor | None]]
+
+
+@functools.cache
+def _eager_of(kind: type) -> Eager | None:
+    """The eager attention that a module's own file has."""
+    files = (sys.modules.get(each.__module__) for each in kind.__mro__)
+    found = (getattr(file, "eager_attention_forward", None) for file in files)
+    return next(filter(None, found), None)
+
+
+@functools.cache
+def _is_read(eager: Eager | None, name: str) -> bool:
+    """Whether an argument can affect eager attention. Models pass it whatever they were given."""
+    if eager is None:  # and stock's other implementations ignore what they do not know
+        return False
+    function = inspect.unwrap(eager)
+    spec = inspect.getfullargspec(function)
+    code = ((each.opname, each.argval) for each in dis.get_instructions(function))
+    used = (names if isinstance(names, tuple) else (names,) for op, names in code if "FAST" in op)
+    reads_all = spec.varkw in function.__code__.co_cellvars or any(spec.varkw in n for n in used)
+    return reads_all or name in spec.args or name in spec.kwonlyargs
 
 
 def obstacle(
-    tensors: Mapping[str, torch.Tensor | None], dropout: float, others: Mapping[str, Any]
+    module: torch.nn.Module, tensors: Mapping[str, torch.Tensor | None], others: Mapping[str, Any]
 ) -> str | None:
     """Why a call needs stock attention, if it does."""
     given = [name for name, value in others.items() if value is not None and value is not False]
     for name in REFUSED.intersection(given):
         raise ArgumentError(f"kvattn: attention does not take `{name}`; use another implementation")
-    for name in given:
-        if name not in WITHOUT_EFFECT:
-            return f"the argument `{name}`"
-    if dropout:
+    if others.get("dropout"):
         return "dropout"
+    kind: type = type(module)
+    eager = _eager_of(kind)
+    for name in given:
+        if name == "output_attentions" or (name not in IGNORED and _is_read(eager, name)):
+            return f"the argument `{name}`"
+    if is_transformed():
+        return "the transforms of torch.func"
+    # A trace is checked against a second one without gradients. Our operator has its own.
+    needs_gradients = torch.is_grad_enabled() and not is_traced()
     for name, tensor in tensors.items():
         if tensor is None:
             continue
-        if tensor.requires_grad and torch.is_grad_enabled():
+        if tensor.requires_grad and needs_gradients:
             return "gradients; for inference, use torch.no_grad()"
+        if has_tangent(tensor):
+            return "forward-mode gradients"
         if not tensor.is_cpu:
             return f"tensors on {tensor.device}"
         if tensor.dtype not in PRECISIONS and (name, tensor.dtype) != ("mask", torch.bool):
@@ -56,20 +88,14 @@ def stock_attention(
     mask: torch.Tensor | None,
     arguments: Mapping[str, Any],
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
-    """Runs the eager attention that the module's own file has."""
-    files = (sys.modules[kind.__module__] for kind in type(module).__mro__)
-    eager = next(
-        filter(None, (getattr(file, "eager_attention_forward", None) for file in files)), None
-    )
+    kind: type = type(module)
+    eager = _eager_of(kind)
     if eager is None:
         raise ArgumentError(
-            f"kvattn: attention does not support {cause}, and {type(module).__name__} has no "
+            f"kvattn: attention does not support {cause}, and {kind.__name__} has no "
             "eager attention to take over"
         )
     warn_of_fallback(f"eager attention takes over, as kvattn's does not support {cause}")
-    key, value = (
-        each.computed() if isinstance(each, LazyTensor) else each for each in (key, value)
-    )
     mask = None if mask is None else additive(mask, query.dtype)
-    outputs, weights = eager(module, query, key, value, mask, **arguments)
+    outputs, weights = eager(module, query, plain(key), plain(value), mask, **arguments)
     return outputs, weights

@@ -1,89 +1,53 @@
-"""One layer of a transformers cache, on a PagedCache. Row i of the batch is sequence i."""
+"""One layer of a transformers cache."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 
 import torch
 from transformers.cache_utils import CacheLayerMixin
 
-from .. import ArgumentError, CacheConfig, CapacityError, PagedCache
-from ._lazy import LazyTensor
-from ._warning import warn_of_fallback
+from .. import ArgumentError, CacheConfig, PagedCache
+from ._padding import Flags, Padding
+from ._rows import EXACT, SLACK, Rows, Write
+from ._stored import READ_ONLY, Stored, TokenRange
+from ._tracing import refuse_tracing
 
-TILE = 64  # the tokens that a by-channel or compact format encodes at once
-SLACK = 128  # the drafted tokens that a sliding layer can always take back
-READ_ONLY = "kvattn: a cache's keys and values cannot be replaced, or changed in place"
 PRECISIONS = {torch.float32: "f32", torch.float16: "f16", torch.bfloat16: "bf16"}
 
 
-@dataclass(slots=True)
-class TokenRange:
-    """Some of a layer's positions, which are valid until it is cropped, reordered or reset."""
-
-    layer: "Layer"
-    first: int
-    end: int
-    edits: int  # `layer.edits` when the range was made
-    warns_if_read: bool  # whether copying the tokens out is a fallback, and not the user's wish
-    tensors: tuple[torch.Tensor, torch.Tensor] | None = None
-
-    def check_current(self) -> None:
-        if self.edits != self.layer.edits:
-            raise ArgumentError(
-                "kvattn: these keys and values were taken from a cache that has since been "
-                "cropped, reordered or reset; clone() them before that"
-            )
-
-    def read(self) -> tuple[torch.Tensor, torch.Tensor]:
-        if self.tensors is None:
-            self.check_current()
-            if self.warns_if_read:
-                warn_of_fallback(
-                    "the cache is copied out in each step, because the model works on its keys "
-                    "and values itself, or does not use attn_implementation='kvattn' for them"
-                )
-            self.tensors = self.layer.read(self.first, self.end)
-        return self.tensors
-
-
-class Stored(LazyTensor):
-    """Keys or values, as [batch][head][token][dim]. Our attention reads them in the cache."""
-
-    tokens: TokenRange
-    is_keys: bool
-
-    def compute(self) -> torch.Tensor:
-        return self.tokens.read()[0 if self.is_keys else 1]
-
-    def check_writable(self) -> None:
-        raise ArgumentError(READ_ONLY)
-
-
 class Layer(CacheLayerMixin):  # type: ignore[no-untyped-call]
-    """A cache layer that takes its shape from its first tokens, and grows by doubling.
+    """A cache layer that takes its shape from its first tokens.
+
+    Its `length` counts positions, as transformers does. What is `held` may be behind in two ways:
+
+    - Where tokens share scales, padding would cost the others accuracy, and a prompt must attend
+      chunk by chunk. So `update` defers its tokens until attention, which has the mask.
+    - `crop` leaves its tokens until the next change, as an assistant model may still read them.
 
     Only the methods of transformers' own layers are public.
     """
 
     is_croppable = True
 
-    def __init__(self, config: CacheConfig, window: int | None, is_reused: bool) -> None:
+    def __init__(self, config: CacheConfig, window: int | None, is_cross: bool) -> None:
         self.config = config
+        self.is_cross = is_cross  # its keys are an encoder's
         self.sliding_window = window
         self.is_sliding = window is not None
-        self.is_reused = is_reused  # whether later layers attend to its keys too
+        self.record_past = False
         self.edits = 0  # counts the changes other than appending
+        self.is_in_step = False
+        self.step_mask: Flags | None = None  # the running model's 2D mask, where that is known
         self.reset()
 
     def reset(self) -> None:
         self.is_initialized = False
-        self.rows = 0
+        self.length = 0
         self.has_beams = False
-        self.appended = 0  # the tokens of each row, without the deferred ones
+        self.has_failed = False  # it lacks tokens that other layers may have
         self.edits += 1
-        self._paged: PagedCache | None = None
+        self._held: Rows | None = None
         self._deferred: tuple[torch.Tensor, torch.Tensor] | None = None
-        self._last_append = 0
+        self._recorded = 0  # the positions that the next `crop` may take back
 
     def lazy_initialization(self, key_states: torch.Tensor, value_states: torch.Tensor) -> None:
         if key_states.dtype not in PRECISIONS or key_states.dim() != 4:
@@ -91,97 +55,104 @@ class Layer(CacheLayerMixin):  # type: ignore[no-untyped-call]
                 f"kvattn: the model's keys are {key_states.dtype} with {key_states.dim()} axes; "
                 "a cache takes float32, float16 or bfloat16, as [batch][head][token][dim]"
             )
-        rows, heads, _, key_dim = key_states.shape
-        value_dim = value_states.shape[-1]
-        lossless = CacheConfig(kv_cache_precision=PRECISIONS[key_states.dtype])
-        config = self.config.resolve(
-            heads=heads, key_dim=key_dim, value_dim=value_dim, defaults=lossless
-        )
-        self._paged = PagedCache(
-            config,
-            heads=heads,
-            key_dim=key_dim,
-            value_dim=value_dim,
-            pages=16,
-            window=self.sliding_window,
-            slack=SLACK,
-        )
-        for row in range(rows):
-            self._paged.create(row)
-        self.rows = rows
+        rows, self.heads, _, self.key_dim = key_states.shape
+        self.value_dim = value_states.shape[-1]
         self.dtype, self.device = key_states.dtype, key_states.device
-        self._shape = (heads, key_dim, value_dim)
+        config = self.config.resolve(
+            heads=self.heads,
+            key_dim=self.key_dim,
+            value_dim=self.value_dim,
+            defaults=CacheConfig(kv_cache_precision=PRECISIONS[self.dtype]),
+        )
+        shape = self.heads, self.key_dim, self.value_dim
+        self._held = Rows(config, rows, shape, self.sliding_window)
+        by_channel = config.key_cache_group_size == "channel"
+        formats = f"{config.key_cache_precision} {config.value_cache_precision}"
+        self.shares_scales = by_channel or "compact" in formats
+        self.needs_chunks = "compact" in formats or (by_channel and formats.startswith("u4"))
         self.is_initialized = True
 
     @property
-    def length(self) -> int:
-        return self.appended + (self._deferred[0].shape[2] if self._deferred is not None else 0)
+    def held(self) -> Rows:
+        assert self._held is not None
+        return self._held
+
+    @property
+    def rows(self) -> int:
+        return 0 if self._held is None else self._held.count
+
+    @property
+    def deferred(self) -> int:
+        return 0 if self._deferred is None else self._deferred[0].shape[2]
 
     @property
     def paged(self) -> PagedCache:
-        """The cache that holds all of the layer's tokens."""
-        assert self._paged is not None
-        if self._deferred is not None:
-            keys, values = self._deferred
-            self._deferred = None
-            self._append(keys, values)
-        return self._paged
+        """The cache with the layer's tokens, and no others."""
+        return self.settled().paged
+
+    def settled(self) -> Rows:
+        """What is held, once it has caught up."""
+        held = self.held
+        self.append_deferred()
+        if self.length < held.length:
+            held.truncate(self.length)
+            self.edits += 1
+        return held
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def update(
         self, key_states: torch.Tensor, value_states: torch.Tensor, *args: object, **kwargs: object
     ) -> tuple[torch.Tensor, torch.Tensor]:
+        refuse_tracing(key_states, value_states)
         rows, count = key_states.shape[0], key_states.shape[-2]
         if self.length == 0:
             self.reset()
             self.lazy_initialization(key_states, value_states)
         elif rows != self.rows:
             self._expand_to(rows)
-        paged = self.paged
-        first = self._first_visible()
-        wants_chunks = count > 1 and paged.chunk_size(0, count) < count
-        if wants_chunks and not self.is_reused:
+        held, first = self.settled(), self._first_visible()
+        if self.is_sliding:
+            self._recorded = self._recorded + count if self.record_past else 0
+            held.fit_slack(self._recorded)
+        if self.shares_scales and count > 0:
+            if self.is_in_step and count > EXACT and self.length > 0:
+                held.checkpoint()
             self._deferred = key_states.clone(), value_states.clone()  # the caller may reuse them
+            self.length += count
         else:
-            if wants_chunks and count > TILE:
-                warn_of_fallback(
-                    "layers that share their keys take a prompt all at once, which is less "
-                    f"accurate in this format; pass prefill_chunk_size={TILE // 4} to generate"
-                )
-            self._append(key_states, value_states)
-        return self._stored(TokenRange(self, first, self.length, self.edits, warns_if_read=True))
+            self._append(key_states, value_states, held.padding, None)
+        tokens = TokenRange(self, first, self.length, self.edits, is_for_model=True)
+        return Stored.of(tokens, is_keys=True), Stored.of(tokens, is_keys=False)
 
-    def append_in_chunks(self, count: int) -> Iterator[tuple[PagedCache, int, int]]:
-        """Yields ranges of the last `count` tokens, each as soon as it has been appended.
-
-        A format with an f16 tail is accurate only if a prompt's queries attend chunk by chunk, so
-        `update` defers its tokens until this call.
-        """
-        if self._deferred is None or self._deferred[0].shape[2] != count:
-            yield self.paged, 0, count
+    def append_deferred(self, padding: Padding | None = None, write: Write | None = None) -> None:
+        """As `Rows.append`. Without `padding`, it goes by the step's mask."""
+        if self._deferred is None:
             return
-        keys, values = self._deferred
-        self._deferred = None
-        first = 0
-        while first < count:
-            end = first + self.paged.chunk_size(0, count - first)
-            self._append(keys[:, :, first:end], values[:, :, first:end])
-            yield self.paged, first, end
-            first = end
+        if padding is None:
+            padding, mask = self.held.padding, self.step_mask
+            if mask is not None and mask.shape == (self.rows, self.length):
+                padding = padding.extended(mask, 0, self.held.length)
+        (keys, values), self._deferred = self._deferred, None
+        self._append(keys, values, padding, write)
 
-    def read(self, first: int, end: int) -> tuple[torch.Tensor, torch.Tensor]:
-        heads, *dims = self._shape
+    def read(self, rows: range, first: int, end: int) -> tuple[torch.Tensor, torch.Tensor]:
+        """Copies positions out. Deferred tokens are not yet rounded."""
         keys, values = (
-            torch.empty(self.rows, heads, end - first, dim, dtype=self.dtype) for dim in dims
+            torch.empty(len(rows), self.heads, end - first, dim, dtype=self.dtype, device="cpu")
+            for dim in (self.key_dim, self.value_dim)
         )
-        for row in range(self.rows):
-            out = keys[row].transpose(0, 1), values[row].transpose(0, 1)
-            self.paged.read(row, first, out=out)
+        held = self.held.length
+        old = max(min(end, held) - first, 0)
+        for i, row in enumerate(rows):
+            self.held.read(row, first, keys[i, :, :old], values[i, :, :old])
+            if self._deferred is not None and end > held:
+                for whole, new in zip((keys, values), self._deferred, strict=True):
+                    whole[i, :, old:] = new[row, :, first + old - held : end - held]
         return keys, values
 
     @property
     def keys(self) -> torch.Tensor | None:
-        return self._current()[0] if self.is_initialized else None
+        return self._current(is_keys=True)
 
     @keys.setter
     def keys(self, _: torch.Tensor | None) -> None:
@@ -189,7 +160,7 @@ class Layer(CacheLayerMixin):  # type: ignore[no-untyped-call]
 
     @property
     def values(self) -> torch.Tensor | None:
-        return self._current()[1] if self.is_initialized else None
+        return self._current(is_keys=False)
 
     @values.setter
     def values(self, _: torch.Tensor | None) -> None:
@@ -205,27 +176,47 @@ class Layer(CacheLayerMixin):  # type: ignore[no-untyped-call]
         first = self._first_visible()
         return self.length - first + query_length, first
 
+    def activate_past_recording(self, **kwargs: object) -> None:
+        """From here on, `crop` can take back all that was appended since the last `crop`."""
+        self.record_past = True
+
     def length_after_crop(self, tokens_to_remove: int) -> int:
         """Raises ArgumentError unless `crop` would succeed."""
         if tokens_to_remove > 0:
             raise ArgumentError(
                 f"kvattn: crop takes a negative count of tokens, not {tokens_to_remove}"
             )
+        self.append_deferred()
         length = max(self.length + int(tokens_to_remove), 0)
-        if length < self.length and not self.paged.can_truncate(0, length):
+        if length < self.length and not self.held.can_truncate(length):
             raise ArgumentError(
                 f"kvattn: cannot crop {self.length - length} tokens; a sliding layer keeps only "
-                f"{SLACK} beyond its window"
+                f"{SLACK} beyond its window, unless you call activate_past_recording() before you "
+                "add them"
             )
         return length
 
     def crop(self, tokens_to_remove: int) -> None:
-        length = self.length_after_crop(tokens_to_remove)
-        if length < self.length:
-            for row in range(self.rows):
-                self.paged.truncate(row, length)
-            self.appended = length
-            self.edits += 1
+        self.length = self.length_after_crop(tokens_to_remove)
+        self._recorded = 0
+
+    def commit(self) -> None:
+        """Ends a step in which every layer has appended its tokens."""
+        if self._held is not None:
+            self._held.end_checkpoint()
+
+    def undo(self, rows: int, length: int) -> None:
+        """Goes back to the size that it had before a step, which may have failed anywhere."""
+        if length == 0:
+            self.reset()
+            return
+        self.held.end_checkpoint(goes_back=True)
+        self.length, self._deferred = min(self.length, self.held.length), None
+        self.edits += 1
+        self.length = self.length_after_crop(length - self.length)
+        if rows != self.rows:
+            self.fork_rows(range(0, self.rows, self.rows // rows))
+        self.has_failed = False
 
     def reorder_cache(self, beam_idx: torch.Tensor) -> None:
         self.fork_rows(beam_idx.tolist())
@@ -239,19 +230,9 @@ class Layer(CacheLayerMixin):  # type: ignore[no-untyped-call]
             self.fork_rows(torch.arange(self.rows)[indices].tolist())
 
     def fork_rows(self, parents: Sequence[int]) -> None:
-        """Makes the batch one fork for each of the `parents`."""
-        if self.length == 0:
-            return
-        if not parents or not all(0 <= parent < self.rows for parent in parents):
-            raise ArgumentError(f"kvattn: cannot take rows {parents} of a batch of {self.rows}")
-        paged = self.paged
-        for row in range(self.rows, len(parents)):
-            paged.create(row)
-        paged.reorder(range(len(parents)), parents)
-        for row in range(len(parents), self.rows):
-            paged.release(row)
-        self.rows = len(parents)
-        self.edits += 1
+        if self.length > 0:
+            self.settled().fork(parents)
+            self.edits += 1
 
     def _expand_to(self, rows: int) -> None:
         """For beams and for several samples, `generate` repeats its inputs but not the cache."""
@@ -259,36 +240,25 @@ class Layer(CacheLayerMixin):  # type: ignore[no-untyped-call]
             raise ArgumentError(f"kvattn: the batch has {rows} rows, and the cache {self.rows}")
         self.batch_repeat_interleave(rows // self.rows)
 
-    def _append(self, keys: torch.Tensor, values: torch.Tensor) -> None:
-        paged, rows, count = self.paged, range(self.rows), keys.shape[2]
-        try:
-            paged.append(rows, keys, values)
-        except CapacityError:
-            paged.grow(2 * (paged.pages + paged.pages_needed(rows, count)))
-            paged.append(rows, keys, values)
-        self.appended += count
-        if self.sliding_window is not None and self._last_append > self.sliding_window + SLACK:
-            paged.shrink()  # most of a long prompt has just left the window
-        self._last_append = count
+    def _append(
+        self, keys: torch.Tensor, values: torch.Tensor, padding: Padding, write: Write | None
+    ) -> None:
+        held = self.held
+        self.length, self.has_failed = held.length, True  # until it has succeeded
+        held.append(keys, values, padding, write)
+        self.length, self.has_failed = held.length, False
 
     def _first_visible(self) -> int:
         """The first position that the next token's query can see."""
         return max(self.length - self.sliding_window + 1, 0) if self.sliding_window else 0
 
-    def _current(self) -> tuple[torch.Tensor, torch.Tensor]:
+    def _current(self, is_keys: bool) -> torch.Tensor | None:
+        if not self.is_initialized:
+            return None
         first = self._first_visible()
-        return self._stored(TokenRange(self, first, self.length, self.edits, warns_if_read=False))
-
-    def _stored(self, tokens: TokenRange) -> tuple[torch.Tensor, torch.Tensor]:
-        heads, key_dim, value_dim = self._shape
-        shape = (self.rows, heads, tokens.end - tokens.first)
-        keys = Stored.blank((*shape, key_dim), self.dtype)
-        values = Stored.blank((*shape, value_dim), self.dtype)
-        keys.tokens, keys.is_keys = tokens, True
-        values.tokens, values.is_keys = tokens, False
-        return keys, values
+        return Stored.of(TokenRange(self, first, self.length, self.edits, False), is_keys)
 
     def __repr__(self) -> str:
-        config = self._paged.config if self._paged is not None else self.config
+        config = self.config if self._held is None else self._held.paged.config
         sizes = f"rows={self.rows}, tokens={self.length}, window={self.sliding_window}"
         return f"Layer({config!r}, {sizes})"

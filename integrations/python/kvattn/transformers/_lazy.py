@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from torch.utils._pytree import tree_map_only
 
 CPU = torch.device("cpu")
+aten = torch.ops.aten
 _Self = TypeVar("_Self", bound="LazyTensor")
 
 
@@ -27,6 +28,13 @@ class LazyTensor(torch.Tensor):
     def check_writable(self) -> None:
         """Called before an operation changes the tensor in place."""
 
+    def has_lazy_views(self) -> bool:
+        return self.result is None
+
+    def sliced(self, axis: int, first: int, end: int) -> "LazyTensor | None":
+        """A slice that is still lazy, if there can be one."""
+        return None
+
     def computed(self) -> torch.Tensor:
         if self.result is None:
             self.result = self.compute()
@@ -40,11 +48,30 @@ class LazyTensor(torch.Tensor):
         args: tuple[Any, ...] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> object:
+        if args and isinstance(args[0], LazyTensor) and args[0].has_lazy_views():
+            if (view := args[0]._lazy_view(func, *args[1:])) is not None:
+                return view
         changed = (kwargs or {}).get("out", args[0] if args else None)
         if func._schema.is_mutable and isinstance(changed, LazyTensor):  # type: ignore[attr-defined]
             changed.check_writable()
         args, kwargs = tree_map_only(LazyTensor, LazyTensor.computed, (args, kwargs or {}))
         return func(*args, **(kwargs or {}))
+
+    def _lazy_view(self, func: object, *args: Any) -> "LazyTensor | None":  # noqa: ANN401
+        if func is aten.alias.default:
+            return self.sliced(0, 0, self.shape[0])
+        if func is aten.slice.Tensor:
+            axis, first, end, step = args + (0, None, None, 1)[len(args) :]
+            chosen = range(self.shape[axis])[first:end:step]
+            if chosen and step == 1:
+                return self.sliced(axis % self.dim(), chosen.start, chosen.stop)
+        if func is aten.select.int:
+            return Selected.of(self, *args)
+        return None
+
+    def to(self, *args: Any, **kwargs: Any) -> torch.Tensor:  # noqa: ANN401
+        probe = torch.empty(0, dtype=self.dtype, device=CPU)
+        return self if probe.to(*args, **kwargs) is probe else self.computed().to(*args, **kwargs)
 
     # These do not reach the dispatcher as operations on this tensor.
 
@@ -69,3 +96,27 @@ class LazyTensor(torch.Tensor):
 
     def tolist(self) -> list[Any]:
         return self.computed().tolist()
+
+
+class Selected(LazyTensor):
+    """One index along an axis, which some models take only for its shape."""
+
+    whole: tuple[LazyTensor, int, int]
+
+    @classmethod
+    def of(cls, source: LazyTensor, axis: int, index: int) -> "Selected":
+        shape = torch.empty(source.shape, device="meta").select(axis, index).shape
+        selected = cls.blank(shape, source.dtype)
+        selected.whole = source, axis, index
+        return selected
+
+    def compute(self) -> torch.Tensor:
+        source, axis, index = self.whole
+        return source.computed().select(axis, index)
+
+
+def plain(tensor: torch.Tensor, rows: int | None = None) -> torch.Tensor:
+    """Computes a lazy tensor, and broadcasts a batch of one to so many `rows`."""
+    if isinstance(tensor, LazyTensor):
+        tensor = tensor.computed()
+    return tensor if rows is None or rows == tensor.shape[0] else tensor.expand(rows, -1, -1, -1)

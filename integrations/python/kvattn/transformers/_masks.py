@@ -1,65 +1,18 @@
 """Masks, as rules that need no [query][key] array wherever that is possible."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
+from inspect import getclosurevars
 from types import FunctionType
 from typing import Any
 
 import torch
 from transformers import masking_utils as stock
 
-from .. import Request
 from ._lazy import LazyTensor
-
-
-@dataclass(slots=True)
-class Visibility:
-    """Which keys each query sees. Positions count from the first key that attention is given."""
-
-    causal: bool = False
-    window: int | None = None
-    lookahead: int | None = None
-    position: int = 0  # of the first query
-    key_ranges: list[tuple[int, int]] | None = None  # for each row, its keys without padding
-    bias: torch.Tensor | None = None  # [batch][head][query][key]; floats, or False to hide
-
-    # The arguments and result of the last call of `requests`. Most layers ask for the same.
-    _last: tuple[object, list[Request]] | None = field(default=None, init=False, compare=False)
-
-    def requests(self, rows: int, queries: int, first: int, keys: int) -> list[Request]:
-        """A request for each row, whose `keys` start at position `first` of its sequence."""
-        if self._last is not None and self._last[0] == (rows, queries, first, keys):
-            return self._last[1]
-        # A cache's own window always applies. To queries at negative positions, it hides nothing.
-        position = first + self.position if self.causal or self.window else -queries
-        key_ranges = self.key_ranges or [(0, keys)]
-        made = [
-            Request(
-                row,
-                position=position,
-                first_key=first + low,
-                end_key=first + high,
-                bias_first_key=first,
-            )
-            for row, (low, high) in enumerate(
-                key_ranges if len(key_ranges) > 1 else key_ranges * rows
-            )
-        ]
-        self._last = (rows, queries, first, keys), made
-        return made
-
-    def add_bias(self, more: torch.Tensor) -> "Visibility":
-        if self.bias is not None and self.bias.dtype == torch.bool:
-            more = torch.where(self.bias, more, -torch.inf)
-        elif self.bias is not None:
-            more = more + self.bias
-        return replace(self, bias=more)
-
-    def of_queries(self, first: int, end: int) -> "Visibility":
-        bias = self.bias
-        if bias is not None and bias.shape[2] > 1:
-            bias = bias[:, :, first:end]
-        return replace(self, position=self.position + first, bias=bias)
+from ._padding import Flags
+from ._tracing import is_traced
+from ._visibility import Visibility
 
 
 class Mask(LazyTensor):
@@ -67,10 +20,47 @@ class Mask(LazyTensor):
 
     arguments: dict[str, Any]  # for stock's mask functions
     rules: Visibility | None
+    shown: Flags | None  # [batch][key], and false for padding
     bools: torch.Tensor | None = None
+    whole: "tuple[Mask, int, int, int] | None" = None  # of a slice: its source, axis, first and end
+
+    @classmethod
+    def of(cls, arguments: dict[str, Any], dtype: torch.dtype) -> "Mask":
+        keys, first = arguments["kv_length"], arguments["kv_offset"]
+        mask = cls.blank((arguments["batch_size"], 1, arguments["q_length"], keys), dtype)
+        mask.arguments, mask.shown = arguments, None
+        padding = stock.prepare_padding_mask(arguments["attention_mask"], keys, first)
+        if padding is not None and not (shown := padding[:, first : first + keys].bool()).all():
+            mask.shown = shown.numpy()
+        mask.rules = _rules_of(arguments["mask_function"], arguments["local_size"])
+        if mask.rules is not None:
+            mask.rules.position = arguments["q_offset"] - first
+            if mask.shown is not None:
+                _add_padding(mask.rules, mask.shown)
+        return mask
+
+    @property
+    def is_array(self) -> bool:
+        """Whether the model has used it as an array, and so may have changed it."""
+        return self.result is not None or (self.whole is not None and self.whole[0].is_array)
 
     def compute(self) -> torch.Tensor:
+        if self.whole is not None:  # a slice shares its source's memory
+            source, axis, first, end = self.whole
+            return source.computed().narrow(axis, first, end - first)
         return additive(self.as_bools(), self.dtype).contiguous()
+
+    def sliced(self, axis: int, first: int, end: int) -> "Mask | None":
+        arguments = dict(self.arguments)
+        if axis >= 2:
+            name = "q" if axis == 2 else "kv"
+            arguments[f"{name}_offset"] += first
+            arguments[f"{name}_length"] = end - first
+        elif end - first != self.shape[axis]:
+            return None
+        mask = Mask.of(arguments, self.dtype)
+        mask.whole = self, axis, first, end
+        return mask
 
     def as_bools(self) -> torch.Tensor:
         if self.bools is None:
@@ -98,8 +88,21 @@ def _is_same(ours: object, theirs: object) -> bool:
     return isinstance(theirs, int) and ours == theirs
 
 
+def _without_empty_blocks(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Multimodal models add a rule for the tokens of each image, even to a text that has none."""
+    if getattr(function, "__code__", None) is not stock.or_masks().__code__:
+        return function
+    parts: tuple[Callable[..., Any], ...] = getclosurevars(function).nonlocals["mask_functions"]
+    overlay = stock.blockwise_overlay(torch.empty(0)).__code__
+    if len(parts) != 2 or getattr(parts[1], "__code__", None) is not overlay:
+        return function
+    blocks = getclosurevars(parts[1]).nonlocals["block_sequence_ids"]
+    return parts[0] if (blocks < 0).all() else function
+
+
 def _rules_of(function: Callable[..., Any], size: int | None) -> Visibility | None:
     """A stock mask function as kvattn's options, or None if they cannot express it."""
+    function = _without_empty_blocks(function)
     if function is stock.causal_mask_function:
         return Visibility(causal=True)
     if function is stock.bidirectional_mask_function:
@@ -113,17 +116,17 @@ def _rules_of(function: Callable[..., Any], size: int | None) -> Visibility | No
     return None
 
 
-def _add_padding(rules: Visibility, padding: torch.Tensor) -> None:
-    """`padding` is [batch][key], and False where a key is padding."""
-    flags = padding.numpy()
-    firsts, counts = flags.argmax(axis=1).tolist(), flags.sum(axis=1).tolist()
+def _add_padding(rules: Visibility, shown: Flags) -> None:
+    rules.shown = shown
+    firsts, counts = shown.argmax(axis=1).tolist(), shown.sum(axis=1).tolist()
     key_ranges = [(first, first + count) for first, count in zip(firsts, counts, strict=True)]
-    if all(row[first:end].all() for row, (first, end) in zip(flags, key_ranges, strict=True)):
+    if all(row[first:end].all() for row, (first, end) in zip(shown, key_ranges, strict=True)):
         rules.key_ranges = key_ranges
     else:  # there is padding between tokens, as after a second turn
-        rules.bias = padding[:, None, None, :]
+        rules.bias = torch.from_numpy(shown)[:, None, None, :]
 
 
+@torch.compiler.disable  # type: ignore[untyped-decorator]
 def make_mask(
     batch_size: int,
     q_length: int,
@@ -141,7 +144,6 @@ def make_mask(
     **others: object,
 ) -> torch.Tensor | None:
     """The function that transformers calls for each kind of mask, once in a forward pass."""
-    q_offset, kv_offset = int(q_offset), int(kv_offset)
     arguments: dict[str, Any] = others | {
         "batch_size": batch_size,
         "q_length": q_length,
@@ -151,67 +153,42 @@ def make_mask(
         "mask_function": mask_function,
         "attention_mask": attention_mask,
         "device": device,
+        "local_size": local_size,
     }
-    if torch.device(device).type != "cpu":
+    # Rules would be constants in a trace, which must serve other lengths and other padding too.
+    if torch.device(device).type != "cpu" or is_traced():
         return stock.eager_mask(**arguments, dtype=dtype)
-    rules = _rules_of(mask_function, local_size)
-    padding = stock.prepare_padding_mask(attention_mask, kv_length, kv_offset)
-    is_padded = padding is not None and not padding.all()
-    if allow_is_bidirectional_skip and rules == Visibility() and not is_padded:
-        return None  # as for eager attention
-    if rules is not None:
-        rules.position = q_offset - kv_offset
-        if padding is not None and is_padded:
-            _add_padding(rules, padding[:, kv_offset : kv_offset + kv_length].bool())
-    mask = Mask.blank((batch_size, 1, q_length, kv_length), dtype)
-    mask.arguments, mask.rules = arguments, rules
-    return mask
-
-
-def implied_mask(
-    module: torch.nn.Module,
-    is_causal: bool | None,
-    window: int | None,
-    query: torch.Tensor,
-    key: torch.Tensor,
-) -> torch.Tensor | None:
-    """What a call without a mask asks for. Its queries are the last of its keys."""
-    queries, keys = query.shape[-2], key.shape[-2]
-    if is_causal is None:
-        is_causal = getattr(module, "is_causal", False)
-    if not is_causal or queries > keys:
-        return None
-    function = stock.causal_mask_function
-    if window is not None:
-        function = stock.sliding_window_causal_mask_function(window)
-    return make_mask(
-        1,
-        queries,
-        keys,
-        keys - queries,
-        0,
-        function,
-        dtype=query.dtype,
-        device=query.device,
-        local_size=window,
-    )
+    mask = Mask.of(arguments | {"q_offset": int(q_offset), "kv_offset": int(kv_offset)}, dtype)
+    hides_nothing = mask_function is stock.bidirectional_mask_function and mask.shown is None
+    return None if allow_is_bidirectional_skip and hides_nothing else mask  # as for eager attention
 
 
 def visibility_of(
-    mask: torch.Tensor | None, queries: int, keys: int, cache_window: int | None
-) -> Visibility:
-    """A mask's rules if they can be used, and otherwise the mask as a bias.
+    mask: torch.Tensor | None,
+    queries: int,
+    keys: int,
+    cache_window: int | None = None,
+    skips_padding: bool = False,
+) -> Visibility | None:
+    """What the mask's rules say, or None if it is only an array.
 
-    A cache applies its own window, `cache_window`, to any rules. So rules that see further than
-    that become a bias too.
+    No mask hides nothing, as in eager attention, whatever a module's `is_causal` says. The last
+    two arguments describe the cache that has the keys.
     """
-    if not isinstance(mask, Mask):
-        return Visibility(bias=mask)
-    if mask.result is not None:  # the model has used it, and may have changed it
-        return Visibility(bias=mask.result)
+    if mask is None:
+        return Visibility()
+    if not isinstance(mask, Mask) or mask.is_array:
+        return None
     rules = mask.rules
-    if rules is None or mask.shape[2:] != (queries, keys):
-        return Visibility(bias=mask.as_bools())
-    if cache_window is not None and (rules.window is None or rules.window > cache_window):
-        return Visibility(bias=mask.as_bools())
+    if (
+        rules is None
+        or mask.shape[2:] != (queries, keys)
+        # A cache applies its own window to any rules.
+        or (cache_window is not None and (rules.window is None or rules.window > cache_window))
+        or (skips_padding and mask.shown is not None and rules.lookahead is not None)
+    ):
+        return Visibility(bias=mask.as_bools(), shown=mask.shown if mask.shape[3] == keys else None)
+    # A window counts the padding between tokens, which the cache does not have.
+    if skips_padding and rules.bias is not None and (rules.window or keys) < keys:
+        return replace(rules, bias=mask.as_bools())
     return rules

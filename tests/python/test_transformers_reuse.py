@@ -1,0 +1,220 @@
+"""A cache that is used again: for more of its text, for another, or after a failure."""
+
+import copy
+import weakref
+
+import pytest
+import torch
+import transformers as hf
+
+import kvattn
+from kvattn.transformers import make_cache
+from tiny_models import (
+    COMPACT,
+    FINE,
+    IDS,
+    LONG,
+    ONE,
+    PADDED,
+    PADDING,
+    assert_same,
+    generate,
+    models,
+    tokens_run,
+)
+
+pytestmark = pytest.mark.filterwarnings("error::kvattn.transformers.FallbackWarning")
+
+
+def continued(result):
+    return torch.cat([result.sequences, IDS[: len(result.sequences), :5]], 1)
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3", "convolutions"])
+@pytest.mark.parametrize(
+    "second",
+    [
+        {"input_ids": LONG[:1, :60]},
+        {"input_ids": LONG[:2, :60]},
+        {"input_ids": LONG[:1, :7]},
+        {"input_ids": torch.cat([IDS[:1], LONG[:1, :30]], 1)},
+        {"input_ids": LONG[:1, :60], "num_beams": 2},
+        {"input_ids": LONG[:1, :60], "prefill_chunk_size": 16},
+        {"inputs_embeds": torch.linspace(-9, 9, 60 * 64).sin().view(1, 60, 64)},
+        ONE,
+        PADDED,
+    ],
+    ids="longer two shorter diverging beams chunks embeddings same padded".split(),
+)
+def test_another_prompt_gets_a_fresh_caches_answer(family, second):
+    stock, model = models(family)
+    cache, second = make_cache(model), second | {"max_new_tokens": 3}
+    generate(model, **ONE, cache=cache, max_new_tokens=3)
+    assert_same(generate(model, **second, cache=cache), generate(stock, **second))
+
+
+@pytest.mark.parametrize("first", ["forward", "base model", "embeddings", "beams", "mask", "rows"])
+def test_however_the_cache_was_filled(first):
+    stock, model = models("llama")
+    cache, ids = make_cache(model), LONG[:2, :60]
+    with torch.no_grad():
+        if first == "beams":
+            ids = continued(generate(model, input_ids=IDS[:2], num_beams=3, cache=cache))
+        elif first == "embeddings":
+            model(inputs_embeds=model.get_input_embeddings()(IDS[:2]), cache=cache)
+        elif first == "mask":
+            model(ids[:, :30], attention_mask=PADDING[:2], cache=cache)
+        elif first == "rows":
+            model(ids[:, :30], cache=cache)
+            cache.batch_select_indices(torch.tensor([1, 0]))
+        else:
+            (model if first == "forward" else model.model)(IDS[:2], cache=cache)
+    assert_same(generate(model, input_ids=ids, cache=cache), generate(stock, input_ids=ids))
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3"])
+@pytest.mark.parametrize(
+    "how", ["greedy", "beams", "cropped", "embeddings", "lookup", "assistant", "chunks"]
+)
+def test_the_same_conversation_goes_on_from_the_cache(family, how):
+    stock, model = models(family)
+    cache = make_cache(model)
+    ids = continued(generate(model, **ONE, cache=cache))
+    if how == "cropped":
+        cache.crop(-20)
+        ids = torch.cat([ids[:, :21], LONG[:1, :6]], 1)
+    inputs = {"input_ids": ids, "num_beams": 2 if how == "beams" else 1}
+    if how == "embeddings":
+        inputs = {"inputs_embeds": model.get_input_embeddings()(ids).detach()}
+    more = {
+        "lookup": {"prompt_lookup_num_tokens": 3},
+        "assistant": {"assistant_model": models("qwen3")[0]},
+        "chunks": {"prefill_chunk_size": 4},
+    }
+    with tokens_run(model) as counts:
+        ours = generate(model, **inputs, **more.get(how, {}), cache=cache)
+    assert_same(ours, generate(stock, **inputs))
+    assert counts[0] < 20
+
+
+def test_only_the_new_ids_with_the_whole_mask():
+    stock, model = models("llama")
+    cache = make_cache(model)
+    ids = continued(generate(model, **ONE, cache=cache))
+    ours = generate(model, input_ids=ids[:, 41:], attention_mask=torch.ones_like(ids), cache=cache)
+    torch.testing.assert_close(
+        ours.logits, generate(stock, input_ids=ids).logits, atol=5e-4, rtol=0
+    )
+
+
+@pytest.mark.parametrize("prompt", [30, 50])
+@pytest.mark.parametrize("beams", [1, 2])
+def test_a_model_that_drops_its_cache_gets_ours_again(prompt, beams):
+    stock, model = models("longrope")
+    cache, inputs = make_cache(model), {"input_ids": LONG[:1, :prompt], "num_beams": beams}
+    ours = generate(model, **inputs, cache=cache)
+    assert_same(ours, generate(stock, **inputs))
+    assert ours.cache is cache and cache.get_seq_length() == prompt + 11
+
+
+def test_a_model_that_has_use_cache_off():
+    stock, model = models("llama")
+    model = copy.deepcopy(model)
+    model.config.use_cache = model.generation_config.use_cache = False
+    cache = make_cache(model)
+    assert_same(generate(model, **ONE, cache=cache), generate(stock, **ONE))
+    assert cache.get_seq_length() == 41
+
+
+def test_a_model_is_not_changed_or_kept_alive():
+    model = copy.deepcopy(models("llama")[1])
+    members, alive = set(vars(model)), weakref.ref(model)
+    cache = make_cache(model)
+    assert set(vars(model)) == members
+    del model
+    assert alive() is None and cache.get_seq_length() == 0
+
+
+def fail_in_the_second_layer(model, error, ids, cache):
+    def hook(module, inputs, outputs):
+        if error is KeyboardInterrupt:
+            raise error
+        return torch.full_like(outputs, -90000)
+
+    with model.model.layers[1].self_attn.v_proj.register_forward_hook(hook), pytest.raises(error):
+        model(ids, cache=cache)
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3"])
+@pytest.mark.parametrize("precision", ["f16", "compact4"])
+@pytest.mark.parametrize("error", [kvattn.ArgumentError, KeyboardInterrupt])
+@pytest.mark.parametrize(
+    ("before", "failing"), [(0, (1, 9)), (70, (1, 1)), (70, (1, 300)), (70, (2, 3))]
+)
+@torch.no_grad()
+def test_a_step_that_fails_is_undone(family, precision, error, before, failing):
+    _, model = models(family)
+    cache, untouched = (make_cache(model, f"kv_cache_precision={precision}") for _ in range(2))
+    for each in (cache, untouched) if before else ():
+        model(LONG[:1, :before], cache=each)
+    fail_in_the_second_layer(model, error, LONG[: failing[0], : failing[1]], cache)
+    assert [layer.get_seq_length() for layer in cache.layers] == [before] * 2
+    ours, right = (model(IDS[:1], cache=each).logits for each in (cache, untouched))
+    assert torch.equal(ours, right)
+
+
+@torch.no_grad()
+def test_a_step_that_cannot_be_undone_ends_the_caches_use():
+    stock, model = models("convolutions")
+    cache = make_cache(model, "kv_cache_precision=f16")
+    model(IDS, cache=cache)
+    fail_in_the_second_layer(model, kvattn.ArgumentError, IDS, cache)
+    with pytest.raises(kvattn.ArgumentError, match="earlier step failed"):
+        model(IDS, cache=cache)
+    cache.reset()
+    torch.testing.assert_close(model(IDS, cache=cache).logits, stock(IDS).logits, atol=0.02, rtol=0)
+
+
+def test_so_does_a_refusal_outside_a_model():
+    cache, keys = make_cache(models("llama")[1], "kv_cache_precision=f16"), torch.ones(1, 2, 3, 32)
+    cache.update(keys, keys, 0)
+    with pytest.raises(kvattn.ArgumentError):
+        cache.update(keys, keys * -90000, 1)
+    with pytest.raises(kvattn.ArgumentError, match="earlier step failed"):
+        cache.update(keys, keys, 0)
+
+
+@pytest.mark.parametrize("config", [None, FINE])
+@pytest.mark.parametrize("steps", [[301], [100, 100, 100, 1], [1] * 140 + [161]])
+@torch.no_grad()
+def test_a_recorded_window_rolls_back_as_stocks(config, steps):
+    stock, model = models("gemma3")
+    results = []
+    for each, cache in (
+        (stock, hf.DynamicCache(config=stock.config)),
+        (model, make_cache(model, config)),
+    ):
+        each(LONG[:1, :90], cache=cache)
+        cache.activate_past_recording()
+        for cropped in (301, 250, 301):
+            for ids in LONG[1:2, :301].split(steps if each is model else 301, 1):
+                each(ids, cache=cache)
+            cache.crop(-cropped)
+        results.append(each(IDS[:1], cache=cache).logits)
+    torch.testing.assert_close(results[1], results[0], atol=0.05 if config else 5e-4, rtol=0)
+    assert cache.layers[0].paged.slack == 128  # it has given the recording's memory back
+
+
+@torch.no_grad()
+def test_cropping_to_a_prefix_does_not_wear_it_out():
+    stock, model = models("llama")
+    cache, errors = make_cache(model, COMPACT), []
+    model(LONG[:1, :123], cache=cache)
+    right = stock(LONG[:1, :263]).logits[:, 123:].log_softmax(-1)
+    for request in range(40):
+        model(LONG[1:2, request * 5 :][:, :140], cache=cache)
+        cache.crop(-140)
+        if request in (0, 39):
+            ours = model(LONG[:1, 123:263], cache=copy.deepcopy(cache)).logits.log_softmax(-1)
+            errors.append((right.exp() * (right - ours)).sum(-1).mean())
+    assert 0 < errors[1] <= 1.5 * errors[0]
