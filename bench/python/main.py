@@ -1,12 +1,14 @@
-"""Times transformers with kvattn and without, and one call. Start scripts/bench-python.sh."""
+"""Measures transformers with kvattn and without, and one call. Start scripts/bench-python.sh."""
 
 import argparse
 import statistics
 import time
 import timeit
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
+import accuracy
 import numpy as np
 import torch
 from transformers import AutoModelForCausalLM, DynamicCache, StaticCache
@@ -116,9 +118,13 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--tokens", type=int, default=8000)
     parser.add_argument("--cases", nargs="+", choices=["call", "short", "long", "beams", "prompt"])
+    parser.add_argument("--accuracy", type=Path, metavar="TEXT", help="measure KL, and no times")
     arguments = parser.parse_args()
 
     torch.set_num_threads(arguments.threads)
+    if arguments.accuracy:
+        accuracy.report(arguments.model, arguments.config, arguments.accuracy.read_text("utf-8"))
+        return
     torch.manual_seed(0)
     print(f"{arguments.model} in {arguments.dtype}, {arguments.config}, {kvattn.isa()}")
     bench = Bench(arguments.model, getattr(torch, arguments.dtype), arguments.config)
