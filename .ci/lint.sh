@@ -18,7 +18,7 @@ build/python/bin/ruff format --check --quiet "${python[@]}"
 build/python/bin/ruff check --quiet "${python[@]}"
 # Each folder is a program of its own.
 for folder in $(dirname bench/*/*.py tests/engine/*.py | sort -u); do
-  [[ $folder == bench/python ]] || build/python/bin/mypy --no-error-summary "$folder"
+  [[ $folder == bench/python || $folder == bench/tune ]] || build/python/bin/mypy --no-error-summary "$folder"
 done
 
-exec .ci/tidy.sh
+exec .ci/tidy.sh --brief

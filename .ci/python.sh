@@ -19,6 +19,6 @@ CXX=$(setting CMAKE_CXX_COMPILER) CMAKE_GENERATOR=$(setting CMAKE_GENERATOR) \
   -C "cmake.define.KVATTN_WERROR=$KVATTN_WERROR" .
 
 test_package build/wheel/dist/*.whl "$@"
-for folder in integrations/python/kvattn bench/python; do
+for folder in integrations/python/kvattn bench/python bench/tune; do
   build/torch/bin/python -m mypy --no-error-summary "$folder"
 done

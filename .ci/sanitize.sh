@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Runs the tests under clang, with AddressSanitizer and UndefinedBehaviorSanitizer.
+# Runs the library's and the preload's tests under clang, with ASan and UBSan. All arguments go to ctest.
 set -euo pipefail
 # shellcheck source=.ci/common.sh
 source "$(dirname "$0")/common.sh"

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Runs clang-tidy on all C++. With --analyzer, it runs only clang's analyzer, and that in full.
+# Runs clang-tidy on all C++. With --brief, it leaves out what takes long and seldom finds anything.
 set -euo pipefail
 # shellcheck source=.ci/common.sh
 source "$(dirname "$0")/common.sh"
@@ -11,13 +11,23 @@ install_ggml
 install_linters
 cd "$root"
 
-options=(-quiet)
-# The suffixes are those of <windows.h>.
-windows_test='tests/system/windows_test.cpp -checks=-clang-analyzer-*,-readability-uppercase-*'
-if [[ ${1:-} == --analyzer ]]; then
-  options+=('-checks=-*,clang-analyzer-*' -extra-arg={-Xclang,-analyzer-config,-Xclang,max-nodes=225000})
-  windows_test=tests/system/windows_test.cpp
+options=(--quiet)
+windows_checks='-readability-uppercase-*'  # the suffixes are those of <windows.h>
+precisions=0x1ffU
+stores=
+if [[ ${1:-} == --brief ]]; then
+  slow=(bugprone-{assert-side-effect,infinite-loop,multiple-statement-macro,sizeof-expression}
+    bugprone-{stringview-nullptr,suspicious-semicolon,suspicious-string-compare}
+    bugprone-unused-{raii,return-value} misc-misleading-identifier
+    modernize-use-transparent-functors readability-redundant-{control-flow,declaration})
+  skipped=$(printf -- '-%s,' "${slow[@]}")
+  windows_checks+=',-clang-analyzer-*'
+  options+=(--extra-arg={-Xclang,-analyzer-config,-Xclang,max-nodes=75000})  # a third of its steps
+  # The generic kernels instantiate every template, so the others take one precision.
+  precisions=0x2U
+  stores=-DKVATTN_DISPATCH
 fi
+checks=--checks=${skipped:-}
 
 configure_preset lint
 # The Python module, as one file.
@@ -31,16 +41,18 @@ windows+=' -isystem /usr/src/googletest/googletest/include -Ibench -Itests -DKVA
 mkdir -p build/lint/macos/sys
 echo 'int sysctlbyname(const char*, void*, unsigned long*, void*, unsigned long);' \
   >build/lint/macos/sys/sysctl.h
-kernels='src/kernels.cpp -- -DKVATTN_SET=set -DKVATTN_PRECISIONS=0x1ffU'
+kernels="src/kernels.cpp -- -DKVATTN_SET=set -DKVATTN_PRECISIONS=$precisions"
 
 # What no target compiles here, such as the files for other instruction sets and other systems.
 other_files() {
   echo "build/lint/python.cpp -- $python_headers -DKVATTN_DISPATCH -DKVATTN_VERSION=nullptr"
   echo "$kernels --target=aarch64-linux-gnu -march=armv8.2-a+dotprod+bf16"
   [[ $(uname -m) != x86_64 ]] || printf '%s\n' "$kernels -march="{haswell,cooperlake}
-  printf "%s -- $windows\n" tests/system/spills_test.cpp "$windows_test" bench/common/machine_windows.cpp
+  printf "%s -- $windows\n" tests/system/spills_test.cpp tests/system/windows_test.cpp \
+    bench/common/machine_windows.cpp
   echo 'bench/common/machine_macos.cpp -- -Ibench -isystem build/lint/macos'
-  printf '%s -- -Ibench\n' bench/common/{stores.cpp,team.hpp}
+  echo "bench/common/stores.cpp -- -Ibench $stores"
+  echo 'bench/common/team.hpp -- -Ibench'
   printf '%s -- -DKVATTN_DISPATCH -isystem /usr/include/eigen3\n' tests/smoke/smoke_test.cpp \
     tests/manual/given.hpp
   printf '%s --\n' cmake/machine_isas.cpp tests/smoke/narrow_pointers.cpp
@@ -48,5 +60,9 @@ other_files() {
   echo 'bench/peers/side_ggml.cpp -- -isystem build/ggml/include'
 }
 
-run-clang-tidy "${options[@]}" -j "$jobs" -p build/lint
-other_files | sed "s|\$| -std=c++20 -I$root/include|" | xargs -P "$jobs" -L1 clang-tidy "${options[@]}"
+# A line of arguments for each run.
+{
+  sed -n 's|^ *"file": \(".*"\),\?$|-p build/lint \1|p' build/lint/compile_commands.json | grep .
+  other_files | sed "s|\$| -std=c++20 '-I$root/include'|"
+} | sed -e "s|^|$checks |" -e "/windows_test/s|^[^ ]*|&$windows_checks|" |
+  xargs -P "$jobs" -L1 clang-tidy "${options[@]}"

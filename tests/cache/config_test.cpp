@@ -85,11 +85,11 @@ TEST(CacheConfig, AHintsKeysAreF16WhereTheyCannotBeByChannel) {
                 cache.view().keys.format().precision);
     }
   }
-  const auto latent = [](const char* text) {
+  const auto latent_keys = [](const char* text) {
     return CacheConfig::parse(text).resolve({1, 576, 512}).key_cache_precision;
   };
-  EXPECT_EQ(latent("u8; values_shared_with_keys=true"), Precision::u8);
-  EXPECT_EQ(latent("int4; values_shared_with_keys=true"), Precision::u8);
+  EXPECT_EQ(latent_keys("u8; values_shared_with_keys=true"), Precision::u8);
+  EXPECT_EQ(latent_keys("int4; values_shared_with_keys=true"), Precision::u8);
   CacheConfig resolved = CacheConfig::parse("u8").resolve({1, 576, 512});
   resolved.value_cache_precision.reset();
   resolved.value_cache_group_size.reset();
@@ -97,7 +97,7 @@ TEST(CacheConfig, AHintsKeysAreF16WhereTheyCannotBeByChannel) {
   resolved.key_cache_layout.reset();
   resolved.values_shared_with_keys = true;
   EXPECT_EQ(resolved.resolve({1, 576, 512}).key_cache_group_size, 32);
-  EXPECT_EQ(latent("key_cache_precision=u8; values_shared_with_keys=true"), Precision::u8);
+  EXPECT_EQ(latent_keys("key_cache_precision=u8; values_shared_with_keys=true"), Precision::u8);
   expect_refused("pages of 64", [&] {
     make_paged_cache(CacheConfig::parse("u8; key_cache_group_size=channel"), shape, {4, 16});
   });

@@ -14,7 +14,7 @@ namespace {
 using bench::GgmlLayer;
 using bench::LayerShape;
 
-constexpr LayerShape small{
+constexpr LayerShape small_layer{
     .sequences = 2, .queries = 3, .tokens = 301, .query_heads = 8, .heads = 2, .dim = 96};
 
 /// What ggml says that a tensor holds.
@@ -95,21 +95,21 @@ INSTANTIATE_TEST_SUITE_P(All, Ggml,
                                            Types{GGML_TYPE_Q4_0, GGML_TYPE_Q4_0, "i8", "i16"}));
 
 TEST_P(Ggml, ReadsWhatGgmlReads) {
-  const Filled layer(small, GetParam().keys, GetParam().values);
+  const Filled layer(small_layer, GetParam().keys, GetParam().values);
   const CacheView view = view_from_ggml(layer.k, layer.v);
-  EXPECT_EQ(stored(view, 1, {0, small.tokens}).keys.data, layer.held(1).keys.data);
-  EXPECT_EQ(stored(view, 1, {0, small.tokens}).values.data, layer.held(1).values.data);
+  EXPECT_EQ(stored(view, 1, {0, small_layer.tokens}).keys.data, layer.held(1).keys.data);
+  EXPECT_EQ(stored(view, 1, {0, small_layer.tokens}).values.data, layer.held(1).values.data);
 
-  AnyDenseCache copy =
-      make_cache({view.keys.format()}, {view.values.format()}, {small.heads, small.dim}, {1, 512});
+  AnyDenseCache copy = make_cache({view.keys.format()}, {view.values.format()},
+                                  {small_layer.heads, small_layer.dim}, {1, 512});
   copy_sequence(view, 1, copy, 0);
-  EXPECT_EQ(stored(copy.view(), 0, {0, small.tokens}).keys.data, layer.held(1).keys.data);
-  EXPECT_EQ(stored(copy.view(), 0, {0, small.tokens}).values.data, layer.held(1).values.data);
+  EXPECT_EQ(stored(copy.view(), 0, {0, small_layer.tokens}).keys.data, layer.held(1).keys.data);
+  EXPECT_EQ(stored(copy.view(), 0, {0, small_layer.tokens}).values.data, layer.held(1).values.data);
 }
 
 TEST_P(Ggml, RunsOnTheDirectKernels) {
-  const Filled layer(small, GetParam().keys, GetParam().values);
-  Tensor outputs(6, small.query_heads, small.dim);
+  const Filled layer(small_layer, GetParam().keys, GetParam().values);
+  Tensor outputs(6, small_layer.query_heads, small_layer.dim);
   Plan plan;
   plan.prepare(view_from_ggml(layer.k, layer.v), {{0, 3}, {1, 3}}, queries_from_ggml(layer.q),
                outputs);
@@ -121,7 +121,7 @@ TEST_P(Ggml, RunsOnTheDirectKernels) {
 
 TEST_P(Ggml, AgreesWithFloat64AndWithGgml) {
   for (const Index queries : {1, 3, 70}) {
-    LayerShape shape = small;
+    LayerShape shape = small_layer;
     shape.queries = queries;
     const Filled layer(shape, GetParam().keys, GetParam().values);
     const std::vector<float> output = layer.ours();
@@ -141,17 +141,17 @@ TEST_P(Ggml, AgreesWithFloat64AndWithGgml) {
 }
 
 TEST_P(Ggml, WhatTheMaskHidesChangesNoBit) {
-  const Filled layer(small, GetParam().keys, GetParam().values);
+  const Filled layer(small_layer, GetParam().keys, GetParam().values);
   const std::vector<float> clean = layer.ours();
   for (ggml_tensor* const side : {layer.k, layer.v}) {
-    char* const spare = GgmlLayer::token_at(side, 0, small.tokens);
+    char* const spare = GgmlLayer::token_at(side, 0, small_layer.tokens);
     std::memset(spare, 0xff, to_size(GgmlLayer::token_at(side, 1, 0) - spare));  // NaN in any type
   }
   EXPECT_EQ(layer.ours(), clean);
 }
 
 TEST(GgmlViews, TakeTransposedValuesAndAMaskWithSpareRows) {
-  Filled layer(small, GGML_TYPE_F16, GGML_TYPE_F16);
+  Filled layer(small_layer, GGML_TYPE_F16, GGML_TYPE_F16);
   const std::vector<float> plain = layer.ours();
   ggml_context* const context = layer.context();
   layer.v = ggml_transpose(context, ggml_cont(context, ggml_transpose(context, layer.v)));
@@ -165,7 +165,7 @@ TEST(GgmlViews, TakeTransposedValuesAndAMaskWithSpareRows) {
 }
 
 TEST(GgmlViews, NameWhatDoesNotFit) {
-  const Filled layer(small, GGML_TYPE_Q8_0, GGML_TYPE_Q5_0);
+  const Filled layer(small_layer, GGML_TYPE_Q8_0, GGML_TYPE_Q5_0);
   ggml_context* const context = layer.context();
   const auto refused = [&](const char* cause, const ggml_tensor* values) {
     expect_refused(cause, [&] { view_from_ggml(layer.k, values); });
