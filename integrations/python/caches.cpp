@@ -280,7 +280,9 @@ void bind_caches(nb::module_& module) {
           "Its CacheConfig, with every choice spelled out.");
   bind_dense(module);
   bind_paged(module);
-  for (const char* const name : {"DenseCache", "PagedCache"}) show_methods(module.attr(name));
+  for (const char* const name : {"_Cache", "DenseCache", "PagedCache"}) {
+    show_members(module.attr(name));
+  }
 }
 
 }  // namespace kvattn::python

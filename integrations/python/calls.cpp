@@ -8,10 +8,10 @@
 namespace kvattn::python {
 namespace {
 
-/// Python and torch would convert these to 0 and 1, so that a mask could pass for a list of ids.
-/// NumPy refuses that itself.
+/// These would be converted to 0 and 1, so that a mask could pass for a list of ids.
 bool is_bool(nb::handle number) {
   if (PyLong_Check(number.ptr())) return PyBool_Check(number.ptr());
+  if (std::string_view(Py_TYPE(number.ptr())->tp_name).starts_with("numpy.bool")) return true;
   return is_torch_tensor(number) && number.attr("dtype").is(loaded_torch()->module.attr("bool"));
 }
 

@@ -27,11 +27,13 @@ void refuse_if_traced(const char* what) {
   }
 }
 
-void show_methods(nb::handle type) {
-  const nb::object method_type = nb::borrow(type.attr("__init__").type());
+void show_members(nb::handle type) {
   for (const auto [name, member] : nb::cast<nb::dict>(type.attr("__dict__").attr("copy")())) {
-    if (!member.type().is(method_type) || name.equal(nb::str("__init__"))) continue;
-    nb::setattr(type, name, nb::steal(PyInstanceMethod_New(member.ptr())));
+    if (member.type().is(nb::handle(&PyProperty_Type))) {
+      nb::setattr(type, name, tensor_helper("plain_property")(member));
+    } else if (type_text(member) == "nb_method" && !name.equal(nb::str("__init__"))) {
+      nb::setattr(type, name, nb::steal(PyInstanceMethod_New(member.ptr())));
+    }
   }
 }
 

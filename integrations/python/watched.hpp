@@ -16,8 +16,9 @@ void restart_as_operator();
 /// Refuses a call that a trace cannot repeat. `what` completes "a trace cannot".
 void refuse_if_traced(const char* what);
 
-/// Gives a class's methods a type that torch.compile knows. It calls nanobind's without `self`.
-void show_methods(nb::handle type);
+/// Gives a class's methods and properties types that torch.compile knows. It calls nanobind's
+/// methods without `self`, and version 2.6 fails on its properties.
+void show_members(nb::handle type);
 
 namespace watched {
 

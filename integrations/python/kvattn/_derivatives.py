@@ -179,9 +179,9 @@ def _distances(source: _core._Cache | View, request: Request, keys: int) -> Tens
         lengths = getattr(source, "lengths", None)
         position = (keys if lengths is None else lengths[request.sequence]) - count
     depths = list(range(count))
-    if request.parents is not None:
-        for node, parent in enumerate(_numbers(request.parents).tolist()):
-            depths[node] = 0 if parent < 0 else depths[parent] + 1
+    parents: Any = () if request.parents is None else request.parents
+    for node, parent in enumerate(map(operator.index, parents)):
+        depths[node] = 0 if parent < 0 else depths[parent] + 1
     of_queries = torch.tensor(depths, dtype=torch.long, device="cpu")
     of_keys = torch.arange(keys, device="cpu") - position
     if count > 0:

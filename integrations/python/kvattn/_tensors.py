@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Protocol, TypeGuard
+from typing import TYPE_CHECKING, Any, Protocol, TypeGuard
 
 import numpy as np
 
@@ -31,6 +31,12 @@ def has_tracing_mode() -> bool:
         or torch._C._get_dispatch_mode(kinds.FAKE)
         or torch._ops._get_dispatch_mode_pre_dispatch(kinds.PROXY)
     )
+
+
+def plain_property(native: property) -> property:
+    """The same property, with a getter that is a Python function."""
+    getter: Any = native.fget
+    return property(lambda self: getter(self), doc=native.__doc__)
 
 
 def empty_like(model: object, shape: Sequence[int], is_float32: bool) -> object:

@@ -10,7 +10,7 @@ such call, in its order.
 from collections.abc import Iterator, Sequence
 from dataclasses import fields, is_dataclass
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch._higher_order_ops import effects
@@ -24,7 +24,7 @@ from ._errors import ArgumentError
 __all__: list[str] = []
 
 _Tensors = list[torch.Tensor]
-_Operator = torch._ops.OpOverload[..., _Tensors]
+_Operator: TypeAlias = "torch._ops.OpOverload[..., _Tensors]"
 
 _ATTENTION = ("attend", "append_and_attend", "merge")
 _READING = ("attend", "merge", "read", "_read_seen")  # the other calls change a cache
@@ -182,7 +182,7 @@ def _define(name: str, alias_analysis: str) -> _Operator:
 
 _library: Any = torch.library.Library("kvattn", "DEF")  # type: ignore[no-untyped-call]
 _define("call", "FROM_SCHEMA")
-# "CONSERVATIVE" tells TorchScript of the side effect, and the registration tells the compiler.
-effects._register_effectful_op(
-    _define("call_with_cache", "CONSERVATIVE"), effects._EffectType.ORDERED
-)
+# TorchScript, fx and the compiler must each be told of the side effect.
+_with_cache = _define("call_with_cache", "CONSERVATIVE")
+torch.fx.node.has_side_effect(_with_cache)
+effects._register_effectful_op(_with_cache, effects._EffectType.ORDERED)
