@@ -80,8 +80,9 @@ struct Stepping {
       : source("cache", cache), tokens(keys, values, target().shape) {}
 
   SharedCache& target() const {
-    if (source.cache() == nullptr)
+    if (source.cache() == nullptr) {
       refuse("cache is a View; it must be a DenseCache or a PagedCache");
+    }
     return *source.cache();
   }
 

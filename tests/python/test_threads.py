@@ -114,17 +114,18 @@ def test_threads_share_a_cache():
 
     def write():
         for _ in range(200):
-            cache.grow(cache.pages + 1)
+            cache.grow(cache.pages + 2)
             cache.append(0, keys, ones)
-            cache.erase(0, 0, 32)
+            cache.append(0, keys, ones)
+            cache.erase(0, 0, 64)
             cache.shrink()
 
     def read():
         for _ in range(200):
             np.testing.assert_allclose(kvattn.attend(cache, 0, keys[:2]), 1, atol=1e-3)
-            assert cache.clone().length(0) % 32 == 0 and len(cache.read()[0]) % 32 == 0
+            assert cache.clone().length(0) % 64 == 0 and len(cache.read()[0]) % 64 == 0
 
     with ThreadPoolExecutor(3) as pool:
         for job in [pool.submit(each) for each in (write, read, read)]:
             job.result()
-    assert cache.length(0) == 64 + 200 * 32
+    assert cache.length(0) == 64 + 200 * 64
