@@ -18,7 +18,7 @@ set_target_properties(kvattn-tests-system PROPERTIES UNITY_BUILD ON UNITY_BUILD_
                                                      EXPORT_COMPILE_COMMANDS OFF)
 
 if(WIN32)
-  target_sources(kvattn-tests-system PRIVATE windows_test.cpp)
+  target_sources(kvattn-tests-system PRIVATE windows_drafts_test.cpp windows_test.cpp)
   set_source_files_properties(windows_test.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
   if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND avx2 IN_LIST kvattn_test_isas)
     target_sources(kvattn-tests-system PRIVATE spills_test.cpp)

@@ -58,14 +58,20 @@ class File {
   /// Without a security descriptor, it inherits its folder's access.
   bool create(const std::wstring& path, void* descriptor) {
     win32::SecurityAttributes security{.descriptor = descriptor};
-    return hold(win32::create_file(path.c_str(), win32::generic_write, win32::share_delete,
-                                   &security, win32::create_new, 0, nullptr));
+    return hold(win32::create_file(path.c_str(), win32::generic_write, win32::share_read, &security,
+                                   win32::create_new, 0, nullptr));
   }
 
-  /// Opens it with the right to delete it, and lets others do only what `sharing` names meanwhile.
-  bool claim(const std::wstring& path, win32::Dword sharing, win32::Dword flags = 0) {
-    return hold(win32::create_file(path.c_str(), win32::delete_access, sharing, nullptr,
-                                   win32::open_existing, flags, nullptr));
+  /// Opens it so that `remove_unless_open` spares it. Others may still do anything, and rename it.
+  bool claim(const std::wstring& path) {
+    constexpr win32::Dword all = win32::share_read | win32::share_write | win32::share_delete;
+    return hold(win32::create_file(path.c_str(), win32::generic_read, all, nullptr,
+                                   win32::open_existing, 0, nullptr));
+  }
+
+  static void remove_unless_open(const std::wstring& path) {
+    File().hold(win32::create_file(path.c_str(), win32::delete_access, /*sharing=*/0, nullptr,
+                                   win32::open_existing, win32::delete_on_close, nullptr));
   }
 
   bool close() {
@@ -192,12 +198,12 @@ class Draft {
     if (address_of(search.handle) == -1) return;
     do {
       std::string name;
-      for (const wchar_t c : std::wstring_view(found.name))
+      for (const wchar_t c : std::wstring_view(found.name)) {
         name += c < 128 ? static_cast<char>(c) : '?';
-      if (!is_draft_name(name) || (found.attributes & win32::attribute_reparse_point) != 0)
-        continue;
-      // A claim that shares nothing fails while the writer has the file open.
-      File().claim(beside_target(name), 0, win32::delete_on_close);
+      }
+      if (is_draft_name(name) && (found.attributes & win32::attribute_reparse_point) == 0) {
+        File::remove_unless_open(beside_target(name));
+      }
     } while (win32::find_next_file(search.handle, &found) != 0);
   }
 
@@ -207,8 +213,8 @@ class Draft {
       temporary_ = beside_target(new_draft_name(win32::get_process_id()));
       exists_ = file_.create(temporary_, descriptor);
     } while (!exists_ && win32::get_last_error() == win32::error_file_exists);
-    constexpr win32::Dword all = win32::share_read | win32::share_write | win32::share_delete;
-    return exists_ && claim_.claim(temporary_, all);
+    if (exists_) claim_.claim(temporary_);  // a saver who may not read the file does without
+    return exists_;
   }
 
   std::wstring target_;
