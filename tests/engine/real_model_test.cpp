@@ -100,5 +100,50 @@ TEST_F(RealModel, RecallsMostNeedlesAndShowsWhatACoarseCacheLoses) {
   EXPECT_GT(results[1].answers.mean_divergence(), 0.01);
 }
 
+/// As in a server that keeps its system prompt. To save passes through the model, each request's
+/// keys and values are a different part of those of one longer text.
+TEST_F(RealModel, AHundredCutsToOnePrefixCostNoMoreThanOne) {
+  constexpr Index prefix = 123;
+  constexpr Index request = 140;
+  constexpr Index requests = 100;
+  constexpr Index length = prefix + request + requests;
+  const Model model(folder);
+  const std::vector<Token> tokens = Tokenizer(folder / "tokenizer.json").encode(story);
+  ASSERT_GE(std::ssize(tokens), length);
+  const std::span<const Token> text(tokens.data(), length);
+  Caches exact = model.new_caches({.kv_cache_precision = kvattn::Precision::f32}, length);
+  const Matrix reference = model.logits(model.run(text, exact).middleCols(prefix, request));
+
+  Caches caches =
+      model.new_caches(kvattn::CacheConfig::parse("kv_cache_precision=compact4"), prefix + request);
+  model.prefill(text.first(prefix), caches);
+  const Index heads = model.config().kv_heads;
+  const Index dim = model.config().head_dim;
+  Matrix keys(heads * dim, request);
+  Matrix values(heads * dim, request);
+  const auto serve = [&](Index number) {
+    const auto key_rows = kvattn::rows(keys.data(), request, heads, dim);
+    const auto value_rows = kvattn::rows(values.data(), request, heads, dim);
+    for (std::size_t layer = 0; layer < caches.size(); ++layer) {
+      exact[layer].read(0, prefix + number, key_rows, value_rows);
+      caches[layer].append(0, key_rows, value_rows);
+      caches[layer].truncate(0, prefix);
+    }
+  };
+  const auto divergence = [&] {
+    Caches copies;
+    for (const kvattn::AnyDenseCache& cache : caches) copies.push_back(cache.clone());
+    const Matrix logits = model.logits(model.run(text.subspan(prefix, request), copies));
+    return sum(score(logits, reference, text.subspan(prefix + 1))).mean_divergence();
+  };
+
+  serve(1);
+  const double first = divergence();
+  for (Index number = 2; number <= requests; ++number) serve(number);
+  const double last = divergence();
+  fmt::print("KL after the first request: {:.6f}; after the last: {:.6f}\n", first, last);
+  EXPECT_LE(last, 1.5 * first);
+}
+
 }  // namespace
 }  // namespace engine
