@@ -35,9 +35,13 @@ void start(const Model& model, const Generation& job, Caches& caches, Generation
   const std::span<const Token> tokens = std::span(job.prompt).first(job.prompt.size() - 1);
   const std::vector<kvattn::CacheRef> layers(caches.begin(), caches.end());
   const std::string& file = job.prompt_file;
+  const std::uint64_t fingerprint = model.fingerprint();
+  // A file of version 1 or 2 has no fingerprint, so only its name tells its weights.
+  const std::string name = fmt::format("weights {:016x}", fingerprint);
   kvattn::PromptInfo saved;
   if (!file.empty() && (job.read_only || std::filesystem::exists(file))) {
-    saved = load_prompt(file, layers, 0, {.model = model.name(), .match = tokens});
+    saved =
+        load_prompt(file, layers, 0, {.model = name, .match = tokens, .fingerprint = fingerprint});
   }
   report.loaded = saved.length;
   report.prefilled = std::ssize(tokens) - report.loaded;
@@ -46,7 +50,7 @@ void start(const Model& model, const Generation& job, Caches& caches, Generation
   });
   const bool is_saved = std::ranges::mismatch(tokens, saved.tokens).in1 == tokens.end();
   if (!file.empty() && !job.read_only && !is_saved) {
-    save_prompt(file, layers, 0, {.model = model.name(), .tokens = tokens});
+    save_prompt(file, layers, 0, {.model = name, .tokens = tokens, .fingerprint = fingerprint});
   }
 }
 

@@ -19,7 +19,7 @@ namespace {
 struct Flags {
   std::string model;
   std::vector<std::string> caches;
-  int threads = omp_get_max_threads();
+  int threads = kvattn::OpenMP{}.threads();
   std::optional<Index> tokens;
   std::string prompt = "The science of optics began when";
   std::string prompt_from;

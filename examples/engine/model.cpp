@@ -39,7 +39,7 @@ Model::Model(const Path& folder, kvattn::Arithmetic arithmetic) : arithmetic_(ar
     return stack(checkpoint, {{"lm_head", config_.vocabulary}}, hidden);
   };
   if (!config_.tied_embeddings) head_ = read_head();
-  name_ = fmt::format("weights {:016x}", checkpoint.fingerprint());
+  fingerprint_ = checkpoint.fingerprint();
   // As in transformers, a stored head that differs from the embedding wins over the setting.
   if (config_.tied_embeddings && checkpoint.has("lm_head.weight")) {
     Linear stored = read_head();
@@ -69,18 +69,17 @@ Matrix Model::attend(const Matrix& qkv, kvattn::AnyDenseCache& cache, Feeding fe
   const Index heads = config_.query_heads;
   const Index kv_heads = config_.kv_heads;
   const Index dim = config_.head_dim;
-  Matrix outputs(heads * dim, qkv.cols());
+  const Index tokens = qkv.cols();
+  Matrix outputs(heads * dim, tokens);
   const kvattn::Options options{.arithmetic =
                                     feeding.is_reference ? kvattn::Arithmetic::fast : arithmetic_};
-  for (Index token = 0, step = 0; token < qkv.cols(); token += step) {
-    step = feeding.parents.empty() ? cache.chunk_size(0, qkv.cols() - token) : qkv.cols();
-    const auto slice = [&](Index first_head, Index count) {
-      return kvattn::rows(&qkv(first_head * dim, token), step, count, dim, {.token = qkv.rows()});
-    };
-    cache.append(0, slice(heads, kv_heads), slice(heads + kv_heads, kv_heads), kvattn::OpenMP{});
-    kvattn::attend(cache, {{.queries = step, .parents = feeding.parents}}, slice(0, heads),
-                   kvattn::rows(&outputs(0, token), step, heads, dim), options, kvattn::OpenMP{});
-  }
+  const auto slice = [&](Index first_head, Index count) {
+    return kvattn::rows(&qkv(first_head * dim, 0), tokens, count, dim, {.token = qkv.rows()});
+  };
+  kvattn::append_and_attend(cache, {{.queries = tokens, .parents = feeding.parents}},
+                            slice(heads, kv_heads), slice(heads + kv_heads, kv_heads),
+                            slice(0, heads), kvattn::rows(outputs.data(), tokens, heads, dim),
+                            options, kvattn::OpenMP{omp_get_max_threads()});
   return outputs;
 }
 

@@ -21,7 +21,7 @@ struct Feeding {
   /// How many tokens were erased from the caches. The keys that stay keep their rotary positions,
   /// so new tokens go on counting.
   Index dropped = 0;
-  std::span<const Index> parents = {};  // if the tokens are a draft tree, which is never cut up
+  std::span<const Index> parents = {};  // if the tokens are a draft tree
 };
 
 class Model {
@@ -33,7 +33,7 @@ class Model {
   kvattn::Shape cache_shape() const { return {config_.kv_heads, config_.head_dim}; }
 
   /// For prompt files. It is the same only for weights that give the same keys and values.
-  const std::string& name() const { return name_; }
+  std::uint64_t fingerprint() const { return fingerprint_; }
 
   Caches new_caches(const kvattn::CacheConfig& config, Index capacity) const;
 
@@ -78,7 +78,7 @@ class Model {
 
   kvattn::Arithmetic arithmetic_;
   ModelConfig config_;
-  std::string name_;
+  std::uint64_t fingerprint_ = 0;
   Linear embedding_;
   std::vector<Layer> layers_;
   Eigen::VectorXf final_norm_;

@@ -53,6 +53,17 @@ TEST_F(TinyModel, APromptFileChangesOnlyWhenItMay) {
   EXPECT_EQ(run(model, other).first.loaded, 128);
 }
 
+TEST_F(TinyModel, APromptFileHasTheFingerprintOfTheWeights) {
+  const Model model = load();
+  const Generation job{text, 1, {}, folder / "a.kv"};
+  run(model, job);
+  Caches caches = model.new_caches(job.cache, 128);
+  const std::vector<kvattn::CacheRef> layers(caches.begin(), caches.end());
+  EXPECT_EQ(load_prompt(job.prompt_file, layers, 0).fingerprint, model.fingerprint());
+  write_file(folder / "model.safetensors", random_safetensors(2));
+  EXPECT_NE(load().fingerprint(), model.fingerprint());
+}
+
 TEST_F(TinyModel, StopsAtAnEndTokenOrTheLongestContext) {
   EXPECT_EQ(run(load(), {text, 1000}).first.generated, 72);
   Token first = 0;
@@ -102,6 +113,40 @@ TEST_F(TinyModel, ALongTextDropsItsMiddleAndGoesOnCounting) {
   EXPECT_EQ(run(model, job).first.generated, 400);
 }
 
+/// With one layer, the tokens that stay can be given to a fresh cache for comparison.
+TEST_F(TinyModel, DraftsAndDroppedTokensLeaveEveryFormatAsExactAsAFreshCache) {
+  const Model model = load({{"max_position_embeddings", 1000}, {"num_hidden_layers", 1}});
+  const auto check = [&](const Generation& job) {
+    std::vector<Token> tokens = job.prompt;
+    Matrix logits;
+    const GenerationReport report = generate(model, job, [&](Token token, const Matrix& x) {
+      tokens.push_back(token);
+      logits = x;
+    });
+    ASSERT_EQ(report.generated, job.most_tokens);
+    EXPECT_GE(report.dropped, 512);
+    EXPECT_EQ(report.passes<report.generated, job.draft> 0);
+    tokens.pop_back();
+    const auto fresh = [&](const CacheConfig& config) {
+      Caches caches = model.new_caches(config, job.context);
+      model.run(std::span(tokens).first(64), caches);
+      const auto rest = std::span(tokens).subspan(static_cast<std::size_t>(64 + report.dropped));
+      return model.logits(model.run(rest, caches, {.dropped = report.dropped}).rightCols(1));
+    };
+    const Matrix exact = fresh({.kv_cache_precision = kvattn::Precision::f32});
+    EXPECT_LE((logits - exact).norm(), 1.5 * (fresh(job.cache) - exact).norm() + 1e-3);
+  };
+  for (const char* cache : {"f32", "f16", "bf16", "u8", "s8", "u4", "s4", "compact4", "compact3",
+                            "key_cache_precision=u8", "key_cache_precision=s4", by_channel}) {
+    for (const Index draft : {0, 5, 63}) {
+      for (const Index context : {256, 300}) {
+        SCOPED_TRACE(fmt::format("{}, draft {}, context {}", cache, draft, context));
+        check({text, 700, CacheConfig::parse(cache), "", false, draft, context});
+      }
+    }
+  }
+}
+
 TEST_F(TinyModel, RefusesAModelThatItWouldRunWrongly) {
   const std::pair<const char*, const char*> mistakes[] = {
       {R"({"model_type": "gpt2"})", "not llama or qwen2"},
@@ -149,7 +194,7 @@ TEST_F(TinyModel, AStoredHeadWinsOverTying) {
   const Matrix logits = run(load(), {text, 1}).second;
   EXPECT_EQ(logits, run(load({{"tie_word_embeddings", false}}), {text, 1}).second);
   EXPECT_NE(logits, run(tied, {text, 1}).second);
-  EXPECT_EQ(load().name(), tied.name());  // the keys and values are the same
+  EXPECT_EQ(load().fingerprint(), tied.fingerprint());  // the keys and values are the same
 }
 
 }  // namespace
