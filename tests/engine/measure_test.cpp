@@ -11,14 +11,15 @@ namespace {
 
 TEST_F(TinyModel, QualityIsThatOfDecoding) {
   const Model model = load();
+  text = random_text(257);
   const CacheConfig configs[] = {{.kv_cache_precision = kvattn::Precision::f32},
                                  CacheConfig::parse(by_channel)};
   Eigen::ArrayXXf chances[2];
   for (int i = 0; i < 2; ++i) {
-    chances[i].resize(50, 128);
+    chances[i].resize(50, 256);
     Caches caches;
-    for (Index t = 0; t < 128; ++t) {
-      if (t % 100 == 0) caches = model.new_caches(configs[i], 100);
+    for (Index t = 0; t < 256; ++t) {
+      if (t % 200 == 0) caches = model.new_caches(configs[i], 200);
       const Eigen::ArrayXf odds =
           model.logits(model.run({text.data() + t, 1}, caches)).array().exp();
       chances[i].col(t) = odds / odds.sum();
@@ -26,21 +27,21 @@ TEST_F(TinyModel, QualityIsThatOfDecoding) {
   }
   double surprise = 0;
   double same = 0;
-  for (Index t = 0; t < 128; ++t) {
+  for (Index t = 0; t < 256; ++t) {
     surprise -= std::log(chances[1](text[static_cast<std::size_t>(t + 1)], t));
     Index top[2] = {};
     for (int i = 0; i < 2; ++i) chances[i].col(t).maxCoeff(top + i);
     same += top[0] == top[1] ? 1 : 0;
   }
-  const double divergence = (chances[0] * (chances[0] / chances[1]).log()).sum() / 128;
+  const double divergence = (chances[0] * (chances[0] / chances[1]).log()).sum() / 256;
 
-  const std::vector<Quality> results = measure_quality(model, text, 100, {configs + 1, 1});
+  const std::vector<Quality> results = measure_quality(model, text, 200, {configs + 1, 1});
   EXPECT_EQ(results[0].all.mean_divergence(), 0);
   EXPECT_EQ(results[0].all.agreement(), 1);
   EXPECT_GT(divergence, 1e-5);
   EXPECT_NEAR(results[1].all.mean_divergence() / divergence, 1, 0.02);
-  EXPECT_NEAR(std::log(results[1].all.perplexity()), surprise / 128, 1e-3);
-  EXPECT_EQ(results[1].all.agreement(), same / 128);
+  EXPECT_NEAR(std::log(results[1].all.perplexity()), surprise / 256, 1e-3);
+  EXPECT_EQ(results[1].all.agreement(), same / 256);
 }
 
 TEST_F(TinyModel, QualityInChunksShowsWhatRelaxedRounds) {

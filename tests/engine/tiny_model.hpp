@@ -59,13 +59,16 @@ inline std::string random_safetensors(std::uint64_t seed,
   return std::string(reinterpret_cast<const char*>(&size), sizeof size) + text + data;
 }
 
+inline std::vector<Token> random_text(std::size_t length) {
+  kvattn::detail::Random random(2);
+  std::vector<Token> text(length);
+  for (Token& token : text) token = static_cast<Token>(random.between(0, 49));
+  return text;
+}
+
 class TinyModel : public ::testing::Test {
  protected:
-  TinyModel() {
-    write_file(folder / "model.safetensors", random_safetensors(1));
-    kvattn::detail::Random random(2);
-    for (Token& token : text) token = static_cast<Token>(random.between(0, 49));
-  }
+  TinyModel() { write_file(folder / "model.safetensors", random_safetensors(1)); }
 
   Model load(const Json& changes = Json::object()) const {
     Json config = Json::parse(R"({"model_type": "qwen2", "hidden_size": 32, "vocab_size": 50,
@@ -84,7 +87,7 @@ class TinyModel : public ::testing::Test {
   }
 
   kvattn::tests::Folder folder;
-  std::vector<Token> text = std::vector<Token>(129);
+  std::vector<Token> text = random_text(129);
 };
 
 }  // namespace engine

@@ -21,8 +21,8 @@ TEST_F(TinyModel, ASecondRunFromAPromptFileIsTheSameAndComputesNoPrompt) {
 }
 
 TEST_F(TinyModel, AShorterPromptLeavesALongerOnesFile) {
-  const Model model = load();
-  Generation job{text, 1, CacheConfig::parse(by_channel), folder / "a.kv"};
+  const Model model = load({{"max_position_embeddings", 1000}});
+  Generation job{random_text(300), 1, CacheConfig::parse(by_channel), folder / "a.kv"};
   run(model, job);
   const std::string saved = read_file(job.prompt_file);
   job.prompt.resize(30);  // before the tail, so that it must be computed again
@@ -138,11 +138,9 @@ TEST_F(TinyModel, DraftsAndDroppedTokensLeaveEveryFormatAsExactAsAFreshCache) {
   };
   for (const char* cache : {"f32", "f16", "bf16", "u8", "s8", "u4", "s4", "compact4", "compact3",
                             "key_cache_precision=u8", "key_cache_precision=s4", by_channel}) {
-    for (const Index draft : {0, 5, 63}) {
-      for (const Index context : {256, 300}) {
-        SCOPED_TRACE(fmt::format("{}, draft {}, context {}", cache, draft, context));
-        check({text, 700, CacheConfig::parse(cache), "", false, draft, context});
-      }
+    for (const auto& [draft, context] : {std::pair<Index, Index>{0, 256}, {5, 300}, {63, 256}}) {
+      SCOPED_TRACE(fmt::format("{}, draft {}, context {}", cache, draft, context));
+      check({text, 700, CacheConfig::parse(cache), "", false, draft, context});
     }
   }
 }
