@@ -7,13 +7,14 @@ source "$(dirname "$0")/../../scripts/common.sh"
 
 install_missing golang-src python3-venv
 install_conda programs/llama "$conda_llama"
-install_python quality gguf==0.19.0 numpy==2.4.6 ml_dtypes==0.7.0 safetensors==0.8.0
+install_python programs/converter "${gguf_packages[@]}"
 text=/usr/share/go/src/testdata/Isaac.Newton-Opticks.txt
 model=$("$root/scripts/download.sh")
-scratch=$(mktemp -d "$root/build/quality/run.XXXXXX") # for a gigabyte of weights and logits
+scratch=$(mktemp -d "$root/build/quality.XXXXXX") # for a gigabyte of weights and logits
 trap 'rm -r "$scratch"' EXIT
 
-PYTHONPATH=$root/tests/ggml/programs:$root/bench/llama "$root/build/quality/bin/python" -B -c '
+PYTHONPATH=$root/tests/ggml/programs:$root/bench/llama \
+  "$root/build/programs/converter/bin/python" -B -c '
 import sys
 from pathlib import Path
 from convert_llama import convert_llama

@@ -38,6 +38,7 @@ struct Flags {
 
 void declare(CLI::App& app, Flags& flags) {
   const CLI::Validator positive = CLI::Range(1, 1 << 30).description("");
+  const CLI::Validator units = CLI::AsSizeValue(/*kb_is_1000=*/false).description("");
   app.add_option("--model", flags.model, "A Hugging Face model's folder")->required();
   app.add_option("--cache", flags.caches, "Such as kv_cache_precision=u8. Default: f16")
       ->allow_extra_args(false);
@@ -45,6 +46,7 @@ void declare(CLI::App& app, Flags& flags) {
       ->check(CLI::Range(1, 1024).description(""));
   app.add_flag("--relaxed", flags.relaxed, "Let attention round a prompt's products to 16 bits");
   app.add_option("--tokens", flags.tokens, "To generate (64), or to use of a text (8192)")
+      ->transform(units)
       ->check(positive);
   auto* const prompt = app.add_option("--prompt", flags.prompt, "The text to continue");
   auto* const file = app.add_option("--prompt-from", flags.prompt_from, "A file with that text");
@@ -59,15 +61,18 @@ void declare(CLI::App& app, Flags& flags) {
                           ->check(CLI::Range(0, 63).description(""));
   auto* const context = app.add_option("--context", flags.context,
                                        "Drop the middle of the text beyond so many tokens")
+                            ->transform(units)
                             ->check(CLI::Range(256, 1 << 30).description(""))
                             ->excludes(saved);
   auto* const quality =
       app.add_option("--quality", flags.quality, "Compare each --cache with f32 on this text file")
           ->excludes(prompt, file, chat, saved, logits, draft, context);
   app.add_option("--window", flags.window, "The context for --quality (2048)")
+      ->transform(units)
       ->check(positive)
       ->needs(quality);
   app.add_option("--chunk", flags.chunk, "The tokens that --quality takes at once (a window)")
+      ->transform(units)
       ->check(positive)
       ->needs(quality);
   app.add_option("--speed", flags.speed, "Time each --cache at the end of this text file")
