@@ -2,6 +2,7 @@
 
 import copy
 import weakref
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -161,6 +162,20 @@ def test_a_step_that_fails_is_undone(family, precision, error, before, failing):
     assert [layer.get_seq_length() for layer in cache.layers] == [before] * 2
     ours, right = (model(IDS[:1], cache=each).logits for each in (cache, untouched))
     assert torch.equal(ours, right)
+
+
+@pytest.mark.parametrize("before", [0, 4])
+@torch.no_grad()
+def test_so_is_a_decoders(before):
+    stock, model = models("t5")
+    cache, last = make_cache(model), model.decoder.block[1].layer[1]
+    if before:
+        model(IDS, decoder_input_ids=IDS[:, :before], cache=cache)
+    with last.register_forward_pre_hook(Mock(side_effect=MemoryError)), pytest.raises(MemoryError):
+        model(IDS, decoder_input_ids=LONG[:, :5], cache=cache)
+    ours = model(IDS, decoder_input_ids=IDS[:, before:9], cache=cache).logits
+    right = stock(IDS, decoder_input_ids=IDS[:, :9]).logits[:, before:]
+    torch.testing.assert_close(ours, right, atol=5e-4, rtol=0)
 
 
 @torch.no_grad()

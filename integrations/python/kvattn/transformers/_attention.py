@@ -47,12 +47,13 @@ def attention(
         tensors |= {"keys": key, "values": value}
     if not isinstance(mask, Mask) or mask.is_array:
         tensors["mask"] = mask
-    if cause := obstacle(module, tensors, others):
+    in_a_trace = tokens is None and is_traced()  # a cache of ours has refused one
+    if cause := obstacle(module, tensors, others, in_a_trace):
         if tokens is not None:
             tokens.warns_if_read = False  # one warning is enough
         return stock_attention(cause, module, query, key, value, mask, arguments)
 
-    if is_traced():
+    if in_a_trace:
         return _attend_in_a_trace(query, key, value, mask, position_bias, sinks, options), None
 
     rows, heads, queries, _ = query.shape
@@ -148,14 +149,14 @@ def _attend_to_cache(
     requests = visible.requests(rows, queries, tokens.first, keys, padding)
     first_query = tokens.end - queries if is_step else tokens.first + visible.position
     is_stored = None
-    if (is_step or visible.causal) and padding.reaches(first_query):
+    if (is_step or visible.causal) and padding.end > max(first_query, 0):
         is_stored = padding.is_stored(first_query, first_query + queries)
         _attend_for_padding(tokens, visible, ~is_stored, query, out, options)
         requests = [_only(each, is_stored[each.sequence]) for each in requests]
         requests = [each for each in requests if each.queries]
         query, whole = packed(query, is_stored), out
         out = whole.new_empty(*query.shape[:2], whole.shape[3])
-    options = options | visible.options(has_bias=not padding)
+    options = options | visible.options(has_bias=not padding.end)
 
     def step(cache: PagedCache, key: torch.Tensor, value: torch.Tensor) -> None:
         append_and_attend(cache, requests, key, value, query, out=out, **options)

@@ -13,7 +13,7 @@ from .. import ArgumentError
 from ._layer import PRECISIONS
 from ._lazy import plain
 from ._masks import additive
-from ._tracing import has_tangent, is_traced, is_transformed
+from ._tracing import has_tangents, is_transformed
 from ._warning import warn_of_fallback
 
 # These choose keys. A model need not put them in the mask, and eager attention would not read them.
@@ -46,7 +46,10 @@ def _is_read(eager: Eager | None, name: str) -> bool:
 
 
 def obstacle(
-    module: torch.nn.Module, tensors: Mapping[str, torch.Tensor | None], others: Mapping[str, Any]
+    module: torch.nn.Module,
+    tensors: Mapping[str, torch.Tensor | None],
+    others: Mapping[str, Any],
+    in_a_trace: bool,
 ) -> str | None:
     """Why a call needs stock attention, if it does."""
     given = [name for name, value in others.items() if value is not None and value is not False]
@@ -59,17 +62,17 @@ def obstacle(
     for name in given:
         if name == "output_attentions" or (name not in IGNORED and _is_read(eager, name)):
             return f"the argument `{name}`"
-    if is_transformed():
+    if in_a_trace and is_transformed():
         return "the transforms of torch.func"
+    if has_tangents(tensors.values()):
+        return "forward-mode gradients"
     # A trace is checked against a second one without gradients. Our operator has its own.
-    needs_gradients = torch.is_grad_enabled() and not is_traced()
+    needs_gradients = torch.is_grad_enabled() and not in_a_trace
     for name, tensor in tensors.items():
         if tensor is None:
             continue
         if tensor.requires_grad and needs_gradients:
             return "gradients; for inference, use torch.no_grad()"
-        if has_tangent(tensor):
-            return "forward-mode gradients"
         if not tensor.is_cpu:
             return f"tensors on {tensor.device}"
         if tensor.dtype not in PRECISIONS and (name, tensor.dtype) != ("mask", torch.bool):

@@ -103,7 +103,7 @@ class Layer(CacheLayerMixin):  # type: ignore[no-untyped-call]
     def update(
         self, key_states: torch.Tensor, value_states: torch.Tensor, *args: object, **kwargs: object
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        refuse_tracing(key_states, value_states)
+        refuse_tracing(key_states, value_states, may_be_traced=not self.is_in_step)
         rows, count = key_states.shape[0], key_states.shape[-2]
         if self.length == 0:
             self.reset()

@@ -1,6 +1,6 @@
 """Padding that a layer leaves out, and where the other tokens lie without it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -23,18 +23,19 @@ def packed(tensor: torch.Tensor, chosen: Flags) -> torch.Tensor:
     return tensor.transpose(1, 2)[torch.from_numpy(chosen)]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Padding:
-    """For each row of a batch, the runs of positions that have no stored token."""
+    """For each row of a batch, the runs of positions that have no stored token. Never changed."""
 
     rows: tuple[tuple[Run, ...], ...]
+    end: int = field(init=False)  # of the last run in any row, or 0
+
+    def __post_init__(self) -> None:
+        self.end = max((runs[-1][1] for runs in self.rows if runs), default=0)
 
     @classmethod
     def none(cls, rows: int) -> "Padding":
         return cls(((),) * rows)
-
-    def __bool__(self) -> bool:
-        return any(self.rows)
 
     def stored_before(self, row: int, position: int) -> int:
         """The number of tokens before a position, which is its place in the row's sequence."""
@@ -48,10 +49,6 @@ class Padding:
                 flags[row, max(a - first, 0) : max(b - first, 0)] = False
         return flags
 
-    def reaches(self, position: int) -> bool:
-        """Whether any row has padding at that position or a later one."""
-        return any(runs and runs[-1][1] > position for runs in self.rows)
-
     def cropped(self, length: int) -> "Padding":
         return Padding(
             tuple(tuple((a, min(b, length)) for a, b in runs if a < length) for runs in self.rows)
@@ -63,7 +60,7 @@ class Padding:
         `shown` is false for what the mask hides, as [batch][position] from `first` on. A batch of
         one broadcasts, and None shows all.
         """
-        for row, runs in enumerate(self.rows):
+        for row, runs in enumerate(self.rows if self.end > first else ()):
             for a, b in (run for run in runs if run[1] > first):
                 if shown is None or shown[row % len(shown), max(a - first, 0) : b - first].any():
                     raise ArgumentError(

@@ -24,6 +24,7 @@ class Rows:
         self.count = count
         self.length = 0
         self.padding = Padding.none(count)
+        self._window = window
         self._last_append = 0
         self._checkpoint: tuple[int, Padding] | None = None  # row i's fork is sequence -1 - i
         for row in range(count):
@@ -35,7 +36,7 @@ class Rows:
         """Leaves out the new `padding`. If there is any, `write` gets the other tokens `packed`."""
         paged, tokens = self.paged, keys.shape[2]
         batch: Sequence[int] | Sequence[Request] = range(self.count)
-        if padding.reaches(self.length):
+        if padding.end > self.length:
             is_stored = padding.is_stored(self.length, self.length + tokens)
             keys, values = packed(keys, is_stored), packed(values, is_stored)
             batch = [Request(row, n) for row, n in enumerate(is_stored.sum(1).tolist()) if n]
@@ -47,7 +48,7 @@ class Rows:
             paged.grow(2 * (paged.pages + paged.pages_needed(range(self.count), tokens)))
             write(paged, keys, values)
         self.length, self.padding = self.length + tokens, padding
-        if paged.window and self._last_append > paged.window + SLACK:
+        if self._window and self._last_append > self._window + SLACK:
             paged.shrink()  # most of a long prompt has just left the window
         self._last_append = tokens
 

@@ -1,5 +1,7 @@
 """Whether torch is following a computation, to replay it or to differentiate it."""
 
+from collections.abc import Iterable
+
 import torch
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
@@ -17,14 +19,17 @@ def is_traced() -> bool:
     return torch.jit.is_tracing() or is_transformed() or get_proxy_mode() is not None  # type: ignore[attr-defined, no-untyped-call]
 
 
-def has_tangent(tensor: torch.Tensor) -> bool:
-    """Whether it carries a forward-mode gradient."""
-    return forward_ad.unpack_dual(tensor).tangent is not None  # type: ignore[no-untyped-call]
+def has_tangents(tensors: Iterable[torch.Tensor | None]) -> bool:
+    """Whether any carries a forward-mode gradient."""
+    return forward_ad._current_level >= 0 and any(
+        each is not None and forward_ad.unpack_dual(each).tangent is not None  # type: ignore[no-untyped-call]
+        for each in tensors
+    )
 
 
-def refuse_tracing(*tensors: torch.Tensor) -> None:
+def refuse_tracing(*tensors: torch.Tensor, may_be_traced: bool = True) -> None:
     """A cache's memory is not torch's."""
-    if is_traced() or any(map(has_tangent, tensors)):
+    if (may_be_traced and is_traced()) or has_tangents(tensors):
         raise ArgumentError(
             "kvattn: torch cannot trace or differentiate a cache from make_cache; leave it out"
         )

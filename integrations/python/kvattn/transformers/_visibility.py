@@ -71,8 +71,8 @@ class Visibility:
         if self._last is None or self._last[0] != arguments:
             places = padding or Padding.none(rows)
             made = [self._request(row, queries, first, keys, places) for row in range(rows)]
-            if padding and self.bias is not None:
-                is_stored = torch.from_numpy(padding.is_stored(first, first + keys))
+            if places.end and self.bias is not None:
+                is_stored = torch.from_numpy(places.is_stored(first, first + keys))
                 for request, bias, stored in zip(
                     made, self.bias.expand(rows, -1, -1, keys), is_stored, strict=True
                 ):
