@@ -98,6 +98,18 @@ def test_the_same_conversation_goes_on_from_the_cache(family, how):
     assert counts[0] < 20
 
 
+@torch.no_grad()
+def test_rows_that_are_repeated_and_reordered_keep_their_prompts():
+    stock, model = models("llama")
+    cache, ids = make_cache(model), IDS[[1, 0, 0, 1]]
+    model(IDS[:2, :20], cache=cache)
+    cache.batch_repeat_interleave(2)
+    cache.reorder_cache(torch.tensor([2, 0, 1, 3]))
+    with tokens_run(model) as counts:
+        assert_same(generate(model, input_ids=ids, cache=cache), generate(stock, input_ids=ids))
+    assert counts[0] == 10
+
+
 def test_only_the_new_ids_with_the_whole_mask():
     stock, model = models("llama")
     cache = make_cache(model)
