@@ -63,7 +63,7 @@ TEST_F(LatentCache, ForksCopiesSavesAndLoads) {
 
   const Folder folder;
   save_prompt(folder / "a", {dense_}, 0);
-  EXPECT_LT(read_file(folder / "a").size(), 48 * 576 * 2 + 48 + 88 + 72 + 8 + 8 + 8 + 1);
+  EXPECT_LT(read_file(folder / "a").size(), 48 * 576 * 2 + 48 + 88 + 104 + 8 + 8 + 8 + 1);
   load_prompt(folder / "a", {paged}, 0);
   expect_same_bits(answer(paged.view()), expected);
 

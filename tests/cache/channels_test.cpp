@@ -63,7 +63,7 @@ TEST(ByChannel, AKeyBiasOf60TimesTheSpreadCostsLittle) {
 
 TEST(ByChannel, TheSizeQueriesCountEachSequencesTail) {
   const CacheConfig config = to_config(channel_keys, exact_values);
-  constexpr Index tail = Index{192 + 128} * 3 * 128 * 2;  // and the two pins
+  constexpr Index tail = Index{192 + 192} * 3 * 128 * 2;  // and the pins
   // For a token of a head: its codes, its share of a tile's scales and offsets, and its values.
   constexpr Index tokens = Index{1024} * 3 * (64 + 8 + 512);
   const auto expect_near = [](Index bytes, Index expected) {

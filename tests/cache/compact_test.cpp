@@ -65,7 +65,7 @@ TEST(CompactCache, TheSizeQueriesCountCodesScalesAndExactTokens) {
     return dense_cache_bytes(config, {8, 128}, {1, tokens});
   };
   constexpr Index values = Index{2} * 8 * 128;                    // of a token
-  constexpr Index exact = (208 * values + 128 * values / 2) * 2;  // the pins are of keys alone
+  constexpr Index exact = (208 * values + 192 * values / 2) * 2;  // the pins are of keys alone
   EXPECT_NEAR(static_cast<double>(bytes("compact4", 8192) - exact) * 8 / 8192 / values, 4.5, 0.001);
   EXPECT_NEAR(static_cast<double>(bytes("compact3", 8192) - exact) * 8 / 8192 / values, 3.5,
               0.0015);

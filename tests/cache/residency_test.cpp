@@ -241,7 +241,7 @@ TEST(Residency, ACacheMayBeLargerThanTheMachine) {
 
 TEST(Residency, BeamsHaveOnlyTheirOwnTailsAndGiveThemBack) {
   constexpr Index beams = 100;
-  const Index tail = Index{192 + 128} * 8 * 128 * 2;
+  const Index tail = Index{192 + 192} * 8 * 128 * 2;
   AnyPagedCache cache = make_paged_cache(to_config({U4<ByChannel>::format}, {U4<32>::format}),
                                          {8, 128}, {.pages = 8});
   const Index empty = cache.bytes();

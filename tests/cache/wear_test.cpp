@@ -70,6 +70,24 @@ TEST_P(Wear, CutsToSeveralPrefixesByTurnsAreAsOneToEach) {
   expect_same_bits(stored(cache_.view(), 0, {64, 100}).keys, second);
 }
 
+TEST_P(Wear, ThreeNestedPrefixesAreAsOneCutToEach) {
+  serve(100);
+  serve(250);
+  const Tensor first = stored(cache_.view(), 0, {192, 250}).keys;
+  for (int i = 0; i < 30; ++i) {
+    serve(400);
+    serve(250, i == 5 ? 4 : 1);
+  }
+  expect_same_bits(stored(cache_.view(), 0, {192, 250}).keys, first);
+}
+
+TEST_P(Wear, NoCutsStandInTheWayOfOneDeepEdit) {
+  for (Index prefix = 50; prefix < 700; prefix += 90) serve(prefix);
+  grow_to(1000);
+  erase(4, 101);
+  expect_error_within(1.6);
+}
+
 TEST_P(Wear, ATileThatKeepsLosingItsPinStaysWithinThreeRoundings) {
   for (const float bias : {0.0F, 400.0F}) {
     cache_.truncate(0, 0);
@@ -86,7 +104,7 @@ TEST_P(Wear, ATileThatKeepsLosingItsPinStaysWithinThreeRoundings) {
     const double once = relative_error(stored(cache_.view(), 0, {192, 251}).keys, keys);
     for (int i = 0; i < 300; ++i) {
       grow(700);
-      cache_.truncate(0, i % 2 == 0 ? 251 : 379);
+      cache_.truncate(0, 251 + 128 * (i % 3));
     }
     EXPECT_LE(relative_error(stored(cache_.view(), 0, {192, 251}).keys, keys), 3 * once) << bias;
   }

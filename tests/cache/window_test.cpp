@@ -121,6 +121,42 @@ TEST(Window, SpareTokensGiveWayInAPoolOfTheStatedSize) {
   EXPECT_FLOAT_EQ(layer.mean(), 279.5);
 }
 
+TEST(Window, IdleSequencesGiveUpTheirSpareTokens) {
+  // Four times ceil((256 + 1) / 16) + 1 pages.
+  Windowed layer({.pages = 72, .page_size = 16, .window = 256});
+  const Tensor token(1, 1, 32);
+  for (Index id = 0; id < 3; ++id) {
+    if (id > 0) layer.cache.create(id);
+    for (int i = 0; i < 500; ++i) layer.cache.append(id, token, token);
+  }
+  AnyPagedCache other = layer.cache.clone();
+  AnyPagedCache edited = layer.cache.clone();
+  layer.cache.create(3);
+  for (int i = 0; i < 500; ++i) layer.cache.append(3, token, token);
+  other.create(3);
+  ASSERT_LT(other.free_pages(), 16);
+  copy_sequence(other, 0, other, 3);
+  EXPECT_EQ(stored(other.view(), 3, {244, 500}).size(), 256);
+  edited.fork(0, 3);
+  edited.erase(3, 300, 301);
+  EXPECT_EQ(edited.length(3), 499);
+}
+
+TEST(Window, StepsThatMerelyStartWhereARoundEndsAreNotOne) {
+  Windowed layer({.pages = 100, .window = 256}, {Compact4::format});
+  layer.count_on(63);
+  for (int chunk = 0; chunk < 40; ++chunk) {
+    const Index start = layer.cache.length(0);
+    for (Index left = 256; left > 0; left = start + 256 - layer.cache.length(0)) {
+      layer.count_on(chunk < 20 ? layer.cache.chunk_size(0, left) : 64);
+    }
+    if (chunk < 20) {
+      ASSERT_TRUE(layer.cache.can_truncate(0, start));
+    }
+    ASSERT_LE(layer.pages_used(), chunk < 20 ? 9 : 6);
+  }
+}
+
 TEST(Window, AChunkInRoundsIsUndoneAsOne) {
   for (const Index pages : {20, 6}) {  // the second has room for rounds, and not for the chunk
     for (const Index start : {500, 511, 512}) {

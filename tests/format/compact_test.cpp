@@ -112,7 +112,7 @@ TEST(Compact, APromptFileHoldsWhatTheManualSays) {
 
     constexpr Index f16_block = Index{16} * 128 * 2;
     const Tokens held = stored(cache.view(), 0, {0, 192});
-    const char* head = &file[224];
+    const char* head = &file[256];
     for (const bool keys : {true, false}) {
       const CompactBody body{head + f16_block, bits, keys};
       const Tensor expected = detail::rotated(keys ? held.keys : held.values);

@@ -73,15 +73,15 @@ TEST(PromptFile, HoldsWhatTheManualSays) {
     const Index group = format.scaled() ? 6 : 18;
     const Index never = Index{1} << 56;
     std::vector<Index> numbers;
-    for (std::size_t at = 8; at < 216; at += at == 32 ? 16 : 8) {
+    for (std::size_t at = 8; at < 248; at += at == 32 ? 16 : 8) {
       numbers.push_back(number_at(file, at));
     }
-    EXPECT_EQ(numbers,
-              (std::vector<Index>{3, 1, 3,     2,     2, 18, code, group, 18, code, group, 21, 0,
-                                  0, 0, never, never, 0, 0,  0,    0,     0,  0,    0,     77}));
-    EXPECT_EQ(file.substr(216, 11), std::string("\5\0\0\0\6\0\0\0abc", 11));
+    EXPECT_EQ(numbers, (std::vector<Index>{3,     1,  3, 2, 2, 18,    code,  group, 18, code,
+                                           group, 21, 0, 0, 0, never, never, 0,     0,  0,
+                                           0,     0,  0, 0, 0, 0,     0,     0,     77}));
+    EXPECT_EQ(file.substr(248, 11), std::string("\5\0\0\0\6\0\0\0abc", 11));
 
-    const char* section = &file[235];
+    const char* section = &file[267];
     const Tokens held = stored(cache.view(), 0, {0, 21});
     for (const bool keys : {true, false}) {
       const Index columns = 18 / per_cell(store.format.precision);
@@ -112,7 +112,7 @@ TEST(PromptFile, HoldsByChannelKeysAsTheManualSays) {
 
   constexpr Index codes = Index{16} * 80;
   constexpr Index block = codes + Index{2} * 2 * 32;
-  const char* const body = &file[224];
+  const char* const body = &file[256];
   const Tensor held = stored(cache.view(), 0, {0, 133}).keys;
   for (Index i = 0; i < Index{128} * 80; ++i) {
     const Index t = i / 80;

@@ -84,14 +84,14 @@ TEST_F(Damage, ForgedSizesAreRefusedBeforeAnyAllocation) {
     }
   }
   // The window, and each number of the first layer's history.
-  for (std::size_t at = 216; at < 224 + 72; at += 8) {
+  for (std::size_t at = 216; at < 224 + 104; at += 8) {
     expect_unloadable("impossible sizes", forged(at, INT64_MIN));
     if (at >= 240) expect_unloadable("impossible sizes", forged(at, 17));
   }
 }
 
 TEST_F(Damage, NumbersThatNoCacheHoldsAreRefused) {
-  constexpr std::size_t body = 48 + 2 * (88 + 72) + 8 + 12 + 1 + 8;
+  constexpr std::size_t body = 48 + 2 * (88 + 104) + 8 + 12 + 1 + 8;
   constexpr std::size_t key_scales = body + 128 + 64;
   for (const auto& [at, half] : {std::pair{body, 0x7e00},
                                  {key_scales, 0x7c00},

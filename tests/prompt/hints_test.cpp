@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "support/files.hpp"
+#include "support/forgery.hpp"
 #include "support/tails.hpp"
 
 namespace kvattn::tests {
@@ -114,6 +115,33 @@ TEST(HintedFile, MatchesAPrefixWhileItIsConverted) {
   HintedLayers loaded(64, /*as_saved=*/false);
   EXPECT_EQ(load_prompt(hints_path, loaded.layers(), 0, {.match = ids}).length, 265);
   EXPECT_LT(relative_error(loaded.held(0).keys, HintedLayers::tokens().keys.slice(0, 265)), 0.006);
+}
+
+TEST(HintedFile, WithIdsThatMayBeFromBeforeAnEditMatchesNothing) {
+  // The sample, with two more ids than it has tokens.
+  std::string file = read_file(hints_path);
+  const std::size_t end = description_end(file);
+  file.insert(end, 8, '\0');
+  set_number(file, 32, HintedLayers::length + 2);
+  const Folder folder;
+  write_file(folder / "a", with_checksums(file));
+  HintedLayers loaded(64, /*as_saved=*/true);
+  EXPECT_EQ(load_prompt(folder / "a", loaded.layers(), 0, {.match = std::array{0, 1, 2}}).length,
+            0);
+  EXPECT_EQ(load_prompt(folder / "a", loaded.layers(), 0).length, HintedLayers::length);
+}
+
+TEST(HintedFile, ConvertsTheLargestKeysBesideAnyValues) {
+  const Folder folder;
+  Tensor keys(128, 1, 4, 65504);
+  for (Index t = 0; t < 128; t += 3) keys.at(t, 0, 0) = -65504;
+  const CacheConfig config = CacheConfig::parse("u8; value_cache_precision=bf16");
+  AnyDenseCache dense = make_dense_cache(config, {1, 4}, {1, 128});
+  dense.append(0, keys, keys);
+  save_prompt(folder / "a", {dense}, 0);
+  AnyPagedCache paged = detail::with_sequences(make_paged_cache(config, {1, 4}, {8, 16}), 1);
+  load_prompt(folder / "a", {paged}, 0);
+  EXPECT_LT(relative_error(stored(paged, 0).keys, keys), 0.002);
 }
 
 TEST(HintedFile, MovesBetweenSmallPagesAndLargeOnes) {

@@ -16,9 +16,9 @@ class UsedLayers {
         make_cache({U4<ByChannel>::format}, {U8<8>::format}, shape_, {1, 700, false}));
   }
 
-  /// It leaves two pins, and a worn tile between them that was encoded on nested grids.
+  /// It leaves three pins, and a worn tile among them that was encoded on nested grids.
   void use() {
-    for (const Index prefix : {40, 100, 150, 100, 170}) serve(prefix);
+    for (const Index prefix : {40, 100, 150, 200, 100, 170}) serve(prefix);
     for (AnyDenseCache& cache : caches_) cache.erase(0, 160, 162);
   }
 

@@ -46,7 +46,7 @@ TEST_F(Identity, IdsFromBeforeAnEditMatchOnlyUpToIt) {
   EXPECT_EQ(matched(13), 11);
   cache_.truncate(0, 11);
   grow(100);
-  EXPECT_EQ(matched(100), 100);
+  EXPECT_EQ(matched(112), 111) << "the edited tokens are gone";
 }
 
 TEST_F(Identity, IdsFromBeforeACutMatchOnlyUpToIt) {
@@ -55,7 +55,10 @@ TEST_F(Identity, IdsFromBeforeACutMatchOnlyUpToIt) {
   grow(50);
   EXPECT_EQ(matched(300), 200);
   EXPECT_EQ(matched(251), 250) << "the last token was sampled, and has not run";
-  EXPECT_EQ(matched(220), 220) << "these are the prompt's";
+  EXPECT_EQ(matched(220), 200);
+  cache_.erase(0, 230, 250);
+  grow(19);
+  EXPECT_EQ(matched(250), 230);
   cache_.truncate(0, 0);
   grow(50);
   EXPECT_EQ(matched(300), 50);

@@ -96,6 +96,18 @@ TEST_P(Step, ACausalMaskOrSelectionIsAsGoodAsTheFlag) {
   expect_alike(step(30, {.queries = 400, .selection = {entries, 430}}, masked), expected);
 }
 
+TEST_P(Step, PaddingThatSeesNothingDoesNotUndoTheRounds) {
+  const auto outputs_with = [&](float hidden) {
+    std::vector<float> padded = mask(0, 512, hidden);
+    for (std::size_t i = 0; i < padded.size(); ++i) padded[i] = i % 512 < 16 ? hidden : padded[i];
+    return step(0, {.queries = 512, .bias = bias(padded.data(), 512, 1, 512)}, masked)
+        .slice(16, 496);
+  };
+  const Tensor expected = outputs_with(detail::minus_infinity);
+  for (const float hidden : {-0x1.fffffep127F, -1e9F, -1e4F})
+    expect_alike(outputs_with(hidden), expected);
+}
+
 TEST_P(Step, TokensThatSeeEachOtherAreNotCutApart) {
   // With equal keys, a query's weights tell which it saw, however they are stored.
   std::ranges::fill(tokens_.keys.data, 0.0F);

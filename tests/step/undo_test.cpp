@@ -49,6 +49,10 @@ TEST_P(StepUndo, BadArgumentsChangeNothing) {
   const Index free = cache_.free_pages();
   expect_refused("options.softcap", [&] { step({.softcap = -1}); });
   expect_refused("keeps only 256", [&] { step({.window = 300}); });
+  expect_refused("has freed", [&] {
+    append_and_attend(cache_, {{.queries = 400, .position = 100}}, added_.keys, added_.values,
+                      own_queries_, outputs_, {.causal = false});
+  });
   added_.values.data.back() = -90000;
   expect_refused("values hold -90000", [&] { step(); });
   added_ = tokens_.slice(first, 399);

@@ -21,7 +21,7 @@ inline void set_number(std::string& file, std::size_t at, Index number) {
 /// Where the description's checksum lies.
 inline std::size_t description_end(const std::string& file) {
   const auto size = [&](std::size_t at) { return static_cast<std::size_t>(number_at(file, at)); };
-  const std::size_t layers = size(8) < 3 ? 88 * size(16) : (88 + 72) * size(16) + 8;
+  const std::size_t layers = size(8) < 3 ? 88 * size(16) : (88 + 104) * size(16) + 8;
   return 48 + layers + size(24) + 4 * size(32);
 }
 

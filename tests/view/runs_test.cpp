@@ -110,10 +110,10 @@ class SideModel {
       return pin.first >= last.first || freed.contains(pin.first);
     });
     if (last.empty()) return;
-    if (pins_.size() == 2) {
+    if (pins_.size() == 3) {
       worn_ = {worn_.empty() ? pins_[1].first : std::min(worn_.first, pins_[1].first),
                worn_.empty() ? pins_[1].end : std::max(worn_.end, pins_[1].end)};
-      pins_.pop_back();
+      pins_.erase(pins_.begin() + 1);
     }
     pins_.push_back(last);
   }

@@ -29,6 +29,8 @@ class Appending {
 
   const CacheView& view() const { return view_; }
 
+  Range freed_by(const Request& request) const { return cache_.freed_by(request); }
+
   /// Makes the sequences longer, or throws CapacityError.
   void lengthen() {
     cache_.lengthen(batch_);

@@ -17,6 +17,8 @@ class Replacement;
 ///   refuse_append(batch, tokens)    throws the CapacityError for one that does not
 ///   lengthen(batch)                 makes the sequences longer, without writing their tokens; or
 ///                                   throws CapacityError
+///   freed_by(request)               what a window will have freed after an append
+///   announce(sequence, end)         notes that the next append is a round of a step up to `end`
 ///   cut(sequence, length)           makes one shorter, and changes no stored token
 ///   has_room(id, edit, extent)      whether an edit fits that results in that extent
 ///   edit(id, edit, extent, write)   gives a sequence the extent, and calls `write(old_pages, end)`
@@ -67,6 +69,7 @@ class CacheCalls : public Storage {
     check_range("the number of tokens", tokens, 0);
     const Index first_seen = length(sequence) + 1;
     if (!has_tails(cache().view())) return tokens;
+    cache().announce(sequence, first_seen - 1 + tokens);
     return lesser(tokens, tile_tokens - first_seen % tile_tokens);
   }
 
@@ -140,8 +143,16 @@ class CacheCalls : public Storage {
           ") does, or edit only the last 64"});
   }
 
+  /// A truncation that is remembered as an edit.
+  void drop_last(Index sequence, Index tokens) {
+    if (tokens == length(sequence)) return;
+    truncate(sequence, tokens);
+    Index& first_moved = find_sequence(cache().view(), sequence).history->first_moved;
+    if (tokens > 0) first_moved = lesser(first_moved, tokens);
+  }
+
   KVATTN_NOINLINE void apply(Index sequence, const Edit& edit) {
-    if (!edit.moves_tokens()) return truncate(sequence, edit.length);
+    if (!edit.moves_tokens()) return drop_last(sequence, edit.length);
     const CacheView view = cache().view();
     SequenceMap before = find_sequence(view, sequence);
     const Extent after = edit.applied_to(before.extent, freed_multiple());

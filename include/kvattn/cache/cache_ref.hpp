@@ -38,19 +38,22 @@ namespace kvattn::detail::inline KVATTN_ABI {
 class Replacement {
  public:
   /// `offered` must meet the cache's retention. A sliding-window cache takes only what it needs, or
-  /// what `keeping` says if it has the room.
+  /// what `keeping` says if it has the room. If the tokens come from a `source` sequence of the
+  /// same cache, that one stays as it is.
   Replacement(const CacheRef& cache, Index sequence, const Extent& offered,
-              Keeping keeping = Keeping::spare)
+              Keeping keeping = Keeping::spare, std::optional<Index> source = {})
       : dense_(const_cast<AnyDenseCache*>(cache.dense_)),
         paged_(const_cast<AnyPagedCache*>(cache.paged_)),
         sequence_(sequence),
+        spared_{sequence, source.value_or(sequence)},
         extent_(offered) {
     if (paged_ == nullptr) return;
     // Not by pages, because the source may have freed smaller ones.
     const Index multiple = paged_->freed_multiple();
     const Expiry& expiry = paged_->table_.expiry();
     extent_ = expiry.at_rest(offered, multiple, keeping);
-    if (!shortage().empty()) extent_ = expiry.at_rest(offered, multiple, Keeping::least);
+    if (pages_to_take() > paged_->free_pages())
+      extent_ = expiry.at_rest(offered, multiple, Keeping::promised);
   }
 
   /// Throws unless the cache can be written, and has the sequence.
@@ -70,9 +73,9 @@ class Replacement {
       if (extent_.length <= dense_->capacity()) return "";
       return join({extent_.length, " tokens do not fit in a capacity of ", dense_->capacity()});
     }
+    if (paged_->table_.can_take(pages_to_take(), spared_)) return "";
     const Index needed = extent_.held_pages(paged_->page_size());
-    const Index available = paged_->free_pages() + paged_->pages_held(sequence_);
-    if (needed <= available) return "";
+    const Index available = paged_->table_.available(spared_) + paged_->pages_held(sequence_);
     return join({extent_.length, " tokens need ", needed, " pages, and ", available, " of ",
                  paged_->pages(), " are available"});
   }
@@ -84,8 +87,7 @@ class Replacement {
       for (const Range held : stored.held()) dense_->commit({sequence_, held});
       return;
     }
-    paged_->commit_upcoming(
-        [&] { return extent_.held_pages(paged_->page_size()) - paged_->pages_held(sequence_); });
+    paged_->commit_upcoming([&] { return pages_to_take(); });
     paged_->table_.prepare_to_replace(sequence_, extent_);
   }
 
@@ -97,13 +99,17 @@ class Replacement {
   void abandon() const { set({}, {}); }
 
  private:
+  Index pages_to_take() const {
+    return extent_.held_pages(paged_->page_size()) - paged_->pages_held(sequence_);
+  }
+
   void set(const Extent& extent, const History& history) const {
     if (dense_ != nullptr) {
       dense_->set_extent(sequence_, extent);
       dense_->histories_[sequence_] = history;
       for (const Range held : extent.held()) dense_->expect_tokens(dense_->view(), sequence_, held);
     } else {
-      paged_->table_.replace(sequence_, extent, history);
+      paged_->table_.replace(sequence_, extent, history, spared_);
       for (const Range held : extent.held()) paged_->expect_tokens(paged_->view(), sequence_, held);
     }
   }
@@ -111,6 +117,7 @@ class Replacement {
   AnyDenseCache* dense_;
   AnyPagedCache* paged_;
   Index sequence_;
+  Index spared_[2];
   Extent extent_;
 };
 

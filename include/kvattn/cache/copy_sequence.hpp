@@ -15,7 +15,8 @@ class SequenceCopy {
         target_(target),
         // The caller's own pages need hold no more than the cache promises to keep.
         replacement_(to, target, source_.extent,
-                     has_tables(from) ? Keeping::least : Keeping::spare) {
+                     has_tables(from) ? Keeping::promised : Keeping::spare,
+                     is_one_cache() ? source : target) {
     for (const Range tokens : replacement_.extent().held()) check_held(from_, source_, tokens);
   }
 
@@ -42,6 +43,9 @@ class SequenceCopy {
     if (!to_.values.is_shared()) check_values("values", to_.values, from_.values);
     replacement_.prepare();
   }
+
+  /// In place of refusing a key that is a little too large for f16, as the top code's may be.
+  void clamp_keys() { clamps_ = true; }
 
   void commit() const {
     const simd::DefaultFloatMode mode;
@@ -101,14 +105,18 @@ class SequenceCopy {
     }
   }
 
-  bool is_itself() const {
-    return from_.keys.planes.codes == to_.keys.planes.codes && source_.id == target_;
-  }
+  bool is_one_cache() const { return from_.keys.planes.codes == to_.keys.planes.codes; }
+  bool is_itself() const { return is_one_cache() && source_.id == target_; }
 
   /// Decodes one head of a token into row number `into` of `rows_`.
   Row decode(const Runs& from, Index position, Index head, Index into = 0) const {
     const Row row = float_row(&rows_[into * from.dim()]);
     from.read(position, head, row);
+    for (Index d = 0; clamps_ && d < from.dim(); ++d) {
+      float& x = rows_[into * from.dim() + d];
+      x = x > F16Traits::largest ? F16Traits::largest : x;
+      x = x < -F16Traits::largest ? -F16Traits::largest : x;
+    }
     return row;
   }
 
@@ -182,6 +190,7 @@ class SequenceCopy {
   Index target_;
   Replacement replacement_;
   Buffer<float> rows_;
+  bool clamps_ = false;
 };
 
 }  // namespace kvattn::detail::inline KVATTN_ABI

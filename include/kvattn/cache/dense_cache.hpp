@@ -114,6 +114,8 @@ class AnyDenseCache : public detail::CacheCalls<AnyDenseCache> {
   }
 
   static detail::Retention retention() { return {}; }
+  static void announce(Index, Index) {}
+  detail::Range freed_by(const Request& request) const { return freed_[request.sequence]; }
   bool has_room(detail::Batch batch) const { return first_without_room(batch) == nullptr; }
 
   [[noreturn]] void refuse_append(detail::Batch batch, Index /*tokens*/) const {

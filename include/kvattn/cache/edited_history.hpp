@@ -1,7 +1,8 @@
 // What an edit does to a sequence's history, and whether it would round keys too often.
 //
 // A tile that the edit changes is encoded anew. If it has keys that are no longer in the tail, they
-// are decoded first. Two such tiles can be pinned. Any more become worn, which an edit may do once.
+// are decoded first. Up to two such tiles are pinned. Any more become worn, which an edit may do to
+// a token once.
 #pragma once
 
 #include <kvattn/cache/edit.hpp>
@@ -19,7 +20,8 @@ class EditedHistory {
     if (!has_exact_tokens(view)) return;
     after_.decoded_end = edit.moved({0, first_original(view, old, before.extent.length)}).end;
     if (!view.keys.has_pins) return;
-    after_.worn = worn_before_ = History::or_none(edit.moved(old.worn));
+    after_.worn = nested_ = History::or_none(edit.moved(old.worn));
+    after_.worn_by_edits = History::or_none(edit.moved(old.worn_by_edits));
     for (Index i = 0; i < most_pins; ++i) {
       const Range pin = edit.moved(old.pins[i]).within({head_, edit.length});
       if (!pin.empty() && !is_changed(pin.first)) after_.pins[i] = pin;
@@ -33,7 +35,7 @@ class EditedHistory {
   /// The history by which the edit itself encodes: a tile is not worn until it is done.
   History during() const {
     History history = after_;
-    history.worn = worn_before_;
+    history.worn = nested_;
     return history;
   }
 
@@ -58,25 +60,31 @@ class EditedHistory {
       if (keys.empty() || !is_changed(at)) continue;
       if (tiles++ == 0) first = keys;
       last = keys;
-      worn_tiles += keys.within(worn_before_).empty() ? 0 : 1;
+      worn_tiles += keys.within(after_.worn_by_edits).empty() ? 0 : 1;
     }
-    if (tiles > most_pins) {
-      // One worn tile is that of the first tokens, when a chat's older half is erased each time.
-      is_allowed_ = worn_tiles <= 1;
-      after_.wear({first.first, last.end});
-    } else if (tiles == most_pins) {
-      for (Index i = 0; i < most_pins; ++i) after_.unpin(i, freed_);
-      after_.pins[0] = first;
-      after_.pins[1] = last;
-    } else if (tiles == 1) {
-      after_.pins[after_.pin_for(first.first, freed_)] = first;
-    }
+    if (tiles <= 2) return pin(first, last);
+    // One worn tile is that of the first tokens, when a chat's older half is erased each time.
+    is_allowed_ = worn_tiles <= 1;
+    // Cuts wear few of the tokens in their range, so the others need not pay for nested grids.
+    nested_ = after_.worn_by_edits;
+    after_.worn_by_edits = History::hull(nested_, {first.first, last.end});
+    after_.worn = History::hull(after_.worn, after_.worn_by_edits);
+  }
+
+  /// The two may be the same, or empty.
+  void pin(Range first, Range last) {
+    if (first.empty()) return;
+    const Index number = after_.pin_for(first.first, freed_);
+    // As the latest of all, the first tile cannot lose its pin to the second.
+    after_.pins[number] = {largest_size - 1, largest_size};
+    if (last.first != first.first) after_.pins[after_.pin_for(last.first, freed_)] = last;
+    after_.pins[number] = first;
   }
 
   const Edit& edit_;
   Range freed_;
   Index head_;
-  Range worn_before_ = {};  // where they lie after the edit
+  Range nested_ = {};  // the tokens that the edit encodes as worn ones
   History after_;
   bool is_allowed_ = true;
 };

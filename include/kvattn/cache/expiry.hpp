@@ -1,42 +1,46 @@
 // Which of a sequence's tokens a sliding window frees, and when.
+//
+// A cache promises the window, the slack, and enough to undo the last append. It keeps *spare*
+// tokens beyond those, for rollbacks, and gives up all of them when its pool is short.
 #pragma once
 
 #include <kvattn/view/named_sequences.hpp>
 
 namespace kvattn::detail::inline KVATTN_ABI {
 
-enum class Keeping {
-  least,  // what the cache promises: the window, the slack, and enough to undo the last append
-  spare   // more for rollbacks, which gives way when the pool is short
-};
+enum class Keeping { promised, spare };
 
 struct Expiry {
   Retention retention;
   Index page_size;
-  bool has_rounds;  // whether `chunk_size` cuts a step into several appends
 
   /// The extent of a sequence that no append is changing. It frees tokens by some `multiple`.
   Extent at_rest(const Extent& extent, Index multiple, Keeping keeping) const {
     return expired(extent, extent.length - slack(keeping), multiple);
   }
 
-  /// The extent after an append of so many `tokens` has freed old ones, and before it adds them.
-  Extent before_append(const NamedSequence& sequence, Index tokens, Keeping keeping) const {
-    const Index length = sequence.extent.length;
-    const Index undone = keeping == Keeping::spare ? step_start(sequence, tokens) : length;
-    return expired(sequence.extent, lesser(undone, length + tokens - slack(keeping)), page_size);
+  Extent without_spare(const NamedSequence& sequence) const {
+    return expired(sequence.extent, sequence.rollback.shortest, page_size);
   }
 
-  /// The length to which undoing an append goes back. One that starts where `chunk_size` ends a
-  /// round is taken to be the next round of the same step.
-  Index step_start(const NamedSequence& sequence, Index tokens) const {
+  /// The extent after an append of so many `tokens` has freed old ones, and before it adds them.
+  Extent before_append(const NamedSequence& sequence, Index tokens, Keeping keeping) const {
+    const Rollback next = after_append(sequence, tokens);
+    const Index spare = lesser(next.step.first, sequence.extent.length + tokens - slack(keeping));
+    return expired(sequence.extent, keeping == Keeping::spare ? spare : next.shortest, page_size);
+  }
+
+  Rollback after_append(const NamedSequence& sequence, Index tokens) const {
     const Index length = sequence.extent.length;
-    const bool is_round = has_rounds && tokens <= tile_tokens && (length + 1) % tile_tokens == 0;
-    return is_round ? lesser(sequence.step_start, length) : length;
+    const auto& [shortest, step, announced] = sequence.rollback;
+    const Index end = announced.end;
+    const bool is_next_round = end == step.end && step.contains(length);
+    return {greater(shortest, lesser(length, length + tokens - retention.slack)),
+            is_next_round ? step : Range{length, end}};
   }
 
  private:
-  /// With no slack given, as many tokens can be taken back as a tail gives back without loss.
+  /// With no slack given, as many tokens are spare as a tail gives back without loss.
   Index slack(Keeping keeping) const {
     return retention.slack == 0 && keeping == Keeping::spare ? tile_tokens : retention.slack;
   }

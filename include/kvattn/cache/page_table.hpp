@@ -9,8 +9,6 @@
 #include <kvattn/cache/sequence_set.hpp>
 #include <kvattn/cache/storage.hpp>
 
-#include <cstdlib>
-
 namespace kvattn::detail::inline KVATTN_ABI {
 
 class PageTable {
@@ -19,7 +17,7 @@ class PageTable {
       : counts_(pages),
         pages_(pages),
         page_size_(page_size),
-        expiry_{retention, page_size, /*has_rounds=*/exact_bytes > 0},
+        expiry_{retention, page_size},
         exact_(exact_bytes) {}
 
   const PageCounts& counts() const { return counts_; }
@@ -76,38 +74,63 @@ class PageTable {
   void truncate(Index id, Index length) {
     NamedSequence& sequence = find(id);
     sequence.extent = truncated(sequence.extent, retention(), length);
+    sequence.rollback = {lesser(sequence.rollback.shortest, length)};
     drop(sequence, {sequence.extent.held_pages(page_size_), sequence.pages.size()});
   }
 
   void trim(Index id) {
     NamedSequence& sequence = find(id);
     expire(sequence, expiry_.at_rest(sequence.extent, page_size_, Keeping::spare));
-    sequence.step_start = sequence.extent.length;
+    // Promise one token, as an engine may compute the last one again for its logits.
+    const Index shortest = sequence.extent.length - greater(retention().slack, 1);
+    sequence.rollback = {greater(sequence.rollback.shortest, shortest)};
+  }
+
+  /// Says that the next append is a round of a step which ends at that length.
+  void announce(Index id, Index end) const { find(id).rollback.announced.end = end; }
+
+  /// What is surely freed of a request's sequence once its tokens are appended.
+  Range freed_by(const Request& request) const {
+    return expiry_.before_append(find(request.sequence), request.queries, Keeping::promised).freed;
+  }
+
+  /// Whether so many pages are free, or would be if all sequences but some gave up spare tokens.
+  bool can_take(Index pages, List<Index> but) const {
+    return pages <= counts_.free() || pages <= available(but);
+  }
+
+  Index available(List<Index> but) const {
+    Freeable spare(counts_);
+    for_spare(but, [&](const NamedSequence& sequence, const Extent& after) {
+      count_entries(spare, sequence, entries_between(sequence.extent, after));
+    });
+    return counts_.free() + spare.count();
   }
 
   /// How many free pages an append would use up, or 0 if it would free more than it takes.
   Index pages_needed(Batch batch) const {
     const Index needed = pages_needed(batch, Keeping::spare);
-    return needed <= counts_.free() ? needed : pages_needed(batch, Keeping::least);
+    return needed <= counts_.free() ? needed : pages_needed(batch, Keeping::promised);
   }
 
-  bool can_append(Batch batch) const { return has_room(batch, Keeping::least); }
+  bool can_append(Batch batch) const { return has_room(batch, Keeping::promised); }
 
   /// Lengthens the sequences of a batch that passed `can_append`. A shared last page is copied on
   /// write: `copy(to, from, tokens)` fills its replacement.
   template <class Copy>
   void append(Batch batch, Copy copy) {
-    const bool is_tight = retention().window > 0 && !has_room(batch, Keeping::spare);
-    const Keeping keeping = is_tight ? Keeping::least : Keeping::spare;
+    const bool is_short = retention().window > 0 && !has_room(batch, Keeping::spare);
+    const Keeping keeping = is_short ? Keeping::promised : Keeping::spare;
     for (const Request& request : batch) {
       Buffer<Page>& pages = find(request.sequence).pages;
       pages.reserve(lesser(pages_, pages.size() + ceil_div(request.queries, page_size_)));
     }
+    if (is_short) drop_spare({});
     for (const Request& request : batch) {
       NamedSequence& sequence = find(request.sequence);
-      if (request.queries == 0) continue;
+      if (request.queries == 0 || retention().window == 0) continue;
       expire(sequence, expiry_.before_append(sequence, request.queries, keeping));
-      sequence.step_start = expiry_.step_start(sequence, request.queries);
+      sequence.rollback = expiry_.after_append(sequence, request.queries);
     }
     for (const Request& request : batch) {
       NamedSequence& sequence = find(request.sequence);
@@ -130,7 +153,8 @@ class PageTable {
   template <class Copy, class Write>
   void edit(Index id, const Edit& edit, const Extent& after, Copy copy, Write write) {
     PageEdit pages = page_edit(id, edit, after);
-    if (const Index needed = pages.pages_needed(); needed > counts_.free()) {
+    const Index needed = pages.pages_needed();
+    if (!can_take(needed, {id})) {
       fail<CapacityError>({"cannot edit sequence ", id, "; it needs ", needed,
                            " more pages of its own, and ", counts_.free(), " are free"});
     }
@@ -139,6 +163,8 @@ class PageTable {
     old_pages->assign(sequence.pages.span());
     pages.before.pages = old_pages->data();
     sequence.pages.reserve(after.held_pages(page_size_));
+    if (needed > counts_.free()) drop_spare({id});
+    sequence.rollback = {sequence.rollback.shortest - (sequence.extent.length - after.length)};
     sequence.pages.reset(0);
     pages.for_pages([&](Index first, std::optional<Page> old) {
       if (old) counts_.hold(*old);
@@ -193,12 +219,14 @@ class PageTable {
     find(id).pages.reserve(extent.held_pages(page_size_));
   }
 
-  /// Gives a sequence pages of its own for `extent`. After the two calls above, it cannot fail.
-  void replace(Index id, const Extent& extent, const History& history) {
+  /// Gives a sequence pages of its own for `extent`. After the call above, it cannot fail. The
+  /// `spared` sequences keep their spare tokens.
+  void replace(Index id, const Extent& extent, const History& history, List<Index> spared) {
     truncate(id, 0);
+    if (extent.held_pages(page_size_) > counts_.free()) drop_spare(spared);
     find(id).extent = extent;
     find(id).history = history;
-    find(id).step_start = extent.length;
+    find(id).rollback = {extent.length - retention().slack};
     fill(find(id));
   }
 
@@ -225,41 +253,47 @@ class PageTable {
   }
 
   Index pages_needed(Batch batch, Keeping keeping) const {
-    // Count a write into a partly filled page as taking a new page and releasing the old one. A
-    // page becomes free if all of its holders release it.
-    Index needed = most_pages_needed(batch);
-    Buffer<Page> shared;
-    const auto let_go = [&](Page page) {
-      if (counts_.holders(page) == 1) {
-        --needed;
-      } else {
-        shared.reserve(shared.size() + 1);
-        shared.add(page);
-      }
+    Freeable freed(counts_);
+    const bool is_short = keeping == Keeping::promised;
+    const auto count_spare = [&](const NamedSequence& sequence, const Extent& after) {
+      count_entries(freed, sequence, entries_between(sequence.extent, after));
     };
+    if (is_short) for_spare({}, count_spare);
     for (const Request& request : batch) {
       if (request.queries == 0) continue;
       const NamedSequence& sequence = find(request.sequence);
-      const Extent after = expiry_.before_append(sequence, request.queries, keeping);
-      const Range old = entries_between(sequence.extent, after);
-      for (Index i = old.first; i < old.end; ++i) let_go(sequence.pages[i]);
-      if (sequence.extent.length % page_size_ != 0) let_go(last_page(sequence));
+      const Extent& now = sequence.extent;
+      const Range old =
+          entries_between(now, expiry_.before_append(sequence, request.queries, keeping));
+      const Range counted = entries_between(now, is_short ? expiry_.without_spare(sequence) : now);
+      count_entries(freed, sequence, old, counted);
+      // Count a write into a partly filled page as taking a new page and releasing the old one.
+      if (now.length % page_size_ != 0) freed.let_go(last_page(sequence));
     }
-    return greater(0, needed - count_unheld(shared));
+    return greater(0, most_pages_needed(batch) - freed.count());
   }
 
-  /// How many pages become free when each entry of the list releases one reference. Sorts the list.
-  Index count_unheld(Buffer<Page>& list) const {
-    if (list.size() == 0) return 0;
-    std::qsort(list.data(), to_size(list.size()), sizeof(Page), [](const void* a, const void* b) {
-      return *static_cast<const Page*>(a) - *static_cast<const Page*>(b);
-    });
-    Index count = 0;
-    for (Index i = 0; i < list.size(); ++i) {
-      const Index last = i + counts_.holders(list[i]) - 1;
-      if (last < list.size() && list[last] == list[i]) ++count;
+  static void count_entries(Freeable& freed, const NamedSequence& sequence, Range entries,
+                            Range but = {}) {
+    for (Index i = entries.first; i < entries.end; ++i) {
+      if (!but.contains(i)) freed.let_go(sequence.pages[i]);
     }
-    return count;
+  }
+
+  /// Calls `visit(sequence, its extent without spare tokens)` for all sequences `but` some.
+  template <class Visit>
+  void for_spare(List<Index> but, Visit visit) const {
+    if (retention().window == 0) return;
+    for (const NamedSequence& sequence : sequences()) {
+      if (std::find(but.begin(), but.end(), sequence.id) == but.end())
+        visit(sequence, expiry_.without_spare(sequence));
+    }
+  }
+
+  void drop_spare(List<Index> but) {
+    for_spare(but, [&](const NamedSequence& sequence, const Extent& after) {
+      expire(find(sequence.id), after);
+    });
   }
 
   /// The table entries to remove when a sequence's extent goes from `before` to `after`.
@@ -287,7 +321,7 @@ class PageTable {
                                  const CacheView& stores) {
     to.extent = from.extent;
     to.history = from.history;
-    to.step_start = from.step_start;
+    to.rollback = from.rollback;
     copy_exact_tokens(stores, to.exact, from.exact, from.extent.length, from.history);
   }
 
@@ -320,7 +354,7 @@ class PageTable {
       std::swap(sequence->pages, parent.pages);
       std::swap(sequence->exact, parent.exact);
       std::swap(sequence->history, parent.history);
-      std::swap(sequence->step_start, parent.step_start);
+      std::swap(sequence->rollback, parent.rollback);
       sequence = &parent;
     }
   }

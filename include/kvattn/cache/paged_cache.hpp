@@ -147,6 +147,8 @@ class AnyPagedCache : public detail::CacheCalls<AnyPagedCache> {
   const detail::Extent& extent(Index sequence) const { return table_.extent(sequence); }
   const detail::Retention& retention() const { return table_.retention(); }
   bool has_room(detail::Batch batch) const { return table_.can_append(batch); }
+  void announce(Index sequence, Index end) const { table_.announce(sequence, end); }
+  detail::Range freed_by(const Request& request) const { return table_.freed_by(request); }
   void cut(Index sequence, Index length) { table_.truncate(sequence, length); }
 
   [[noreturn]] void refuse_append(detail::Batch batch, Index tokens) const {
@@ -171,7 +173,7 @@ class AnyPagedCache : public detail::CacheCalls<AnyPagedCache> {
   }
 
   bool has_room(Index sequence, const detail::Edit& edit, const detail::Extent& after) const {
-    return table_.page_edit(sequence, edit, after).pages_needed() <= free_pages();
+    return table_.can_take(table_.page_edit(sequence, edit, after).pages_needed(), {sequence});
   }
 
   template <class Write>

@@ -21,18 +21,19 @@ inline std::optional<StoreSpec> convertible_keys(const LayerRecord& saved, const
                                                  Index version) {
   const std::optional<Format> from = saved.keys.format();
   const bool is_shared = cache.values.is_shared();
-  if (!from || (!is_shared && cache.values.info->coding != Coding::by_token)) return {};
+  if (!from) return {};
   const Layout layout = is_shared ? Order<0, 2, 1, 3>::layout : Tiled::layout;
   const Format to = cache.keys.format();
   const Format halves{Precision::f16, cache.keys.dim()};
   const Format channels = U8<ByChannel>::format;
-  if (!is_shared && *from == channels && to == halves)
-    return codec_spec<U8<ByChannel>>(ByChannel, layout);
+  const bool gave_way =
+      to == halves && !is_shared && cache.ledger.paged && cache.keys.tokens < tile_tokens;
+  if (*from == channels && gave_way) return codec_spec<U8<ByChannel>>(ByChannel, layout);
   if (*from == halves && to == channels) return codec_spec<F16>(WholeHead, layout);
 
   const Index group = from->group;
   if (version >= 3 || group < 1 || cache.keys.dim() % group != 0) return {};
-  const bool is_hinted = !is_shared && (to == channels || to == halves);
+  const bool is_hinted = to == channels || gave_way;
   if (from->precision == Precision::u8 && is_hinted) return codec_spec<U8<32>>(group, layout);
   if (from->precision == Precision::s8 && is_hinted) return codec_spec<S8<32>>(group, layout);
   if (from->precision == Precision::s4 && group % 2 == 0 &&

@@ -101,6 +101,7 @@ class Loader {
     layer.saved = {saved.extent, history, reader_.version()};
     layer.saved.history.decoded_end =
         greater(history.decoded_end, layer.saved.first_in_tail(view.keys));
+    if (reader_.version() < 3) layer.saved.history.first_cut = History::unknown;
     layer.window = saved.window;
     const Retention& kept = layer.target.ledger.retention;
     return kept.is_met_by(saved.extent) ||
@@ -219,8 +220,9 @@ class Loader {
     if (!has_any) return true;
     if (!copy_body(/*staged=*/true)) return false;
     for (const Layer& layer : layers_) {
-      if (layer.staging)
-        conversions.emplace_back(layer.view(), 0, layer.cache, sequence_).prepare();
+      if (!layer.staging) continue;
+      conversions.emplace_back(layer.view(), 0, layer.cache, sequence_).clamp_keys();
+      conversions.back().prepare();
     }
     return true;
   }

@@ -81,7 +81,9 @@ struct LayerRecord {
 inline History history_to_save(const CacheView& view, const SequenceMap& sequence, Index ids) {
   History history = *sequence.history;
   const Index length = sequence.extent.length;
-  if (history.first_cut >= length || !History::are_too_many(ids, length))
+  if (history.first_moved >= length) history.first_moved = largest_size;
+  const Index described = history.described_by(ids, length);
+  if (history.first_cut != described || described >= lesser(ids, length))
     history.first_cut = largest_size;
   if (history.decoded_end <= first_original(view, {}, length)) history.decoded_end = 0;
   return history;
@@ -102,7 +104,8 @@ inline bool is_sound(const History& history, Index length, const StoreView& keys
     if (pin.first != greater(tile, keys.info->exact.head) || pin.end > tile + tile_tokens)
       return false;
   }
-  return is_none(history.worn) || is_within(history.worn, length);
+  return (is_none(history.worn) || is_within(history.worn, length)) &&
+         (is_none(history.worn_by_edits) || is_within(history.worn_by_edits, length));
 }
 
 /// Before version 3, by-channel keys of every width had two tiles in their tail.
@@ -110,6 +113,6 @@ constexpr Index first_in_old_tail(Index length) {
   return tail_start({.tail = 2 * tile_tokens}, length);
 }
 
-static_assert(sizeof(Preamble) == 40 && sizeof(LayerRecord) == 88 && sizeof(History) == 72);
+static_assert(sizeof(Preamble) == 40 && sizeof(LayerRecord) == 88 && sizeof(History) == 104);
 
 }  // namespace kvattn::detail::inline KVATTN_ABI

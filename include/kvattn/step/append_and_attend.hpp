@@ -23,6 +23,11 @@ void take_step(Cache& cache, Batch batch, const ConstRows& keys, const ConstRows
   const CacheView& view = appending.view();
   const Loan<Rounds> rounds;
   rounds->check(view, batch, queries, outputs, options);
+  for (Index i = 0; const Request& request : batch) {
+    if (request.position && request.queries > 0)
+      rounds->check_still_held(view, i, appending.freed_by(request));
+    ++i;
+  }
   appending.lengthen();
   rounds->start(view);
   // From here on, only the executor can throw, or the system refuse a workspace.

@@ -24,7 +24,9 @@ class Rounds {
     for (CheckedRequest& request : requests()) {
       const Index start = request.sequence.extent.length - request.queries;
       const bool is_long = has_tails(view) && request.queries > tile_tokens;
-      steps_.add({start, request.visibility.keys.end, is_long ? saved_bytes : -1});
+      const float masking =
+          is_long && request.has_bias() ? masking_without_own_key(request, start) : 0;
+      steps_.add({start, request.visibility.keys.end, is_long ? saved_bytes : -1, masking});
       if (is_long) saved_bytes += exact_bytes(view);
       request.due = {};
       const bool sees_all = request.visibility.lookahead >= request.queries &&
@@ -34,12 +36,25 @@ class Rounds {
     saved_.reset(saved_bytes);
   }
 
+  /// An append frees nothing that its own queries see, unless they were put at earlier positions.
+  /// Throws if a request sees some of the tokens that will be `freed`.
+  void check_still_held(const CacheView& view, Index number, Range freed) const {
+    const CheckedRequest& request = requests()[to_size(number)];
+    SequenceMap sequence = request.sequence;
+    sequence.extent.freed = freed;
+    if (request.has_selection()) {
+      checked_selection(request.selection, view, sequence, request.queries, request.visibility);
+      return;
+    }
+    const VisibleKeys visible = request.visibility.to_any({0, request.queries});
+    check_held(view, sequence, visible.kept);
+    check_held(view, sequence, visible.recent);
+  }
+
   /// Call it once the sequences are longer, and before any token is written.
   void start(const CacheView& view) {
-    for (Index i = 0; i < steps_.size(); ++i) {
-      CheckedRequest& request = requests()[to_size(i)];
+    for (CheckedRequest& request : requests()) {
       request.sequence = find_sequence(view, request.sequence.id);
-      if (request.visibility.position < steps_[i].start) check_still_held(view, request);
     }
     for_long_steps([&](const SequenceMap& sequence, const Step& step) {
       copy_exact_tokens(view, &saved_[step.saved], sequence.exact, step.start, *sequence.history);
@@ -75,6 +90,7 @@ class Rounds {
     Index start;    // the sequence's length before it
     Index end_key;  // of those that its request may see
     Index saved;    // where its exact tokens are in `saved_`; -1 if it takes one short round
+    float masking;  // for `reach_of`
   };
 
   std::span<CheckedRequest> requests() const {
@@ -88,19 +104,6 @@ class Rounds {
     }
   }
 
-  /// An append frees nothing that its own queries see, unless they were put at earlier positions.
-  static void check_still_held(const CacheView& view, const CheckedRequest& request) {
-    if (request.queries == 0) return;
-    if (request.has_selection()) {
-      checked_selection(request.selection, view, request.sequence, request.queries,
-                        request.visibility);
-      return;
-    }
-    const VisibleKeys visible = request.visibility.to_any({0, request.queries});
-    for (const Range keys : {visible.kept, visible.recent})
-      check_held(view, request.sequence, keys);
-  }
-
   static void advance(const CacheView& view, CheckedRequest& request, const Step& step,
                       Range& part) {
     const Index first = request.due.end;
@@ -111,7 +114,7 @@ class Rounds {
       request.sequence.extent.length = end;
       request.visibility.keys.end = step.end_key;
       const auto reach = [&](Index query, Index stored) {
-        return reach_of(request, query, step.start + query, stored, view.keys.heads);
+        return reach_of(request, query, stored, view.keys.heads, step.masking);
       };
       // The tails let go of a tile only when the length reaches the next multiple of 64.
       const Index seen = lesser(request.length_seen_by(first), request.most_keys_seen);
@@ -119,9 +122,8 @@ class Rounds {
       const Index least = greater(spare, greater(step.start + part.end, step.start + first + 1));
       length = lesser(end, reach(first, least) | (tile_tokens - 1));
       answered = length == end ? request.queries : first + 1;
-      while (answered < request.queries && step.start + answered < length &&
-             reach(answered, length) == length)
-        ++answered;
+      const Index with_own_token = lesser(request.queries, length - step.start);
+      while (answered < with_own_token && reach(answered, length) == length) ++answered;
     }
     part = {part.end, length - step.start};
     request.due = {first, answered};

@@ -4,7 +4,7 @@
 // the keys that stay are decoded, and are encoded again when the tile fills. Two things bound that:
 //
 // - A *pin* keeps, in f16, what those keys first decoded to. Later cuts start from the pin, and so
-//   add nothing. A sequence has two: for the earliest such tile, and for the latest.
+//   add nothing. A sequence has three: for the earliest such tile, and for the latest two.
 // - A tile that lost its pin is *worn*. It is encoded on nested grids (kernel/scale.hpp), which are
 //   coarser, but on which errors do not add up.
 //
@@ -16,59 +16,61 @@
 
 namespace kvattn::detail::inline KVATTN_ABI {
 
-inline constexpr Index most_pins = 2;
+inline constexpr Index most_pins = 3;
 
 /// Prompt files store it as it is. An empty range is {0, 0}.
 struct History {
-  Index first_moved = largest_size;  // the first position that an edit has moved a token to
+  Index first_moved = largest_size;  // the first position that an edit has changed
   Index first_cut = largest_size;    // the least length that the sequence was cut to
   Index decoded_end = 0;             // the tail's tokens before this were decoded from codes
   Range worn = {};                   // it holds all worn tokens
+  Range worn_by_edits = {};          // and this, those that one edit encoded again in many tiles
   Range pins[most_pins] = {};        // each from the start of a tile, or from the end of the head
+
+  static constexpr Index unknown = 0;  // as `first_cut`, which is never that in a known history
 
   /// What is left of it among the first `length` tokens.
   History prefix(Index length) const {
     if (length == 0) return {};
     const auto clip = [&](Range range) { return or_none(range.within({0, length})); };
-    return {first_moved < length ? first_moved : largest_size,
-            lesser(first_cut, length),
-            lesser(decoded_end, length),
-            clip(worn),
-            {clip(pins[0]), clip(pins[1])}};
+    History rest{first_moved < length ? first_moved : largest_size, lesser(first_cut, length),
+                 lesser(decoded_end, length), clip(worn), clip(worn_by_edits)};
+    for (Index i = 0; i < most_pins; ++i) rest.pins[i] = clip(pins[i]);
+    return rest;
   }
 
-  void wear(Range tokens) {
-    if (tokens.empty()) return;
-    if (worn.empty()) worn = tokens;
-    worn = {lesser(worn.first, tokens.first), greater(worn.end, tokens.end)};
-  }
-
-  /// Gives up a pin, unless a window has `freed` its tokens or it has none.
-  void unpin(Index number, Range freed) {
-    if (!freed.contains(pins[number].first)) wear(pins[number]);
-    pins[number] = {};
-  }
-
-  /// The pin for the tile whose tokens start at `first`: its own, or else one that is emptied.
+  /// The pin for the tile whose tokens start at `first`: its own, or else one that is emptied. That
+  /// is one without tokens, or with some that a window has `freed`; or else the middle one.
   Index pin_for(Index first, Range freed) {
-    const auto rank = [&](Range pin) {
-      if (pin.empty() || freed.contains(pin.first)) return largest_size;
-      return pin.first == first ? largest_size + 1 : pin.first;
-    };
-    const Index number = rank(pins[0]) >= rank(pins[1]) ? 0 : 1;
-    if (pins[number].first != first) unpin(number, freed);
-    return number;
+    const auto is_idle = [&](Range pin) { return pin.empty() || freed.contains(pin.first); };
+    Index chosen = 0;
+    Index best = -1;
+    for (Index i = 0; i < most_pins; ++i) {
+      if (!pins[i].empty() && pins[i].first == first) return i;
+      Index earlier = 0;
+      for (const Range other : pins) earlier += other.first < pins[i].first ? 1 : 0;
+      const Index rank = is_idle(pins[i]) ? 2 : static_cast<Index>(earlier == 1);
+      if (rank > best) chosen = i;
+      best = greater(best, rank);
+    }
+    if (!is_idle(pins[chosen])) worn = hull(worn, pins[chosen]);
+    pins[chosen] = {};
+    return chosen;
   }
 
   /// How many of a sequence's tokens are surely those of `ids` that were given for it. If their
-  /// number is not its `length`, they may be from before an edit or a cut.
+  /// number is not its `length`, they may be from before an edit or a cut. But one more is usual,
+  /// as an engine has not yet run the token that it sampled last.
   Index described_by(Index ids, Index length) const {
     if (ids == length) return length;
-    return lesser(first_moved, are_too_many(ids, length) ? first_cut : largest_size);
+    const bool is_plausible = ids == length + 1 || (first_cut == unknown && ids < length);
+    return lesser(first_moved, is_plausible ? largest_size : first_cut);
   }
 
-  /// One more is usual, as an engine has not yet run the token that it sampled last.
-  static bool are_too_many(Index ids, Index length) { return ids > length + 1; }
+  static Range hull(Range a, Range b) {
+    if (a.empty() || b.empty()) return or_none(a.empty() ? b : a);
+    return {lesser(a.first, b.first), greater(a.end, b.end)};
+  }
 
   static Range or_none(Range range) { return range.empty() ? Range{} : range; }
 };

@@ -3,7 +3,27 @@
 
 #include <kvattn/view/sequence.hpp>
 
+#include <atomic>
+
 namespace kvattn::detail::inline KVATTN_ABI {
+
+/// How far a sequence in a sliding window may go back. cache/expiry.hpp keeps it.
+struct Rollback {
+  Index shortest = 0;  // the least length that the cache has promised
+  Range step = {};     // the positions of the step that `chunk_size` is cutting into rounds
+
+  /// Where `chunk_size` has said that the next append's step ends. Readers call that at once.
+  struct Announced {
+    mutable std::atomic<Index> end = 0;
+
+    Announced() = default;
+    Announced(const Announced& other) noexcept : end(other.end.load()) {}
+    Announced& operator=(const Announced& other) noexcept {  // NOLINT(cert-oop54-cpp): it is safe
+      end = other.end.load();
+      return *this;
+    }
+  } announced = {};
+};
 
 struct NamedSequence {
   Index id = 0;
@@ -11,7 +31,7 @@ struct NamedSequence {
   Buffer<Page> pages;
   std::byte* exact = nullptr;    // see `SequenceMap`
   mutable History history = {};  // like its tokens, it is written through a view
-  Index step_start = 0;  // its length before the last append, or before the rounds that led to that
+  Rollback rollback = {};
 
   // Only during a reorder: the sequence that this one is yet to copy, and how many are yet to copy
   // this one.
