@@ -41,8 +41,9 @@ class HistorySimulation {
       const Index first =
           length() - random_.between(0, std::min(length(), kind == 14 ? 64 : capacity));
       const Index count = random_.between(0, 1) == 0 ? 64 : random_.between(1, 3);
-      for (Index turns = random_.between(1, 20); turns-- > 0 && erase(first, first + count);)
+      for (Index turns = random_.between(1, 20); turns-- > 0 && erase(first, first + count);) {
         grow(count);
+      }
     } else {
       move_about();
     }
@@ -72,8 +73,9 @@ class HistorySimulation {
 
   bool erase(Index first, Index end) {
     // Without its freed tokens, the paged sequence may take an edit that the dense one refuses.
-    if (end > length() || !paged_.can_erase(0, first, end) || !dense_.can_erase(0, first, end))
+    if (end > length() || !paged_.can_erase(0, first, end) || !dense_.can_erase(0, first, end)) {
       return false;
+    }
     dense_.erase(0, first, end);
     paged_.erase(0, first, end);
     tokens_ = erased(tokens_, first, end);
@@ -103,8 +105,9 @@ class HistorySimulation {
     if (paged_.window() == 0) expect_same_bits(stored(paged_, 0), held);
     expect_within_three_roundings(held, 0);
     for (const detail::Range range : detail::find_sequence(paged_.view(), 0).extent.held()) {
-      if (paged_.window() > 0)
+      if (paged_.window() > 0) {
         expect_within_three_roundings(stored(paged_.view(), 0, range), range.first);
+      }
     }
   }
 

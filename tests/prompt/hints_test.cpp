@@ -89,8 +89,9 @@ TEST(HintedFile, OfAnEarlierReleaseLoadsAsItIsOrUnderItsHints) {
   expected.append_tokens();
   HintedLayers same(64, /*as_saved=*/true);
   load_prompt(hints_path, same.layers(), 0);
-  for (std::size_t i = 0; i < same.caches.size(); ++i)
+  for (std::size_t i = 0; i < same.caches.size(); ++i) {
     expect_same_bits(same.held(i), expected.held(i));
+  }
 
   for (const Index page_size : {64, 16}) {
     HintedLayers loaded(page_size, /*as_saved=*/false);

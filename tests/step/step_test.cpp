@@ -104,8 +104,9 @@ TEST_P(Step, PaddingThatSeesNothingDoesNotUndoTheRounds) {
         .slice(16, 496);
   };
   const Tensor expected = outputs_with(detail::minus_infinity);
-  for (const float hidden : {-0x1.fffffep127F, -1e9F, -1e4F})
+  for (const float hidden : {-0x1.fffffep127F, -1e9F, -1e4F}) {
     expect_alike(outputs_with(hidden), expected);
+  }
 }
 
 TEST_P(Step, TokensThatSeeEachOtherAreNotCutApart) {

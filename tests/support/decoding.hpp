@@ -42,7 +42,7 @@ class DecodingTest : public ::testing::TestWithParam<StorePair> {
     }
   }
 
-  bool has_8_bit_keys() const { return GetParam().keys.format.precision == Precision::u8; }
+  static bool has_8_bit_keys() { return GetParam().keys.format.precision == Precision::u8; }
 
   static constexpr Index query_heads = 4;
   const Shape shape_{2, 32};

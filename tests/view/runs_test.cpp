@@ -76,8 +76,9 @@ class SideModel {
   void truncate(Index to, Index original, detail::Range freed) {
     if (to == length()) return;
     for (Index i = exact_.head * 32; i < std::min(to, tail_start()) * 32; ++i) {
-      if (std::ranges::any_of(pins_, [&](detail::Range pin) { return pin.contains(i / 32); }))
+      if (std::ranges::any_of(pins_, [&](detail::Range pin) { return pin.contains(i / 32); })) {
         continue;
+      }
       halves_.data[to_size(i)] = static_cast<float>(Half(coded_.data[to_size(i)]));
     }
     halves_ = halves_.slice(0, to);

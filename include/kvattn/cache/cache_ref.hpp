@@ -52,8 +52,9 @@ class Replacement {
     const Index multiple = paged_->freed_multiple();
     const Expiry& expiry = paged_->table_.expiry();
     extent_ = expiry.at_rest(offered, multiple, keeping);
-    if (pages_to_take() > paged_->free_pages())
+    if (pages_to_take() > paged_->free_pages()) {
       extent_ = expiry.at_rest(offered, multiple, Keeping::promised);
+    }
   }
 
   /// Throws unless the cache can be written, and has the sequence.

@@ -126,8 +126,9 @@ class SequenceCopy {
     const auto [length, freed] = replacement_.extent();
     if (!freed.contains(position)) return decode(from, position, head, into);
     const bool has_later = freed.end < length && freed.end / tile_tokens == position / tile_tokens;
-    if (has_later || freed.first > 0)
+    if (has_later || freed.first > 0) {
       return decode(from, has_later ? freed.end : freed.first - 1, head, into);
+    }
     float* const zeros = &rows_[into * from.dim()];
     std::memset(zeros, 0, to_size(from.dim()) * sizeof(float));
     return float_row(zeros);

@@ -95,8 +95,9 @@ class AnyDenseCache : public detail::CacheCalls<AnyDenseCache> {
       if (lengths_[id] == 0) continue;
       used.reserve(used.size() + 2);
       // Both may be empty, and the sequence still has its exact tokens.
-      for (const detail::Range held : extent(id).stored(freed_multiple()).held())
+      for (const detail::Range held : extent(id).stored(freed_multiple()).held()) {
         used.add({id, held});
+      }
     }
     return used;
   }

@@ -285,8 +285,9 @@ class PageTable {
   void for_spare(List<Index> but, Visit visit) const {
     if (retention().window == 0) return;
     for (const NamedSequence& sequence : sequences()) {
-      if (std::find(but.begin(), but.end(), sequence.id) == but.end())
+      if (std::find(but.begin(), but.end(), sequence.id) == but.end()) {
         visit(sequence, expiry_.without_spare(sequence));
+      }
     }
   }
 

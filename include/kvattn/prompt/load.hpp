@@ -42,8 +42,9 @@ class Loader {
       fail<FileError>({"cannot load '", path, "': ", reader_.cause()});
     }
     std::vector<SequenceCopy> conversions;
-    if (!stage(conversions))
+    if (!stage(conversions)) {
       fail<FileError>({"cannot load '", path, "': ", reader_.file().error()});
+    }
     for (const Replacement& replacement : replacements_.span()) replacement.prepare();
     for (Index i = 0; i < replacements_.size(); ++i) {
       const Layer& layer = layers_[to_size(i)];

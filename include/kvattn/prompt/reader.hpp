@@ -81,8 +81,9 @@ class PromptReader {
     const bool has_histories = version() >= 3;  // and a fingerprint
     Index at = offset_;
     Index rest = preamble_.layers * Index{sizeof(LayerRecord)} + 4 * preamble_.ids;
-    if (has_histories)
+    if (has_histories) {
       rest += preamble_.layers * Index{sizeof(History)} + Index{sizeof info_.fingerprint};
+    }
     for (std::byte piece[4096]; rest > 0; rest -= Index{sizeof piece}) {
       if (!read(piece, lesser(rest, sizeof piece))) return false;
     }

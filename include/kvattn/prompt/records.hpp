@@ -83,8 +83,9 @@ inline History history_to_save(const CacheView& view, const SequenceMap& sequenc
   const Index length = sequence.extent.length;
   if (history.first_moved >= length) history.first_moved = largest_size;
   const Index described = history.described_by(ids, length);
-  if (history.first_cut != described || described >= lesser(ids, length))
+  if (history.first_cut != described || described >= lesser(ids, length)) {
     history.first_cut = largest_size;
+  }
   if (history.decoded_end <= first_original(view, {}, length)) history.decoded_end = 0;
   return history;
 }
@@ -101,8 +102,9 @@ inline bool is_sound(const History& history, Index length, const StoreView& keys
     if (is_none(pin)) continue;
     if (!is_within(pin, length)) return false;
     const Index tile = round_down(pin.first, tile_tokens);
-    if (pin.first != greater(tile, keys.info->exact.head) || pin.end > tile + tile_tokens)
+    if (pin.first != greater(tile, keys.info->exact.head) || pin.end > tile + tile_tokens) {
       return false;
+    }
   }
   return (is_none(history.worn) || is_within(history.worn, length)) &&
          (is_none(history.worn_by_edits) || is_within(history.worn_by_edits, length));

@@ -24,8 +24,9 @@ void take_step(Cache& cache, Batch batch, const ConstRows& keys, const ConstRows
   const Loan<Rounds> rounds;
   rounds->check(view, batch, queries, outputs, options);
   for (Index i = 0; const Request& request : batch) {
-    if (request.position && request.queries > 0)
+    if (request.position && request.queries > 0) {
       rounds->check_still_held(view, i, appending.freed_by(request));
+    }
     ++i;
   }
   appending.lengthen();
