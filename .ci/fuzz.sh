@@ -10,4 +10,6 @@ install_ggml
 build_targets sanitize-all kvattn-fuzz
 cd "$root/build/sanitize-all"
 mkdir -p corpus
-exec ./kvattn-fuzz corpus -dict="$root/tests/fuzz/words.dict" -max_total_time=300 "$@"
+# The seeds are files of the versions that are only read, each after two bytes that choose its model.
+exec ./kvattn-fuzz corpus "$root/tests/fuzz/seeds" -dict="$root/tests/fuzz/words.dict" \
+  -max_total_time=300 "$@"

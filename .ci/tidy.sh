@@ -48,8 +48,7 @@ other_files() {
   echo "build/lint/python.cpp -- $python_headers -DKVATTN_DISPATCH -DKVATTN_VERSION=nullptr"
   echo "$kernels --target=aarch64-linux-gnu -march=armv8.2-a+dotprod+bf16"
   [[ $(uname -m) != x86_64 ]] || printf '%s\n' "$kernels -march="{haswell,cooperlake}
-  printf "%s -- $windows\n" tests/system/spills_test.cpp tests/system/windows_test.cpp \
-    bench/common/machine_windows.cpp
+  printf "%s -- $windows\n" tests/system/*_test.cpp bench/common/machine_windows.cpp
   echo 'bench/common/machine_macos.cpp -- -Ibench -isystem build/lint/macos'
   echo "bench/common/stores.cpp -- -Ibench $stores"
   echo 'bench/common/team.hpp -- -Ibench'

@@ -41,7 +41,7 @@ struct Model {
   Index length;  // enough that every run has tokens, and that the window frees some
 };
 
-/// The first has files of version 1, and the others of version 2.
+/// seeds/ has a file of version 1 for the first, and of version 2 for the others.
 constexpr Model models[] = {
     {"key_cache_precision=u4; key_cache_group_size=channel; value_cache_layout=0,2,3,1",
      "key_cache_precision=u4; key_cache_group_size=2; value_cache_layout=0,2,3,1", 2, 16, 70},

@@ -9,6 +9,7 @@ add_executable(kvattn-tests-system
     ../cache/room_test.cpp
     ../prompt/compact_fixture_test.cpp
     ../prompt/fixture_test.cpp
+    ../prompt/history_fixture_test.cpp
     ../prompt/names_test.cpp
     ../prompt/prompt_test.cpp
     ../testing/few_stores_test.cpp)
