@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# As sanitize.sh, with the tuner, the engine, the examples, and UBSan's checks of pointers in the
-# kernels. All arguments go to ctest.
+# As sanitize.sh, with every test, the tuner, the engine, the examples, and UBSan's checks of pointers
+# in the kernels. All arguments go to ctest.
 set -euo pipefail
 # shellcheck source=.ci/common.sh
 source "$(dirname "$0")/common.sh"
