@@ -39,8 +39,9 @@ std::vector<std::vector<Scores>> compare(const Model& model, std::span<const Tok
                                          std::span<const kvattn::CacheConfig> caches, Index chunk) {
   std::vector<Token> next;
   next.reserve(positions.size());
-  for (const Index position : positions)
+  for (const Index position : positions) {
     next.push_back(text[static_cast<std::size_t>(position + 1)]);
+  }
   if (text.back() >= model.config().vocabulary) fail("the model has no token {}", text.back());
   const auto logits_with = [&](const kvattn::CacheConfig& cache, bool is_reference) {
     const Matrix states =

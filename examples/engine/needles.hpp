@@ -3,6 +3,7 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <array>
 #include <functional>
 #include <random>
@@ -73,9 +74,8 @@ inline Haystack plant_needles(std::span<const Token> text, const Encode& encode)
   add(text.first(start));
   for (const Needle& needle : needles) add_line(needle);
   add(text.subspan(start, static_cast<std::size_t>(length - start - 2 * planted)));
-  for (auto needle = needles.rbegin(); needle != needles.rend(); ++needle) {
-    haystack.answers.push_back(add_line(*needle));
-  }
+  std::ranges::reverse(needles);
+  for (const Needle& needle : needles) haystack.answers.push_back(add_line(needle));
   return haystack;
 }
 
