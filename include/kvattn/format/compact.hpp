@@ -36,7 +36,7 @@ struct Compact3Traits : CompactTraits<Precision::compact3, 3> {
 
 namespace kvattn {
 
-/// 4.5 and 3.5 bits for each value, and 208 f16 tokens for each sequence. They need `Tiled`.
+/// 4.5 and 3.5 bits for each value, and some f16 tokens for each sequence. They need `Tiled`.
 struct Compact4 : detail::FormatTag<detail::Compact4Traits> {};
 struct Compact3 : detail::FormatTag<detail::Compact3Traits> {};
 
