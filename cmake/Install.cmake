@@ -8,8 +8,7 @@ install(TARGETS kvattn kvattn_testing EXPORT kvattn INCLUDES DESTINATION ${CMAKE
 install(EXPORT kvattn NAMESPACE kvattn:: FILE kvattnTargets.cmake DESTINATION ${data_dir}/cmake)
 install(DIRECTORY include/kvattn TYPE INCLUDE)
 install(FILES src/choose.cpp src/kernels.cpp DESTINATION ${data_dir}/src)
-install(FILES LICENSE README.md TYPE DOC)
-install(FILES CHANGELOG.md TYPE DOC OPTIONAL)
+install(FILES CHANGELOG.md LICENSE README.md TYPE DOC)
 install(DIRECTORY docs examples TYPE DOC PATTERN CMakeLists.txt EXCLUDE)  # which need this tree
 
 # A program that asks for an older release is offered this one; see docs/compatibility.md.
