@@ -38,7 +38,7 @@ def test_a_config_has_one_spelling():
     assert CacheConfig(values_shared_with_keys=False).values_shared_with_keys is False
 
 
-@pytest.mark.parametrize("value", ["u9", "u8; kv_cache_layout=tiled", "u8 # or u4", ""])
+@pytest.mark.parametrize("value", ["u9", "u8; kv_cache_layout=tiled", "u8 # or u4", "u8:32", ""])
 def test_a_wrong_setting_is_refused(value):
     with pytest.raises(kvattn.ArgumentError):
         CacheConfig(kv_cache_precision=value)

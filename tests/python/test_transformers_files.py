@@ -158,3 +158,27 @@ def test_a_row_keeps_its_padding(family, matching, length, tmp_path):
     assert counts == [120 - length]
     right = generate(model, **second, cache=make_cache(model, COMPACT)).logits
     torch.testing.assert_close(ours, right, atol=0.02, rtol=0)
+
+
+@torch.no_grad()
+def test_hidden_tokens_of_any_ids_match_and_are_saved_again(tmp_path):
+    _, model = models("llama")
+    cache, mask, path = make_cache(model, COMPACT), torch.ones(1, 30), tmp_path / "prompt.kv"
+    mask[:, 3:9] = 0
+    model(IDS[:1, :20], attention_mask=mask[:, :20], cache=cache)
+    for _ in range(2):
+        cache.save_prompt(path)
+        info = cache.load_prompt(path, match=IDS[0])
+        assert (info.length, info.tokens) == (20, IDS[0].where(mask[0] > 0, -1)[:20].tolist())
+    with tokens_run(model) as counts:
+        generate(model, **ONE, attention_mask=mask, cache=cache, max_new_tokens=1)
+    assert counts == [10]
+
+
+@torch.no_grad()
+def test_too_many_runs_of_padding_are_named(tmp_path):
+    _, model = models("llama")
+    cache = make_cache(model, COMPACT)
+    model(LONG.view(1, -1), attention_mask=torch.arange(1200)[None] % 2, cache=cache)
+    with pytest.raises(kvattn.ArgumentError, match="600 runs of padding"):
+        cache.save_prompt(tmp_path / "prompt.kv")

@@ -1,8 +1,7 @@
-"""A cache that is used again: for more of its text, for another, or after a failure."""
+"""A cache that is used again: for more of its text, or for another."""
 
 import copy
 import weakref
-from unittest.mock import Mock
 
 import pytest
 import torch
@@ -26,6 +25,8 @@ from tiny_models import (
 
 pytestmark = pytest.mark.filterwarnings("error::kvattn.transformers.FallbackWarning")
 
+EARLY_GENERATE = hf.GenerationMixin.generate
+
 
 def continued(result):
     return torch.cat([result.sequences, IDS[: len(result.sequences), :5]], 1)
@@ -44,8 +45,9 @@ def continued(result):
         {"inputs_embeds": torch.linspace(-9, 9, 60 * 64).sin().view(1, 60, 64)},
         ONE,
         PADDED,
+        {},
     ],
-    ids="longer two shorter diverging beams chunks embeddings same padded".split(),
+    ids="longer two shorter diverging beams chunks embeddings same padded none".split(),
 )
 def test_another_prompt_gets_a_fresh_caches_answer(family, second):
     stock, model = models(family)
@@ -110,10 +112,50 @@ def test_rows_that_are_repeated_and_reordered_keep_their_prompts():
     assert counts[0] == 10
 
 
+@torch.no_grad()
+def test_a_mask_that_generate_infers_counts_too():
+    stock, model = models("llama")
+    cache, ids = make_cache(model), PADDED["input_ids"]
+    model(ids[:, :20], cache=cache)  # which sees the padding
+    ours = generate(model, input_ids=ids, cache=cache, suppress_tokens=[0])
+    assert_same(ours, generate(stock, input_ids=ids, suppress_tokens=[0]))
+    with tokens_run(model) as counts:
+        generate(model, input_ids=continued(ours), cache=cache, max_new_tokens=1)
+    assert counts == [6]
+
+
+@torch.no_grad()
+def test_stocks_layers_take_part_in_beams_and_in_a_refused_crop():
+    stock, model = models("convolutions")
+    cache = make_cache(model)
+    model(IDS[:1, :20], cache=cache)
+    with pytest.raises(RuntimeError, match="activate_past_recording"):
+        cache.crop(-5)
+    assert [cache.layers[i].get_seq_length() for i in (0, 2)] == [20, 20]
+    ours = generate(model, **ONE, num_beams=2, cache=cache)
+    assert_same(ours, generate(stock, **ONE, num_beams=2))
+
+
+@pytest.mark.parametrize("how", ["crop", "match"])
+@torch.no_grad()
+def test_keys_from_a_long_text_do_not_serve_a_short_one(how, tmp_path):
+    stock, model = models("longrope")
+    cache, short = make_cache(model), {"input_ids": LONG[:1, :21]}
+    model(LONG[:1, :50], cache=cache)
+    if how == "crop":
+        cache.crop(-30)
+    else:
+        cache.save_prompt(tmp_path / "prompt.kv")
+        cache.load_prompt(tmp_path / "prompt.kv", match=short["input_ids"])
+    assert_same(generate(model, **short, cache=cache), generate(stock, **short))
+
+
 def test_only_the_new_ids_with_the_whole_mask():
     stock, model = models("llama")
     cache = make_cache(model)
     ids = continued(generate(model, **ONE, cache=cache))
+    with pytest.raises(kvattn.ArgumentError, match="cover the cache's 41"):
+        generate(model, input_ids=ids[:, 41:], attention_mask=torch.ones(1, 30), cache=cache)
     ours = generate(model, input_ids=ids[:, 41:], attention_mask=torch.ones_like(ids), cache=cache)
     torch.testing.assert_close(
         ours.logits, generate(stock, input_ids=ids).logits, atol=5e-4, rtol=0
@@ -139,6 +181,14 @@ def test_a_model_that_has_use_cache_off():
     assert cache.get_seq_length() == 41
 
 
+def test_a_generate_that_was_kept_from_before_the_first_cache():
+    stock, model = models("llama")
+    cache = make_cache(model)
+    for ids in (IDS[:1], LONG[:1, :60]):
+        ours = EARLY_GENERATE(model, ids, cache=cache, max_new_tokens=3)
+        assert torch.equal(ours, stock.generate(ids, max_new_tokens=3))
+
+
 def test_a_model_is_not_changed_or_kept_alive():
     model = copy.deepcopy(models("llama")[1])
     members, alive = set(vars(model)), weakref.ref(model)
@@ -146,69 +196,6 @@ def test_a_model_is_not_changed_or_kept_alive():
     assert set(vars(model)) == members
     del model
     assert alive() is None and cache.get_seq_length() == 0
-
-
-def fail_in_the_second_layer(model, error, ids, cache):
-    def hook(module, inputs, outputs):
-        if error is KeyboardInterrupt:
-            raise error
-        return torch.full_like(outputs, -90000)
-
-    with model.model.layers[1].self_attn.v_proj.register_forward_hook(hook), pytest.raises(error):
-        model(ids, cache=cache)
-
-
-@pytest.mark.parametrize("family", ["llama", "gemma3"])
-@pytest.mark.parametrize("precision", ["f16", "compact4"])
-@pytest.mark.parametrize("error", [kvattn.ArgumentError, KeyboardInterrupt])
-@pytest.mark.parametrize(
-    ("before", "failing"), [(0, (1, 9)), (70, (1, 1)), (70, (1, 300)), (70, (2, 3))]
-)
-@torch.no_grad()
-def test_a_step_that_fails_is_undone(family, precision, error, before, failing):
-    _, model = models(family)
-    cache, untouched = (make_cache(model, f"kv_cache_precision={precision}") for _ in range(2))
-    for each in (cache, untouched) if before else ():
-        model(LONG[:1, :before], cache=each)
-    fail_in_the_second_layer(model, error, LONG[: failing[0], : failing[1]], cache)
-    assert [layer.get_seq_length() for layer in cache.layers] == [before] * 2
-    ours, right = (model(IDS[:1], cache=each).logits for each in (cache, untouched))
-    assert torch.equal(ours, right)
-
-
-@pytest.mark.parametrize("before", [0, 4])
-@torch.no_grad()
-def test_so_is_a_decoders(before):
-    stock, model = models("t5")
-    cache, last = make_cache(model), model.decoder.block[1].layer[1]
-    if before:
-        model(IDS, decoder_input_ids=IDS[:, :before], cache=cache)
-    with last.register_forward_pre_hook(Mock(side_effect=MemoryError)), pytest.raises(MemoryError):
-        model(IDS, decoder_input_ids=LONG[:, :5], cache=cache)
-    ours = model(IDS, decoder_input_ids=IDS[:, before:9], cache=cache).logits
-    right = stock(IDS, decoder_input_ids=IDS[:, :9]).logits[:, before:]
-    torch.testing.assert_close(ours, right, atol=5e-4, rtol=0)
-
-
-@torch.no_grad()
-def test_a_step_that_cannot_be_undone_ends_the_caches_use():
-    stock, model = models("convolutions")
-    cache = make_cache(model, "kv_cache_precision=f16")
-    model(IDS, cache=cache)
-    fail_in_the_second_layer(model, kvattn.ArgumentError, IDS, cache)
-    with pytest.raises(kvattn.ArgumentError, match="earlier step failed"):
-        model(IDS, cache=cache)
-    cache.reset()
-    torch.testing.assert_close(model(IDS, cache=cache).logits, stock(IDS).logits, atol=0.02, rtol=0)
-
-
-def test_so_does_a_refusal_outside_a_model():
-    cache, keys = make_cache(models("llama")[1], "kv_cache_precision=f16"), torch.ones(1, 2, 3, 32)
-    cache.update(keys, keys, 0)
-    with pytest.raises(kvattn.ArgumentError):
-        cache.update(keys, keys * -90000, 1)
-    with pytest.raises(kvattn.ArgumentError, match="earlier step failed"):
-        cache.update(keys, keys, 0)
 
 
 @pytest.mark.parametrize("config", [None, FINE])

@@ -52,7 +52,9 @@ CONFIGS = {
     "chunked": lambda: hf.Llama4TextConfig(
         **SMALL, attention_chunk_size=8, intermediate_size_mlp=64, num_local_experts=2
     ),
-    "convolutions": lambda: hf.Lfm2Config(**SMALL, layer_types=["conv", "full_attention"]),
+    "convolutions": lambda: hf.Lfm2Config(
+        **SMALL | {"num_hidden_layers": 3}, layer_types=["full_attention", "conv", "full_attention"]
+    ),
     "longrope": lambda: hf.Phi3Config(
         **SMALL | {"head_dim": 16},
         max_position_embeddings=256,

@@ -42,12 +42,17 @@ class Cache(DynamicCache):
     _history = History.unknown(0, 0)  # it may be too long or short, or have its rows unrepeated
     _is_broken = False  # a step failed, and could not be undone
     _is_in_step = False
+    _was_updated_by_hand = False  # since the last step, so perhaps in only some layers
+    _short_rope = 0  # LongRoPE turns all keys in another way once there are more than so many
     _prompt_length: int | None = None  # while `generate` goes on from a part of its prompt
 
     def _take_over(self, model: PreTrainedModel, config: CacheConfig, is_cross: bool) -> "Cache":
         """Replaces stock's attention layers."""
         self._model = weakref.ref(model)  # which deepcopy does not follow
         self._config = config
+        rope = getattr(model.config.get_text_config(decoder=True), "rope_parameters", None) or {}
+        if rope.get("rope_type") == "longrope":
+            self._short_rope = rope["original_max_position_embeddings"]
         self._blank_stock = {}
         for i, stock in enumerate(self.layers):
             if type(stock) in (DynamicLayer, DynamicSlidingWindowLayer):
@@ -70,7 +75,8 @@ class Cache(DynamicCache):
         **kwargs: object,
     ) -> tuple[torch.Tensor, torch.Tensor]:
         if not self._is_in_step:
-            self._check_usable()
+            self._check_usable(may_be_uneven=True)
+            self._was_updated_by_hand = True
         return super().update(key_states, value_states, layer_idx, *args, **kwargs)
 
     def reset(self) -> None:
@@ -83,7 +89,9 @@ class Cache(DynamicCache):
         self._check_usable()
         for layer in self._layers:
             layer.length_after_crop(tokens_to_remove)
-        super().crop(tokens_to_remove)
+        # Stock's layers go first, as they cannot be asked whether they will refuse.
+        for each in sorted(self.layers, key=lambda layer: isinstance(layer, Layer)):
+            each.crop(tokens_to_remove)  # type: ignore[union-attr]
         self._history = self._known()
 
     def reorder_cache(self, beam_idx: torch.LongTensor) -> None:
@@ -125,7 +133,8 @@ class Cache(DynamicCache):
         ids = seen if tokens is None else _one_row("tokens", tokens)[: known.length]
         if len(ids) < len(seen) or ((ids != seen) & (seen >= 0)).any():
             raise ArgumentError(f"kvattn: tokens are not the {len(seen)} ids that row {row} holds")
-        has_ids = tokens is not None or (seen >= 0).all()
+        is_stored = layers[0].held.padding.is_stored(0, len(seen))[row]
+        has_ids = tokens is not None or (seen[is_stored] >= 0).all()
         weights = fingerprint(self._living_model())
         save_row(path, layers, row, model, weights, ids if has_ids else None)
 
@@ -149,7 +158,8 @@ class Cache(DynamicCache):
     def _known(self) -> History:
         """The history of just the tokens that it holds."""
         rows = max((layer.rows for layer in self._layers), default=self._history.rows)
-        return self._history.fitted(rows, int(self.get_seq_length()))
+        known = self._history.fitted(rows, int(self.get_seq_length()))
+        return known.stale() if known.length <= self._short_rope < self._history.length else known
 
     def _start_over(self) -> None:
         """As `reset`, but stock's layers also forget the size of their batch."""
@@ -157,11 +167,14 @@ class Cache(DynamicCache):
             self.layers[i] = copy.deepcopy(blank)
         self.reset()
 
-    def _is_usable(self) -> bool:
+    def _is_usable(self, may_be_uneven: bool = False) -> bool:
+        must_be_even = self._was_updated_by_hand and not may_be_uneven
+        if must_be_even and len({layer.length for layer in self._layers}) > 1:
+            return False
         return not (self._is_broken or any(layer.has_failed for layer in self._layers))
 
-    def _check_usable(self) -> None:
-        if not self._is_usable():
+    def _check_usable(self, may_be_uneven: bool = False) -> None:
+        if not self._is_usable(may_be_uneven):
             raise ArgumentError(
                 "kvattn: an earlier step failed after it had changed some of the cache's layers; "
                 "reset() the cache, or make a new one"

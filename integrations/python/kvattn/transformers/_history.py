@@ -9,6 +9,7 @@ import torch
 from numpy.typing import NDArray
 
 UNKNOWN = -1  # and lower marks are the checksums of embeddings
+STALE = 2  # in place of a mask's 0 or 1, so that no prompt matches
 
 Marks = NDArray[np.int64]
 Embed = Callable[[torch.Tensor], torch.Tensor]
@@ -67,6 +68,12 @@ class History:
         if length <= self.length:
             return History(marks[:, :length])
         return History(marks).then(History.unknown(rows, length - self.length))
+
+    def stale(self) -> "History":
+        """For keys that no prompt would give any more."""
+        marks = self.marks.copy()
+        marks[:, :, 1] = STALE
+        return History(marks)
 
     def then(self, later: "History") -> "History":
         return History(np.concatenate([self.marks, later.marks], 1))

@@ -6,13 +6,14 @@ call without one of our caches passes straight through.
 
 import functools
 import inspect
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from transformers import Cache as StockCache
 from transformers import EncoderDecoderCache, GenerationMixin, PreTrainedModel
 
+from .. import ArgumentError
 from ._cache import Cache
 from ._history import History
 from ._steps import Step, inputs_of
@@ -24,9 +25,13 @@ Arguments = dict[str, Any]
 Hook = Callable[[Method, Cache, Any, tuple[Any, ...], Arguments], object]
 
 
+def follow_generate() -> None:
+    """Done on import, as a program may keep `model.generate` from before it makes a cache."""
+    _wrap(GenerationMixin, "generate", _generate)
+
+
 def follow(model: torch.nn.Module) -> None:
     """Wraps the classes of a model, and of the models within it."""
-    _wrap(GenerationMixin, "generate", _generate)
     for kind in {type(each) for each in model.modules() if isinstance(each, PreTrainedModel)}:
         _wrap(kind, "forward", _forward)
         if issubclass(kind, GenerationMixin):
@@ -94,32 +99,50 @@ def _generate(
     if outer is not cache:
         # Its keys belong to the last input. Speech models come here for each piece of long audio.
         outer.reset()  # type: ignore[no-untyped-call]
-    # With a longer mask, the inputs are only those that follow the cache's.
-    elif inputs is not None and (mask is None or mask.shape[-1] == inputs.shape[1]):
-        copies = max(
-            _setting(each, model, named, 1) for each in ("num_beams", "num_return_sequences")
-        )
-        prompt = History.of(inputs, mask).fitted(copies * len(inputs), inputs.shape[1])
-        known = cache._known()
-        if not cache._is_usable() or not _continues(known, prompt, model):
-            cache._start_over()
-        elif known.length > 0:
-            cache._prompt_length = prompt.length
+    elif inputs is None:
+        cache._start_over()
+    elif mask is not None and mask.shape[-1] != inputs.shape[1]:
+        # The inputs are only those that follow the cache's.
+        if mask.shape[-1] < cache.get_seq_length() + inputs.shape[1]:
+            raise ArgumentError(
+                f"kvattn: attention_mask has {mask.shape[-1]} positions; it must be as long as the "
+                f"{inputs.shape[1]} inputs, or also cover the cache's {cache.get_seq_length()}"
+            )
+    elif _goes_on(cache, model, inputs, named):
+        cache._prompt_length = inputs.shape[1]
+    else:
+        cache._start_over()
     try:
         return method(*args, **kwargs)
     finally:
         cache._prompt_length = None
 
 
-def _setting(name: str, model: PreTrainedModel, named: Mapping[str, Any], default: int) -> int:
+def _setting(name: str, model: PreTrainedModel, named: Arguments, default: int | None) -> Any:  # noqa: ANN401
     configs = (named.get("generation_config"), model.generation_config)
     values = (named.get(name), *(getattr(config, name, None) for config in configs))
     return next((value for value in values if value is not None), default)
 
 
-def _continues(known: History, prompt: History, model: PreTrainedModel) -> bool:
-    if known.length == 0:
-        return True
+def _mask_of(model: PreTrainedModel, inputs: torch.Tensor, named: Arguments) -> object:
+    """The given mask, or else the one that `generate` infers from the padding token."""
+    mask = named.get("attention_mask")
+    pad, ends = (_setting(each, model, named, None) for each in ("pad_token_id", "eos_token_id"))
+    if mask is not None or pad is None or inputs.dim() != 2:
+        return mask
+    return None if ends is not None and (torch.as_tensor(ends) == pad).any() else inputs != pad
+
+
+def _goes_on(cache: Cache, model: PreTrainedModel, inputs: torch.Tensor, named: Arguments) -> bool:
+    """Whether the cache holds the start of the prompt, in a form that serves this batch."""
+    known = cache._known()
+    copies = max(_setting(each, model, named, 1) for each in ("num_beams", "num_return_sequences"))
+    rows = copies * len(inputs)
+    if known.length == 0 or not cache._is_usable():
+        return False
+    if cache._blank_stock and rows != known.rows:  # stock's layers do not repeat their rows
+        return False
+    prompt = History.of(inputs, _mask_of(model, inputs, named)).fitted(rows, inputs.shape[1])
     with torch.no_grad():
         return known.is_continued_by(prompt, lambda ids: model.get_input_embeddings()(ids))
 

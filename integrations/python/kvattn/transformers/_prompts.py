@@ -1,7 +1,8 @@
 """One row of a cache's layers, as a prompt file.
 
 A file has only stored tokens and their ids. If the row has padding that is not stored, a note after
-the model's name lists its runs, each as its first position, its end and its id.
+the model's name lists its runs, each as its first position, its end and its id, or
+UNKNOWN if it has several.
 """
 
 import json
@@ -20,11 +21,12 @@ from .. import (
     load_prompt,
     save_prompt,
 )
-from ._history import Marks
+from ._history import UNKNOWN, Marks
 from ._layer import Layer
 from ._padding import Padding
 
 NOTE = "\nkvattn.transformers padding: "
+LONGEST_NAME = 4096  # bytes, in a file
 
 Path = str | os.PathLike[str]
 
@@ -37,11 +39,20 @@ def save_row(
     if any(layer.held.padding.rows[row] != runs for layer in layers):
         raise ArgumentError(f"kvattn: the layers differ on the padding of row {row}; save another")
     if runs:
-        note = [(a, b, 0 if ids is None else int(ids[a])) for a, b in runs]
+        note = [(a, b, UNKNOWN if ids is None else _only_id(ids[a:b])) for a, b in runs]
         model += NOTE + json.dumps(note, separators=(",", ":"))
+        if len(model.encode()) > LONGEST_NAME:
+            raise ArgumentError(
+                f"kvattn: row {row} has {len(runs)} runs of padding, which do not fit in a file "
+                "beside the model's name"
+            )
     if ids is not None:
         ids = ids[layers[0].held.padding.is_stored(0, len(ids))[row]]
     save_prompt(path, caches, row, model=model, fingerprint=fingerprint, tokens=ids)
+
+
+def _only_id(ids: Marks) -> int:
+    return max(int(ids[0]), UNKNOWN) if (ids == ids[0]).all() else UNKNOWN
 
 
 def load_row(
@@ -58,8 +69,8 @@ def load_row(
     for a, b, pad in runs if ids else ():
         ids[a:a] = [pad] * (b - a)
     if runs and match is not None:
-        shared = min(len(ids), len(match))
-        shared = int(np.cumprod(match[:shared] == ids[:shared]).sum())
+        saved = np.array(ids[: len(match)], np.int64)
+        shared = int(np.cumprod((match[: len(saved)] == saved) | (saved == UNKNOWN)).sum())
         stored = np.array(info.tokens[: padding.stored_before(0, shared)], np.int64)
         info = _load_growing(path, caches, fingerprint, stored)
 
@@ -75,13 +86,21 @@ def load_row(
     return replace(info, length=with_padding(info.length), model=name, tokens=ids)
 
 
-def _pages_in_file(path: Path, caches: Sequence[PagedCache]) -> int:
-    """An estimate of the pages in the longest layer of a prompt file, from the file's size."""
+def _double(cache: PagedCache) -> int:
+    """Returns the bytes of a page. `bytes` also counts what is not in pages, such as f16 tails."""
+    pages, before = cache.pages, cache.bytes
+    cache.grow(2 * pages)
+    return (cache.bytes - before) // pages
+
+
+def _grow_for(path: Path, caches: Sequence[PagedCache]) -> None:
+    """Makes room for twice the pages that a prompt file's size suggests."""
+    sizes = [(cache.window, _double(cache)) for cache in caches]
     # Layers without a window all hold the whole prompt. The others may hold next to nothing.
-    whole = [cache for cache in caches if not cache.window] or caches
-    page_bytes = sum(cache.bytes // cache.pages for cache in whole)
-    # Doubled, as `bytes` also counts what is not in pages, such as a compact format's f16 tail.
-    return 2 * os.path.getsize(path) // page_bytes
+    page_bytes = sum(size for window, size in sizes if not window) or sum(n for _, n in sizes)
+    pages = 2 * os.path.getsize(path) // page_bytes
+    for cache in caches:
+        cache.grow(max(pages, cache.pages))
 
 
 def _load_growing(
@@ -96,6 +115,4 @@ def _load_growing(
         try:
             return load_prompt(path, caches, fingerprint=fingerprint, match=match)
         except CapacityError:
-            pages = _pages_in_file(path, caches)
-            for cache in caches:
-                cache.grow(max(pages, 2 * cache.pages))
+            _grow_for(path, caches)

@@ -79,7 +79,7 @@ class Step:
 
     def _tell(self, is_in_step: bool, shown: Flags | None) -> None:
         for each in self.caches:
-            each._is_in_step = is_in_step
+            each._is_in_step, each._was_updated_by_hand = is_in_step, False
         for layer in self.cache._layers:
             layer.is_in_step, layer.step_mask = is_in_step, shown
 
