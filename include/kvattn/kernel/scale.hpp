@@ -59,7 +59,8 @@ struct GroupScales {
     if (!(low < high)) return;
     const double step = (static_cast<double>(high) - static_cast<double>(low)) / F::peak;
     const auto level_of = [&](float x) {
-      return static_cast<double>(static_cast<int>(2 * static_cast<double>(x - low) / step + 1) / 2);
+      const int nearest = static_cast<int>(2 * static_cast<double>(x - low) / step + 1) / 2;
+      return static_cast<double>(nearest);
     };
     // The line through the levels and the values, by least squares.
     const auto count = static_cast<double>(group.size());
