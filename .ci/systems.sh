@@ -23,7 +23,7 @@ unset KVATTN_ISA
 
 # run_programs SUFFIX [LAUNCHER]
 run_programs() {
-  local skipped='*Harsh*:*ObeysWindows:*SurvivesRandom*'  # the slowest, which one build runs
+  local skipped='*Harsh*:*ObeysWindows:*SurvivesRandom*:*RandomHistory*'  # the slowest, which one build runs
   [[ $preset != windows-gcc ]] || skipped=
   expect 'PASSED +\] [0-9]{2,} tests' "${@:2}" "./kvattn-tests-system$1" --gtest_brief=1 \
     "--gtest_filter=*-$skipped"

@@ -171,10 +171,12 @@ void register_decode_benchmarks(int threads) {
     }
   }
   for (const Precision precision : {Precision::u8, Precision::u4}) {
-    const Setup base{find_workload("llama3-8b"), precision};
-    Setup setup = base;
-    setup.by_channel = true;
-    add_comparison("by_channel/llama3-8b", setup, base, "over_per_token", threads);
+    for (const char* name : {"llama3-8b", "llama2-7b", "prefill", "chunk"}) {
+      const Setup base{find_workload(name), precision};
+      Setup setup = base;
+      setup.by_channel = true;
+      add_comparison(fmt::format("by_channel/{}", name), setup, base, "over_per_token", threads);
+    }
   }
   for (const char* model : {"llama3-8b", "whisper-self"}) {
     const Setup setup{find_workload(model), Precision::u8};

@@ -9,8 +9,11 @@ class Wear : public ::testing::TestWithParam<StorePair> {
  protected:
   Wear() { cache_.create(0); }
 
+  /// Drawing each anew would take most of the tests' time.
+  Tokens draw(Index count) { return pool_.slice(random_.between(0, 1024), count); }
+
   void grow_to(Index length, float size = 1) {
-    Tokens more = random_.tokens(length - tokens_.size(), shape_);
+    Tokens more = draw(length - tokens_.size());
     for (float& x : more.keys.data) x *= size;
     append(cache_, 0, more);
     tokens_.extend(more);
@@ -43,7 +46,8 @@ class Wear : public ::testing::TestWithParam<StorePair> {
 
   const Shape shape_{2, 32};
   Random random_{1};
-  Tokens tokens_ = random_.tokens(0, shape_);
+  const Tokens pool_ = random_.tokens(2048, shape_);
+  Tokens tokens_ = pool_.slice(0, 0);
   AnyPagedCache cache_ =
       make_paged_cache(to_config(GetParam().keys, GetParam().values), shape_, {.pages = 16});
 };
@@ -92,7 +96,7 @@ TEST_P(Wear, ATileThatKeepsLosingItsPinStaysWithinThreeRoundings) {
   for (const float bias : {0.0F, 400.0F}) {
     cache_.truncate(0, 0);
     const auto grow = [&](Index length) {
-      Tokens more = random_.tokens(length - cache_.length(0), shape_);
+      Tokens more = draw(length - cache_.length(0));
       detail::change_each(more.keys, [&](float& x, Index d) { x += d % 7 == 0 ? bias : 0; });
       append(cache_, 0, more);
       return more;

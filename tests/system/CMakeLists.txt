@@ -2,16 +2,20 @@
 # the kernels. On Linux other programs hold them all, so there it is built only on request.
 add_executable(kvattn-tests-system
     ../attention/lifetime_test.cpp
+    ../cache/channels_test.cpp
     ../cache/compact_test.cpp
     ../cache/copy_sequence_test.cpp
     ../cache/edit_test.cpp
+    ../cache/random_history_test.cpp
     ../cache/random_operations_test.cpp
     ../cache/room_test.cpp
     ../prompt/compact_fixture_test.cpp
     ../prompt/fixture_test.cpp
+    ../prompt/hints_test.cpp
     ../prompt/history_fixture_test.cpp
     ../prompt/names_test.cpp
     ../prompt/prompt_test.cpp
+    ../step/undo_test.cpp
     ../testing/few_stores_test.cpp)
 target_link_libraries(kvattn-tests-system PRIVATE kvattn_test_support)
 target_compile_options(kvattn-tests-system PRIVATE $<$<CONFIG:Release>:-O0>)  # they run briefly

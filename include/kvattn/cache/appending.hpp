@@ -13,7 +13,10 @@ class Appending {
   /// Checks all, and changes nothing.
   Appending(Cache& cache, Batch batch, const ConstRows& keys, const ConstRows& values,
             ExecutorRef executor)
-      : cache_(cache), batch_(batch), writer_(view_, keys, values, tokens_, executor) {}
+      : cache_(cache),
+        batch_(batch),
+        view_(cache.view()),
+        writer_(view_, keys, values, count_tokens(), executor) {}
   Appending(const Appending&) = delete;
   Appending& operator=(const Appending&) = delete;
 
@@ -59,8 +62,7 @@ class Appending {
 
   Cache& cache_;
   Batch batch_;
-  Index tokens_ = count_tokens();
-  CacheView view_ = cache_.view();
+  CacheView view_;
   Writer writer_;
   std::span<const Request> unfinished_ = {};
   bool has_written_ = false;

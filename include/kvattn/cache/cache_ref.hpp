@@ -74,9 +74,10 @@ class Replacement {
       if (extent_.length <= dense_->capacity()) return "";
       return join({extent_.length, " tokens do not fit in a capacity of ", dense_->capacity()});
     }
-    if (paged_->table_.can_take(pages_to_take(), spared_)) return "";
+    if (paged_->table_.needs().can_take(pages_to_take(), spared_)) return "";
     const Index needed = extent_.held_pages(paged_->page_size());
-    const Index available = paged_->table_.available(spared_) + paged_->pages_held(sequence_);
+    const Index available =
+        paged_->table_.needs().available(spared_) + paged_->pages_held(sequence_);
     return join({extent_.length, " tokens need ", needed, " pages, and ", available, " of ",
                  paged_->pages(), " are available"});
   }

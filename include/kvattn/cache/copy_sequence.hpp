@@ -90,7 +90,6 @@ class SequenceCopy {
 
   /// The source's, without what only its own formats have.
   History history() const {
-    if (source_.history == nullptr) return {};
     const History& own = *source_.history;
     if (keeps_bits(to_.keys, from_.keys)) return own;
     return {own.first_moved, own.first_cut, own.decoded_end};

@@ -3,8 +3,6 @@
 
 #include <kvattn/view/sequence.hpp>
 
-#include <cstdlib>
-
 namespace kvattn::detail::inline KVATTN_ABI {
 
 class PageCounts {
@@ -60,40 +58,6 @@ class PageCounts {
   Buffer<std::int32_t> holders_;  // reference counts of the pages ever taken, which start at 0
   Buffer<Page> freed_;
   Index shared_ = 0;
-};
-
-/// Counts the pages that would become free if some holders let go. It allocates for shared ones.
-class Freeable {
- public:
-  explicit Freeable(const PageCounts& counts) : counts_(counts) {}
-
-  void let_go(Page page) {
-    if (counts_.holders(page) == 1) {
-      ++unshared_;
-      return;
-    }
-    shared_.reserve(shared_.size() + 1);
-    shared_.add(page);
-  }
-
-  Index count() const {
-    if (shared_.size() == 0) return unshared_;
-    std::qsort(shared_.data(), to_size(shared_.size()), sizeof(Page),
-               [](const void* a, const void* b) {
-                 return *static_cast<const Page*>(a) - *static_cast<const Page*>(b);
-               });
-    Index pages = unshared_;
-    for (Index i = 0; i < shared_.size(); ++i) {
-      const Index last = i + counts_.holders(shared_[i]) - 1;
-      if (last < shared_.size() && shared_[last] == shared_[i]) ++pages;
-    }
-    return pages;
-  }
-
- private:
-  const PageCounts& counts_;
-  Index unshared_ = 0;
-  Buffer<Page> shared_;
 };
 
 }  // namespace kvattn::detail::inline KVATTN_ABI

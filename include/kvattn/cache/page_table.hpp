@@ -4,8 +4,8 @@
 #pragma once
 
 #include <kvattn/cache/exact_pool.hpp>
-#include <kvattn/cache/expiry.hpp>
 #include <kvattn/cache/page_edit.hpp>
+#include <kvattn/cache/page_needs.hpp>
 #include <kvattn/cache/sequence_set.hpp>
 #include <kvattn/cache/storage.hpp>
 
@@ -94,32 +94,13 @@ class PageTable {
     return expiry_.before_append(find(request.sequence), request.queries, Keeping::promised).freed;
   }
 
-  /// Whether so many pages are free, or would be if all sequences but some gave up spare tokens.
-  bool can_take(Index pages, List<Index> but) const {
-    return pages <= counts_.free() || pages <= available(but);
-  }
+  PageNeeds needs() const { return {counts_, expiry_, sequences()}; }
 
-  Index available(List<Index> but) const {
-    Freeable spare(counts_);
-    for_spare(but, [&](const NamedSequence& sequence, const Extent& after) {
-      count_entries(spare, sequence, entries_between(sequence.extent, after));
-    });
-    return counts_.free() + spare.count();
-  }
-
-  /// How many free pages an append would use up, or 0 if it would free more than it takes.
-  Index pages_needed(Batch batch) const {
-    const Index needed = pages_needed(batch, Keeping::spare);
-    return needed <= counts_.free() ? needed : pages_needed(batch, Keeping::promised);
-  }
-
-  bool can_append(Batch batch) const { return has_room(batch, Keeping::promised); }
-
-  /// Lengthens the sequences of a batch that passed `can_append`. A shared last page is copied on
+  /// Lengthens the sequences of a batch that fits. A shared last page is copied on
   /// write: `copy(to, from, tokens)` fills its replacement.
   template <class Copy>
   void append(Batch batch, Copy copy) {
-    const bool is_short = retention().window > 0 && !has_room(batch, Keeping::spare);
+    const bool is_short = retention().window > 0 && !needs().fits(batch, Keeping::spare);
     const Keeping keeping = is_short ? Keeping::promised : Keeping::spare;
     for (const Request& request : batch) {
       Buffer<Page>& pages = find(request.sequence).pages;
@@ -154,7 +135,7 @@ class PageTable {
   void edit(Index id, const Edit& edit, const Extent& after, Copy copy, Write write) {
     PageEdit pages = page_edit(id, edit, after);
     const Index needed = pages.pages_needed();
-    if (!can_take(needed, {id})) {
+    if (!needs().can_take(needed, {id})) {
       fail<CapacityError>({"cannot edit sequence ", id, "; it needs ", needed,
                            " more pages of its own, and ", counts_.free(), " are free"});
     }
@@ -237,74 +218,14 @@ class PageTable {
     return sequence.pages[sequence.pages.size() - 1];
   }
 
-  /// The number of pages that a batch writes to, which is an upper bound on `pages_needed`.
-  Index most_pages_needed(Batch batch) const {
-    Index pages = 0;
-    for (const Request& request : batch) {
-      const Index used = extent(request.sequence).length % page_size_;
-      if (request.queries > 0) pages += ceil_div(used + request.queries, page_size_);
-    }
-    return pages;
-  }
-
-  bool has_room(Batch batch, Keeping keeping) const {
-    const Index free = counts_.free();
-    return most_pages_needed(batch) <= free || pages_needed(batch, keeping) <= free;
-  }
-
-  Index pages_needed(Batch batch, Keeping keeping) const {
-    Freeable freed(counts_);
-    const bool is_short = keeping == Keeping::promised;
-    const auto count_spare = [&](const NamedSequence& sequence, const Extent& after) {
-      count_entries(freed, sequence, entries_between(sequence.extent, after));
-    };
-    if (is_short) for_spare({}, count_spare);
-    for (const Request& request : batch) {
-      if (request.queries == 0) continue;
-      const NamedSequence& sequence = find(request.sequence);
-      const Extent& now = sequence.extent;
-      const Range old =
-          entries_between(now, expiry_.before_append(sequence, request.queries, keeping));
-      const Range counted = entries_between(now, is_short ? expiry_.without_spare(sequence) : now);
-      count_entries(freed, sequence, old, counted);
-      // Count a write into a partly filled page as taking a new page and releasing the old one.
-      if (now.length % page_size_ != 0) freed.let_go(last_page(sequence));
-    }
-    return greater(0, most_pages_needed(batch) - freed.count());
-  }
-
-  static void count_entries(Freeable& freed, const NamedSequence& sequence, Range entries,
-                            Range but = {}) {
-    for (Index i = entries.first; i < entries.end; ++i) {
-      if (!but.contains(i)) freed.let_go(sequence.pages[i]);
-    }
-  }
-
-  /// Calls `visit(sequence, its extent without spare tokens)` for all sequences `but` some.
-  template <class Visit>
-  void for_spare(List<Index> but, Visit visit) const {
-    if (retention().window == 0) return;
-    for (const NamedSequence& sequence : sequences()) {
-      if (std::find(but.begin(), but.end(), sequence.id) == but.end()) {
-        visit(sequence, expiry_.without_spare(sequence));
-      }
-    }
-  }
-
   void drop_spare(List<Index> but) {
-    for_spare(but, [&](const NamedSequence& sequence, const Extent& after) {
+    needs().for_spare(but, [&](const NamedSequence& sequence, const Extent& after) {
       expire(find(sequence.id), after);
     });
   }
 
-  /// The table entries to remove when a sequence's extent goes from `before` to `after`.
-  Range entries_between(const Extent& before, const Extent& after) const {
-    const Range freed = after.freed_pages(page_size_);
-    return {freed.first, freed.first + freed.size() - before.freed_pages(page_size_).size()};
-  }
-
   void expire(NamedSequence& sequence, const Extent& after) {
-    drop(sequence, entries_between(sequence.extent, after));
+    drop(sequence, needs().entries_between(sequence.extent, after));
     sequence.extent = after;
   }
 

@@ -96,7 +96,7 @@ class AnyPagedCache : public detail::CacheCalls<AnyPagedCache> {
   /// that it frees first. Throws ArgumentError if the batch itself is invalid.
   Index pages_needed(detail::Batch batch) const {
     detail::count_appended_rows(batch);
-    return table_.pages_needed(batch);
+    return table_.needs().of_append(batch);
   }
   Index pages_needed(Index sequence, Index tokens) const {
     return pages_needed({{sequence, tokens}});
@@ -146,15 +146,17 @@ class AnyPagedCache : public detail::CacheCalls<AnyPagedCache> {
 
   const detail::Extent& extent(Index sequence) const { return table_.extent(sequence); }
   const detail::Retention& retention() const { return table_.retention(); }
-  bool has_room(detail::Batch batch) const { return table_.can_append(batch); }
+  bool has_room(detail::Batch batch) const {
+    return table_.needs().fits(batch, detail::Keeping::promised);
+  }
   void announce(Index sequence, Index end) const { table_.announce(sequence, end); }
   detail::Range freed_by(const Request& request) const { return table_.freed_by(request); }
   void cut(Index sequence, Index length) { table_.truncate(sequence, length); }
 
   [[noreturn]] void refuse_append(detail::Batch batch, Index tokens) const {
     detail::fail<CapacityError>({"cannot append ", tokens, " tokens; they need ",
-                                 table_.pages_needed(batch), " pages, and ", free_pages(), " of ",
-                                 pages(), " are free"});
+                                 table_.needs().of_append(batch), " pages, and ", free_pages(),
+                                 " of ", pages(), " are free"});
   }
 
   /// Commits the free pages that are next to be taken, as many as `count()` says. Pages that a call
@@ -168,12 +170,13 @@ class AnyPagedCache : public detail::CacheCalls<AnyPagedCache> {
   }
 
   void lengthen(detail::Batch batch) {
-    commit_upcoming([&] { return table_.pages_needed(batch); });
+    commit_upcoming([&] { return table_.needs().of_append(batch); });
     table_.append(batch, PageCopier{*this});
   }
 
   bool has_room(Index sequence, const detail::Edit& edit, const detail::Extent& after) const {
-    return table_.can_take(table_.page_edit(sequence, edit, after).pages_needed(), {sequence});
+    return table_.needs().can_take(table_.page_edit(sequence, edit, after).pages_needed(),
+                                   {sequence});
   }
 
   template <class Write>

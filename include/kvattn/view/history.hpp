@@ -75,4 +75,7 @@ struct History {
   static Range or_none(Range range) { return range.empty() ? Range{} : range; }
 };
 
+/// That of every sequence in the caller's memory. Only a cache cuts or edits, so it stays as it is.
+inline constinit History no_history;
+
 }  // namespace kvattn::detail::inline KVATTN_ABI

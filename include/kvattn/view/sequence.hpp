@@ -66,7 +66,7 @@ struct SequenceMap {
   Index page_size = 0;  // a power of two, or 0 without pages
   Range freed_pages = {};
   std::byte* exact = nullptr;  // the memory for its exact tokens, if its formats have any
-  History* history = nullptr;  // if a cache owns it
+  History* history = &no_history;
 
   Index page_index(Index position) const { return position >> trailing_zeros(to_size(page_size)); }
 
