@@ -7,7 +7,7 @@ set -euo pipefail
 source "$(dirname "$0")/common.sh"
 
 install_missing "${all_packages[@]}" clang g++-aarch64-linux-gnu qemu-user
-quick='Dispatch.*:Format.*:Prompt*:Stores/KnownFault.*:Shapes.EveryPair*:ExternalView.ABad*'
+quick='Dispatch.*:Format.*:Prompt*:*Fixture.*:Stores/KnownFault.*:Shapes.EveryPair*:ExternalView.ABad*'
 quick+=':FloatMode.*:SmallWeights.KeepTheir*'
 more='Shapes.Every*:*.ReadsBack*:*_tiled.AttendsToARagged*:*_f16_tiled.Combines*'
 more+=':Conformance_u8_32_tiled.AttendsToHarsh*'

@@ -11,6 +11,7 @@ template <class Cache>
 class Appending {
  public:
   /// Checks all, and changes nothing.
+  // NOLINTNEXTLINE(clang-analyzer-optin.cplusplus.UninitializedObject): it misses the writer
   Appending(Cache& cache, Batch batch, const ConstRows& keys, const ConstRows& values,
             ExecutorRef executor)
       : cache_(cache),
