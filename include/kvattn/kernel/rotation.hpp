@@ -100,7 +100,7 @@ class Rotation {
     for (Index i = 0; i < p_; i += lanes) {
       Floats sum = simd::zero();
       for (Index d = i; d < dim_; d += p_) sum = sum + simd::load_floats(row + d);
-      const Floats twice_mean = sum / simd::splat(static_cast<float>(m_) / 2);
+      const Floats twice_mean = simd::divide(sum, simd::splat(static_cast<float>(m_) / 2));
       for (Index d = i; d < dim_; d += p_) {
         const Floats x = simd::load_floats(row + d);
         simd::store_floats(row + d, simd::keep_first(x - twice_mean, p_, x));

@@ -47,7 +47,7 @@ struct GroupScales {
     } else if constexpr (F::peak > 0) {
       extreme = simd::as_floats(simd::magnitude(extreme));  // the opposite level exists too
     }
-    const Floats scale = extreme / simd::splat(float{F::peak});
+    const Floats scale = simd::divide(extreme, simd::splat(float{F::peak}));
     set(round_directed(scale, simd::splat(1)), offset);
   }
 
@@ -103,7 +103,7 @@ struct GroupScales {
     const Floats most = simd::max(range * simd::splat(2 / float{F::peak + 1}), least);
     const Floats fine = simd::as_floats(simd::as_ints(most) & simd::splat(0x7f800000));
     const auto offset_for = [&](Floats scale) KVATTN_LAMBDA {
-      const Floats multiple = simd::to_floats(simd::to_ints(low / scale)) * scale;
+      const Floats multiple = simd::to_floats(simd::to_ints(simd::divide(low, scale))) * scale;
       return floor_to_halves(
           simd::min(simd::max(multiple, simd::splat(-F::largest)), simd::splat(F::largest)));
     };

@@ -22,6 +22,16 @@ namespace kvattn::detail::inline KVATTN_ABI::simd {
 
 KVATTN_INLINE Floats zero() { return splat(0.0F); }
 
+/// A vector whose `/` is correctly rounded, as it must be for all CPUs to store the same bytes. On
+/// NEON, older releases of xsimd refine an estimate of the reciprocal.
+#ifdef KVATTN_ISA_NEON
+using Divisible = float32x4_t;
+#else
+using Divisible = Floats;
+#endif
+
+KVATTN_INLINE Floats divide(Divisible a, Divisible b) { return a / b; }
+
 /// The bits of |x|. As integers they order as the floats do, with infinity and then NaN on top, so
 /// their maximum cannot lose a NaN as a float maximum can.
 KVATTN_INLINE Ints magnitude(Floats x) { return as_ints(x) & splat(INT32_MAX); }
