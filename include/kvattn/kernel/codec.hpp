@@ -59,8 +59,8 @@ struct CodeCells {
       // A scale of zero means that every value equals the offset, so any divisor gives level zero.
       const Floats divisor =
           simd::select_less(simd::splat(0), simd::magnitude(by.scale), by.scale, simd::splat(1.0F));
-      Floats level = F::template encode<simd::Divisible>(values(nibble), divisor, by.offset);
-      level = simd::max(level, simd::splat(float{F::lowest}));
+      const auto exact = F::template encode<simd::Divisible>(values(nibble), divisor, by.offset);
+      Floats level = simd::max(exact, simd::splat(float{F::lowest}));
       level = simd::min(level, simd::splat(float{F::highest}));
       cells = cells ^ simd::shift_left(simd::to_ints(level) - simd::splat(F::lowest), 4 * nibble);
     }
