@@ -171,7 +171,7 @@ void register_decode_benchmarks(int threads) {
     }
   }
   for (const Precision precision : {Precision::u8, Precision::u4}) {
-    for (const char* name : {"llama3-8b", "llama2-7b", "prefill", "chunk"}) {
+    for (const char* name : {"llama3-8b", "llama2-7b", "prefill"}) {
       const Setup base{find_workload(name), precision};
       Setup setup = base;
       setup.by_channel = true;
