@@ -38,5 +38,5 @@ using namespace kvattn::detail;
 struct Two : U4Traits { static constexpr Packing packing = {2, 2, true}; };
 constexpr FormatInfo info = info_of<Two>;'
 refused 'needs a vector load' "$complete
-#include <kvattn/kernel/cells.hpp>
+#include <kvattn/kernel/load/cells.hpp>
 FloatCells<Traits> cells;"

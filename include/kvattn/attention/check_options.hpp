@@ -2,7 +2,7 @@
 #pragma once
 
 #include <kvattn/attention/options.hpp>
-#include <kvattn/kernel/state.hpp>
+#include <kvattn/kernel/softmax/state.hpp>
 
 namespace kvattn::detail::inline KVATTN_ABI {
 

@@ -1,8 +1,8 @@
 // The compact formats: integer codes of rotated heads, between an exact head and an exact tail.
 //
-// A rotation spreads a head's large channels over all of its dims; kernel/rotation.hpp defines it.
-// Rotated keys are then coded by channel, and rotated values by token. A model attends most to its
-// first and its latest tokens, so those are read in f16, and are not rotated.
+// A rotation spreads a head's large channels over all of its dims; kernel/codec/rotation.hpp
+// defines it. Rotated keys are then coded by channel, and rotated values by token. A model attends
+// most to its first and its latest tokens, so those are read in f16, and are not rotated.
 #pragma once
 
 #include <kvattn/format/integers.hpp>

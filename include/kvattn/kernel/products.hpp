@@ -1,7 +1,7 @@
 // The products of float cells with factors, which are queries or weights, and the sums of those.
 #pragma once
 
-#include <kvattn/kernel/cells.hpp>
+#include <kvattn/kernel/load/cells.hpp>
 
 #include <type_traits>
 

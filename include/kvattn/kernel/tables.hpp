@@ -1,13 +1,14 @@
 // Picks the kernels for each format, side and arrangement, and gathers them into tables.
 #pragma once
 
-#include <kvattn/kernel/compact.hpp>
-#include <kvattn/kernel/float_kernels.hpp>
-#include <kvattn/kernel/integer_accumulate.hpp>
-#include <kvattn/kernel/softmax.hpp>
-#include <kvattn/kernel/unpack.hpp>
-#include <kvattn/kernel/untile.hpp>
-#include <kvattn/kernel/wide.hpp>
+#include <kvattn/kernel/codec/compact.hpp>
+#include <kvattn/kernel/codec/untile.hpp>
+#include <kvattn/kernel/direct/by_channel.hpp>
+#include <kvattn/kernel/direct/floats.hpp>
+#include <kvattn/kernel/direct/integer_accumulate.hpp>
+#include <kvattn/kernel/matrix/multiply.hpp>
+#include <kvattn/kernel/matrix/unpack.hpp>
+#include <kvattn/kernel/softmax/softmax.hpp>
 
 #include <type_traits>
 

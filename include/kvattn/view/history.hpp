@@ -5,7 +5,8 @@
 //
 // - A *pin* keeps, in f16, what those keys first decoded to. Later cuts start from the pin, and so
 //   add nothing. A sequence has three: for the earliest such tile, and for the latest two.
-// - A tile that lost its pin is *worn*. It is encoded on nested grids (kernel/scale.hpp), which are
+// - A tile that lost its pin is *worn*. It is encoded on nested grids (kernel/codec/scale.hpp),
+// which are
 //   coarser, but on which errors do not add up.
 //
 // Compact values have a scale for each token, which encoding finds again. They need neither.

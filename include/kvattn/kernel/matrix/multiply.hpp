@@ -7,7 +7,7 @@
 // while all rows pass. wide_products.hpp has the types of the products, and their units.
 #pragma once
 
-#include <kvattn/kernel/wide_products.hpp>
+#include <kvattn/kernel/matrix/products.hpp>
 
 namespace kvattn::detail::inline KVATTN_ABI {
 

@@ -44,7 +44,7 @@ template <class F>
 struct FloatCells {
   static_assert(
       requires(const std::byte* from) { load_cells(F{}, from) + load_cells(F{}, from, 1); },
-      "a float format needs a vector load: add a `load_cells` for it to kernel/cells.hpp");
+      "a float format needs a vector load: add a `load_cells` for it to kernel/load/cells.hpp");
   static constexpr Index size = F::packing.cell_bytes();
 
   /// Up to a vector of `n` cells, `stride` bytes apart. Other lanes are zero.
@@ -71,5 +71,11 @@ struct FloatCells {
 };
 
 KVATTN_INLINE Floats load_halves(const std::byte* from) { return load_cells(F16Traits{}, from); }
+
+/// The scale and the offset of each lane.
+struct Scaling {
+  Floats scale;
+  Floats offset;
+};
 
 }  // namespace kvattn::detail::inline KVATTN_ABI

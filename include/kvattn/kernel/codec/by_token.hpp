@@ -3,8 +3,8 @@
 // These are the traits' `encode` and `decode`, a vector of dims at a time.
 #pragma once
 
-#include <kvattn/kernel/convert.hpp>
-#include <kvattn/kernel/scale.hpp>
+#include <kvattn/kernel/codec/scale.hpp>
+#include <kvattn/kernel/load/convert.hpp>
 
 #include <cstring>
 
@@ -28,12 +28,6 @@ struct FloatCodec {
       store_dims(to, {d, dim}, FloatCells<F>::gather(cells + d * stride, stride, dim - d));
     }
   }
-};
-
-/// The scale and the offset of each lane.
-struct Scaling {
-  Floats scale;
-  Floats offset;
 };
 
 /// A vector of a token's integer cells, from `column` of `group` on. A cell has one code, or two:

@@ -4,7 +4,7 @@
 // or four tokens of a value. That axis is the summed axis.
 #pragma once
 
-#include <kvattn/kernel/codec.hpp>
+#include <kvattn/kernel/load/cells.hpp>
 
 namespace kvattn::detail::inline KVATTN_ABI {
 

@@ -8,7 +8,7 @@
 // groups of a lone row.
 #pragma once
 
-#include <kvattn/kernel/dot.hpp>
+#include <kvattn/kernel/direct/dot.hpp>
 
 namespace kvattn::detail::inline KVATTN_ABI {
 

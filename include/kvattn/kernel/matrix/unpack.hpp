@@ -8,7 +8,7 @@
 // garbage.
 #pragma once
 
-#include <kvattn/kernel/codes.hpp>
+#include <kvattn/kernel/load/codes.hpp>
 #include <kvattn/kernel/products.hpp>
 
 namespace kvattn::detail::inline KVATTN_ABI {

@@ -3,8 +3,8 @@
 // The functions work on whole vectors, and so may also change what lies past the tile's tokens.
 #pragma once
 
-#include <kvattn/kernel/cells.hpp>
-#include <kvattn/kernel/state.hpp>
+#include <kvattn/kernel/load/cells.hpp>
+#include <kvattn/kernel/softmax/state.hpp>
 
 namespace kvattn::detail::inline KVATTN_ABI {
 

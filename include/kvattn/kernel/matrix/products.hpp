@@ -9,7 +9,7 @@
 // A row of queries or weights is rounded to 16-bit numbers in their order.
 #pragma once
 
-#include <kvattn/kernel/factors.hpp>
+#include <kvattn/kernel/direct/factors.hpp>
 #include <kvattn/kernel/products.hpp>
 
 namespace kvattn::detail::inline KVATTN_ABI {

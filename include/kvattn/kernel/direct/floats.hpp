@@ -8,7 +8,7 @@
 // *along* the sum, and its lanes are added up at the end.
 #pragma once
 
-#include <kvattn/kernel/lone_row.hpp>
+#include <kvattn/kernel/direct/lone_row.hpp>
 #include <kvattn/kernel/products.hpp>
 
 namespace kvattn::detail::inline KVATTN_ABI {

@@ -10,7 +10,7 @@
 // tile's largest would be lost, and together those can be a fifth of it.
 #pragma once
 
-#include <kvattn/kernel/factors.hpp>
+#include <kvattn/kernel/direct/factors.hpp>
 
 #include <type_traits>
 

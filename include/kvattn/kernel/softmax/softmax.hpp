@@ -6,7 +6,7 @@
 // outputs and its sum are multiplied by 2^(m - n). tile.hpp has the memory of the state.
 #pragma once
 
-#include <kvattn/kernel/scores.hpp>
+#include <kvattn/kernel/softmax/scores.hpp>
 
 namespace kvattn::detail::inline KVATTN_ABI {
 

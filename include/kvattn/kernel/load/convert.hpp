@@ -1,7 +1,7 @@
 // Converts between the caller's rows, whose type is known only at run time, and floats.
 #pragma once
 
-#include <kvattn/kernel/cells.hpp>
+#include <kvattn/kernel/load/cells.hpp>
 
 namespace kvattn::detail::inline KVATTN_ABI {
 

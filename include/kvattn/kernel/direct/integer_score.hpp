@@ -8,7 +8,7 @@
 // is rounded, so a bias in the keys costs no accuracy.
 #pragma once
 
-#include <kvattn/kernel/factors.hpp>
+#include <kvattn/kernel/direct/factors.hpp>
 
 #include <new>
 #include <type_traits>

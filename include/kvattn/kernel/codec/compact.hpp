@@ -9,8 +9,8 @@
 //   stored[k][i] = cells[k][i] | (bit k of each nibble of cells[3][i]) << 3
 #pragma once
 
-#include <kvattn/kernel/channels.hpp>
-#include <kvattn/kernel/rotation.hpp>
+#include <kvattn/kernel/codec/by_channel.hpp>
+#include <kvattn/kernel/codec/rotation.hpp>
 #include <kvattn/layout/placement.hpp>
 
 namespace kvattn::detail::inline KVATTN_ABI {

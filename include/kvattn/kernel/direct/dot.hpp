@@ -6,8 +6,8 @@
 // exact. They start at -centre * (the sum of the factors), and so come out as if codes were signed.
 #pragma once
 
-#include <kvattn/kernel/codes.hpp>
-#include <kvattn/kernel/lone_row.hpp>
+#include <kvattn/kernel/direct/lone_row.hpp>
+#include <kvattn/kernel/load/codes.hpp>
 
 #include <type_traits>
 
