@@ -47,6 +47,9 @@
 #ifdef _OPENMP
 #define KVATTN_HAS_OPENMP 1
 #endif
+#ifdef KVATTN_ASSERTIONS
+#define KVATTN_HAS_ASSERTIONS 1
+#endif
 
 // The compiler may use any of these in any function, whichever kernels were chosen.
 #define KVATTN_TAG_SSE                                                                 \
@@ -68,4 +71,4 @@
 
 #define KVATTN_ABI                                                                                 \
   KVATTN_JOIN(KVATTN_TAG_ISA, KVATTN_TAG_SSE, KVATTN_TAG_AVX, KVATTN_TAG_AVX512, KVATTN_TAG_OTHER, \
-              KVATTN_BIT(KVATTN_BFLOAT_DOTS), , )
+              KVATTN_BIT(KVATTN_BFLOAT_DOTS), KVATTN_BIT(KVATTN_HAS_ASSERTIONS), )

@@ -1,8 +1,8 @@
 // What the library needs of a compiler beyond standard C++: its attributes, builtins and `asm`.
 //
-// Some functions here have a twin in std. A twin may be compiled out of line, with instructions
-// that not every CPU has, under a name that all of a program's files share; abi.hpp says why that
-// is bad.
+// Some functions here have a counterpart in std. That may be compiled out of line, with
+// instructions that not every CPU has, under a name that all of a program's files share; abi.hpp
+// says why that is bad.
 #pragma once
 
 #if defined(_MSC_VER) && !defined(__clang__)
@@ -12,6 +12,7 @@
 #endif
 
 #include <kvattn/core/abi.hpp>
+#include <kvattn/core/assert.hpp>
 
 #include <bit>
 #include <cstdint>
@@ -70,6 +71,7 @@ KVATTN_INLINE bool multiply_overflows(std::int64_t a, std::int64_t b, std::int64
 
 /// Lets the optimizer rely on a condition, which must hold.
 KVATTN_INLINE void assume(bool condition) {
+  KVATTN_ASSERT(condition);
   if (!condition) __builtin_unreachable();
 }
 
