@@ -45,7 +45,7 @@ inline void shuffle_free_pages(AnyPagedCache& cache) {
   const Shape& shape = cache.shape();
   const float zero = 0;
   const RowStrides repeated{0, 0, 0};
-  const ConstRows values = cache.view().values.is_shared()
+  const ConstRows values = cache.view().values.is_shared_with_keys()
                                ? ConstRows{}
                                : rows(&zero, 1, shape.heads, shape.value_dim, repeated);
   std::vector<Index> ids;

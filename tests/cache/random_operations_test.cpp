@@ -180,7 +180,7 @@ class Simulation {
   void check_pages() {
     ASSERT_EQ(cache_.sequences(), std::ssize(model_));
     std::vector<int> holders(to_size(size_.pages));
-    for (const detail::NamedSequence& sequence : cache_.view().ledger.sequences) {
+    for (const detail::NamedSequence& sequence : cache_.view().owner.sequences) {
       ASSERT_EQ(sequence.pages.size(), sequence.extent.held_pages(size_.page_size));
       for (const detail::Page page : sequence.pages.span()) ++holders.at(to_size(page));
     }

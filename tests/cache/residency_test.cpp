@@ -250,7 +250,7 @@ TEST(Residency, BeamsHaveOnlyTheirOwnTailsAndGiveThemBack) {
   for (Index id = 1; id < beams; ++id) cache.fork(0, id);
   const auto tails = [&] {
     std::vector<std::byte*> all;
-    for (const detail::NamedSequence& beam : cache.view().ledger.sequences) {
+    for (const detail::NamedSequence& beam : cache.view().owner.sequences) {
       all.push_back(beam.exact);
     }
     std::ranges::sort(all);
@@ -279,7 +279,7 @@ TEST(Residency, ManyTailsNeedFewMappingsAndFewSparesStay) {
   for (Index id = 1; id < sequences; id += 2) cache.release(id);
   for (Index id = 1; id < 100; id += 2) {
     cache.fork(0, id);
-    written.push_back(cache.view().ledger.sequences.find(id).exact);
+    written.push_back(cache.view().owner.sequences.find(id).exact);
   }
   for (Index id = 1; id < 100; id += 2) cache.release(id);
   const auto is_resident = [](std::byte* tail) { return resident_bytes(tail, 1) > 0; };

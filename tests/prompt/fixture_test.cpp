@@ -48,7 +48,8 @@ class FixtureCaches {
       for (float& x : side->data) x = static_cast<float>(random.between(-99999, 99999)) / 8192;
     }
     for (AnyPagedCache& cache : caches_) {
-      cache.append(0, tokens.keys, cache.view().values.is_shared() ? ConstRows{} : tokens.values);
+      cache.append(0, tokens.keys,
+                   cache.view().values.is_shared_with_keys() ? ConstRows{} : tokens.values);
       cache.trim(0);
     }
   }
@@ -59,7 +60,7 @@ class FixtureCaches {
   std::vector<std::vector<std::uint32_t>> bits() const {
     std::vector<std::vector<std::uint32_t>> all;
     for (const AnyPagedCache& cache : caches_) {
-      const Index window = cache.view().ledger.retention.window;
+      const Index window = cache.view().owner.retention.window;
       const Tokens held =
           stored(cache.view(), 0, {window == 0 ? 0 : fixture_length - window, fixture_length});
       all.insert(all.end(), {held.keys.bits(), held.values.bits()});

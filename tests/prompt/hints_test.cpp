@@ -53,7 +53,8 @@ class HintedLayers {
   void append_tokens() {
     const Tokens all = tokens();
     for (AnyPagedCache& cache : caches) {
-      cache.append(0, all.keys, cache.view().values.is_shared() ? ConstRows{} : all.values);
+      cache.append(0, all.keys,
+                   cache.view().values.is_shared_with_keys() ? ConstRows{} : all.values);
       cache.trim(0);
     }
   }

@@ -28,7 +28,7 @@ class PrefetchPlan {
     strided_ = false;
     add_store(keys, 0);
     const Index key_bursts = streams_.size();
-    if (!values.is_shared()) add_store(values, tile_blocks);
+    if (!values.is_shared_with_keys()) add_store(values, tile_blocks);
     // Contiguous keys and values arrive faster as two streams at once. If either is strided, it is
     // faster to fetch all the keys first.
     interleave(strided_ ? streams_.size() : key_bursts);

@@ -54,7 +54,7 @@ struct Problem {
     }
     check_rows("queries", queries, rows, queries.heads, view.keys.dim());
     check_output_rows("outputs", outputs, rows, queries.heads, view.values.dim());
-    scale = check_options(options, queries, view.values.is_shared()) * log2_e;
+    scale = check_options(options, queries, view.values.is_shared_with_keys()) * log2_e;
     keys.reset(view.keys, Side::keys, options.arithmetic);
     values.reset(view.values, Side::values, options.arithmetic);
     check_requests(view, batch, stage);
@@ -96,7 +96,7 @@ struct Problem {
 
   void check_requests(const CacheView& view, Batch batch, Stage stage) {
     requests.reset(std::ssize(batch));
-    Visibility visibility = Visibility::of(options, view.ledger.retention);
+    Visibility visibility = Visibility::of(options, view.owner.retention);
     Index nodes = 0;
     for (const Request& request : batch) nodes += std::ssize(request.parents);
     nodes_.reset(nodes);

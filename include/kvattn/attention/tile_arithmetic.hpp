@@ -126,7 +126,7 @@ class TileArithmetic {
     Index stride = gather(step.cursor.runs(0), tile);
     multiply_gathered(problem_.keys.body, stride, step, keys_.panels[0]);
     const bool hides = tile.has_rules && step.rules.apply(scores, 0, tile, tile.bias, {0, rows_});
-    if (!values.store().is_shared()) stride = gather(step.cursor.runs(1), tile);
+    if (!values.store().is_shared_with_keys()) stride = gather(step.cursor.runs(1), tile);
     for (Index t = 0; hides && values.store().guard != nullptr && t < tokens; ++t) {
       float* const row = scratch_.copies + t * stride;
       if (kernels().is_within(float_row(row), values.dim(), F32Traits::largest)) continue;

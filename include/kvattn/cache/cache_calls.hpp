@@ -29,8 +29,8 @@ class CacheCalls : public Storage {
   /// The number of tokens, including any that a sliding window has freed.
   Index length(Index sequence) const { return cache().extent(sequence).length; }
 
-  /// Appends each request's `queries` rows to its sequence, which the batch may name only once.
-  /// Keys and values are [rows of all requests][heads][dim]. Throws CapacityError if a dense
+  /// Appends each request's `queries` tokens to its sequence, which the batch may name only once.
+  /// Keys and values are [tokens of all requests][heads][dim]. Throws CapacityError if a dense
   /// sequence lacks room or the pages run out, and ArgumentError for a wrong shape or a value that
   /// the format cannot hold.
   KVATTN_NOINLINE void append(Batch batch, const ConstRows& keys, const ConstRows& values,
@@ -41,7 +41,7 @@ class CacheCalls : public Storage {
     appending.finish();
   }
 
-  /// Appends all the rows to one sequence.
+  /// Appends all the tokens to one sequence.
   void append(Index sequence, const ConstRows& keys, const ConstRows& values,
               ExecutorRef executor = {}) {
     append({{sequence, keys.tokens}}, keys, values, executor);
@@ -164,7 +164,7 @@ class CacheCalls : public Storage {
     const Loan<EditScratch> scratch;
     if (before.exact != nullptr) {
       scratch->exact.reset(exact_bytes(view));
-      scratch->rows.reset(tile_tokens * greater(view.keys.dim(), view.values.dim()));
+      scratch->stripe.reset(tile_tokens * greater(view.keys.dim(), view.values.dim()));
       copy_exact_tokens(view, scratch->exact.data(), before.exact, before.extent.length,
                         *before.history);
       before.exact = scratch->exact.data();
@@ -178,7 +178,7 @@ class CacheCalls : public Storage {
         expect_tokens(view, sequence, held.within({edit.first, written_end}));
       }
       for (const StoreView* const store : {&view.keys, &view.values}) {
-        EditedTokens(*store, edit, before, now, scratch->rows.data()).write(written_end, history);
+        EditedTokens(*store, edit, before, now, scratch->stripe.data()).write(written_end, history);
       }
     });
     *before.history = history.after();

@@ -33,7 +33,7 @@ class CacheRef {
 
 namespace kvattn::detail::inline KVATTN_ABI {
 
-/// Replaces the tokens of a sequence in three steps: `shortage`, `prepare` and `commit`. Many
+/// Replaces the tokens of a sequence in three steps: `shortage`, `prepare` and `apply`. Many
 /// layers can thus change together or not at all.
 class Replacement {
  public:
@@ -82,22 +82,22 @@ class Replacement {
                  paged_->pages(), " are available"});
   }
 
-  /// Allocates what `commit` needs. This is the last step that can fail.
+  /// Allocates what `apply` needs. This is the last step that can fail.
   void prepare() const {
     if (dense_ != nullptr) {
       const Extent stored = extent_.stored(dense_->freed_multiple());
-      for (const Range held : stored.held()) dense_->commit({sequence_, held});
+      for (const Range held : stored.held()) dense_->claim_memory({sequence_, held});
       return;
     }
-    paged_->commit_upcoming([&] { return pages_to_take(); });
+    paged_->claim_upcoming([&] { return pages_to_take(); });
     paged_->table_.prepare_to_replace(sequence_, extent_);
   }
 
   /// Gives the sequence its new extent and `history`. The caller must then write every token that
   /// it holds.
-  void commit(const History& history) const { set(extent_, history); }
+  void apply(const History& history) const { set(extent_, history); }
 
-  /// Empties the sequence. Call it if writing the tokens failed after `commit`.
+  /// Empties the sequence. Call it if writing the tokens failed after `apply`.
   void abandon() const { set({}, {}); }
 
  private:

@@ -5,7 +5,7 @@
 #include <kvattn/format/format_text.hpp>
 #include <kvattn/layout/layout_text.hpp>
 #include <kvattn/view/placed_store.hpp>
-#include <kvattn/view/shared.hpp>
+#include <kvattn/view/shared_with_keys.hpp>
 
 #include <iosfwd>
 #include <optional>
@@ -198,7 +198,7 @@ inline CacheConfig to_config(const ConfiguredStores& stores) {
   config.key_cache_precision = keys.format.precision;
   config.key_cache_group_size = stated_group(keys.format);
   config.key_cache_layout = keys.layout;
-  if (values.shared) {
+  if (values.is_shared_with_keys) {
     config.values_shared_with_keys = true;
     return config;
   }

@@ -24,11 +24,11 @@ class SequenceCopy {
 
   void run() {
     if (is_itself()) {
-      if (!to_.ledger.paged) replacement_.commit(history());  // the view may give it another length
+      if (!to_.owner.paged) replacement_.apply(history());  // the view may give it another length
       return;
     }
     prepare();
-    commit();
+    apply();
   }
 
   /// The two halves of `run`, for another sequence than the source. Only the first can fail.
@@ -37,20 +37,20 @@ class SequenceCopy {
       fail<CapacityError>({"cannot copy sequence ", source_.id, "; ", cause});
     }
     const simd::DefaultFloatMode mode;
-    rows_.zero(greater(to_.keys.info->stripe(), to_.values.info->stripe()) *
-               greater(from_.keys.geometry().dim, from_.values.geometry().dim));
+    decoded_.zero(greater(to_.keys.info->stripe(), to_.values.info->stripe()) *
+                  greater(from_.keys.geometry().dim, from_.values.geometry().dim));
     check_values("keys", to_.keys, from_.keys);
-    if (!to_.values.is_shared()) check_values("values", to_.values, from_.values);
+    if (!to_.values.is_shared_with_keys()) check_values("values", to_.values, from_.values);
     replacement_.prepare();
   }
 
   /// In place of refusing a key that is a little too large for f16, as the top code's may be.
   void clamp_keys() { clamps_ = true; }
 
-  void commit() const {
+  void apply() const {
     const simd::DefaultFloatMode mode;
     // What is converted is encoded for the first time, so the history comes afterwards.
-    replacement_.commit({});
+    replacement_.apply({});
     const SequenceMap target = find_sequence(to_, target_);
     for (const auto side : {&CacheView::keys, &CacheView::values}) {
       const Runs from(from_.*side, source_);
@@ -73,13 +73,12 @@ class SequenceCopy {
         from_.values.dim() != to_.values.dim()) {
       fail({"cannot copy from ", shape(from_), " to ", shape(to_), "; the shapes must agree"});
     }
-    if (to_.values.is_shared() && !from_.values.is_shared()) {
+    if (to_.values.is_shared_with_keys() && !from_.values.is_shared_with_keys()) {
       fail({"cannot copy values of their own to a cache that shares its values with its keys"});
     }
     const SequenceMap map = find_sequence(from_, source);
-    if (!to_.ledger.retention.is_met_by(map.extent)) {
-      fail(
-          {"cannot copy sequence ", source, "; ", describe_lack(map.extent, to_.ledger.retention)});
+    if (!to_.owner.retention.is_met_by(map.extent)) {
+      fail({"cannot copy sequence ", source, "; ", describe_lack(map.extent, to_.owner.retention)});
     }
     return map;
   }
@@ -107,12 +106,12 @@ class SequenceCopy {
   bool is_one_cache() const { return from_.keys.planes.codes == to_.keys.planes.codes; }
   bool is_itself() const { return is_one_cache() && source_.id == target_; }
 
-  /// Decodes one head of a token into row number `into` of `rows_`.
+  /// Decodes one head of a token into place number `into` of `decoded_`.
   Row decode(const Runs& from, Index position, Index head, Index into = 0) const {
-    const Row row = float_row(&rows_[into * from.dim()]);
+    const Row row = float_row(&decoded_[into * from.dim()]);
     from.read(position, head, row);
     for (Index d = 0; clamps_ && d < from.dim(); ++d) {
-      float& x = rows_[into * from.dim() + d];
+      float& x = decoded_[into * from.dim() + d];
       x = x > F16Traits::largest ? F16Traits::largest : x;
       x = x < -F16Traits::largest ? -F16Traits::largest : x;
     }
@@ -128,7 +127,7 @@ class SequenceCopy {
     if (has_later || freed.first > 0) {
       return decode(from, has_later ? freed.end : freed.first - 1, head, into);
     }
-    float* const zeros = &rows_[into * from.dim()];
+    float* const zeros = &decoded_[into * from.dim()];
     std::memset(zeros, 0, to_size(from.dim()) * sizeof(float));
     return float_row(zeros);
   }
@@ -189,7 +188,7 @@ class SequenceCopy {
   SequenceMap source_;
   Index target_;
   Replacement replacement_;
-  Buffer<float> rows_;
+  Buffer<float> decoded_;
   bool clamps_ = false;
 };
 

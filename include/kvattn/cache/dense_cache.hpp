@@ -108,7 +108,7 @@ class AnyDenseCache : public detail::CacheCalls<AnyDenseCache> {
   void edit(Index sequence, const detail::Edit& edit, const detail::Extent& after, Write write) {
     // Tokens may move to where a window had freed others.
     for (const detail::Range held : after.stored(freed_multiple()).held()) {
-      commit({sequence, held.within({edit.first, after.length})});
+      claim_memory({sequence, held.within({edit.first, after.length})});
     }
     set_extent(sequence, after);
     write(nullptr, after.length);
@@ -130,8 +130,8 @@ class AnyDenseCache : public detail::CacheCalls<AnyDenseCache> {
     for (const Request& request : batch) {
       const Index first = lengths_[request.sequence];
       const Index end = first + request.queries;
-      // The block that has the last token was committed with it.
-      commit({request.sequence, {detail::round_up(first, detail::block_tokens), end}});
+      // The block that has the last token was claimed with it.
+      claim_memory({request.sequence, {detail::round_up(first, detail::block_tokens), end}});
     }
     for (const Request& request : batch) lengths_[request.sequence] += request.queries;
   }

@@ -9,15 +9,19 @@ namespace kvattn::detail::inline KVATTN_ABI {
 /// What an edit needs beside the cache, if the formats have exact tokens.
 struct EditScratch {
   Buffer<std::byte> exact;  // a copy of those, as a tail's ring cannot be moved in place
-  Buffer<Half> rows;        // a stripe of one head
+  Buffer<Half> stripe;      // of one head
 };
 
 class EditedTokens {
  public:
   /// `before` has the sequence's old pages, its old history, and the copy of its exact tokens.
   EditedTokens(const StoreView& store, const Edit& edit, const SequenceMap& before,
-               const SequenceMap& after, Half* rows)
-      : store_(store), edit_(edit), before_(store, before), after_(store, after), rows_(rows) {}
+               const SequenceMap& after, Half* scratch)
+      : store_(store),
+        edit_(edit),
+        before_(store, before),
+        after_(store, after),
+        scratch_(scratch) {}
 
   /// The body's tokens from `end` on are in place already.
   void write(Index end, const EditedHistory& history) const {
@@ -65,7 +69,7 @@ class EditedTokens {
         continue;
       }
       body.write(first + size - 1, {0, store_.heads}, [&](Index position, Index head) {
-        Half* const start = rows_ + (position - first) * after_.dim();
+        Half* const start = scratch_ + (position - first) * after_.dim();
         const Row row{reinterpret_cast<std::byte*>(start), Precision::f16, sizeof(Half)};
         before_.read_halves(edit_.source(position), head, row);
         return row;
@@ -77,7 +81,7 @@ class EditedTokens {
   const Edit& edit_;
   Runs before_;
   Runs after_;
-  Half* rows_;
+  Half* scratch_;
 };
 
 }  // namespace kvattn::detail::inline KVATTN_ABI

@@ -19,7 +19,7 @@ class ExactPool {
   void reserve_one() {
     if (stride_ == 0) return;
     if (free_.size() == 0) add_slab();
-    Memory::commit(free_[free_.size() - 1], stride_);
+    Memory::claim(free_[free_.size() - 1], stride_);
   }
 
   /// Returns a free piece, or null if the formats have no exact tokens.

@@ -17,13 +17,13 @@ class PageCounts {
   void assign(const PageCounts& other) {
     holders_.assign(other.holders_.span());
     freed_.assign(other.freed_.span());
-    shared_ = other.shared_;
+    shared_pages_ = other.shared_pages_;
   }
 
   /// No page from this one on was ever taken.
   Index end() const { return holders_.size(); }
   Index free() const { return freed_.size() + pages_ - holders_.size(); }
-  Index shared() const { return shared_; }
+  Index shared_pages() const { return shared_pages_; }
   Index holders(Page page) const { return holders_[page]; }
 
   /// The page that `take` would return after `n` other calls of it.
@@ -45,11 +45,11 @@ class PageCounts {
   }
 
   void hold(Page page) {
-    if (++holders_[page] == 2) ++shared_;
+    if (++holders_[page] == 2) ++shared_pages_;
   }
 
   void let_go(Page page) {
-    if (--holders_[page] == 1) --shared_;
+    if (--holders_[page] == 1) --shared_pages_;
     if (holders_[page] == 0) freed_.add(page);
   }
 
@@ -57,7 +57,7 @@ class PageCounts {
   Index pages_;
   Buffer<std::int32_t> holders_;  // reference counts of the pages ever taken, which start at 0
   Buffer<Page> freed_;
-  Index shared_ = 0;
+  Index shared_pages_ = 0;
 };
 
 }  // namespace kvattn::detail::inline KVATTN_ABI

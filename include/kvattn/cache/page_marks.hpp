@@ -1,4 +1,4 @@
-// A bit for each system page of a cache's memory: which are in use, or which are committed.
+// A bit for each system page of a cache's memory: which are in use, or which are claimed.
 #pragma once
 
 #include <kvattn/core/memory.hpp>

@@ -10,38 +10,39 @@
 
 namespace kvattn::detail::inline KVATTN_ABI {
 
-/// Counts the pages that would become free if some holders let go. It allocates for shared ones.
+/// Counts the pages that would become free if some holders let go. It allocates for pages that have
+/// several holders.
 class Freeable {
  public:
   explicit Freeable(const PageCounts& counts) : counts_(counts) {}
 
   void let_go(Page page) {
     if (counts_.holders(page) == 1) {
-      ++unshared_;
+      ++sole_pages_;
       return;
     }
-    shared_.reserve(shared_.size() + 1);
-    shared_.add(page);
+    shared_pages_.reserve(shared_pages_.size() + 1);
+    shared_pages_.add(page);
   }
 
   Index count() const {
-    if (shared_.size() == 0) return unshared_;
-    std::qsort(shared_.data(), to_size(shared_.size()), sizeof(Page),
+    if (shared_pages_.size() == 0) return sole_pages_;
+    std::qsort(shared_pages_.data(), to_size(shared_pages_.size()), sizeof(Page),
                [](const void* a, const void* b) {
                  return *static_cast<const Page*>(a) - *static_cast<const Page*>(b);
                });
-    Index pages = unshared_;
-    for (Index i = 0; i < shared_.size(); ++i) {
-      const Index last = i + counts_.holders(shared_[i]) - 1;
-      if (last < shared_.size() && shared_[last] == shared_[i]) ++pages;
+    Index pages = sole_pages_;
+    for (Index i = 0; i < shared_pages_.size(); ++i) {
+      const Index last = i + counts_.holders(shared_pages_[i]) - 1;
+      if (last < shared_pages_.size() && shared_pages_[last] == shared_pages_[i]) ++pages;
     }
     return pages;
   }
 
  private:
   const PageCounts& counts_;
-  Index unshared_ = 0;
-  Buffer<Page> shared_;
+  Index sole_pages_ = 0;
+  Buffer<Page> shared_pages_;
 };
 
 /// It refers to the parts of a page table, and changes nothing.

@@ -74,7 +74,7 @@ inline WritableCacheView view_pool(const StoreSpec& keys, const StoreSpec& value
   const PlacedLayer layer = place_paged(keys, values, shape, {pool.pages, pool.page_size});
   WritableCacheView view;
   const Range key_span = view_pages("keys", layer.keys, pool.keys, pool, view.keys);
-  if (layer.shared) {
+  if (layer.shares_keys) {
     view.values = shared_with_keys(view.keys, layer.shape.value_dim);
     view.values.kernels = values.kernels;
     return view;

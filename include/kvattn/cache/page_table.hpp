@@ -117,9 +117,9 @@ class PageTable {
       NamedSequence& sequence = find(request.sequence);
       const Index used = sequence.extent.length % page_size_;
       if (request.queries > 0 && used > 0 && counts_.holders(last_page(sequence)) > 1) {
-        const Page shared = std::exchange(last_page(sequence), counts_.take());
-        copy(last_page(sequence), shared, used);
-        counts_.let_go(shared);
+        const Page original = std::exchange(last_page(sequence), counts_.take());
+        copy(last_page(sequence), original, used);
+        counts_.let_go(original);
       }
       sequence.extent.length += request.queries;
       fill(sequence);
@@ -151,8 +151,8 @@ class PageTable {
       if (old) counts_.hold(*old);
       const Page page = sequence.pages.add(old ? *old : counts_.take());
       // The page in which the edit starts also has tokens that stay. Its replacement needs them.
-      const auto shared = old || first >= edit.first ? std::nullopt : pages.old_page(first);
-      if (shared) copy(page, *shared, edit.first - first);
+      const auto original = old || first >= edit.first ? std::nullopt : pages.old_page(first);
+      if (original) copy(page, *original, edit.first - first);
     });
     sequence.extent = after;
     write(old_pages->data(), pages.written_end());  // reads the old pages, so they are still held

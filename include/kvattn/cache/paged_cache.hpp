@@ -65,7 +65,7 @@ class AnyPagedCache : public detail::CacheCalls<AnyPagedCache> {
   Index slack() const { return retention().slack; }
   Index free_pages() const { return memory_bytes() == 0 ? 0 : table_.counts().free(); }
   /// The number of pages that more than one sequence holds.
-  Index shared_pages() const { return table_.counts().shared(); }
+  Index shared_pages() const { return table_.counts().shared_pages(); }
 
   /// The number of pages that releasing a sequence would free: those that it alone holds.
   Index pages_held(Index sequence) const { return table_.pages_held(sequence); }
@@ -92,8 +92,8 @@ class AnyPagedCache : public detail::CacheCalls<AnyPagedCache> {
     table_.reorder(sequences, parents, view());
   }
 
-  /// The free pages that an append would use up: new pages and copies of shared ones, minus those
-  /// that it frees first. Throws ArgumentError if the batch itself is invalid.
+  /// The free pages that an append would use up: new pages and copies of those that forks share,
+  /// minus those that it frees first. Throws ArgumentError if the batch itself is invalid.
   Index pages_needed(detail::Batch batch) const {
     detail::count_appended_rows(batch);
     return table_.needs().of_append(batch);
@@ -159,18 +159,18 @@ class AnyPagedCache : public detail::CacheCalls<AnyPagedCache> {
                                  " of ", pages(), " are free"});
   }
 
-  /// Commits the free pages that are next to be taken, as many as `count()` says. Pages that a call
-  /// frees are taken before those, and need nothing.
+  /// Claims memory for the free pages that are next to be taken, as many as `count()` says. Pages
+  /// that a call frees are taken before those, and need nothing.
   template <class Count>
-  void commit_upcoming(Count count) {
-    if (detail::os::commits_on_touch) return;
+  void claim_upcoming(Count count) {
+    if (detail::os::claims_on_touch) return;
     for (Index n = detail::lesser(count(), free_pages()); n-- > 0;) {
-      commit({table_.counts().upcoming(n), {0, page_size()}});
+      claim_memory({table_.counts().upcoming(n), {0, page_size()}});
     }
   }
 
   void lengthen(detail::Batch batch) {
-    commit_upcoming([&] { return table_.needs().of_append(batch); });
+    claim_upcoming([&] { return table_.needs().of_append(batch); });
     table_.append(batch, PageCopier{*this});
   }
 
@@ -181,7 +181,7 @@ class AnyPagedCache : public detail::CacheCalls<AnyPagedCache> {
 
   template <class Write>
   void edit(Index sequence, const detail::Edit& edit, const detail::Extent& after, Write write) {
-    commit_upcoming([&] { return table_.page_edit(sequence, edit, after).pages_needed(); });
+    claim_upcoming([&] { return table_.page_edit(sequence, edit, after).pages_needed(); });
     table_.edit(sequence, edit, after, PageCopier{*this}, write);
   }
 

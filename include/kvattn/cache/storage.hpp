@@ -4,7 +4,7 @@
 #include <kvattn/cache/cache_memory.hpp>
 #include <kvattn/cache/huge_pages.hpp>
 #include <kvattn/cache/store.hpp>
-#include <kvattn/view/shared.hpp>
+#include <kvattn/view/shared_with_keys.hpp>
 #include <kvattn/view/tails.hpp>
 #include <kvattn/view/token_bytes.hpp>
 
@@ -16,7 +16,7 @@ struct PlacedLayer {
   Shape shape;
   PlacedStore keys;
   PlacedStore values;
-  bool shared;
+  bool shares_keys;
   Index exact_keys;    // bytes per sequence, for its exact keys
   Index exact_values;  // and for its exact values
 
@@ -26,20 +26,21 @@ struct PlacedLayer {
         shape(resolved(given)),
         keys(key_spec, Side::keys, slots, tokens, shape.heads, shape.key_dim),
         values(value_spec, Side::values, slots, tokens, shape.heads,
-               value_spec.shared ? shape.key_dim : shape.value_dim),
-        shared(value_spec.shared),
+               value_spec.is_shared_with_keys ? shape.key_dim : shape.value_dim),
+        shares_keys(value_spec.is_shared_with_keys),
         exact_keys(exact_store_bytes(keys.blank())),
         exact_values(exact_store_bytes(values.blank())) {
-    if (shared) check_sharing(is_dim_innermost(key_spec.layout), shape.key_dim, shape.value_dim);
+    if (shares_keys)
+      check_sharing(is_dim_innermost(key_spec.layout), shape.key_dim, shape.value_dim);
   }
 
-  Index value_bytes() const { return shared ? 0 : values.bytes(); }
+  Index value_bytes() const { return shares_keys ? 0 : values.bytes(); }
   Index bytes(Index sequences) const {
     return keys.bytes() + value_bytes() + checked_product(exact_keys + exact_values, sequences);
   }
 
   WritableStoreView values_at(std::byte* key_start, std::byte* value_start) const {
-    if (!shared) return values.view_at(value_start);
+    if (!shares_keys) return values.view_at(value_start);
     return shared_with_keys(values.view_at(key_start), shape.value_dim);
   }
 };
@@ -66,17 +67,17 @@ class Storage {
         exact_(memory_.data() + layer.bytes(0), to_size(memory_.bytes() - layer.bytes(0))),
         keys_(layer.keys.view_at(memory_.data())),
         values_(layer.values_at(memory_.data(), memory_.data() + layer.keys.bytes())),
-        committed_tokens_(sequences == 0 && !os::commits_on_touch ? keys_.tokens : block_tokens) {
+        claimed_tokens_(sequences == 0 && !os::claims_on_touch ? keys_.tokens : block_tokens) {
     values_.exact_start = layer.exact_keys;
     if (wants_huge_pages_) huge_pages_ = {memory_, keys_.slots};
   }
 
   /// Lets the tokens be written, on a system that must be asked first. Throws CapacityError if it
   /// has no memory left, so call it before changing anything.
-  void commit(const UsedTokens& used) {
-    if (os::commits_on_touch) return;
+  void claim_memory(const UsedTokens& used) {
+    if (os::claims_on_touch) return;
     for_memory(used,
-               [&](const std::byte* first, Index bytes) { memory_.commit_once(first, bytes); });
+               [&](const std::byte* first, Index bytes) { memory_.claim_once(first, bytes); });
   }
 
   /// Call it before writing `positions` of a sequence, so that their memory can move to huge pages.
@@ -94,7 +95,7 @@ class Storage {
   /// Copies from a cache of the same stores and shape, to the same slots and tokens.
   KVATTN_COLD void copy_from(const Storage& other, std::span<const UsedTokens> used) {
     for (const auto& [slot, tokens] : used) {
-      commit({slot, tokens});
+      claim_memory({slot, tokens});
       if (huge_pages_.is_on()) huge_pages_.count(memory_, keys_, values_, slot, tokens);
       const Spot start{slot, tokens.first};
       const Index count = round_up(tokens.size(), block_tokens);
@@ -122,9 +123,9 @@ class Storage {
   }
 
   /// A cache that was moved from has no stores.
-  CacheView view_with(std::span<const Index> lengths, const Ledger& ledger) const {
+  CacheView view_with(std::span<const Index> lengths, const OwnerState& owner) const {
     if (memory_.data() == nullptr) return {};
-    return {keys_, values_, lengths, {}, ledger};
+    return {keys_, values_, lengths, {}, owner};
   }
 
   const StoreSpec& key_spec() const { return specs_[0]; }
@@ -143,10 +144,10 @@ class Storage {
     const Index exact_bytes = std::ssize(exact_) / keys_.slots;
     if (exact_bytes > 0) visit(exact_.data() + used.slot * exact_bytes, exact_bytes);
     if (used.tokens.empty()) return;
-    const Spot start{used.slot, round_down(used.tokens.first, committed_tokens_)};
-    const Index count = round_up(used.tokens.end, committed_tokens_) - start.token;
+    const Spot start{used.slot, round_down(used.tokens.first, claimed_tokens_)};
+    const Index count = round_up(used.tokens.end, claimed_tokens_) - start.token;
     for (const StoreView* const store : {&keys_, &values_}) {
-      TokenBytes(*store, start, *store, start, count).for_stretches([&](const Stretch& each) {
+      TokenBytes(*store, start, *store, start, count).for_byte_ranges([&](const ByteRange& each) {
         visit(each.to, each.bytes);
       });
     }
@@ -160,8 +161,8 @@ class Storage {
   StoreView keys_;
   StoreView values_;
   /// How many tokens get and lose their memory together: a block, as kernels read whole ones. Where
-  /// memory must be committed, a paged cache takes whole pages, which can then change hands.
-  Index committed_tokens_;
+  /// memory must be claimed, a paged cache takes whole pages, which can then change hands.
+  Index claimed_tokens_;
   HugePages huge_pages_;
 };
 

@@ -31,7 +31,7 @@ StoreSpec value_spec() {
     static_assert(format_info(Keys::format).exact.size() == 0,
                   "SharedWithKeys cannot have keys with f16 tokens, such as ByChannel or Compact4");
     StoreSpec spec = Keys::value_spec();
-    spec.shared = true;
+    spec.is_shared_with_keys = true;
     return spec;
   }
 }

@@ -22,9 +22,9 @@ class Memory {
   Memory() = default;
 
   /// All of it may be used at once.
-  Memory(Index bytes, Paging paging) : Memory(reserve(bytes, paging)) { commit(data(), bytes); }
+  Memory(Index bytes, Paging paging) : Memory(reserve(bytes, paging)) { claim(data(), bytes); }
 
-  /// Takes only addresses, so the size may exceed the machine's memory. A part must be committed
+  /// Takes only addresses, so the size may exceed the machine's memory. A part must be claimed
   /// before it is used.
   static Memory reserve(Index bytes, Paging paging) {
     // Only an aligned range can get a huge page, so leave room to find the alignment.
@@ -45,11 +45,11 @@ class Memory {
 
   /// Lets these bytes be used, and keeps what they hold. Throws CapacityError if the system
   /// refuses.
-  static void commit(std::byte* first, Index bytes) {
+  static void claim(std::byte* first, Index bytes) {
     if (bytes > 0 && !os::commit(first, to_size(bytes))) refuse_memory(bytes);
   }
 
-  /// Gives whole pages back to the system. They lose what they held, and must be committed again.
+  /// Gives whole pages back to the system. They lose what they held, and must be claimed again.
   static void discard(std::byte* first, Index bytes) { os::discard(first, to_size(bytes)); }
 
   /// Asks the system to make the `number`-th huge page now, keeping its contents. With `lasting`,

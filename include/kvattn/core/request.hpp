@@ -30,7 +30,7 @@ struct Selection {
 /// The work that a batch asks for on one sequence.
 struct Request {
   Index sequence = 0;
-  Index queries = 1;  // its rows in the batch: tokens to append, or queries to answer
+  Index queries = 1;  // its share of the batch: tokens to append, or queries to answer
 
   // Only attention reads the rest.
 

@@ -3,7 +3,7 @@
 // The rest of the library includes this header alone. Each system's files in system/ define all of
 // these names in `detail::os`:
 //
-//   commits_on_touch           whether reserved memory may be written without `commit`
+//   claims_on_touch            whether reserved memory may be written without `commit`
 //   has_huge_pages             whether the two calls for them do anything
 //   page_size()
 //   huge_page_size()           0 if the system has no huge pages, or is set never to use them

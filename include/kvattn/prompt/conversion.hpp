@@ -20,14 +20,14 @@ StoreSpec codec_spec(Index group, const Layout& layout) {
 inline std::optional<StoreSpec> convertible_keys(const LayerRecord& saved, const CacheView& cache,
                                                  Index version) {
   const std::optional<Format> from = saved.keys.format();
-  const bool is_shared = cache.values.is_shared();
+  const bool shares_keys = cache.values.is_shared_with_keys();
   if (!from) return {};
-  const Layout layout = is_shared ? Order<0, 2, 1, 3>::layout : Tiled::layout;
+  const Layout layout = shares_keys ? Order<0, 2, 1, 3>::layout : Tiled::layout;
   const Format to = cache.keys.format();
   const Format halves{Precision::f16, cache.keys.dim()};
   const Format channels = U8<ByChannel>::format;
   const bool gave_way =
-      to == halves && !is_shared && cache.ledger.paged && cache.keys.tokens < tile_tokens;
+      to == halves && !shares_keys && cache.owner.paged && cache.keys.tokens < tile_tokens;
   if (*from == channels && gave_way) return codec_spec<U8<ByChannel>>(ByChannel, layout);
   if (*from == halves && to == channels) return codec_spec<F16>(WholeHead, layout);
 
@@ -46,8 +46,9 @@ inline std::optional<StoreSpec> convertible_keys(const LayerRecord& saved, const
 /// A cache of one sequence with those `keys`, and with the shape and the values of another.
 inline AnyDenseCache staging_cache(const StoreSpec& keys, const CacheView& like) {
   const StoreSpec values =
-      like.values.is_shared() ? StoreSpec{keys.format, keys.layout, keys.kernels, true}
-                              : StoreSpec{like.values.format(), Tiled::layout, like.values.kernels};
+      like.values.is_shared_with_keys()
+          ? StoreSpec{keys.format, keys.layout, keys.kernels, true}
+          : StoreSpec{like.values.format(), Tiled::layout, like.values.kernels};
   return {keys,
           values,
           {like.keys.heads, like.keys.dim(), like.values.dim()},

@@ -62,7 +62,7 @@ class InputFile {
   os::Cause error_;
 };
 
-/// Writes to a temporary file beside the path, and `commit` renames it onto the path. Until then
+/// Writes to a temporary file beside the path, and `publish` renames it onto the path. Until then
 /// the old file stays whole. A prompt may be private, so the new file grants no more access than
 /// the old one. A failure removes the temporary file, and throws FileError. All memory is allocated
 /// before that file is made.
@@ -90,7 +90,7 @@ class AtomicFile {
     }
   }
 
-  void commit() {
+  void publish() {
     flush();
     require(draft_.publish());
   }

@@ -48,7 +48,7 @@ class Loader {
     for (const Replacement& replacement : replacements_.span()) replacement.prepare();
     for (Index i = 0; i < replacements_.size(); ++i) {
       const Layer& layer = layers_[to_size(i)];
-      if (!layer.staging) replacements_[i].commit(layer.saved.history);
+      if (!layer.staging) replacements_[i].apply(layer.saved.history);
     }
     if (!copy_body(/*staged=*/false)) {
       for (const Replacement& replacement : replacements_.span()) replacement.abandon();
@@ -56,7 +56,7 @@ class Loader {
       fail<FileError>({"cannot load '", path, "': ", reader_.file().error(),
                        "; the sequence is now empty in every layer"});
     }
-    for (const SequenceCopy& conversion : conversions) conversion.commit();
+    for (const SequenceCopy& conversion : conversions) conversion.apply();
     return std::move(reader_.info());
   }
 
@@ -104,7 +104,7 @@ class Loader {
         greater(history.decoded_end, layer.saved.first_in_tail(view.keys));
     if (reader_.version() < 3) layer.saved.history.first_cut = History::unknown;
     layer.window = saved.window;
-    const Retention& kept = layer.target.ledger.retention;
+    const Retention& kept = layer.target.owner.retention;
     return kept.is_met_by(saved.extent) ||
            reader_.refuse(
                {"layer ", i, " has too narrow a window: ", describe_lack(saved.extent, kept)});
@@ -157,7 +157,7 @@ class Loader {
     const Extent& saved = layer.saved.extent;
     if (wanted >= saved.length) return wanted;
     wanted = lossless_prefix(layer.view(), layer.saved.history, saved.length, wanted);
-    Retention needed = layer.target.ledger.retention;
+    Retention needed = layer.target.owner.retention;
     if (needed.window == 0) needed = {layer.window};
     if (needed.window == 0) needed = {saved.length - saved.freed.end};  // the widest possible
     return needed.is_met_by(saved.prefix(wanted)) ? wanted : saved.freed.first;
@@ -172,14 +172,14 @@ class Loader {
       most = lesser(most,
                     layer.saved.history.described_by(std::ssize(saved), layer.saved.extent.length));
     }
-    Index shared = 0;
-    while (shared < most && saved[to_size(shared)] == wanted[to_size(shared)]) ++shared;
+    Index common = 0;
+    while (common < most && saved[to_size(common)] == wanted[to_size(common)]) ++common;
     for (Index i = 0; i < std::ssize(layers_); ++i) {
-      const Index usable = usable_prefix(layers_[to_size(i)], shared);
-      if (usable < shared) i = -1;  // start over: earlier layers may not allow this length
-      shared = usable;
+      const Index usable = usable_prefix(layers_[to_size(i)], common);
+      if (usable < common) i = -1;  // start over: earlier layers may not allow this length
+      common = usable;
     }
-    return shared;
+    return common;
   }
 
   bool choose_tokens() {
@@ -215,7 +215,7 @@ class Loader {
       layer.staging->grow(greater(1, length));
       const Replacement whole(*layer.staging, 0, layer.saved.extent.prefix(length));
       whole.prepare();
-      whole.commit(layer.saved.history);
+      whole.apply(layer.saved.history);
       has_any = true;
     }
     if (!has_any) return true;

@@ -32,10 +32,10 @@ struct StoreRecord {
   Index precision;  // the format's `file_number`
   Index group;
 
-  static constexpr Index shared = -1;  // as the precision of values that lie within the keys
+  static constexpr Index in_keys = -1;  // as the precision of values that are shared with the keys
 
   static StoreRecord of(const StoreView& store) {
-    if (store.is_shared()) return {store.dim(), shared, 0};
+    if (store.is_shared_with_keys()) return {store.dim(), in_keys, 0};
     return {store.geometry().dim, store.info->file_number, store.format().group};
   }
   bool operator==(const StoreRecord&) const = default;
@@ -48,7 +48,7 @@ struct StoreRecord {
   }
 
   std::string format_name() const {
-    if (precision == shared) return "shared with the keys";
+    if (precision == in_keys) return "shared with the keys";
     const std::optional<Format> known = format();
     return known ? to_text(*known) : "in an unknown format";
   }
@@ -63,7 +63,7 @@ struct LayerRecord {
 
   static LayerRecord of(const CacheView& view, const Extent& extent) {
     return {view.keys.heads, StoreRecord::of(view.keys), StoreRecord::of(view.values), extent,
-            view.ledger.retention.window};
+            view.owner.retention.window};
   }
 
   /// Whether a real sequence could have this extent.

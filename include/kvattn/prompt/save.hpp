@@ -59,7 +59,7 @@ inline void save_layers(const std::string& path, List<CacheRef> layers, Index se
     });
   }
   end_part();
-  file.commit();
+  file.publish();
 }
 
 }  // namespace kvattn::detail::inline KVATTN_ABI

@@ -51,9 +51,9 @@ void take_step(Cache& cache, Batch batch, const ConstRows& keys, const ConstRows
 
 namespace kvattn::inline KVATTN_ABI {
 
-/// Appends each request's `queries` rows of keys and values to its sequence, and attends for as
-/// many queries. Each query sees the keys that `attend` would show it after the append, and its
-/// near past as exactly as in decoding. Values that are shared with the keys are passed as `{}`.
+/// Appends each request's `queries` keys and values to its sequence, and attends for as many
+/// queries. Each query sees the keys that `attend` would show it after the append, and its near
+/// past as exactly as in decoding. Values that are shared with the keys are passed as `{}`.
 /// Throws as `append` and `attend` do, and the cache is then as it was.
 template <detail::OwningCache Cache>
 void append_and_attend(Cache& cache, detail::Batch batch, const ConstRows& keys,
@@ -63,7 +63,7 @@ void append_and_attend(Cache& cache, detail::Batch batch, const ConstRows& keys,
                                                options, executor);
 }
 
-/// The same for one sequence, which has all the rows.
+/// The same for one sequence, which has all the tokens.
 template <detail::OwningCache Cache>
 void append_and_attend(Cache& cache, Index sequence, const ConstRows& keys, const ConstRows& values,
                        const ConstRows& queries, const Rows& outputs, const Options& options = {},

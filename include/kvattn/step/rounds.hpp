@@ -80,7 +80,7 @@ class Rounds {
     return has_work;
   }
 
-  /// The rows of each request that this round stores, before it attends.
+  /// The tokens of each request that this round stores, before it attends.
   std::span<const Range> parts() const { return parts_.span(); }
 
   void attend(ExecutorRef executor) { run_plan(plan_, executor); }

@@ -48,7 +48,7 @@ CacheMaker erase_maker(Make make) {
     const std::shared_ptr<Cache> cache(new Cache(make(shape, sequences, capacity)));
     return TestedCache{
         [cache](Batch batch, const ConstRows& keys, const ConstRows& values, ExecutorRef executor) {
-          const bool shared = CacheView(cache->view()).values.is_shared();
+          const bool shared = CacheView(cache->view()).values.is_shared_with_keys();
           cache->append(std::span<const Request>(batch), keys, shared ? ConstRows{} : values,
                         executor);
         },

@@ -71,7 +71,7 @@ class Subject {
     return stated(view.keys.info->precision).compact || stated(view.values.info->precision).compact;
   }
 
-  bool shares_values() const { return cache_.view().values.is_shared(); }
+  bool shares_values() const { return cache_.view().values.is_shared_with_keys(); }
 
   /// Adds the default scale if values are shared with keys, as attention then requires one. The
   /// references are over what `read` returns, so every query must take the tokens that way.

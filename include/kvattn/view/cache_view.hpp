@@ -11,7 +11,7 @@
 namespace kvattn::detail::inline KVATTN_ABI {
 
 /// The bookkeeping that an owning cache adds to its view.
-struct Ledger {
+struct OwnerState {
   std::span<const Range> freed = {};  // of each dense sequence
   bool paged = false;
   NamedSequences sequences = {};
@@ -44,7 +44,7 @@ struct CacheView {
   std::span<const Index> lengths = {};
   /// With these a slot is a page, and without them a sequence.
   BlockTables tables = {};
-  detail::Ledger ledger = {};
+  detail::OwnerState owner = {};
 
   const CacheView& view() const { return *this; }
 };
@@ -103,8 +103,8 @@ KVATTN_COLD inline void check_tables(const CacheView& view) {
 
 KVATTN_COLD inline void check_exact_tokens(const CacheView& view) {
   if (!view.values.info->serves_values()) refuse_as_values();
-  if (view.ledger.paged) return;
-  if (view.ledger.exact.empty() || view.lengths.data() != view.ledger.own_lengths ||
+  if (view.owner.paged) return;
+  if (view.owner.exact.empty() || view.lengths.data() != view.owner.own_lengths ||
       has_tables(view)) {
     fail({name_exact_store(*view.keys.info, *view.values.info),
           " need their cache's view as it is; limit a request with end_key"});
@@ -129,10 +129,10 @@ inline void check_view(const CacheView& view) {
           values.heads, "; they must agree"});
   }
   const bool own = values.planes.codes == keys.planes.codes && values.dim() <= keys.dim();
-  if (keys.is_shared() || (values.is_shared() && !own)) {
+  if (keys.is_shared_with_keys() || (values.is_shared_with_keys() && !own)) {
     fail({"only a view's values may come from shared_with_keys, and only of its own keys"});
   }
-  if (view.ledger.paged && (!view.lengths.empty() || has_tables(view))) {
+  if (view.owner.paged && (!view.lengths.empty() || has_tables(view))) {
     fail({"a paged cache's view takes no lengths or tables; limit a request with end_key"});
   }
   if (has_exact_tokens(view)) check_exact_tokens(view);
@@ -163,7 +163,7 @@ inline Range entries_of(const BlockTables& tables, Index sequence) {
 /// For a view that passed `check_view`.
 KVATTN_NOINLINE inline SequenceMap find_sequence(const CacheView& view, Index sequence) {
   const Index tokens = view.keys.tokens;
-  if (view.ledger.paged) return view.ledger.sequences.find(sequence).map(view.keys.slots, tokens);
+  if (view.owner.paged) return view.owner.sequences.find(sequence).map(view.keys.slots, tokens);
   SequenceMap map{sequence, {tokens}, tokens};
   check_sequence(sequence, has_tables(view) ? std::ssize(view.lengths) : view.keys.slots);
   if (has_tables(view)) {
@@ -172,9 +172,9 @@ KVATTN_NOINLINE inline SequenceMap find_sequence(const CacheView& view, Index se
     map = {sequence, {}, entries.size() * tokens, pages, tokens};
   }
   if (!view.lengths.empty()) map.extent.length = view.lengths[to_size(sequence)];
-  if (!view.ledger.freed.empty()) map.extent.freed = view.ledger.freed[to_size(sequence)];
-  if (view.ledger.histories != nullptr) map.history = view.ledger.histories + sequence;
-  const std::span<std::byte> exact = view.ledger.exact;
+  if (!view.owner.freed.empty()) map.extent.freed = view.owner.freed[to_size(sequence)];
+  if (view.owner.histories != nullptr) map.history = view.owner.histories + sequence;
+  const std::span<std::byte> exact = view.owner.exact;
   if (!exact.empty()) map.exact = exact.data() + sequence * (std::ssize(exact) / view.keys.slots);
   check_range("the sequence's length in the view", map.extent.length, 0, map.room);
   return map;

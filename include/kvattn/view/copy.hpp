@@ -58,11 +58,11 @@ inline void copy_scales(const BlockOf& to, const BlockOf& from, Range tokens) {
   for (const Plane plane : scale_planes(a.packing)) {
     for (Index group = 0; group < a.scale_rows; ++group) {
       std::byte* const into = target.*plane + group * a.scale_group_stride;
-      const std::byte* const row = source.*plane + group * b.scale_group_stride;
+      const std::byte* const scales = source.*plane + group * b.scale_group_stride;
       if (whole) {
-        std::memcpy(into, row, block_tokens * scale_bytes);
+        std::memcpy(into, scales, block_tokens * scale_bytes);
       } else {
-        copy_cells<scale_bytes>(into, a.scale_token_stride, row, b.scale_token_stride,
+        copy_cells<scale_bytes>(into, a.scale_token_stride, scales, b.scale_token_stride,
                                 tokens.size());
       }
     }
@@ -87,11 +87,11 @@ void copy_codes(const BlockOf& to, const BlockOf& from, Index first) {
 
 /// The fast way from a whole `Tiled` block, as a prompt file has them, to the commonest orders.
 inline bool untile(const BlockOf& to, const BlockOf& from) {
-  const Geometry& rows = to.store.geometry();
+  const Geometry& plain = to.store.geometry();
   return from.store.geometry().arrangement == Arrangement::tiled &&
-         rows.arrangement == Arrangement::dim_innermost && groups_abut(rows) &&
+         plain.arrangement == Arrangement::dim_innermost && groups_abut(plain) &&
          kernels().untile(from.store.geometry(), from.planes.codes, to.planes.codes,
-                          rows.token_stride);
+                          plain.token_stride);
 }
 
 /// Whether those tokens of a block are the same contiguous bytes in both stores.

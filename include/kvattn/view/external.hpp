@@ -2,7 +2,7 @@
 #pragma once
 
 #include <kvattn/view/guard.hpp>
-#include <kvattn/view/shared.hpp>
+#include <kvattn/view/shared_with_keys.hpp>
 
 #include <optional>
 #include <type_traits>

@@ -10,7 +10,7 @@ struct StoreSpec {
   Format format;
   Layout layout;
   const Kernels* kernels;
-  bool shared = false;  // values that lie within the keys, whose format and layout these are
+  bool is_shared_with_keys = false;  // if so, the format and the layout are those of the keys
   const FormatInfo* info = &format_info(format);
 };
 

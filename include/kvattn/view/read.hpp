@@ -9,7 +9,7 @@ inline void read_store(const StoreView& store, const SequenceMap& sequence, Inde
                        const Rows& to) {
   const simd::DefaultFloatMode mode;
   const Runs runs(store, sequence);
-  Buffer<float> whole;  // for shared values that end within a group
+  Buffer<float> whole;  // for values that are shared with the keys, and end within a group
   if (to.dim < store.geometry().dim) whole.zero(padded_dim(store.geometry().dim));
   for (Index token = 0; token < to.tokens; ++token) {
     for (Index head = 0; head < to.heads; ++head) {

@@ -49,9 +49,9 @@ inline Index exact_bytes(const CacheView& view) {
 /// memory for exact tokens, or null if only the geometry and the kernels are needed.
 KVATTN_NOINLINE inline StoreView exact_store(const StoreView& store, std::byte* memory) {
   const Index dim = store.geometry().dim;
-  const Index row = dim * Index{sizeof(Half)};
+  const Index head_bytes = dim * Index{sizeof(Half)};
   std::byte* const start = memory == nullptr ? nullptr : memory + store.exact_start;
-  const Axes strides = {0, store.heads * row, row, sizeof(Half)};
+  const Axes strides = {0, store.heads * head_bytes, head_bytes, sizeof(Half)};
   const Addressing cells = address_cells({F16Traits::packing, dim, dim, 1, dim}, strides);
   return {.info = &info_of<F16Traits>,
           .kernels = store.kernels->exact,
@@ -195,7 +195,9 @@ class Runs {
 
   std::span<const Run> all() const { return runs_; }
   /// The runs that have memory of their own: none, for values that are shared with the keys.
-  std::span<const Run> stored() const { return all().first(runs_[1].store->is_shared() ? 0 : 3); }
+  std::span<const Run> stored() const {
+    return all().first(runs_[1].store->is_shared_with_keys() ? 0 : 3);
+  }
   const Run& body() const { return runs_[1]; }
   const Run& tail() const { return runs_[2]; }
   Index dim() const { return runs_[1].store->geometry().dim; }

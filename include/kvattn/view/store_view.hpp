@@ -26,15 +26,15 @@ struct StoreView {
   Index heads = 0;
   Guard guard = nullptr;      // for the caller's memory; a cache's own holds only finite numbers
   bool needs_tables = false;  // its slots are the caller's pages
-  Index shared_dim = 0;       // for values that are this many dims of the keys
+  Index dims_of_keys = 0;     // for values that are this many dims of the keys
   Index exact_start = 0;  // where its exact tokens are, in the memory that a sequence has for those
   bool has_pins = false;  // keys whose tiles share scales have them; see history.hpp
 
   bool has_exact_tokens() const { return info->exact.size() > 0; }
-  bool is_shared() const { return shared_dim > 0; }
-  /// The head size as the caller sees it. For shared values, the geometry rounds it up to whole
-  /// groups.
-  Index dim() const { return is_shared() ? shared_dim : geometry().dim; }
+  bool is_shared_with_keys() const { return dims_of_keys > 0; }
+  /// The head size as the caller sees it. For values that are shared with the keys, the geometry
+  /// rounds it up to whole groups.
+  Index dim() const { return is_shared_with_keys() ? dims_of_keys : geometry().dim; }
   /// A group size of `WholeHead` comes back as the head size, if the format has groups to choose.
   Format format() const { return info->with(geometry().group); }
   const Geometry& geometry() const { return addressing.geometry; }

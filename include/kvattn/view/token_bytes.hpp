@@ -15,7 +15,7 @@ namespace kvattn::detail::inline KVATTN_ABI {
 
 /// Some `bytes` in two places. Only the first `width` of each `period` bytes belong to the tokens;
 /// if that is not all of them, the period divides a cache line.
-struct Stretch {
+struct ByteRange {
   std::byte* to;
   const std::byte* from;
   Index bytes;
@@ -29,10 +29,10 @@ class TokenBytes {
   TokenBytes(const StoreView& to, Spot target, const StoreView& from, Spot source, Index count)
       : to_(to), from_(from), target_(target), source_(source), count_(count) {}
 
-  /// Calls `visit(stretch)` for all of their codes and scales, earlier tokens first.
+  /// Calls `visit(range)` for all of their codes and scales, earlier tokens first.
   template <class Visit>
-  void for_stretches(Visit visit) const {
-    if (to_.is_shared()) return;
+  void for_byte_ranges(Visit visit) const {
+    if (to_.is_shared_with_keys()) return;
     const Geometry& geometry = to_.geometry();
     const bool is_tiled = geometry.arrangement == Arrangement::tiled;
     if (!is_tiled) for_plain_codes(visit);
@@ -48,7 +48,7 @@ class TokenBytes {
         if (is_tiled) for_tiled_codes(to.codes, from.codes, part, visit);
         // A block's offsets follow its scales.
         const Index bytes = geometry.packing.scale_planes * geometry.scale_rows * scale_row_bytes;
-        if (bytes > 0) visit(in_rows({to.scales, from.scales, bytes, scale_row_bytes}, part));
+        if (bytes > 0) visit(narrowed({to.scales, from.scales, bytes, scale_row_bytes}, part));
       }
     }
   }
@@ -63,8 +63,8 @@ class TokenBytes {
     Index count;
   };
 
-  /// Narrows an array, each `period` of which is a row of so many `tokens`, to some of those.
-  static Stretch in_rows(const Stretch& all, WithinBlock part, Index tokens = block_tokens) {
+  /// Narrows an array, each `period` of which holds so many `tokens`, to some of those.
+  static ByteRange narrowed(const ByteRange& all, WithinBlock part, Index tokens = block_tokens) {
     if (part.count == tokens) return {all.to, all.from, all.bytes};
     const Index each = all.period / tokens;
     return {all.to + part.to * each, all.from + part.from * each,
@@ -77,22 +77,23 @@ class TokenBytes {
     const Geometry& geometry = to_.geometry();
     const Index stride = geometry.token_stride;
     if (part.count == block_tokens || geometry.column_stride > greater(4, stride)) {
-      return visit(in_rows({to, from, tiled_code_bytes(geometry), block_tokens * stride}, part));
+      return visit(narrowed({to, from, tiled_code_bytes(geometry), block_tokens * stride}, part));
     }
     if (geometry.quads == Quads::none || (part.to | part.from | part.count) % 4 == 0) {
-      return visit(Stretch{to + part.to * stride, from + part.from * stride, part.count * stride});
+      return visit(
+          ByteRange{to + part.to * stride, from + part.from * stride, part.count * stride});
     }
     for (Index done = 0, count = 0; done < part.count; done += count) {
       const Index a = part.to + done;
       const Index b = part.from + done;
       count = lesser(part.count - done, 4 - greater(a % 4, b % 4));
-      const Stretch quads{to + round_down(a, 4) * stride, from + round_down(b, 4) * stride,
-                          4 * stride, 4};
-      visit(in_rows(quads, {a % 4, b % 4, count}, 4));
+      const ByteRange quads{to + round_down(a, 4) * stride, from + round_down(b, 4) * stride,
+                            4 * stride, 4};
+      visit(narrowed(quads, {a % 4, b % 4, count}, 4));
     }
   }
 
-  /// An order's codes are a plain array. Its inner axes make one stretch, as far as they are
+  /// An order's codes are a plain array. Its inner axes make one range, as far as they are
   /// packed.
   template <class Visit>
   void for_plain_codes(Visit& visit) const {
@@ -118,8 +119,8 @@ class TokenBytes {
     for (Index i = 0; i < outer.length; ++i) {
       for (Index j = 0; j < middle.length; ++j) {
         for (Index k = 0; k < inner.length; ++k) {
-          visit(Stretch{to + i * outer.to + j * middle.to + k * inner.to,
-                        from + i * outer.from + j * middle.from + k * inner.from, bytes});
+          visit(ByteRange{to + i * outer.to + j * middle.to + k * inner.to,
+                          from + i * outer.from + j * middle.from + k * inner.from, bytes});
         }
       }
     }
@@ -132,45 +133,45 @@ class TokenBytes {
   Index count_;
 };
 
-/// Copies a stretch that has gaps, by whole words, in a loop that compilers vectorize.
-KVATTN_KERNEL KVATTN_NOINLINE inline void blend_stretch(const Stretch& given) {
+/// Copies a range that has gaps, by whole words, in a loop that compilers vectorize.
+KVATTN_KERNEL KVATTN_NOINLINE inline void copy_with_gaps(const ByteRange& given) {
   using Line = std::array<std::uint64_t, cache_line / 8>;
-  const Stretch stretch = given;  // a copy, which the stores below cannot alias
+  const ByteRange range = given;  // a copy, which the stores below cannot alias
   std::array<std::uint8_t, cache_line> taken;
-  const auto last = static_cast<std::uint8_t>(stretch.period - 1);
-  const auto width = static_cast<std::uint8_t>(stretch.width);
+  const auto last = static_cast<std::uint8_t>(range.period - 1);
+  const auto width = static_cast<std::uint8_t>(range.width);
   for (std::uint8_t i = 0; i < cache_line; ++i) taken[i] = std::uint8_t(i & last) < width ? 255 : 0;
   const auto mask = bits_as<Line>(taken);
   const auto blend = [&]<class Word, std::size_t N>(Index at, std::array<Word, N> bits) {
     std::array<Word, N> kept;
     std::array<Word, N> moved;
-    std::memcpy(&kept, stretch.to + at, sizeof kept);
-    std::memcpy(&moved, stretch.from + at, sizeof moved);
+    std::memcpy(&kept, range.to + at, sizeof kept);
+    std::memcpy(&moved, range.from + at, sizeof moved);
     unroll<N>([&](int word) {
       const std::size_t i = to_size(word);
       kept[i] ^= (kept[i] ^ moved[i]) & bits[i];
     });
-    std::memcpy(stretch.to + at, &kept, sizeof kept);
+    std::memcpy(range.to + at, &kept, sizeof kept);
   };
   Index at = 0;
-  for (; at + cache_line <= stretch.bytes; at += cache_line) {
-    // A stretch is short, and the blocks that move next lie just after it.
-    simd::prefetch(address_of(stretch.from + at) + 4096);
+  for (; at + cache_line <= range.bytes; at += cache_line) {
+    // A range is short, and the blocks that move next lie just after it.
+    simd::prefetch(address_of(range.from + at) + 4096);
     blend(at, mask);
   }
-  for (; at + 8 <= stretch.bytes; at += 8) {
+  for (; at + 8 <= range.bytes; at += 8) {
     blend(at, std::array{mask[to_size(at % cache_line / 8)]});
   }
-  for (; at < stretch.bytes; ++at) {
-    if (taken[to_size(at % cache_line)] != 0) stretch.to[at] = stretch.from[at];
+  for (; at < range.bytes; ++at) {
+    if (taken[to_size(at % cache_line)] != 0) range.to[at] = range.from[at];
   }
 }
 
 /// Copies the tokens bit for bit. The two places may overlap, if the tokens move to the front.
 KVATTN_NOINLINE inline void move_tokens(const TokenBytes& tokens) {
-  tokens.for_stretches([](const Stretch& stretch) {
-    if (stretch.width < stretch.period) return blend_stretch(stretch);
-    std::memmove(stretch.to, stretch.from, to_size(stretch.bytes));
+  tokens.for_byte_ranges([](const ByteRange& range) {
+    if (range.width < range.period) return copy_with_gaps(range);
+    std::memmove(range.to, range.from, to_size(range.bytes));
   });
 }
 

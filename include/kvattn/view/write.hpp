@@ -1,4 +1,4 @@
-// Stores rows through a view: all of them or, if any is bad, none.
+// Stores tokens through a view: all of them or, if any is bad, none.
 #pragma once
 
 #include <kvattn/core/executor.hpp>
@@ -26,14 +26,14 @@ KVATTN_COLD inline void refuse_values(const char* name, const ConstRows& rows,
   }
 }
 
-/// Writes checked rows, cut into shares of consecutive (token, head) pairs.
+/// Writes checked tokens, cut into shares of consecutive (token, head) pairs.
 class Writer {
  public:
   Writer(const CacheView& view, const ConstRows& keys, const ConstRows& values, Index tokens,
          ExecutorRef executor)
       : keys_(keys), values_(values), executor_(executor) {
     check_rows("keys", keys, tokens, view.keys.heads, view.keys.geometry().dim);
-    if (view.values.is_shared() != is_left_out(values)) {
+    if (view.values.is_shared_with_keys() != is_left_out(values)) {
       fail({is_left_out(values) ? "values are missing; only those shared with the keys may be"
                                 : "values are given, but this cache's are shared with its keys; "
                                   "pass the keys alone"});
@@ -42,9 +42,9 @@ class Writer {
     check_values(*view.keys.info, *view.values.info, shares_of(tokens));
   }
 
-  /// The requests take the rows in order, from position `first` on or else as their sequences' last
-  /// tokens. With `parts`, each writes only that range of its rows, after the earlier ones. `view`
-  /// must hold the positions; it then cannot fail.
+  /// The requests take the tokens in order, from position `first` on or else as their sequences'
+  /// last tokens. With `parts`, each writes only that range of its tokens, after the earlier ones.
+  /// `view` must hold the positions; it then cannot fail.
   void write(const CacheView& view, Batch batch, std::optional<Index> first = {},
              std::span<const Range> parts = {}) const {
     Index tokens = parts.empty() ? keys_.tokens : 0;
@@ -108,19 +108,19 @@ class Writer {
   KVATTN_NOINLINE void write_runs(const Target& target, Range pairs, bool exact) const {
     const simd::DefaultFloatMode mode;
     const CacheView& view = target.view;
-    Index next_row = 0;
+    Index next_token = 0;
     Index next_pair = 0;
     for (std::size_t i = 0; i < target.batch.size(); ++i) {
       const Request& request = target.batch[i];
       const Range part = target.parts.empty() ? Range{0, request.queries} : target.parts[i];
-      const Index row = std::exchange(next_row, next_row + request.queries);
+      const Index token = std::exchange(next_token, next_token + request.queries);
       const Index pair = std::exchange(next_pair, next_pair + part.size() * keys_.heads);
       const Range own = pairs.within({pair, next_pair});
       if (own.empty()) continue;
       const SequenceMap sequence = find_sequence(view, request.sequence);
       const Index start = target.first.value_or(sequence.extent.length - request.queries);
       const NewTokens tokens{{start + part.first, start + part.end},
-                             start - row,
+                             start - token,
                              {own.first - pair, own.end - pair},
                              exact};
       write_side({view.keys, sequence, tokens.positions.end}, keys_, tokens);
@@ -131,7 +131,7 @@ class Writer {
   /// A request's tokens, and what of them is to be written now.
   struct NewTokens {
     Range positions;
-    Index shift;  // from a row of the batch to its position
+    Index shift;  // from a token of the batch to its position
     Range pairs;  // by head, and then by token: the order in which attention deals its work
     bool exact;
   };
@@ -188,7 +188,7 @@ inline void write(const WritableCacheView& view, Index sequence, Index first, co
       .write(whole, {{sequence, keys.tokens}}, first);
 }
 
-/// Encodes each request's `queries` rows as the last tokens of its sequence: the view's lengths
+/// Encodes each request's `queries` tokens as the last ones of its sequence: the view's lengths
 /// count them already, as they must for attention. Throws ArgumentError, having written nothing.
 inline void write(const WritableCacheView& view, detail::Batch batch, const ConstRows& keys,
                   const ConstRows& values = {}, detail::ExecutorRef executor = {}) {

@@ -11,7 +11,7 @@
 
 namespace kvattn::detail::inline KVATTN_ABI::os {
 
-inline constexpr bool commits_on_touch = true;
+inline constexpr bool claims_on_touch = true;
 
 inline Index page_size() { return sysconf(_SC_PAGESIZE); }
 

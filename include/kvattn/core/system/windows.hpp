@@ -6,7 +6,7 @@
 
 namespace kvattn::detail::inline KVATTN_ABI::os {
 
-inline constexpr bool commits_on_touch = false;
+inline constexpr bool claims_on_touch = false;
 inline constexpr bool has_huge_pages = false;  // they take a privilege, and cannot come later
 
 inline Index page_size() { return 4096; }  // on x86 and on Arm

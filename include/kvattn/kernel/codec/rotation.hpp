@@ -1,9 +1,9 @@
 // The rotation of the compact formats, which spreads each dim of a head over all the others.
 //
-// A head has D = m * p dims, with m odd and p a power of two. It is m rows of p dims:
+// A head has D = m * p dims, with m odd and p a power of two. It is m parts of p dims:
 //
 //   S   flips the sign of dim d if bit 31 of d * d * 2654435761 is set
-//   R   is the Hadamard transform of each row, and then, if m > 1, x - 2 * (the mean of the rows)
+//   R   is the Hadamard transform of each part, and then, if m > 1, x - 2 * (the mean of the parts)
 //
 // R is symmetric, and R R = p. The signs keep a bias that all dims share from landing in one.
 //
@@ -17,18 +17,20 @@
 
 namespace kvattn::detail::inline KVATTN_ABI {
 
-/// Its rows of floats are padded as `padded_dim` says. What lies past the last dim has no effect on
-/// the others, and stays zero if it is.
+/// Its arrays of floats are padded as `padded_dim` says. What lies past the last dim has no effect
+/// on the others, and stays zero if it is.
 class Rotation {
  public:
   explicit Rotation(Index dim) : dim_(dim), p_(dim & -dim), m_(dim / p_) {}
 
-  KVATTN_STEP void to_stored(float* row) const { forward(row, row, 1 / static_cast<float>(dim_)); }
+  KVATTN_STEP void to_stored(float* head) const {
+    forward(head, head, 1 / static_cast<float>(dim_));
+  }
 
-  KVATTN_STEP void to_plain(float* row) const {
-    transform(row);
+  KVATTN_STEP void to_plain(float* head) const {
+    transform(head);
     for (Index d = 0; d < dim_; d += lanes) {
-      simd::store_floats(row + d, signed_at(row, d) * simd::splat(static_cast<float>(m_)));
+      simd::store_floats(head + d, signed_at(head, d) * simd::splat(static_cast<float>(m_)));
     }
   }
 
@@ -51,8 +53,8 @@ class Rotation {
   KVATTN_STEP static Floats flipped(Floats x, const std::uint32_t* sign_bits) {
     return simd::as_floats(simd::as_ints(x) ^ simd::load_ints(sign_bits));
   }
-  KVATTN_STEP static Floats signed_at(const float* row, Index d) {
-    return flipped(simd::load_floats(row + d), signs.bits + d);
+  KVATTN_STEP static Floats signed_at(const float* head, Index d) {
+    return flipped(simd::load_floats(head + d), signs.bits + d);
   }
 
   /// The factor comes last, where no compiler can fuse it with an addition.
@@ -64,22 +66,22 @@ class Rotation {
     }
   }
 
-  /// row = R row. A butterfly turns two numbers that are `distance` apart into a + b and a - b.
-  KVATTN_KERNEL KVATTN_NOINLINE void transform(float* row) const {
+  /// head = R head. A butterfly turns two numbers that are `distance` apart into a + b and a - b.
+  KVATTN_KERNEL KVATTN_NOINLINE void transform(float* head) const {
     const Index dim = dim_;  // copies, which the stores below cannot alias
     const Index p = p_;
     for (Index d = 0; d < dim; d += lanes) {
-      simd::store_floats(row + d, butterflies_within<1>(simd::load_floats(row + d), p));
+      simd::store_floats(head + d, butterflies_within<1>(simd::load_floats(head + d), p));
     }
     for (Index distance = lanes; distance < p; distance *= 2) {
       for (Index d = 0; d < dim; d = (d + lanes + distance) & ~distance) {
-        const Floats a = simd::load_floats(row + d);
-        const Floats b = simd::load_floats(row + d + distance);
-        simd::store_floats(row + d, a + b);
-        simd::store_floats(row + d + distance, a - b);
+        const Floats a = simd::load_floats(head + d);
+        const Floats b = simd::load_floats(head + d + distance);
+        simd::store_floats(head + d, a + b);
+        simd::store_floats(head + d + distance, a - b);
       }
     }
-    if (m_ > 1) reflect(row);
+    if (m_ > 1) reflect(head);
   }
 
   /// Those whose distance is less than a vector, from `Distance` on.
@@ -95,15 +97,15 @@ class Rotation {
     return x;
   }
 
-  /// A Householder reflection across the m rows.
-  KVATTN_STEP void reflect(float* row) const {
+  /// A Householder reflection across the m parts.
+  KVATTN_STEP void reflect(float* head) const {
     for (Index i = 0; i < p_; i += lanes) {
       Floats sum = simd::zero();
-      for (Index d = i; d < dim_; d += p_) sum = sum + simd::load_floats(row + d);
+      for (Index d = i; d < dim_; d += p_) sum = sum + simd::load_floats(head + d);
       const Floats twice_mean = simd::divide(sum, simd::splat(static_cast<float>(m_) / 2));
       for (Index d = i; d < dim_; d += p_) {
-        const Floats x = simd::load_floats(row + d);
-        simd::store_floats(row + d, simd::keep_first(x - twice_mean, p_, x));
+        const Floats x = simd::load_floats(head + d);
+        simd::store_floats(head + d, simd::keep_first(x - twice_mean, p_, x));
       }
     }
   }

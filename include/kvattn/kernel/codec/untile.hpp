@@ -1,4 +1,4 @@
-// Rearranges the codes of a `Tiled` block into a row for each token, with vectors.
+// Rearranges the codes of a `Tiled` block so that each token's are adjacent, with vectors.
 //
 // to[token][column] = the block's cell of that token and column, wherever geometry.hpp draws it.
 #pragma once
@@ -15,8 +15,8 @@ KVATTN_STEP void split_quads(const std::byte* from, Index bytes, std::byte* to, 
         const auto cells = [&](int v) KVATTN_LAMBDA -> Ints {
           return simd::shift_left(simd::load_ints(from + 4 * lanes * v), 24 - 8 * t) >> 24;
         };
-        const Ints row = simd::pack_bytes({cells(0), cells(1), cells(2), cells(3)});
-        simd::store_ints(to + (token + t) * stride + at, row);
+        const Ints packed = simd::pack_bytes({cells(0), cells(1), cells(2), cells(3)});
+        simd::store_ints(to + (token + t) * stride + at, packed);
       });
     }
   }
@@ -31,17 +31,17 @@ KVATTN_STEP void transpose_cells(const std::byte* from, Index bytes, std::byte* 
       Ints x[4];  // each has a lane for each column, with one token or two
       simd::load_transposed(from + first, column_bytes, x);
       unroll<4>([&](int i) KVATTN_LAMBDA {
-        std::byte* const row = to + (first + 4 * i) / Size * stride + at;
-        if (Size == 4) return simd::store_ints(row, x[i]);
-        simd::store_words(row, simd::narrow(x[i] & simd::splat(0xffff)));
-        simd::store_words(row + stride, simd::narrow(simd::shift_right(x[i], 16)));
+        std::byte* const cells = to + (first + 4 * i) / Size * stride + at;
+        if (Size == 4) return simd::store_ints(cells, x[i]);
+        simd::store_words(cells, simd::narrow(x[i] & simd::splat(0xffff)));
+        simd::store_words(cells + stride, simd::narrow(simd::shift_right(x[i], 16)));
       });
     }
   }
 }
 
-/// Rows are `stride` bytes apart. Does nothing, and returns false, for a block that it has no way
-/// for: if a row is not whole vectors, or for keys of single bytes.
+/// Tokens are `stride` bytes apart. Does nothing, and returns false, for a block that it has no way
+/// for: if a token is not whole vectors, or for keys of single bytes.
 KVATTN_KERNEL inline bool untile_block(const Geometry& tiled, const std::byte* from, std::byte* to,
                                        Index stride) {
   const Index bytes = tiled.head_columns() * tiled.packing.cell_bytes();

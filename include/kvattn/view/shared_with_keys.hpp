@@ -33,7 +33,7 @@ View shared_with_keys(View keys, Index value_dim) {
   geometry.groups = detail::ceil_div(value_dim, geometry.group);
   geometry.dim = geometry.groups * geometry.group;
   geometry.scale_rows = geometry.groups;
-  keys.shared_dim = value_dim;
+  keys.dims_of_keys = value_dim;
   return keys;
 }
 
