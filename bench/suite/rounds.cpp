@@ -2,12 +2,19 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
+#include <limits>
 #include <vector>
 
 #include "common/read_limit.hpp"
 
 namespace kvattn::bench {
 namespace {
+
+int& most_rounds() {
+  static int rounds = std::numeric_limits<int>::max();
+  return rounds;
+}
 
 /// A smaller base is run in several layers, one after another, so that both sides read about as
 /// much from a cold start.
@@ -65,13 +72,15 @@ void run_rounds(benchmark::State& state, const Setup& setup, Candidate& ours, in
   state.counters["of_read_limit"] = limit.seconds(setup.bytes()) / seconds;
 }
 
+void limit_rounds(int rounds) { most_rounds() = rounds; }
+
 void add_benchmark(const std::string& name, const Setup& setup,
                    const std::function<void(benchmark::State&)>& run, int rounds) {
   if (rounds == 0) rounds = setup.workload.queries < 100 ? 31 : 7;
   const std::string format = detail::to_text(setup.choice().keys.format);
   // NOLINTNEXTLINE(clang-analyzer-cplusplus.NewDeleteLeaks): the registry owns the benchmark
   benchmark::RegisterBenchmark(fmt::format("{}/{}", name, format).c_str(), run)
-      ->Iterations(rounds)
+      ->Iterations(std::min(rounds, most_rounds()))
       ->UseManualTime()
       ->Unit(benchmark::kMicrosecond);
 }

@@ -47,6 +47,9 @@ inline AnyDenseCache filled_cache(const Setup& setup, const Inputs& inputs, Inde
 void run_rounds(benchmark::State& state, const Setup& setup, Candidate& ours, int threads,
                 const std::function<void()>& others);
 
+/// The benchmarks that are added after this have at most so many rounds.
+void limit_rounds(int rounds);
+
 /// Registers a benchmark as "name/format". By default it has 31 rounds, or 7 for a long prompt.
 void add_benchmark(const std::string& name, const Setup& setup,
                    const std::function<void(benchmark::State&)>& run, int rounds = 0);
