@@ -19,8 +19,8 @@ class Replacement;
 ///                                   throws CapacityError
 ///   freed_by(request)               what a window will have freed after an append
 ///   announce(sequence, end)         notes that the next append is a round of a step up to `end`
-///   cut(sequence, length)           makes one shorter, and changes no stored token
-///   has_room(id, edit, extent)      whether an edit fits that results in that extent
+///   cut(sequence, length)           makes one shorter, changes no stored token, and returns its
+///   history has_room(id, edit, extent)      whether an edit fits that results in that extent
 ///   edit(id, edit, extent, write)   gives a sequence the extent, and calls `write(old_pages, end)`
 ///                                   for its tokens up to `end`; or throws CapacityError
 template <class Cache>
@@ -81,8 +81,12 @@ class CacheCalls : public Storage {
   /// Keeps only the first `tokens` of a sequence. It needs no free room in the cache.
   void truncate(Index sequence, Index tokens) {
     const Index longer = length(sequence);
-    cache().cut(sequence, tokens);
-    mend_after_cut(cache().view(), sequence, longer);
+    History& history = cache().cut(sequence, tokens);
+    if (keys().has_exact_tokens() || values().has_exact_tokens()) {
+      mend_after_cut(cache().view(), sequence, longer);
+    } else if (tokens < longer) {
+      history.cut(tokens);  // all that mending would do, without the cost of a view
+    }
   }
 
   /// Removes the tokens from `first` up to `end`, and moves the later ones up. Throws

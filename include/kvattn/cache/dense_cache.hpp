@@ -136,8 +136,9 @@ class AnyDenseCache : public detail::CacheCalls<AnyDenseCache> {
     for (const Request& request : batch) lengths_[request.sequence] += request.queries;
   }
 
-  void cut(Index sequence, Index length) {
+  detail::History& cut(Index sequence, Index length) {
     set_extent(sequence, detail::truncated(extent(sequence), {}, length));
+    return histories_[sequence];
   }
 
   detail::Extent extent(Index sequence) const {
@@ -146,6 +147,7 @@ class AnyDenseCache : public detail::CacheCalls<AnyDenseCache> {
   }
 
   void set_extent(Index sequence, const detail::Extent& extent) {
+    KVATTN_ASSERT(extent.length >= 0 && extent.length <= capacity());
     lengths_[sequence] = extent.length;
     freed_[sequence] = extent.freed;
   }

@@ -35,8 +35,9 @@ class HugePages {
          block < tokens.end / block_tokens; counted = ++block) {
       for (Index head = 0; head < keys.heads; ++head) {
         count_block(memory, keys, keys.block_at(slot, block, head));
-        if (!values.is_shared_with_keys())
+        if (!values.is_shared_with_keys()) {
           count_block(memory, values, values.block_at(slot, block, head));
+        }
       }
     }
   }

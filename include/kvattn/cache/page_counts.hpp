@@ -35,6 +35,7 @@ class PageCounts {
   /// Takes a free page, which must exist. The most recently freed one is reused first, so resident
   /// memory never exceeds the peak that was in use.
   Page take() {
+    KVATTN_ASSERT(free() > 0);
     if (freed_.size() == 0) {
       holders_.add(1);
       return static_cast<Page>(holders_.size() - 1);
@@ -45,10 +46,12 @@ class PageCounts {
   }
 
   void hold(Page page) {
+    KVATTN_ASSERT(holders_[page] > 0);
     if (++holders_[page] == 2) ++shared_pages_;
   }
 
   void let_go(Page page) {
+    KVATTN_ASSERT(holders_[page] > 0);
     if (--holders_[page] == 1) --shared_pages_;
     if (holders_[page] == 0) freed_.add(page);
   }

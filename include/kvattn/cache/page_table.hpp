@@ -71,11 +71,12 @@ class PageTable {
     for (const Index id : ids) rotate_cycle(find(id));
   }
 
-  void truncate(Index id, Index length) {
+  History& truncate(Index id, Index length) {
     NamedSequence& sequence = find(id);
     sequence.extent = truncated(sequence.extent, retention(), length);
     sequence.rollback = {lesser(sequence.rollback.shortest, length)};
     drop(sequence, {sequence.extent.held_pages(page_size_), sequence.pages.size()});
+    return sequence.history;
   }
 
   void trim(Index id) {

@@ -151,7 +151,7 @@ class AnyPagedCache : public detail::CacheCalls<AnyPagedCache> {
   }
   void announce(Index sequence, Index end) const { table_.announce(sequence, end); }
   detail::Range freed_by(const Request& request) const { return table_.freed_by(request); }
-  void cut(Index sequence, Index length) { table_.truncate(sequence, length); }
+  detail::History& cut(Index sequence, Index length) { return table_.truncate(sequence, length); }
 
   [[noreturn]] void refuse_append(detail::Batch batch, Index tokens) const {
     detail::fail<CapacityError>({"cannot append ", tokens, " tokens; they need ",

@@ -30,8 +30,9 @@ struct PlacedLayer {
         shares_keys(value_spec.is_shared_with_keys),
         exact_keys(exact_store_bytes(keys.blank())),
         exact_values(exact_store_bytes(values.blank())) {
-    if (shares_keys)
+    if (shares_keys) {
       check_sharing(is_dim_innermost(key_spec.layout), shape.key_dim, shape.value_dim);
+    }
   }
 
   Index value_bytes() const { return shares_keys ? 0 : values.bytes(); }

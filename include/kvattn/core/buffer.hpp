@@ -43,20 +43,31 @@ class Buffer {
   }
 
   /// Appends a value. The room for it must have been reserved.
-  T& add(const T& value) { return *new (array_.data + array_.size++) T(value); }
+  T& add(const T& value) {
+    KVATTN_ASSERT(array_.size < array_.room);
+    return *new (array_.data + array_.size++) T(value);
+  }
 
   /// Removes and returns the last value, which must exist.
-  T pop() { return array_.data[--array_.size]; }
+  T pop() {
+    KVATTN_ASSERT(array_.size > 0);
+    return array_.data[--array_.size];
+  }
 
   void erase(Range range) {
     if (range.empty()) return;
+    KVATTN_ASSERT(range.first >= 0 && range.end <= size());
     std::memmove(data() + range.first, data() + range.end, to_size(size() - range.end) * sizeof(T));
     array_.size -= range.size();
   }
 
   Index size() const { return array_.size; }
   T* data() const { return array_.data; }
-  T& operator[](Index i) const { return array_.data[i]; }
+  /// All of the room may be used, as scratch.
+  T& operator[](Index i) const {
+    KVATTN_ASSERT(i >= 0 && i < array_.room);
+    return array_.data[i];
+  }
   std::span<const T> span() const { return {array_.data, to_size(array_.size)}; }
 
  private:

@@ -10,6 +10,7 @@
 
 #include <kvattn/core/rows.hpp>
 #include <kvattn/format/format.hpp>
+#include <kvattn/kernel/codec/token_heads.hpp>
 #include <kvattn/layout/geometry.hpp>
 
 namespace kvattn::detail {
@@ -135,7 +136,7 @@ struct TileKernels {
 /// with a stripe of the format.
 struct Kernels {
   Index lanes;  // in their vectors, by which their arguments must be padded
-  void (*encode)(const Geometry&, const Row* from, const Planes* blocks, Index token);
+  void (*encode)(const Geometry&, const TokenHeads&);
   /// In its place, if a stripe is a tile: takes a row for each token. `again` bounds the error of
   /// those that were decoded from codes, as scale.hpp describes.
   void (*encode_tile)(const Geometry&, const Row* from, const Planes* blocks, bool again);

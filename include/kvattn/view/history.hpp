@@ -6,8 +6,7 @@
 // - A *pin* keeps, in f16, what those keys first decoded to. Later cuts start from the pin, and so
 //   add nothing. A sequence has three: for the earliest such tile, and for the latest two.
 // - A tile that lost its pin is *worn*. It is encoded on nested grids (kernel/codec/scale.hpp),
-// which are
-//   coarser, but on which errors do not add up.
+//   which are coarser, but on which errors do not add up.
 //
 // Compact values have a scale for each token, which encoding finds again. They need neither.
 #pragma once
@@ -30,14 +29,15 @@ struct History {
 
   static constexpr Index unknown = 0;  // as `first_cut`, which is never that in a known history
 
-  /// What is left of it among the first `length` tokens.
-  History prefix(Index length) const {
-    if (length == 0) return {};
-    const auto clip = [&](Range range) { return or_none(range.within({0, length})); };
-    History rest{first_moved < length ? first_moved : largest_size, lesser(first_cut, length),
-                 lesser(decoded_end, length), clip(worn), clip(worn_by_edits)};
-    for (Index i = 0; i < most_pins; ++i) rest.pins[i] = clip(pins[i]);
-    return rest;
+  /// Leaves what is true of the first `length` tokens.
+  void cut(Index length) {
+    const auto clip = [&](Range& range) { range = or_none(range.within({0, length})); };
+    if (first_moved >= length) first_moved = largest_size;
+    first_cut = length == 0 ? largest_size : lesser(first_cut, length);
+    decoded_end = lesser(decoded_end, length);
+    clip(worn);
+    clip(worn_by_edits);
+    for (Range& pin : pins) clip(pin);
   }
 
   /// The pin for the tile whose tokens start at `first`: its own, or else one that is emptied. That

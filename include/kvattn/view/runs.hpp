@@ -94,30 +94,38 @@ struct Run {
 
   /// For an exact run: a token where it lies.
   Row row(Index position, Index head) const {
+    KVATTN_ASSERT(is_exact());
     return {token_at(position, head).codes, Precision::f16, sizeof(Half)};
   }
 
   /// Asks for a token's cache lines all at once, which its loads or stores would wait for in turn.
-  KVATTN_NOINLINE void prefetch(Index position, Range heads) const {
+  KVATTN_KERNEL KVATTN_NOINLINE void prefetch(Index position, Range heads) const {
     const Geometry& geometry = store->geometry();
-    Planes token = token_at(position, heads.first);
-    const auto ask = [](const std::byte* first, Index count, Index stride) {
-      for (Index at = 0; at < count * stride; at += greater(stride, cache_line)) {
-        simd::prefetch(address_of(first) + at);
+    const Planes token = token_at(position, heads.first);
+    const auto ask = [&](const std::byte* first, Index head_stride, Index count,
+                         Index stride) KVATTN_LAMBDA {
+      const Index lines = stride < cache_line ? ceil_div(count * stride, cache_line) : count;
+      const Index step = greater(stride, cache_line);
+      for (Index head = 0; head < heads.size(); ++head) {
+        Index at = address_of(first) + head * head_stride;
+        Index left = lines;
+        for (; left >= 4; left -= 4, at += 4 * step) {
+          unroll<4>([&](int i) KVATTN_LAMBDA { simd::prefetch(at + i * step); });
+        }
+        for (; left > 0; --left, at += step) simd::prefetch(at);
       }
     };
-    for (Index head = heads.first; head < heads.end; ++head) {
-      if (head > heads.first) token = store->next_head(token);
-      ask(token.codes, geometry.head_columns(), geometry.column_stride);
-      for (const Plane plane : scale_planes(geometry.packing)) {
-        ask(token.*plane, geometry.groups, geometry.scale_group_stride);
-      }
+    ask(token.codes, store->addressing.codes.head, geometry.head_columns(), geometry.column_stride);
+    for (const Plane plane : scale_planes(geometry.packing)) {
+      ask(token.*plane, store->addressing.scales.head, geometry.groups,
+          geometry.scale_group_stride);
     }
   }
 
   /// Finds the blocks of some `tokens` within a tile, which start with a block and with a stripe.
   /// The blocks after the last of them, or after their stripe, repeat it.
   void locate(Range tokens, Index head, Planes* blocks) const {
+    KVATTN_ASSERT(within_block(tokens.first) == 0 && tokens.size() <= tile_tokens);
     const Index count = ceil_div(greater(tokens.size(), stripe), block_tokens);
     const bool is_scattered = !is_exact() && sequence->page_size % tile_tokens != 0;
     const Addressing& strides = store->addressing;
@@ -131,6 +139,15 @@ struct Run {
     });
   }
 
+  /// If its stripe is one token, encodes that in some `heads`. The first of them is `from`, and
+  /// each other one `stride` bytes further.
+  KVATTN_INLINE void write_token(Index position, Range heads, const Row& from, Index stride) const {
+    KVATTN_ASSERT(stripe == 1 && heads.end <= store->heads);
+    const Addressing& to = store->addressing;
+    store->kernels->encode(to.geometry, {from, token_at(position, heads.first), heads.size(),
+                                         stride, to.codes.head, to.scales.head});
+  }
+
   /// If a stripe ends with this position, encodes it in some `heads`, from `row_at(p, head)` for
   /// each of its positions p. Positions of the exact head repeat the first one after it, and so
   /// stay out of the stripe's range of values.
@@ -138,20 +155,22 @@ struct Run {
   KVATTN_INLINE void write(Index position, Range heads, RowAt row_at) const {
     const Index start = position + 1 - stripe;
     if (start != round_down(start, stripe)) return;
+    if (stripe == 1) {
+      for (Index head = heads.first; head < heads.end; ++head) {
+        write_token(position, {head, head + 1}, row_at(position, head), 0);
+      }
+      return;
+    }
     Planes blocks[tile_blocks];
-    locate({round_down(start, block_tokens), position + 1}, heads.first, blocks);
+    locate({start, position + 1}, heads.first, blocks);
     for (Index head = heads.first; head < heads.end; ++head) {
       for (Index t = 0; head > heads.first && t < stripe; t += block_tokens) {
         blocks[block_of(t)] = store->next_head(blocks[block_of(t)]);
       }
       Row rows[tile_tokens];
       for (Index t = 0; t < stripe; ++t) rows[t] = row_at(greater(start + t, holds.first), head);
-      if (stripe == 1) {
-        store->kernels->encode(store->geometry(), rows, blocks, within_block(start));
-      } else {
-        const bool is_again = !again.within({start, position + 1}).empty();
-        store->kernels->encode_tile(store->geometry(), rows, blocks, is_again);
-      }
+      const bool is_again = !again.within({start, position + 1}).empty();
+      store->kernels->encode_tile(store->geometry(), rows, blocks, is_again);
     }
   }
 
@@ -163,6 +182,14 @@ struct Run {
     store->kernels->decode(store->geometry(), blocks, position - first, to);
   }
 };
+
+/// The body of a side that has no exact tokens, and so no other run. It is quicker to make than
+/// `Runs`.
+inline Run only_run(const StoreView& store, const SequenceMap& sequence) {
+  KVATTN_ASSERT(!store.has_exact_tokens());
+  const Range all{0, sequence.extent.length};
+  return {&store, &sequence, all, all, {}};
+}
 
 /// The runs of one side of a sequence: its head, its body and its tail, of which any may be empty.
 /// It refers to its arguments.

@@ -72,8 +72,10 @@ struct SequenceMap {
 
   /// The position must be held.
   Spot at(Index position) const {
+    KVATTN_ASSERT(position >= 0 && (page_size > 0 || position < room));
     if (page_size == 0) return {id, position};
     const Index page = page_index(position);
+    KVATTN_ASSERT(!freed_pages.contains(page));
     return {pages[page < freed_pages.first ? page : page - freed_pages.size()],
             position & (page_size - 1)};
   }

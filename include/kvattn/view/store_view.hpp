@@ -44,6 +44,7 @@ struct StoreView {
   }
 
   Planes block_at(Index slot, Index block, Index head) const {
+    KVATTN_ASSERT(slot >= 0 && slot < slots && head >= 0 && head < heads);
     const Index codes = addressing.codes.to(slot, block, head);
     return moved(planes, codes, addressing.scales.to(slot, block, head));
   }

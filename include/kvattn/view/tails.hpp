@@ -81,9 +81,10 @@ inline void pin_last_tile(const StoreView& keys, const SequenceMap& sequence) {
 KVATTN_NOINLINE inline void mend_after_cut(const CacheView& view, Index id, Index longer) {
   const SequenceMap sequence = find_sequence(view, id);
   History& history = *sequence.history;
+  KVATTN_ASSERT(sequence.extent.length <= longer);
   if (sequence.extent.length == longer) return;
   if (has_exact_tokens(view)) history.decoded_end = first_original(view, history, longer);
-  history = history.prefix(sequence.extent.length);
+  history.cut(sequence.extent.length);
   if (!has_exact_tokens(view)) return;
   for (const StoreView* const store : {&view.keys, &view.values}) {
     refill_tail({*store, sequence}, tail_start(store->info->exact, longer));

@@ -27,7 +27,10 @@ struct ByteRange {
 class TokenBytes {
  public:
   TokenBytes(const StoreView& to, Spot target, const StoreView& from, Spot source, Index count)
-      : to_(to), from_(from), target_(target), source_(source), count_(count) {}
+      : to_(to), from_(from), target_(target), source_(source), count_(count) {
+    KVATTN_ASSERT(target.token + count <= round_up(to.tokens, block_tokens));
+    KVATTN_ASSERT(source.token + count <= round_up(from.tokens, block_tokens));
+  }
 
   /// Calls `visit(range)` for all of their codes and scales, earlier tokens first.
   template <class Visit>
@@ -135,6 +138,7 @@ class TokenBytes {
 
 /// Copies a range that has gaps, by whole words, in a loop that compilers vectorize.
 KVATTN_KERNEL KVATTN_NOINLINE inline void copy_with_gaps(const ByteRange& given) {
+  KVATTN_ASSERT(cache_line % given.period == 0);
   using Line = std::array<std::uint64_t, cache_line / 8>;
   const ByteRange range = given;  // a copy, which the stores below cannot alias
   std::array<std::uint8_t, cache_line> taken;

@@ -26,6 +26,21 @@ KVATTN_COLD inline void refuse_values(const char* name, const ConstRows& rows,
   }
 }
 
+/// Whether all values of some (token, head) `pairs`, which count by token and then by head, are
+/// numbers of at most this magnitude.
+inline bool are_within(const ConstRows& rows, Range pairs, float limit) {
+  if (is_left_out(rows)) return true;
+  const bool heads_abut = rows.head_stride == rows.dim * rows.dim_stride;
+  for (Index i = pairs.first, count = 1; i < pairs.end; i += count) {
+    const Index head = i % rows.heads;
+    if (heads_abut) count = lesser(rows.heads - head, pairs.end - i);
+    if (!kernels().is_within(row_at(rows, i / rows.heads, head), count * rows.dim, limit)) {
+      return false;
+    }
+  }
+  return true;
+}
+
 /// Writes checked tokens, cut into shares of consecutive (token, head) pairs.
 class Writer {
  public:
@@ -90,13 +105,8 @@ class Writer {
     executor_.run(shares.count, [&](int share) {
       const simd::DefaultFloatMode mode;
       const Range pairs = shares.pairs_of(share);
-      for (Index i = pairs.first; i < pairs.end; ++i) {
-        const Index token = i / keys_.heads;
-        const Index head = i % keys_.heads;
-        if (!kernels().is_within(row_at(keys_, token, head), keys_.dim, keys.largest) ||
-            !kernels().is_within(row_at(values_, token, head), values_.dim, values.largest)) {
-          bad.store(true, std::memory_order_relaxed);
-        }
+      if (!are_within(keys_, pairs, keys.largest) || !are_within(values_, pairs, values.largest)) {
+        bad.store(true, std::memory_order_relaxed);
       }
     });
     if (!bad.load(std::memory_order_relaxed)) return;
@@ -117,14 +127,15 @@ class Writer {
       const Index pair = std::exchange(next_pair, next_pair + part.size() * keys_.heads);
       const Range own = pairs.within({pair, next_pair});
       if (own.empty()) continue;
-      const SequenceMap sequence = find_sequence(view, request.sequence);
+      SequenceMap sequence = find_sequence(view, request.sequence);
       const Index start = target.first.value_or(sequence.extent.length - request.queries);
       const NewTokens tokens{{start + part.first, start + part.end},
                              start - token,
                              {own.first - pair, own.end - pair},
                              exact};
-      write_side({view.keys, sequence, tokens.positions.end}, keys_, tokens);
-      write_side({view.values, sequence, tokens.positions.end}, values_, tokens);
+      sequence.extent.length = tokens.positions.end;  // as the runs lie after this part
+      write_side(view.keys, sequence, keys_, tokens);
+      write_side(view.values, sequence, values_, tokens);
     }
   }
 
@@ -134,26 +145,51 @@ class Writer {
     Index shift;  // from a token of the batch to its position
     Range pairs;  // by head, and then by token: the order in which attention deals its work
     bool exact;
+
+    Range heads_at(Index position) const {
+      const Index count = positions.size();
+      if (count == 1) return pairs;
+      const Index later = positions.end - 1 - position;
+      return {(pairs.first + later) / count, (pairs.end + later) / count};
+    }
   };
 
-  KVATTN_NOINLINE static void write_side(const Runs& runs, const ConstRows& rows,
-                                         const NewTokens& tokens) {
-    const Index count = tokens.positions.size();
-    const Index shift = tokens.shift;
-    for (const Run& run : runs.stored()) {
-      if (run.is_exact() != tokens.exact) continue;
-      const Range own = tokens.positions.within(run.holds);
-      for (Index at = own.first; at < own.end; ++at) {
-        const Index later = tokens.positions.end - 1 - at;
-        const Range some{(tokens.pairs.first + later) / count, (tokens.pairs.end + later) / count};
-        if (some.empty()) continue;
-        if (count == 1 && run.stripe == 1) run.prefetch(at, some);  // its lines are cold
-        run.write(at, some, [&](Index position, Index head) {
-          // A stripe may start with tokens of an earlier append, which have waited in the tail.
-          if (position < tokens.positions.first) return runs.tail().row(position, head);
-          return row_at(rows, position - shift, head);
-        });
+  static void write_side(const StoreView& store, const SequenceMap& sequence, const ConstRows& rows,
+                         const NewTokens& tokens) {
+    if (store.has_exact_tokens()) {
+      const Runs runs(store, sequence);
+      for (const Run& run : runs.stored()) {
+        if (run.is_exact() != tokens.exact) continue;
+        run.stripe == 1 ? write_tokens(run, rows, tokens) : write_stripes(runs, rows, tokens);
       }
+    } else if (!tokens.exact && !store.is_shared_with_keys()) {
+      write_tokens(only_run(store, sequence), rows, tokens);
+    }
+  }
+
+  KVATTN_NOINLINE static void write_tokens(const Run& run, const ConstRows& rows,
+                                           const NewTokens& tokens) {
+    const Index head_stride = rows.head_stride * element_bytes(rows.precision);
+    const Range own = tokens.positions.within(run.holds);
+    for (Index at = own.first; at < own.end; ++at) {
+      const Range heads = tokens.heads_at(at);
+      if (heads.empty()) continue;
+      if (tokens.positions.size() == 1) run.prefetch(at, heads);  // its lines are cold
+      run.write_token(at, heads, row_at(rows, at - tokens.shift, heads.first), head_stride);
+    }
+  }
+
+  KVATTN_NOINLINE static void write_stripes(const Runs& runs, const ConstRows& rows,
+                                            const NewTokens& tokens) {
+    const Range own = tokens.positions.within(runs.body().holds);
+    for (Index at = own.first; at < own.end; ++at) {
+      const Range heads = tokens.heads_at(at);
+      if (heads.empty()) continue;
+      runs.body().write(at, heads, [&](Index position, Index head) {
+        // A stripe may start with tokens of an earlier append, which have waited in the tail.
+        if (position < tokens.positions.first) return runs.tail().row(position, head);
+        return row_at(rows, position - tokens.shift, head);
+      });
     }
   }
 

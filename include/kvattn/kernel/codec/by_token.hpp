@@ -1,4 +1,4 @@
-// Encodes one head of one token into a store, and decodes it, in any layout.
+// Encodes the heads of one token into a store, and decodes one of them, in any layout.
 //
 // These are the traits' `encode` and `decode`, a vector of dims at a time.
 #pragma once
@@ -11,14 +11,12 @@
 namespace kvattn::detail::inline KVATTN_ABI {
 
 template <class F>
-struct FloatCodec {
-  KVATTN_KERNEL static void encode(const Geometry& geometry, const Row* from, const Planes* blocks,
-                                   Index token) {
-    std::byte* const cells = token_in(geometry, blocks, token).codes;
-    const Row row = *from;  // copies, which the stores below cannot alias
-    for (Index d = 0, dim = geometry.dim, stride = geometry.column_stride; d < dim; d += lanes) {
-      FloatCells<F>::scatter(cells + d * stride, stride, dim - d, load_dims(row, {d, dim}));
-    }
+class FloatCodec {
+ public:
+  KVATTN_KERNEL static void encode(const Geometry& geometry, const TokenHeads& heads) {
+    const Index stride = geometry.column_stride;
+    stride == size ? encode_heads(heads, geometry.dim, size)
+                   : encode_heads(heads, geometry.dim, stride);
   }
 
   KVATTN_KERNEL static void decode(const Geometry& geometry, const Planes* blocks, Index token,
@@ -28,11 +26,35 @@ struct FloatCodec {
       store_dims(to, {d, dim}, FloatCells<F>::gather(cells + d * stride, stride, dim - d));
     }
   }
+
+ private:
+  static constexpr Index size = FloatCells<F>::size;
+
+  KVATTN_STEP static void encode_heads(TokenHeads heads, Index dim, Index stride) {
+    for (Index head = 0; head < heads.count; ++head) {
+      std::byte* const cells = heads.to.codes + head * heads.code_stride;
+      const Row row = heads.row(head);
+      const auto copy =
+          [&](auto source, Index, Index d, const std::byte* from, Index step, Index n)
+              KVATTN_LAMBDA { store(cells + d * stride, stride, n, source.gather(from, step, n)); };
+      for_vectors(as_list(row), dim, copy);
+    }
+  }
+
+  /// As `FloatCells::scatter`, but without a call or a loop for a whole vector of cells that lie
+  /// apart.
+  KVATTN_STEP static void store(std::byte* to, Index stride, Index n, Floats x) {
+    if (n < lanes || stride == size) return FloatCells<F>::scatter(to, stride, n, x);
+    std::byte cells[lanes * size];
+    store_cells(F{}, cells, x);
+    unroll<lanes>([&](int i)
+                      KVATTN_LAMBDA { std::memcpy(to + i * stride, cells + i * size, size); });
+  }
 };
 
 /// A vector of a token's integer cells, from `column` of `group` on. A cell has one code, or two:
-/// nibble 0 in its low bits, and nibble 1.
-template <class F>
+/// nibble 0 in its low bits, and nibble 1. `Whole` says that a group is whole vectors of cells.
+template <class F, bool Whole = false>
 struct CodeCells {
   const Geometry& geometry;
   Index group;
@@ -82,9 +104,9 @@ struct CodeCells {
   template <class Copy>
   KVATTN_STEP void for_adjacent(Copy copy) const {
     const Index n = lesser(geometry.columns - column, lanes);
-    const Index first = column_offset(geometry, group, column);
     const Index stride = geometry.column_stride;
-    if (n < lanes || (geometry.quads == Quads::columns && geometry.columns % 4 != 0)) {
+    const Index first = group * geometry.group_stride + column * stride;  // if it starts a quad
+    if (!Whole && (n < lanes || (geometry.quads == Quads::columns && geometry.columns % 4 != 0))) {
       for (Index i = 0; i < n; ++i) {
         copy(Constant<1>{}, i, column_offset(geometry, group, column + i));
       }
@@ -102,27 +124,12 @@ struct CodeCells {
 template <class F>
 class IntegerCodec {
  public:
-  /// `Again` is for a row of packed floats that may have been decoded from such codes.
+  /// `Again` is for rows of packed floats that may have been decoded from such codes.
   template <bool Again = false>
-  KVATTN_KERNEL static void encode(const Geometry& given, const Row* from, const Planes* blocks,
-                                   Index token) {
-    const Geometry geometry = given;  // a copy, which the stores below cannot alias
-    const Planes to = token_in(geometry, blocks, token);
-    const Row row = *from;
-    GroupScales fitted;
-    for (Index group = 0; group < geometry.groups; ++group) {
-      const Index lane = group % lanes;
-      if (lane == 0) fit_groups<Again>(geometry, row, group, fitted);
-      const Index at = group * geometry.scale_group_stride;
-      std::memcpy(to.scales + at, &fitted.scale_bits[lane], scale_bytes);
-      if (F::has_offsets) std::memcpy(to.offsets + at, &fitted.offset_bits[lane], scale_bytes);
-      Scaling by{simd::splat(fitted.scales[lane]), simd::splat(fitted.offsets[lane])};
-      for (Index column = 0; column < geometry.columns; column += lanes) {
-        const CodeCells<F> cells{geometry, group, column};
-        cells.encode([&](int nibble) KVATTN_LAMBDA { return load_dims(row, cells.dims(nibble)); },
-                     [&](int) KVATTN_LAMBDA { return by; }, to.codes);
-      }
-    }
+  static void encode(const Geometry& geometry, const TokenHeads& heads) {
+    is_packed_f32(heads.from) && geometry.columns % lanes == 0
+        ? encode_heads<Again, true>(geometry, heads)
+        : encode_heads<Again, false>(geometry, heads);
   }
 
   KVATTN_KERNEL static void decode(const Geometry& given, const Planes* blocks, Index token,
@@ -141,19 +148,69 @@ class IntegerCodec {
   }
 
  private:
-  /// Chooses the scales of up to a vector of groups, from `first` on.
-  template <bool Again>
-  KVATTN_STEP static void fit_groups(const Geometry& geometry, const Row& row, Index first,
-                                     GroupScales& fitted) {
+  /// One group of one head.
+  struct Place {
+    Index head = 0;
+    Index group = 0;
+
+    KVATTN_STEP void advance(Index groups) {
+      if (++group == groups) *this = {head + 1, 0};
+    }
+  };
+
+  KVATTN_STEP static bool is_packed_f32(const Row& row) {
+    return row.precision == Precision::f32 && row.stride == sizeof(float);
+  }
+
+  template <bool Whole>
+  KVATTN_STEP static Floats load(const Row& row, Range dims) {
+    if (!Whole) return load_dims(row, dims);
+    return simd::load_floats(row.data + dims.first * Index{sizeof(float)});
+  }
+
+  /// Scales are fitted to a vector of groups at a time, which may be those of several heads.
+  /// `Whole` is for whole vectors of packed floats, which need no tests of their type and number.
+  template <bool Again, bool Whole>
+  KVATTN_KERNEL static void encode_heads(const Geometry& given, const TokenHeads& given_heads) {
+    const Geometry geometry = given;  // copies, which the stores below cannot alias
+    const TokenHeads heads = given_heads;
+    Place at;
+    for (Index left = heads.count * geometry.groups; left > 0; left -= lanes) {
+      const Index count = lesser(left, lanes);
+      const GroupScales fitted = fit_groups<Again, Whole>(geometry, heads, at, count);
+      for (Index lane = 0; lane < count; ++lane, at.advance(geometry.groups)) {
+        const Row row = heads.row(at.head);
+        const Planes to =
+            moved(heads.to, at.head * heads.code_stride,
+                  at.head * heads.scale_stride + at.group * geometry.scale_group_stride);
+        std::memcpy(to.scales, &fitted.scale_bits[lane], scale_bytes);
+        if (F::has_offsets) std::memcpy(to.offsets, &fitted.offset_bits[lane], scale_bytes);
+        Scaling by{simd::splat(fitted.scales[lane]), simd::splat(fitted.offsets[lane])};
+        for (Index column = 0; column < geometry.columns; column += lanes) {
+          const CodeCells<F, Whole> cells{geometry, at.group, column};
+          cells.encode([&](int nibble)
+                           KVATTN_LAMBDA { return load<Whole>(row, cells.dims(nibble)); },
+                       [&](int) KVATTN_LAMBDA { return by; }, to.codes);
+        }
+      }
+    }
+  }
+
+  /// Chooses the scales of `count` groups, from the `first` on.
+  template <bool Again, bool Whole>
+  KVATTN_STEP static GroupScales fit_groups(const Geometry& geometry, const TokenHeads& heads,
+                                            Place first, Index count) {
     float lows[lanes] = {};
     float highs[lanes] = {};
-    for (Index lane = 0; lane < lesser(lanes, geometry.groups - first); ++lane) {
-      const Index end = (first + lane + 1) * geometry.group;
+    Place at = first;
+    for (Index lane = 0; lane < count; ++lane, at.advance(geometry.groups)) {
+      const Row row = heads.row(at.head);
+      const Index end = (at.group + 1) * geometry.group;
       Floats high = simd::splat(-F::largest);
       Floats low = simd::splat(F::largest);
       for (Index d = end - geometry.group; d < end; d += lanes) {
-        const Floats x = load_dims(row, {d, end});
-        const bool whole = end - d >= lanes;
+        const Floats x = load<Whole>(row, {d, end});
+        const bool whole = Whole || end - d >= lanes;
         high = simd::max(high, whole ? x : simd::keep_first(x, end - d, high));
         low = simd::min(low, whole ? x : simd::keep_first(x, end - d, low));
       }
@@ -163,14 +220,17 @@ class IntegerCodec {
       lows[lane] = -ends[0];
       highs[lane] = ends[1];
     }
+    GroupScales fitted;
     fitted.fit<F>(simd::load_floats(lows), simd::load_floats(highs));
     if constexpr (Again) {
-      const auto* group = reinterpret_cast<const float*>(row.data) + first * geometry.group;
-      for (Index lane = 0; lane < lesser(lanes, geometry.groups - first); ++lane) {
-        fitted.recover<F>(lane, {group, to_size(geometry.group)}, lows[lane], highs[lane]);
-        group += geometry.group;
+      KVATTN_ASSERT(is_packed_f32(heads.from));
+      for (Index lane = 0; lane < count; ++lane, first.advance(geometry.groups)) {
+        const auto* const head = reinterpret_cast<const float*>(heads.row(first.head).data);
+        fitted.recover<F>(lane, {head + first.group * geometry.group, to_size(geometry.group)},
+                          lows[lane], highs[lane]);
       }
     }
+    return fitted;
   }
 
   KVATTN_STEP static Floats splat_half(const std::byte* from) {

@@ -88,12 +88,13 @@ class CompactCodec {
       }
       for (Index t = 0; t < block_tokens; ++t) {
         rotate(from[b * block_tokens + t], geometry.dim, rotated);
+        const Planes token = token_in(geometry, &block, t);
         if (holds_keys(geometry)) {
-          encode_key(geometry, row, blocks, token_in(geometry, &block, t).codes);
+          encode_key(geometry, row, blocks, token.codes);
         } else if (again) {
-          IntegerCodec<F>::template encode<true>(geometry, &row, &block, t);
+          IntegerCodec<F>::template encode<true>(geometry, {row, token});
         } else {
-          IntegerCodec<F>::encode(geometry, &row, &block, t);
+          IntegerCodec<F>::encode(geometry, {row, token});
         }
       }
       if (is_narrow) narrow_block(cells, blocks[b].codes, quarter_bytes(geometry));

@@ -21,7 +21,9 @@ namespace kvattn::detail::inline KVATTN_ABI {
 /// on the others, and stays zero if it is.
 class Rotation {
  public:
-  explicit Rotation(Index dim) : dim_(dim), p_(dim & -dim), m_(dim / p_) {}
+  explicit Rotation(Index dim) : dim_(dim), p_(dim & -dim), m_(dim / p_) {
+    KVATTN_ASSERT(dim <= most_compact_dims);
+  }
 
   KVATTN_STEP void to_stored(float* head) const {
     forward(head, head, 1 / static_cast<float>(dim_));

@@ -65,8 +65,15 @@ KVATTN_KERNEL inline void store_rows(const float* from, Index stride, Index dim,
 /// Whether every value is a number of at most this magnitude.
 KVATTN_KERNEL inline bool is_within(const Row& row, Index dim, float limit) {
   Ints top = simd::splat(0);
-  for_vectors(as_list(row), dim, [&](auto cells, Index, Index, auto... where) KVATTN_LAMBDA {
-    top = simd::max(top, simd::magnitude(cells.gather(where...)));
+  const auto take = [&](Floats x) KVATTN_LAMBDA { top = simd::max(top, simd::magnitude(x)); };
+  with_cells(row.precision, [&](auto cells) KVATTN_LAMBDA {
+    Index d = 0;
+    for (; row.stride == cells.size && d + 4 * lanes <= dim; d += 4 * lanes) {
+      unroll<4>([&](int i) KVATTN_LAMBDA {
+        take(cells.gather(row.data + (d + i * lanes) * cells.size, cells.size, lanes));
+      });
+    }
+    for (; d < dim; d += lanes) take(cells.gather(row.data + d * row.stride, row.stride, dim - d));
   });
   const float largest = simd::reduce(simd::as_floats(top), simd::max_ints);  // as bits
   return bits_as<std::int32_t>(largest) <= bits_as<std::int32_t>(limit);
