@@ -30,6 +30,7 @@ set(kernel_tests
     cache/page_pool_test.cpp
     format/compact_test.cpp
     format/format_test.cpp
+    kernel/codec_test.cpp
     prompt/bytes_test.cpp
     prompt/compact_fixture_test.cpp
     prompt/fixture_test.cpp
