@@ -31,16 +31,19 @@ check_with() {
 }
 
 # Newer releases of xsimd refuse more sets of flags, and this machine may run few of dispatch's.
-if [[ $(uname -m) == x86_64 ]]; then
-  for isa in avx2 avx2_vnni avx512 avx512_vnni avx512_bf16; do
-    echo "include([[$root/cmake/Dispatch.cmake]])
-      kvattn_isa_flags($isa flags)
-      execute_process(COMMAND g++ -std=c++20 \${flags} -I../include -isystem headers/include -include
-                      kvattn/simd/simd.hpp -fsyntax-only -x c++ /dev/null COMMAND_ERROR_IS_FATAL ANY)" \
-      >isa.cmake
-    cmake -P isa.cmake
-  done
-fi
+cat >isas.cmake <<CMAKE
+cmake_minimum_required(VERSION 3.22)
+include([[$root/cmake/Dispatch.cmake]])
+set(CMAKE_SYSTEM_PROCESSOR $(uname -m))
+set(CMAKE_SIZEOF_VOID_P 8)
+kvattn_isas(isas)
+foreach(isa IN LISTS isas)
+  kvattn_isa_flags(\${isa} flags)
+  execute_process(COMMAND g++ -std=c++20 \${flags} -I../include -isystem headers/include -include
+                  kvattn/simd/simd.hpp -fsyntax-only -x c++ /dev/null COMMAND_ERROR_IS_FATAL ANY)
+endforeach()
+CMAKE
+cmake -P isas.cmake
 
 check_with g++ -O2 -ffast-math &
 check_with clang++ -O1 -fno-exceptions -fsanitize=thread

@@ -8,6 +8,8 @@ install(TARGETS kvattn kvattn_testing EXPORT kvattn INCLUDES DESTINATION ${CMAKE
 install(EXPORT kvattn NAMESPACE kvattn:: FILE kvattnTargets.cmake DESTINATION ${data_dir}/cmake)
 install(DIRECTORY include/kvattn TYPE INCLUDE)
 install(FILES src/choose.cpp src/kernels.cpp DESTINATION ${data_dir}/src)
+# Dispatch.cmake finds this as it does in the source tree, wherever the headers go.
+install(FILES include/kvattn/core/isa_table.hpp DESTINATION ${data_dir}/include/kvattn/core)
 install(FILES CHANGELOG.md LICENSE README.md TYPE DOC)
 install(DIRECTORY docs examples TYPE DOC PATTERN CMakeLists.txt EXCLUDE)  # which need this tree
 

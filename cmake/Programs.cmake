@@ -88,13 +88,19 @@ target_include_directories(kvattn_kernels INTERFACE ${PROJECT_SOURCE_DIR}/bench)
 # ggml is optional. Only its core and its CPU backend are taken, as its own package asks for all.
 find_path(KVATTN_GGML_INCLUDE_DIR ggml-cpu.h HINTS ${KVATTN_GGML_DIR}/include)
 if(NOT KVATTN_BUILD_TESTS)
-  # A benchmark needs ggml built for this CPU, and ollama ships such builds.
+  # A benchmark needs ggml built for this CPU, and ollama ships such builds. These are its
+  # names for them; any other instruction set takes that of an earlier one.
   set(variant_avx2 haswell)
   set(variant_avx2_vnni alderlake)
   set(variant_avx512 skylakex)
   set(variant_avx512_vnni icelake)
-  set(variant_avx512_bf16 icelake)
-  find_library(KVATTN_GGML_CPU ggml-cpu-${variant_${kvattn_best_isa}} HINTS ${KVATTN_GGML_DIR}/lib/ollama)
+  set(variant "")
+  foreach(isa IN LISTS kvattn_machine_isas)
+    if(DEFINED variant_${isa})
+      set(variant ${variant_${isa}})
+    endif()
+  endforeach()
+  find_library(KVATTN_GGML_CPU ggml-cpu-${variant} HINTS ${KVATTN_GGML_DIR}/lib/ollama)
 endif()
 find_library(KVATTN_GGML_CPU ggml-cpu HINTS ${KVATTN_GGML_DIR}/lib)
 cmake_path(GET KVATTN_GGML_CPU PARENT_PATH beside)

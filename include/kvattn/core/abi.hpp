@@ -5,22 +5,7 @@
 // the errors lie outside this namespace, so that such files can share them.
 #pragma once
 
-#if defined(__AVX512F__) && defined(__AVX512BW__) && defined(__AVX512DQ__) && defined(__AVX512VL__)
-#define KVATTN_ISA_AVX512
-#elif defined(__AVX2__) && defined(__FMA__) && defined(__F16C__)
-#define KVATTN_ISA_AVX2
-#elif defined(__aarch64__) && defined(__ARM_NEON)
-#define KVATTN_ISA_NEON
-#endif
-
-// Intel's CPUs with AMX have the bf16 dot product too, but run it at half the speed of float32.
-// So does Apple's M2, and its M4 at 0.6.
-#if (defined(KVATTN_ISA_AVX512) && defined(__AVX512VNNI__) && defined(__AVX512BF16__) && \
-     !defined(__AMX_BF16__) && !defined(__AMXBF16__)) ||                                 \
-    (defined(KVATTN_ISA_NEON) && defined(__ARM_FEATURE_DOTPROD) &&                       \
-     defined(__ARM_FEATURE_BF16_VECTOR_ARITHMETIC) && !defined(__APPLE__))
-#define KVATTN_BFLOAT_DOTS 1
-#endif
+#include <kvattn/core/isa_table.hpp>
 
 #if defined(KVATTN_DISPATCH)
 #define KVATTN_TAG_ISA dispatch
@@ -41,8 +26,10 @@
 #define KVATTN_BIT_OF_PROBE(...) KVATTN_SECOND(__VA_ARGS__, 0, ~)
 #define KVATTN_SECOND(first, second, ...) second
 
-#define KVATTN_JOIN(...) KVATTN_JOIN_EXPANDED(__VA_ARGS__)
-#define KVATTN_JOIN_EXPANDED(a, b, c, d, e, f, g, h) a##b##c##d##e##f##g##h
+// Pastes up to 16 arguments into one name.
+#define KVATTN_JOIN(...) KVATTN_JOIN_EXPANDED(__VA_ARGS__, , , , , , , , , , , , , , , , )
+#define KVATTN_JOIN_EXPANDED(a, b, c, d, e, f, g, h, i, j, k, l, m, n, o, p, ...) \
+  a##b##c##d##e##f##g##h##i##j##k##l##m##n##o##p
 
 #ifdef _OPENMP
 #define KVATTN_HAS_OPENMP 1
@@ -51,6 +38,10 @@
 #define KVATTN_HAS_ASSERTIONS 1
 #endif
 
+// A digit for each instruction set's macro.
+#define KVATTN_TAG_ROW(name, architecture, base, flags, vectors, macro, ...) , KVATTN_BIT(macro)
+#define KVATTN_TAG_SETS KVATTN_JOIN(_i KVATTN_ISA_TABLE(KVATTN_TAG_ROW))
+
 // The compiler may use any of these in any function, whichever kernels were chosen.
 #define KVATTN_TAG_SSE                                                                 \
   KVATTN_JOIN(_s, KVATTN_BIT(__SSE3__), KVATTN_BIT(__SSSE3__), KVATTN_BIT(__SSE4_1__), \
@@ -58,17 +49,15 @@
               KVATTN_BIT(__MOVBE__))
 #define KVATTN_TAG_AVX                                                            \
   KVATTN_JOIN(_a, KVATTN_BIT(__AVX__), KVATTN_BIT(__AVX2__), KVATTN_BIT(__FMA__), \
-              KVATTN_BIT(__F16C__), KVATTN_BIT(__BMI__), KVATTN_BIT(__BMI2__),    \
-              KVATTN_BIT(__AVXVNNI__))
-#define KVATTN_TAG_AVX512                                                                         \
-  KVATTN_JOIN(_z, KVATTN_BIT(__AVX512F__), KVATTN_BIT(__AVX512VL__), KVATTN_BIT(__AVX512BW__),    \
-              KVATTN_BIT(__AVX512VBMI__), KVATTN_BIT(__AVX512VNNI__), KVATTN_BIT(__AVX512BF16__), \
-              KVATTN_BIT(__AVX512FP16__))
-#define KVATTN_TAG_OTHER                                                                         \
-  KVATTN_JOIN(_o, KVATTN_BIT(__ARM_FEATURE_DOTPROD), KVATTN_BIT(__ARM_FEATURE_SVE),              \
-              KVATTN_BIT(__ARM_FEATURE_ATOMICS), KVATTN_BIT(__GFNI__), KVATTN_BIT(__EXCEPTIONS), \
-              KVATTN_BIT(__FINITE_MATH_ONLY__), KVATTN_BIT(KVATTN_HAS_OPENMP))
+              KVATTN_BIT(__F16C__), KVATTN_BIT(__BMI__), KVATTN_BIT(__BMI2__))
+#define KVATTN_TAG_AVX512                                                                      \
+  KVATTN_JOIN(_z, KVATTN_BIT(__AVX512F__), KVATTN_BIT(__AVX512VL__), KVATTN_BIT(__AVX512BW__), \
+              KVATTN_BIT(__AVX512VBMI__), KVATTN_BIT(__AVX512BF16__), KVATTN_BIT(__AVX512FP16__))
+#define KVATTN_TAG_OTHER                                                                        \
+  KVATTN_JOIN(_o, KVATTN_BIT(__ARM_FEATURE_SVE), KVATTN_BIT(__ARM_FEATURE_ATOMICS),             \
+              KVATTN_BIT(__GFNI__), KVATTN_BIT(__EXCEPTIONS), KVATTN_BIT(__FINITE_MATH_ONLY__), \
+              KVATTN_BIT(KVATTN_HAS_OPENMP))
 
-#define KVATTN_ABI                                                                                 \
-  KVATTN_JOIN(KVATTN_TAG_ISA, KVATTN_TAG_SSE, KVATTN_TAG_AVX, KVATTN_TAG_AVX512, KVATTN_TAG_OTHER, \
-              KVATTN_BIT(KVATTN_BFLOAT_DOTS), KVATTN_BIT(KVATTN_HAS_ASSERTIONS), )
+#define KVATTN_ABI                                                                                \
+  KVATTN_JOIN(KVATTN_TAG_ISA, KVATTN_TAG_SETS, KVATTN_TAG_SSE, KVATTN_TAG_AVX, KVATTN_TAG_AVX512, \
+              KVATTN_TAG_OTHER, KVATTN_BIT(KVATTN_HAS_ASSERTIONS))

@@ -7,7 +7,6 @@
 
 namespace kvattn::detail::inline KVATTN_ABI::simd {
 
-inline constexpr const char* isa_name = KVATTN_BIT(__AVXVNNI__) == 1 ? "avx2_vnni" : "avx2";
 inline constexpr int registers = 16;
 
 using Words = __m128i;

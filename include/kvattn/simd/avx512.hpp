@@ -5,9 +5,6 @@
 
 namespace kvattn::detail::inline KVATTN_ABI::simd {
 
-inline constexpr const char* isa_name = KVATTN_BIT(KVATTN_BFLOAT_DOTS) == 1 ? "avx512_bf16"
-                                        : KVATTN_BIT(__AVX512VNNI__) == 1   ? "avx512_vnni"
-                                                                            : "avx512";
 inline constexpr int registers = 32;
 
 using Words = __m256i;

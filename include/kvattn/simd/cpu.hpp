@@ -67,20 +67,6 @@ inline bool macos_saves_zmm(bool reports_avx512, const char* kernel_release) {
   return reports_avx512 && (first > 21 || (first == 21 && second >= 3));
 }
 
-#ifdef __x86_64__
-inline bool system_saves_zmm() {
-#ifdef __APPLE__
-  char release[64] = {};
-  std::size_t size = sizeof release - 1;
-  return sysctlbyname("kern.osrelease", release, &size, nullptr, 0) == 0 &&
-         macos_saves_zmm(apple_has("hw.optional.avx512f"), release);
-#else
-  constexpr unsigned zmm_registers = 0xe0;
-  return has_all(saved_registers(), zmm_registers);
-#endif
-}
-#endif
-
 /// The family of an AMD CPU: 0x19 for Zen 3 and Zen 4, 0x1a for Zen 5. It is 0 for any other make.
 inline unsigned amd_family() {
 #ifdef KVATTN_HAS_CPUID
@@ -99,42 +85,81 @@ inline bool multiplies_int16_faster() {
   return faster;
 }
 
-struct InstructionSet {
-  const char* name;  // as `isa()` gives it
-  bool runs;
+enum class Architecture { x86_64, arm64 };
+
+enum CpuidRegister { eax, ebx, ecx, edx };
+
+#ifdef __x86_64__
+/// What the table of instruction sets can ask of an x86 CPU.
+struct X86Cpu {
+  static constexpr Architecture architecture = Architecture::x86_64;
+  static constexpr bool trusts_flags = false;
+
+  /// Whether these bits are set in an answer of CPUID. A leaf's first subleaf counts the others.
+  template <class... Bits>
+  static bool has(unsigned leaf, unsigned subleaf, CpuidRegister which, Bits... bits) {
+    if (subleaf > 0 && subleaf > Cpuid(leaf).eax) return false;
+    const Cpuid answer(leaf, subleaf);
+    const unsigned registers[] = {answer.eax, answer.ebx, answer.ecx, answer.edx};
+    return has_all(registers[which], (... | (1U << bits)));
+  }
+
+  static bool is_amd() { return amd_family() != 0; }
+
+  static bool saves_ymm() {
+    constexpr unsigned ymm_registers = 0x06;
+    return has_all(saved_registers(), ymm_registers);
+  }
+
+  static bool saves_zmm() {
+#ifdef __APPLE__
+    char release[64] = {};
+    std::size_t size = sizeof release - 1;
+    return sysctlbyname("kern.osrelease", release, &size, nullptr, 0) == 0 &&
+           macos_saves_zmm(apple_has("hw.optional.avx512f"), release);
+#else
+    constexpr unsigned zmm_registers = 0xe0;
+    return has_all(saved_registers(), zmm_registers);
+#endif
+  }
+};
+#endif
+
+/// A feature of Arm CPUs, as each system names it. Older headers lack the numbers' names.
+struct ArmFeature {
+  int hwcap;              // Linux: its bit in AT_HWCAP, or 64 + its bit in AT_HWCAP2
+  std::uint32_t windows;  // for IsProcessorFeaturePresent
+  const char* macos;      // for sysctl
 };
 
-struct ArmCpu {
-  bool dotprod = false;
-  bool bf16 = false;
-  bool is_apple = false;
-};
-
-/// Apple's CPUs are slower with bf16 products than with float32; abi.hpp says more.
-constexpr std::array<InstructionSet, 3> arm_instruction_sets(const ArmCpu& cpu) {
-  return {{{"neon", true},
-           {"neon_dotprod", cpu.dotprod},
-           {"neon_bf16", cpu.dotprod && cpu.bf16 && !cpu.is_apple}}};
-}
-
-/// From AT_HWCAP, AT_HWCAP2 and the register MIDR_EL1. Older headers lack the bits' names.
-constexpr ArmCpu linux_arm_cpu(std::uint64_t hwcap, std::uint64_t hwcap2, std::uint64_t midr) {
-  constexpr std::uint64_t apple = 0x61;
-  return {.dotprod = (hwcap >> 20 & 1) != 0,
-          .bf16 = (hwcap2 >> 14 & 1) != 0,
-          .is_apple = (midr >> 24 & 0xff) == apple};
-}
-
-/// `has` is IsProcessorFeaturePresent, which denies a feature that is newer than the system.
+/// What the table can ask of an Arm CPU. A system denies a feature that is newer than itself.
 template <class Has>
-constexpr ArmCpu windows_arm_cpu(Has has) {
-  constexpr std::uint32_t dotprod = 43;  // PF_ARM_V82_DP_INSTRUCTIONS_AVAILABLE
-  constexpr std::uint32_t bf16 = 68;     // PF_ARM_V86_BF16_INSTRUCTIONS_AVAILABLE
-  return {.dotprod = has(dotprod) != 0, .bf16 = has(bf16) != 0};
+struct ArmCpu {
+  static constexpr Architecture architecture = Architecture::arm64;
+
+  Has has;  // takes an ArmFeature
+  bool is_apple = false;
+  bool trusts_flags = false;  // a set also runs if this file's flags define its macro
+};
+
+/// From AT_HWCAP, AT_HWCAP2 and the register MIDR_EL1.
+inline auto linux_arm_cpu(std::uint64_t hwcap, std::uint64_t hwcap2, std::uint64_t midr) {
+  constexpr std::uint64_t apple = 0x61;
+  const auto has = [=](const ArmFeature& feature) {
+    return ((feature.hwcap < 64 ? hwcap : hwcap2) >> feature.hwcap % 64 & 1) != 0;
+  };
+  return ArmCpu<decltype(has)>{.has = has, .is_apple = (midr >> 24 & 0xff) == apple};
+}
+
+/// `is_present` is IsProcessorFeaturePresent.
+template <class IsPresent>
+auto windows_arm_cpu(IsPresent is_present) {
+  const auto has = [=](const ArmFeature& feature) { return is_present(feature.windows) != 0; };
+  return ArmCpu<decltype(has)>{.has = has};
 }
 
 #ifdef __aarch64__
-inline ArmCpu arm_cpu() {
+inline auto arm_cpu() {
 #if defined(__linux__)
   constexpr std::uint64_t gives_id_registers = 1 << 11;  // HWCAP_CPUID
   const std::uint64_t hwcap = getauxval(AT_HWCAP);
@@ -142,45 +167,49 @@ inline ArmCpu arm_cpu() {
   if ((hwcap & gives_id_registers) != 0) asm volatile("mrs %0, midr_el1" : "=r"(midr));
   return linux_arm_cpu(hwcap, getauxval(AT_HWCAP2), midr);
 #elif defined(__APPLE__)
-  // Every Mac has it, and its compilers assume so, but macOS 11 lacks the name.
-  return {.dotprod =
-              KVATTN_BIT(__ARM_FEATURE_DOTPROD) == 1 || apple_has("hw.optional.arm.FEAT_DotProd"),
-          .is_apple = true};
+  // Every Mac has the dot products, and its compilers assume so, but macOS 11 lacks their name.
+  const auto has = [](const ArmFeature& feature) { return apple_has(feature.macos); };
+  return ArmCpu<decltype(has)>{.has = has, .is_apple = true, .trusts_flags = true};
 #elif defined(_WIN32)
   return windows_arm_cpu(win32::has_processor_feature);
 #else
-  return {.dotprod = KVATTN_BIT(__ARM_FEATURE_DOTPROD) == 1,
-          .bf16 = KVATTN_BIT(KVATTN_BFLOAT_DOTS) == 1};
+  const auto has = [](const ArmFeature&) { return false; };
+  return ArmCpu<decltype(has)>{.has = has, .trusts_flags = true};
 #endif
 }
 #endif
 
+struct InstructionSet {
+  const char* name;  // as `isa()` gives it
+  bool runs;
+};
+
+/// The rows of core/isa_table.hpp for a CPU's architecture, and whether it runs each.
+template <class Cpu>
+auto instruction_sets_of(const Cpu& cpu) {
+#define KVATTN_ROW(name, arch, ...) \
+  +(Architecture::arch == Cpu::architecture ? 1 : 0)  // NOLINT(bugprone-macro-parentheses)
+  std::array<InstructionSet, KVATTN_ISA_TABLE(KVATTN_ROW)> sets{};
+#undef KVATTN_ROW
+  std::size_t count = 0;
+  constexpr bool runs_none = true;  // the base of an architecture's first set
+#define KVATTN_ROW(name, arch, base, flags, vectors, macro, ...)                                  \
+  [[maybe_unused]] bool runs_##name = false;                                                      \
+  if constexpr (Architecture::arch == Cpu::architecture) {                                        \
+    runs_##name = runs_##base && ((__VA_ARGS__) || (cpu.trusts_flags && KVATTN_BIT(macro) == 1)); \
+    sets[count++] = {#name, runs_##name};                                                         \
+  }
+  KVATTN_ISA_TABLE(KVATTN_ROW)
+#undef KVATTN_ROW
+  return sets;
+}
+
 /// The instruction sets of this architecture that have kernels, the best one last.
 inline auto instruction_sets() {
 #if defined(__x86_64__)
-  constexpr unsigned ymm_registers = 0x06;
-  // Some compilers' headers lack these, or give them as negative numbers.
-  constexpr unsigned avx512_vl = 1U << 31;
-  constexpr unsigned avx_vnni = 1U << 4;
-  constexpr unsigned avx512_bf16 = 1U << 5;
-  const Cpuid features(7);
-  const unsigned later_features = features.eax >= 1 ? Cpuid(7, 1).eax : 0;
-  const bool avx2 = has_all(saved_registers(), ymm_registers) && has_all(features.ebx, bit_AVX2) &&
-                    has_all(Cpuid(1).ecx, bit_AVX | bit_FMA | bit_F16C);
-  const bool avx512 =
-      avx2 && system_saves_zmm() &&
-      has_all(features.ebx, bit_AVX512F | bit_AVX512CD | bit_AVX512BW | bit_AVX512DQ | avx512_vl);
-  const bool avx512_vnni = avx512 && has_all(features.ecx, bit_AVX512VNNI);
-  return std::to_array<InstructionSet>(
-      {{"generic", true},
-       {"avx2", avx2},
-       {"avx2_vnni", avx2 && has_all(later_features, avx_vnni)},
-       {"avx512", avx512},
-       {"avx512_vnni", avx512_vnni},
-       // Only AMD's are faster with it; abi.hpp says more.
-       {"avx512_bf16", avx512_vnni && has_all(later_features, avx512_bf16) && amd_family() != 0}});
+  return instruction_sets_of(X86Cpu());
 #elif defined(__aarch64__)
-  return arm_instruction_sets(arm_cpu());
+  return instruction_sets_of(arm_cpu());
 #else
   return std::to_array<InstructionSet>({{"generic", true}});
 #endif

@@ -12,7 +12,6 @@
 
 namespace kvattn::detail::inline KVATTN_ABI::simd {
 
-inline constexpr const char* isa_name = "generic";
 inline constexpr Index lanes = 4;  // 4, 8 or 16
 inline constexpr int registers = 16;
 /// True if dot products have no instruction, which makes `dot_bytes` slower than `dot_words`.

@@ -131,14 +131,11 @@ KVATTN_INLINE Ints add_words(Ints a, Ints b) {
 }
 
 #ifdef __ARM_FEATURE_DOTPROD
-inline constexpr const char* isa_name =
-    KVATTN_BIT(KVATTN_BFLOAT_DOTS) == 1 ? "neon_bf16" : "neon_dotprod";
 inline constexpr ByteCodes byte_codes = ByteCodes::any_signed;
 KVATTN_INLINE Ints dot_bytes(Ints sum, Ints codes, Ints factors) {
   return vdotq_s32(sum, as_bytes(codes), as_bytes(factors));
 }
 #else
-inline constexpr const char* isa_name = "neon";
 inline constexpr ByteCodes byte_codes = ByteCodes::nibbles;
 KVATTN_INLINE Ints dot_bytes(Ints sum, Ints codes, Ints factors) {
   const int8x16_t a = as_bytes(codes);

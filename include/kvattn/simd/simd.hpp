@@ -2,6 +2,7 @@
 #pragma once
 
 #include <kvattn/core/index.hpp>
+#include <kvattn/simd/isa_name.hpp>
 
 #if defined(KVATTN_ISA_AVX512)
 #include <kvattn/simd/avx512.hpp>
