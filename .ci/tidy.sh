@@ -56,8 +56,7 @@ other_files() {
     tests/manual/given.hpp
   printf '%s --\n' cmake/machine_isas.cpp tests/smoke/narrow_pointers.cpp
   echo 'bench/peers/side_kvattn.cpp -- -fopenmp -DKVATTN_DISPATCH'
-  # It is for a newer ggml, which has one function that this one lacks.
-  echo 'bench/peers/side_ggml.cpp -- -isystem build/ggml/include -Dggml_prec_set_acc=ggml_mul_mat_set_prec'
+  echo 'bench/peers/side_ggml.cpp -- -isystem build/ggml/include'
 }
 
 # A line of arguments for each run.

@@ -89,6 +89,21 @@ install_llama_python() {
   rm "$core_only"
 }
 
+# ONNX Runtime, OpenVINO and matplotlib, in build/peers/venv.
+install_peers_python() {
+  local requirements
+  mapfile -t requirements < <(grep '^[a-z]' "$root/bench/peers/requirements.txt")
+  install_missing python3-venv
+  install_python peers/venv --no-deps "${requirements[@]}"
+}
+
+# Prints the best of kvattn's instruction sets that this CPU runs.
+best_isa() {
+  mkdir -p "$root/build"
+  "${CXX:-g++}" -std=c++20 -I"$root/include" "$root/cmake/machine_isas.cpp" \
+    -o "$root/build/machine-isas" && "$root/build/machine-isas" | tail -n 1
+}
+
 torch_pip() {
   PIP_ROOT_USER_ACTION=ignore "$root/build/torch/bin/python" -m pip --quiet \
     --disable-pip-version-check "$@" >&2

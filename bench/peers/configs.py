@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from itertools import product
 from pathlib import Path
 
+from ggml_folders import GgmlFolder
 from workloads import Workload
 
 OURS = "kvattn"
@@ -24,7 +25,7 @@ class Config:
     appends: bool = False  # whether the time includes storing the new tokens
     folded: bool = False  # the query heads of a KV head are passed as one head's queries
     head_major: bool = False  # ggml: in place of llama.cpp's token-major cache
-    padded: bool = False  # ggml: masked tokens make the length a multiple of 32
+    padding: int = 0  # ggml: there is a mask, and masked tokens make the length a multiple of this
     by_token: bool = False  # OpenVINO: scales for each token's keys, not each channel's
     bf16_compute: bool = False  # OpenVINO
     one_thread: bool = False
@@ -35,6 +36,7 @@ class Config:
 
     def __str__(self) -> str:
         flags = [name.replace("_", " ") for name, value in vars(self).items() if value is True]
+        flags += [f"padded to {self.padding}"] if self.padding else []
         return ", ".join([f"{self.cache} {self.method}", *flags])
 
 
@@ -58,16 +60,36 @@ def kvattn(workload: Workload) -> Iterator[Config]:
         yield Config(OURS, cache, "latent" if workload.latent_dim else "tiled", appends)
 
 
-def ggml(workload: Workload) -> Iterator[Config]:
+def flash_paddings(folder: GgmlFolder, workload: Workload) -> list[int]:
+    """ik_llama.cpp's kernels need a mask and a multiple of 32, and take longer steps if they can.
+    Its programs pad to 256."""
+    if not folder.is_old:
+        return [0]
+    if workload.tokens < 256:
+        return [32]
+    return [256] if workload.tokens % 256 == 0 else [32, 256]
+
+
+def matmul_paddings(folder: GgmlFolder, workload: Workload) -> list[int]:
+    """Without padding, ik_llama.cpp's products can be wrong."""
+    if workload.tokens % 32 == 0:
+        return [0]
+    return [32] if folder.is_old else [0, 32]
+
+
+def ggml(folder: GgmlFolder, workload: Workload) -> Iterator[Config]:
     for cache, head_major in product(
         ["f16", "bf16", "q8_0", "q4_0"], either(workload.kv_heads > 1)
     ):
-        base = Config("ggml", cache, "flash", head_major=head_major)
-        for folded in either(can_fold(workload)):
-            yield replace(base, folded=folded)
+        base = Config(folder.name, cache, "flash", head_major=head_major)
+        if cache != "bf16" or not folder.is_old or has_bf16():  # else it aborts
+            for folded, padding in product(
+                either(can_fold(workload)), flash_paddings(folder, workload)
+            ):
+                yield replace(base, folded=folded, padding=padding)
         if base.bits == 16:  # the values are transposed, which rules out blocks
-            for padded in either(workload.tokens % 32 != 0):
-                yield replace(base, method="matmul", folded=can_fold(workload), padded=padded)
+            for padding in matmul_paddings(folder, workload):
+                yield replace(base, method="matmul", folded=can_fold(workload), padding=padding)
 
 
 def torch(workload: Workload) -> Iterator[Config]:
@@ -102,17 +124,13 @@ def openvino(workload: Workload) -> Iterator[Config]:
             )
 
 
-PEERS: dict[str, Callable[[Workload], Iterator[Config]]] = {
-    "ggml": ggml,
-    "torch": torch,
-    "onnxruntime": onnxruntime,
-    "openvino": openvino,
-}
+Peer = Callable[[Workload], Iterator[Config]]
+
+# Each of these has a side_*.py of its own. Any other peer is a ggml.
+PACKAGES: dict[str, Peer] = {"torch": torch, "onnxruntime": onnxruntime, "openvino": openvino}
 
 
-def candidates(library: str, workload: Workload) -> list[Config]:
-    if library == OURS:
-        return list(kvattn(workload))
-    configs = [c for c in PEERS[library](workload) if c.bits >= 16 or not workload.is_prefill]
+def candidates(peer: Peer, workload: Workload) -> list[Config]:
+    configs = [c for c in peer(workload) if c.bits >= 16 or not workload.is_prefill]
     # kvattn runs tiny calls on one thread, so the peers may too.
     return [replace(c, one_thread=one) for c in configs for one in either(workload.tokens < 64)]

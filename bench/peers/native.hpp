@@ -11,7 +11,8 @@ struct Job {
   std::int64_t sequences, query_heads, kv_heads, dim, tokens, capacity, queries, chain;
   std::int64_t latent_dim;  // for MLA, the values are so many of the keys' first dims; else 0
   std::int64_t layers, threads;
-  bool appends, folded, head_major, padded;
+  std::int64_t padding;  // a mask fills the length up to a multiple of this; 0 for none
+  bool appends, folded, head_major;
   const char* cache;
   const char* method;
   const float* query_data;

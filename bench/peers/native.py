@@ -11,12 +11,12 @@ from side import INSTALLED, Job, Side
 
 SIZES = ["sequences", "query_heads", "kv_heads", "dim", "tokens", "capacity", "queries", "chain"]
 SIZES += ["latent_dim"]
-FLAGS = ["appends", "folded", "head_major", "padded"]
+FLAGS = ["appends", "folded", "head_major"]
 
 
 class NativeJob(ctypes.Structure):
     _fields_ = [
-        *((name, ctypes.c_int64) for name in [*SIZES, "layers", "threads"]),
+        *((name, ctypes.c_int64) for name in [*SIZES, "layers", "threads", "padding"]),
         *((name, ctypes.c_bool) for name in FLAGS),
         *((name, ctypes.c_char_p) for name in ["cache", "method"]),
         *((f"{name}_data", ctypes.c_void_p) for name in ["query", "key", "value", "output"]),
@@ -35,6 +35,7 @@ def prepare_native(job: Job, version: str) -> Side:
         *(getattr(job.workload, name) for name in SIZES),
         job.layers,
         job.threads,
+        job.config.padding,
         *(getattr(job.config, name) for name in FLAGS),
         job.config.cache.encode(),
         job.config.method.encode(),
@@ -46,7 +47,7 @@ def prepare_native(job: Job, version: str) -> Side:
     steps[-1]()
     library.side_fetch_output(handle, layers[-1])
 
-    version = f"{version} ({library.side_isa().decode()})"
+    version = f"{version} ({library.side_isa().decode()})".lstrip()
     side = Side(version, output, cycle(steps), job.workload.chain)
     # The arrays are passed only to keep them alive.
     weakref.finalize(side, lambda _: library.side_destroy(handle), arrays)

@@ -63,9 +63,10 @@ class Worker:
             "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
             "OMP_NUM_THREADS": str(self.threads),
             "OPENBLAS_NUM_THREADS": "1",
+            "PYTHONPYCACHEPREFIX": str(INSTALLED / "pycache"),  # or each start compiles its imports
             "ORT_DISABLE_TELEMETRY": "1",
         }
-        command = [self.python, "-B", str(Path(__file__).with_name("worker.py"))]
+        command = [self.python, str(Path(__file__).with_name("worker.py"))]
         pipe = subprocess.PIPE
         return subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, env=environment)
 

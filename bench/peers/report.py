@@ -62,8 +62,8 @@ def markdown(results: Results) -> str:
         f"{results.cpu}, {results.threads} threads, {results.rounds} rounds.",
         "\n".join(f"- {library} {version}" for library, version in results.versions.items()),
     ]
-    if busy := [f"`{c.workload}` at {c.bits} bits" for c in results.contests if c.disturbed]:
-        parts.append(f"**Threads had to wait for a core, so do not trust: {', '.join(busy)}.**")
+    if busy := ", ".join(results.disturbed):
+        parts.append(f"**Threads had to wait for a core, so do not trust: {busy}.**")
     if results.contests:
         parts += [
             "## The fastest peer's time over kvattn's",

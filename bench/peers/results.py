@@ -28,10 +28,7 @@ class Pair:
 
     peer: Timing
     ours: Timing
-
-    @property
-    def ratios(self) -> list[float]:
-        return [peer / ours for peer, ours in zip(self.peer.times, self.ours.times, strict=True)]
+    ratios: list[float]  # the peer's time over kvattn's, in each round
 
     @property
     def ratio(self) -> float:
@@ -45,10 +42,6 @@ class Contest:
     pairs: list[Pair]  # each peer's best, the strongest first
     finalists: list[Timing]
 
-    @property
-    def disturbed(self) -> bool:
-        return any(timing.disturbed for timing in self.finalists)
-
 
 @dataclass
 class Results:
@@ -60,4 +53,5 @@ class Results:
     accuracy_seeds: int = 0
     accuracy: dict[str, float] = field(default_factory=dict)  # by kvattn's cache type
     excluded: list[str] = field(default_factory=list)
+    disturbed: list[str] = field(default_factory=list)  # contests that had to wait for a core
     screenings: dict[str, list[Timing]] = field(default_factory=dict)  # by workload

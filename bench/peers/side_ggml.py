@@ -1,10 +1,9 @@
-"""ggml, through side_ggml.cpp: that of llama-cpp-python, which was compiled for this CPU."""
+"""Any ggml, through the side_ggml.cpp that was compiled against it."""
 
-import os
-
+from ggml_folders import side_version
 from native import prepare_native
-from side import Job, Side
+from side import INSTALLED, Job, Side
 
 
 def prepare(job: Job) -> Side:
-    return prepare_native(job, os.environ.get("KVATTN_GGML_RELEASE", "unknown"))
+    return prepare_native(job, side_version(job.config.library, INSTALLED))

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from configs import Config
+from configs import OURS, PACKAGES, Config
 from inputs import Inputs
 from side import Job, Side
 from workloads import Workload
@@ -24,7 +24,8 @@ def load(request: dict[str, Any]) -> tuple[Side, dict[str, Any]]:
     *inputs, expected = (np.load(file, mmap_mode="c") for file in request["files"])
     threads = 1 if config.one_thread else request["threads"]
     job = Job(Workload(**request["workload"]), config, Inputs(*inputs), threads)
-    side: Side = importlib.import_module(f"side_{config.library}").prepare(job)
+    module = config.library if config.library in [OURS, *PACKAGES] else "ggml"
+    side: Side = importlib.import_module(f"side_{module}").prepare(job)
     norm = float(np.linalg.norm(expected))
     distance = float(np.linalg.norm(side.output.reshape(expected.shape) - expected))
     return side, {"version": side.version, "error": distance / norm, "norm": norm}

@@ -1,10 +1,12 @@
 """Measures transformers with kvattn and without, and one call. Start scripts/bench-python.sh."""
 
 import argparse
+import json
 import statistics
 import time
 import timeit
 from collections.abc import Callable, Mapping
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +20,7 @@ from kvattn.transformers import make_cache
 
 STEPS = 4  # in a turn
 Turn = Callable[[], object]
+Ratios = dict[str, list[float]]  # by stock cache: its time over kvattn's, in each round
 
 
 def by_turns(sides: Mapping[str, Turn], rounds: int) -> dict[str, list[float]]:
@@ -30,13 +33,16 @@ def by_turns(sides: Mapping[str, Turn], rounds: int) -> dict[str, list[float]]:
     return times
 
 
-def report(case: str, times: Mapping[str, list[float]], steps: int) -> None:
+def report(case: str, times: Mapping[str, list[float]], steps: int) -> Ratios:
     """Gives kvattn's speed over each other side's: the median of the rounds, and their range."""
     print(f"{case}: kvattn takes {statistics.median(times['kvattn']) / steps * 1e3:.1f} ms")
+    found = {}
     for name in [each for each in times if each != "kvattn"]:
         ratios = [theirs / ours for theirs, ours in zip(times[name], times["kvattn"], strict=True)]
         spread = f"{min(ratios):.2f}-{max(ratios):.2f}"
         print(f"  {statistics.median(ratios):.2f}x ({spread}) the speed of {name}", flush=True)
+        found[name] = ratios
+    return found
 
 
 class Bench:
@@ -52,7 +58,7 @@ class Bench:
     def ids(self, tokens: int) -> torch.Tensor:
         return torch.randint(self.stock.config.vocab_size, (1, tokens))
 
-    def prompt(self, tokens: int, rounds: int) -> None:
+    def prompt(self, tokens: int, rounds: int) -> Ratios:
         ids = self.ids(tokens)
         sides = {
             "kvattn": lambda: self.ours(
@@ -60,9 +66,9 @@ class Bench:
             ),
             "DynamicCache": lambda: self.stock(ids, logits_to_keep=1),
         }
-        report(f"a prompt of {tokens} tokens", by_turns(sides, rounds), 1)
+        return report(f"a prompt of {tokens} tokens", by_turns(sides, rounds), 1)
 
-    def decode(self, tokens: int, beams: int, rounds: int) -> None:
+    def decode(self, tokens: int, beams: int, rounds: int) -> Ratios:
         """The caches hold the keys and values of 64 real tokens, repeated."""
         source = self.stock(self.ids(64), logits_to_keep=1).cache
         room = tokens + STEPS * (rounds + 1)
@@ -92,16 +98,19 @@ class Bench:
             return steps
 
         times = by_turns({name: turn(name) for name in caches}, rounds)
-        report(f"a step at {tokens} tokens, with {beams} beam{'s' * (beams > 1)}", times, STEPS)
+        return report(
+            f"a step at {tokens} tokens, with {beams} beam{'s' * (beams > 1)}", times, STEPS
+        )
 
 
-def call_cost() -> None:
+def call_cost() -> Ratios:
     """The whole of the smallest call, which is more than Python adds to any call."""
     row = np.ones((1, 1, 16), np.float32)
     cache, out = kvattn.DenseCache(heads=1, key_dim=16, capacity=1), np.empty_like(row)
     cache.append(0, row, row)
     times = timeit.repeat(lambda: kvattn.attend(cache, 0, row, out=out), number=2000, repeat=51)
     print(f"attend on one token, with out=: {statistics.median(times) / 2000 * 1e6:.2f} us")
+    return {}
 
 
 def main() -> None:
@@ -119,7 +128,11 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=8000)
     parser.add_argument("--cases", nargs="+", choices=["call", "short", "long", "beams", "prompt"])
     parser.add_argument("--accuracy", type=Path, metavar="TEXT", help="measure KL, and no times")
+    parser.add_argument("--rounds", type=int, default=15, help="at most so many in each case")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="gets every round's ratios")
     arguments = parser.parse_args()
+    if (most := arguments.rounds) < 1:
+        parser.error(f"--rounds is {most}; it must be 1 or more")
 
     torch.set_num_threads(arguments.threads)
     if arguments.accuracy:
@@ -128,16 +141,19 @@ def main() -> None:
     torch.manual_seed(0)
     print(f"{arguments.model} in {arguments.dtype}, {arguments.config}, {kvattn.isa()}")
     bench = Bench(arguments.model, getattr(torch, arguments.dtype), arguments.config)
-    cases: dict[str, Turn] = {
+    cases: dict[str, Callable[[], Ratios]] = {
         "call": call_cost,
-        "short": lambda: bench.decode(64, beams=1, rounds=15),
-        "long": lambda: bench.decode(arguments.tokens, beams=1, rounds=9),
-        "beams": lambda: bench.decode(arguments.tokens, beams=4, rounds=5),
-        "prompt": lambda: bench.prompt(arguments.tokens, rounds=3),
+        "short": lambda: bench.decode(64, beams=1, rounds=min(15, most)),
+        "long": lambda: bench.decode(arguments.tokens, beams=1, rounds=min(9, most)),
+        "beams": lambda: bench.decode(arguments.tokens, beams=4, rounds=min(5, most)),
+        "prompt": lambda: bench.prompt(arguments.tokens, rounds=min(3, most)),
     }
     with torch.no_grad():
-        for case in arguments.cases or cases:
-            cases[case]()
+        found = {case: cases[case]() for case in arguments.cases or cases}
+    if arguments.json:
+        versions = {name: version(name) for name in ("torch", "transformers")}
+        result = {"dtype": arguments.dtype, "versions": versions, "cases": found}
+        arguments.json.write_text(json.dumps(result))
 
 
 if __name__ == "__main__":
