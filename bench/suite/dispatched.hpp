@@ -3,7 +3,7 @@
 #pragma once
 
 #include <kvattn/core/request.hpp>
-#include <kvattn/kernel/tile.hpp>
+#include <kvattn/kernel/descriptors.hpp>
 
 #include <functional>
 #include <span>

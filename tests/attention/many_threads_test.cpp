@@ -21,13 +21,13 @@ int threads_with_work(Index heads, Index tokens, Index queries) {
   const int threads = problem.plan(view, 192);
   EXPECT_EQ(threads, plan.threads());
   detail::Schedule& schedule = problem.schedule;
-  schedule.share_jobs(192, plan.workspace_bytes() / (4 * detail::Softmax::row_floats(128)));
+  schedule.make_parallel(192, plan.workspace_bytes() / (4 * detail::Softmax::row_floats(128)));
   int working = 0;
   for (int thread = 0; thread < threads; ++thread) {
     bool has_work = false;
     for (Index i = schedule.share_start(thread, threads);
          i < schedule.share_start(thread + 1, threads); ++i) {
-      has_work = has_work || schedule.split(i).index % schedule.split(i).job->span == 0;
+      has_work = has_work || schedule.split(i).index % schedule.split(i).job->branch_splits == 0;
     }
     working += has_work ? 1 : 0;
   }
@@ -83,8 +83,8 @@ TEST(ManyThreads, TwoShareALongLatentSequence) {
   problem.options.scale = 1;
   problem.check(view, {{0}}, detail::Stage::appended);
   ASSERT_EQ(problem.plan(view, 2), 2);
-  problem.schedule.share_jobs(2, /*spare_rows=*/3000);
-  EXPECT_EQ(problem.schedule.split(0).job->spans(), 16);
+  problem.schedule.make_parallel(2, /*spare_rows=*/3000);
+  EXPECT_EQ(problem.schedule.split(0).job->branches(), 16);
 }
 
 }  // namespace

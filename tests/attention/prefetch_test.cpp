@@ -27,10 +27,12 @@ TEST(Prefetch, ChangesNoBit) {
 TEST(Prefetch, ThePlanFollowsTheChoice) {
   const AnyDenseCache cache = make_cache({F16::format}, {F16::format}, {8, 128}, {1, 4096});
   const auto planned = [&](Prefetch choice) {
+    detail::Recipes recipes;
+    recipes.reset(cache.view(), Arithmetic::fast, 256);
     detail::PrefetchPlan plan;
-    plan.reset(cache.view().keys, cache.view().values, 4096, choice);
+    plan.reset(recipes, 4096, /*rows=*/4, choice);
     if (plan.empty()) return Prefetch::none;
-    return plan.of_tile(nullptr).into_l1 ? Prefetch::l1 : Prefetch::l2;
+    return plan.into_l1() ? Prefetch::l1 : Prefetch::l2;
   };
   for (const Prefetch choice : {Prefetch::l1, Prefetch::l2, Prefetch::none}) {
     EXPECT_EQ(planned(choice), choice);

@@ -1,6 +1,7 @@
 // A request whose fields have been checked, with its defaults filled in.
 #pragma once
 
+#include <kvattn/attention/recipe.hpp>
 #include <kvattn/attention/selection.hpp>
 
 namespace kvattn::detail::inline KVATTN_ABI {
@@ -18,6 +19,7 @@ struct CheckedRequest {
   /// that it would in decoding.
   std::optional<Index> own_token = {};
   Index most_keys_seen = largest_size;  // keys are read as of this length at most
+  const Recipe* recipe = nullptr;       // for the queries that are due, once they are scheduled
 
   /// The length as of which a query reads the sequence.
   Index length_seen_by(Index query) const {
@@ -25,6 +27,9 @@ struct CheckedRequest {
     const Index own = *own_token + visibility.query_place(query) - visibility.position;
     return greater(0, lesser(own + 1, sequence.extent.length));
   }
+
+  /// How many of the queries that are due may read the same tiles.
+  Index queries_together() const { return has_selection() ? 1 : due.size(); }
 
   /// The end of the successive queries, from `first` on, that read the same tiles.
   Index end_of_alike(Index first) const {
@@ -37,6 +42,7 @@ struct CheckedRequest {
   }
 
   bool has_selection() const { return selection.count > 0; }
+  bool has_weights() const { return !weights.heads.empty(); }
   bool has_bias() const { return bias.array.data != nullptr; }
 };
 

@@ -33,6 +33,7 @@ class Plan {
     const int shares = thread_count < threads() ? thread_count : threads();
     if (thread < 0 || thread >= shares) return;
     const detail::simd::DefaultFloatMode mode;
+    const detail::KernelSetUp set_up(problem_.recipes);
     const detail::Schedule& all = problem_.schedule;
     const detail::Worker worker(problem_, workspace_.data() + scratch_bytes_ * thread);
     detail::Split last{nullptr, 0, 0, 0};
@@ -40,14 +41,14 @@ class Plan {
     Index last_number = -2;
     progress_.take_splits(thread, shares, all, [&](Index number) {
       const detail::Split split = number == last_number + 1 ? all.after(last) : all.split(number);
-      const bool starts_span = (split.index & (split.job->span - 1)) == 0;
-      if (starts_span && split.job->is_shared()) {
+      const bool starts_branch = (split.index & (split.job->branch_splits - 1)) == 0;
+      if (starts_branch && split.job->is_parallel()) {
         if (split.job != loaded.job || split.head != loaded.head) worker.load_queries(split);
-        share_band(worker, split);
-      } else if (starts_span) {
-        worker.do_band(split);
+        do_branch(worker, split);
+      } else if (starts_branch) {
+        worker.do_job(split);
       }
-      if (starts_span) loaded = split;
+      if (starts_branch) loaded = split;
       last = split;
       last_number = number;
     });
@@ -62,12 +63,8 @@ class Plan {
   /// The kernels that were chosen, as "arrangement/product": the arrangement is tiled,
   /// dim-innermost, token-innermost, decoded or, if every request has many rows, packed; and the
   /// product f32, bf16, i16 or i8.
-  std::string key_kernels() const {
-    return problem_.keys.body.name(problem_.schedule.is_all_wide());
-  }
-  std::string value_kernels() const {
-    return problem_.values.body.name(problem_.schedule.is_all_wide());
-  }
+  std::string key_kernels() const { return problem_.kernel_name(detail::Side::keys); }
+  std::string value_kernels() const { return problem_.kernel_name(detail::Side::values); }
 
   /// For a request of the batch: "gemv" if it is one query whose rows make one job that reads
   /// each tile in place, and otherwise "gemm".
@@ -100,39 +97,39 @@ class Plan {
     threads_ = useful;
   }
 
-  /// The workspace holds each thread's scratch, then the partial results of the jobs that threads
-  /// share. No more jobs are shared than leave it within its limit.
+  /// The workspace holds each thread's scratch, then the partial results of the parallel jobs.
+  /// No more jobs are parallel than leave it within its limit.
   void reserve(int threads) {
     using namespace detail;
     const Index limit = workspace_per_thread * threads;
     const Index row_bytes = problem_.state_floats() * Index{sizeof(float)};
     scratch_bytes_ = Scratch(problem_, nullptr).bytes;
     partials_start_ = checked_product(scratch_bytes_, threads);
-    const auto shared =
-        problem_.schedule.share_jobs(threads, (limit - partials_start_) / row_bytes);
-    const Index bytes = partials_start_ + shared.rows * row_bytes;
+    const auto partials =
+        problem_.schedule.make_parallel(threads, (limit - partials_start_) / row_bytes);
+    const Index bytes = partials_start_ + partials.rows * row_bytes;
     if (bytes > workspace_.bytes()) {
       workspace_ = Memory(greater(bytes, lesser(2 * workspace_.bytes(), limit)), Paging::small);
     }
-    progress_.reset(threads, shared);
+    progress_.reset(threads, partials);
   }
 
-  KVATTN_NOINLINE void share_band(const detail::Worker& worker, const detail::Split& split) {
+  KVATTN_NOINLINE void do_branch(const detail::Worker& worker, const detail::Split& split) {
     const detail::Job& job = *split.job;
     auto* const partials = reinterpret_cast<float*>(workspace_.data() + partials_start_);
-    const Index spans = job.spans();
-    const Index own = split.index / job.span;
+    const Index branches = job.branches();
+    const Index own = split.index / job.branch_splits;
     const auto partial = [&](Index index) {
-      const Index earlier = split.head * spans + index * split.heads;
+      const Index earlier = split.head * branches + index * split.heads;
       return worker.state_at(partials, job.first_partial + earlier * job.rows, split);
     };
-    worker.attend_span(split, partial(own));
-    // Spans merge in the binary tree of `Worker::attend_span`. Of a node's two children, the thread
-    // that finishes later merges them.
-    const Index counters = job.first_counter + split.head / split.heads * spans;
-    for (Index width = 1; width < spans; width *= 2) {
+    worker.attend_branch(split, partial(own));
+    // Branches merge in the binary tree of `Worker::attend_branch`. Of a node's two children, the
+    // thread that finishes later merges them.
+    const Index counters = job.first_counter + split.head / split.heads * branches;
+    for (Index width = 1; width < branches; width *= 2) {
       const Index left = detail::round_down(own, 2 * width);
-      if (left + width >= spans) continue;
+      if (left + width >= branches) continue;
       if (!progress_.completes_merge(counters + left + width)) return;
       detail::kernels().merge(partial(left), partial(left + width));
     }

@@ -1,156 +1,239 @@
-// Plans the order in which the next tile is fetched from memory.
+// Plans the order in which a tile of keys or of values is fetched from memory.
 //
 // Kernels read a tile out of order, but DRAM is half again as fast when asked for long, rising
 // ranges of addresses. So the order is planned here, once for all tiles. Kernels set only the pace.
 #pragma once
 
 #include <kvattn/attention/prefetch_choice.hpp>
-#include <kvattn/core/buffer.hpp>
-#include <kvattn/view/store_view.hpp>
+#include <kvattn/attention/tile_cursor.hpp>
 
 namespace kvattn::detail::inline KVATTN_ABI {
 
 class PrefetchPlan {
  public:
-  /// `tokens` is the total that each head reads. The plan stays empty if they are few enough to
-  /// stay in the CPU's caches.
-  void reset(const StoreView& keys, const StoreView& values, Index tokens, Prefetch choice) {
+  /// The most `TileLines` of a tile: some for each token in each plane.
+  static constexpr Index most_lines = 3 * tile_tokens;
+
+  /// `tokens` is the total that each head reads, and `rows` the most in a job. The plan stays empty
+  /// if the call is small enough to stay in the CPU's caches.
+  void reset(const Recipes& recipes, Index tokens, Index rows, Prefetch choice) {
     if (choice == Prefetch::automatic) choice = default_prefetch();
     into_l1_ = choice == Prefetch::l1;
-    const Index dims = keys.geometry().dim + values.geometry().dim;
-    assume(dims > 0);
     // Reserved even for an empty plan, so that later calls on a longer sequence allocate nothing.
-    most_bursts_ = 4 * dims + 256;
-    bursts_.reset(most_bursts_);
-    streams_.reset(most_bursts_);
-    if (choice == Prefetch::none || tokens * keys.heads < least_values / dims) return;
-
-    strided_ = false;
-    add_store(keys, 0);
-    const Index key_bursts = streams_.size();
-    if (!values.is_shared_with_keys()) add_store(values, tile_blocks);
-    // Contiguous keys and values arrive faster as two streams at once. If either is strided, it is
-    // faster to fetch all the keys first.
-    interleave(strided_ ? streams_.size() : key_bursts);
+    lines_.reset(8 * most_lines);
+    const StoreView& keys = recipes.store(Side::keys);
+    const Index dims = keys.geometry().dim + recipes.store(Side::values).geometry().dim;
+    assume(dims > 0);
+    const Thresholds& least = rows == 1 ? for_lone_rows : for_more_rows;
+    is_empty_ = choice == Prefetch::none || tokens * keys.heads < least.prefetching / dims;
+    two_streams_ = false;
+    if (is_empty_) return;
+    for (const Side side : both_sides) {
+      body_[side] = add_store(recipes.store(side));
+      if (recipes.exact(side) != nullptr) exact_[side] = add_store(recipes.exact(side)->store());
+    }
+    two_streams_ = tokens * keys.heads >= least.two_streams / dims &&
+                   (body_.keys.is_one_range || body_.values.is_one_range);
   }
 
-  bool empty() const { return bursts_.size() == 0; }
+  bool empty() const { return is_empty_; }
 
-  /// All the bursts of the tile that lies in `blocks`.
-  PrefetchQueue of_tile(const Planes* blocks) const {
-    return {bursts_.data(), bursts_.data() + bursts_.size(), blocks, into_l1_};
+  /// Those of one side of a tile. The lines of listed tokens are written to `scratch`, which has
+  /// room for `most_lines`.
+  KVATTN_INLINE std::span<const TileLines> lines_of(const LocatedTile& tile, Side side,
+                                                    TileLines* scratch) const {
+    const TilePlace& place = tile.places[side];
+    if (place.is_listed()) return {scratch, list_lines(place, tile.tokens.size(), scratch)};
+    const StoreLines& own = place.is_exact ? exact_[side] : body_[side];
+    if (place.is_whole) return {lines_.data() + own.whole.first, lines_.data() + own.whole.end};
+    const Index blocks =
+        ceil_div(greater(tile.tokens.size(), place.reader->store().info->stripe()), block_tokens);
+    return {lines_.data() + own.blocks.first, to_size(own.blocks.size() / tile_blocks * blocks)};
   }
 
-  /// Asks for a line from the start, the middle and the end of a tile's keys and of its values. A
-  /// tile in another page misses the TLB, and side by side those misses overlap.
-  KVATTN_INLINE void touch_tile(const Planes (&blocks)[2 * tile_blocks]) const {
-    prefetch_lines<6>(into_l1_, [&](int i) KVATTN_LAMBDA {
-      const Planes* const store = blocks + i / 3 * tile_blocks;
-      return address_of(i % 3 == 2 ? store[tile_blocks - 1].offsets
-                                   : store[i % 3 * tile_blocks / 2].codes);
-    });
+  /// Whether the codes of such a tile are one range of addresses, which then are its last lines.
+  bool is_one_range(const TilePlace& place, Side side) const {
+    return place.is_whole && !place.is_exact && body_[side].is_one_range;
   }
+
+  bool into_l1() const { return into_l1_; }
+  bool prefers_two_streams() const { return two_streams_; }
 
  private:
-  static constexpr Index least_values = Index{1} << 17;
-  static constexpr Index block_step = sizeof(Planes);
+  /// In the numbers that a call reads. A lone row does so little with each that, if they are hot,
+  /// prefetching costs it a tenth, and two streams as much again.
+  struct Thresholds {
+    Index prefetching;
+    Index two_streams;
+  };
+  static constexpr Thresholds for_lone_rows = {Index{1} << 19, Index{1} << 22};
+  static constexpr Thresholds for_more_rows = {Index{1} << 17, Index{1} << 17};
 
-  /// What a block takes up in one plane: rows that are `stride` apart, each of `bytes`.
-  struct Region {
-    Index rows;
-    Index stride;
-    Index bytes;
-    Index start = 0;  // of the first byte to ask for
+  /// Ranges of `lines_`.
+  struct StoreLines {
+    Range blocks;  // as many for each block of a tile, in their order
+    Range whole;   // fewer, for a tile whose blocks follow one another
+    bool is_one_range = false;
   };
 
-  void add_store(const StoreView& store, Index first_block) {
-    const Geometry& geometry = store.geometry();
-    const auto add = [&](Plane plane, const BlockStrides& strides, Region region) {
-      const Index start = address_of(store.planes.*plane);
-      const bool aligned = (start | strides.slot | strides.head | region.stride) % cache_line == 0;
-      const Index within = address_of(&(store.planes.*plane)) - address_of(&store.planes);
-      add_plane(first_block * block_step + within, region, strides, aligned);
-    };
-    const BlockStrides& codes = store.addressing.codes;
-    const Index cell = geometry.packing.cell_bytes();
-    switch (geometry.arrangement) {
-      case Arrangement::scattered: return;
-      case Arrangement::tiled: return add(&Planes::codes, codes, {1, 0, codes.block});
-      case Arrangement::dim_innermost:
-        add(&Planes::codes, codes,
-            {block_tokens, geometry.token_stride, geometry.groups * geometry.group_stride});
-        if (geometry.group_stride > geometry.columns * cell) return;  // its scales lie between
-        break;
-      case Arrangement::token_innermost:
-        add(&Planes::codes, codes,
-            {geometry.head_columns(), geometry.column_stride, block_tokens * cell});
-    }
-    const Region scales =
-        geometry.scale_token_stride == scale_bytes
-            ? Region{geometry.scale_rows, geometry.scale_group_stride, block_tokens * scale_bytes}
-            : Region{block_tokens, geometry.scale_token_stride, geometry.groups * scale_bytes};
-    for (const Plane p : scale_planes(geometry.packing)) add(p, store.addressing.scales, scales);
+  /// What some blocks take up in one plane: pieces that are `stride` apart, each of `bytes`.
+  struct Region {
+    Plane plane;
+    Index pieces;
+    Index stride;
+    Index bytes;
+  };
+
+  /// For `TileLines::plane`.
+  static Index place_of(Plane plane, Index block = 0) {
+    static constexpr Planes any{};
+    return block * Index{sizeof any} + address_of(&(any.*plane)) - address_of(&any);
   }
 
-  void add_plane(Index plane, Region region, const BlockStrides& strides, bool aligned) {
-    if (region.stride <= region.bytes) {
-      region = {1, 0, (region.rows - 1) * region.stride + region.bytes};
+  static bool has_scales_between(const Geometry& geometry) {
+    return geometry.group_stride > geometry.columns * geometry.packing.cell_bytes();
+  }
+
+  /// Whole steps that reach every line of so many bytes, wherever they start, and no other.
+  static Lines spread_over(Index bytes) {
+    const Index steps = ceil_div(ceil_div(bytes - 1, cache_line) + 1, step_lines);
+    const Index stride = ceil_div(bytes - 1, steps * step_lines - 1);
+    return {0, steps, stride, step_lines * stride};
+  }
+
+  /// Returns the end of what it wrote. Tokens that are decoded are prefetched by their reader.
+  KVATTN_NOINLINE static TileLines* list_lines(const TilePlace& place, Index tokens,
+                                               TileLines* to) {
+    if (place.reader->decodes()) return to;
+    const StoreView& store = place.reader->store();
+    const Geometry& geometry = store.geometry();
+    const auto add = [&](Plane plane, const Index* offsets, Index head_stride, Lines lines) {
+      for (Index t = 0; t < tokens; ++t) {
+        lines.first = offsets[t];
+        *to++ = {lines, place_of(plane), head_stride};
+      }
+    };
+    const BlockStrides& scales = store.addressing.scales;
+    if (geometry.packing.scale_planes > 0 && geometry.whole_blocks) {
+      // A cache's offsets follow each block's scales.
+      const Index bytes = store.info->stripe() > 1
+                              ? tile_blocks * scales.block
+                              : scales.block - (block_tokens - 1) * scale_bytes;
+      add(&Planes::scales, place.offsets->scales, scales.head, spread_over(bytes));
+    } else if (!has_scales_between(geometry)) {
+      const Index stride = geometry.scale_group_stride;
+      const Lines lines =
+          stride > 0 && stride < cache_line
+              ? spread_over((geometry.groups - 1) * stride + scale_bytes)
+              : Lines{0, ceil_div(geometry.groups, step_lines), stride, step_lines * stride};
+      for (const Plane plane : scale_planes(geometry.packing))
+        add(plane, place.offsets->scales, scales.head, lines);
     }
-    strided_ = strided_ || region.rows > 1;
-    const bool straddles = !aligned && region.rows > 1;
+    add(&Planes::codes, place.offsets->codes, store.addressing.codes.head,
+        spread_over(geometry.groups * geometry.group_stride));
+    return to;
+  }
+
+  KVATTN_NOINLINE StoreLines add_store(const StoreView& store) {
+    Region regions[3];
+    const std::span<Region> all(regions, find_regions(store, regions));
+    StoreLines added{{lines_.size()}, {}};
+    for (const Region& region : all) add_region(store, region, 0);
+    const Index each = lines_.size() - added.blocks.first;
+    for (Index i = 0; i < (tile_blocks - 1) * each; ++i) {
+      lines_.add(lines_[added.blocks.first + i]).plane += Index{sizeof(Planes)};
+    }
+    added.blocks.end = added.whole.first = lines_.size();
+    for (Region region : all) {
+      const Index block = strides_of(store, region).block;
+      const bool joins =
+          (region.pieces == 1 ? region.bytes : region.pieces * region.stride) == block;
+      added.is_one_range = joins && region.pieces == 1;
+      if (joins) (region.pieces == 1 ? region.bytes : region.pieces) *= tile_blocks;
+      for (Index b = 0; b < (joins ? 1 : tile_blocks); ++b) {
+        // A short piece may lie in the same line as the last block's.
+        if (b * block % cache_line < region.bytes) add_region(store, region, b);
+      }
+    }
+    added.whole.end = lines_.size();
+    return added;
+  }
+
+  /// Those of one block. Scales come first, as kernels for values read a tile's before any code.
+  static Region* find_regions(const StoreView& store, Region* to) {
+    const Geometry& geometry = store.geometry();
+    const auto add = [&](Region region) {
+      const Index bytes = (region.pieces - 1) * region.stride + region.bytes;
+      *to++ = region.stride <= region.bytes ? Region{region.plane, 1, 0, bytes} : region;
+    };
+    if (geometry.arrangement == Arrangement::scattered) return to;
+    if (geometry.arrangement == Arrangement::tiled) {
+      add({&Planes::codes, 1, 0, store.addressing.codes.block});
+      return to;
+    }
+    const bool is_by_token = geometry.arrangement == Arrangement::dim_innermost;
+    for (const Plane plane : scale_planes(geometry.packing)) {
+      if (is_by_token && has_scales_between(geometry)) break;
+      if (geometry.scale_token_stride != scale_bytes) {
+        add({plane, block_tokens, geometry.scale_token_stride, geometry.groups * scale_bytes});
+      } else if (geometry.whole_blocks) {  // a cache's, whose offsets follow each block's scales
+        add({plane, 1, 0, store.addressing.scales.block});
+        break;
+      } else {
+        add({plane, geometry.scale_rows, geometry.scale_group_stride, block_tokens * scale_bytes});
+      }
+    }
+    if (is_by_token) {
+      add({&Planes::codes, block_tokens, geometry.token_stride,
+           geometry.groups * geometry.group_stride});
+    } else {
+      add({&Planes::codes, geometry.head_columns(), geometry.column_stride,
+           block_tokens * geometry.packing.cell_bytes()});
+    }
+    return to;
+  }
+
+  static const BlockStrides& strides_of(const StoreView& store, const Region& region) {
+    return region.plane == &Planes::codes ? store.addressing.codes : store.addressing.scales;
+  }
+
+  /// Adds at most one `TileLines` for each of its tokens.
+  void add_region(const StoreView& store, Region region, Index block) {
+    const BlockStrides& strides = strides_of(store, region);
+    const auto add = [&](const Lines& lines) {
+      lines_.add({lines, place_of(region.plane, block), strides.head});
+    };
+    const Index start = address_of(store.planes.*region.plane);
+    const bool straddles = region.pieces > 1 &&
+                           (start | strides.slot | strides.head | region.stride) % cache_line != 0;
+    Index first = 0;
     if (straddles && strides.head <= region.bytes) {
-      region.start = (region.bytes - 1) % cache_line;  // the head before fetches the first line
+      first = (region.bytes - 1) % cache_line;  // the head before fetches the first line
     } else if (straddles) {
       region.bytes += cache_line - 1;
     }
-    if (region.rows == 1 || region.bytes >= burst_lines * cache_line) {
-      add_along_rows(plane, region);
+    const Index steps = ceil_div(region.bytes - first, prefetch_step_bytes);
+    if (region.pieces > 1 && region.bytes < prefetch_step_bytes) {
+      // Short pieces go a line at a time, down the tile: two neighbours in a piece would set the
+      // CPU fetching further ones, which nobody needs.
+      for (Index at = first; at < region.bytes; at += cache_line) {
+        add({at, ceil_div(region.pieces, step_lines), region.stride, step_lines * region.stride});
+      }
+    } else if (steps == 1) {
+      add({first, region.pieces, cache_line, region.stride});
     } else {
-      add_down_rows(plane, region, strides.block);
+      KVATTN_ASSERT(region.pieces <= tile_tokens);
+      for (Index i = 0; i < region.pieces; ++i)
+        add({i * region.stride + first, steps, cache_line, prefetch_step_bytes});
     }
   }
 
-  void add_along_rows(Index plane, Region region) {
-    for (Index b = 0; b < tile_blocks; ++b) {
-      for (Index row = 0; row < region.rows; ++row) {
-        for (Index at = region.start; at < region.bytes; at += burst_lines * cache_line) {
-          add_burst({plane + b * block_step, row * region.stride + at, cache_line});
-        }
-      }
-    }
-  }
-
-  /// Short rows go a line at a time, down the whole tile: two neighbours in a row would set the CPU
-  /// fetching further ones, which nobody needs.
-  void add_down_rows(Index plane, Region region, Index block_stride) {
-    for (Index at = region.start; at < region.bytes; at += cache_line) {
-      for (Index b = 0; b < tile_blocks; ++b) {
-        if (b * block_stride % cache_line >= region.bytes) continue;  // it shares earlier lines
-        for (Index row = 0; row < region.rows; row += burst_lines) {
-          add_burst({plane + b * block_step, row * region.stride + at, region.stride});
-        }
-      }
-    }
-  }
-
-  void add_burst(const Burst& burst) {
-    if (streams_.size() < most_bursts_) streams_.add(burst);
-  }
-
-  /// Merges the first `keys` bursts of `streams_` with the rest, so that both end together.
-  void interleave(Index keys) {
-    const Index total = streams_.size();
-    for (Index key = 0, value = keys, taken = 0; taken < total; ++taken) {
-      const bool keys_turn = key * total < (taken + 1) * keys;
-      bursts_.add(streams_[keys_turn ? key++ : value++]);
-    }
-  }
-
+  bool is_empty_ = true;
   bool into_l1_ = false;
-  bool strided_ = false;
-  Index most_bursts_ = 0;
-  Buffer<Burst> streams_;
-  Buffer<Burst> bursts_;
+  bool two_streams_ = false;
+  BySide<StoreLines> body_;
+  BySide<StoreLines> exact_;
+  Buffer<TileLines> lines_;
 };
 
 }  // namespace kvattn::detail::inline KVATTN_ABI

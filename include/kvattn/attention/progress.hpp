@@ -14,10 +14,10 @@ namespace kvattn::detail::inline KVATTN_ABI {
 class Progress {
  public:
   /// Also forgets a call that was abandoned halfway.
-  void reset(int threads, const Schedule::Shared& shared) {
+  void reset(int threads, const Schedule::Partials& partials) {
     shares_.zero(threads);
-    merges_.reserve(shared.most_counters);
-    merges_.zero(shared.counters);
+    merges_.reserve(partials.most_counters);
+    merges_.zero(partials.counters);
   }
 
   /// Calls `work(number)` for the splits that fall to this thread. It starts with its own share of

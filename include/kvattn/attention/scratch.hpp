@@ -8,19 +8,35 @@
 
 namespace kvattn::detail::inline KVATTN_ABI {
 
-/// Sized for the widest band, so that later calls on a longer sequence allocate nothing.
+/// A tile of a pass, and what its stages have found out about it.
+struct PassTile : LocatedTile {
+  TileBias bias;
+  bool has_rules;  // whether `ScoreRules` has work for it
+  /// In each head, as bits: the caller's values that are not finite, if the rules hide any key.
+  std::uint64_t bad_values[most_split_heads];
+};
+
+/// The floats from the scores of one tile to the next one's, for so many rows. The padding spreads
+/// a row's over the sets of the CPU's cache.
+inline Index scores_stride(Index rows) { return rows * tile_tokens + most_lanes; }
+
+/// Sized for the longest sequences, so that later calls on a longer one allocate nothing.
 struct Scratch {
   Index bytes = 0;
-  Panel queries;         // those of a split, by KV head
-  Index prepared_size;   // of each KV head's prepared queries
-  float* states;         // `Softmax`es: one for a segment, and then a stack for merging splits
-  std::byte** starts;    // of a split's rows, in the queries or the outputs
-  float* inverses;       // of their sums of weights
-  BiasRow* biases[2];    // for this tile and the next
-  float* copies;         // for `TileReader::read`
-  PackedTile packed;     // its memory, for `TileReader::pack`
+  float* queries;      // those of a split, by KV head
+  std::byte* packed;   // the same, as their kernel packs them
+  float* scores;       // of a pass
+  std::byte** starts;  // of a split's rows, in the queries or the outputs
+  float* factors;      // for their outputs
+  float* states;       // `Softmax`es: one for a segment, and then a stack for merging splits
+  PassTile* tiles;     // of a pass, and the one after it
+  SelectionMemory* selections;  // for each of those, like the next
+  BiasRow* biases;              // for each row
+  TokenOffsets* offsets;        // of the present tile, unless it is listed
+  TileScratch loading;
   std::byte* clean;      // for a `Guard`
   std::int32_t* sorted;  // the entries that a split's query selects
+  TileLines* lines;      // to prefetch listed tokens
 
   /// Without `memory`, it only counts its bytes.
   Scratch(const Problem& problem, std::byte* memory) {
@@ -29,37 +45,45 @@ struct Scratch {
       bytes += round_up(count * Index{sizeof(T)}, cache_line);
     };
     const Schedule::Totals& totals = problem.schedule.totals();
-    const Index band = problem.schedule.most_heads();
-    const Index rows = band * totals.most_rows;
-    const Index key_dim = problem.keys.body.dim();
-    const Index value_dim = problem.values.body.dim();
-    const TileReader& keys = problem.keys.body;
-    queries.stride = keys.row_floats();
-    prepared_size = keys.usual().prepared_size(totals.most_rows);
-    if (totals.wide_jobs > 0) {
-      prepared_size = greater(prepared_size, rows * keys.prepared_bytes(/*is_wide=*/true));
+    const Index heads = problem.schedule.most_heads();
+    const Index rows = heads * totals.most_rows;
+    Index loaded_bytes = 0;
+    Index packed_bytes = 0;
+    for (const TileReader& reader : problem.recipes.readers()) {
+      loaded_bytes = greater(loaded_bytes, reader.loaded_bytes());
+      packed_bytes = greater(packed_bytes, reader.packed_tile_bytes());
     }
-    take(queries.rows, rows * queries.stride);
-    take(queries.prepared, band * prepared_size);
-    take(queries.scores, rows * tile_tokens);
+    const StoreView& values = problem.recipes.store(Side::values);
+    take(queries, rows * problem.recipes.rows(Side::keys).floats());
+    take(packed, heads * totals.most_packed_bytes);
     take(starts, rows);
-    take(inverses, rows + most_lanes);
+    take(factors, rows + most_lanes);
     const Index depth = 1 + static_cast<Index>(std::bit_width(to_size(totals.most_splits)));
     take(states, depth * rows * problem.state_floats());
-    for (BiasRow*& each : biases) take(each, problem.has_bias ? rows : 0);
-    take(copies, tile_tokens * greater(key_dim, value_dim));
-    const Index packed_dim = totals.wide_jobs > 0 ? padded_dim(greater(key_dim, value_dim)) : 0;
-    take(packed.cells, packed_dim * most_packed_stride);
-    take(packed.scales, packed_dim * tile_tokens / 2);  // groups have four dims or more
-    take(clean, problem.values.body.store().guard == nullptr ? 0 : guard_bytes(value_dim));
+    take(scores, scores_stride(heads * totals.most_pass_rows) + most_pass_tiles * most_lanes);
+    take(tiles, most_pass_tiles + 1);
+    take(selections, totals.most_entries > 0 ? most_pass_tiles + 1 : 0);
+    take(biases, problem.has_bias ? heads * totals.most_pass_rows : 0);
+    take(offsets, 1);
+    take(loading.decoded, 1);
+    take(loading.loaded, loaded_bytes);
+    take(loading.packed, packed_bytes);
+    take(clean, values.guard == nullptr ? 0 : guard_bytes(values.geometry().dim));
     take(sorted, 2 * totals.most_entries);
-  }
-
-  /// The queries of a band's head `i`, if each has so many `rows`.
-  Panel panel(Index i, Index rows) const {
-    return {queries.rows + i * rows * queries.stride, queries.stride, queries.scores,
-            queries.prepared + i * prepared_size};
+    take(lines, totals.most_entries > 0 ? PrefetchPlan::most_lines : 0);
   }
 };
+
+/// The queries of a split's head `i`.
+KVATTN_INLINE Panel queries_of(const Problem& problem, const Scratch& scratch, const Job& job,
+                               Index i) {
+  const Index stride = problem.recipes.rows(Side::keys).floats();
+  return {job.rows,
+          scratch.queries + i * job.rows * stride,
+          stride,
+          scratch.scores,
+          scratch.packed + i * job.packed_bytes,
+          job.recipe().readers.keys.body->packed_stride()};
+}
 
 }  // namespace kvattn::detail::inline KVATTN_ABI

@@ -11,8 +11,8 @@
 
 namespace kvattn::detail::inline KVATTN_ABI {
 
-/// A block smaller than the stores' is not read in place. Its keys are gathered into a tile.
-inline bool is_gathered(const Selection& selection) {
+/// A block smaller than the stores' makes listed tiles, which have each token's address.
+inline bool is_listed(const Selection& selection) {
   return selection.count > 0 && selection.block < block_tokens;
 }
 
@@ -93,9 +93,12 @@ struct SelectedKeys {
 
   /// The next successive keys, or none at the end.
   Range front() {
-    while (!ranks.empty() && sorted[ranks.first / block] >= 0) {
-      const Index offset = ranks.first % block;
-      const Index first = sorted[ranks.first / block] * block + offset;
+    while (!ranks.empty()) {
+      const Index entry =
+          opaque(block) == 1 ? ranks.first : ranks.first / block;  // dividing is slow
+      if (sorted[entry] < 0) break;
+      const Index offset = ranks.first - entry * block;
+      const Index first = sorted[entry] * block + offset;
       const Range keys{first, first + lesser(block - offset, ranks.size())};
       Range shown = keys.within(visible.kept);
       if (shown.empty()) shown = keys.within(visible.recent);

@@ -5,7 +5,7 @@
 
 namespace kvattn::detail::inline KVATTN_ABI {
 
-inline constexpr Index widest_band = 16;  // in KV heads
+inline constexpr Index most_split_heads = 16;  // KV heads
 
 /// Rows that pass over each tile together. The same job is done for each KV head. A request has a
 /// row for each query and each query head of a KV head, ordered by query. With a selection, a job's
@@ -16,24 +16,27 @@ struct Job {
   Index query;      // the first row's query, within the request
   Index head;       // the first row's query head, within its KV head
   Index rows;
-  bool is_wide;         // whether it packs each tile, for the wide kernels
+  Index pass_tiles;
+  Index packed_bytes;   // of its queries, in each head
   VisibleKeys visible;  // to any row; with a selection, the ranks of its keys
   VisibleKeys common;   // to all rows
   Index splits;
   Index split_tiles;  // the last split may have fewer
   Range siblings;     // the jobs of its request
-  Range numbers;      // the numbers of its splits, counting through all jobs of one band
-  Range costs;        // its part of the running total of estimated time, for one band
+  Range numbers;      // the numbers of its splits, counting through all jobs, in one range of heads
+  Range costs;        // its part of the running total of estimated time, likewise
   Index length_seen;  // as of which its rows read the sequence
   /// How many successive splits one thread does and merges: a power of two. That changes no bit, as
   /// they are a branch of the tree in which all splits merge.
-  Index span = largest_size;
-  Index first_partial = 0;  // the row where its spans leave their results, if it is shared
+  Index branch_splits = largest_size;
+  Index first_partial = 0;  // the row where its branches leave their results, if it is parallel
   Index first_counter = 0;  // for merging those
 
-  /// Whether several threads may work on a band, and leave partial results.
-  bool is_shared() const { return span < splits; }
-  Index spans() const { return ceil_div(splits, span); }
+  const Recipe& recipe() const { return *request->recipe; }
+
+  /// Whether several threads may work on it in the same heads, and leave partial results.
+  bool is_parallel() const { return branch_splits < splits; }
+  Index branches() const { return ceil_div(splits, branch_splits); }
 
   /// For a job with a selection, given its `sorted` entries.
   SelectedKeys selected_keys(const std::int32_t* sorted, Range ranks) const {
@@ -42,11 +45,10 @@ struct Job {
   }
 };
 
-/// What a thread takes at a time, as in split-KV: some of a job's keys, in a band of adjacent KV
-/// heads.
+/// What a thread takes at a time, as in split-KV: some of a job's keys, in a range of KV heads.
 struct Split {
   const Job* job;
-  Index head;  // the first of its band
+  Index head;  // the first
   Index heads;
   Index index;  // among the job's splits
 
@@ -55,7 +57,7 @@ struct Split {
     return job->splits == 1 ? job->visible
                             : job->visible.slice(index * job->split_tiles, job->split_tiles);
   }
-  /// The same keys, for the band's head `i` alone.
+  /// The same keys, for its head `i` alone.
   Split of_head(Index i) const { return {job, head + i, 1, index}; }
 };
 

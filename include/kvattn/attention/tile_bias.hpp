@@ -36,19 +36,18 @@ inline void load_bias(const Bias& bias, std::byte* row, Range keys, float* to) {
 }
 
 struct TileBias {
-  BiasRow* rows;        // one for each row of a split
-  Index head_rows = 0;  // from one KV head's rows to the next one's
-  bool is_zero = true;
-  Range shown_rows = {};  // unless it `is_zero`: from the first row that sees a key to the last
+  BiasRow* rows;    // one for each row of a split
+  Index head_rows;  // from one KV head's rows to the next one's
+  bool is_zero;
+  Range shown_rows;  // unless it `is_zero`: from the first row that sees a key to the last
 
-  /// For a row of the band's head `i`, unless the bias `is_zero`.
+  /// For a row of the split's head `i`, unless the bias `is_zero`.
   const BiasRow& of(Index i, Index row) const { return rows[i * head_rows + row]; }
 
-  /// Returns whether any row sees any of the tile's keys.
+  /// For one that `is_zero` so far. Returns whether any row sees any of the tile's keys.
   KVATTN_NOINLINE bool load(const Split& split, const TileKeys& tile) {
     const Bias& bias = split.job->request->bias;
     const ConstRows& array = bias.array;
-    is_zero = true;
     if (tile.position(tile.tokens.size() - 1) < bias.first_key) return true;
     head_rows = array.head_stride == 0 ? 0 : split.job->rows;  // one KV head may stand for all
 

@@ -1,124 +1,186 @@
-// Cuts some keys of a split into tiles, and finds where each lies.
+// Cuts some keys of a split into tiles, and finds where each lies and which reader takes it.
 #pragma once
 
-#include <kvattn/attention/problem.hpp>
-#include <kvattn/attention/tile_bias.hpp>
+#include <kvattn/attention/split.hpp>
+#include <kvattn/attention/tile_keys.hpp>
 
 namespace kvattn::detail::inline KVATTN_ABI {
 
-/// A tile of keys and values, in each head of a band. Unless it is gathered, it lies within one run
-/// on each side.
-struct LocatedTile : TileKeys {
-  TileBias bias;
-  bool has_rules = false;                       // whether `ScoreRules` has work for it
-  bool is_exact[2] = {};                        // by Side: whether it lies in an exact run
-  Planes blocks[widest_band][2 * tile_blocks];  // for each head the keys', and then the values'
+/// One side of a tile, in a split's first head. It lies within one run.
+struct TilePlace {
+  Planes blocks[tile_blocks];
+  const Run* run;
+  const TileReader* reader;
+  bool is_exact;
+  bool is_whole;                // its four blocks follow one another in the store
+  const TokenOffsets* offsets;  // null unless it is listed
 
-  explicit LocatedTile(BiasRow* rows) : bias{rows} {}
+  bool is_listed() const { return offsets != nullptr; }
+};
+
+struct LocatedTile : TileKeys {
+  BySide<TilePlace> places;
+};
+
+/// What only a tile of selected keys needs.
+struct SelectionMemory {
+  Index positions[tile_tokens];
+  BySide<TokenOffsets> offsets;
 };
 
 class TileCursor {
  public:
   /// With a selection, `keys` are ranks in the `sorted` entries.
-  TileCursor(const Problem& problem, const Split& split, Range keys, const std::int32_t* sorted)
-      : runs_{{problem.keys.body.store(),
-               split.job->request->sequence,
-               {},
-               lesser(split.job->length_seen, split.job->request->most_keys_seen)},
-              {problem.values.body.store(),
-               split.job->request->sequence,
-               {},
-               split.job->length_seen}},
-        job_(*split.job),
+  TileCursor(const Split& split, Range keys, const std::int32_t* sorted)
+      : job_(*split.job),
+        runs_{
+            {recipe().readers.keys.body->store(),
+             job_.request->sequence,
+             {},
+             lesser(job_.length_seen, job_.request->most_keys_seen)},
+            {recipe().readers.values.body->store(), job_.request->sequence, {}, job_.length_seen}},
+        head_(split.head),
         sorted_(job_.request->has_selection() ? sorted : nullptr),
         keys_(keys) {}
 
-  const Runs& runs(Index side) const { return runs_[side]; }
-
-  /// Moves past the next tile, and sets its keys. Returns whether there was one.
-  KVATTN_INLINE bool take(LocatedTile& tile) {
-    if (keys_.empty()) return false;
-    if (sorted_ != nullptr) return take_listed(tile);
-    const Index first = keys_.first;
-    if (first >= runs_end_) enter_runs(first, keys_.end);
-    keys_.first = lesser(runs_end_, round_down(first, tile_tokens) + tile_tokens);
-    tile.tokens = {round_down(first, alignment_), keys_.first};
-    tile.first_key = first;
-    tile.listed = 0;
-    return true;
-  }
-
-  /// Finds that tile in so many KV `heads`, from `head` on.
-  KVATTN_KERNEL KVATTN_NOINLINE void locate(LocatedTile& tile, Index head, Index heads) const {
-    unroll<2>([&](int side) KVATTN_LAMBDA {
-      const Run& run = *present_[side];
-      const Index first = side * tile_blocks;
-      tile.is_exact[side] = run.is_exact();
-      if (tile.is_listed()) {
-        locate_listed(run, tile, head, tile.blocks[0] + first);
-      } else {
-        run.locate(tile.tokens, head, tile.blocks[0] + first);
-      }
-      const Index codes = run.store->addressing.codes.head;
-      const Index scales = run.store->addressing.scales.head;
-      for (Index i = 1; i < heads; ++i) {
-        unroll<tile_blocks>([&](int b) KVATTN_LAMBDA {
-          tile.blocks[i][first + b] = moved(tile.blocks[i - 1][first + b], codes, scales);
-        });
-      }
-    });
+  /// Moves past the next tile, and makes `tile` that one. Returns whether there was one. With a
+  /// selection, the tile then refers to that `memory`.
+  bool take(LocatedTile& tile, SelectionMemory* memory) {
+    return !keys_.empty() &&
+           (sorted_ == nullptr ? take_successive(tile) : take_selected(tile, *memory));
   }
 
  private:
+  KVATTN_KERNEL KVATTN_NOINLINE bool take_successive(LocatedTile& tile) {
+    const Index first = keys_.first;
+    if (first >= runs_end_) enter_runs(first, keys_.end);
+    keys_.first = lesser(runs_end_, round_down(first, tile_tokens) + tile_tokens);
+    // A partial block that must be decoded is a tile of its own.
+    const Index whole = round_down(keys_.first, block_tokens);
+    if (decodes_partial_blocks() && whole > first) keys_.first = whole;
+    tile.tokens = {round_down(first, alignment_), keys_.first};
+    tile.first_key = first;
+    tile.selected = 0;
+    unroll<2>([&](int side) KVATTN_LAMBDA {
+      TilePlace& place = start_place(tile, Side{side});
+      place.run->locate(tile.tokens, head_, place.blocks);
+      place.is_whole = tile.tokens.size() > tile_tokens - block_tokens &&
+                       (place.is_exact || job_.request->sequence.page_size % tile_tokens == 0);
+    });
+    return true;
+  }
+
+  const Recipe& recipe() const { return job_.recipe(); }
+
+  bool decodes_partial_blocks() const {
+    return recipe().readers.keys.partial_block != nullptr ||
+           recipe().readers.values.partial_block != nullptr;
+  }
+
   void enter_runs(Index position, Index end) {
     runs_end_ = end;
     alignment_ = block_tokens;
-    for (int side = 0; side < 2; ++side) {
-      present_[side] = &runs_[side].at(position);
-      runs_end_ = lesser(runs_end_, present_[side]->reads.end);
-      alignment_ = greater(alignment_, present_[side]->stripe);
-    }
+    unroll<2>([&](int side) KVATTN_LAMBDA {
+      const Run* const run = present_[Side{side}] = &runs_[Side{side}].at(position);
+      runs_end_ = lesser(runs_end_, run->reads.end);
+      alignment_ = greater(alignment_, run->stripe);
+    });
   }
 
-  /// Fills a tile with the next pieces that have selected keys: single tokens if it is gathered,
-  /// and otherwise whole blocks or a whole stripe.
-  KVATTN_NOINLINE bool take_listed(LocatedTile& tile) {
+  /// Sets all but where the tile lies.
+  TilePlace& start_place(LocatedTile& tile, Side side) const {
+    const SideReaders& readers = recipe().readers[side];
+    TilePlace& place = tile.places[side];
+    place.run = present_[side];
+    place.is_exact = place.run->is_exact();
+    place.reader = place.is_exact ? readers.exact : readers.body;
+    if (readers.partial_block != nullptr && within_block(tile.tokens.size()) != 0) {
+      place.reader = readers.partial_block;
+    }
+    place.offsets = nullptr;
+    return place;
+  }
+
+  /// Fills a tile with the next pieces that have selected keys: single tokens if it is listed, and
+  /// otherwise whole blocks or a whole stripe.
+  KVATTN_NOINLINE bool take_selected(LocatedTile& tile, SelectionMemory& memory) {
     SelectedKeys selected = job_.selected_keys(sorted_, keys_);
     Range next = selected.front();
     if (next.empty()) return false;
-    const bool gathers = is_gathered(job_.request->selection);
     enter_runs(next.first, largest_size);
-    const Index size = gathers ? 1 : alignment_;
-    const Index end = gathers ? largest_size : runs_end_;
+    const Index size = recipe().is_listed ? 1 : alignment_;
     tile.first_key = 0;
-    tile.listed = 0;
-    for (Index t = 0; t < tile_tokens && !next.empty() && next.first < end; t += size) {
+    tile.positions = memory.positions;
+    tile.selected = 0;
+    for (Index t = 0; t < tile_tokens && !next.empty() && next.first < runs_end_; t += size) {
       const Index start = round_down(next.first, size);
-      const Range piece{start, lesser(start + size, end)};
-      for (Index i = 0; i < size; ++i) tile.positions[t + i] = start + i;
+      const Range piece{start, lesser(start + size, runs_end_)};
+      if (t > 0 && piece.size() < size && decodes_partial_blocks()) break;
+      for (Index i = 0; i < size; ++i) memory.positions[t + i] = start + i;
       for (; !next.within(piece).empty(); next = selected.front()) {
         next = next.within(piece);
         tile.tokens = {0, t + next.end - start};
-        tile.listed |= bits_of({t + next.first - start, tile.tokens.end});
+        tile.selected |= bits_of({t + next.first - start, tile.tokens.end});
         selected.pop(next.size());
       }
     }
     keys_ = selected.ranks;
+    for (const Side side : both_sides) {
+      TilePlace& place = start_place(tile, side);
+      place.is_whole = false;
+      if (place.run->store->is_shared_with_keys()) {
+        std::memcpy(place.blocks, tile.places.keys.blocks, sizeof place.blocks);
+        place.offsets = tile.places.keys.offsets;
+      } else if (recipe().is_listed) {
+        locate_tokens(tile, place, memory.offsets[side]);
+      } else {
+        locate_blocks(tile, place);
+      }
+    }
     return true;
   }
 
   /// As `Run::locate`.
-  KVATTN_NOINLINE static void locate_listed(const Run& run, const TileKeys& tile, Index head,
-                                            Planes* blocks) {
-    const Index used = greater(tile.tokens.size(), run.stripe);
+  void locate_blocks(const TileKeys& tile, TilePlace& place) const {
+    const Index used = greater(tile.tokens.size(), place.run->stripe);
+    Planes* blocks = place.blocks;
     for (Index t = 0; t < tile_tokens; t += block_tokens, ++blocks) {
-      *blocks = t < used ? run.block(tile.positions[t], head).planes : blocks[-1];
+      *blocks = t < used ? place.run->block(tile.positions[t], head_).planes : blocks[-1];
     }
   }
 
-  Runs runs_[2];                // by Side
-  const Run* present_[2] = {};  // by Side: the run that has the current tile
+  /// Offsets count from the first token's block. Where a tile shares its scales, they count from
+  /// those of the first token's tile. Those past the last token repeat it.
+  void locate_tokens(const TileKeys& tile, TilePlace& place, TokenOffsets& offsets) const {
+    const Run& run = *place.run;
+    place.offsets = &offsets;
+    const Geometry& geometry = run.store->geometry();
+    const auto scales_of = [&](Index position, const Planes& token) {
+      return run.stripe == 1 ? token : run.block(round_down(position, run.stripe), head_).planes;
+    };
+    const Planes first = run.block(tile.positions[0], head_).planes;
+    const Planes scales = scales_of(tile.positions[0], first);
+    const Index to_next = run.stripe == 1 ? 0 : run.store->addressing.scales.block;
+    for (Index b = 0; b < tile_blocks; ++b) {
+      place.blocks[b] = moved({first.codes, scales.scales, scales.offsets}, 0, b * to_next);
+    }
+    for (Index t = 0; t < tile.tokens.size(); ++t) {
+      const Index position = tile.positions[t];
+      const Planes block = run.block(position, head_).planes;
+      const Planes token = token_in(geometry, &block, within_block(position));
+      offsets.codes[t] = token.codes - first.codes;
+      offsets.scales[t] = scales_of(position, token).scales - scales.scales;
+    }
+    for (Index t = tile.tokens.size(); t < tile_tokens; ++t) {
+      offsets.codes[t] = offsets.codes[t - 1];
+      offsets.scales[t] = offsets.scales[t - 1];
+    }
+  }
+
   const Job& job_;
+  BySide<Runs> runs_;
+  BySide<const Run*> present_ = {};  // the runs that have the current tile
+  Index head_;
   const std::int32_t* sorted_;  // null without a selection
   Range keys_;                  // those not yet taken
   Index runs_end_ = 0;          // where one of the present runs ends, or the keys do

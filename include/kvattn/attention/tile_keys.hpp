@@ -1,4 +1,4 @@
-// Which keys of a sequence a tile has: successive ones, or those that a selection lists.
+// Which keys of a sequence a tile has: successive ones, or those that a selection names.
 #pragma once
 
 #include <kvattn/core/planes.hpp>
@@ -13,20 +13,20 @@ inline std::uint64_t bits_of(Range tokens) {
 }
 
 struct TileKeys {
-  /// Their positions, which start with a block and a stripe, and cross no multiple of 64. For a
-  /// listed tile, only the size counts.
+  /// Their positions, which start with a block and a stripe, and cross no multiple of 64. With a
+  /// selection, only the size counts.
   Range tokens = {};
-  Index first_key = 0;  // the tokens before it are hidden; 0 for a listed tile
+  Index first_key = 0;  // the tokens before it are hidden; 0 with a selection
 
-  std::uint64_t listed = 0;      // the tokens that are selected; 0 if the tile is not listed
-  Index positions[tile_tokens];  // each token's position, if the tile is listed
+  std::uint64_t selected = 0;        // the tokens that are; 0 without a selection
+  const Index* positions = nullptr;  // each token's position, with a selection
 
-  bool is_listed() const { return listed != 0; }
-  Index position(Index t) const { return is_listed() ? positions[t] : tokens.first + t; }
+  bool is_selected() const { return selected != 0; }
+  Index position(Index t) const { return is_selected() ? positions[t] : tokens.first + t; }
 
   /// The tokens that are keys of its split. The others only share a block with those.
   std::uint64_t keys() const {
-    return is_listed() ? listed : bits_of({first_key - tokens.first, tokens.size()});
+    return is_selected() ? selected : bits_of({first_key - tokens.first, tokens.size()});
   }
 
   /// Calls `visit(t, range)` for each range of successive keys, which starts at token t.
@@ -35,7 +35,7 @@ struct TileKeys {
     for (std::uint64_t rest = keys(); rest != 0;) {
       const Index t = std::countr_zero(rest);
       const Index most = std::countr_one(rest >> t);
-      Index count = is_listed() ? 1 : most;
+      Index count = is_selected() ? 1 : most;
       while (count < most && positions[t + count] == positions[t] + count) ++count;
       rest &= ~bits_of({t, t + count});
       visit(t, Range{position(t), position(t) + count});

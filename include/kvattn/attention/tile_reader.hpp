@@ -1,208 +1,194 @@
-// Brings a tile of one store into a form that kernels read: in place, with gathered scales,
-// with widened codes, decoded to floats, or packed for the wide kernels.
+// Brings the tiles of one store to one kernel: in place, with gathered scales or decoded to floats,
+// and then packed, if the kernel has a packer.
 #pragma once
 
-#include <kvattn/attention/bound_kernels.hpp>
-#include <kvattn/attention/options.hpp>
-#include <kvattn/simd/cpu.hpp>
-#include <kvattn/simd/gather.hpp>
-#include <kvattn/view/store_view.hpp>
+#include <kvattn/kernel/load/scales.hpp>
+#include <kvattn/view/runs.hpp>
 
 #include <string>
-#include <utility>
 
 namespace kvattn::detail::inline KVATTN_ABI {
 
-/// Points `blocks` to tokens that were decoded to `floats`, and lie `stride` apart.
-inline void locate_decoded(float* floats, Index stride, Planes* blocks) {
-  for (Index b = 0; b < tile_blocks; ++b) {
-    std::byte* const start = float_row(floats + b * block_tokens * stride).data;
-    blocks[b] = {start, start, start};
-  }
-}
+/// What a thread has for loading a tile.
+struct TileScratch {
+  std::byte* loaded;  // gathered scales, or decoded floats
+  std::byte* packed;
+  TokenOffsets* decoded;
+};
+
+/// Tokens that are decoded one by one, from wherever they lie.
+struct ListedTokens {
+  const Run* run = nullptr;  // null if a tile's tokens are those of its blocks
+  const Index* positions = nullptr;
+  Index head = 0;
+};
 
 class TileReader {
  public:
-  TileReader() = default;
+  enum class Load { in_place, gathering_scales, decoding };
 
-  KVATTN_NOINLINE TileReader(const StoreView& store, Side side, Arithmetic arithmetic)
-      : store_(store), side_(side) {
-    const Geometry& geometry = store.geometry();
-    if (arithmetic == Arithmetic::relaxed && !simd::multiplies_int16_faster()) {
-      arithmetic = Arithmetic::fast;
+  /// The store must outlive it. The kernel meets each row from so many floats on.
+  TileReader(const StoreView& store, const TileKernel& kernel, Load load, Index row_start)
+      : store_(&store),
+        kernel_(&kernel),
+        geometry_(store.geometry()),
+        load_(load),
+        row_start_(row_start) {
+    if (load == Load::gathering_scales) geometry_.scale_group_stride = block_tokens * scale_bytes;
+    if (load == Load::decoding) {
+      geometry_ = {.dim = geometry_.dim, .token_stride = geometry_.dim * Index{sizeof(float)}};
     }
-    if (arithmetic == Arithmetic::relaxed) wide_product_ = kernels().relaxed;
-    decoded_.table = &kernels().decoded[static_cast<int>(side)];
-    decoded_.geometry = {.dim = geometry.dim, .token_stride = geometry.dim * Index{sizeof(float)}};
-    const TileKernels& own =
-        store.kernels->tiles[static_cast<int>(side)][static_cast<int>(geometry.arrangement)];
-    if (arithmetic == Arithmetic::exact || own.product == nullptr) return;
-    if (own.fits != nullptr && !own.fits(geometry)) return;
-    gathers_scales_ =
-        geometry.packing.scale_planes > 0 && geometry.scale_token_stride != scale_bytes;
-    needs_scratch_ = gathers_scales_ || own.widen != nullptr;
-    if (own.rotate != nullptr) twin_ = padded_dim(geometry.dim);
-    direct_.table = &own;
-    // On the codes of 8-bit keys, int16 products are as fast as those on rounded keys.
-    const bool is_fastest =
-        own.wide == Product::none || (own.wide == Product::codes && wide_product_ == Product::i16);
-    if (arithmetic == Arithmetic::fast || is_fastest) wide_product_ = own.wide;
-    direct_.geometry = geometry;
-    if (gathers_scales_) direct_.geometry.scale_group_stride = block_tokens * scale_bytes;
-    if (own.prepared_bytes != nullptr) direct_.prepared_bytes = own.prepared_bytes(geometry);
-    // The caller's memory may end with the last token, in the middle of a block.
-    direct_mask_ = own.reads_whole_blocks && !geometry.whole_blocks ? -block_tokens : -1;
+    if (kernel.packed_query_bytes != nullptr) packed_stride_ = kernel.packed_query_bytes(geometry_);
+    // Tiled float values have the dim innermost too.
+    const Geometry& stored = store.geometry();
+    const bool is_by_token = stored.column_stride == stored.packing.cell_bytes();
+    needs_scale_offsets_ = load == Load::gathering_scales || store.guard != nullptr;
+    needs_code_offsets_ = is_by_token || store.guard != nullptr;
   }
 
-  const StoreView& store() const { return store_; }
-  Index dim() const { return store_.geometry().dim; }
+  const StoreView& store() const { return *store_; }
+  const TileKernel& kernel() const { return *kernel_; }
+  bool decodes() const { return load_ == Load::decoding; }
+  bool is_matrix() const { return kernel_->shape.least_rows > 0; }
 
-  /// The kernels that read all but perhaps a sequence's last block.
-  const BoundKernels& usual() const { return direct_mask_ == 0 ? decoded_ : direct_; }
-
-  /// The kernels for tokens that were decoded to floats, and lie `stride` floats apart.
-  BoundKernels decoded(Index stride) const {
-    BoundKernels kernels = decoded_;
-    kernels.geometry.token_stride = stride * Index{sizeof(float)};
-    return kernels;
+  /// The same reader for a copy of a tile, which is arranged as the store is.
+  TileReader of_copy(const StoreView& copy) const {
+    KVATTN_ASSERT(!decodes());
+    return {copy, *kernel_, Load::in_place, row_start_};
   }
 
-  /// In floats, from a row of queries or outputs to its plain twin. It is 0 unless the kernels work
-  /// in a rotated basis.
-  Index twin() const { return twin_; }
-  /// The room for such a row, with its twin.
-  Index row_floats() const { return twin_ + padded_dim(dim()); }
-
-  /// As `TileKernels::rotate`, if the kernels need it.
-  void rotate(const Panel& panel, Index rows) const {
-    if (twin_ > 0) direct_.table->rotate(dim(), panel, rows);
-  }
-
-  Index job_rows() const { return usual().table->job_rows; }
-
-  std::string name(bool is_wide) const {
-    if (is_wide && packs()) return join({"packed/", wide().product});
-    if (direct_mask_ == 0) return "decoded/f32";
+  std::string name() const {
     constexpr const char* arrangements[] = {"tiled/", "dim-innermost/", "token-innermost/"};
-    return join(
-        {arrangements[static_cast<int>(direct_.geometry.arrangement)], direct_.table->product});
+    if (is_matrix()) return join({"packed/", kernel_->product});
+    return join({decodes() ? "decoded/" : arrangements[static_cast<int>(geometry_.arrangement)],
+                 kernel_->product});
   }
 
-  /// Whether the usual kernels read a tile of so many tokens just as it lies.
-  bool is_in_place(Index tokens) const {
-    return (tokens & direct_mask_) == tokens && !needs_scratch_;
+  // The scratch that it needs, in bytes.
+
+  Index packed_stride() const { return packed_stride_; }
+  Index packed_query_bytes(Index rows) const {
+    return packed_stride_ == 0 ? 0 : round_up(rows, kernel_->shape.panel_rows) * packed_stride_;
+  }
+  Index loaded_bytes() const {
+    if (load_ == Load::in_place) return 0;
+    return decodes() ? tile_tokens * geometry_.token_stride : gathered_scale_bytes(geometry_);
+  }
+  Index packed_tile_bytes() const {
+    return kernel_->pack_tile == nullptr ? 0 : kernel_->packed_tile_bytes(geometry_);
   }
 
-  /// Returns the next part of a tile, from token `first` on, and the kernels that read it. There
-  /// are two parts if the last block must be decoded and the others need not. `scratch` has room
-  /// for 64 rows of floats, and `blocks` may be made to point into it.
-  std::pair<const BoundKernels&, Tile> read(const Tile& tile, Index first, float* scratch,
-                                            Planes* blocks) const {
-    const Index direct = tile.tokens & direct_mask_;
-    if (first == direct) return {decoded_, decode(tile, first, scratch, blocks)};
-    const auto widen = direct_.table->widen;
-    const Index used = widen != nullptr ? tile_blocks : ceil_div(direct, block_tokens);
-    for (Index b = 0; b < used; ++b) blocks[b] = tile.blocks[b];
-    if (gathers_scales_) gather_scales(used, scratch, blocks);
-    if (widen != nullptr) widen(direct_.geometry, blocks, reinterpret_cast<std::byte*>(scratch));
-    for (Index b = used; b < tile_blocks; ++b) blocks[b] = blocks[0];
-    return {direct_, {direct, blocks, tile.ahead}};
+  /// The floats to skip in each row of a panel, for `pack_queries` and `multiply`.
+  Index row_start() const { return row_start_; }
+
+  void pack_queries(const Panel& all) const {
+    if (kernel_->pack_queries == nullptr) return;
+    kernel_->for_panels(all, [&](const PanelKernel&, const Panel& panel) {
+      kernel_->pack_queries(geometry_, panel);
+    });
   }
 
-  /// Whether wide jobs pack its tiles. If not, they take the usual kernels.
-  bool packs() const { return wide_product_ != Product::none; }
-
-  /// The bytes of one prepared query, in a wide job or in another.
-  Index prepared_bytes(bool is_wide) const {
-    if (!is_wide || !packs()) return usual().prepared_bytes;
-    return wide().prepare == nullptr ? 0 : wide().prepared_bytes(packed_shape());
-  }
-
-  // The rest is for a reader that packs.
-
-  const WideKernels& wide() const { return wide_of(wide_product_); }
-  Index least_wide_rows() const {
-    return wide_product_ == Product::f32 ? usual().table->least_f32_rows : wide().least_rows;
-  }
-  PackedTile packed_shape() const {
-    return {dim(), wide_product_ == Product::codes ? store_.geometry().group : 0};
-  }
-
-  /// Packs a tile into the memory of `to`, and returns the kernels for it. `scratch` is as above.
-  const WideKernels& pack(const Tile& tile, float* scratch, PackedTile& to) const {
-    Planes blocks[tile_blocks];
-    if ((tile.tokens & direct_mask_) != tile.tokens) {
-      return pack_decoded(decoded_, decode(tile, 0, scratch, blocks), to);
-    }
-    to = {dim(), packed_shape().group, tile.tokens, to.cells, to.scales};
-    const auto pair = wide_product_ == Product::bf16 ? usual().table->pair : nullptr;
-    if (pair != nullptr && tile.tokens == tile_tokens && within_block(dim()) == 0) {
-      pair(direct_.geometry, tile, to);
-      return wide();
-    }
-    direct_.table->unpack(direct_.geometry,
-                          needs_scratch_ ? read(tile, 0, scratch, blocks).second : tile, to);
-    return round(wide(), to);
-  }
-
-  /// The same for a tile that `decoded` reads.
-  const WideKernels& pack_decoded(const BoundKernels& decoded, const Tile& tile,
-                                  PackedTile& to) const {
-    to = {dim(), packed_shape().group, tile.tokens, to.cells, to.scales};
-    decoded.table->unpack(decoded.geometry, tile, to);
-    return round(wide_product_ == Product::codes ? wide_of(Product::f32) : wide(), to);
-  }
-
- private:
-  static const WideKernels& round(const WideKernels& kernels, const PackedTile& tile) {
-    if (kernels.round != nullptr) kernels.round(tile);
-    return kernels;
-  }
-
-  const WideKernels& wide_of(Product product) const {
-    const Product type = product == Product::codes ? Product::i16 : product;
-    return kernels().wide[static_cast<int>(side_)][static_cast<std::size_t>(type)];
-  }
-
-  /// Kernels want each group's scales for a block side by side, and its offsets too.
-  KVATTN_KERNEL KVATTN_NOINLINE void gather_scales(Index count, float* scratch,
-                                                   Planes* blocks) const {
-    const Index groups = store_.geometry().groups;
-    const Index group_stride = store_.geometry().scale_group_stride;
-    const Index token_stride = store_.geometry().scale_token_stride;
-    auto* to = reinterpret_cast<std::byte*>(scratch);
-    for (const Plane plane : scale_planes(store_.geometry().packing)) {
-      for (Index b = 0; b < count; ++b) {
-        const std::byte* const first = std::exchange(blocks[b].*plane, to);
-        for (Index group = 0; group < groups; ++group, to += block_tokens * scale_bytes) {
-          unroll<block_tokens / 8>([&](int i) KVATTN_LAMBDA {
-            simd::gather_eight(to + 8 * scale_bytes * i,
-                               opaque(first + group * group_stride + 8 * token_stride * i),
-                               token_stride);
-          });
-        }
+  /// For a tile whose tokens are those of its `blocks`: fills in as much as anything will ask for.
+  KVATTN_INLINE void find_tokens(const Planes* blocks, TokenOffsets& to) const {
+    const Geometry& stored = store_->geometry();
+    if (needs_code_offsets_) {
+      find_in_plane(blocks, &Planes::codes, stored.token_stride, to.codes);
+      if (stored.quads == Quads::tokens) [[unlikely]] {
+        for (Index t = 0; t < tile_tokens; ++t) to.codes[t] = to.codes[round_down(t, 4)] + t % 4;
       }
     }
+    if (needs_scale_offsets_)
+      find_in_plane(blocks, &Planes::scales, stored.scale_token_stride, to.scales);
   }
 
-  Tile decode(const Tile& tile, Index first, float* scratch, Planes* blocks) const {
-    for (Index t = first; t < tile.tokens; ++t) {
-      store_.kernels->decode(store_.geometry(), tile.blocks, t,
-                             float_row(scratch + (t - first) * dim()));
+  /// Returns the tile as the kernel reads it, which then has those `blocks`. Decoded tokens that
+  /// are `cleared` become zeros.
+  KVATTN_NOINLINE Tile load(Tile tile, const ListedTokens& listed, std::uint64_t cleared,
+                            const TileScratch& scratch, Planes* blocks) const {
+    if (decodes()) {
+      decode(tile, listed, cleared, scratch.loaded);
+      for (Index b = 0; b < tile_blocks; ++b) {
+        std::byte* const start = scratch.loaded + b * block_tokens * geometry_.token_stride;
+        blocks[b] = {start, start, start};
+      }
+      find_in_plane(blocks, &Planes::codes, geometry_.token_stride, scratch.decoded->codes);
+      tile = {tile.tokens, blocks, scratch.decoded, tile.ahead};
+    } else if (load_ == Load::gathering_scales) {
+      kernels().gather_scales(store_->geometry(), tile, blocks, scratch.loaded);
+      tile.blocks = blocks;
     }
-    locate_decoded(scratch, dim(), blocks);
-    return {tile.tokens - first, blocks, tile.ahead};
+    if (kernel_->pack_tile == nullptr) return tile;
+    kernel_->pack_tile(geometry_, tile, blocks, scratch.packed);
+    tile.blocks = blocks;
+    return tile;
   }
 
-  StoreView store_;
-  Side side_ = Side::keys;
-  Product wide_product_ = Product::f32;
-  BoundKernels direct_;    // for the stored bits
-  BoundKernels decoded_;   // for floats in the scratch
-  Index direct_mask_ = 0;  // a tile's tokens & this are read directly: none, whole blocks or all
-  Index twin_ = 0;
-  bool gathers_scales_ = false;
-  bool needs_scratch_ = false;  // direct reads first gather scales or widen codes
+  /// Scores or accumulates a tile that needs no more loading.
+  KVATTN_NOINLINE void multiply(const Tile& tile, const Panel& all) const {
+    kernel_->for_panels(all, [&](const PanelKernel& kernel, const Panel& panel) {
+      kernel.multiply(geometry_, tile, panel);
+    });
+  }
+
+  /// The kernel that takes so many rows of a tile as it lies, in one call with this `geometry`; or
+  /// null, if the tile must be loaded or the rows cut.
+  PanelKernel::Multiply in_one_call(Index rows) const {
+    const PanelKernel& first = kernel_->first_of(rows);
+    const bool is_in_place = load_ == Load::in_place && kernel_->pack_tile == nullptr;
+    return is_in_place && first.rows >= rows ? first.multiply : nullptr;
+  }
+  /// About how many bytes of codes the kernel loads, for a tile and so many rows.
+  Index bytes_read(Index rows) const {
+    const Index token_bytes = decodes() ? geometry_.token_stride
+                                        : geometry_.head_columns() * geometry_.packing.cell_bytes();
+    return ceil_div(rows, kernel_->shape.panel_rows) * tile_tokens * token_bytes;
+  }
+
+  const Geometry& geometry() const { return geometry_; }
+
+ private:
+  KVATTN_NOINLINE static void find_in_plane(const Planes* blocks, Plane plane, Index stride,
+                                            Index* to) {
+    using Four = Index KVATTN_VECTOR(32);
+    const Four first = {0, stride, 2 * stride, 3 * stride};
+    const std::byte* const start = blocks[0].*plane;
+    unroll<tile_blocks>([&](int b) KVATTN_LAMBDA {
+      Four offsets = first + (blocks[b].*plane - start);
+      unroll<block_tokens / 4>([&](int) KVATTN_LAMBDA {
+        std::memcpy(std::exchange(to, to + 4), &offsets, sizeof offsets);
+        offsets += 4 * stride;
+      });
+    });
+  }
+
+  void decode(const Tile& tile, const ListedTokens& listed, std::uint64_t cleared,
+              std::byte* to) const {
+    constexpr Index ahead = 4;  // tokens, for prefetching
+    const auto prefetch = [&](Index t) {
+      if (t < tile.tokens)
+        listed.run->prefetch(listed.positions[t], {listed.head, listed.head + 1});
+    };
+    for (Index t = 0; listed.run != nullptr && t < ahead; ++t) prefetch(t);
+    for (Index t = 0; t < tile.tokens; ++t, to += geometry_.token_stride) {
+      const Row row = float_row(reinterpret_cast<float*>(to));
+      if (listed.run == nullptr) {
+        store_->kernels->decode(store_->geometry(), tile.blocks, t, row);
+      } else {
+        prefetch(t + ahead);
+        listed.run->read(listed.positions[t], listed.head, row);
+      }
+      if ((cleared >> t & 1) != 0) std::memset(to, 0, to_size(geometry_.token_stride));
+    }
+  }
+
+  const StoreView* store_;
+  const TileKernel* kernel_;
+  Geometry geometry_;  // of the tiles that the kernel or its packer is given
+  Load load_;
+  Index row_start_;
+  Index packed_stride_ = 0;
+  bool needs_code_offsets_;
+  bool needs_scale_offsets_;
 };
 
 }  // namespace kvattn::detail::inline KVATTN_ABI

@@ -1,29 +1,46 @@
-// One thread's work on a split: loads its queries, walks its tiles, and writes its outputs.
+// One thread's work on a split: loads its queries, runs the pipeline, and writes its outputs.
 #pragma once
 
-#include <kvattn/attention/tile_arithmetic.hpp>
+#include <kvattn/attention/epilogue.hpp>
+#include <kvattn/attention/pipeline.hpp>
 
 #include <bit>
 
 namespace kvattn::detail::inline KVATTN_ABI {
+
+/// While it lives, its thread is set up for the kernels of a call.
+class KernelSetUp {
+ public:
+  explicit KernelSetUp(const Recipes& recipes) : readers_(recipes.readers()) {
+    for (const TileReader& reader : readers_) reader.kernel().set_up();
+  }
+  KernelSetUp(const KernelSetUp&) = delete;
+  KernelSetUp& operator=(const KernelSetUp&) = delete;
+  ~KernelSetUp() {
+    for (std::size_t i = readers_.size(); i-- > 0;) readers_[i].kernel().tear_down();
+  }
+
+ private:
+  std::span<const TileReader> readers_;
+};
 
 class Worker {
  public:
   Worker(const Problem& problem, std::byte* scratch)
       : problem_(problem), scratch_(problem, scratch) {}
 
-  /// For a job that is not shared: does all of a band, given its first split.
-  void do_band(const Split& split) const {
+  /// For a job that is not parallel: does all of it in some heads, given its first split.
+  void do_job(const Split& split) const {
     const Softmax state = state_at(scratch_.states, split.rows(), split);
     load_queries(split);
-    attend_span(split, state);
+    attend_branch(split, state);
     write_outputs(split, state);
   }
 
-  /// Makes `result` the attention over the span that starts with `split`. Splits merge as a binary
-  /// tree: 0 with 1, 2 with 3, those two with each other, and so on.
-  void attend_span(const Split& split, const Softmax& result) const {
-    const Index count = lesser(split.job->span, split.job->splits - split.index);
+  /// Makes `result` the attention over the branch that starts with `split`. Splits merge as a
+  /// binary tree: 0 with 1, 2 with 3, those two with each other, and so on.
+  void attend_branch(const Split& split, const Softmax& result) const {
+    const Index count = lesser(split.job->branch_splits, split.job->splits - split.index);
     const auto state = [&](Index depth) {
       return depth == 0 ? result : state_at(scratch_.states, (depth + 1) * split.rows(), split);
     };
@@ -34,39 +51,32 @@ class Worker {
     }
   }
 
-  /// Scales and prepares a split's queries in the scratch, and sorts its selection. They then serve
-  /// all the splits of that job and band which this thread takes.
+  /// Scales and packs a split's queries in the scratch, and sorts its selection. They then serve
+  /// all the splits of that job and those heads which this thread takes.
   void load_queries(const Split& split) const {
-    const TileReader& keys = problem_.keys.body;
-    kernels().load_rows(list_rows(problem_.queries, split), keys.dim(), problem_.scale,
-                        scratch_.queries.rows + keys.twin(), scratch_.queries.stride);
-    keys.rotate(scratch_.queries, split.rows());
-    if (const CheckedRequest& request = *split.job->request; request.has_selection()) {
-      sort_entries(entries_of(request.selection, split.job->query, split.head, keys.store().heads),
-                   scratch_.sorted);
+    const Job& job = *split.job;
+    const RowLayout& rows = problem_.recipes.rows(Side::keys);
+    kernels().load_rows(list_rows(problem_.queries, split), rows.dim, problem_.scale,
+                        scratch_.queries + rows.plain_start, rows.floats());
+    if (rows.rotate != nullptr)
+      rows.rotate(rows.dim, {split.rows(), scratch_.queries, rows.floats()});
+    const TileReader& keys = *job.recipe().readers.keys.body;
+    for (Index i = 0; job.packed_bytes > 0 && i < split.heads; ++i) {
+      Panel queries = queries_of(problem_, scratch_, job, i);
+      queries.data += keys.row_start();
+      keys.pack_queries(queries);
     }
-    const Index rows = split.job->rows;
-    if (split.job->is_wide && keys.packs()) {
-      const auto prepare = keys.wide().prepare;
-      if (prepare != nullptr) prepare(keys.packed_shape(), scratch_.queries, rows);
-    } else if (keys.usual().table->prepare != nullptr) {
-      for (Index i = 0; i < split.heads; ++i) keys.usual().prepare(scratch_.panel(i, rows), rows);
+    if (job.request->has_selection()) {
+      sort_entries(entries_of(job.request->selection, job.query, split.head, keys.store().heads),
+                   scratch_.sorted);
     }
   }
 
-  /// Divides by the sum of the weights. A row that saw no key has none, and gives zeros.
   void write_outputs(const Split& split, const Softmax& state) const {
-    float* const inverses = scratch_.inverses;
-    kernels().totals(state, inverses);
-    if (const ScoreRules rules(problem_, split, scratch_.sorted); rules.needs_finish()) {
-      for_rows(split, [&](SplitRow row) {
-        inverses[row.number] = rules.finish(row, state.maximum(row.number), inverses[row.number]);
-      });
-    } else {
-      for (float& sum : std::span(inverses, to_size(state.rows))) sum = sum == 0 ? 0 : 1 / sum;
-    }
-    problem_.values.body.rotate({state.memory, state.stride, nullptr, nullptr}, state.rows);
-    kernels().store_rows(state.memory, state.stride, problem_.outputs.dim, inverses,
+    finish_rows(problem_, split, scratch_.sorted, state, scratch_.factors);
+    const RowLayout& rows = problem_.recipes.rows(Side::values);
+    if (rows.rotate != nullptr) rows.rotate(rows.dim, {state.rows, state.memory, state.stride});
+    kernels().store_rows(state.memory, state.stride, problem_.outputs.dim, scratch_.factors,
                          list_rows(problem_.outputs, split));
   }
 
@@ -94,21 +104,32 @@ class Worker {
   /// The same as `attend`, over a segment that it takes from the front of `keys`.
   KVATTN_NOINLINE void attend_segment(const Split& split, VisibleKeys& keys,
                                       const Softmax& state) const {
-    clear(state);
+    kernels().clear(state);
     const Range segment = keys.take(segment_tiles);
-    TileArithmetic arithmetic(problem_, scratch_, split, state);
-    TileWalk(problem_, scratch_, split, segment, keys).run(arithmetic);
+    Pipeline(problem_, scratch_, split, segment, keys, state).run();
   }
 
   /// A split's rows of the queries or the outputs.
-  KVATTN_KERNEL KVATTN_NOINLINE RowList list_rows(const ConstRows& all, const Split& split) const {
-    const ConstRows rows = all;  // a copy, which the stores below cannot alias
-    const Index first_row = split.job->request->first_row;
+  KVATTN_NOINLINE RowList list_rows(const ConstRows& all, const Split& split) const {
+    const Job& job = *split.job;
+    const Index rows = job.rows;  // copies, which the stores below cannot alias
+    const Index heads = split.heads;
+    const Index gqa_ratio = job.gqa_ratio;
+    const Index size = element_bytes(all.precision);
+    const Index head_bytes = all.head_stride * size;
     std::byte** const starts = scratch_.starts;
-    for_rows(split, [&](SplitRow row) {
-      starts[row.number] = row_at(rows, first_row + row.query, row.head).data;
-    });
-    return {starts, split.rows(), rows.precision, row_at(rows, first_row, 0).stride};
+    // Each row of the first KV head, and then the same row of the others.
+    Index token = job.request->first_row + job.query;
+    std::byte* query = row_at(all, token, split.head * gqa_ratio).data;
+    for (Index row = 0, head = job.head; row < rows; ++row, ++head) {
+      if (head == gqa_ratio) {
+        head = 0;
+        query = row_at(all, ++token, split.head * gqa_ratio).data;
+      }
+      for (Index i = 0; i < heads; ++i)
+        starts[i * rows + row] = query + (i * gqa_ratio + head) * head_bytes;
+    }
+    return {starts, heads * rows, all.precision, all.dim_stride * size};
   }
 
   const Problem& problem_;

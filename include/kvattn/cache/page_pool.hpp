@@ -62,7 +62,7 @@ inline Range view_pages(const char* name, const PlacedStore& placed, std::span<s
   }
   view = placed.view_at(memory.data());
   view.addressing.codes.slot = view.addressing.scales.slot = stride;
-  view.guard = guard_tile;
+  view.guard = &caller_memory_guard;
   view.needs_tables = true;
   return {start, start + needed};
 }

@@ -48,6 +48,15 @@ class Buffer {
     return *new (array_.data + array_.size++) T(value);
   }
 
+  /// The same for the value that `make()` returns, which is then not copied.
+  template <class Make>
+  T& add_made(Make make) {
+    KVATTN_ASSERT(array_.size < array_.room);
+    T* const value = new (array_.data + array_.size) T(make());
+    ++array_.size;
+    return *value;
+  }
+
   /// Removes and returns the last value, which must exist.
   T pop() {
     KVATTN_ASSERT(array_.size > 0);

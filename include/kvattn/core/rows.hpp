@@ -102,14 +102,18 @@ struct StridedAxis {
 template <std::size_t N>
 bool are_disjoint(const StridedAxis (&axes)[N]) {
   for (const StridedAxis& axis : axes) {
+    if (axis.extent == 0) return true;
+  }
+  for (const StridedAxis& axis : axes) {
+    if (axis.extent <= 1) continue;
     Index covered = 0;
+    KVATTN_UNROLL
     for (const StridedAxis& other : axes) {
-      if (other.extent == 0) return true;
       if (&other != &axis && std::abs(other.stride) <= std::abs(axis.stride)) {
         covered += std::abs(other.stride) * (other.extent - 1);
       }
     }
-    if (axis.extent > 1 && std::abs(axis.stride) <= covered) return false;
+    if (std::abs(axis.stride) <= covered) return false;
   }
   return true;
 }

@@ -4,7 +4,7 @@
 // time, with R x N sums.
 #pragma once
 
-#include <kvattn/kernel/loops.hpp>
+#include <kvattn/kernel/descriptors.hpp>
 #include <kvattn/simd/simd.hpp>
 
 #include <type_traits>
@@ -15,14 +15,10 @@ using simd::Floats;
 using simd::Ints;
 using simd::lanes;
 
-/// The floats in a row of packed keys. Narrow vectors take a part of each row at a time, and
-/// padding spreads those parts over all sets of the CPU's cache.
-inline constexpr Index packed_stride = lanes == most_lanes ? tile_tokens : most_packed_stride;
-
 /// N, for a panel of so many rows. The other registers are for operands.
 constexpr int panel_width(int rows) { return rows <= 2 || simd::registers >= 32 ? 4 : 2; }
 
-/// For `TileKernels::panels`: `Kernel::multiply<R>` for each R.
+/// For `TileKernel::panels`: `Kernel::multiply<R>` for each R.
 template <class Kernel, int... R>
 inline constexpr PanelKernel panels_of[] = {{R, Kernel::template multiply<R>}...};
 
@@ -30,7 +26,8 @@ inline constexpr PanelKernel panels_of[] = {{R, Kernel::template multiply<R>}...
 /// fits, and then halves, down to `Least`. Returns where the last call ended.
 template <int Most, int Least = 1, class Use>
 KVATTN_STEP Index for_whole_vectors(Index first, Index end, Use use) {
-  for (; first + Most * lanes <= end; first += Most * lanes) use(Constant<Most>{}, first);
+  for (; first + Most * lanes <= end; first = opaque(first + Most * lanes))
+    use(Constant<Most>{}, first);
   if constexpr (Most > Least) return for_whole_vectors<Most / 2, Least>(first, end, use);
   return first;
 }

@@ -8,14 +8,14 @@
 namespace kvattn::detail::inline KVATTN_ABI {
 
 // One step adds `depth` products to each lane: those of successive cells of the summed axis, of
-// which the second lies `next` bytes after the first. Its factors take the 32 bits of one float.
+// which `load` is told where each lies. Its factors take the 32 bits of one float.
 
 template <class F>
 struct FloatProducts {
   static constexpr const char* name = "f32";
   static constexpr Index depth = 1;
 
-  KVATTN_STEP static Floats load(const std::byte* from, Index, std::integral auto... n) {
+  KVATTN_STEP static Floats load(const std::byte* from, const std::byte*, std::integral auto... n) {
     return load_cells(F{}, from, n...);
   }
   KVATTN_STEP static Floats add(Floats a, Floats b, Floats sum) { return simd::fma(a, b, sum); }
@@ -26,21 +26,33 @@ struct BFloatProducts {
   static constexpr const char* name = "bf16";
   static constexpr Index depth = 2;
 
-  /// Rounds `count` factors, padded to whole vectors, in each of some rows. It may work in place.
-  KVATTN_STEP static void pack(const float* from, float* to, Index stride, Index rows,
-                               Index count) {
-    for (Index r = 0; r < rows; ++r, from += stride, to += stride) {
-      for (Index i = 0; i < count; i += lanes) {
-        simd::store_words(to + i / 2, simd::round_factors(simd::load_floats(from + i)));
-      }
+  static Index query_bytes(const Geometry& keys) { return 2 * round_up(keys.dim, 2 * most_lanes); }
+
+  KVATTN_KERNEL static void pack_queries(const Geometry& keys, const Panel& panel) {
+    for (Index r = 0; r < panel.rows; ++r) {
+      round(panel.data + r * panel.stride, panel.packed + r * panel.packed_stride, keys.dim);
     }
   }
 
-  KVATTN_STEP static Floats load(const std::byte* from, Index next, std::integral auto... n) {
-    return simd::pair_bfloats(simd::load_words(from, n...), simd::load_words(from + next, n...));
+  /// In place.
+  KVATTN_STEP static void pack_weights(float* weights, Index rows, Index tokens) {
+    for (; rows-- > 0; weights += tile_tokens) round(weights, float_row(weights).data, tokens);
+  }
+
+  KVATTN_STEP static Floats load(const std::byte* from, const std::byte* next,
+                                 std::integral auto... n) {
+    return simd::pair_bfloats(simd::load_words(from, n...), simd::load_words(next, n...));
   }
   KVATTN_STEP static Floats add(Floats a, Floats b, Floats sum) {
     return simd::dot_bfloats(a, b, sum);
+  }
+
+ private:
+  /// Rounds `count` factors, padded to whole vectors.
+  KVATTN_STEP static void round(const float* from, std::byte* to, Index count) {
+    for (Index i = 0; i < count; i += lanes) {
+      simd::store_words(to + 2 * i, simd::round_factors(simd::load_floats(from + i)));
+    }
   }
 };
 
@@ -60,6 +72,11 @@ struct FloatSums {
   /// at[r][n] += factor(r) * load(n)
   template <class Factor, class Load>
   KVATTN_STEP void add(Factor factor, Load load) {
+    if constexpr (R == 1) {  // it needs no registers for the cells
+      const Floats by = factor(0);
+      return unroll<N>([&](int n)
+                           KVATTN_LAMBDA { at[0][n] = Products::add(by, load(n), at[0][n]); });
+    }
     Floats cells[N];
     unroll<N>([&](int n) KVATTN_LAMBDA { cells[n] = load(n); });
     unroll<R>([&](int r) KVATTN_LAMBDA {

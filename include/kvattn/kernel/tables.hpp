@@ -6,59 +6,96 @@
 #include <kvattn/kernel/direct/by_channel.hpp>
 #include <kvattn/kernel/direct/floats.hpp>
 #include <kvattn/kernel/direct/integer_accumulate.hpp>
-#include <kvattn/kernel/matrix/multiply.hpp>
-#include <kvattn/kernel/matrix/unpack.hpp>
+#include <kvattn/kernel/load/rotated.hpp>
+#include <kvattn/kernel/load/scales.hpp>
+#include <kvattn/kernel/matrix/kernel.hpp>
 #include <kvattn/kernel/softmax/softmax.hpp>
 
 #include <type_traits>
 
 namespace kvattn::detail::inline KVATTN_ABI {
 
-template <class F, Side S, bool Along>
-constexpr TileKernels pick_float_kernels() {
+/// The descriptor of a kernel, which is compiled if this is named.
+template <class Kernel>
+inline constexpr TileKernel described = Kernel::describe();
+
+/// A kernel of the 4-bit formats, as the compact format F uses it.
+template <class F, Side S, class Kernel>
+struct Rotated {
+  static constexpr TileKernel describe() {
+    TileKernel kernel = Kernel::describe();
+    kernel.rotate = S == Side::keys ? rotate_queries : rotate_outputs;
+    if constexpr (F::packing.needs_widening()) {
+      kernel.pack_tile = widen_tile;
+      kernel.packed_tile_bytes = widened_tile_bytes;
+    }
+    return kernel;
+  }
+};
+
+/// The fastest products of this instruction set.
+using RelaxedProducts =
+    std::conditional_t<simd::has_bfloat_dots, MatrixBFloats,
+                       std::conditional_t<simd::has_word_dots, MatrixWords, MatrixFloats>>;
+
+/// In float32, direct kernels that lie across the sums are the matrix ones but for their
+/// conversions, so packing takes more rows to repay.
+template <class F, Side S, bool Along, class Products>
+using FloatMatrixKernel = MatrixKernel<S, Products, FloatPacker<F, S, Along, Products>,
+                                       Products::depth == 1 && !Along ? 192 : 64>;
+
+template <class F, Side S, Arrangement A>
+constexpr SideKernels float_kernels() {
   constexpr bool keys = S == Side::keys;
-  using Score = std::conditional_t<Along, ScoreAlong<F>, ScoreAcross<F>>;
-  using Accumulate = std::conditional_t<Along, AccumulateAlong<F>, AccumulateAcross<F>>;
-  TileKernels kernels = std::conditional_t<keys, Score, Accumulate>::entry();
-  kernels.unpack = unpack_floats<F, S, Along>;
-  kernels.wide = FastestProducts<F>::depth > 1 && !Along ? Product::bf16 : Product::f32;
-  // In float32, these kernels are the wide ones but for their conversions.
-  if (!Along) kernels.least_f32_rows = 192;
-  if constexpr (FastestProducts<F>::depth > 1 && (keys || !Along)) {
-    kernels.pair = pack_bfloat_pairs<S, Along>;
+  constexpr bool along = is_summed_along(S, A);
+  using Score = std::conditional_t<along, ScoreAlong<F>, ScoreAcross<F, A == Arrangement::tiled>>;
+  using Accumulate = std::conditional_t<along, AccumulateAlong<F>, AccumulateAcross<F>>;
+  using Products =
+      std::conditional_t<(FastestProducts<F>::depth > 1) && !along, MatrixBFloats, MatrixFloats>;
+  const TileKernel* const direct = &described<std::conditional_t<keys, Score, Accumulate>>;
+  return {direct, keys == along ? direct : nullptr,
+          &described<FloatMatrixKernel<F, S, along, Products>>,
+          &described<FloatMatrixKernel<F, S, along, RelaxedProducts>>};
+}
+
+template <class F, Side S, Arrangement A, bool Widens = false>
+constexpr SideKernels integer_kernels() {
+  constexpr bool keys = S == Side::keys;
+  using Loader = QuadLoader<S, A>;
+  SideKernels kernels{
+      &described<std::conditional_t<keys, IntegerScore<F, Loader>, IntegerAccumulate<F, Loader>>>};
+  if (A == Arrangement::dim_innermost) kernels.listed = kernels.direct;
+  // 4-bit keys have byte products, which no matrix kernel beats.
+  if constexpr (simd::has_word_dots && (!keys || F::per_cell == 1)) {
+    const auto matrix = []<class Products>(Products) {
+      using With = std::conditional_t<keys, KeyCodePacker<F, Loader, Products>,
+                                      ValueCodePacker<F, Loader, Products, Widens>>;
+      return &described<MatrixKernel<S, Products, With>>;
+    };
+    kernels.matrix = matrix(MatrixWords{});
+    kernels.relaxed = matrix(RelaxedProducts{});
   }
   return kernels;
 }
 
 template <class F, Side S, Arrangement A>
-constexpr TileKernels pick_kernels() {
+constexpr SideKernels pick_kernels() {
   constexpr bool keys = S == Side::keys;
-  // Whether adjacent cells belong to one sum: keys sum over dims, and values over tokens.
-  constexpr bool along = A == (keys ? Arrangement::dim_innermost : Arrangement::token_innermost);
-  using Loader = std::conditional_t<A == Arrangement::tiled, TiledLoader,
-                                    std::conditional_t<along, AlongLoader, AcrossLoader>>;
-  TileKernels kernels;
+  using Loader = QuadLoader<S, A>;
+  SideKernels kernels;
   if constexpr (F::coding == Coding::floats) {
-    kernels = pick_float_kernels<F, S, along>();
-  } else if constexpr (F::coding == Coding::by_token && keys) {
-    kernels = IntegerScore<F, Loader>::entry();
-    // 4-bit keys have byte products, which no wide kernel beats.
-    if constexpr (simd::has_word_dots && F::per_cell == 1) {
-      kernels.unpack = unpack_key_codes<F, Loader>;
-      kernels.wide = Product::codes;
-    }
+    kernels = float_kernels<F, S, A>();
   } else if constexpr (F::coding == Coding::by_token) {
-    kernels = IntegerAccumulate<F, Loader>::entry();
-    if constexpr (simd::has_word_dots) {
-      kernels.unpack = unpack_value_codes<F, Loader>;
-      kernels.wide = Product::i16;
-    }
+    kernels = integer_kernels<F, S, A>();
   } else if constexpr (F::coding == Coding::by_channel && keys) {
-    kernels = ChannelScore<F, Loader>::entry();
+    kernels.direct = &described<ChannelScore<F, Loader>>;
+    if constexpr (A == Arrangement::dim_innermost)
+      kernels.listed = &described<ListedChannelScore<F>>;
+  } else if constexpr (F::coding == Coding::compact && A == Arrangement::tiled && keys) {
+    kernels.direct = &described<Rotated<F, S, ChannelScore<ByChannelTraits<U4Traits>, Loader>>>;
   } else if constexpr (F::coding == Coding::compact && A == Arrangement::tiled) {
-    kernels = pick_kernels<std::conditional_t<keys, ByChannelTraits<U4Traits>, U4Traits>, S, A>();
-    kernels.rotate = keys ? rotate_queries : rotate_outputs;
-    if (F::packing.needs_widening()) kernels.widen = widen_tile;
+    kernels = integer_kernels<U4Traits, S, A, F::packing.needs_widening()>();
+    kernels.direct = &described<Rotated<F, S, IntegerAccumulate<U4Traits, Loader>>>;
   }
   return kernels;
 }
@@ -93,36 +130,35 @@ inline constexpr Kernels store_table = [] {
 }();
 
 /// Every program compiles the kernels for decoded tiles, and decoding takes most of their time. So
-/// they have two sizes of panel only.
-template <class Kernel, Side S>
-inline constexpr TileKernels decoded_kernels = {
-    .product = "f32",
-    .panels = panels_of<Kernel, 1, 1, 1, 4>,
-    .job_rows = 48,
-    .unpack = unpack_floats<F32Traits, S, S == Side::keys>};
+/// the direct ones have two sizes of panel only.
+template <Side S>
+struct Decoded {
+  using Kernel =
+      std::conditional_t<S == Side::keys, ScoreAlong<F32Traits>, AccumulateAcross<F32Traits>>;
+  template <class Products>
+  using Matrix = MatrixKernel<S, Products, FloatPacker<F32Traits, S, S == Side::keys, Products>>;
 
-/// The wide kernels of one side, by Product. Only those that the instruction set has are compiled.
-template <template <class> class Kernel>
-constexpr std::array<WideKernels, 3> wide_kernels() {
-  std::array<WideKernels, 3> all = {Kernel<WideFloats>::entry()};
-  if constexpr (simd::has_bfloat_dots) all[1] = Kernel<WideBFloats>::entry();
-  if constexpr (simd::has_word_dots) all[2] = Kernel<WideWords>::entry();
-  return all;
-}
+  static constexpr TileKernel describe() {
+    return {.product = FloatProducts<F32Traits>::name,
+            .shape = {.panel_rows = 4, .job_panels = 12},
+            .panels = panels_of<Kernel, 1, 1, 1, 4>};
+  }
+  static constexpr SideKernels kernels() {
+    return {&described<Decoded>, &described<Decoded>, &described<Matrix<MatrixFloats>>,
+            &described<Matrix<RelaxedProducts>>};
+  }
+};
 
 inline constexpr RowKernels row_table = {
     .isa = simd::isa_name,
     .lanes = lanes,
-    .decoded = {decoded_kernels<ScoreAlong<F32Traits>, Side::keys>,
-                decoded_kernels<AccumulateAcross<F32Traits>, Side::values>},
-    .wide = {wide_kernels<WideScore>(), wide_kernels<WideAccumulate>()},
-    .relaxed = simd::has_bfloat_dots ? Product::bf16
-               : simd::has_word_dots ? Product::i16
-                                     : Product::f32,
+    .decoded = {Decoded<Side::keys>::kernels(), Decoded<Side::values>::kernels()},
     .load_rows = load_rows,
     .store_rows = store_rows,
     .is_within = is_within,
-    .update_softmax = update_softmax,
+    .gather_scales = gather_scales,
+    .clear = clear_softmax,
+    .weigh = weigh,
     .merge = merge_softmax,
     .totals = total_weights,
     .hide_scores = hide_scores,

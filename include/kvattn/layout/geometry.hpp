@@ -17,7 +17,7 @@
 //     offsets   f16              [S][16 tokens]
 //
 // So a vector of keys has a lane for each token, and a vector of values a lane for each column.
-// 3-bit codes are addressed as 4-bit ones, and stored in less room: see kernel/codec/compact.hpp.
+// 3-bit codes are addressed as 4-bit ones, and stored in less room: see kernel/load/three_bits.hpp.
 // An `Order` lays the codes out as a plain array, and keeps the scales in blocks as above.
 #pragma once
 

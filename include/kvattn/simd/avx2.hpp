@@ -84,19 +84,20 @@ KVATTN_INLINE Ints reduce_four(const Ints (&x)[4], Op op) {
   return op(all, _mm256_permute2x128_si256(all, all, 1));
 }
 
-KVATTN_INLINE void load_transposed(const std::byte* from, Index stride, Ints (&quads)[4]) {
+template <class At>
+KVATTN_INLINE void load_transposed(At at, Ints (&quads)[4]) {
   __m256i rows[4];
   KVATTN_UNROLL
   for (int i = 0; i < 4; ++i) {
-    rows[i] = _mm256_set_m128i(load_words(from + (i + 4) * stride), load_words(from + i * stride));
+    rows[i] = _mm256_set_m128i(load_words(at(i + 4)), load_words(at(i)));
   }
   transpose_in_128(rows, quads);
 }
 
-KVATTN_INLINE Ints load_interleaved(const std::byte* from, Index stride) {
-  const __m128i low = _mm_unpacklo_epi8(load_eight_bytes(from), load_eight_bytes(from + stride));
-  const __m128i high =
-      _mm_unpacklo_epi8(load_eight_bytes(from + 2 * stride), load_eight_bytes(from + 3 * stride));
+template <class At>
+KVATTN_INLINE Ints load_interleaved(At at) {
+  const __m128i low = _mm_unpacklo_epi8(load_eight_bytes(at(0)), load_eight_bytes(at(1)));
+  const __m128i high = _mm_unpacklo_epi8(load_eight_bytes(at(2)), load_eight_bytes(at(3)));
   return _mm256_set_m128i(_mm_unpackhi_epi16(low, high), _mm_unpacklo_epi16(low, high));
 }
 

@@ -71,18 +71,22 @@ KVATTN_INLINE Ints reduce_four(const Ints (&x)[4], Op op) {
   return op(half, _mm512_shuffle_i32x4(half, half, _MM_SHUFFLE(2, 3, 0, 1)));
 }
 
-/// Sixteen bytes from each of four rows, side by side.
-KVATTN_INLINE __m512i load_four_rows(const std::byte* from, Index stride) {
-  __m512i rows = _mm512_castsi128_si512(load_sixteen_bytes(from));
-  rows = _mm512_inserti32x4(rows, load_sixteen_bytes(from + stride), 1);
-  rows = _mm512_inserti32x4(rows, load_sixteen_bytes(from + 2 * stride), 2);
-  return _mm512_inserti32x4(rows, load_sixteen_bytes(from + 3 * stride), 3);
+/// Sixteen bytes from each of four places, side by side.
+template <class At>
+KVATTN_INLINE __m512i load_four_rows(At at) {
+  __m512i rows = _mm512_castsi128_si512(load_sixteen_bytes(at(0)));
+  rows = _mm512_inserti32x4(rows, load_sixteen_bytes(at(1)), 1);
+  rows = _mm512_inserti32x4(rows, load_sixteen_bytes(at(2)), 2);
+  return _mm512_inserti32x4(rows, load_sixteen_bytes(at(3)), 3);
 }
 
-KVATTN_INLINE void load_transposed(const std::byte* from, Index stride, Ints (&quads)[4]) {
+template <class At>
+KVATTN_INLINE void load_transposed(At at, Ints (&quads)[4]) {
   __m512i rows[4];
   KVATTN_UNROLL
-  for (int i = 0; i < 4; ++i) rows[i] = load_four_rows(from + i * stride, 4 * stride);
+  for (int i = 0; i < 4; ++i) {
+    rows[i] = load_four_rows([&](int k) KVATTN_LAMBDA { return at(i + 4 * k); });
+  }
   transpose_in_128(rows, quads);
 }
 
@@ -92,10 +96,11 @@ KVATTN_INLINE __m512i transpose_lanes(__m512i x) {
       _mm512_setr_epi32(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15), x);
 }
 
-KVATTN_INLINE Ints load_interleaved(const std::byte* from, Index stride) {
+template <class At>
+KVATTN_INLINE Ints load_interleaved(At at) {
   const __m512i order =
       _mm512_broadcast_i32x4(_mm_setr_epi8(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15));
-  return _mm512_shuffle_epi8(transpose_lanes(load_four_rows(from, stride)), order);
+  return _mm512_shuffle_epi8(transpose_lanes(load_four_rows(at)), order);
 }
 
 #ifdef KVATTN_BFLOAT_DOTS

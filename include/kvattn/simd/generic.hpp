@@ -141,19 +141,20 @@ KVATTN_INLINE Ints reduce_four(const Ints (&x)[4], Op op) {
   return op(op(column(0), column(2)), op(column(1), column(3)));
 }
 
-/// Reads 16 bytes from each of `lanes` rows. Lane l of quads[i] is the i-th four bytes of row l.
-KVATTN_INLINE void load_transposed(const std::byte* from, Index stride, Ints (&quads)[4]) {
+/// Reads 16 bytes from `at(l)` for each lane l. Lane l of quads[i] is the i-th four of those.
+template <class At>
+KVATTN_INLINE void load_transposed(At at, Ints (&quads)[4]) {
   for (int l = 0; l < lanes; ++l) {
-    const Ints row = load_ints(from + l * stride);
+    const Ints row = load_ints(at(l));
     for (int i = 0; i < 4; ++i) quads[i][l] = row[i];
   }
 }
 
-/// Reads `lanes` bytes from each of four rows. Byte i of lane l is byte l of row i.
-KVATTN_INLINE Ints load_interleaved(const std::byte* from, Index stride) {
-  return load_bytes(from) | shift_left(load_bytes(from + stride), 8) |
-         shift_left(load_bytes(from + 2 * stride), 16) |
-         shift_left(load_bytes(from + 3 * stride), 24);
+/// Reads `lanes` bytes from each of `at(0)` to `at(3)`. Byte i of lane l is byte l from `at(i)`.
+template <class At>
+KVATTN_INLINE Ints load_interleaved(At at) {
+  return load_bytes(at(0)) | shift_left(load_bytes(at(1)), 8) | shift_left(load_bytes(at(2)), 16) |
+         shift_left(load_bytes(at(3)), 24);
 }
 
 /// Bytes 0 and 2, or bytes 1 and 3, of each lane, arranged as `dot_words` wants them.

@@ -92,9 +92,10 @@ KVATTN_INLINE Ints reduce_four(const Ints (&x)[4], Op op) {
   return op(vuzp1q_s32(low, high), vuzp2q_s32(low, high));
 }
 
-KVATTN_INLINE void load_transposed(const std::byte* from, Index stride, Ints (&quads)[4]) {
-  const int32x4x2_t even = vzipq_s32(load_ints(from), load_ints(from + 2 * stride));
-  const int32x4x2_t odd = vzipq_s32(load_ints(from + stride), load_ints(from + 3 * stride));
+template <class At>
+KVATTN_INLINE void load_transposed(At at, Ints (&quads)[4]) {
+  const int32x4x2_t even = vzipq_s32(load_ints(at(0)), load_ints(at(2)));
+  const int32x4x2_t odd = vzipq_s32(load_ints(at(1)), load_ints(at(3)));
   quads[0] = vzip1q_s32(even.val[0], odd.val[0]);
   quads[1] = vzip2q_s32(even.val[0], odd.val[0]);
   quads[2] = vzip1q_s32(even.val[1], odd.val[1]);
@@ -106,9 +107,10 @@ KVATTN_INLINE Ints shuffle_bytes(Ints x, int8x16_t order) {
   return vreinterpretq_s32_s8(vqtbl1q_s8(as_bytes(x), vreinterpretq_u8_s8(order)));
 }
 
-KVATTN_INLINE Ints load_interleaved(const std::byte* from, Index stride) {
-  const uint32x4_t rows = {load_four_bytes(from), load_four_bytes(from + stride),
-                           load_four_bytes(from + 2 * stride), load_four_bytes(from + 3 * stride)};
+template <class At>
+KVATTN_INLINE Ints load_interleaved(At at) {
+  const uint32x4_t rows = {load_four_bytes(at(0)), load_four_bytes(at(1)), load_four_bytes(at(2)),
+                           load_four_bytes(at(3))};
   return shuffle_bytes(vreinterpretq_s32_u32(rows),
                        int8x16_t{0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15});
 }

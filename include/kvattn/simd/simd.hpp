@@ -73,6 +73,11 @@ KVATTN_INLINE Floats dot_bfloats(Floats a, Floats b, Floats sum) {
 }
 #endif
 
+/// Places that lie `stride` bytes apart, for `load_transposed` and `load_interleaved`.
+KVATTN_INLINE auto strided(const std::byte* first, Index stride) {
+  return [=](int i) KVATTN_LAMBDA { return first + i * stride; };
+}
+
 /// Four bytes, in every lane.
 KVATTN_INLINE Ints splat_quad(const std::byte* four) {
   std::int32_t quad = 0;

@@ -132,7 +132,7 @@ inline WritableStoreView view_external(Format format, const Kernels* kernels, co
                         .slots = lengths[slot_axis],
                         .tokens = tokens,
                         .heads = lengths[head_axis],
-                        .guard = guard_tile};
+                        .guard = &caller_memory_guard};
   return {store, flaw};
 }
 

@@ -17,16 +17,16 @@ inline Flaws token_flaws(const StoreView& store, const Planes& token) {
                     {geometry.scale_group_stride, geometry.groups});
 }
 
-/// The `Guard` of every store in the caller's memory.
-inline std::uint64_t guard_tile(const StoreView& store, const Tile& tile, std::byte* scratch,
-                                StoreView& copy) {
+inline std::uint64_t find_bad_tokens(const StoreView& store, const Tile& tile) {
   std::uint64_t bad = 0;
   for (Index t = 0; t < tile.tokens; ++t) {
-    const Planes token = token_in(store.geometry(), tile.blocks, t);
-    if (token_flaws(store, token).not_finite) bad |= std::uint64_t{1} << t;
+    if (token_flaws(store, tile.token(t)).not_finite) bad |= std::uint64_t{1} << t;
   }
-  if (bad == 0) return 0;
+  return bad;
+}
 
+inline StoreView copy_without(const StoreView& store, const Tile& tile, std::uint64_t bad,
+                              std::byte* scratch) {
   const Geometry& geometry = store.geometry();
   Layout layout = Order<0, 2, 1, 3>::layout;
   if (geometry.arrangement == Arrangement::tiled) layout = Tiled::layout;
@@ -34,17 +34,21 @@ inline std::uint64_t guard_tile(const StoreView& store, const Tile& tile, std::b
   const PlacedStore placed({store.format(), layout, store.kernels}, Side::values, 1, tile_tokens, 1,
                            geometry.dim);
   std::memset(scratch, 0, to_size(placed.bytes()));
-  copy = placed.view_at(scratch);
+  StoreView copy = placed.view_at(scratch);
   copy.addressing.geometry.arrangement = geometry.arrangement;
   copy.addressing.geometry.whole_blocks = geometry.whole_blocks;
   for (Index t = 0; t < tile.tokens; ++t) {
     if ((bad >> t & 1) != 0) continue;
-    const BlockOf to{copy, copy.block_at(0, t / block_tokens, 0)};
-    const BlockOf from{store, tile.blocks[block_of(t)]};
-    copy_codes<1>(to, from, within_block(t));
-    copy_scales(to, from, {within_block(t), within_block(t) + 1});
+    const Planes block = copy.block_at(0, t / block_tokens, 0);
+    const BlockOf to{copy, token_in(copy.geometry(), &block, within_block(t))};
+    const BlockOf from{store, tile.token(t)};
+    copy_codes<1>(to, from, 0);
+    copy_scales(to, from, {0, 1});
   }
-  return bad;
+  return copy;
 }
+
+/// That of every store in the caller's memory.
+inline constexpr Guard caller_memory_guard = {find_bad_tokens, copy_without};
 
 }  // namespace kvattn::detail::inline KVATTN_ABI

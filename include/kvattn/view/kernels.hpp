@@ -5,7 +5,7 @@
 // for several instruction sets.
 #pragma once
 
-#include <kvattn/kernel/softmax/state.hpp>
+#include <kvattn/kernel/descriptors.hpp>
 #include <kvattn/simd/float_mode.hpp>
 
 #ifdef KVATTN_DISPATCH

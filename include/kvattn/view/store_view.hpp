@@ -8,10 +8,12 @@ namespace kvattn::detail::inline KVATTN_ABI {
 
 struct StoreView;
 
-/// Finds the tokens of a tile of values that are not finite, as bits. If there are any, it makes
-/// `copy` a store of one tile in `scratch`, with zeros in their place.
-using Guard = std::uint64_t (*)(const StoreView& store, const Tile& tile, std::byte* scratch,
-                                StoreView& copy);
+/// Keeps values that are not finite out of a result; see guard.hpp. Tokens are given as bits.
+struct Guard {
+  std::uint64_t (*find)(const StoreView&, const Tile&);
+  /// Returns a store of one tile in `scratch`, with zeros in place of the `bad` tokens.
+  StoreView (*copy_without)(const StoreView&, const Tile&, std::uint64_t bad, std::byte* scratch);
+};
 
 /// The most scratch that a guard takes. The worst case is an f16 scale and offset for each code.
 constexpr Index guard_bytes(Index dim) { return (6 * dim + 16) * tile_tokens; }
@@ -24,9 +26,9 @@ struct StoreView {
   Index slots = 0;
   Index tokens = 0;  // in each slot
   Index heads = 0;
-  Guard guard = nullptr;      // for the caller's memory; a cache's own holds only finite numbers
-  bool needs_tables = false;  // its slots are the caller's pages
-  Index dims_of_keys = 0;     // for values that are this many dims of the keys
+  const Guard* guard = nullptr;  // for the caller's memory; a cache's own holds only finite numbers
+  bool needs_tables = false;     // its slots are the caller's pages
+  Index dims_of_keys = 0;        // for values that are this many dims of the keys
   Index exact_start = 0;  // where its exact tokens are, in the memory that a sequence has for those
   bool has_pins = false;  // keys whose tiles share scales have them; see history.hpp
 

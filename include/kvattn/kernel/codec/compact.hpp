@@ -1,74 +1,11 @@
-// The codec of the compact formats, and the steps that let the 4-bit kernels read them.
-//
-// Those kernels work in the rotated basis. So each row of a panel is followed by a plain twin,
-// which serves the exact tokens: | rotated, `padded_dim` floats | plain, as many |.
-//
-// A block of 3-bit codes is a block of 4-bit cells whose last quarter lies in the spare bits of the
-// other three. For each i within a quarter, and k from 0 to 2:
-//
-//   stored[k][i] = cells[k][i] | (bit k of each nibble of cells[3][i]) << 3
+// The codec of the compact formats, which rotates each head and then quantizes it.
 #pragma once
 
 #include <kvattn/kernel/codec/by_channel.hpp>
 #include <kvattn/kernel/codec/rotation.hpp>
-#include <kvattn/layout/placement.hpp>
+#include <kvattn/kernel/load/three_bits.hpp>
 
 namespace kvattn::detail::inline KVATTN_ABI {
-
-/// From a block's 3-bit codes to its 4-bit cells. It reads and writes up to a vector past them.
-KVATTN_STEP void widen_block(const std::byte* from, std::byte* to, Index quarter) {
-  // Backwards, so that a vector which reaches into the next quarter is overwritten.
-  for (Index i = round_down(quarter - 1, 4 * lanes); i >= 0; i -= 4 * lanes) {
-    Ints last = simd::splat(0);
-    unroll<3>([&](int k) KVATTN_LAMBDA {
-      const Ints stored = simd::load_ints(from + k * quarter + i);
-      simd::store_ints(to + k * quarter + i, stored & simd::splat(0x77777777));
-      last = last | (simd::shift_right(stored, 3 - k) & simd::splat(0x11111111 << k));
-    });
-    simd::store_ints(to + 3 * quarter + i, last);
-  }
-}
-
-inline void narrow_block(const std::byte* from, std::byte* to, Index quarter) {
-  for (Index i = 0; i < quarter; i += 4) {
-    std::uint32_t cells[4];
-    copy_cells<4>(reinterpret_cast<std::byte*>(cells), 4, from + i, quarter, 4);
-    unroll<3>([&](int k) KVATTN_LAMBDA { cells[k] |= (cells[3] >> k & 0x11111111) << 3; });
-    copy_cells<4>(to + i, quarter, reinterpret_cast<std::byte*>(cells), 4, 3);
-  }
-}
-
-KVATTN_INLINE Index quarter_bytes(const Geometry& geometry) {
-  return tiled_code_bytes(geometry) / 3;
-}
-
-/// For `TileKernels::widen`.
-KVATTN_KERNEL inline void widen_tile(const Geometry& geometry, Planes* blocks, std::byte* scratch) {
-  const Index quarter = quarter_bytes(geometry);
-  for (Index b = 0; b < tile_blocks; ++b) {
-    std::byte* const cells = scratch + 4 * b * quarter;
-    widen_block(std::exchange(blocks[b].codes, cells), cells, quarter);
-  }
-}
-
-/// For `TileKernels::rotate`, of keys: makes each query from its plain twin.
-KVATTN_KERNEL inline void rotate_queries(Index dim, const Panel& panel, Index rows) {
-  const Rotation rotation(dim);
-  for (float* row = panel.rows; rows-- > 0; row += panel.stride) {
-    rotation.to_query(row + padded_dim(dim), row);
-  }
-}
-
-/// For `TileKernels::rotate`, of values: turns each output back, and adds its plain twin.
-KVATTN_KERNEL inline void rotate_outputs(Index dim, const Panel& panel, Index rows) {
-  const Rotation rotation(dim);
-  for (float* row = panel.rows; rows-- > 0; row += panel.stride) {
-    rotation.to_plain(row);
-    for (Index d = 0; d < dim; d += lanes) {
-      add_to(row + d, simd::load_floats(row + padded_dim(dim) + d));
-    }
-  }
-}
 
 /// Encodes a whole tile at a time. The rows that it takes and gives are not rotated.
 template <class F>

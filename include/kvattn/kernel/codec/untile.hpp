@@ -29,7 +29,7 @@ KVATTN_STEP void transpose_cells(const std::byte* from, Index bytes, std::byte* 
   for (Index at = 0; at < bytes; at += Size * lanes, from += lanes * column_bytes) {
     for (Index first = 0; first < column_bytes; first += 16) {
       Ints x[4];  // each has a lane for each column, with one token or two
-      simd::load_transposed(from + first, column_bytes, x);
+      simd::load_transposed(simd::strided(from + first, column_bytes), x);
       unroll<4>([&](int i) KVATTN_LAMBDA {
         std::byte* const cells = to + (first + 4 * i) / Size * stride + at;
         if (Size == 4) return simd::store_ints(cells, x[i]);

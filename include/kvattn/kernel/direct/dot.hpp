@@ -6,16 +6,15 @@
 // exact. They start at -centre * (the sum of the factors), and so come out as if codes were signed.
 #pragma once
 
-#include <kvattn/kernel/direct/lone_row.hpp>
 #include <kvattn/kernel/load/codes.hpp>
 
 #include <type_traits>
 
 namespace kvattn::detail::inline KVATTN_ABI {
 
-/// A strip is the factors that share a rounding unit and an integer sum. At this length, each half
+/// A slice is the factors that share a rounding unit and an integer sum. At this length, each half
 /// of a split byte sum reaches at most 32 * 127 * 8, and so fits in an int16.
-inline constexpr Index strip_length = 64;
+inline constexpr Index slice_length = 64;
 
 // Each type below says how factors are stored and multiplied. `factor_step` is the bytes from one
 // factor to the next. `pack` stores four vectors of factors, and returns `sum` with `centre` times
@@ -76,7 +75,7 @@ struct TwoByteDot : WordFactors {
     return shift == 0 ? quads : quads ^ simd::splat(static_cast<std::int32_t>(0x80808080));
   }
   KVATTN_STEP static Sum factors(const std::byte* four) {
-    return {simd::splat_quad(four), simd::splat_quad(four + strip_length)};
+    return {simd::splat_quad(four), simd::splat_quad(four + slice_length)};
   }
   KVATTN_STEP static Sum add(const Sum& sum, Ints a, const Sum& b) {
     return {simd::dot_bytes(sum.low, a, b.low), simd::dot_bytes(sum.high, a, b.high)};
@@ -91,16 +90,19 @@ struct TwoByteDot : WordFactors {
       low[v] = x[v] - simd::shift_left(high[v], 8);
     });
     simd::store_ints(to, simd::pack_bytes(low));
-    simd::store_ints(to + strip_length, simd::pack_bytes(high));
+    simd::store_ints(to + slice_length, simd::pack_bytes(high));
     return sum + ((x[0] + x[1]) + (x[2] + x[3])) * simd::splat(centre - shift);
   }
 };
 
-/// int16 factors for a panel of R rows, by the faster of those two.
+/// int16 factors for a panel of R rows, by the faster of those two. A lone row shares the unpacking
+/// of codes into words with no other, so with VNNI it gains a tenth by products of bytes.
 template <int R>
-using WordDot = std::conditional_t<simd::byte_codes == simd::ByteCodes::any_signed ||
-                                       (R == 1 && LoneRow::multiplies_bytes),
-                                   TwoByteDot, PairDot>;
+using WordDot =
+    std::conditional_t<simd::byte_codes == simd::ByteCodes::any_signed ||
+                           (R == 1 && simd::byte_codes == simd::ByteCodes::any_unsigned &&
+                            !simd::emulates_dots),
+                       TwoByteDot, PairDot>;
 
 /// 4-bit keys, and int8 factors: twice the products for each instruction.
 struct ByteDot {

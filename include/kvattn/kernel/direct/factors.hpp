@@ -1,10 +1,10 @@
 // Rounds queries or weights to the integer factors of dot products, and keeps the sums of those.
 //
 //   unit = max |x[i] * scale[i]| / largest_factor      factors[i] = round(x[i] * scale[i] / unit)
-//   exact_term = sum over i of x[i] * offset[i]
+//   offset_term = sum over i of x[i] * offset[i]
 //
-// That is done for each strip: the up to 64 factors of one row for one group. A set is four strips,
-// which are rounded together, as [strip][factor]. They belong to the rows of a panel, or to four
+// That is done for each slice: the up to 64 factors of one row for one group. A set is four slices,
+// which are rounded together, as [slice][factor]. They belong to the rows of a panel, or to four
 // groups of a lone row.
 #pragma once
 
@@ -12,20 +12,27 @@
 
 namespace kvattn::detail::inline KVATTN_ABI {
 
-inline constexpr int set_strips = 4;
-constexpr int groups_per_set(Index rows) { return rows == 1 ? LoneRow::groups_per_set : 1; }
+inline constexpr int set_slices = 4;
 
-/// What is added to each of a strip's factors before it is rounded, if it is dithered: offsets that
+/// Rounding a set costs much the same however many of its slices are used. So a lone row fills them
+/// with four groups, which spares an eighth of its time in `U4<32>`.
+constexpr int groups_per_set(Index rows) { return rows == 1 ? set_slices : 1; }
+
+/// The panels of integer kernels are a set of rows. A job has 48, for the same reason as in floats.
+inline constexpr KernelShape integer_shape = {
+    .panel_rows = set_slices, .job_panels = 12, .reads_whole_blocks = true};
+
+/// What is added to each of a slice's factors before it is rounded, if it is dithered: offsets that
 /// are spread evenly between -1/2 and 1/2, in bit-reversed order. Many factors of a third each then
 /// round to a third of ones and two thirds of zeros, not all to zero. Zero stays zero.
 struct alignas(cache_line) Dither {
-  float offsets[strip_length] = {};
+  float offsets[slice_length] = {};
 
   constexpr Dither() {
-    for (int i = 0; i < strip_length; ++i) {
+    for (int i = 0; i < slice_length; ++i) {
       int reversed = 0;
-      for (int bit = 1; bit < strip_length; bit *= 2) reversed = 2 * reversed + (i / bit & 1);
-      offsets[i] = (static_cast<float>(reversed) + 0.5F) / strip_length - 0.5F;
+      for (int bit = 1; bit < slice_length; bit *= 2) reversed = 2 * reversed + (i / bit & 1);
+      offsets[i] = (static_cast<float>(reversed) + 0.5F) / slice_length - 0.5F;
     }
   }
 };
@@ -33,8 +40,8 @@ inline constexpr Dither dither;
 
 /// The factors of a set between the two passes that round them.
 struct alignas(cache_line) Unrounded {
-  float values[set_strips][strip_length];
-  // One lane for each strip:
+  float values[set_slices][slice_length];
+  // One lane for each slice:
   float inverse[lanes];     // of its unit
   float magnitudes[lanes];  // their sum, if it was asked for
 };
@@ -42,75 +49,75 @@ struct alignas(cache_line) Unrounded {
 /// Strips of up to 64 factors, each rounded against its largest magnitude.
 template <class Dot>
 struct alignas(cache_line) FactorSet {
-  std::byte factors[set_strips][strip_length * Dot::factor_bytes];
-  // One lane for each strip:
+  std::byte factors[set_slices][slice_length * Dot::factor_bytes];
+  // One lane for each slice:
   std::int32_t start[lanes];  // what its sums start from
   float unit[lanes];          // what a factor of 1 stands for
-  float exact_term[lanes];    // the sum of its terms that bypass the rounding
+  float offset_term[lanes];   // the sum of its terms that bypass the rounding
 
-  /// The first pass, for up to L strips of whole blocks, finds the units and the exact terms. For
+  /// The first pass, for up to L slices of whole blocks, finds the units and the offset terms. For
   /// each vector in turn it calls `vectors(block, i, take)`, which must call
-  /// `take(strip, x, scaling)` with each strip's numbers from `block + i`. If factors are `Signed`,
-  /// a NaN or an infinity ends up in the unit. Otherwise none may be negative, and the exact term
+  /// `take(slice, x, scaling)` with each slice's numbers from `block + i`. If factors are `Signed`,
+  /// a NaN or an infinity ends up in the unit. Otherwise none may be negative, and the offset term
   /// carries the NaN.
   template <int L, bool Signed, bool SumMagnitudes = false, class Vectors>
   KVATTN_STEP void measure(Index length, Unrounded& to, Vectors vectors) {
     Floats tops[L];
     Floats terms[L];
     Floats magnitudes[L];
-    unroll<L>([&](int strip) KVATTN_LAMBDA {
-      tops[strip] = simd::splat(0x1p-100F);  // keeps the inverse finite
-      terms[strip] = magnitudes[strip] = simd::zero();
+    unroll<L>([&](int slice) KVATTN_LAMBDA {
+      tops[slice] = simd::splat(0x1p-100F);  // keeps the inverse finite
+      terms[slice] = magnitudes[slice] = simd::zero();
     });
     Index first = 0;
     do {
       unroll<block_tokens / lanes>([&](int v) KVATTN_LAMBDA {
         // The `Scaling` is not const, because g++ would then move it through memory, in halves.
-        vectors(first, v * lanes, [&](int strip, Floats x, Scaling& by) KVATTN_LAMBDA {
+        vectors(first, v * lanes, [&](int slice, Floats x, Scaling& by) KVATTN_LAMBDA {
           const Floats factor = x * by.scale;
           const Ints magnitude = simd::magnitude(factor);
-          simd::store_floats(to.values[strip] + first + v * lanes, factor);
-          tops[strip] = Signed ? simd::as_floats(simd::max(simd::as_ints(tops[strip]), magnitude))
-                               : simd::max(factor, tops[strip]);
-          if (SumMagnitudes) magnitudes[strip] += simd::as_floats(magnitude);
-          terms[strip] = simd::fma(x, by.offset, terms[strip]);
+          simd::store_floats(to.values[slice] + first + v * lanes, factor);
+          tops[slice] = Signed ? simd::as_floats(simd::max(simd::as_ints(tops[slice]), magnitude))
+                               : simd::max(factor, tops[slice]);
+          if (SumMagnitudes) magnitudes[slice] += simd::as_floats(magnitude);
+          terms[slice] = simd::fma(x, by.offset, terms[slice]);
         });
       });
       first = opaque(first + block_tokens);
     } while (first < length);
     // Where four vectors are more than a block, the second pass reads blocks in pairs.
     if (4 * lanes > block_tokens && (length & block_tokens) != 0) {
-      unroll<L, block_tokens / lanes>([&](int strip, int v) KVATTN_LAMBDA {
-        simd::store_floats(to.values[strip] + length + v * lanes, simd::zero());
+      unroll<L, block_tokens / lanes>([&](int slice, int v) KVATTN_LAMBDA {
+        simd::store_floats(to.values[slice] + length + v * lanes, simd::zero());
       });
     }
     const Floats top = reduce_rows(tops, simd::max_ints);
     simd::store_floats(to.inverse, simd::splat(Dot::largest_factor) / top);
     simd::store_floats(unit, top * simd::splat(1 / Dot::largest_factor));
-    simd::store_floats(exact_term, reduce_rows(terms, simd::add_floats));
+    simd::store_floats(offset_term, reduce_rows(terms, simd::add_floats));
     if (SumMagnitudes) simd::store_floats(to.magnitudes, reduce_rows(magnitudes, simd::add_floats));
   }
 
-  /// The second pass rounds the first `strips` of L, for codes around `Centre`.
+  /// The second pass rounds the first `slices` of L, for codes around `Centre`.
   template <int L, int Centre, bool Dithered = false>
-  KVATTN_STEP void round(Index strips, Index length, const Unrounded& from) {
+  KVATTN_STEP void round(Index slices, Index length, const Unrounded& from) {
     Ints centres[L];
-    unroll<L>([&](int strip) KVATTN_LAMBDA { centres[strip] = simd::splat(0); });
+    unroll<L>([&](int slice) KVATTN_LAMBDA { centres[slice] = simd::splat(0); });
     const auto pack = [&](Index i, int vectors) KVATTN_LAMBDA {
-      unroll<L>([&](int strip) KVATTN_LAMBDA {
-        if (strip > 0 && strip >= strips) return;
-        const Floats inverse = simd::splat(from.inverse[strip]);
+      unroll<L>([&](int slice) KVATTN_LAMBDA {
+        if (slice > 0 && slice >= slices) return;
+        const Floats inverse = simd::splat(from.inverse[slice]);
         const auto rounded = [&](int v) KVATTN_LAMBDA {
           if (v >= vectors) return simd::splat(0);
-          const Floats x = simd::load_floats(from.values[strip] + i + v * lanes);
+          const Floats x = simd::load_floats(from.values[slice] + i + v * lanes);
           const Floats offset = simd::load_floats(dither.offsets + i + v * lanes);
           return simd::to_ints(Dithered ? simd::fma(x, inverse, offset) : x * inverse);
         };
-        centres[strip] = Dot::pack({rounded(0), rounded(1), rounded(2), rounded(3)},
-                                   factors[strip] + i * Dot::factor_step, Centre, centres[strip]);
+        centres[slice] = Dot::pack({rounded(0), rounded(1), rounded(2), rounded(3)},
+                                   factors[slice] + i * Dot::factor_step, Centre, centres[slice]);
       });
     };
-    if constexpr (4 * lanes < strip_length) {
+    if constexpr (4 * lanes < slice_length) {
       for (Index i = 0; i < length; i += 4 * lanes) pack(i, 4);
     } else if (length > 2 * lanes) {
       pack(0, 4);
@@ -128,12 +135,12 @@ struct alignas(cache_line) FactorSet {
 };
 
 /// The integer sums of a panel: R rows by N vectors of results. A lone row may have any
-/// `strip` of its set.
+/// `slice` of its set.
 template <class Dot, int R, int N>
 class IntegerSums {
  public:
-  KVATTN_STEP IntegerSums(const FactorSet<Dot>& set, Index strip)
-      : set_(set), strip_(groups_per_set(R) == 1 ? 0 : strip), factors_(set.factors[strip_]) {
+  KVATTN_STEP IntegerSums(const FactorSet<Dot>& set, Index slice)
+      : set_(set), slice_(groups_per_set(R) == 1 ? 0 : slice), factors_(set.factors[slice_]) {
     unroll<R, N>([&](int r, int n) KVATTN_LAMBDA { sums_[r][n] = typename Dot::Sum{start(r)}; });
   }
 
@@ -152,8 +159,8 @@ class IntegerSums {
   /// Moves past some factors, so that `add` counts from the next.
   KVATTN_STEP void skip(Index factors) { factors_ = opaque(factors_ + factors * Dot::factor_step); }
 
-  KVATTN_STEP Floats unit(int r) const { return simd::splat(set_.unit[strip_ + r]); }
-  KVATTN_STEP Floats exact_term(int r) const { return simd::splat(set_.exact_term[strip_ + r]); }
+  KVATTN_STEP Floats unit(int r) const { return simd::splat(set_.unit[slice_ + r]); }
+  KVATTN_STEP Floats offset_term(int r) const { return simd::splat(set_.offset_term[slice_ + r]); }
 
   /// In the row's unit.
   KVATTN_STEP Floats total(int r, int n) const { return simd::to_floats(Dot::total(sums_[r][n])); }
@@ -165,10 +172,10 @@ class IntegerSums {
   }
 
  private:
-  KVATTN_STEP Ints start(int r) const { return simd::splat(set_.start[strip_ + r]); }
+  KVATTN_STEP Ints start(int r) const { return simd::splat(set_.start[slice_ + r]); }
 
   const FactorSet<Dot>& set_;
-  Index strip_;
+  Index slice_;
   const std::byte* factors_;
   typename Dot::Sum sums_[R][N];
 };

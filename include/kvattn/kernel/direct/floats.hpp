@@ -8,76 +8,109 @@
 // *along* the sum, and its lanes are added up at the end.
 #pragma once
 
-#include <kvattn/kernel/direct/lone_row.hpp>
 #include <kvattn/kernel/products.hpp>
 
 namespace kvattn::detail::inline KVATTN_ABI {
 
-/// Panels have six rows, unless that would leave one or two by themselves. With 48 rows in a job,
+/// Panels have six rows, unless that would leave one or two by themselves. With eight in a job,
 /// reading a tile costs little beside the arithmetic, and their queries and sums still stay near.
 template <class Kernel, class Products>
-inline constexpr TileKernels float_entry = {
-    Products::name, panels_of<Kernel, 1, 2, 3, 4, 4, 6, 4, 4, 6>, /*job_rows=*/48};
+inline constexpr TileKernel float_kernel = {.product = Products::name,
+                                            .shape = {.panel_rows = 6, .job_panels = 8},
+                                            .panels = panels_of<Kernel, 1, 2, 3, 4, 4, 6, 4, 4, 6>};
+
+/// The sums of R rows by N vectors, across which cells lie. Eight sums hide the latency of a
+/// multiply-add. A lone row may have fewer vectors, and then adds to several chains by turns.
+template <class Products, int R, int N>
+class AcrossSums {
+ public:
+  static constexpr int chains = R == 1 ? (N >= 8 ? 1 : N >= 4 ? 2 : 4) : 1;
+  static constexpr Index depth = Products::depth;
+
+  /// Adds `count` indices of the summed axis, for which `Bytes` are read in all N vectors. Index i
+  /// meets `factors[i / depth]` of each row, and vector n of `load(i, partner, n)`. A last index
+  /// that has no partner is its own, and there meets a zero.
+  template <Index Bytes, class Load>
+  KVATTN_STEP void add(PrefetchQueue& ahead, Index count, const float* factors, Index stride,
+                       Load load) {
+    constexpr Index together = chains * depth;
+    const auto add_one = [&](int chain, Index step, Index partner) KVATTN_LAMBDA {
+      sums_[chain].add_splat(factors + step, stride, [&](int n) KVATTN_LAMBDA {
+        return load(step * depth, step * depth + partner, n);
+      });
+    };
+    read_at_pace<together * Bytes>(ahead, whole_turns(count, together), [&](Index i) KVATTN_LAMBDA {
+      unroll<chains>([&](int k) KVATTN_LAMBDA { add_one(k, i * chains + k, depth - 1); });
+    });
+    for (Index i = round_down(count, together); together > 1 && i < count; i += depth) {
+      add_one(0, i / depth, i + 1 < count ? depth - 1 : 0);
+    }
+  }
+
+  KVATTN_STEP Floats total(int r, int n) const {
+    Floats sum = sums_[0].at[r][n];
+    unroll<chains - 1>([&](int k) KVATTN_LAMBDA { sum += sums_[k + 1].at[r][n]; });
+    return sum;
+  }
+
+ private:
+  FloatSums<Products, R, N> sums_[chains];
+};
 
 // Below, a trailing `count` is the number of cells in a partial vector.
 
-/// For token-innermost keys, as `Tiled` has them.
-template <class F>
+/// For token-innermost keys. `Tiled` has them so, with a stride that a lone row gains by knowing.
+template <class F, bool IsTiled>
 struct ScoreAcross {
   using Products = FastestProducts<F>;
-  static constexpr Index depth = Products::depth;
   static constexpr Index size = FloatCells<F>::size;
+  static constexpr bool packs = Products::depth > 1;
 
-  static constexpr TileKernels entry() {
-    TileKernels kernels = float_entry<ScoreAcross, Products>;
-    if constexpr (depth > 1) {
-      kernels.prepared_bytes = [](const Geometry& keys) { return 4 * padded_dim(keys.dim); };
-      kernels.prepare = [](const Geometry& keys, const Panel& panel, Index rows) {
-        auto* const packed = reinterpret_cast<float*>(panel.prepared);
-        Products::pack(panel.rows, packed, panel.stride, rows, keys.dim);
-      };
+  static constexpr TileKernel describe() {
+    TileKernel kernel = float_kernel<ScoreAcross, Products>;
+    if constexpr (packs) {
+      kernel.packed_query_bytes = Products::query_bytes;
+      kernel.pack_queries = Products::pack_queries;
     }
-    return kernels;
+    return kernel;
   }
 
   template <int R>
-  KVATTN_KERNEL static void multiply(const Geometry& keys, const Tile& tile, const Panel& panel) {
-    const float* const queries = depth > 1 ? reinterpret_cast<float*>(panel.prepared) : panel.rows;
-    const Index row_stride = panel.stride;
-    float* const scores = panel.scores;
+  static constexpr auto multiply = ScoreAcross<F, IsTiled && R == 1>::template score<R>;
+
+  template <int R>
+  KVATTN_KERNEL static void score(const Geometry& keys, const Tile& tile, const Panel& panel) {
     constexpr int per_block = block_tokens / lanes;
-    const Index stride = keys.column_stride;
-    const Index dim = keys.dim;
-    const Index readable = keys.whole_blocks ? round_up(tile.tokens, block_tokens) : tile.tokens;
-    for_all_vectors<panel_width(R), 2>(readable, [&]<int N>(Constant<N>, Index token,
-                                                            auto... count) KVATTN_LAMBDA {
+    const float* const queries = packs ? reinterpret_cast<float*>(panel.packed) : panel.data;
+    const Index row_stride = packs ? panel.packed_stride / Index{sizeof(float)} : panel.stride;
+    const Index stride = IsTiled ? block_tokens * size : keys.column_stride;
+    const auto score_vectors = [&]<int N>(Constant<N>, Index token, auto... count) KVATTN_LAMBDA {
       const std::byte* cells[N];
       unroll<N>([&](int n) KVATTN_LAMBDA {
         cells[n] = tile.blocks[block_of(token) + to_size(n / per_block)].codes +
-                   (within_block(token) + n % per_block * lanes) * size;
+                   ((N < per_block ? within_block(token) : 0) + n % per_block * lanes) * size;
       });
-      constexpr int chains = R == 1 ? LoneRow::score_chains : 1;
-      constexpr Index together = chains * depth;
-      FloatSums<Products, R, N> sums[chains];
-      const auto add = [&](int chain, Index i, Index next) KVATTN_LAMBDA {
-        sums[chain].add_splat(queries + i, row_stride, [&](int n) KVATTN_LAMBDA {
-          return Products::load(cells[n] + i * depth * stride, next, count...);
-        });
-      };
-      if (dim >= together) {
-        for_steps<together * N * lanes * size>(tile, dim / together, [&](Index i) KVATTN_LAMBDA {
-          unroll<chains>([&](int chain) KVATTN_LAMBDA { add(chain, i * chains + chain, stride); });
-        });
-      }
-      // A last dim that has no partner is read twice, and once meets a zero.
-      for (Index d = round_down(dim, together); d < dim; d += depth) {
-        add(0, d / depth, d + 1 < dim ? stride : 0);
-      }
+      AcrossSums<Products, R, N> sums;
+      sums.template add<N * lanes * size>(
+          *tile.ahead, keys.dim, queries, row_stride,
+          [&](Index d, Index partner, int n) KVATTN_LAMBDA {
+            return Products::load(cells[n] + d * stride, cells[n] + partner * stride, count...);
+          });
+      float* const scores = panel.scores + token;
       unroll<R, N>([&](int r, int n) KVATTN_LAMBDA {
-        if (chains > 1) sums[0].at[r][n] += sums[chains - 1].at[r][n];
-        simd::store_floats(scores + r * tile_tokens + token + n * lanes, sums[0].at[r][n]);
+        simd::store_floats(scores + r * tile_tokens + n * lanes, sums.total(r, n));
       });
-    });
+    };
+    if constexpr (IsTiled) {
+      const Index end = round_up(tile.tokens, lanes);
+      const Index first =
+          for_whole_vectors<lesser(8, tile_tokens / lanes), 4>(0, end, score_vectors);
+      with_constant<3>(whole_turns(end - first, lanes),
+                       [&](auto n) KVATTN_LAMBDA { score_vectors(n, first); });
+    } else {
+      const Index readable = keys.whole_blocks ? round_up(tile.tokens, block_tokens) : tile.tokens;
+      for_all_vectors<panel_width(R), 2>(readable, score_vectors);
+    }
   }
 };
 
@@ -85,38 +118,30 @@ struct ScoreAcross {
 template <class F>
 struct AccumulateAcross {
   using Products = FastestProducts<F>;
-  static constexpr Index depth = Products::depth;
   static constexpr Index size = FloatCells<F>::size;
 
-  static constexpr TileKernels entry() { return float_entry<AccumulateAcross, Products>; }
+  static constexpr TileKernel describe() { return float_kernel<AccumulateAcross, Products>; }
 
   template <int R>
   KVATTN_KERNEL static void multiply(const Geometry& values, const Tile& tile, const Panel& panel) {
-    float* const weights = panel.scores;
-    float* const outputs = panel.rows;
-    const Index row_stride = panel.stride;
-    const Index stride = values.token_stride;
-    const Index tokens = tile.tokens;
-    if constexpr (depth > 1) Products::pack(weights, weights, tile_tokens, R, tokens);
-    constexpr int width = R == 1 ? LoneRow::value_vectors : panel_width(R);
-    for_all_vectors<width, 2>(values.dim, [&]<int N>(Constant<N>, Index dim,
-                                                     auto... count) KVATTN_LAMBDA {
-      FloatSums<Products, R, N> sums;
-      for (Index first = 0; first < tokens; first += block_tokens) {
-        const std::byte* const start = tile.blocks[block_of(first)].codes + dim * size;
-        const Index present = lesser(block_tokens, tokens - first);
-        const auto step = [&](Index i) KVATTN_LAMBDA {
-          const Index next = i * depth + 1 < present ? stride : 0;  // an odd last token, as above
-          sums.add_splat(weights + first / depth + i, tile_tokens, [&](int n) KVATTN_LAMBDA {
-            return Products::load(start + i * depth * stride + n * lanes * size, next, count...);
+    if constexpr (Products::depth > 1) Products::pack_weights(panel.scores, R, tile.tokens);
+    const auto accumulate = [&]<int N>(Constant<N>, Index dim, auto... count) KVATTN_LAMBDA {
+      const std::byte* const start = tile.blocks[0].codes + dim * size;
+      const Index* const offsets = tile.offsets->codes;
+      AcrossSums<Products, R, N> sums;
+      sums.template add<N * lanes * size>(
+          *tile.ahead, tile.tokens, panel.scores, tile_tokens,
+          [&](Index t, Index partner, int n) KVATTN_LAMBDA {
+            const Index at = n * lanes * size;
+            return Products::load(start + offsets[t] + at, start + offsets[partner] + at, count...);
           });
-        };
-        for_steps<depth * N * lanes * size>(tile, ceil_div(present, depth), step);
-      }
+      float* const outputs = panel.data + dim;
+      const Index row_stride = panel.stride;
       unroll<R, N>([&](int r, int n) KVATTN_LAMBDA {
-        add_to(outputs + r * row_stride + dim + n * lanes, sums.at[r][n]);
+        add_to(outputs + r * row_stride + n * lanes, sums.total(r, n));
       });
-    });
+    };
+    for_all_vectors<R == 1 ? 8 : panel_width(R), 2>(values.dim, accumulate);
   }
 };
 
@@ -126,11 +151,12 @@ struct AlongSums : FloatSums<FloatProducts<F>, R, N> {
   static constexpr Index step_bytes = N * block_tokens * FloatCells<F>::size;
   Index starts[N];
 
-  /// For the first N of some `results`, which are `stride` bytes apart. Any beyond the last repeat
-  /// it, and go unused.
-  KVATTN_STEP AlongSums(Range results, Index stride) {
+  /// For the first N of some `results`, which start `start_of(result)` bytes on. Any beyond the
+  /// last repeat it, and go unused.
+  template <class StartOf>
+  KVATTN_STEP AlongSums(Range results, StartOf start_of) {
     unroll<N>([&](int n) KVATTN_LAMBDA {
-      starts[n] = lesser(results.first + n, results.end - 1) * stride;
+      starts[n] = start_of(lesser(results.first + n, results.end - 1));
     });
   }
 
@@ -153,18 +179,18 @@ struct AlongSums : FloatSums<FloatProducts<F>, R, N> {
 /// For dim-innermost keys.
 template <class F>
 struct ScoreAlong {
-  static constexpr TileKernels entry() { return float_entry<ScoreAlong, FloatProducts<F>>; }
+  static constexpr TileKernel describe() { return float_kernel<ScoreAlong, FloatProducts<F>>; }
 
   template <int R>
   KVATTN_KERNEL static void multiply(const Geometry& keys, const Tile& tile, const Panel& given) {
     const Panel panel = given;  // a copy, which the stores below cannot alias
     for (Index token = 0, step = 0; token < tile.tokens; token += panel_width(R)) {
-      const Index first = within_block(token);
-      AlongSums<F, R> sums({first, first + tile.tokens - token}, keys.token_stride);
-      const std::byte* const start = tile.blocks[block_of(token)].codes;
+      AlongSums<F, R> sums({token, tile.tokens},
+                           [&](Index t) KVATTN_LAMBDA { return tile.offsets->codes[t]; });
+      const std::byte* const start = tile.blocks[0].codes;
       for (Index d = 0; d < keys.dim; d += block_tokens) {
-        keep_pace<AlongSums<F, R>::step_bytes>(tile, step++);
-        sums.add_cells(start + d * FloatCells<F>::size, keys.dim - d, panel.rows + d, panel.stride);
+        keep_pace<AlongSums<F, R>::step_bytes>(*tile.ahead, step++);
+        sums.add_cells(start + d * FloatCells<F>::size, keys.dim - d, panel.data + d, panel.stride);
       }
       sums.reduce([&](int r, int n, float total)
                       KVATTN_LAMBDA { panel.scores[r * tile_tokens + token + n] = total; });
@@ -175,20 +201,21 @@ struct ScoreAlong {
 /// For token-innermost values.
 template <class F>
 struct AccumulateAlong {
-  static constexpr TileKernels entry() { return float_entry<AccumulateAlong, FloatProducts<F>>; }
+  static constexpr TileKernel describe() { return float_kernel<AccumulateAlong, FloatProducts<F>>; }
 
   template <int R>
   KVATTN_KERNEL static void multiply(const Geometry& values, const Tile& tile, const Panel& given) {
     const Panel panel = given;
     for (Index dim = 0, step = 0; dim < values.dim; dim += panel_width(R)) {
-      AlongSums<F, R> sums({dim, values.dim}, values.column_stride);
+      AlongSums<F, R> sums({dim, values.dim},
+                           [&](Index d) KVATTN_LAMBDA { return d * values.column_stride; });
       for (Index t = 0; t < tile.tokens; t += block_tokens) {
-        keep_pace<AlongSums<F, R>::step_bytes>(tile, step++);
+        keep_pace<AlongSums<F, R>::step_bytes>(*tile.ahead, step++);
         sums.add_cells(tile.blocks[block_of(t)].codes, tile.tokens - t, panel.scores + t,
                        tile_tokens);
       }
       sums.reduce([&](int r, int n, float total)
-                      KVATTN_LAMBDA { panel.rows[r * panel.stride + dim + n] += total; });
+                      KVATTN_LAMBDA { panel.data[r * panel.stride + dim + n] += total; });
     }
   }
 };

@@ -12,8 +12,6 @@
 
 #include <kvattn/kernel/direct/factors.hpp>
 
-#include <type_traits>
-
 namespace kvattn::detail::inline KVATTN_ABI {
 
 /// A tile's weights for some groups, rounded the same way for every arrangement.
@@ -37,7 +35,7 @@ class RoundedWeights {
     const Index sets = per_set > 1 ? 1 : count;
     Unrounded unrounded[most_sets];
     for (Index s = 0; s < sets; ++s) {
-      prefetch_bursts<per_set>(*tile.ahead);
+      prefetch_steps(*tile.ahead, per_set);
       const Planes* scales = tile.blocks;
       const auto vectors = [&](Index block, Index t, auto take) KVATTN_LAMBDA {
         Floats x[R];
@@ -60,9 +58,9 @@ class RoundedWeights {
       sets_[s].template measure<per_set * R, !F::has_offsets>(length, unrounded[s], vectors);
     }
     for (Index s = 0; s < sets; ++s) {
-      prefetch_bursts<per_set>(*tile.ahead);
-      const Index strips = per_set > 1 ? count * R : R;
-      sets_[s].template round<per_set * R, F::centre, /*Dithered=*/true>(strips, length,
+      prefetch_steps(*tile.ahead, per_set);
+      const Index slices = per_set > 1 ? count * R : R;
+      sets_[s].template round<per_set * R, F::centre, /*Dithered=*/true>(slices, length,
                                                                          unrounded[s]);
     }
   }
@@ -80,11 +78,10 @@ class RoundedWeights {
 template <class F, class Loader>
 class IntegerAccumulate {
  public:
-  static constexpr TileKernels entry() {
+  static constexpr TileKernel describe() {
     return {.product = WordDot<1>::name,
+            .shape = integer_shape,
             .panels = panels_of<IntegerAccumulate, 1, 2, 3, 4>,
-            .job_rows = 48,
-            .reads_whole_blocks = true,
             .fits = fits};
   }
 
@@ -113,7 +110,7 @@ class IntegerAccumulate {
 
  private:
   static constexpr int per_cell = F::per_cell;
-  static constexpr bool tiled = std::is_same_v<Loader, TiledLoader>;
+  static constexpr bool tiled = Loader::is_tiled;
   /// The high nibbles are not unpacked: their sum follows from that of the whole cells, less that
   /// of the low nibbles. That needs products which take the cells as unsigned.
   static constexpr bool whole_cells =
@@ -125,36 +122,36 @@ class IntegerAccumulate {
   KVATTN_STEP static void add_columns(const Geometry& values, const Tile& tile, const Panel& panel,
                                       Range groups, const RoundedWeights<F, R>& weights,
                                       Index column, Count... count) {
-    const Index lane_stride = Loader::lane_stride(values.column_stride);
-    const Index stride = values.token_stride;
-    const Planes* const blocks = tile.blocks;
+    const Loader loader(values);
+    const Index* const offsets = tile.offsets->codes;
     const Index used = ceil_div(tile.tokens, block_tokens);
     for (Index group = groups.first; group < groups.end; ++group) {
       auto sums = weights.template sums<N * Nibbles>(group - groups.first);
-      const Index at = group * values.group_stride + column * lane_stride;
-      const auto step = [&](Index b) KVATTN_LAMBDA {
-        add_block<N, Nibbles>(sums, blocks[b].codes + at, lane_stride, stride);
-      };
-      for_steps<N * Nibbles * lanes * block_tokens / per_cell>(tile, used, step);
-      add_outputs<R, N, Nibbles>(sums, panel.rows + group * values.group + column, panel.stride,
+      const Index at = group * values.group_stride + column * loader.column_stride();
+      for (Index b = 0; b < used; ++b) {
+        keep_pace<N * Nibbles * lanes * block_tokens / per_cell>(*tile.ahead, b);
+        add_block<N, Nibbles>(sums, loader, Loader::codes_of(tile, to_size(b)) + at,
+                              offsets + b * block_tokens);
+      }
+      add_outputs<R, N, Nibbles>(sums, panel.data + group * values.group + column, panel.stride,
                                  values.columns, count...);
     }
   }
 
   /// Sums over a block.
   template <int N, int Nibbles, class Sums>
-  KVATTN_STEP static void add_block(Sums& sums, const std::byte* cells, Index lane_stride,
-                                    Index stride) {
+  KVATTN_STEP static void add_block(Sums& sums, const Loader& loader, const std::byte* cells,
+                                    const Index* offsets) {
     // Unrolled, emulated dot products would run out of registers.
     KVATTN_UNROLL_BY(simd::emulates_dots ? 1 : 4)
     for (Index token = 0; token < block_tokens; token += 4 * Loader::steps) {
       Ints quads[N][Loader::steps];
       unroll<N>([&](int n) KVATTN_LAMBDA {
-        const std::byte* const from = cells + token * stride + n * lanes * lane_stride;
+        const std::byte* const from = cells + n * lanes * loader.column_stride();
         if constexpr (Nibbles < per_cell) {
-          quads[n][0] = load_both_nibbles(from);
+          quads[n][0] = loader.load_both_nibbles(from, token);
         } else {
-          Loader::load(from, lane_stride, stride, quads[n]);
+          loader.load(from, offsets, token, quads[n]);
         }
       });
       unroll<Loader::steps>([&](int step) KVATTN_LAMBDA {
@@ -173,7 +170,7 @@ class IntegerAccumulate {
                                       Index columns, Count... count) {
     unroll<R>([&](int r) KVATTN_LAMBDA {
       const Floats unit = sums.unit(r);
-      const Floats offset = sums.exact_term(r);
+      const Floats offset = sums.offset_term(r);
       unroll<N, Nibbles>([&](int n, int nibble) KVATTN_LAMBDA {
         Floats total = sums.total(r, n * Nibbles + nibble);
         if constexpr (whole_cells && Nibbles == 2) {

@@ -23,7 +23,7 @@ using QueryDot = std::conditional_t<F::per_cell == 1, WordDot<R>, ByteDot>;
 template <class Dot>
 struct QueryPiece {
   const FactorSet<Dot>* set;
-  Index strip;  // of the first row
+  Index slice;  // of the first row
   Index columns;
   Index high_factors;  // where those of the high nibbles start
   Index cells_at;      // bytes into a block's codes
@@ -31,7 +31,7 @@ struct QueryPiece {
   bool last = false;
 };
 
-/// Rounds the queries, the same way for every arrangement. `Panel::prepared` gets a list of pieces,
+/// Rounds the queries, the same way for every arrangement. `Panel::packed` gets a list of pieces,
 /// and after it the sets that they refer to.
 template <class F, class Dot>
 class RoundedQueries {
@@ -40,19 +40,19 @@ class RoundedQueries {
 
   /// For each of a panel's four rows.
   static Index bytes(const Geometry& keys) {
-    return (list_bytes(keys) + most_pieces(keys) * Index{sizeof(FactorSet<Dot>)}) / set_strips;
+    return (list_bytes(keys) + most_pieces(keys) * Index{sizeof(FactorSet<Dot>)}) / set_slices;
   }
 
-  KVATTN_KERNEL KVATTN_NOINLINE static void prepare(const Geometry& keys, const Panel& panel,
-                                                    Index rows) {
-    Next next{reinterpret_cast<Entry*>(panel.prepared),
-              reinterpret_cast<FactorSet<Dot>*>(panel.prepared + list_bytes(keys))};
+  KVATTN_KERNEL KVATTN_NOINLINE static void pack(const Geometry& keys, const Panel& panel) {
+    const Index rows = panel.rows;
+    Next next{reinterpret_cast<Entry*>(panel.packed),
+              reinterpret_cast<FactorSet<Dot>*>(panel.packed + list_bytes(keys))};
     for (Index group = 0; group < keys.groups; group += groups_per_set(rows)) {
       const Index groups = lesser(groups_per_set(rows), keys.groups - group);
-      for (Index first = 0; first < keys.columns; first += strip_columns) {
-        const Source source{panel.rows + group * keys.group + first,
+      for (Index first = 0; first < keys.columns; first += slice_columns) {
+        const Source source{panel.data + group * keys.group + first,
                             groups > 1 ? keys.group : panel.stride, groups * rows,
-                            lesser(keys.columns - first, strip_columns), keys.columns};
+                            lesser(keys.columns - first, slice_columns), keys.columns};
         add_terms(source, groups, next, [&](const FactorSet<Dot>& set, Index g) {
           const Index cells = (group + g) * keys.group_stride + first * keys.column_stride;
           const Index scales = (group + g) * keys.scale_group_stride;
@@ -65,21 +65,21 @@ class RoundedQueries {
 
  private:
   static constexpr int per_cell = F::per_cell;
-  static constexpr Index strip_columns = strip_length / per_cell;
+  static constexpr Index slice_columns = slice_length / per_cell;
   static constexpr bool refines = std::is_same_v<Dot, ByteDot>;
 
   static Index most_pieces(const Geometry& keys) {
-    return (refines ? 2 : 1) * keys.groups * ceil_div(keys.columns, strip_columns);
+    return (refines ? 2 : 1) * keys.groups * ceil_div(keys.columns, slice_columns);
   }
   static Index list_bytes(const Geometry& keys) {
     return round_up(most_pieces(keys) * Index{sizeof(Entry)}, cache_line);
   }
 
-  /// The queries for the strips of a set.
+  /// The queries for the slices of a set.
   struct Source {
     const float* queries;
     Index stride;
-    Index strips;
+    Index slices;
     Index columns;
     Index high_dims;  // from the dims of the low nibbles to those of the high ones
 
@@ -101,11 +101,11 @@ class RoundedQueries {
     for (bool is_first = true;; is_first = false) {
       FactorSet<Dot>& set = *new (next.set++) FactorSet<Dot>;
       round(source, set, unrounded);
-      if (!is_first) simd::store_floats(set.exact_term, simd::zero());  // the first has it all
+      if (!is_first) simd::store_floats(set.offset_term, simd::zero());  // the first has it all
       for (; groups != 0; groups &= groups - 1) {
         new (next.piece++) Entry(piece(set, trailing_zeros(groups)));
       }
-      const unsigned coarse = refines && is_first ? coarse_strips(source, unrounded) : 0;
+      const unsigned coarse = refines && is_first ? coarse_slices(source, unrounded) : 0;
       if (coarse == 0) return;
       groups = count > 1 ? coarse : 1;
       source = remainder(source, set, unrounded);
@@ -119,63 +119,62 @@ class RoundedQueries {
       const Index column = per_cell == 2 && i >= high ? i - high : i;
       const float* const first = from.queries + (column < i ? from.high_dims + column : column);
       Scaling unscaled{simd::splat(1.0F), simd::splat(1.0F)};
-      unroll<set_strips>([&](int strip) KVATTN_LAMBDA {
-        if (strip > 0 && strip >= from.strips) return;
-        const Floats x = simd::load_floats(first + strip * from.stride);
-        take(strip, simd::keep_first(x, from.columns - column, simd::zero()), unscaled);
+      unroll<set_slices>([&](int slice) KVATTN_LAMBDA {
+        if (slice > 0 && slice >= from.slices) return;
+        const Floats x = simd::load_floats(first + slice * from.stride);
+        take(slice, simd::keep_first(x, from.columns - column, simd::zero()), unscaled);
       });
     };
-    set.template measure<set_strips, true, refines>(from.length(), unrounded, vectors);
-    set.template round<set_strips, F::centre>(from.strips, from.length(), unrounded);
+    set.template measure<set_slices, true, refines>(from.length(), unrounded, vectors);
+    set.template round<set_slices, F::centre>(from.slices, from.length(), unrounded);
   }
 
-  /// As bits, the strips whose factors average under an eighth of the largest, not counting two
+  /// As bits, the slices whose factors average under an eighth of the largest, not counting two
   /// such. They then keep too few bits, and the format's own error cannot be relied on to hide
   /// that: a large query channel picks the keys that are extreme there, and extremes are stored
   /// exactly.
-  static unsigned coarse_strips(const Source& source, const Unrounded& unrounded) {
+  static unsigned coarse_slices(const Source& source, const Unrounded& unrounded) {
     const auto others = static_cast<float>(per_cell * source.columns - 2);
     unsigned coarse = 0;
-    for (Index strip = 0; strip < source.strips; ++strip) {
-      const float total = unrounded.magnitudes[strip] * unrounded.inverse[strip];
-      if (total > 0 && total < (2 + others / 8) * Dot::largest_factor) coarse |= 1U << strip;
+    for (Index slice = 0; slice < source.slices; ++slice) {
+      const float total = unrounded.magnitudes[slice] * unrounded.inverse[slice];
+      if (total > 0 && total < (2 + others / 8) * Dot::largest_factor) coarse |= 1U << slice;
     }
     return coarse;
   }
 
   /// Leaves a set's rounding errors in place of its unrounded factors.
   static Source remainder(const Source& source, const FactorSet<Dot>& set, Unrounded& unrounded) {
-    for (Index strip = 0; strip < source.strips; ++strip) {
+    for (Index slice = 0; slice < source.slices; ++slice) {
       for (Index i = 0; i < source.length(); i += lanes) {
-        const Floats x = simd::load_floats(unrounded.values[strip] + i);
-        const Floats rounded = simd::nearest(x * simd::splat(unrounded.inverse[strip]));
-        simd::store_floats(unrounded.values[strip] + i, x - rounded * simd::splat(set.unit[strip]));
+        const Floats x = simd::load_floats(unrounded.values[slice] + i);
+        const Floats rounded = simd::nearest(x * simd::splat(unrounded.inverse[slice]));
+        simd::store_floats(unrounded.values[slice] + i, x - rounded * simd::splat(set.unit[slice]));
       }
     }
-    return {unrounded.values[0], strip_length, source.strips, source.columns,
+    return {unrounded.values[0], slice_length, source.slices, source.columns,
             source.high_factors()};
   }
 };
 
 template <class F>
-void round_queries(const Geometry& keys, const Panel& panel, Index rows) {
+void round_queries(const Geometry& keys, const Panel& panel) {
   // Their memory is sized for one of the two.
   static_assert(sizeof(FactorSet<QueryDot<F, 1>>) == sizeof(FactorSet<QueryDot<F, 4>>));
-  if (rows == 1) return RoundedQueries<F, QueryDot<F, 1>>::prepare(keys, panel, rows);
-  RoundedQueries<F, QueryDot<F, 4>>::prepare(keys, panel, rows);
+  if (panel.rows == 1) return RoundedQueries<F, QueryDot<F, 1>>::pack(keys, panel);
+  RoundedQueries<F, QueryDot<F, 4>>::pack(keys, panel);
 }
 
 template <class F, class Loader>
 class IntegerScore {
  public:
-  static constexpr TileKernels entry() {
+  static constexpr TileKernel describe() {
     return {.product = QueryDot<F, 1>::name,
+            .shape = integer_shape,
             .panels = panels_of<IntegerScore, 1, 2, 3, 4>,
-            .job_rows = 48,
-            .reads_whole_blocks = true,
             .fits = fits,
-            .prepared_bytes = RoundedQueries<F, QueryDot<F, 1>>::bytes,
-            .prepare = round_queries<F>};
+            .pack_queries = round_queries<F>,
+            .packed_query_bytes = RoundedQueries<F, QueryDot<F, 1>>::bytes};
   }
 
   static bool fits(const Geometry& keys) { return keys.columns % step_columns == 0; }
@@ -183,20 +182,18 @@ class IntegerScore {
   template <int R>
   KVATTN_KERNEL static void multiply(const Geometry& keys, const Tile& tile, const Panel& panel) {
     using Dot = QueryDot<F, R>;
-    const auto* const pieces = reinterpret_cast<const QueryPiece<Dot>*>(panel.prepared);
+    const auto* const pieces = reinterpret_cast<const QueryPiece<Dot>*>(panel.packed);
     float* const scores = panel.scores;
-    const Index lane_stride = Loader::lane_stride(keys.token_stride);
-    const Index stride = Loader::key_stride(keys.column_stride);
+    const Loader loader(keys);
     const auto score_vectors = [&]<int N>(Constant<N>, Index token) KVATTN_LAMBDA {
-      const Vectors<N> vectors{tile.blocks + block_of(token),
-                               N < per_block ? within_block(token) : 0};
+      const Vectors<N> vectors{tile, block_of(token), N < per_block ? within_block(token) : 0};
       unroll<R, N>([&](int r, int n) KVATTN_LAMBDA {
         simd::store_floats(scores + r * tile_tokens + token + n * lanes, simd::zero());
       });
       const QueryPiece<Dot>* piece = pieces;
       do {
-        IntegerSums<Dot, R, N> sums(*piece->set, piece->strip);
-        add_piece(sums, tile, *piece, vectors, lane_stride, stride);
+        IntegerSums<Dot, R, N> sums(*piece->set, piece->slice);
+        add_piece(sums, loader, *piece, vectors);
         add_scores(sums, vectors, piece->scales_at, scores + token);
       } while (!piece++->last);
     };
@@ -212,35 +209,39 @@ class IntegerScore {
   /// Where N vectors of tokens start.
   template <int N>
   struct Vectors {
-    const Planes* blocks;
-    Index first;  // in the first block
+    const Tile& tile;
+    std::size_t first_block;
+    Index first;  // in that block
 
-    KVATTN_STEP const Planes& block(int n) const { return blocks[n / per_block]; }
+    KVATTN_STEP std::size_t block(int n) const { return first_block + to_size(n / per_block); }
     KVATTN_STEP Index token(int n) const { return first + n % per_block * lanes; }
   };
 
   template <class Dot, int R, int N>
-  KVATTN_STEP static void add_piece(IntegerSums<Dot, R, N>& sums, const Tile& tile,
-                                    const QueryPiece<Dot>& piece, Vectors<N> vectors,
-                                    Index lane_stride, Index stride) {
+  KVATTN_STEP static void add_piece(IntegerSums<Dot, R, N>& sums, const Loader& loader,
+                                    const QueryPiece<Dot>& piece, Vectors<N> vectors) {
     const std::byte* starts[N];
-    unroll<N>([&](int n) KVATTN_LAMBDA {
-      starts[n] = vectors.block(n).codes + vectors.token(n) * lane_stride;
-    });
+    unroll<N>([&](int n)
+                  KVATTN_LAMBDA { starts[n] = Loader::codes_of(vectors.tile, vectors.block(n)); });
+    const Index* const offsets = vectors.tile.offsets->codes;
     Index at = piece.cells_at;
     const Index high = piece.high_factors;
     const auto step = [&](Index) KVATTN_LAMBDA {
       Ints quads[N][Loader::steps];
-      unroll<N>([&](int n)
-                    KVATTN_LAMBDA { Loader::load(starts[n] + at, lane_stride, stride, quads[n]); });
+      unroll<N>([&](int n) KVATTN_LAMBDA {
+        loader.load(starts[n] + at, offsets + vectors.block(n) * block_tokens, vectors.token(n),
+                    quads[n]);
+      });
       unroll<Loader::steps, F::per_cell>([&](int i, int nibble) KVATTN_LAMBDA {
         sums.add(nibble * high + Index{4} * i,
                  [&](int n) KVATTN_LAMBDA { return unsigned_codes<F>(quads[n][i], nibble); });
       });
       sums.skip(step_columns);
-      at = opaque(at + step_columns * stride);
+      at = opaque(at + step_columns * loader.column_stride());
     };
-    for_steps<N * lanes * step_columns>(tile, ceil_div(piece.columns, step_columns), step);
+    constexpr Index bytes = N * lanes * step_columns;
+    constexpr bool is_light = Loader::is_tiled && 2 * bytes >= prefetch_step_bytes;
+    read_at_pace<bytes, is_light>(*vectors.tile.ahead, ceil_div(piece.columns, step_columns), step);
   }
 
   template <class Dot, int R, int N>
@@ -248,11 +249,12 @@ class IntegerScore {
                                      Index at, float* scores) {
     Scaling by[N];
     unroll<N>([&](int n) KVATTN_LAMBDA {
-      by[n] = load_centred<F>(vectors.block(n), at + vectors.token(n) * scale_bytes);
+      by[n] = load_centred<F>(vectors.tile.blocks[vectors.block(n)],
+                              at + vectors.token(n) * scale_bytes);
     });
     unroll<R>([&](int r) KVATTN_LAMBDA {
       const Floats unit = sums.unit(r);
-      const Floats query_sum = sums.exact_term(r);
+      const Floats query_sum = sums.offset_term(r);
       unroll<N>([&](int n) KVATTN_LAMBDA {
         float* const score = scores + r * tile_tokens + n * lanes;
         Floats sum = simd::fma(sums.total(r, n) * unit, by[n].scale, simd::load_floats(score));

@@ -8,6 +8,12 @@
 
 namespace kvattn::detail::inline KVATTN_ABI {
 
+/// Whether adjacent cells belong to one sum: keys sum over dims, and values over tokens.
+constexpr bool is_summed_along(Side side, Arrangement arrangement) {
+  return arrangement ==
+         (side == Side::keys ? Arrangement::dim_innermost : Arrangement::token_innermost);
+}
+
 // Every float format has a load: of a whole vector of adjacent cells or, given a count `n`, of its
 // first lanes only, with zeros in the others.
 

@@ -34,9 +34,12 @@ KVATTN_STEP void for_vectors(RowList rows, Index dim, Use use) {
     const Index whole = rows.stride == cells.size ? round_down(dim, lanes) : 0;
     for (Index r = 0; r < rows.count; ++r) {
       std::byte* const start = rows.starts[r];
-      for (Index d = 0; d < whole; d += lanes) {
-        use(cells, r, d, start + d * cells.size, cells.size, lanes);
-      }
+      for_whole_vectors<4>(0, whole, [&]<int N>(Constant<N>, Index first) KVATTN_LAMBDA {
+        unroll<N>([&](int n) KVATTN_LAMBDA {
+          const Index d = first + n * lanes;
+          use(cells, r, d, start + d * cells.size, cells.size, lanes);
+        });
+      });
     }
     for (Index r = 0; whole < dim && r < rows.count; ++r) {
       for (Index d = whole; d < dim; d += lanes) {

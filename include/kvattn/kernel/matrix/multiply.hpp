@@ -4,49 +4,33 @@
 //   outputs[r][d] += sum over t of weights[r][t] * cells[t][d]      scores, weights:  [rows][64]
 //
 // The outer loop takes a few vectors of results, whose cells then stay in the first-level cache
-// while all rows pass. wide_products.hpp has the types of the products, and their units.
+// while all rows pass. products.hpp has the types of the products, and their units.
 #pragma once
 
 #include <kvattn/kernel/matrix/products.hpp>
 
 namespace kvattn::detail::inline KVATTN_ABI {
 
-inline constexpr int wide_panel_rows = 6;
-inline constexpr int wide_panel_width = panel_width(wide_panel_rows);
-
-/// Spreads 1 / `parts` of the remaining prefetches evenly over the `panels`. Scoring issues half of
-/// them, and accumulating the rest.
-class PrefetchPace {
- public:
-  KVATTN_STEP PrefetchPace(PrefetchQueue& ahead, Index panels, Index parts)
-      : ahead_(ahead), bursts_(ceil_div(ahead.end - ahead.next, panels * parts)) {}
-
-  KVATTN_STEP void before_panel() const {
-    for (Index i = 0; i < bursts_; ++i) prefetch_bursts(ahead_);
-  }
-
- private:
-  PrefetchQueue& ahead_;
-  Index bursts_;
-};
+inline constexpr int matrix_panel_rows = 6;
+inline constexpr int matrix_panel_width = panel_width(matrix_panel_rows);
 
 /// The sums of one panel, over N vectors of results.
 template <class Products, int N>
-struct WideSums {
-  typename Products::Sum at[wide_panel_rows][N];
+struct MatrixSums {
+  typename Products::Sum at[matrix_panel_rows][N];
 
   /// Over so many `steps`, for up to six `rows` of factors. Any further rows repeat the last.
-  KVATTN_STEP WideSums(const float* factors, Index stride, Index rows, const float* cells,
-                       Index cell_stride, Index steps) {
-    const float* starts[wide_panel_rows];
-    unroll<wide_panel_rows>(
+  KVATTN_STEP MatrixSums(const float* factors, Index stride, Index rows, const float* cells,
+                         Index cell_stride, Index steps) {
+    const float* starts[matrix_panel_rows];
+    unroll<matrix_panel_rows>(
         [&](int r) KVATTN_LAMBDA { starts[r] = opaque(factors + lesser(r, rows - 1) * stride); });
-    unroll<wide_panel_rows, N>([&](int r, int n) KVATTN_LAMBDA { at[r][n] = Products::zero(); });
+    unroll<matrix_panel_rows, N>([&](int r, int n) KVATTN_LAMBDA { at[r][n] = Products::zero(); });
     Index k = 0;
     do {
       Floats loaded[N];
       unroll<N>([&](int n) KVATTN_LAMBDA { loaded[n] = simd::load_floats(cells + n * lanes); });
-      unroll<wide_panel_rows>([&](int r) KVATTN_LAMBDA {
+      unroll<matrix_panel_rows>([&](int r) KVATTN_LAMBDA {
         const Floats factor = simd::splat(starts[r][k]);
         unroll<N>([&](int n)
                       KVATTN_LAMBDA { at[r][n] = Products::add(factor, loaded[n], at[r][n]); });
@@ -58,7 +42,7 @@ struct WideSums {
   /// Calls `use(r, n, sum)` for the sums of the first `rows`.
   template <class Use>
   KVATTN_STEP void for_each(Index rows, Use use) const {
-    unroll<wide_panel_rows>([&](int r) KVATTN_LAMBDA {
+    unroll<matrix_panel_rows>([&](int r) KVATTN_LAMBDA {
       if (r > 0 && r >= rows) return;
       unroll<N>([&](int n) KVATTN_LAMBDA { use(r, n, at[r][n]); });
     });
@@ -66,43 +50,35 @@ struct WideSums {
 };
 
 template <class Products>
-struct WideScore {
-  static constexpr WideKernels entry() {
-    if constexpr (Products::depth == 1) {
-      return {Products::name, multiply};
-    } else {
-      return {Products::name, multiply, Products::round_keys, Products::query_bytes,
-              Products::round_queries};
-    }
-  }
-
-  KVATTN_KERNEL static void multiply(const PackedTile& packed, const Panel& given, Index rows,
-                                     PrefetchQueue& ahead) {
+struct MatrixScore {
+  KVATTN_KERNEL KVATTN_NOINLINE static void multiply(const PackedTile& packed, const Panel& given,
+                                                     PrefetchQueue& queue) {
+    const Index rows = given.rows;
     const PackedTile keys = packed;  // copies, which the stores below cannot alias
     Panel panel = given;
     if constexpr (Products::depth > 1) {
-      panel.rows = reinterpret_cast<float*>(panel.prepared);
-      panel.stride = Products::query_bytes(keys) / Index{sizeof(float)};
+      panel.data = reinterpret_cast<float*>(panel.packed);
+      panel.stride = panel.packed_stride / Index{sizeof(float)};
     }
     const Index panels =
-        ceil_div(rows, wide_panel_rows) * ceil_div(keys.tokens, wide_panel_width * lanes);
-    const PrefetchPace pace(ahead, panels, /*parts=*/2);
-    for (Index t = 0; t < keys.tokens; t += wide_panel_width * lanes) {
-      for (Index r = 0; r < rows; r += wide_panel_rows) {
-        pace.before_panel();
-        score_panel(keys, t, panel.rows + r * panel.stride, panel.stride, rows - r,
+        ceil_div(rows, matrix_panel_rows) * ceil_div(keys.tokens, matrix_panel_width * lanes);
+    const Index pace = ceil_div(queue.steps(), panels);
+    for (Index t = 0; t < keys.tokens; t += matrix_panel_width * lanes) {
+      for (Index r = 0; r < rows; r += matrix_panel_rows) {
+        prefetch_steps(queue, pace);
+        score_panel(keys, t, panel.data + r * panel.stride, panel.stride, rows - r,
                     panel.scores + r * tile_tokens + t);
       }
     }
   }
 
  private:
-  using Sums = WideSums<Products, wide_panel_width>;
+  using Sums = MatrixSums<Products, matrix_panel_width>;
 
   KVATTN_STEP static void score_panel(const PackedTile& keys, Index t, const float* queries,
                                       Index stride, Index rows, float* scores) {
     if constexpr (!Products::is_integer) {
-      const Sums sums(queries, stride, rows, keys.cells + t, packed_stride,
+      const Sums sums(queries, stride, rows, keys.cells + t, packed_key_stride,
                       ceil_div(keys.dim, Products::depth));
       sums.for_each(rows, [&](int r, int n, Floats sum) KVATTN_LAMBDA {
         simd::store_floats(scores + r * tile_tokens + n * lanes, sum);
@@ -112,8 +88,8 @@ struct WideScore {
       const float* units = queries + Products::units_start(keys);
       const float* scales = keys.scales + t;
       for (Index k = 0; 2 * k < keys.dim; k += steps, units += 2, scales += 2 * tile_tokens) {
-        const Sums sums(queries + k, stride, rows, keys.cells + k * packed_stride + t,
-                        packed_stride, steps);
+        const Sums sums(queries + k, stride, rows, keys.cells + k * packed_key_stride + t,
+                        packed_key_stride, steps);
         const auto add = [&](auto earlier) KVATTN_LAMBDA {
           sums.for_each(rows, [&](int r, int n, Ints sum) KVATTN_LAMBDA {
             float* const score = scores + r * tile_tokens + n * lanes;
@@ -136,31 +112,24 @@ struct WideScore {
 };
 
 template <class Products>
-struct WideAccumulate {
-  static constexpr WideKernels entry() {
-    if constexpr (Products::depth == 1) {
-      return {Products::name, multiply};
-    } else {
-      return {Products::name, multiply, Products::round_values};
-    }
-  }
-
-  KVATTN_KERNEL static void multiply(const PackedTile& packed, const Panel& given, Index rows,
-                                     PrefetchQueue& ahead) {
+struct MatrixAccumulate {
+  KVATTN_KERNEL KVATTN_NOINLINE static void multiply(const PackedTile& packed, const Panel& given,
+                                                     PrefetchQueue& queue) {
+    const Index rows = given.rows;
     const PackedTile values = packed;  // copies, which the stores below cannot alias
     const Panel panel = given;
     if constexpr (Products::depth > 1) Products::round_weights(values, panel.scores, rows);
     const Index steps = ceil_div(values.tokens, Products::depth);
     const Index panels =
-        ceil_div(rows, wide_panel_rows) * ceil_div(values.dim, wide_panel_width * lanes);
-    const PrefetchPace pace(ahead, panels, /*parts=*/1);
+        ceil_div(rows, matrix_panel_rows) * ceil_div(values.dim, matrix_panel_width * lanes);
+    const Index pace = ceil_div(queue.steps(), panels);
     const auto add_dims = [&]<int N>(Constant<N>, Index d) KVATTN_LAMBDA {
-      for (Index first = 0; first < rows; first += wide_panel_rows) {
-        pace.before_panel();
+      for (Index first = 0; first < rows; first += matrix_panel_rows) {
+        prefetch_steps(queue, pace);
         const float* const weights = panel.scores + first * tile_tokens;
-        float* const outputs = panel.rows + first * panel.stride + d;
-        const WideSums<Products, N> sums(weights, tile_tokens, rows - first, values.cells + d,
-                                         padded_dim(values.dim), steps);
+        float* const outputs = panel.data + first * panel.stride + d;
+        const MatrixSums<Products, N> sums(weights, tile_tokens, rows - first, values.cells + d,
+                                           padded_dim(values.dim), steps);
         sums.for_each(rows - first, [&](int r, int n, auto sum) KVATTN_LAMBDA {
           float* const output = outputs + r * panel.stride + n * lanes;
           if constexpr (Products::is_integer) {
@@ -173,7 +142,7 @@ struct WideAccumulate {
         });
       }
     };
-    for_whole_vectors<wide_panel_width>(0, round_up(values.dim, lanes), add_dims);
+    for_whole_vectors<matrix_panel_width>(0, round_up(values.dim, lanes), add_dims);
   }
 };
 

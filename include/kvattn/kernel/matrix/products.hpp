@@ -1,4 +1,4 @@
-// The products of wide kernels, and the rounding of their operands.
+// The products of matrix kernels, and the rounding of their operands.
 //
 // A step multiplies 32 bits of a row by 32 bits of each lane: one float, or a pair of 16-bit
 // numbers from two successive indices of the summed axis. Pairs are made in place, from what
@@ -10,16 +10,16 @@
 #pragma once
 
 #include <kvattn/kernel/direct/factors.hpp>
-#include <kvattn/kernel/products.hpp>
+#include <kvattn/kernel/matrix/unpack.hpp>
 
 namespace kvattn::detail::inline KVATTN_ABI {
 
-/// Makes the pairs of some `rows` of `width` floats, by `pair(k, i, first, second)` for the vector
-/// at `i` of rows k and k + 1. An odd last row is paired with zeros.
+/// Makes the pairs of `count` indices of the summed axis, with `width` floats each, by
+/// `pair(k, i, first, second)` for the vector at `i` of k and k + 1. An odd last one gets zeros.
 template <class Pair>
-KVATTN_STEP void pair_rows(float* cells, Index stride, Index rows, Index width, Pair pair) {
-  if (rows % 2 != 0) std::memset(cells + rows * stride, 0, to_size(stride) * sizeof(float));
-  for (Index k = 0; k < rows; k += 2) {
+KVATTN_STEP void make_pairs(float* cells, Index stride, Index count, Index width, Pair pair) {
+  if (count % 2 != 0) std::memset(cells + count * stride, 0, to_size(stride) * sizeof(float));
+  for (Index k = 0; k < count; k += 2) {
     for (Index i = 0; i < width; i += lanes) {
       const float* const from = cells + k * stride + i;
       const Floats both = pair(k, i, simd::load_floats(from), simd::load_floats(from + stride));
@@ -28,30 +28,19 @@ KVATTN_STEP void pair_rows(float* cells, Index stride, Index rows, Index width, 
   }
 }
 
-struct WideFloats : FloatProducts<F32Traits> {
+struct MatrixFloats : FloatProducts<F32Traits> {
   using Sum = Floats;
   static constexpr bool is_integer = false;
   KVATTN_STEP static Sum zero() { return simd::zero(); }
 };
 
-struct WideBFloats : BFloatProducts {
+struct MatrixBFloats : BFloatProducts {
   using Sum = Floats;
   static constexpr bool is_integer = false;
   KVATTN_STEP static Sum zero() { return simd::zero(); }
 
-  static Index query_bytes(const PackedTile& keys) {
-    return 2 * round_up(keys.dim, 2 * most_lanes);
-  }
-
-  KVATTN_KERNEL static void round_queries(const PackedTile& keys, const Panel& panel, Index rows) {
-    for (Index r = 0; r < rows; ++r) {
-      auto* const to = reinterpret_cast<float*>(panel.prepared + r * query_bytes(keys));
-      pack(panel.rows + r * panel.stride, to, 0, 1, keys.dim);
-    }
-  }
-
   KVATTN_KERNEL static void round_keys(const PackedTile& keys) {
-    pair_rows(keys.cells, packed_stride, keys.dim, tile_tokens, round_pair);
+    make_pairs(keys.cells, packed_key_stride, keys.dim, tile_tokens, round_pair);
   }
   KVATTN_KERNEL static void round_values(const PackedTile& values) {
     // The largest floats would round to infinity, which a hidden token's weight of zero does not
@@ -61,13 +50,13 @@ struct WideBFloats : BFloatProducts {
       const Floats clamped = simd::min(simd::max(x, simd::zero() - limit), limit);
       return simd::fma(x, simd::splat(0x1p-60F), clamped);  // keeps NaN and infinity
     };
-    pair_rows(values.cells, padded_dim(values.dim), values.tokens, values.dim,
-              [&](Index k, Index i, Floats a, Floats b)
-                  KVATTN_LAMBDA { return round_pair(k, i, clamp(a), clamp(b)); });
+    make_pairs(values.cells, padded_dim(values.dim), values.tokens, values.dim,
+               [&](Index k, Index i, Floats a, Floats b)
+                   KVATTN_LAMBDA { return round_pair(k, i, clamp(a), clamp(b)); });
   }
 
   KVATTN_STEP static void round_weights(const PackedTile& values, float* weights, Index rows) {
-    pack(weights, weights, tile_tokens, rows, values.tokens);
+    pack_weights(weights, rows, values.tokens);
   }
 
  private:
@@ -83,7 +72,7 @@ struct WideBFloats : BFloatProducts {
 ///   queries            a unit for each group of a row; the row ends with [group][unit, sum]
 ///   values             a unit for each token, which joins the weights before they are rounded
 ///   weights            a unit for each row, in its last float
-struct WideWords {
+struct MatrixWords {
   using Sum = Ints;
   static constexpr const char* name = "i16";
   static constexpr Index depth = 2;
@@ -101,14 +90,14 @@ struct WideWords {
     return round_up(4 * (units_start(keys) + 2 * (keys.dim / group_of(keys))), cache_line);
   }
 
-  KVATTN_KERNEL static void round_queries(const PackedTile& keys, const Panel& panel, Index rows) {
+  KVATTN_KERNEL static void round_queries(const PackedTile& keys, const Panel& panel) {
     const Index group = group_of(keys);
     const float largest = keys.group > 0 ? largest_factor(128, group) : largest_of_both(group);
-    for (Index r = 0; r < rows; ++r) {
-      std::byte* const to = panel.prepared + r * query_bytes(keys);
+    for (Index r = 0; r < panel.rows; ++r) {
+      std::byte* const to = panel.packed + r * panel.packed_stride;
       float* units = reinterpret_cast<float*>(to) + units_start(keys);
       for (Index first = 0; first < keys.dim; first += group, units += 2) {
-        const float* const from = panel.rows + r * panel.stride + first;
+        const float* const from = panel.data + r * panel.stride + first;
         Ints top = simd::splat(least_top);
         Floats sum = simd::zero();
         for (Index d = 0; d < group; d += lanes) {
@@ -126,26 +115,25 @@ struct WideWords {
     }
   }
 
+  /// For keys without groups.
   KVATTN_KERNEL static void round_keys(const PackedTile& keys) {
     alignas(cache_line) float inverses[tile_tokens];
     const Floats largest = simd::splat(largest_of_both(keys.dim));
     for (Index t = 0; t < tile_tokens; t += lanes) {
-      simd::store_floats(inverses + t, simd::splat(1.0F));
-      if (keys.group > 0) continue;
       Ints top = simd::splat(least_top);
       for (Index d = 0; d < keys.dim; ++d) {
-        top =
-            simd::max(top, simd::magnitude(simd::load_floats(keys.cells + d * packed_stride + t)));
+        top = simd::max(top,
+                        simd::magnitude(simd::load_floats(keys.cells + d * packed_key_stride + t)));
       }
       simd::store_floats(inverses + t, largest / simd::as_floats(top));
       simd::store_floats(keys.scales + t, simd::as_floats(top) / largest);
       simd::store_floats(keys.scales + tile_tokens + t, simd::zero());
     }
-    pair_rows(keys.cells, packed_stride, keys.dim, tile_tokens,
-              [&](Index, Index t, Floats a, Floats b) KVATTN_LAMBDA {
-                return round_pair(a * simd::load_floats(inverses + t),
-                                  b * simd::load_floats(inverses + t));
-              });
+    make_pairs(keys.cells, packed_key_stride, keys.dim, tile_tokens,
+               [&](Index, Index t, Floats a, Floats b) KVATTN_LAMBDA {
+                 return round_pair(a * simd::load_floats(inverses + t),
+                                   b * simd::load_floats(inverses + t));
+               });
   }
 
   KVATTN_KERNEL static void round_values(const PackedTile& values) {
@@ -166,10 +154,10 @@ struct WideWords {
       simd::store_floats(inverses + t, simd::splat(largest_word) / top);
       simd::store_floats(values.scales + t, top * simd::splat(1 / largest_word));
     }
-    pair_rows(values.cells, stride, values.tokens, values.dim,
-              [&](Index t, Index, Floats a, Floats b) KVATTN_LAMBDA {
-                return round_pair(a * simd::splat(inverses[t]), b * simd::splat(inverses[t + 1]));
-              });
+    make_pairs(values.cells, stride, values.tokens, values.dim,
+               [&](Index t, Index, Floats a, Floats b) KVATTN_LAMBDA {
+                 return round_pair(a * simd::splat(inverses[t]), b * simd::splat(inverses[t + 1]));
+               });
   }
 
   /// A row's factors add up to the largest word, so no sum of products can overflow. They are

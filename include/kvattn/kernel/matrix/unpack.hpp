@@ -1,10 +1,10 @@
 // The first step of packing a tile: from any format and arrangement, to floats in one layout.
 //
-//   keys:    cells[d][t], in rows of `packed_stride`
-//   values:  cells[t][d], in rows of `padded_dim`
+//   keys:    cells[d][t], each dim `packed_key_stride` floats after the last
+//   values:  cells[t][d], each token `padded_dim` floats after the last
 //
-// So each row belongs to one index of the summed axis, and each lane to one result. Keys get a row
-// of zeros after an odd last dim. What lies past the tile's tokens, or past a value's dims, is
+// So the outer axis is the summed one, and each lane belongs to one result. Keys get zeros
+// after an odd last dim. What lies past the tile's tokens, or past a value's dims, is
 // garbage.
 #pragma once
 
@@ -13,15 +13,37 @@
 
 namespace kvattn::detail::inline KVATTN_ABI {
 
-/// Up to 16 `rows` of up to 16 adjacent `cells`, as a square of floats that is padded with zeros.
-template <class F>
-KVATTN_STEP void load_square(const std::byte* from, Index stride, Index rows, Index cells,
-                             float* to, Index to_stride) {
+/// The floats for each dim of packed keys. Narrow vectors take a part of those at a time, and
+/// padding spreads the parts over all sets of the CPU's cache.
+inline constexpr Index packed_key_stride =
+    lanes == most_lanes ? tile_tokens : tile_tokens + most_lanes;
+
+/// A tile in scratch memory, in the one layout that matrix kernels read.
+struct PackedTile {
+  Index dim;
+  Index group;  // if not 0, integer keys keep their codes, in groups of so many dims
+  Index tokens;
+  float* cells;
+  float* scales;  // for int16 products: [group][scale, offset][64]
+
+  KVATTN_STEP static Index cell_bytes(Index dim) {
+    return padded_dim(dim) * packed_key_stride * Index{sizeof(float)};
+  }
+  /// Groups have four dims or more.
+  KVATTN_STEP static Index bytes(Index dim) {
+    return cell_bytes(dim) + padded_dim(dim) * tile_tokens / 2 * Index{sizeof(float)};
+  }
+};
+
+/// Up to 16 adjacent `cells` from each `at(r)` below `rows`, as a square of floats that is padded
+/// with zeros.
+template <class F, class At>
+KVATTN_STEP void load_square(At at, Index rows, Index cells, float* to, Index to_stride) {
   constexpr Index size = FloatCells<F>::size;
   if (rows >= block_tokens && cells >= block_tokens) [[likely]] {
     for (Index r = 0; r < block_tokens; ++r, to += to_stride) {
       unroll<block_tokens / lanes>([&](int v) KVATTN_LAMBDA {
-        simd::store_floats(to + v * lanes, load_cells(F{}, from + r * stride + v * lanes * size));
+        simd::store_floats(to + v * lanes, load_cells(F{}, at(r) + v * lanes * size));
       });
     }
     return;
@@ -29,8 +51,7 @@ KVATTN_STEP void load_square(const std::byte* from, Index stride, Index rows, In
   for (Index r = 0; r < block_tokens; ++r, to += to_stride) {
     for (Index i = 0; i < block_tokens; i += lanes) {
       const Index n = r < rows ? lesser(cells - i, lanes) : 0;
-      simd::store_floats(to + i,
-                         n > 0 ? load_cells(F{}, from + r * stride + i * size, n) : simd::zero());
+      simd::store_floats(to + i, n > 0 ? load_cells(F{}, at(r) + i * size, n) : simd::zero());
     }
   }
 }
@@ -39,8 +60,10 @@ KVATTN_STEP void transpose_square(const float (&from)[block_tokens][block_tokens
                                   Index stride) {
   unroll<block_tokens / lanes, block_tokens / 4>([&](int v, int four) KVATTN_LAMBDA {
     Ints columns[4];
-    simd::load_transposed(reinterpret_cast<const std::byte*>(from[v * lanes] + 4 * four),
-                          sizeof from[0], columns);
+    simd::load_transposed(
+        simd::strided(reinterpret_cast<const std::byte*>(from[v * lanes] + 4 * four),
+                      sizeof from[0]),
+        columns);
     unroll<4>([&](int i) KVATTN_LAMBDA {
       simd::store_ints(to + (4 * four + i) * stride + v * lanes, columns[i]);
     });
@@ -53,24 +76,28 @@ KVATTN_KERNEL void unpack_floats(const Geometry& geometry, const Tile& tile, con
   constexpr bool keys = S == Side::keys;
   constexpr bool dims_adjacent = keys == Along;
   const Index dim = geometry.dim;
-  const Index stride = dims_adjacent ? geometry.token_stride : geometry.column_stride;
-  const Index dim_stride = dims_adjacent ? FloatCells<F>::size : stride;
-  const Index to_stride = keys ? packed_stride : padded_dim(dim);
+  const Index stride = geometry.column_stride;
+  const Index to_stride = keys ? packed_key_stride : padded_dim(dim);
   for (Index t = 0; t < tile.tokens; t += block_tokens) {
-    const std::byte* const block = tile.blocks[block_of(t)].codes;
+    const std::byte* const block = tile.blocks[dims_adjacent ? 0 : block_of(t)].codes;
+    const Index* const offsets = tile.offsets->codes + t;
     const Index tokens = tile.tokens - t;
     for (Index d = 0; d < dim; d += block_tokens) {
       float* const square = to.cells + (keys ? d * to_stride + t : t * to_stride + d);
       alignas(cache_line) float rows[block_tokens][block_tokens];
-      load_square<F>(block + d * dim_stride, stride, dims_adjacent ? tokens : dim - d,
-                     dims_adjacent ? dim - d : tokens, Along ? rows[0] : square,
-                     Along ? block_tokens : to_stride);
+      const auto at = [&](Index i) KVATTN_LAMBDA {
+        return dims_adjacent ? block + d * FloatCells<F>::size + offsets[i]
+                             : block + (d + i) * stride;
+      };
+      load_square<F>(at, dims_adjacent ? tokens : dim - d, dims_adjacent ? dim - d : tokens,
+                     Along ? rows[0] : square, Along ? block_tokens : to_stride);
       if (Along) transpose_square(rows, square, to_stride);
     }
   }
 }
 
-/// Stored bf16 needs no rounding, and goes straight into the pairs of wide_products.hpp.
+/// Stored bf16 needs no rounding, and goes straight into the pairs of products.hpp. It takes only a
+/// full tile whose head size is a multiple of 16.
 template <Side S, bool Along>
 KVATTN_KERNEL void pack_bfloat_pairs(const Geometry& given, const Tile& tile,
                                      const PackedTile& packed) {
@@ -81,60 +108,72 @@ KVATTN_KERNEL void pack_bfloat_pairs(const Geometry& given, const Tile& tile,
     unpack_floats<F32Traits, S, Along>(geometry, tile, packed);
   } else {
     constexpr bool keys = S == Side::keys;
-    const Index stride = keys ? geometry.column_stride : geometry.token_stride;
-    const Index to_stride = keys ? packed_stride : padded_dim(geometry.dim);
+    const Index to_stride = keys ? packed_key_stride : padded_dim(geometry.dim);
     const Index summed = keys ? geometry.dim : block_tokens;
     const Index results = keys ? block_tokens : geometry.dim;
     for (Index t = 0; t < tile_tokens; t += block_tokens) {
-      const std::byte* const block = tile.blocks[block_of(t)].codes;
+      const std::byte* const block = tile.blocks[keys ? block_of(t) : 0].codes;
       float* const start = keys ? to + t : to + t / 2 * to_stride;
+      const auto at = [&](Index k) KVATTN_LAMBDA {
+        return block + (keys ? k * geometry.column_stride : tile.offsets->codes[t + k]);
+      };
       for (Index k = 0; k < summed; k += 2) {
+        const std::byte* const first = at(k);
+        const std::byte* const second = at(k + 1);
         for (Index i = 0; i < results; i += lanes) {
           simd::store_floats(start + k / 2 * to_stride + i,
-                             BFloatProducts::load(block + k * stride + 2 * i, stride));
+                             BFloatProducts::load(first + 2 * i, second + 2 * i));
         }
       }
     }
   }
 }
 
-/// The `i`-th unsigned code of each quad, as a float.
-KVATTN_STEP Floats code_of(Ints quads, int i) {
-  return simd::to_floats(simd::shift_right(quads, 8 * i) & simd::splat(0xff));
+/// The `i`-th unsigned code of each quad.
+KVATTN_STEP Ints code_of(Ints quads, int i) {
+  return simd::shift_right(quads, 8 * i) & simd::splat(0xff);
 }
 
-/// For 8-bit keys. If the packed tile has groups, its cells get the centred codes, and its scales
-/// the rest.
+/// For 8-bit keys. If the packed tile has groups, it is complete after this: its cells get pairs of
+/// the centred codes as int16, and its scales the rest.
 template <class F, class Loader>
 KVATTN_KERNEL void unpack_key_codes(const Geometry& given, const Tile& tile,
                                     const PackedTile& packed) {
   const Geometry keys = given;  // copies, which the stores below cannot alias
   const PackedTile to = packed;
-  const Index lane_stride = Loader::lane_stride(keys.token_stride);
-  const Index stride = Loader::key_stride(keys.column_stride);
+  const Loader loader(keys);
   for (Index t = 0; t < tile.tokens; t += lanes) {
     const Planes block = tile.blocks[block_of(t)];
+    const std::byte* const codes_start = Loader::codes_of(tile, block_of(t));
     for (Index group = 0; group < keys.groups; ++group) {
       Scaling by =
           load_centred<F>(block, group * keys.scale_group_stride + within_block(t) * scale_bytes);
       if (to.group > 0) {
         simd::store_floats(to.scales + 2 * group * tile_tokens + t, by.scale);
         simd::store_floats(to.scales + (2 * group + 1) * tile_tokens + t, by.offset);
-        by = {simd::splat(1.0F), simd::zero()};
       }
       const Floats offset = simd::fma(by.scale, simd::splat(float{-F::centre}), by.offset);
-      const std::byte* const first =
-          block.codes + within_block(t) * lane_stride + group * keys.group_stride;
+      const auto store = [&](Index d, Ints codes) KVATTN_LAMBDA {
+        if (to.group > 0) {
+          return unroll<2>([&](int k) KVATTN_LAMBDA {
+            const Ints pair =
+                code_of(codes, 2 * k) | simd::shift_left(code_of(codes, 2 * k + 1), 16);
+            const Ints centred = simd::add_words(
+                pair, simd::splat(0x10000 - F::centre) | simd::splat(-F::centre * 0x10000));
+            simd::store_ints(to.cells + (d / 2 + k) * packed_key_stride + t, centred);
+          });
+        }
+        unroll<4>([&](int i) KVATTN_LAMBDA {
+          simd::store_floats(to.cells + (d + i) * packed_key_stride + t,
+                             simd::fma(simd::to_floats(code_of(codes, i)), by.scale, offset));
+        });
+      };
       for (Index column = 0; column < keys.columns; column += 4 * Loader::steps) {
         Ints quads[Loader::steps];
-        Loader::load(first + column * stride, lane_stride, stride, quads);
+        loader.load(codes_start + group * keys.group_stride + column * loader.column_stride(),
+                    tile.offsets->codes + round_down(t, block_tokens), within_block(t), quads);
         unroll<Loader::steps>([&](int step) KVATTN_LAMBDA {
-          const Index d = group * keys.group + column + 4 * step;
-          const Ints codes = unsigned_codes<F>(quads[step], 0);
-          unroll<4>([&](int i) KVATTN_LAMBDA {
-            simd::store_floats(to.cells + (d + i) * packed_stride + t,
-                               simd::fma(code_of(codes, i), by.scale, offset));
-          });
+          store(group * keys.group + column + 4 * step, unsigned_codes<F>(quads[step], 0));
         });
       }
     }
@@ -147,7 +186,7 @@ template <class F, class Loader>
 KVATTN_KERNEL void unpack_value_codes(const Geometry& given, const Tile& tile,
                                       const PackedTile& packed) {
   const Geometry values = given;  // a copy, which the stores below cannot alias
-  const Index lane_stride = Loader::lane_stride(values.column_stride);
+  const Loader loader(values);
   const Index stride = padded_dim(values.dim);
   for (Index first = 0; first < tile.tokens; first += block_tokens) {
     const Planes block = tile.blocks[block_of(first)];
@@ -163,16 +202,16 @@ KVATTN_KERNEL void unpack_value_codes(const Geometry& given, const Tile& tile,
                            simd::fma(by.scale, simd::splat(float{-F::centre}), by.offset));
       });
       for (Index column = 0; column < values.columns; column += lanes) {
-        const std::byte* const from =
-            block.codes + group * values.group_stride + column * lane_stride;
+        const std::byte* const from = Loader::codes_of(tile, block_of(first)) +
+                                      group * values.group_stride + column * loader.column_stride();
         float* const to = packed.cells + first * stride + piece * values.columns + column;
         for (Index t = 0; t < block_tokens; t += 4 * Loader::steps) {
           Ints quads[Loader::steps];
-          Loader::load(from + t * values.token_stride, lane_stride, values.token_stride, quads);
+          loader.load(from, tile.offsets->codes + first, t, quads);
           unroll<Loader::steps, 4>([&](int step, int i) KVATTN_LAMBDA {
             const Index token = t + 4 * step + i;
-            const Floats code =
-                code_of(unsigned_codes<F>(quads[step], static_cast<int>(piece % F::per_cell)), i);
+            const Floats code = simd::to_floats(
+                code_of(unsigned_codes<F>(quads[step], static_cast<int>(piece % F::per_cell)), i));
             simd::store_floats(to + token * stride, simd::fma(code, simd::splat(scales[token]),
                                                               simd::splat(offsets[token])));
           });

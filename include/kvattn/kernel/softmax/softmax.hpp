@@ -1,9 +1,9 @@
-// Online softmax in base 2: how a tile's scores join a state, and how two states merge.
+// Online softmax in base 2: how some tiles' scores join a state, and how two states merge.
 //
 //   weights[r][t] = 2^(scores[r][t] - maximum[r])        sum[r] += sum over t of weights[r][t]
 //
-// Scores and weights are [row][64], in the same memory. When a row's maximum rises from m to n, its
-// outputs and its sum are multiplied by 2^(m - n). tile.hpp has the memory of the state.
+// Scores and weights lie in the same memory. When a row's maximum rises from m to n, its
+// outputs and its sum are multiplied by 2^(m - n). state.hpp has the memory of both.
 #pragma once
 
 #include <kvattn/kernel/softmax/scores.hpp>
@@ -26,22 +26,45 @@ KVATTN_INLINE void raise_maximum(const Softmax& state, Index row, float higher) 
   state.maximum(row) = higher;
 }
 
-KVATTN_STEP void update_rows(const Softmax& state, float* scores, Index end) {
-  for (Index row = 0; row < state.rows; ++row) {
-    const float* const own = scores + row * tile_tokens;
-    Floats top = simd::load_floats(own);
-    KVATTN_UNROLL
-    for (Index t = lanes; t < tile_tokens; t += lanes) {
-      if (t < end) top = simd::max(top, simd::load_floats(own + t));
-    }
+/// Makes it the state over no tokens.
+KVATTN_KERNEL inline void clear_softmax(const Softmax& given) {
+  const Softmax state{given.memory, given.rows, given.stride};  // a copy, which stores cannot alias
+  const Floats zero = simd::as_floats(simd::held(simd::splat(0)));  // or it becomes a slow memset
+  for (float *at = state.memory, *const end = state.output(state.rows); at < end;
+       at += most_lanes) {
+    unroll<most_lanes / lanes>([&](int v)
+                                   KVATTN_LAMBDA { simd::store_floats(at + v * lanes, zero); });
+  }
+  for (Index row = 0; row < state.rows; ++row) state.maximum(row) = initial_maximum;
+}
+
+/// Hides the scores after a tile's last token, which lies in block number `Blocks`, and raises each
+/// row's maximum if it must.
+template <int Blocks>
+KVATTN_STEP void bound_scores(const Softmax& state, float* scores, Index tokens) {
+  constexpr int vectors = Blocks * block_tokens / lanes;
+  for (Index row = 0; row < state.rows; ++row, scores += tile_tokens) {
+    Floats top = simd::splat(hidden_score);
+    unroll<vectors>([&](int v) KVATTN_LAMBDA {
+      Floats x = simd::load_floats(scores + v * lanes);
+      if (v >= vectors - block_tokens / lanes && tokens < Blocks * block_tokens) {
+        x = simd::keep_first(x, tokens - v * lanes, simd::splat(hidden_score));
+        simd::store_floats(scores + v * lanes, x);
+      }
+      top = v == 0 ? x : simd::max(top, x);
+    });
     if (simd::any_less(simd::splat(state.maximum(row) + maximum_slack), top)) {
       raise_maximum(state, row, simd::reduce(top, simd::max_floats));
     }
   }
+}
+
+template <int Blocks>
+KVATTN_STEP void to_weights(const Softmax& state, float* scores) {
   for (Index row = 0; row < state.rows; ++row, scores += tile_tokens) {
     const Floats shift = simd::splat(state.maximum(row));
     Floats sum = simd::zero();
-    const auto to_weights = [&]<int N>(Constant<N>, Index t) KVATTN_LAMBDA {
+    const auto raise = [&]<int N>(Constant<N>, Index t) KVATTN_LAMBDA {
       Floats x[N];
       unroll<N>([&](int v)
                     KVATTN_LAMBDA { x[v] = simd::load_floats(scores + t + v * lanes) - shift; });
@@ -51,20 +74,30 @@ KVATTN_STEP void update_rows(const Softmax& state, float* scores, Index end) {
         sum = sum + x[v];
       });
     };
-    for_whole_vectors<4, block_tokens / lanes>(0, end, to_weights);
+    constexpr int vectors = Blocks * block_tokens / lanes;
+    unroll<vectors / 4>([&](int i) KVATTN_LAMBDA { raise(Constant<4>{}, 4 * i * lanes); });
+    if constexpr (vectors % 4 > 0) raise(Constant<vectors % 4>{}, vectors / 4 * 4 * lanes);
     add_to(state.sums(row), sum);
   }
 }
 
-/// Turns a tile's scores into weights, in place, and adds them to the sums. The weights after
-/// the last token are zero, to the end of its block.
-KVATTN_KERNEL KVATTN_NOINLINE inline void update_softmax(const Softmax& rows, float* scores,
-                                                         Index tokens) {
-  const Softmax state{rows.memory, rows.rows, rows.stride};  // a copy, which stores cannot alias
-  if (tokens == tile_tokens) return update_rows(state, scores, tile_tokens);
-  const Index end = round_up(tokens, block_tokens);
-  for (Index r = 0; r < state.rows; ++r) hide_scores(scores + r * tile_tokens, {tokens, end});
-  update_rows(state, scores, end);
+/// Turns scores into weights, in place, and adds them to the sums. The weights after a tile's last
+/// token are zero, to the end of its block. Each stage takes all rows, so that their waits overlap.
+KVATTN_KERNEL KVATTN_NOINLINE inline void weigh(const Softmax& given, const Scores& all) {
+  const Softmax state{given.memory, given.rows, given.stride};  // a copy, which stores cannot alias
+  const auto for_tiles = [&](auto visit) KVATTN_LAMBDA {
+    for (Index i = 0; i < all.tiles; ++i) {
+      const Index tokens = all.tokens[i];
+      KVATTN_ASSERT(tokens > 0 && tokens <= tile_tokens);
+      with_constant<tile_blocks>(ceil_div(tokens, block_tokens), [&](auto blocks) KVATTN_LAMBDA {
+        visit(blocks, all.data + i * all.tile_stride, tokens);
+      });
+    }
+  };
+  for_tiles([&]<int B>(Constant<B>, float* scores, Index tokens)
+                KVATTN_LAMBDA { bound_scores<B>(state, scores, tokens); });
+  for_tiles([&]<int B>(Constant<B>, float* scores, Index)
+                KVATTN_LAMBDA { to_weights<B>(state, scores); });
 }
 
 /// Takes in the tokens of another state.

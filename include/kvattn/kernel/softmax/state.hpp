@@ -1,7 +1,37 @@
-// The special values of scores, which are in base 2, and the state of a softmax over no tokens.
+// The memory of scores and of an online softmax, and the special values of scores, in base 2.
 #pragma once
 
-#include <kvattn/kernel/loops.hpp>
+#include <kvattn/kernel/tile.hpp>
+
+namespace kvattn::detail {
+
+/// The scores of some tiles, as [tile][row][64].
+struct Scores {
+  float* data;
+  Index tile_stride;
+  Index tiles;
+  const Index* tokens;  // in each tile
+};
+
+/// The state of an online softmax: attention over some tokens, not yet divided by the sum of the
+/// weights. A weight is 2^(score - maximum). With V = 16 floats, the widest vector, each row is:
+///
+///   | outputs, to a multiple of V | V of padding | V that add up to the sum | maximum, in V |
+///
+/// For rotated values, the first two parts come twice.
+struct Softmax {
+  float* memory;
+  Index rows;
+  Index stride;
+
+  KVATTN_INLINE static Index row_floats(Index outputs) { return outputs + 2 * most_lanes; }
+  KVATTN_INLINE float* output(Index row) const { return memory + row * stride; }
+  KVATTN_INLINE float* sums(Index row) const { return output(row + 1) - 2 * most_lanes; }
+  KVATTN_INLINE float& maximum(Index row) const { return sums(row)[most_lanes]; }
+  KVATTN_INLINE Softmax part(Range some) const { return {output(some.first), some.size(), stride}; }
+};
+
+}  // namespace kvattn::detail
 
 namespace kvattn::detail::inline KVATTN_ABI {
 
@@ -21,11 +51,6 @@ inline constexpr float minus_infinity = bits_as<float>(INT32_MIN | infinity_bits
 /// By the bits, because -ffast-math takes every number to be finite.
 inline bool is_minus_infinity(float x) {
   return bits_as<std::int32_t>(x) == (INT32_MIN | infinity_bits);
-}
-
-inline void clear(const Softmax& state) {
-  std::memset(state.memory, 0, to_size(state.rows * state.stride) * sizeof(float));
-  for (Index row = 0; row < state.rows; ++row) state.maximum(row) = initial_maximum;
 }
 
 }  // namespace kvattn::detail::inline KVATTN_ABI

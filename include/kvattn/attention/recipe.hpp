@@ -1,0 +1,185 @@
+// Chooses, when planning, all that differs from one job's pipeline to another's: its kernels, how
+// tiles are loaded for them, and how many rows and tiles go together.
+#pragma once
+
+#include <kvattn/attention/options.hpp>
+#include <kvattn/attention/tile_reader.hpp>
+#include <kvattn/simd/cpu.hpp>
+
+#include <numeric>
+
+namespace kvattn::detail::inline KVATTN_ABI {
+
+inline constexpr Index most_pass_tiles = 16;
+inline constexpr Side both_sides[] = {Side::keys, Side::values};
+
+/// An array with an element for each side.
+template <class T>
+struct BySide {
+  T keys;
+  T values;
+
+  KVATTN_INLINE T& operator[](Side side) { return side == Side::keys ? keys : values; }
+  KVATTN_INLINE const T& operator[](Side side) const { return side == Side::keys ? keys : values; }
+};
+
+/// The readers of one side. Only the body's may need packed queries.
+struct SideReaders {
+  const TileReader* body = nullptr;
+  const TileReader* exact = nullptr;  // if the side has exact tokens
+  /// If the body's kernel reads whole blocks, and the caller's memory may end within one.
+  const TileReader* partial_block = nullptr;
+};
+
+struct Recipe {
+  BySide<SideReaders> readers;
+  bool is_listed = false;               // its tiles have single tokens that lie anywhere
+  bool is_matrix = false;               // some side packs each tile, for many rows
+  Index panel_rows = 1;                 // rows are cut at multiples of this
+  Index job_rows = INT64_MAX;           // the most in a job
+  Index least_matrix_rows = INT64_MAX;  // a request with so many takes the matrix recipe
+  Index pass_scores = 0;  // the most in a pass, for each head; 0 if a pass is one tile
+
+  /// How many tiles a job scores before it weighs them. It must not depend on the other jobs, or on
+  /// the threads, as it changes the last bits of a result.
+  Index pass_tiles(Index rows) const {
+    return greater(1, lesser(most_pass_tiles, pass_scores / tile_tokens / rows));
+  }
+};
+
+/// The floats of a query or an output. With kernels in a rotated basis, it has two parts.
+struct RowLayout {
+  Index dim = 0;
+  Index plain_start = 0;
+  void (*rotate)(Index dim, const Panel&) = nullptr;
+
+  Index floats() const { return plain_start + padded_dim(dim); }
+};
+
+/// The recipes of one call, which are made as its requests need them.
+class Recipes {
+ public:
+  /// `floats` are those of a query and an output.
+  void reset(const CacheView& view, Arithmetic arithmetic, Index floats) {
+    const bool gains = arithmetic != Arithmetic::relaxed || simd::multiplies_int16_faster();
+    arithmetic_ = gains ? arithmetic : Arithmetic::fast;
+    floats_ = floats;
+    stores_.reset(4);
+    readers_.reset(2 * (kinds + 2));
+    recipes_.reset(kinds);
+    reset_side(Side::keys, view.keys);
+    reset_side(Side::values, view.values);
+  }
+
+  /// For so many `rows` that read the same tiles.
+  const Recipe& choose(bool is_listed, Index rows) {
+    const Recipe& direct = find(is_listed, /*is_matrix=*/false);
+    return rows < direct.least_matrix_rows ? direct : find(is_listed, /*is_matrix=*/true);
+  }
+
+  std::span<const Recipe> all() const { return recipes_.span(); }
+  std::span<const TileReader> readers() const { return readers_.span(); }
+  const StoreView& store(Side side) const { return *sides_[side].store; }
+  /// Null unless the side has exact tokens.
+  const TileReader* exact(Side side) const { return sides_[side].exact; }
+  const RowLayout& rows(Side side) const { return sides_[side].rows; }
+
+ private:
+  using Load = TileReader::Load;
+  static constexpr Index kinds = 4;
+  /// Half of the smallest first-level cache.
+  static constexpr Index pass_scores = 4096;
+
+  /// What a side's recipes have in common.
+  struct Common {
+    const StoreView* store = nullptr;
+    const SideKernels* own = nullptr;  // null if the store is decoded
+    RowLayout rows = {};
+    const TileReader* exact = nullptr;
+    const TileReader* partial_block = nullptr;
+  };
+
+  static const SideKernels& kernels_of(const StoreView& store, Side side) {
+    return store.kernels
+        ->tiles[static_cast<int>(side)][static_cast<int>(store.geometry().arrangement)];
+  }
+  static const SideKernels& decoded(Side side) { return kernels().decoded[static_cast<int>(side)]; }
+
+  const TileReader* add_reader(const StoreView& store, const TileKernel& kernel, Load load,
+                               Index row_start) {
+    return &readers_.add_made([&] { return TileReader(store, kernel, load, row_start); });
+  }
+
+  KVATTN_NOINLINE void reset_side(Side side, const StoreView& given) {
+    const StoreView& store = stores_.add(given);
+    const Geometry& geometry = store.geometry();
+    Common& common = sides_[side] = {.store = &store, .rows = {geometry.dim}};
+    const SideKernels& own = kernels_of(store, side);
+    const TileKernel* const direct = own.direct;
+    if (arithmetic_ != Arithmetic::exact && direct != nullptr &&
+        (direct->fits == nullptr || direct->fits(geometry))) {
+      common.own = &own;
+      if (direct->rotate != nullptr)
+        common.rows = {geometry.dim, padded_dim(geometry.dim), direct->rotate};
+      if (direct->shape.reads_whole_blocks && !geometry.whole_blocks) {
+        common.partial_block = add_reader(store, *decoded(side).direct, Load::decoding, 0);
+      }
+    }
+    if (!store.has_exact_tokens()) return;
+    // Their products are float32 with any arithmetic.
+    const StoreView& exact = stores_.add(exact_store(store, nullptr));
+    common.exact =
+        add_reader(exact, *kernels_of(exact, side).direct, Load::in_place, common.rows.plain_start);
+  }
+
+  const Recipe& find(bool is_listed, bool is_matrix) {
+    for (const Recipe& recipe : all()) {
+      if (recipe.is_listed == is_listed && recipe.is_matrix == is_matrix) return recipe;
+    }
+    Recipe& recipe = recipes_.add({{}, is_listed, is_matrix});
+    for (const Side side : both_sides) add_side(side, recipe);
+    recipe.job_rows = greater(2, recipe.job_rows / recipe.panel_rows) * recipe.panel_rows;
+    // Values that are shared with the keys are best read while their tile is still near.
+    if (!is_matrix && !store(Side::values).is_shared_with_keys()) recipe.pass_scores = pass_scores;
+    return recipe;
+  }
+
+  KVATTN_NOINLINE void add_side(Side side, Recipe& recipe) {
+    const Common& common = sides_[side];
+    const bool decodes =
+        common.own == nullptr || (recipe.is_listed && common.own->listed == nullptr);
+    const SideKernels& own = decodes ? decoded(side) : *common.own;
+    const TileKernel* const matrix = arithmetic_ == Arithmetic::relaxed ? own.relaxed : own.matrix;
+    const TileKernel* const direct = recipe.is_listed ? own.listed : own.direct;
+    const TileKernel& kernel = recipe.is_matrix && matrix != nullptr ? *matrix : *direct;
+
+    const Geometry& geometry = common.store->geometry();
+    const bool gathers = geometry.packing.scale_planes > 0 && !kernel.reads_scales_in_place &&
+                         (recipe.is_listed || geometry.scale_token_stride != scale_bytes);
+    const Load load = decodes ? Load::decoding : gathers ? Load::gathering_scales : Load::in_place;
+    recipe.readers[side] = {
+        add_reader(*common.store, kernel, load, decodes ? common.rows.plain_start : 0),
+        common.exact, recipe.is_listed ? nullptr : common.partial_block};
+
+    const KernelShape& shape = kernel.shape;
+    if (recipe.panel_rows % shape.panel_rows != 0) {
+      recipe.panel_rows = std::lcm(recipe.panel_rows, shape.panel_rows);
+    }
+    if (matrix != nullptr) {
+      recipe.least_matrix_rows = lesser(recipe.least_matrix_rows, matrix->shape.least_rows);
+    }
+    if (recipe.is_matrix && matrix == nullptr) return;  // the other side gains more by large jobs
+    recipe.job_rows = lesser(recipe.job_rows, shape.panel_rows * shape.job_panels);
+    if (recipe.is_matrix) recipe.job_rows = lesser(recipe.job_rows, shape.job_floats / floats_);
+  }
+
+  Arithmetic arithmetic_ = Arithmetic::fast;
+  Index floats_ = 0;
+  BySide<Common> sides_;
+  // On the heap, so that what points to them stays right when a plan is moved.
+  Buffer<StoreView> stores_;
+  Buffer<TileReader> readers_;
+  Buffer<Recipe> recipes_;
+};
+
+}  // namespace kvattn::detail::inline KVATTN_ABI

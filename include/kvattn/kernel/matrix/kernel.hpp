@@ -1,0 +1,119 @@
+// Joins a store's way of packing a tile and a type of products into one matrix kernel.
+#pragma once
+
+#include <kvattn/kernel/load/three_bits.hpp>
+#include <kvattn/kernel/matrix/multiply.hpp>
+
+namespace kvattn::detail::inline KVATTN_ABI {
+
+// A packer's `pack` fills a `PackedTile` for some products, and may use so many `spare_bytes`.
+
+template <Side S, class Products>
+void round_tile(const PackedTile& tile) {
+  if constexpr (Products::depth > 1) {
+    S == Side::keys ? Products::round_keys(tile) : Products::round_values(tile);
+  }
+}
+
+struct Packer {
+  static constexpr bool keeps_codes = false;
+  static Index spare_bytes(const Geometry&) { return 0; }
+};
+
+template <class F, Side S, bool Along, class Products>
+struct FloatPacker : Packer {
+  static void pack(const Geometry& geometry, const Tile& tile, const PackedTile& to, std::byte*) {
+    if constexpr (std::is_same_v<Products, MatrixBFloats> && std::is_same_v<F, BF16Traits> &&
+                  (S == Side::keys || !Along)) {
+      if (tile.tokens == tile_tokens && within_block(geometry.dim) == 0) {
+        return pack_bfloat_pairs<S, Along>(geometry, tile, to);
+      }
+    }
+    unpack_floats<F, S, Along>(geometry, tile, to);
+    round_tile<S, Products>(to);
+  }
+};
+
+template <class F, class Loader, class Products>
+struct KeyCodePacker : Packer {
+  static constexpr bool keeps_codes = Products::is_integer;
+
+  static void pack(const Geometry& keys, const Tile& tile, const PackedTile& to, std::byte*) {
+    unpack_key_codes<F, Loader>(keys, tile, to);
+    if constexpr (!keeps_codes) round_tile<Side::keys, Products>(to);
+  }
+};
+
+/// With `Widens`, the store has 3-bit codes, and F is their widened format.
+template <class F, class Loader, class Products, bool Widens>
+struct ValueCodePacker : Packer {
+  static Index spare_bytes(const Geometry& values) {
+    return Widens ? widened_tile_bytes(values) : 0;
+  }
+
+  static void pack(const Geometry& values, Tile tile, const PackedTile& to, std::byte* spare) {
+    Planes widened[tile_blocks];
+    if constexpr (Widens) {
+      widen_tile(values, tile, widened, spare);
+      tile.blocks = widened;
+    }
+    unpack_value_codes<F, Loader>(values, tile, to);
+    round_tile<Side::values, Products>(to);
+  }
+};
+
+template <Side S, class Products, class With, Index LeastRows = 64>
+class MatrixKernel {
+ public:
+  /// A job's queries and outputs stay in the second-level cache.
+  static constexpr TileKernel describe() {
+    TileKernel kernel{.product = Products::name,
+                      .shape = {.panel_rows = matrix_panel_rows,
+                                .job_panels = 48,
+                                .job_floats = 147456,
+                                .least_rows = LeastRows},
+                      .panels = panels,
+                      .pack_tile = pack_tile,
+                      .packed_tile_bytes = tile_bytes};
+    if constexpr (keys && Products::is_integer) {
+      kernel.packed_query_bytes = [](const Geometry& geometry) {
+        return Products::query_bytes(packed(geometry));
+      };
+      kernel.pack_queries = [](const Geometry& geometry, const Panel& panel) {
+        Products::round_queries(packed(geometry), panel);
+      };
+    } else if constexpr (keys && Products::depth > 1) {
+      kernel.packed_query_bytes = Products::query_bytes;
+      kernel.pack_queries = Products::pack_queries;
+    }
+    return kernel;
+  }
+
+ private:
+  static constexpr bool keys = S == Side::keys;
+
+  static PackedTile packed(const Geometry& geometry, Index tokens = 0, const Planes& at = {}) {
+    return {geometry.dim, With::keeps_codes ? geometry.group : 0, tokens,
+            reinterpret_cast<float*>(at.codes), reinterpret_cast<float*>(at.scales)};
+  }
+
+  static Index tile_bytes(const Geometry& geometry) {
+    return PackedTile::bytes(geometry.dim) + With::spare_bytes(geometry);
+  }
+
+  static void pack_tile(const Geometry& geometry, const Tile& tile, Planes* to,
+                        std::byte* scratch) {
+    const Planes planes{scratch, scratch + PackedTile::cell_bytes(geometry.dim), scratch};
+    With::pack(geometry, tile, packed(geometry, tile.tokens, planes),
+               scratch + PackedTile::bytes(geometry.dim));
+    to[0] = planes;
+  }
+
+  static void multiply(const Geometry& geometry, const Tile& tile, const Panel& panel) {
+    using Product = std::conditional_t<keys, MatrixScore<Products>, MatrixAccumulate<Products>>;
+    Product::multiply(packed(geometry, tile.tokens, tile.blocks[0]), panel, *tile.ahead);
+  }
+  static constexpr PanelKernel panels[] = {{INT64_MAX, multiply}};
+};
+
+}  // namespace kvattn::detail::inline KVATTN_ABI
