@@ -24,6 +24,7 @@ set(kernel_tests
     attention/plan_test.cpp
     attention/prefetch_test.cpp
     attention/property_test.cpp
+    attention/set_up_test.cpp
     attention/shapes_test.cpp
     attention/small_weights_test.cpp
     attention/wide_test.cpp
@@ -31,6 +32,10 @@ set(kernel_tests
     format/compact_test.cpp
     format/format_test.cpp
     kernel/codec_test.cpp
+    kernel/load_test.cpp
+    kernel/prefetch_queue_test.cpp
+    kernel/softmax_test.cpp
+    kernel/tile_test.cpp
     prompt/bytes_test.cpp
     prompt/compact_fixture_test.cpp
     prompt/fixture_test.cpp
