@@ -114,5 +114,18 @@ TEST(PrefetchQueue, ALoopOfItsOwnKeepsTheSamePace) {
   }
 }
 
+TEST(PrefetchQueue, ALoopThatIsCompiledOnceTakesItsShareOfTheSteps) {
+  for (const Index quarters : {0, 1, 3, 4}) {
+    Queued queued({3, 1, 60});
+    queued.queue.rate = quarters * detail::full_rate / 4;
+    Index reads = 0;
+    detail::read_at_pace<512, /*Twice=*/false>(queued.queue, 40, [&](Index i) {
+      EXPECT_EQ(i, reads++);
+      queued.expect_taken(2 * (reads * quarters / 4));
+    });
+    EXPECT_EQ(reads, 40);
+  }
+}
+
 }  // namespace
 }  // namespace kvattn::tests::queues
