@@ -21,13 +21,13 @@ endif()
 set(kernel_tests
     attention/float_mode_test.cpp
     attention/known_faults_test.cpp
+    attention/matrix_test.cpp
     attention/plan_test.cpp
     attention/prefetch_test.cpp
     attention/property_test.cpp
     attention/set_up_test.cpp
     attention/shapes_test.cpp
     attention/small_weights_test.cpp
-    attention/wide_test.cpp
     cache/page_pool_test.cpp
     format/compact_test.cpp
     format/format_test.cpp

@@ -67,6 +67,27 @@ TEST(Selection, LongListsAreSplitAmongThreadsWithTheSameBits) {
   }
 }
 
+TEST(Selection, SingleKeysAreReadInPlaceWhereTheDimIsInnermost) {
+  const auto kernels_for = [](const StoreChoice& keys, const StoreChoice& values, Index block) {
+    AnyDenseCache cache = make_cache(keys, values, {1, 64}, {1, 64});
+    const Tensor tokens(64, 1, 64);
+    cache.append(0, tokens, tokens);
+    const std::int32_t entries[] = {3};
+    Tensor outputs(1, 1, 64);
+    Plan plan;
+    plan.prepare(cache.view(), {{.selection = {entries, 1, block}}}, tokens.slice(0, 1), outputs);
+    return plan.key_kernels() + " " + plan.value_kernels();
+  };
+  const Layout by_token = Order<0, 2, 1, 3>::layout;
+  for (const StoreChoice& store : stores(std::array{by_token})) {
+    EXPECT_EQ(kernels_for(store, store, 1), kernels_for(store, store, 16)) << store.name();
+    EXPECT_EQ(kernels_for(store, store, 1).find("decoded"), std::string::npos) << store.name();
+  }
+  EXPECT_EQ(kernels_for({U4<ByChannel>::format, by_token}, {U8<32>::format, by_token}, 1),
+            "dim-innermost/f32 dim-innermost/i16");
+  EXPECT_EQ(kernels_for({F16::format}, {F16::format}, 1), "decoded/f32 tiled/f32");
+}
+
 /// MLA in the caller's pages of 16, of which only those with selected keys exist.
 TEST(Selection, NothingButTheVisibleSelectedKeysCountsInTheCallersMemory) {
   Random random(2);

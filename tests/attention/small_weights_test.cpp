@@ -74,7 +74,7 @@ void expect_no_bias(Index length, Change change) {
     subject.measure(accuracy, 0, queries);
     EXPECT_LT(accuracy.arithmetic.value(), accuracy.storage.value() / 2) << store.name();
 
-    Tensor many = queries;  // enough for the wide kernels
+    Tensor many = queries;  // enough for the matrix kernels
     while (many.tokens < 16) many.extend(queries);
     detail::RelativeError wide;
     wide.add(subject.attend(0, many, {.causal = false}).data,

@@ -9,7 +9,7 @@ TEST(DraftTree, EachNodeGetsWhatDecodingItsPathWould) {
   const float slopes[] = {0.5F, 0.1F, 0.02F, 0};
   const Options options{.alibi_slopes = slopes};
   Random random(1);
-  // The larger tree has wide jobs, several of them, and nodes in several tiles.
+  // The larger tree has matrix jobs, several of them, and nodes in several tiles.
   for (const auto& [past, nodes] : {std::pair<Index, Index>{0, 9}, {120, 200}}) {
     const Tokens tokens = random.tokens(past + nodes, shape);
     const Tensor queries = random.tensor(nodes, 4, 16);

@@ -17,7 +17,9 @@ struct Turn {
 class Lookahead {
  public:
   /// `scratch` has room for `PrefetchPlan::most_lines`.
-  Lookahead(const PrefetchPlan& plan, TileLines* scratch) : plan_(plan), scratch_(scratch) {}
+  Lookahead(const PrefetchPlan& plan, TileLines* scratch) : plan_(plan), scratch_(scratch) {
+    queue_.into_l1 = plan.into_l1();
+  }
 
   PrefetchQueue& queue() { return queue_; }
 
@@ -80,7 +82,7 @@ class Lookahead {
   const PrefetchPlan& plan_;
   TileLines* scratch_;
   std::span<const TileLines> lines_;  // of the tile whose blocks the queue has
-  PrefetchQueue queue_{.into_l1 = plan_.into_l1()};
+  PrefetchQueue queue_;
 };
 
 }  // namespace kvattn::detail::inline KVATTN_ABI

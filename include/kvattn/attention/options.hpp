@@ -19,7 +19,7 @@ enum class Arithmetic {
   relaxed
 };
 
-/// Where attention fetches the next tile of keys and values to, while it works on this one.
+/// Where attention fetches the next tile of keys or values to, while it works on this one.
 enum class Prefetch {
   automatic,  // as `default_prefetch()` says
   l1,         // the CPU's first-level cache

@@ -27,7 +27,7 @@ class Pipeline {
   }
 
   KVATTN_INLINE void run() {
-    for (has_more_ = take(cursor_, 0); has_more_; first_ = slot_of(count_)) {
+    for (has_more_ = take(cursor_); has_more_; tiles_[0] = tiles_[count_]) {
       locate();
       if (count_ == 0) continue;
       has_next_ = has_more_ || (prefetches_ && locate_following());
@@ -40,15 +40,11 @@ class Pipeline {
   }
 
  private:
-  Index slot_of(Index t) const {
-    return first_ + t - (first_ + t > job_.pass_tiles ? job_.pass_tiles + 1 : 0);
-  }
-  /// Tile `t` of the pass; or the one after it, if t is their count.
-  PassTile& tile_at(Index t) const { return scratch_.tiles[slot_of(t)]; }
-
-  bool take(TileCursor& cursor, Index t) const {
-    return cursor.take(tile_at(t),
-                       job_.request->has_selection() ? scratch_.selections + slot_of(t) : nullptr);
+  /// Has a cursor make the tile after the pass's last, in the next slot of the scratch's ring.
+  bool take(TileCursor& cursor) {
+    tiles_[count_] = scratch_.tiles + slot_;
+    return cursor.take(*tiles_[count_],
+                       job_.request->has_selection() ? scratch_.selections + slot_ : nullptr);
   }
 
   /// Takes the pass's tiles, of which the first is there already, and the one after them. Those
@@ -57,15 +53,18 @@ class Pipeline {
   KVATTN_INLINE void locate() {
     count_ = 0;
     for (Index taken = 0; taken < job_.pass_tiles && has_more_; ++taken) {
-      PassTile& tile = tile_at(count_);
+      PassTile& tile = *tiles_[count_];
       if (rules_.admit(tile, tile.bias, scratch_.biases + count_ * split_.rows())) {
         tile.has_rules = rules_.has_work_for(tile, tile.bias);
         // On the diagonal of a prompt, many rows see nothing of a tile.
         rows_ = tile.has_rules && job_.recipe().is_matrix ? rules_.rows_that_see(tile, tile.bias)
                                                           : Range{0, job_.rows};
-        if (!rows_.empty()) tokens_[count_++] = tile.tokens.size();
+        if (!rows_.empty()) {
+          tokens_[count_++] = tile.tokens.size();
+          slot_ = slot_ == job_.pass_tiles ? 0 : slot_ + 1;
+        }
       }
-      has_more_ = take(cursor_, count_);
+      has_more_ = take(cursor_);
     }
   }
 
@@ -77,64 +76,67 @@ class Pipeline {
 
   /// Scores the pass's keys and applies the rules, or accumulates its values.
   template <Side S>
-  KVATTN_INLINE void multiply() {
-    const Panel all = S == Side::keys ? queries_of(problem_, scratch_, job_, 0)
-                                      : Panel{job_.rows, state_.memory, state_.stride,
-                                              scratch_.scores, scratch_.packed};
+  KVATTN_KERNEL KVATTN_NOINLINE void multiply() {
+    const Panel first =
+        (S == Side::keys ? queries_of(problem_, scratch_, job_, 0) : outputs()).part(rows_);
+    // Shared values were read as keys, and leave the queue of those to go on.
+    const bool prefetches = prefetches_ && (S == Side::keys || !shares_values_);
+    const TileReader* reader = nullptr;
+    PanelKernel::Multiply at_once = nullptr;
     for (Index t = 0; t < count_; ++t) {
-      Panel panel = all.part(rows_);
-      panel.data += tile_at(t).places[S].reader->row_start();
+      PassTile& tile = *tiles_[t];
+      const TilePlace& place = tile.places[S];
+      if (std::exchange(reader, place.reader) != place.reader)
+        at_once = reader->in_one_call(first.rows);
+      const bool is_guarded = S == Side::values && tile.has_rules && guard() != nullptr;
+      const PanelKernel::Multiply kernel = is_guarded ? nullptr : at_once;
+      Tile own{tokens_[t], place.blocks, &place.find_tokens(*scratch_.offsets), &ahead_.queue()};
+      Panel panel = first;
+      panel.data += reader->row_start();
       panel.scores += t * scores_stride_;
-      float* const scores = panel.scores;
-      multiply_tile<S>(t, panel);
-      for (Index i = 0; S == Side::keys && tile_at(t).has_rules && i < split_.heads; ++i) {
-        apply_rules(tile_at(t), i, scores + i * job_.rows * tile_tokens);
-      }
+      for_heads(reader->store(), own, panel, [&](Index i, Index head) KVATTN_LAMBDA {
+        if (prefetches) two_streams_ ? aim_at_two(t, S, i) : ahead_.aim(turn_of(t, S, i + 1));
+        if (kernel != nullptr) [[likely]] {
+          return kernel(reader->geometry(), own, panel);
+        }
+        load_and_multiply(tile, S, head, own, panel);
+      });
+      if (S == Side::keys && tile.has_rules) apply_rules(tile, first.scores + t * scores_stride_);
     }
   }
 
-  /// The same for one tile, in each head. `panel` starts as the first head's rows.
-  template <Side S>
-  KVATTN_INLINE void multiply_tile(Index t, Panel& panel) {
-    PassTile& tile = tile_at(t);
-    const TilePlace& place = tile.places[S];
-    const TileReader& reader = *place.reader;
+  /// Calls `visit(i, head)` for each turn i of a tile, and moves `tile` and `panel` to its head.
+  template <class Visit>
+  KVATTN_INLINE void for_heads(const StoreView& store, Tile& tile, Panel& panel,
+                               Visit visit) const {
+    visit(0, 0);
+    const Index heads = split_.heads;
+    if (heads == 1) return;
     Planes blocks[tile_blocks];
-    std::memcpy(blocks, place.blocks, sizeof blocks);
-    if (!place.is_listed()) reader.find_tokens(place.blocks, *scratch_.offsets);
-    const Tile own{tokens_[t], blocks, place.is_listed() ? place.offsets : scratch_.offsets,
-                   &ahead_.queue()};
-    const bool is_guarded = S == Side::values && tile.has_rules && guard() != nullptr;
-    const PanelKernel::Multiply at_once = is_guarded ? nullptr : reader.in_one_call(panel.rows);
-    // Shared values were read as keys, and leave the queue of those to go on.
-    const bool prefetches = prefetches_ && (S == Side::keys || !shares_values_);
-    const Index heads = split_.heads;  // copies, which the stores below cannot alias
-    const Index to_codes = reader.store().addressing.codes.head;
-    const Index to_scales = reader.store().addressing.scales.head;
+    std::memcpy(blocks, std::exchange(tile.blocks, blocks), sizeof blocks);
+    const Index to_codes = store.addressing.codes.head;  // copies, which no store can alias
+    const Index to_scales =
+        store.geometry().packing.scale_planes > 0 ? store.addressing.scales.head : 0;
     const Index to_data = job_.rows * panel.stride;
     const Index to_scores = job_.rows * tile_tokens;
-    const Index to_packed = S == Side::keys ? job_.packed_bytes : 0;
-    for (Index i = 0, head = 0;;) {
-      if (prefetches && !two_streams_ && i + 1 < heads) {
-        ahead_.aim({&tile, S, i + 1});
-      } else if (prefetches) {
-        look_ahead_from(t, S, i);
-      }
-      if (at_once != nullptr) [[likely]] {
-        at_once(reader.geometry(), own, panel);
-      } else {
-        if (prefetches)
-          ahead_.spread_over(reader.bytes_read(panel.rows) * (shares_values_ ? 2 : 1));
-        load_and_multiply(tile, S, head, own, panel);
-      }
-      if (++i == heads) return;
+    const Index to_packed = job_.packed_bytes;
+    for (Index i = 1, head = 0; i < heads; ++i) {
       const Index further = head_of(i) - head;
       head += further;
-      for (Planes& block : blocks) block = moved(block, further * to_codes, further * to_scales);
+      unroll<tile_blocks>([&](int b) KVATTN_LAMBDA { blocks[b].codes += further * to_codes; });
+      if (to_scales != 0) {
+        unroll<tile_blocks>(
+            [&](int b) KVATTN_LAMBDA { blocks[b] = moved(blocks[b], 0, further * to_scales); });
+      }
       panel.data += further * to_data;
       panel.scores += further * to_scores;
       panel.packed += further * to_packed;
+      visit(i, head);
     }
+  }
+
+  Panel outputs() const {
+    return {job_.rows, state_.memory, state_.stride, scratch_.scores, scratch_.packed};
   }
 
   const Guard* guard() const { return problem_.recipes.store(Side::values).guard; }
@@ -144,6 +146,8 @@ class Pipeline {
     const TilePlace& place = tile.places[side];
     const TileReader& reader = *place.reader;
     const std::uint64_t bad = side == Side::values && tile.has_rules ? tile.bad_values[i] : 0;
+    if (prefetches_ && (side == Side::keys || !shares_values_))
+      ahead_.spread_over(reader.bytes_read(panel.rows) * (shares_values_ ? 2 : 1));
     Planes blocks[tile_blocks];
     if (bad == 0 || reader.decodes()) {
       const ListedTokens listed{place.is_listed() ? place.run : nullptr, tile.positions,
@@ -159,24 +163,29 @@ class Pipeline {
     copy_reader.multiply(copy_reader.load(clean, {}, 0, scratch_.loading, blocks), panel);
   }
 
-  /// Also finds the values that view/guard.hpp must keep out of the result.
-  KVATTN_NOINLINE void apply_rules(PassTile& tile, Index i, float* scores) {
-    const bool hides = rules_.apply(scores, i, tile, tile.bias, rows_);
-    std::uint64_t& bad = tile.bad_values[i] = 0;
-    if (!hides || guard() == nullptr) return;
+  /// To a tile's `scores` in each head.
+  KVATTN_NOINLINE void apply_rules(PassTile& tile, float* scores) const {
+    for (Index head = 0; head < split_.heads; ++head, scores += job_.rows * tile_tokens) {
+      const bool hides = rules_.apply(scores, head, tile, tile.bias, rows_);
+      tile.bad_values[head] = hides && guard() != nullptr ? find_bad_values(tile, head, scores) : 0;
+    }
+  }
+
+  /// Those that view/guard.hpp must keep out of the result. A row that does see one must not come
+  /// out as a plausible number, so its score is spoiled.
+  std::uint64_t find_bad_values(const LocatedTile& tile, Index head, float* scores) const {
     const TilePlace& values = tile.places.values;
     const StoreView& store = values.reader->store();
-    const Planes first =
-        moved(values.blocks[0], i * store.addressing.codes.head, i * store.addressing.scales.head);
+    const Planes first = moved(values.blocks[0], head * store.addressing.codes.head,
+                               head * store.addressing.scales.head);
     TokenOffsets offsets;
-    if (!values.is_listed()) values.reader->find_tokens(values.blocks, offsets);
-    bad = guard()->find(store, {tile.tokens.size(), &first,
-                                values.is_listed() ? values.offsets : &offsets, nullptr});
-    // A row that does see one of those must not come out as a plausible number.
+    const std::uint64_t bad =
+        guard()->find(store, {tile.tokens.size(), &first, &values.find_tokens(offsets), nullptr});
     for (Index at = 0; bad != 0 && at < rows_.size() * tile_tokens; ++at) {
-      if ((bad >> (at % tile_tokens) & 1) != 0 && scores[at] != hidden_score)
-        scores[at] = spoiled_score;
+      const bool is_bad = (bad >> (at % tile_tokens) & 1) != 0;
+      if (is_bad && scores[at] != hidden_score) scores[at] = spoiled_score;
     }
+    return bad;
   }
 
   /// The head that a tile's turn number `i` is for. For two streams, successive ones lie far apart.
@@ -187,27 +196,26 @@ class Pipeline {
   /// Turn number `i` of one side of tile `t`. Past the last come those of the pass's next tile, or
   /// of its first values, or of the first keys after it.
   KVATTN_INLINE Turn turn_of(Index t, Side side, Index i) const {
-    if (i < split_.heads) return {&tile_at(t), side, head_of(i)};
+    if (i < split_.heads) return {tiles_[t], side, head_of(i)};
     const Index head = head_of(i - split_.heads);
-    if (t + 1 < count_) return {&tile_at(t + 1), side, head};
-    if (side == Side::keys && !shares_values_) return {&tile_at(0), Side::values, head};
-    return {has_next_ ? &tile_at(count_) : nullptr, Side::keys, head};
+    if (t + 1 < count_) return {tiles_[t + 1], side, head};
+    if (side == Side::keys && !shares_values_) return {tiles_[0], Side::values, head};
+    return {has_next_ ? tiles_[count_] : nullptr, Side::keys, head};
   }
 
-  KVATTN_KERNEL KVATTN_NOINLINE void look_ahead_from(Index t, Side side, Index i) {
-    const Turn next = turn_of(t, side, i + 1);
-    two_streams_ ? ahead_.aim_at_both(next, turn_of(t, side, i + 2)) : ahead_.aim(next);
+  KVATTN_KERNEL KVATTN_NOINLINE void aim_at_two(Index t, Side side, Index i) {
+    ahead_.aim_at_both(turn_of(t, side, i + 1), turn_of(t, side, i + 2));
   }
 
   /// After the last tile: finds the one that this thread will most likely go to, if there is one.
-  KVATTN_NOINLINE bool locate_following() const {
+  KVATTN_NOINLINE bool locate_following() {
     const Split split = rest_.empty() ? problem_.schedule.after(split_) : split_;
     const CheckedRequest& request = *split.job->request;
     const bool has_same_entries =
         split.job == split_.job && (split.head == split_.head || !request.selection.per_head);
     if (request.has_selection() && !has_same_entries) return false;  // they are not sorted yet
     TileCursor cursor(split, rest_.empty() ? split.keys().front() : rest_.front(), scratch_.sorted);
-    return take(cursor, count_);
+    return take(cursor);
   }
 
   const Problem& problem_;
@@ -221,7 +229,8 @@ class Pipeline {
   TileCursor cursor_;
 
   // The present pass:
-  Index first_ = 0;  // where its tiles start in those of the scratch, which are a ring
+  PassTile* tiles_[most_pass_tiles + 1];  // and the one after them
+  Index slot_ = 0;                        // of that one
   Index tokens_[most_pass_tiles];
   Index count_ = 0;
   Range rows_;             // those of each head that see any of it

@@ -62,7 +62,7 @@ class Plan {
 
   /// The kernels that were chosen, as "arrangement/product": the arrangement is tiled,
   /// dim-innermost, token-innermost, decoded or, if every request has many rows, packed; and the
-  /// product f32, bf16, i16 or i8.
+  /// product f32, bf16, i16 or i8. Those for single selected keys count if every request has such.
   std::string key_kernels() const { return problem_.kernel_name(detail::Side::keys); }
   std::string value_kernels() const { return problem_.kernel_name(detail::Side::values); }
 

@@ -126,8 +126,9 @@ class PrefetchPlan {
           stride > 0 && stride < cache_line
               ? spread_over((geometry.groups - 1) * stride + scale_bytes)
               : Lines{0, ceil_div(geometry.groups, step_lines), stride, step_lines * stride};
-      for (const Plane plane : scale_planes(geometry.packing))
+      for (const Plane plane : scale_planes(geometry.packing)) {
         add(plane, place.offsets->scales, scales.head, lines);
+      }
     }
     add(&Planes::codes, place.offsets->codes, store.addressing.codes.head,
         spread_over(geometry.groups * geometry.group_stride));
@@ -223,8 +224,9 @@ class PrefetchPlan {
       add({first, region.pieces, cache_line, region.stride});
     } else {
       KVATTN_ASSERT(region.pieces <= tile_tokens);
-      for (Index i = 0; i < region.pieces; ++i)
+      for (Index i = 0; i < region.pieces; ++i) {
         add({i * region.stride + first, steps, cache_line, prefetch_step_bytes});
+      }
     }
   }
 

@@ -48,16 +48,12 @@ struct Problem {
     const Index heads = view.keys.heads;
     const Index gqa_ratio = queries.heads / heads;
     schedule.reset(heads, gqa_ratio);
-    usual_ = &recipes.choose(/*is_listed=*/false, 1);
-    const Recipe* common = nullptr;
+    recipes.choose(/*is_listed=*/false, 1);  // the first, for `kernel_name`
     for (CheckedRequest& request : std::span(requests.data(), to_size(requests.size()))) {
       request.recipe =
           &recipes.choose(is_listed(request.selection), request.queries_together() * gqa_ratio);
-      if (!request.due.empty())
-        common = common == nullptr || common == request.recipe ? request.recipe : usual_;
       schedule.add(request);
     }
-    if (common != nullptr) usual_ = common;
     const Index least_pairs = ceil_div(least_products, heads * (queries.dim + outputs.dim));
     threads = useful_threads(threads, schedule.splits(), 1);
     threads = useful_threads(threads, schedule.totals().pairs, least_pairs);
@@ -67,9 +63,11 @@ struct Problem {
     return threads;
   }
 
-  /// Of the recipe that all requests have, or else of that for few rows. Empty without a plan.
+  /// Of the recipe that all jobs have, or else of that for few rows. Empty without a plan.
   std::string kernel_name(Side side) const {
-    return recipes.all().empty() ? "" : usual_->readers[side].body->name();
+    if (recipes.all().empty()) return "";
+    const Recipe* const common = schedule.common_recipe();
+    return (common != nullptr ? *common : recipes.all().front()).readers[side].body->name();
   }
 
  private:
@@ -102,7 +100,6 @@ struct Problem {
     if (batch.size() > 1) check_weights_apart(batch);
   }
 
-  const Recipe* usual_ = nullptr;
   Buffer<TreeNode> nodes_;  // of all requests
 };
 

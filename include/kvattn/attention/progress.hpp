@@ -25,6 +25,10 @@ class Progress {
   /// so it then helps the threads 1, 2, 4, 8 and so on after it.
   template <class Work>
   void take_splits(int thread, int threads, const Schedule& schedule, Work work) {
+    if (threads == 1) {
+      for (Index number = 0; number < schedule.splits(); ++number) work(number);
+      return;
+    }
     const Index visitors = static_cast<Index>(std::bit_width(to_size(threads - 1))) + 1;
     for (int distance = 0; distance < threads; distance = distance == 0 ? 1 : 2 * distance) {
       const int owner = (thread + distance) % threads;
@@ -33,12 +37,10 @@ class Progress {
                       schedule.share_start(owner + 1, threads)};
       const Index seen = share.taken.load(std::memory_order_relaxed);
       if (distance == 0 || (seen > 0 && seen < own.size())) {  // with 0, its owner is yet to start
-        const auto take = [&](Index alone) {
-          return threads == 1 ? alone : share.taken.fetch_add(1, std::memory_order_relaxed);
-        };
-        for (Index i = take(0); i < own.size(); i = take(i + 1)) work(own.first + i);
+        const auto take = [&] { return share.taken.fetch_add(1, std::memory_order_relaxed); };
+        for (Index i = take(); i < own.size(); i = take()) work(own.first + i);
       }
-      if (threads > 1 && share.visits.is_last_of(visitors)) {
+      if (share.visits.is_last_of(visitors)) {
         share.taken.store(0, std::memory_order_relaxed);
       }
     }

@@ -119,8 +119,9 @@ class Recipes {
     if (arithmetic_ != Arithmetic::exact && direct != nullptr &&
         (direct->fits == nullptr || direct->fits(geometry))) {
       common.own = &own;
-      if (direct->rotate != nullptr)
+      if (direct->rotate != nullptr) {
         common.rows = {geometry.dim, padded_dim(geometry.dim), direct->rotate};
+      }
       if (direct->shape.reads_whole_blocks && !geometry.whole_blocks) {
         common.partial_block = add_reader(store, *decoded(side).direct, Load::decoding, 0);
       }

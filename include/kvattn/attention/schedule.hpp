@@ -61,11 +61,11 @@ class Schedule {
     totals_.fewest_job_rows = lesser(totals_.fewest_job_rows, request.recipe->job_rows);
   }
 
-  /// Gives splits the most heads that leave each thread eight of them, as its heads share the fixed
+  /// Gives splits the most heads that leave each thread four of them, as its heads share the fixed
   /// costs of a split and of each tile. Call it after the last `add`.
   void join_heads(int threads) {
     split_heads_ = most_heads();
-    const Index even = totals_.splits * heads_ / (Index{8} * threads);
+    const Index even = totals_.splits * heads_ / (Index{4} * threads);
     if (threads > 1) split_heads_ = lesser(split_heads_, greater(1, even));
     while (heads_ % split_heads_ != 0) --split_heads_;
     head_ranges_ = heads_ / split_heads_;
@@ -99,6 +99,14 @@ class Schedule {
 
   const Totals& totals() const { return totals_; }
   Index splits() const { return totals_.splits * head_ranges_; }
+
+  /// Null unless there are jobs, and all have the same.
+  const Recipe* common_recipe() const {
+    for (const Job& job : jobs_.span()) {
+      if (job.request->recipe != jobs_[0].request->recipe) return nullptr;
+    }
+    return jobs_.size() == 0 ? nullptr : jobs_[0].request->recipe;
+  }
 
   /// The most KV heads that a split may have.
   Index most_heads() const {

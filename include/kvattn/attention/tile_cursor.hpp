@@ -16,6 +16,13 @@ struct TilePlace {
   const TokenOffsets* offsets;  // null unless it is listed
 
   bool is_listed() const { return offsets != nullptr; }
+
+  /// Its own offsets, or else those that it fills `spare` with.
+  KVATTN_INLINE const TokenOffsets& find_tokens(TokenOffsets& spare) const {
+    if (is_listed()) return *offsets;
+    reader->find_tokens(blocks, spare);
+    return spare;
+  }
 };
 
 struct LocatedTile : TileKeys {
@@ -57,25 +64,18 @@ class TileCursor {
     keys_.first = lesser(runs_end_, round_down(first, tile_tokens) + tile_tokens);
     // A partial block that must be decoded is a tile of its own.
     const Index whole = round_down(keys_.first, block_tokens);
-    if (decodes_partial_blocks() && whole > first) keys_.first = whole;
+    if (decodes_partial_blocks_ && whole > first) keys_.first = whole;
     tile.tokens = {round_down(first, alignment_), keys_.first};
     tile.first_key = first;
     tile.selected = 0;
     unroll<2>([&](int side) KVATTN_LAMBDA {
       TilePlace& place = start_place(tile, Side{side});
-      place.run->locate(tile.tokens, head_, place.blocks);
-      place.is_whole = tile.tokens.size() > tile_tokens - block_tokens &&
-                       (place.is_exact || job_.request->sequence.page_size % tile_tokens == 0);
+      place.is_whole = place.run->locate(tile.tokens, head_, place.blocks);
     });
     return true;
   }
 
   const Recipe& recipe() const { return job_.recipe(); }
-
-  bool decodes_partial_blocks() const {
-    return recipe().readers.keys.partial_block != nullptr ||
-           recipe().readers.values.partial_block != nullptr;
-  }
 
   void enter_runs(Index position, Index end) {
     runs_end_ = end;
@@ -94,7 +94,8 @@ class TileCursor {
     place.run = present_[side];
     place.is_exact = place.run->is_exact();
     place.reader = place.is_exact ? readers.exact : readers.body;
-    if (readers.partial_block != nullptr && within_block(tile.tokens.size()) != 0) {
+    if (decodes_partial_blocks_ && readers.partial_block != nullptr &&
+        within_block(tile.tokens.size()) != 0) {
       place.reader = readers.partial_block;
     }
     place.offsets = nullptr;
@@ -115,7 +116,7 @@ class TileCursor {
     for (Index t = 0; t < tile_tokens && !next.empty() && next.first < runs_end_; t += size) {
       const Index start = round_down(next.first, size);
       const Range piece{start, lesser(start + size, runs_end_)};
-      if (t > 0 && piece.size() < size && decodes_partial_blocks()) break;
+      if (t > 0 && piece.size() < size && decodes_partial_blocks_) break;
       for (Index i = 0; i < size; ++i) memory.positions[t + i] = start + i;
       for (; !next.within(piece).empty(); next = selected.front()) {
         next = next.within(piece);
@@ -183,8 +184,10 @@ class TileCursor {
   Index head_;
   const std::int32_t* sorted_;  // null without a selection
   Range keys_;                  // those not yet taken
-  Index runs_end_ = 0;          // where one of the present runs ends, or the keys do
-  Index alignment_ = 0;         // tiles in the present runs start at a multiple of this
+  bool decodes_partial_blocks_ = recipe().readers.keys.partial_block != nullptr ||
+                                 recipe().readers.values.partial_block != nullptr;
+  Index runs_end_ = 0;   // where one of the present runs ends, or the keys do
+  Index alignment_ = 0;  // tiles in the present runs start at a multiple of this
 };
 
 }  // namespace kvattn::detail::inline KVATTN_ABI

@@ -76,7 +76,8 @@ struct TileKernel {
   }
 };
 
-/// The kernels for one side of a store, in one arrangement. Any may be null.
+/// The kernels for one side of a store, in one arrangement. Any may be null. The direct kernel's
+/// `fits` and `rotate` hold for all of them.
 struct SideKernels {
   const TileKernel* direct = nullptr;   // for few rows, whose sums it keeps in registers
   const TileKernel* listed = nullptr;   // the same, for tokens that lie anywhere

@@ -88,10 +88,6 @@ KVATTN_INLINE void prefetch_step(PrefetchQueue& ahead) {
   if (--lines.steps == 0) ahead.advance();
 }
 
-KVATTN_INLINE void prefetch_steps(PrefetchQueue& ahead, Index count) {
-  for (Index i = 0; i < count; ++i) prefetch_step(ahead);
-}
-
 /// Takes up to `count` turns of so many `Steps`, each followed by `between(turn)`. Returns how many
 /// it took. The queue's state stays in registers meanwhile, which matters: where the cache is hot
 /// already, prefetching is pure cost.
@@ -119,8 +115,13 @@ KVATTN_STEP Index prefetch_in_turns(PrefetchQueue& ahead, Index count, Between b
   return turn;
 }
 
+KVATTN_STEP void prefetch_steps(PrefetchQueue& ahead, Index count) {
+  if (count == 1) return prefetch_step(ahead);
+  prefetch_in_turns<1>(ahead, count, [](Index) {});
+}
+
 KVATTN_KERNEL KVATTN_NOINLINE inline void prefetch_rest(PrefetchQueue& ahead) {
-  prefetch_in_turns<1>(ahead, INT64_MAX, [](Index) {});
+  prefetch_steps(ahead, INT64_MAX);
 }
 
 /// For turn `i` of a loop that reads so many `Bytes` in each.
@@ -131,7 +132,7 @@ KVATTN_STEP void keep_pace(PrefetchQueue& ahead, Index i) {
   }
   if ((ahead.credit += ahead.rate) < full_rate) return;
   ahead.credit -= full_rate;
-  prefetch_steps(ahead, ceil_div(Bytes, prefetch_step_bytes));
+  for (Index k = 0; k < ceil_div(Bytes, prefetch_step_bytes); ++k) prefetch_step(ahead);
 }
 
 /// Calls `read(i)` for each i below `count`, and keeps pace if each reads so many `Bytes`. A loop

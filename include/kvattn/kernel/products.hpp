@@ -72,11 +72,6 @@ struct FloatSums {
   /// at[r][n] += factor(r) * load(n)
   template <class Factor, class Load>
   KVATTN_STEP void add(Factor factor, Load load) {
-    if constexpr (R == 1) {  // it needs no registers for the cells
-      const Floats by = factor(0);
-      return unroll<N>([&](int n)
-                           KVATTN_LAMBDA { at[0][n] = Products::add(by, load(n), at[0][n]); });
-    }
     Floats cells[N];
     unroll<N>([&](int n) KVATTN_LAMBDA { cells[n] = load(n); });
     unroll<R>([&](int r) KVATTN_LAMBDA {

@@ -123,13 +123,21 @@ struct Run {
   }
 
   /// Finds the blocks of some `tokens` within a tile, which start with a block and with a stripe.
-  /// The blocks after the last of them, or after their stripe, repeat it.
-  void locate(Range tokens, Index head, Planes* blocks) const {
+  /// The blocks after the last of them, or after their stripe, repeat it. Returns whether there are
+  /// four, which follow one another in the store.
+  bool locate(Range tokens, Index head, Planes* blocks) const {
     KVATTN_ASSERT(within_block(tokens.first) == 0 && tokens.size() <= tile_tokens);
     const Index count = ceil_div(greater(tokens.size(), stripe), block_tokens);
     const bool is_scattered = !is_exact() && sequence->page_size % tile_tokens != 0;
     const Addressing& strides = store->addressing;
     Planes at = block(tokens.first, head).planes;
+    if (count == tile_blocks && !is_scattered) [[likely]] {
+      const Index codes = strides.codes.block;  // copies, which the stores below cannot alias
+      const Index scales = strides.scales.block;
+      unroll<tile_blocks>([&](int b)
+                              KVATTN_LAMBDA { blocks[b] = moved(at, b * codes, b * scales); });
+      return true;
+    }
     unroll<tile_blocks>([&](int b) KVATTN_LAMBDA {
       if (b > 0 && b < count) {
         at = is_scattered ? token_at(tokens.first + b * block_tokens, head)
@@ -137,6 +145,7 @@ struct Run {
       }
       blocks[b] = {at.codes, at.scales, at.offsets};
     });
+    return false;
   }
 
   /// If its stripe is one token, encodes that in some `heads`. The first of them is `from`, and

@@ -60,7 +60,9 @@ template <class F, class Loader>
 struct ChannelScore {
   static constexpr TileKernel by_token = IntegerScore<typename F::ByToken, Loader>::describe();
 
-  /// The queries are rounded anew for each tile, so there is nothing to pack.
+  /// The queries are rounded anew for each tile, so there is nothing to pack. That costs most where
+  /// few
+  /// rows read a tile; and prompts pay too, as no matrix kernel takes these keys.
   static constexpr TileKernel describe() {
     TileKernel kernel = by_token;
     kernel.panels = panels;

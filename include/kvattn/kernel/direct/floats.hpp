@@ -35,9 +35,16 @@ class AcrossSums {
                        Load load) {
     constexpr Index together = chains * depth;
     const auto add_one = [&](int chain, Index step, Index partner) KVATTN_LAMBDA {
-      sums_[chain].add_splat(factors + step, stride, [&](int n) KVATTN_LAMBDA {
+      const auto cells = [&](int n) KVATTN_LAMBDA {
         return load(step * depth, step * depth + partner, n);
-      });
+      };
+      if constexpr (R > 1) {
+        sums_.add_splat(factors + step, stride, cells);
+      } else {  // it needs no registers for the cells
+        const Floats by = simd::splat(factors[step]);
+        Floats(&sums)[N] = sums_.at[chain];
+        unroll<N>([&](int n) KVATTN_LAMBDA { sums[n] = Products::add(by, cells(n), sums[n]); });
+      }
     };
     read_at_pace<together * Bytes>(ahead, whole_turns(count, together), [&](Index i) KVATTN_LAMBDA {
       unroll<chains>([&](int k) KVATTN_LAMBDA { add_one(k, i * chains + k, depth - 1); });
@@ -48,13 +55,13 @@ class AcrossSums {
   }
 
   KVATTN_STEP Floats total(int r, int n) const {
-    Floats sum = sums_[0].at[r][n];
-    unroll<chains - 1>([&](int k) KVATTN_LAMBDA { sum += sums_[k + 1].at[r][n]; });
+    Floats sum = sums_.at[r][n];
+    unroll<chains - 1>([&](int k) KVATTN_LAMBDA { sum += sums_.at[k + 1][n]; });
     return sum;
   }
 
  private:
-  FloatSums<Products, R, N> sums_[chains];
+  FloatSums<Products, R * chains, N> sums_;
 };
 
 // Below, a trailing `count` is the number of cells in a partial vector.

@@ -1,4 +1,4 @@
-// Requests with many rows, whose tiles are packed for the wide kernels.
+// Requests with many rows, whose tiles are packed for the matrix kernels.
 #include <cmath>
 
 #include "support/subjects.hpp"
@@ -17,7 +17,7 @@ std::string kernels_with(const StoreChoice& store, Index rows, const Options& op
   return plan.key_kernels() + " " + plan.value_kernels();
 }
 
-TEST(Wide, PacksForManyRowsOnly) {
+TEST(Matrix, PacksForManyRowsOnly) {
   const Options fast{.causal = false};
   EXPECT_EQ(kernels_with({F16::format}, 48, fast), "tiled/f32 tiled/f32");
   EXPECT_EQ(kernels_with({F16::format}, 48, relaxed), "tiled/f32 tiled/f32");
@@ -32,13 +32,13 @@ TEST(Wide, PacksForManyRowsOnly) {
   EXPECT_EQ(kernels_with(rows, 300, relaxed), "packed/bf16 packed/bf16");
 }
 
-TEST(Wide, RelaxedRoundsOnlyWhereThatIsFaster) {
+TEST(Matrix, RelaxedRoundsOnlyWhereThatIsFaster) {
   const bool rounds = std::string_view(isa()) != "generic" && detail::simd::amd_family() != 0x17;
   EXPECT_EQ(kernels_with({F16::format}, 300, relaxed) != "packed/f32 packed/f32", rounds);
 }
 
 // With 13 query heads, jobs and panels begin in the middle of a query.
-TEST(Wide, CombinesFeaturesInEveryStore) {
+TEST(Matrix, CombinesFeaturesInEveryStore) {
   const Index lengths[] = {200, 70};
   Index seed = 0;
   for (const StoreChoice& store : stores(typical_layouts, 16)) {
@@ -53,7 +53,7 @@ TEST(Wide, CombinesFeaturesInEveryStore) {
   }
 }
 
-TEST(Wide, TakesAnyHeadSize) {
+TEST(Matrix, TakesAnyHeadSize) {
   for (const Index dim : {1, 7, 18, 80, 130}) {
     for (const Format format : {F16::format, BF16::format, U8<WholeHead>::format}) {
       for (const Layout& layout : typical_layouts) {
@@ -68,7 +68,7 @@ TEST(Wide, TakesAnyHeadSize) {
   }
 }
 
-TEST(Wide, ABadQuerySpoilsOnlyItsOwnRow) {
+TEST(Matrix, ABadQuerySpoilsOnlyItsOwnRow) {
   for (const StoreChoice& store : stores(std::array{Tiled::layout}, 32)) {
     for (const Options& options : {Options{.causal = false}, relaxed}) {
       Subject subject = make_subject(store, store, {{1, 32}, 1});
@@ -89,14 +89,14 @@ TEST(Wide, ABadQuerySpoilsOnlyItsOwnRow) {
 }
 
 // Their scales are spread over all four blocks of a tile.
-TEST(Wide, AJobMayEndEarlyInATileOfByChannelKeys) {
+TEST(Matrix, AJobMayEndEarlyInATileOfByChannelKeys) {
   Subject subject = make_subject({U8<ByChannel>::format}, {F16::format}, {{1, 128}, 24});
   subject.reset(1, 140);
   subject.append(0, subject.new_tokens(140));
   subject.expect_accurate(0, subject.new_queries(84));  // the first of seven jobs ends at 68
 }
 
-TEST(Wide, AHiddenValueMayBeTheLargestFloat) {
+TEST(Matrix, AHiddenValueMayBeTheLargestFloat) {
   Subject subject = make_subject({F32::format}, {F32::format}, {{1, 16}, 8});
   Tokens tokens = subject.new_tokens(20);
   tokens.values.at(19, 0, 3) = 0x1.fffffep127F;
@@ -109,7 +109,7 @@ TEST(Wide, AHiddenValueMayBeTheLargestFloat) {
 
 // In each tile, one key is far ahead and has a value of zero. The output is then the others'
 // share alone, each of whose weights is a fifth of an int16 unit.
-TEST(Wide, RelaxedKeepsTheShareOfSmallWeights) {
+TEST(Matrix, RelaxedKeepsTheShareOfSmallWeights) {
   Random random(5);
   Tokens tokens{{4096, 1, 2}, random.tensor(4096, 1, 32)};
   for (Index t = 0; t < tokens.size(); ++t) {
