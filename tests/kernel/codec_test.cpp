@@ -1,7 +1,7 @@
 // The kernels that encode, decode and convert, each against a scalar statement of its formula.
-#include <bit>
 #include <cmath>
 
+#include "kernel/rotation.hpp"
 #include "support/subjects.hpp"
 
 namespace kvattn::tests::codecs {
@@ -251,22 +251,16 @@ TEST(Codec, KeysThatAreEncodedAgainLieOnNestedGrids) {
 
 /// R S of rotation.hpp, as [row][column].
 std::vector<float> rotation_matrix(Index dim) {
-  const Index p = dim & -dim;
-  const Index m = dim / p;
+  const Index m = dim / (dim & -dim);
   std::vector<float> matrix;
   for (Index i = 0; i < dim * dim; ++i) {
-    const auto row = static_cast<std::uint32_t>(i / dim);
-    const auto column = static_cast<std::uint32_t>(i % dim);
-    const bool hadamard = std::popcount(to_size(row % p & column % p)) % 2 == 1;
-    const bool flipped = column * column * 2654435761U >> 31 == 1;
-    const float same_part = row / p == column / p ? 1 : 0;
-    const float reflected = m > 1 ? same_part - 2 / static_cast<float>(m) : 1;
-    matrix.push_back(hadamard == flipped ? reflected : -reflected);
+    matrix.push_back(
+        static_cast<float>(tests::rotated(dim, i / dim, i % dim) / static_cast<double>(m)));
   }
   return matrix;
 }
 
-/// A compact code, of which 3-bit ones lie as the top of compact.hpp says.
+/// A compact code, of which 3-bit ones lie as the top of three_bits.hpp says.
 int compact_code(const Tile& tile, Index t, Index d) {
   const std::byte* const block = tile.token(t / 16 * 16).codes;
   const Index i = tile.cell(t, 0, d) - block;

@@ -1,6 +1,5 @@
 // The kernels that prepare a tile or some rows for others, against scalar formulas.
-#include <bit>
-
+#include "kernel/rotation.hpp"
 #include "support/guarded.hpp"
 #include "support/subjects.hpp"
 
@@ -59,16 +58,6 @@ TEST(LoadKernels, GatherScalesFromAnywhere) {
     check_gathering({.packing = {8, 1}, .groups = 3, .scale_group_stride = 32}, tokens);
     check_gathering({.packing = {4, 2}, .groups = 5, .scale_group_stride = 2}, tokens);
   }
-}
-
-/// What m R S, of rotation.hpp, makes of dim `from` in dim `to`.
-double rotated(Index dim, Index to, Index from) {
-  const Index p = dim & -dim;
-  const Index m = dim / p;
-  const auto flips = static_cast<std::uint32_t>(from * from) * 2654435761U >> 31;
-  const int signs = std::popcount(to_size(to & from & (p - 1))) + static_cast<int>(flips);
-  const Index size = (to / p == from / p ? m : 0) - (m > 1 ? 2 : 0);
-  return static_cast<double>(signs % 2 == 0 ? size : -size);
 }
 
 void check_rotation(const TileKernel& kernel, Side side, Index dim) {

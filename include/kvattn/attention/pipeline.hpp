@@ -23,7 +23,8 @@ class Pipeline {
         rest_(rest),
         state_(state),
         cursor_(split, keys, scratch.sorted) {
-    KVATTN_ASSERT(split.heads <= most_split_heads && job_.pass_tiles <= most_pass_tiles);
+    KVATTN_ASSERT(split.heads <= problem.schedule.most_heads() && state.rows == split.rows());
+    KVATTN_ASSERT(job_.pass_tiles <= most_pass_tiles);
   }
 
   KVATTN_INLINE void run() {

@@ -122,6 +122,7 @@ class Schedule {
   }
 
   Split split(Index number) const {
+    KVATTN_ASSERT(number >= 0 && number < splits());
     const Place place = find<&Job::numbers>(number);
     return {place.job, place.head_range * split_heads_, split_heads_, place.offset};
   }
@@ -208,6 +209,7 @@ class Schedule {
 
   void add_job(const CheckedRequest& request, Range rows, Range siblings) {
     const Recipe& recipe = *request.recipe;
+    KVATTN_ASSERT(!rows.empty() && rows.size() <= recipe.job_rows);
     const Range queries{rows.first / gqa_ratio_, (rows.end - 1) / gqa_ratio_ + 1};
     VisibleKeys visible = request.visibility.to_any(queries);
     if (request.has_selection()) {

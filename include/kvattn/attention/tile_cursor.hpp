@@ -91,7 +91,9 @@ class TileCursor {
   TilePlace& start_place(LocatedTile& tile, Side side) const {
     const SideReaders& readers = recipe().readers[side];
     TilePlace& place = tile.places[side];
+    KVATTN_ASSERT(!tile.tokens.empty() && tile.tokens.size() <= tile_tokens);
     place.run = present_[side];
+    KVATTN_ASSERT(tile.position(tile.tokens.size() - 1) < place.run->reads.end);
     place.is_exact = place.run->is_exact();
     place.reader = place.is_exact ? readers.exact : readers.body;
     if (decodes_partial_blocks_ && readers.partial_block != nullptr &&

@@ -40,6 +40,7 @@ class Worker {
   /// Makes `result` the attention over the branch that starts with `split`. Splits merge as a
   /// binary tree: 0 with 1, 2 with 3, those two with each other, and so on.
   void attend_branch(const Split& split, const Softmax& result) const {
+    KVATTN_ASSERT(split.index % split.job->branch_splits == 0);
     const Index count = lesser(split.job->branch_splits, split.job->splits - split.index);
     const auto state = [&](Index depth) {
       return depth == 0 ? result : state_at(scratch_.states, (depth + 1) * split.rows(), split);

@@ -61,6 +61,7 @@ struct TileKernel {
   void (*tear_down)() = [] {};
 
   KVATTN_INLINE const PanelKernel& first_of(Index rows) const {
+    KVATTN_ASSERT(rows > 0);
     return panels[to_size(lesser(rows, static_cast<Index>(panels.size())) - 1)];
   }
 

@@ -51,6 +51,7 @@ struct Panel {
   Index packed_stride = 0;      // in bytes
 
   KVATTN_INLINE Panel part(Range some) const {
+    KVATTN_ASSERT(some.first >= 0 && some.first < some.end && some.end <= rows);
     return {some.end - some.first,
             data + some.first * stride,
             stride,

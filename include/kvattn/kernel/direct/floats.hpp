@@ -87,6 +87,7 @@ struct ScoreAcross {
 
   template <int R>
   KVATTN_KERNEL static void score(const Geometry& keys, const Tile& tile, const Panel& panel) {
+    KVATTN_ASSERT(panel.rows == R && (!IsTiled || keys.whole_blocks));
     constexpr int per_block = block_tokens / lanes;
     const float* const queries = packs ? reinterpret_cast<float*>(panel.packed) : panel.data;
     const Index row_stride = packs ? panel.packed_stride / Index{sizeof(float)} : panel.stride;
@@ -131,6 +132,7 @@ struct AccumulateAcross {
 
   template <int R>
   KVATTN_KERNEL static void multiply(const Geometry& values, const Tile& tile, const Panel& panel) {
+    KVATTN_ASSERT(panel.rows == R && values.column_stride == size);
     if constexpr (Products::depth > 1) Products::pack_weights(panel.scores, R, tile.tokens);
     const auto accumulate = [&]<int N>(Constant<N>, Index dim, auto... count) KVATTN_LAMBDA {
       const std::byte* const start = tile.blocks[0].codes + dim * size;

@@ -90,6 +90,7 @@ class IntegerAccumulate {
 
   template <int R>
   KVATTN_KERNEL static void multiply(const Geometry& values, const Tile& tile, const Panel& panel) {
+    KVATTN_ASSERT(panel.rows == R && fits(values));
     using Weights = RoundedWeights<F, R>;
     constexpr int most = integer_panel_width<typename Weights::Dot>(R) / per_cell;
     for (Index first = 0; first < values.groups; first += Weights::most_groups) {

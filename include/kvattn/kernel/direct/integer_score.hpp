@@ -181,6 +181,7 @@ class IntegerScore {
 
   template <int R>
   KVATTN_KERNEL static void multiply(const Geometry& keys, const Tile& tile, const Panel& panel) {
+    KVATTN_ASSERT(panel.rows == R && fits(keys));
     using Dot = QueryDot<F, R>;
     const auto* const pieces = reinterpret_cast<const QueryPiece<Dot>*>(panel.packed);
     float* const scores = panel.scores;
