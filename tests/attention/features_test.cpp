@@ -77,7 +77,7 @@ TEST_F(FeatureTest, ATreeMaskCoversOnlyTheDraft) {
   }
 }
 
-// Tiles where the bias is zero are not given it, and one thread takes both KV heads in a split.
+// Tiles where the bias is zero are not given it, whether or not it serves all heads.
 TEST_F(FeatureTest, OneNumberInABiasOfZerosCounts) {
   const Tensor queries = queries_.slice(0, 2);
   const Tokens tokens = subject_.stored(0);

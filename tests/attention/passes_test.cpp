@@ -4,8 +4,7 @@
 namespace kvattn::tests {
 namespace {
 
-// Alone, a head leaves out the tiles that its mask hides. Beside others, it scores them.
-TEST(Passes, TilesThatOneHeadSkipsChangeNoBit) {
+TEST(Passes, EachHeadLeavesOutTheTilesThatItsMaskHides) {
   constexpr Index length = 1400;
   constexpr Index heads = 5;
   for (const StoreChoice& store :

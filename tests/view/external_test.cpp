@@ -186,6 +186,18 @@ TEST(ExternalView, TilesThatAreWhollyHiddenAreNotRead) {
   }
 }
 
+TEST(ExternalView, ATileThatOneHeadHidesIsNotReadInThatHead) {
+  // The second head's second tile lies in a page that faults.
+  const Guarded memory(Index{192} * 32 * 2);
+  std::memset(memory.data(), 0, std::size_t{192} * 32 * 2);
+  const auto store = store_view<F16, HeadMajor>(memory.data(), {1, 2, 128, 32});
+  bool mask[256] = {};
+  std::fill_n(mask, 192, true);
+  Tensor outputs(1, 2, 32, 7);
+  attend(CacheView{store, store}, {{.bias = bias(mask, 1, 2, 128)}}, Tensor(1, 2, 32), outputs);
+  EXPECT_EQ(outputs.at(0, 1, 0), 0);
+}
+
 TEST(ExternalView, ReachesTokensBeyondFourGibibytes) {
   constexpr Index stride = (Index{1} << 31) + 64;  // in halves
   void* const memory = mmap(nullptr, to_size(4 * stride + 4096), PROT_READ | PROT_WRITE,

@@ -40,8 +40,9 @@ inline void finish_rows(const Problem& problem, const Split& split, const std::i
     const float maximum = state.maximum(row.number);
     float& factor = factors[row.number];
     factor = finish_row(problem, request, row, maximum, factor);
-    if (request.has_weights())
+    if (request.has_weights()) {
       RowWeights(request.weights, row).finish(*split.job, sorted, maximum, factor);
+    }
   });
 }
 

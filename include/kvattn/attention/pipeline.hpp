@@ -48,14 +48,13 @@ class Pipeline {
                        job_.request->has_selection() ? scratch_.selections + slot_ : nullptr);
   }
 
-  /// Takes the pass's tiles, of which the first is there already, and the one after them. Those
-  /// that nobody sees count too, though they are left out: where a pass ends must not depend on
-  /// which heads a split has.
+  /// Takes the pass's tiles, of which the first is there already, and the one after them. It leaves
+  /// out those that no row sees.
   KVATTN_INLINE void locate() {
     count_ = 0;
-    for (Index taken = 0; taken < job_.pass_tiles && has_more_; ++taken) {
+    while (count_ < job_.pass_tiles && has_more_) {
       PassTile& tile = *tiles_[count_];
-      if (rules_.admit(tile, tile.bias, scratch_.biases + count_ * split_.rows())) {
+      if (rules_.admit(tile, tile.bias, scratch_.biases + count_ * job_.rows)) {
         tile.has_rules = rules_.has_work_for(tile, tile.bias);
         // On the diagonal of a prompt, many rows see nothing of a tile.
         rows_ = tile.has_rules && job_.recipe().is_matrix ? rules_.rows_that_see(tile, tile.bias)
@@ -87,8 +86,8 @@ class Pipeline {
     for (Index t = 0; t < count_; ++t) {
       PassTile& tile = *tiles_[t];
       const TilePlace& place = tile.places[S];
-      if (std::exchange(reader, place.reader) != place.reader)
-        at_once = reader->in_one_call(first.rows);
+      if (reader != place.reader) at_once = place.reader->in_one_call(first.rows);
+      reader = place.reader;
       const bool is_guarded = S == Side::values && tile.has_rules && guard() != nullptr;
       const PanelKernel::Multiply kernel = is_guarded ? nullptr : at_once;
       Tile own{tokens_[t], place.blocks, &place.find_tokens(*scratch_.offsets), &ahead_.queue()};
@@ -147,8 +146,9 @@ class Pipeline {
     const TilePlace& place = tile.places[side];
     const TileReader& reader = *place.reader;
     const std::uint64_t bad = side == Side::values && tile.has_rules ? tile.bad_values[i] : 0;
-    if (prefetches_ && (side == Side::keys || !shares_values_))
+    if (prefetches_ && (side == Side::keys || !shares_values_)) {
       ahead_.spread_over(reader.bytes_read(panel.rows) * (shares_values_ ? 2 : 1));
+    }
     Planes blocks[tile_blocks];
     if (bad == 0 || reader.decodes()) {
       const ListedTokens listed{place.is_listed() ? place.run : nullptr, tile.positions,
@@ -216,7 +216,9 @@ class Pipeline {
         split.job == split_.job && (split.head == split_.head || !request.selection.per_head);
     if (request.has_selection() && !has_same_entries) return false;  // they are not sorted yet
     TileCursor cursor(split, rest_.empty() ? split.keys().front() : rest_.front(), scratch_.sorted);
-    return take(cursor);
+    if (!take(cursor)) return false;
+    tiles_[count_]->places.keys.run = tiles_[count_]->places.values.run = nullptr;  // they end here
+    return true;
   }
 
   const Problem& problem_;

@@ -95,7 +95,7 @@ class PrefetchPlan {
   }
 
   /// Whole steps that reach every line of so many bytes, wherever they start, and no other.
-  static Lines spread_over(Index bytes) {
+  static Lines lines_covering(Index bytes) {
     const Index steps = ceil_div(ceil_div(bytes - 1, cache_line) + 1, step_lines);
     const Index stride = ceil_div(bytes - 1, steps * step_lines - 1);
     return {0, steps, stride, step_lines * stride};
@@ -119,19 +119,19 @@ class PrefetchPlan {
       const Index bytes = store.info->stripe() > 1
                               ? tile_blocks * scales.block
                               : scales.block - (block_tokens - 1) * scale_bytes;
-      add(&Planes::scales, place.offsets->scales, scales.head, spread_over(bytes));
+      add(&Planes::scales, place.offsets->scales, scales.head, lines_covering(bytes));
     } else if (!has_scales_between(geometry)) {
       const Index stride = geometry.scale_group_stride;
       const Lines lines =
           stride > 0 && stride < cache_line
-              ? spread_over((geometry.groups - 1) * stride + scale_bytes)
+              ? lines_covering((geometry.groups - 1) * stride + scale_bytes)
               : Lines{0, ceil_div(geometry.groups, step_lines), stride, step_lines * stride};
       for (const Plane plane : scale_planes(geometry.packing)) {
         add(plane, place.offsets->scales, scales.head, lines);
       }
     }
     add(&Planes::codes, place.offsets->codes, store.addressing.codes.head,
-        spread_over(geometry.groups * geometry.group_stride));
+        lines_covering(geometry.groups * geometry.group_stride));
     return to;
   }
 

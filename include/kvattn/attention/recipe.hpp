@@ -87,7 +87,7 @@ class Recipes {
  private:
   using Load = TileReader::Load;
   static constexpr Index kinds = 4;
-  /// Half of the smallest first-level cache.
+  /// Half of the smallest first-level cache. Those of a split with several heads reach the second.
   static constexpr Index pass_scores = 4096;
 
   /// What a side's recipes have in common.

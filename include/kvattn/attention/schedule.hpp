@@ -26,7 +26,7 @@ class Schedule {
     Index most_packed_bytes = 0;
     Index fewest_job_rows = INT64_MAX;  // that any job's recipe allows
     Index most_entries = 0;             // that a query selects
-    bool parts_heads = false;  // some job packs its tiles or selects per head, and so goes alone
+    bool parts_heads = false;  // some job packs its tiles, or its heads read different ones
     // These are for full sequences, so that the workspace does not grow with a sequence:
     Index most_splits = 1;  // of a job
     Index partials = 0;     // the results of splits, if all jobs were parallel
@@ -57,7 +57,8 @@ class Schedule {
     for_jobs(request, [&](Range rows) { add_job(request, rows, siblings); });
     const Selection& selection = request.selection;
     totals_.most_entries = greater(totals_.most_entries, selection.count);
-    totals_.parts_heads = totals_.parts_heads || selection.per_head || request.recipe->is_matrix;
+    const bool heads_differ = selection.per_head || request.bias.array.head_stride != 0;
+    totals_.parts_heads = totals_.parts_heads || heads_differ || request.recipe->is_matrix;
     totals_.fewest_job_rows = lesser(totals_.fewest_job_rows, request.recipe->job_rows);
   }
 
@@ -129,12 +130,14 @@ class Schedule {
 
   /// The split with the next number; after the last, the first.
   Split after(const Split& split) const {
-    if (split.index + 1 < split.job->splits)
+    if (split.index + 1 < split.job->splits) {
       return {split.job, split.head, split_heads_, split.index + 1};
+    }
     const Range siblings = split.job->siblings;
     if (split.job != &jobs_[siblings.end - 1]) return {split.job + 1, split.head, split_heads_, 0};
-    if (split.head + split_heads_ < heads_)
+    if (split.head + split_heads_ < heads_) {
       return {&jobs_[siblings.first], split.head + split_heads_, split_heads_, 0};
+    }
     return {&jobs_[siblings.end < jobs_.size() ? siblings.end : 0], 0, split_heads_, 0};
   }
 

@@ -38,9 +38,9 @@ class ScoreRules {
       if (row.number < rows.first || row.number >= rows.end) return;
       if (cap > 0) kernels().cap_scores(scores, tokens, cap);
       if (!options_.alibi_slopes.empty()) add_slope(scores, tile, row);
-      if (!bias.is_zero && bias.of(i, row.number).values != nullptr) {
-        kernels().bias_scores(scores, tokens, bias.of(i, row.number).values);
-        hides = hides || bias.of(i, row.number).hides;
+      if (!bias.is_zero && bias.rows[row.number].values != nullptr) {
+        kernels().bias_scores(scores, tokens, bias.rows[row.number].values);
+        hides = hides || bias.rows[row.number].hides;
       }
       if (partly) hide_invisible(scores, tile, row.query);
       if (has_weights()) RowWeights(request_.weights, row).record(tile, scores);

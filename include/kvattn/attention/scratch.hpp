@@ -63,7 +63,7 @@ struct Scratch {
     take(scores, scores_stride(heads * totals.most_pass_rows) + most_pass_tiles * most_lanes);
     take(tiles, most_pass_tiles + 1);
     take(selections, totals.most_entries > 0 ? most_pass_tiles + 1 : 0);
-    take(biases, problem.has_bias ? heads * totals.most_pass_rows : 0);
+    take(biases, problem.has_bias ? totals.most_pass_rows : 0);
     take(offsets, 1);
     take(loading.decoded, 1);
     take(loading.loaded, loaded_bytes);

@@ -36,26 +36,21 @@ inline void load_bias(const Bias& bias, std::byte* row, Range keys, float* to) {
 }
 
 struct TileBias {
-  BiasRow* rows;    // one for each row of a split
-  Index head_rows;  // from one KV head's rows to the next one's
+  BiasRow* rows;  // one for each row of the job, unless it `is_zero`
   bool is_zero;
   Range shown_rows;  // unless it `is_zero`: from the first row that sees a key to the last
-
-  /// For a row of the split's head `i`, unless the bias `is_zero`.
-  const BiasRow& of(Index i, Index row) const { return rows[i * head_rows + row]; }
 
   /// For one that `is_zero` so far. Returns whether any row sees any of the tile's keys.
   KVATTN_NOINLINE bool load(const Split& split, const TileKeys& tile) {
     const Bias& bias = split.job->request->bias;
-    const ConstRows& array = bias.array;
+    KVATTN_ASSERT(split.heads == 1 || bias.array.head_stride == 0);
     if (tile.position(tile.tokens.size() - 1) < bias.first_key) return true;
-    head_rows = array.head_stride == 0 ? 0 : split.job->rows;  // one KV head may stand for all
 
     const Index keys = std::popcount(tile.keys());
     shown_rows = {};
     bool shows = false;  // of the row that was loaded last
     std::byte* source = nullptr;
-    for_rows(head_rows == 0 ? split.of_head(0) : split, [&](SplitRow row) {
+    for_rows(split.of_head(0), [&](SplitRow row) {
       BiasRow& to = rows[row.number];
       std::byte* const own = bias_row(bias, row.query, row.head);
       if (std::exchange(source, own) == own) {

@@ -97,8 +97,9 @@ class TileReader {
         for (Index t = 0; t < tile_tokens; ++t) to.codes[t] = to.codes[round_down(t, 4)] + t % 4;
       }
     }
-    if (needs_scale_offsets_)
+    if (needs_scale_offsets_) {
       find_in_plane(blocks, &Planes::scales, stored.scale_token_stride, to.scales);
+    }
   }
 
   /// Returns the tile as the kernel reads it, which then has those `blocks`. Decoded tokens that
@@ -165,8 +166,8 @@ class TileReader {
               std::byte* to) const {
     constexpr Index ahead = 4;  // tokens, for prefetching
     const auto prefetch = [&](Index t) {
-      if (t < tile.tokens)
-        listed.run->prefetch(listed.positions[t], {listed.head, listed.head + 1});
+      if (t >= tile.tokens) return;
+      listed.run->prefetch(listed.positions[t], {listed.head, listed.head + 1});
     };
     for (Index t = 0; listed.run != nullptr && t < ahead; ++t) prefetch(t);
     for (Index t = 0; t < tile.tokens; ++t, to += geometry_.token_stride) {

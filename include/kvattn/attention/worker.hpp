@@ -59,8 +59,9 @@ class Worker {
     const RowLayout& rows = problem_.recipes.rows(Side::keys);
     kernels().load_rows(list_rows(problem_.queries, split), rows.dim, problem_.scale,
                         scratch_.queries + rows.plain_start, rows.floats());
-    if (rows.rotate != nullptr)
+    if (rows.rotate != nullptr) {
       rows.rotate(rows.dim, {split.rows(), scratch_.queries, rows.floats()});
+    }
     const TileReader& keys = *job.recipe().readers.keys.body;
     for (Index i = 0; job.packed_bytes > 0 && i < split.heads; ++i) {
       Panel queries = queries_of(problem_, scratch_, job, i);
@@ -127,8 +128,9 @@ class Worker {
         head = 0;
         query = row_at(all, ++token, split.head * gqa_ratio).data;
       }
-      for (Index i = 0; i < heads; ++i)
+      for (Index i = 0; i < heads; ++i) {
         starts[i * rows + row] = query + (i * gqa_ratio + head) * head_bytes;
+      }
     }
     return {starts, heads * rows, all.precision, all.dim_stride * size};
   }

@@ -18,9 +18,11 @@ namespace kvattn::detail::inline KVATTN_ABI {
 inline constexpr Index cache_line = 64;
 
 /// For n >= 0. Dividing unsigned lets a constant step become a plain shift.
+KVATTN_INLINE constexpr Index floor_div(Index n, Index step) {
+  return static_cast<Index>(static_cast<std::uint64_t>(n) / static_cast<std::uint64_t>(step));
+}
 KVATTN_INLINE constexpr Index ceil_div(Index n, Index step) {
-  return static_cast<Index>(static_cast<std::uint64_t>(n + step - 1) /
-                            static_cast<std::uint64_t>(step));
+  return floor_div(n + step - 1, step);
 }
 KVATTN_INLINE constexpr Index round_up(Index n, Index step) { return ceil_div(n, step) * step; }
 KVATTN_INLINE constexpr Index round_down(Index n, Index power_of_two) { return n & -power_of_two; }

@@ -21,7 +21,7 @@ struct PanelKernel {
 struct KernelShape {
   /// Rows are best cut at multiples of this, and packed queries can be cut nowhere else.
   Index panel_rows = 1;
-  /// The most panels that should pass over a tile together.
+  /// The most panels that should read a tile together.
   Index job_panels = 1;
   /// The most floats in the queries and outputs of those, so that they stay in the CPU's caches.
   Index job_floats = INT64_MAX;

@@ -35,11 +35,6 @@ KVATTN_STEP void unroll(Body body) {
   }
 }
 
-/// For n >= 0. Dividing unsigned lets a constant step become a plain shift.
-KVATTN_INLINE Index whole_turns(Index n, Index step) {
-  return static_cast<Index>(to_size(n) / to_size(step));
-}
-
 /// Calls `use(Constant<n>)`, for an n of at most `Most`; or nothing, if n is 0.
 template <int Most, class Use>
 KVATTN_STEP void with_constant(Index n, Use use) {

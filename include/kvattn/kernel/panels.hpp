@@ -26,8 +26,9 @@ inline constexpr PanelKernel panels_of[] = {{R, Kernel::template multiply<R>}...
 /// fits, and then halves, down to `Least`. Returns where the last call ended.
 template <int Most, int Least = 1, class Use>
 KVATTN_STEP Index for_whole_vectors(Index first, Index end, Use use) {
-  for (; first + Most * lanes <= end; first = opaque(first + Most * lanes))
+  for (; first + Most * lanes <= end; first = opaque(first + Most * lanes)) {
     use(Constant<Most>{}, first);
+  }
   if constexpr (Most > Least) return for_whole_vectors<Most / 2, Least>(first, end, use);
   return first;
 }

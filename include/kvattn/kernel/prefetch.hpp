@@ -88,43 +88,43 @@ KVATTN_INLINE void prefetch_step(PrefetchQueue& ahead) {
   if (--lines.steps == 0) ahead.advance();
 }
 
-/// Takes up to `count` turns of so many `Steps`, each followed by `between(turn)`. Returns how many
-/// it took. The queue's state stays in registers meanwhile, which matters: where the cache is hot
-/// already, prefetching is pure cost.
+/// Takes up to `count` iterations of so many `Steps`, each followed by `between(iteration)`.
+/// Returns how many it took. The queue's state stays in registers meanwhile, which matters: where
+/// the cache is hot already, prefetching is pure cost.
 template <int Steps, class Between>
-KVATTN_STEP Index prefetch_in_turns(PrefetchQueue& ahead, Index count, Between between) {
-  Index turn = 0;
-  while (ahead.present.steps > 0 && turn < count) {
+KVATTN_STEP Index prefetch_in_loop(PrefetchQueue& ahead, Index count, Between between) {
+  Index done = 0;
+  while (ahead.present.steps > 0 && done < count) {
     Index address = ahead.present.first;
     const Index line_stride = opaque(ahead.present.line_stride);
     const Index step_stride = opaque(ahead.present.step_stride);
     const Index third_line = opaque(ahead.third_line);
     const bool into_l1 = ahead.into_l1;
-    const Index turns = lesser(ceil_div(ahead.present.steps, Steps), count - turn);
-    const Index end = turn + turns;
+    const Index ready = lesser(ceil_div(ahead.present.steps, Steps), count - done);
+    const Index end = done + ready;
     do {
       unroll<Steps>([&](int) KVATTN_LAMBDA {
         prefetch_lines(address, line_stride, third_line, into_l1);
         address = opaque(address + step_stride);
       });
-      between(turn);
-    } while (++turn < end);
+      between(done);
+    } while (++done < end);
     ahead.present.first = address;
-    if ((ahead.present.steps -= turns * Steps) <= 0) ahead.advance();
+    if ((ahead.present.steps -= ready * Steps) <= 0) ahead.advance();
   }
-  return turn;
+  return done;
 }
 
 KVATTN_STEP void prefetch_steps(PrefetchQueue& ahead, Index count) {
   if (count == 1) return prefetch_step(ahead);
-  prefetch_in_turns<1>(ahead, count, [](Index) {});
+  prefetch_in_loop<1>(ahead, count, [](Index) {});
 }
 
 KVATTN_KERNEL KVATTN_NOINLINE inline void prefetch_rest(PrefetchQueue& ahead) {
   prefetch_steps(ahead, INT64_MAX);
 }
 
-/// For turn `i` of a loop that reads so many `Bytes` in each.
+/// For iteration `i` of a loop that reads so many `Bytes` in each.
 template <Index Bytes>
 KVATTN_STEP void keep_pace(PrefetchQueue& ahead, Index i) {
   if ((i & (ceil_div(prefetch_step_bytes, Bytes) - 1)) != 0) [[likely]] {
@@ -142,9 +142,9 @@ KVATTN_STEP void read_at_pace(PrefetchQueue& ahead, Index count, Read read) {
   constexpr int reads = ceil_div(prefetch_step_bytes, Bytes);
   Index i = 0;
   if constexpr (Twice) {
-    i = reads * prefetch_in_turns<ceil_div(Bytes, prefetch_step_bytes)>(
-                    ahead, whole_turns(count, reads), [&](Index turn) KVATTN_LAMBDA {
-                      unroll<reads>([&](int k) KVATTN_LAMBDA { read(turn * reads + k); });
+    i = reads * prefetch_in_loop<ceil_div(Bytes, prefetch_step_bytes)>(
+                    ahead, floor_div(count, reads), [&](Index j) KVATTN_LAMBDA {
+                      unroll<reads>([&](int k) KVATTN_LAMBDA { read(j * reads + k); });
                     });
   }
   for (; i < count; ++i) {

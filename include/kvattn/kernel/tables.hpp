@@ -89,8 +89,9 @@ constexpr SideKernels pick_kernels() {
     kernels = integer_kernels<F, S, A>();
   } else if constexpr (F::coding == Coding::by_channel && keys) {
     kernels.direct = &described<ChannelScore<F, Loader>>;
-    if constexpr (A == Arrangement::dim_innermost)
+    if constexpr (A == Arrangement::dim_innermost) {
       kernels.listed = &described<ListedChannelScore<F>>;
+    }
   } else if constexpr (F::coding == Coding::compact && A == Arrangement::tiled && keys) {
     kernels.direct = &described<Rotated<F, S, ChannelScore<ByChannelTraits<U4Traits>, Loader>>>;
   } else if constexpr (F::coding == Coding::compact && A == Arrangement::tiled) {

@@ -100,8 +100,8 @@ struct X86Cpu {
   static bool has(unsigned leaf, unsigned subleaf, CpuidRegister which, Bits... bits) {
     if (subleaf > 0 && subleaf > Cpuid(leaf).eax) return false;
     const Cpuid answer(leaf, subleaf);
-    const unsigned registers[] = {answer.eax, answer.ebx, answer.ecx, answer.edx};
-    return has_all(registers[which], (... | (1U << bits)));
+    const unsigned words[] = {answer.eax, answer.ebx, answer.ecx, answer.edx};
+    return has_all(words[which], (... | (1U << bits)));
   }
 
   static bool is_amd() { return amd_family() != 0; }

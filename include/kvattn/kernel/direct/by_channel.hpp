@@ -61,8 +61,7 @@ struct ChannelScore {
   static constexpr TileKernel by_token = IntegerScore<typename F::ByToken, Loader>::describe();
 
   /// The queries are rounded anew for each tile, so there is nothing to pack. That costs most where
-  /// few
-  /// rows read a tile; and prompts pay too, as no matrix kernel takes these keys.
+  /// few rows read a tile. Prompts pay too, as no matrix kernel takes these keys.
   static constexpr TileKernel describe() {
     TileKernel kernel = by_token;
     kernel.panels = panels;
@@ -94,7 +93,7 @@ struct ListedChannelScore {
   template <int R>
   KVATTN_KERNEL static void multiply(const Geometry& keys, const Tile& tile, const Panel& panel) {
     const Index columns = keys.columns;
-    for (Index t = 0, turn = 0; t < tile.tokens; ++t) {
+    for (Index t = 0, done = 0; t < tile.tokens; ++t) {
       const std::byte* const cells = tile.token(t).codes;
       const Index to_scales = tile.offsets->scales[t];
       Planes own[tile_blocks];
@@ -102,7 +101,7 @@ struct ListedChannelScore {
                               KVATTN_LAMBDA { own[b] = moved(tile.blocks[b], 0, to_scales); });
       FloatSums<FloatProducts<F32Traits>, R, 1> sums;
       for (Index column = 0; column < columns; column += lanes) {
-        keep_pace<8 * lanes>(*tile.ahead, turn++);  // most of what it reads are scales
+        keep_pace<8 * lanes>(*tile.ahead, done++);  // most of what it reads are scales
         const Ints both = simd::load_bytes(cells + column);
         unroll<F::per_cell>([&](int nibble) KVATTN_LAMBDA {
           const Index d = nibble * columns + column;

@@ -38,7 +38,7 @@ struct alignas(cache_line) Dither {
 };
 inline constexpr Dither dither;
 
-/// The factors of a set between the two passes that round them.
+/// The factors of a set between the two stages that round them.
 struct alignas(cache_line) Unrounded {
   float values[set_slices][slice_length];
   // One lane for each slice:
@@ -46,7 +46,7 @@ struct alignas(cache_line) Unrounded {
   float magnitudes[lanes];  // their sum, if it was asked for
 };
 
-/// Strips of up to 64 factors, each rounded against its largest magnitude.
+/// Slices of up to 64 factors, each rounded against its largest magnitude.
 template <class Dot>
 struct alignas(cache_line) FactorSet {
   std::byte factors[set_slices][slice_length * Dot::factor_bytes];
@@ -55,7 +55,7 @@ struct alignas(cache_line) FactorSet {
   float unit[lanes];          // what a factor of 1 stands for
   float offset_term[lanes];   // the sum of its terms that bypass the rounding
 
-  /// The first pass, for up to L slices of whole blocks, finds the units and the offset terms. For
+  /// The first stage, for up to L slices of whole blocks, finds the units and the offset terms. For
   /// each vector in turn it calls `vectors(block, i, take)`, which must call
   /// `take(slice, x, scaling)` with each slice's numbers from `block + i`. If factors are `Signed`,
   /// a NaN or an infinity ends up in the unit. Otherwise none may be negative, and the offset term
@@ -85,7 +85,7 @@ struct alignas(cache_line) FactorSet {
       });
       first = opaque(first + block_tokens);
     } while (first < length);
-    // Where four vectors are more than a block, the second pass reads blocks in pairs.
+    // Where four vectors are more than a block, the second stage reads blocks in pairs.
     if (4 * lanes > block_tokens && (length & block_tokens) != 0) {
       unroll<L, block_tokens / lanes>([&](int slice, int v) KVATTN_LAMBDA {
         simd::store_floats(to.values[slice] + length + v * lanes, simd::zero());
@@ -98,7 +98,7 @@ struct alignas(cache_line) FactorSet {
     if (SumMagnitudes) simd::store_floats(to.magnitudes, reduce_rows(magnitudes, simd::add_floats));
   }
 
-  /// The second pass rounds the first `slices` of L, for codes around `Centre`.
+  /// The second stage rounds the first `slices` of L, for codes around `Centre`.
   template <int L, int Centre, bool Dithered = false>
   KVATTN_STEP void round(Index slices, Index length, const Unrounded& from) {
     Ints centres[L];

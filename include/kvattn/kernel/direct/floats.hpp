@@ -46,7 +46,7 @@ class AcrossSums {
         unroll<N>([&](int n) KVATTN_LAMBDA { sums[n] = Products::add(by, cells(n), sums[n]); });
       }
     };
-    read_at_pace<together * Bytes>(ahead, whole_turns(count, together), [&](Index i) KVATTN_LAMBDA {
+    read_at_pace<together * Bytes>(ahead, floor_div(count, together), [&](Index i) KVATTN_LAMBDA {
       unroll<chains>([&](int k) KVATTN_LAMBDA { add_one(k, i * chains + k, depth - 1); });
     });
     for (Index i = round_down(count, together); together > 1 && i < count; i += depth) {
@@ -113,7 +113,7 @@ struct ScoreAcross {
       const Index end = round_up(tile.tokens, lanes);
       const Index first =
           for_whole_vectors<lesser(8, tile_tokens / lanes), 4>(0, end, score_vectors);
-      with_constant<3>(whole_turns(end - first, lanes),
+      with_constant<3>(floor_div(end - first, lanes),
                        [&](auto n) KVATTN_LAMBDA { score_vectors(n, first); });
     } else {
       const Index readable = keys.whole_blocks ? round_up(tile.tokens, block_tokens) : tile.tokens;

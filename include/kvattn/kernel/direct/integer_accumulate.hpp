@@ -20,7 +20,7 @@ class RoundedWeights {
  public:
   using Dot = WordDot<R>;
 
-  /// Each pass ends in a long chain of dependent steps, and taking eight sets in a row overlaps
+  /// Each stage ends in a long chain of dependent steps, and taking eight sets in a row overlaps
   /// them. A set that holds several groups is as a rule the whole head.
   static constexpr int per_set = groups_per_set(R);
   static constexpr Index most_sets = per_set > 1 ? 1 : 8;

@@ -4,7 +4,7 @@
 //   outputs[r][d] += sum over t of weights[r][t] * cells[t][d]      scores, weights:  [rows][64]
 //
 // The outer loop takes a few vectors of results, whose cells then stay in the first-level cache
-// while all rows pass. products.hpp has the types of the products, and their units.
+// while all rows meet them. products.hpp has the types of the products, and their units.
 #pragma once
 
 #include <kvattn/kernel/matrix/products.hpp>

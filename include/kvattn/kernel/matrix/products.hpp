@@ -161,7 +161,7 @@ struct MatrixWords {
   }
 
   /// A row's factors add up to the largest word, so no sum of products can overflow. They are
-  /// dithered as those of the decoding kernels are, so that many tiny weights keep their sum.
+  /// dithered as those of the direct kernels are, so that many tiny weights keep their sum.
   KVATTN_STEP static void round_weights(const PackedTile& values, float* weights, Index rows) {
     const Index length = round_up(values.tokens, block_tokens);
     for (Index first = 0; first < rows; first += 4) {

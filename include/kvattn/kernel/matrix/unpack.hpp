@@ -72,27 +72,40 @@ KVATTN_STEP void transpose_square(const float (&from)[block_tokens][block_tokens
 
 /// `Along` says that adjacent cells belong to one result, so that they must be transposed.
 template <class F, Side S, bool Along>
-KVATTN_KERNEL void unpack_floats(const Geometry& geometry, const Tile& tile, const PackedTile& to) {
+KVATTN_KERNEL void unpack_floats(const Geometry& geometry, const Tile& given,
+                                 const PackedTile& to) {
   constexpr bool keys = S == Side::keys;
   constexpr bool dims_adjacent = keys == Along;
+  const Tile tile = given;  // copies, which the stores below cannot alias
   const Index dim = geometry.dim;
   const Index stride = geometry.column_stride;
   const Index to_stride = keys ? packed_key_stride : padded_dim(dim);
-  for (Index t = 0; t < tile.tokens; t += block_tokens) {
-    const std::byte* const block = tile.blocks[dims_adjacent ? 0 : block_of(t)].codes;
-    const Index* const offsets = tile.offsets->codes + t;
-    const Index tokens = tile.tokens - t;
-    for (Index d = 0; d < dim; d += block_tokens) {
-      float* const square = to.cells + (keys ? d * to_stride + t : t * to_stride + d);
-      alignas(cache_line) float rows[block_tokens][block_tokens];
-      const auto at = [&](Index i) KVATTN_LAMBDA {
-        return dims_adjacent ? block + d * FloatCells<F>::size + offsets[i]
-                             : block + (d + i) * stride;
-      };
-      load_square<F>(at, dims_adjacent ? tokens : dim - d, dims_adjacent ? dim - d : tokens,
-                     Along ? rows[0] : square, Along ? block_tokens : to_stride);
-      if (Along) transpose_square(rows, square, to_stride);
+  const auto unpack_square = [&](Index t, Index d) KVATTN_LAMBDA {
+    float* const square = to.cells + (keys ? d * to_stride + t : t * to_stride + d);
+    alignas(cache_line) float rows[block_tokens][block_tokens];
+    float* const loaded = Along ? rows[0] : square;
+    const Index loaded_stride = Along ? block_tokens : to_stride;
+    if constexpr (dims_adjacent) {
+      const std::byte* const start = tile.blocks[0].codes + d * FloatCells<F>::size;
+      load_square<F>([&](Index i) KVATTN_LAMBDA { return start + tile.offsets->codes[t + i]; },
+                     tile.tokens - t, dim - d, loaded, loaded_stride);
+    } else {
+      const std::byte* const start = tile.blocks[block_of(t)].codes + d * stride;
+      load_square<F>([&](Index i) KVATTN_LAMBDA { return start + i * stride; }, dim - d,
+                     tile.tokens - t, loaded, loaded_stride);
     }
+    if (Along) transpose_square(rows, square, to_stride);
+  };
+  for (Index t = 0; t < tile.tokens; t += block_tokens) {
+    for (Index d = 0; d < dim; d += block_tokens) unpack_square(t, d);
+  }
+}
+
+/// Pairs `count` 16-bit cells from two places.
+KVATTN_STEP void pair_cells(const std::byte* first, const std::byte* second, Index count,
+                            float* to) {
+  for (Index i = 0; i < count; i += lanes) {
+    simd::store_floats(to + i, BFloatProducts::load(first + 2 * i, second + 2 * i));
   }
 }
 
@@ -106,25 +119,20 @@ KVATTN_KERNEL void pack_bfloat_pairs(const Geometry& given, const Tile& tile,
   if constexpr (Along) {  // a key's pairs are adjacent, so each is moved like one float
     geometry.dim /= 2;
     unpack_floats<F32Traits, S, Along>(geometry, tile, packed);
-  } else {
-    constexpr bool keys = S == Side::keys;
-    const Index to_stride = keys ? packed_key_stride : padded_dim(geometry.dim);
-    const Index summed = keys ? geometry.dim : block_tokens;
-    const Index results = keys ? block_tokens : geometry.dim;
+  } else if constexpr (S == Side::keys) {
+    const Index stride = geometry.column_stride;
     for (Index t = 0; t < tile_tokens; t += block_tokens) {
-      const std::byte* const block = tile.blocks[keys ? block_of(t) : 0].codes;
-      float* const start = keys ? to + t : to + t / 2 * to_stride;
-      const auto at = [&](Index k) KVATTN_LAMBDA {
-        return block + (keys ? k * geometry.column_stride : tile.offsets->codes[t + k]);
-      };
-      for (Index k = 0; k < summed; k += 2) {
-        const std::byte* const first = at(k);
-        const std::byte* const second = at(k + 1);
-        for (Index i = 0; i < results; i += lanes) {
-          simd::store_floats(start + k / 2 * to_stride + i,
-                             BFloatProducts::load(first + 2 * i, second + 2 * i));
-        }
+      const std::byte* const block = tile.blocks[block_of(t)].codes;
+      for (Index d = 0; d < geometry.dim; d += 2) {
+        pair_cells(block + d * stride, block + (d + 1) * stride, block_tokens,
+                   to + d / 2 * packed_key_stride + t);
       }
+    }
+  } else {
+    for (Index t = 0; t < tile_tokens; t += 2) {
+      const std::byte* const start = tile.blocks[0].codes;
+      pair_cells(start + tile.offsets->codes[t], start + tile.offsets->codes[t + 1], geometry.dim,
+                 to + t / 2 * padded_dim(geometry.dim));
     }
   }
 }
