@@ -136,7 +136,8 @@ KVATTN_STEP void keep_pace(PrefetchQueue& ahead, Index i) {
 }
 
 /// Calls `read(i)` for each i below `count`, and keeps pace if each reads so many `Bytes`. A loop
-/// that does little but read is compiled `Twice`: with prefetches, and without.
+/// that does little but read is compiled `Twice`: with prefetches, and without. That gains a lone
+/// row of floats a quarter.
 template <Index Bytes, bool Twice = 2 * Bytes >= prefetch_step_bytes, class Read>
 KVATTN_STEP void read_at_pace(PrefetchQueue& ahead, Index count, Read read) {
   constexpr int reads = ceil_div(prefetch_step_bytes, Bytes);

@@ -19,8 +19,13 @@ inline constexpr TileKernel float_kernel = {.product = Products::name,
                                             .shape = {.panel_rows = 6, .job_panels = 8},
                                             .panels = panels_of<Kernel, 1, 2, 3, 4, 4, 6, 4, 4, 6>};
 
+/// A lone row takes so many vectors at a time, on both sides, which spares it an eighth of its
+/// time.
+inline constexpr int lone_row_vectors = 8;
+
 /// The sums of R rows by N vectors, across which cells lie. Eight sums hide the latency of a
-/// multiply-add. A lone row may have fewer vectors, and then adds to several chains by turns.
+/// multiply-add. With fewer vectors, a lone row adds to several chains by turns, which gains a
+/// short sequence a tenth or more.
 template <class Products, int R, int N>
 class AcrossSums {
  public:
@@ -111,8 +116,8 @@ struct ScoreAcross {
     };
     if constexpr (IsTiled) {
       const Index end = round_up(tile.tokens, lanes);
-      const Index first =
-          for_whole_vectors<lesser(8, tile_tokens / lanes), 4>(0, end, score_vectors);
+      const Index first = for_whole_vectors<lesser(lone_row_vectors, tile_tokens / lanes), 4>(
+          0, end, score_vectors);
       with_constant<3>(floor_div(end - first, lanes),
                        [&](auto n) KVATTN_LAMBDA { score_vectors(n, first); });
     } else {
@@ -150,7 +155,7 @@ struct AccumulateAcross {
         add_to(outputs + r * row_stride + n * lanes, sums.total(r, n));
       });
     };
-    for_all_vectors<R == 1 ? 8 : panel_width(R), 2>(values.dim, accumulate);
+    for_all_vectors<R == 1 ? lone_row_vectors : panel_width(R), 2>(values.dim, accumulate);
   }
 };
 
