@@ -33,6 +33,16 @@ KVATTN_STEP Index for_whole_vectors(Index first, Index end, Use use) {
   return first;
 }
 
+/// The same for the vectors that reach `count`, and no more: those after the last `Least` go in one
+/// call. A lone row gains a tenth by that, on a sequence of a few blocks.
+template <int Most, int Least, class Use>
+KVATTN_STEP void for_each_vector(Index count, Use use) {
+  const Index end = round_up(count, lanes);
+  const Index first = for_whole_vectors<Most, Least>(0, end, use);
+  with_constant<Least - 1>(floor_div(end - first, lanes),
+                           [&](auto n) KVATTN_LAMBDA { use(n, first); });
+}
+
 /// Covers all of [0, end). The rest goes to `use(Constant<1>, start, count)`, each for the first
 /// `count` lanes of one vector. It is not compiled if the caller knows that there is no `Rest`.
 template <int Most, int Least, bool Rest = true, class Use>

@@ -115,11 +115,7 @@ struct ScoreAcross {
       });
     };
     if constexpr (IsTiled) {
-      const Index end = round_up(tile.tokens, lanes);
-      const Index first = for_whole_vectors<lesser(lone_row_vectors, tile_tokens / lanes), 4>(
-          0, end, score_vectors);
-      with_constant<3>(floor_div(end - first, lanes),
-                       [&](auto n) KVATTN_LAMBDA { score_vectors(n, first); });
+      for_each_vector<lesser(lone_row_vectors, tile_tokens / lanes), 4>(tile.tokens, score_vectors);
     } else {
       const Index readable = keys.whole_blocks ? round_up(tile.tokens, block_tokens) : tile.tokens;
       for_all_vectors<panel_width(R), 2>(readable, score_vectors);

@@ -132,20 +132,22 @@ class IntegerAccumulate {
       for (Index b = 0; b < used; ++b) {
         keep_pace<N * Nibbles * lanes * block_tokens / per_cell>(*tile.ahead, b);
         add_block<N, Nibbles>(sums, loader, Loader::codes_of(tile, to_size(b)) + at,
-                              offsets + b * block_tokens);
+                              offsets + b * block_tokens,
+                              R == 1 ? tile.tokens - b * block_tokens : block_tokens);
       }
       add_outputs<R, N, Nibbles>(sums, panel.data + group * values.group + column, panel.stride,
                                  values.columns, count...);
     }
   }
 
-  /// Sums over a block.
+  /// Sums over a block, or over its first half if no more `tokens` are left.
   template <int N, int Nibbles, class Sums>
   KVATTN_STEP static void add_block(Sums& sums, const Loader& loader, const std::byte* cells,
-                                    const Index* offsets) {
+                                    const Index* offsets, Index tokens) {
     // Unrolled, emulated dot products would run out of registers.
     KVATTN_UNROLL_BY(simd::emulates_dots ? 1 : 4)
     for (Index token = 0; token < block_tokens; token += 4 * Loader::steps) {
+      if (token == block_tokens / 2 && tokens <= token) return;
       Ints quads[N][Loader::steps];
       unroll<N>([&](int n) KVATTN_LAMBDA {
         const std::byte* const from = cells + n * lanes * loader.column_stride();

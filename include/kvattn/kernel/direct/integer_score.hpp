@@ -199,8 +199,12 @@ class IntegerScore {
       } while (!piece++->last);
     };
     constexpr int most = integer_panel_width<Dot>(R);
-    constexpr int least = lesser(most, 2 * per_block);
-    for_whole_vectors<most, least>(0, round_up(tile.tokens, least * lanes), score_vectors);
+    if constexpr (R == 1 && Loader::is_tiled) {
+      for_each_vector<most, most>(tile.tokens, score_vectors);
+    } else {
+      constexpr int least = lesser(most, 2 * per_block);
+      for_whole_vectors<most, least>(0, round_up(tile.tokens, least * lanes), score_vectors);
+    }
   }
 
  private:
