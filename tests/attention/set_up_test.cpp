@@ -57,14 +57,14 @@ struct Counted {
     kernel.panels = panels;
     if (kernel.pack_queries != nullptr) kernel.pack_queries = pack_queries;
     kernel.set_up = [] {
-      real->set_up();
+      real->enter();
       ++depth;
       ++set_ups;
     };
     kernel.tear_down = [] {
       EXPECT_GT(depth--, 0);
       ++tear_downs;
-      real->tear_down();
+      real->leave();
     };
     set_ups = tear_downs = callers = 0;
   }

@@ -118,7 +118,7 @@ class Driver {
   /// `rotate` is that of the store's direct kernel.
   void check(const Case& given, const Geometry& geometry, const TileKernel& kernel,
              decltype(TileKernel::rotate) rotate) const {
-    kernel.set_up();
+    kernel.enter();
     Planes blocks[tile_blocks];
     std::copy_n(given.tile.blocks, tile_blocks, blocks);
     detail::PrefetchQueue ahead;
@@ -142,7 +142,7 @@ class Driver {
       if (!given.keys && rotate != nullptr) rotate(given.dim, all);
       compare(given, kernel, first, all);
     }
-    kernel.tear_down();
+    kernel.leave();
   }
 
  private:

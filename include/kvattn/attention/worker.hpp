@@ -12,12 +12,12 @@ namespace kvattn::detail::inline KVATTN_ABI {
 class KernelSetUp {
  public:
   explicit KernelSetUp(const Recipes& recipes) : readers_(recipes.readers()) {
-    for (const TileReader& reader : readers_) reader.kernel().set_up();
+    for (const TileReader& reader : readers_) reader.kernel().enter();
   }
   KernelSetUp(const KernelSetUp&) = delete;
   KernelSetUp& operator=(const KernelSetUp&) = delete;
   ~KernelSetUp() {
-    for (std::size_t i = readers_.size(); i-- > 0;) readers_[i].kernel().tear_down();
+    for (std::size_t i = readers_.size(); i-- > 0;) readers_[i].kernel().leave();
   }
 
  private:

@@ -55,10 +55,17 @@ struct TileKernel {
   /// outputs.
   void (*rotate)(Index dim, const Panel&) = nullptr;
 
-  /// A thread calls these before and after its share of a call, for state that the CPU keeps, such
-  /// as the configuration of a matrix unit. Those of several kernels may nest.
-  void (*set_up)() = [] {};
-  void (*tear_down)() = [] {};
+  /// If it has these, a thread calls them before and after its share of a call, for state that the
+  /// CPU keeps, such as the configuration of a matrix unit. Those of several kernels may nest.
+  void (*set_up)() = nullptr;
+  void (*tear_down)() = nullptr;
+
+  KVATTN_INLINE void enter() const {
+    if (set_up != nullptr) set_up();
+  }
+  KVATTN_INLINE void leave() const {
+    if (tear_down != nullptr) tear_down();
+  }
 
   KVATTN_INLINE const PanelKernel& first_of(Index rows) const {
     KVATTN_ASSERT(rows > 0);
