@@ -36,7 +36,9 @@ class TileReader {
         row_start_(row_start) {
     if (load == Load::gathering_scales) geometry_.scale_group_stride = block_tokens * scale_bytes;
     if (load == Load::decoding) {
-      geometry_ = {.dim = geometry_.dim, .token_stride = geometry_.dim * Index{sizeof(float)}};
+      geometry_ = {.dim = geometry_.dim,
+                   .token_stride = geometry_.dim * Index{sizeof(float)},
+                   .column_stride = sizeof(float)};
     }
     if (kernel.packed_query_bytes != nullptr) packed_stride_ = kernel.packed_query_bytes(geometry_);
     // Tiled float values have the dim innermost too.
