@@ -86,6 +86,8 @@ Host::Host(void* compute, ggml_custom_op_t custom)
     graph_n_nodes = GGML_FUNCTION(ggml_graph_n_nodes);
     graph_node = GGML_FUNCTION(ggml_graph_node);
     type_name = GGML_FUNCTION(ggml_type_name);
+    row_size = GGML_FUNCTION(ggml_row_size);
+    cpu_traits = GGML_FUNCTION(ggml_get_type_traits_cpu);
     buffer_is_host = GGML_FUNCTION(ggml_backend_buffer_is_host);
     buffer_name = GGML_FUNCTION(ggml_backend_buffer_name);
     op_name_ = need<decltype(op_name_)>("ggml_op_name");
@@ -105,9 +107,9 @@ Host::Host(void* compute, ggml_custom_op_t custom)
 void Host::check_types() const {
   for (const KnownType& type : known_types) {
     const char* const name = type_name(type.number);
-    require(name != nullptr && name == type.name &&
-                GGML_FUNCTION(ggml_row_size)(type.number, type.values) == type.bytes,
-            "its types have other numbers or sizes");
+    require(
+        name != nullptr && name == type.name && row_size(type.number, type.values) == type.bytes,
+        "its types have other numbers or sizes");
   }
 }
 

@@ -62,6 +62,7 @@ class Host {
   /// Whether it is the softmax of attention that runs as separate matrix products.
   bool is_plain_attention(const ggml_tensor& node) const;
   bool is_copy(const ggml_tensor& node) const;
+  bool has_op(const ggml_tensor& node, std::string_view name) const;
   /// Whether its contents are there before a graph runs, as no node computes them.
   bool is_graph_input(const ggml_tensor& tensor) const;
   bool is_readable(const ggml_tensor& tensor) const;
@@ -77,6 +78,8 @@ class Host {
   decltype(&ggml_graph_n_nodes) graph_n_nodes = nullptr;
   decltype(&ggml_graph_node) graph_node = nullptr;
   decltype(&ggml_type_name) type_name = nullptr;
+  decltype(&ggml_row_size) row_size = nullptr;
+  decltype(&ggml_get_type_traits_cpu) cpu_traits = nullptr;
   decltype(&ggml_backend_buffer_is_host) buffer_is_host = nullptr;
   decltype(&ggml_backend_buffer_name) buffer_name = nullptr;
 
@@ -87,7 +90,6 @@ class Host {
   void check_nodes(ggml_context* context, ggml_custom_op_t custom);
   /// Whether ggml has flash attention with row lists, and its node is like `plain` apart from them.
   bool check_rows(ggml_context* context, const ggml_tensor& plain) const;
-  bool has_op(const ggml_tensor& node, std::string_view name) const;
 
   /// Returns null if ggml has no such function.
   template <class Function>

@@ -63,8 +63,10 @@ ggml_status compute(const void* caller, ggml_cgraph* graph, ggml_cplan* plan) {
     report::takes_nothing("this ggml is not understood: ", host.mismatch().c_str());
   } else if (!disabled.empty()) {
     report::takes_nothing(disabled.c_str(), "");
-  } else {
-    return Lease()->compute(host, graph, plan);
+  } else if (!host.wants_reference(*plan)) {
+    const Lease takeover;
+    takeover->take(host, graph);
+    return takeover->give_back(host.graph_compute(graph, plan));
   }
   return host.graph_compute(graph, plan);
 }

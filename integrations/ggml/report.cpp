@@ -167,6 +167,10 @@ void flash_attention_is_off() noexcept {
                 "flash_attn=True in Python");
 }
 
+void failed(const char* cause) noexcept {
+  Report().say(Level::summary, "kvattn: attention failed: %s\n", cause);
+}
+
 void graph_is_read() noexcept {
   const Report report;
   if (state.why_not[0] != '\0') report.say_why_not(state.why_not.data());

@@ -13,6 +13,8 @@ void left(const Host& host, const Node& node, const char* reason) noexcept;
 /// For a node that ggml computes faster. With another mask, it may be taken later.
 void left_for_speed(const Host& host, const Node& node) noexcept;
 void flash_attention_is_off() noexcept;
+/// For a node that was taken, and whose inputs or memory then made its graph fail.
+void failed(const char* cause) noexcept;
 
 /// After the calls above for one graph.
 void graph_is_read() noexcept;

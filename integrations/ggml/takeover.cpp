@@ -10,9 +10,8 @@
 
 namespace kvattn::ggml {
 
-ggml_status Takeover::compute(const Host& host, ggml_cgraph* graph, ggml_cplan* plan) {
+void Takeover::take(const Host& host, ggml_cgraph* graph) {
   Host::current = &host;
-  threads_ = std::clamp(plan->n_threads, 1, GGML_MAX_N_THREADS);
   taken_.clear();
   surveyed_ = 0;
   bool has_plain_attention = false;
@@ -20,8 +19,6 @@ ggml_status Takeover::compute(const Host& host, ggml_cgraph* graph, ggml_cplan* 
     ggml_tensor& node = *host.graph_node(graph, i);
     if (!host.is_flash_attention(node)) {
       has_plain_attention = has_plain_attention || host.is_plain_attention(node);
-    } else if (host.wants_reference(*plan)) {
-      report::left(host, Node(node), "the program asks for ggml's reference kernels");
     } else {
       consider(host, Node(node));
     }
@@ -35,11 +32,11 @@ ggml_status Takeover::compute(const Host& host, ggml_cgraph* graph, ggml_cplan* 
     const void* const address = &taken;
     std::memcpy(reinterpret_cast<char*>(node.op_params) + spare_params, &address, sizeof address);
   }
-  const auto restore = [](const std::vector<Taken>* all) {
-    for (const Taken& taken : *all) taken.node.operation.apply_to(*taken.node.output);
-  };
-  const std::unique_ptr<std::vector<Taken>, decltype(restore)> restorer(&taken_);
-  return host.graph_compute(graph, plan);
+}
+
+ggml_status Takeover::give_back(ggml_status status) noexcept {
+  for (const Taken& taken : taken_) taken.node.operation.apply_to(*taken.node.output);
+  return status;
 }
 
 void Takeover::consider(const Host& host, const Node& node) try {
@@ -47,7 +44,7 @@ void Takeover::consider(const Host& host, const Node& node) try {
   const Survey& survey = survey_of(host, node);
   if (survey.favours_ggml(node)) return report::left_for_speed(host, node);
   // Prepares once ahead of the run, so that any error comes while ggml can still have the node.
-  attention_.prepare(node, survey, threads_);
+  attention_.prepare(node, survey, 1);
   taken_.push_back({this, node, &survey});
   report::taken(host, node);
 } catch (const std::exception& error) {
@@ -68,20 +65,20 @@ void Takeover::run_node(ggml_tensor* node, int thread, int threads, void* host) 
   std::memcpy(&address, reinterpret_cast<char*>(node->op_params) + spare_params, sizeof address);
   Taken& taken = *static_cast<Taken*>(address);
   Host::current = static_cast<const Host*>(host);
-  taken.owner->prepare_once(taken);
+  taken.owner->prepare_once(taken, threads);
   taken.owner->attention_.work(thread, threads);
 }
 
 // A custom op has no barrier of its own. So the first thread to arrive prepares, and the others
 // wait the microsecond that this takes. ggml's barrier after each node keeps the nodes apart.
-void Takeover::prepare_once(Taken& taken) noexcept {
+void Takeover::prepare_once(Taken& taken, int threads) noexcept {
   const std::atomic_ref stage(taken.stage);
   if (Stage expected = Stage::waiting; !stage.compare_exchange_strong(expected, Stage::preparing)) {
     while (stage != Stage::prepared) std::this_thread::yield();
     return;
   }
   try {
-    attention_.prepare(taken.node, *taken.survey, threads_);
+    attention_.prepare(taken.node, *taken.survey, threads);
   } catch (const std::exception&) {  // the graph itself has overwritten the sinks with a NaN
     const ggml_tensor& output = *taken.node.output;
     std::fill_n(static_cast<float*>(output.data),

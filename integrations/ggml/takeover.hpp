@@ -9,11 +9,14 @@
 
 namespace kvattn::ggml {
 
-/// Serves one graph at a time, and keeps its memory for the next.
+/// Serves one CPU backend, and so one graph at a time. It keeps its memory for the next.
 class Takeover {
  public:
-  /// Takes the place of `ggml_graph_compute`.
-  ggml_status compute(const Host& host, ggml_cgraph* graph, ggml_cplan* plan);
+  /// Turns the nodes that kvattn will compute into custom ops. If it throws, for lack of memory, it
+  /// has changed none.
+  void take(const Host& host, ggml_cgraph* graph);
+  /// Turns them back, once ggml has run the graph with that `status`. Returns the run's status.
+  ggml_status give_back(ggml_status status) noexcept;
 
   /// The custom op, which ggml calls on each of its threads.
   static void run_node(ggml_tensor* node, int thread, int threads, void* host) noexcept;
@@ -31,9 +34,8 @@ class Takeover {
 
   void consider(const Host& host, const Node& node);
   const Survey& survey_of(const Host& host, const Node& node);
-  void prepare_once(Taken& taken) noexcept;
+  void prepare_once(Taken& taken, int threads) noexcept;
 
-  int threads_ = 1;
   std::vector<Taken> taken_;
   std::deque<Survey> surveys_;
   std::size_t surveyed_ = 0;  // how many of the surveys belong to the current graph

@@ -99,6 +99,8 @@ class FlashGraph {
     plan.work_data = work_.data();
     plan.abort_callback = watch;
     plan.abort_callback_data = this;
+    ggml_backend_cpu_set_n_threads(backend_.get(), threads);
+    ggml_backend_cpu_set_abort_callback(backend_.get(), watch, this);
   }
   FlashGraph(const FlashGraph&) = delete;
   FlashGraph& operator=(const FlashGraph&) = delete;
@@ -115,7 +117,8 @@ class FlashGraph {
     }();
     was_taken = false;
     std::memset(node->data, 0xff, ggml_nbytes(node));
-    return (side == Side::stock ? stock : ggml_graph_compute)(graph, &plan);
+    if (side == Side::stock) return stock(graph, &plan);
+    return ggml_backend_graph_compute(backend_.get(), graph);
   }
 
   std::vector<float> output(Side side) {
@@ -243,6 +246,7 @@ class FlashGraph {
 
   NodeSpec spec_;
   ggml_context_ptr context_;
+  ggml_backend_ptr backend_{ggml_backend_cpu_init()};
   std::mt19937 random_{7};  // NOLINT(cert-msc32-c,cert-msc51-cpp): the same inputs in each run
   Array q_;
   Array k_;
