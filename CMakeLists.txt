@@ -12,7 +12,7 @@ option(KVATTN_BUILD_TESTS "Build the tests and the examples" ${PROJECT_IS_TOP_LE
 if(DEFINED BUILD_TESTING AND NOT BUILD_TESTING)
   set(KVATTN_BUILD_TESTS OFF)
 endif()
-option(KVATTN_BUILD_GGML "Build libkvattn-ggml.so, for llama.cpp and whisper.cpp" OFF)
+option(KVATTN_BUILD_GGML "Build the library for llama.cpp and whisper.cpp" OFF)
 set(KVATTN_GGML_DIR "" CACHE PATH "Where ggml is installed")
 option(KVATTN_BUILD_PYTHON "Build the Python package's extension module" OFF)
 option(KVATTN_INSTALL "Give kvattn install rules" ${PROJECT_IS_TOP_LEVEL})

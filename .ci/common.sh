@@ -54,19 +54,25 @@ build_targets() {
   cmake --build "$root/build/$1" --parallel "$jobs" --target "${@:2}" >&2
 }
 
-# The newest releases of the tuner's libraries, in build/headers. Debian's are older, and lie among
-# Linux's own headers, which a compiler for another system must not see.
-install_newest_headers() {
-  install_conda headers --no-deps xsimd=14.2.0 eigen=5.0.1 fmt=12.2.0 cli11=2.7.2 \
-    nlohmann_json=3.12.0 rapidjson=1.1.0.post20250205
-}
-
 install_linters() { install_python python ruff==0.17.8 mypy==2.5.0 numpy==2.4.6 nanobind==3.1.0; }
 
 # conda-forge's llama.cpp programs, and the model that their tests convert.
 install_llama() {
   install_conda programs/llama "$conda_llama"
   "$root/scripts/download.sh" HuggingFaceTB/SmolLM2-135M-Instruct >/dev/null
+}
+
+# A current llama.cpp that loads its backends as the official builds do, and is linked as Ubuntu's
+# is. It has the RPC server, which none of conda-forge's builds has.
+install_llama_rpc() {
+  install_llama_python programs/llama-rpc '
+    set(GGML_BACKEND_DL ON CACHE BOOL "" FORCE)
+    set(GGML_NATIVE OFF CACHE BOOL "" FORCE)
+    set(GGML_RPC ON CACHE BOOL "" FORCE)
+    set(CMAKE_CXX_FLAGS_RELEASE "-O1 -DNDEBUG")
+    add_link_options(LINKER:-Bsymbolic-functions)
+    set(LLAMA_TOOLS_INSTALL ON)
+    add_subdirectory(tools/rpc)'
 }
 
 # test_package WHEEL [PYTEST-ARGUMENT...]: tests it as installed: first with only what it requires,

@@ -20,6 +20,7 @@ examples=$work/moved/share/doc/kvattn/examples
 
 moved/bin/kvattn-tune --heads 2 --head-dim 32 --tokens 40 --hot --formats u8 --layouts tiled >/dev/null
 passes Taken.Sinks moved/bin/kvattn-ggml "$root/build/test/kvattn-tests-preload"
+ls moved/lib*/kvattn/libggml-cpu-kvattn.so >/dev/null
 read -ra flags < <(PKG_CONFIG_PATH=moved/share/pkgconfig pkg-config --cflags kvattn)
 c++ -std=c++20 -fopenmp "${flags[@]}" -fsyntax-only "$examples/decode.cpp"
 

@@ -122,6 +122,21 @@ install_ggml() {
     echo "kvattn: what needs ggml is left out, unless the system has it" >&2
 }
 
+# The newest releases of the tuner's libraries, in build/headers. Debian's are older, and lie among
+# Linux's own headers, which a compiler for another system must not see.
+install_newest_headers() {
+  install_conda headers --no-deps xsimd=14.2.0 eigen=5.0.1 fmt=12.2.0 cli11=2.7.2 \
+    nlohmann_json=3.12.0 rapidjson=1.1.0.post20250205
+}
+
+# The compiler for macOS and musl, as build/zig/zig.
+install_zig() {
+  install_missing python3-venv
+  install_python zig ziglang==0.17.1
+  ln -sf "$root"/build/zig/lib/python3*/site-packages/ziglang/zig "$root/build/zig/zig"
+  export ZIG_GLOBAL_CACHE_DIR=$root/build/zig-cache
+}
+
 # With KVATTN_WERROR=ON in the environment, warnings are errors. KVATTN_ONNX_CASES is passed on too,
 # and so are further arguments.
 configure_preset() {

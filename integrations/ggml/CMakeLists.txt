@@ -1,7 +1,5 @@
-# libkvattn-ggml.so, and kvattn-ggml, which runs a command with it. docs/llama-cpp.md is the manual.
-if(NOT CMAKE_SYSTEM_NAME STREQUAL Linux)
-  message(FATAL_ERROR "KVATTN_BUILD_GGML needs Linux.")
-endif()
+# The library for llama.cpp and whisper.cpp, and on Linux kvattn-ggml, which runs a command with it.
+# docs/llama-cpp.md is the manual.
 
 # Only ggml's headers are needed: from an installation, or from a checkout of llama.cpp.
 find_path(ggml_headers ggml-cpu.h HINTS ${KVATTN_GGML_DIR} PATH_SUFFIXES include ggml/include
@@ -14,24 +12,52 @@ if(NOT custom_ops)
   set(ggml_headers ${kvattn_fetched_dir}/include)
 endif()
 
-kvattn_glob(sources *.cpp)
-add_library(kvattn-ggml MODULE ${sources})
+if(WIN32)
+  kvattn_glob(sources *.cpp */*.cpp EXCEPT "(_posix|/preload).cpp")
+else()
+  kvattn_glob(sources *.cpp */*.cpp EXCEPT _windows.cpp)
+endif()
+add_library(kvattn-ggml SHARED ${sources})
 kvattn_batch(kvattn-ggml)
 target_include_directories(kvattn-ggml SYSTEM PRIVATE ${ggml_headers})
 target_link_libraries(kvattn-ggml PRIVATE kvattn_dispatch kvattn_warnings ${CMAKE_DL_LIBS})
+set_target_properties(kvattn-ggml PROPERTIES CXX_VISIBILITY_PRESET hidden
+                      LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}
+                      RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+set(folder ${CMAKE_INSTALL_LIBDIR}/kvattn)
+if(KVATTN_INSTALL)
+  install(FILES $<TARGET_FILE:kvattn-ggml> DESTINATION ${folder})
+endif()
+
+# ggml takes a file for a build of its CPU backend by its name.
+if(WIN32)
+  set_target_properties(kvattn-ggml PROPERTIES PREFIX "" OUTPUT_NAME ggml-cpu-kvattn)
+  set_source_files_properties(entry/loader_windows.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+  target_link_options(kvattn-ggml PRIVATE -static)  # it needs no DLL but the system's
+  return()
+endif()
+set(drop_in ${PROJECT_BINARY_DIR}/libggml-cpu-kvattn.so)
+add_custom_command(TARGET kvattn-ggml POST_BUILD BYPRODUCTS ${drop_in} VERBATIM
+                   COMMAND ${CMAKE_COMMAND} -E copy $<TARGET_FILE:kvattn-ggml> ${drop_in})
+if(KVATTN_INSTALL)
+  install(FILES ${drop_in} DESTINATION ${folder})
+endif()
+if(APPLE)
+  return()
+endif()
+
 # It is loaded before the program's own libraries. If it needed the system's C++ or OpenMP runtime,
 # that would stand in for the newer one that a program may bring.
 set(exports ${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
 target_link_options(kvattn-ggml PRIVATE -static-libstdc++ -static-libgcc LINKER:--as-needed
                     LINKER:--version-script=${exports})
-set_target_properties(kvattn-ggml PROPERTIES LINK_DEPENDS ${exports}
-                      LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+# Without a soname, a program that links it remembers its whole path.
+set_target_properties(kvattn-ggml PROPERTIES LINK_DEPENDS ${exports} NO_SONAME ON)
 
 set(library_from_launcher .)
 configure_file(kvattn-ggml.in ${PROJECT_BINARY_DIR}/kvattn-ggml @ONLY)
 
 if(KVATTN_INSTALL)
-  install(TARGETS kvattn-ggml DESTINATION ${CMAKE_INSTALL_LIBDIR}/kvattn)
   file(RELATIVE_PATH library_from_launcher ${CMAKE_INSTALL_FULL_BINDIR}
        ${CMAKE_INSTALL_FULL_LIBDIR}/kvattn)
   configure_file(kvattn-ggml.in installed/kvattn-ggml @ONLY)

@@ -1,36 +1,17 @@
 #include "host.hpp"
 
-#include <dlfcn.h>
-
 #include <algorithm>
 #include <bit>
 #include <cstring>
-#include <map>
 #include <memory>
-#include <mutex>
 #include <span>
-#include <stdexcept>
 
-#include "loader.hpp"
-
-/// ggml's function of that name, with the type that the headers give it.
-#define GGML_FUNCTION(name) need<decltype(&(name))>(#name)
+#include "entry/loader.hpp"
 
 namespace kvattn::ggml {
 namespace {
 
-void require(bool holds, const char* otherwise) {
-  if (!holds) throw std::runtime_error(otherwise);
-}
-
 std::int32_t op_of(const ggml_tensor& node) { return std::bit_cast<std::int32_t>(node.op); }
-
-/// `plan.use_ref`, or false with older headers that lack the field.
-template <class Plan>
-bool use_ref(const Plan& plan) {
-  if constexpr (requires { plan.use_ref; }) return plan.use_ref;
-  return false;
-}
 
 }  // namespace
 
@@ -43,65 +24,23 @@ void Operation::apply_to(ggml_tensor& node) const {
   std::ranges::copy(params, node.op_params);
 }
 
-template <class Function>
-Function Host::find(const char* name) const {
-  void* const own = library_ == nullptr ? nullptr : dlsym(library_, name);
-  // `library_` may be another preloaded library, which defines only `ggml_graph_compute`.
-  return reinterpret_cast<Function>(own != nullptr ? own : dlsym(RTLD_DEFAULT, name));
-}
-
-template <class Function>
-Function Host::need(const char* name) const {
-  const auto function = find<Function>(name);
-  if (function == nullptr) throw std::runtime_error(std::string("it has no ") + name);
-  return function;
-}
-
-const Host& Host::of(const void* caller, ggml_custom_op_t custom) {
-  struct Known {
-    std::mutex mutex;
-    std::map<const void*, const Host*> by_caller;
-    std::map<void*, std::unique_ptr<Host>> by_function;
-  };
-  static Known& known = *new Known;  // never destroyed, as a graph may run while the program ends
-  {
-    const std::scoped_lock lock(known.mutex);
-    if (const auto found = known.by_caller.find(caller); found != known.by_caller.end()) {
-      return *found->second;
-    }
-  }
-  // Not under our lock, which could deadlock: this takes the dynamic loader's lock, and a library's
-  // constructor holds that one while it may run a graph.
-  void* const compute = find_shadowed_function("ggml_graph_compute", caller);
-  std::unique_ptr<Host> host(new Host(compute, custom));
-  const std::scoped_lock lock(known.mutex);
-  const auto& kept = known.by_function.try_emplace(compute, std::move(host)).first->second;
-  return *(known.by_caller[caller] = kept.get());
-}
-
-Host::Host(void* compute, ggml_custom_op_t custom)
-    : graph_compute(reinterpret_cast<decltype(graph_compute)>(compute)),
-      library_(hold_library(compute)) {
-  try {
-    graph_n_nodes = GGML_FUNCTION(ggml_graph_n_nodes);
-    graph_node = GGML_FUNCTION(ggml_graph_node);
-    type_name = GGML_FUNCTION(ggml_type_name);
-    row_size = GGML_FUNCTION(ggml_row_size);
-    cpu_traits = GGML_FUNCTION(ggml_get_type_traits_cpu);
-    buffer_is_host = GGML_FUNCTION(ggml_backend_buffer_is_host);
-    buffer_name = GGML_FUNCTION(ggml_backend_buffer_name);
-    op_name_ = need<decltype(op_name_)>("ggml_op_name");
-    add_sinks_ = find<decltype(add_sinks_)>("ggml_flash_attn_ext_add_sinks");
-    has_reference_ = find<void*>("ggml_backend_cpu_set_use_ref") != nullptr;
-    check_types();
-    const std::unique_ptr<ggml_context, decltype(&ggml_free)> context(
-        GGML_FUNCTION(ggml_init)({.mem_size = 1 << 16, .mem_buffer = nullptr, .no_alloc = false}),
-        GGML_FUNCTION(ggml_free));
-    require(context != nullptr, "it makes no context");
-    check_nodes(context.get(), custom);
-  } catch (const std::runtime_error& error) {
-    mismatch_ = error.what();
-  }
+Host::Host(const Library& cpu, ggml_custom_op_t custom)
+    : graph_n_nodes(GGML_FUNCTION(cpu, ggml_graph_n_nodes)),
+      graph_node(GGML_FUNCTION(cpu, ggml_graph_node)),
+      type_name(GGML_FUNCTION(cpu, ggml_type_name)),
+      row_size(GGML_FUNCTION(cpu, ggml_row_size)),
+      cpu_traits(GGML_FUNCTION(cpu, ggml_get_type_traits_cpu)),
+      buffer_is_host(GGML_FUNCTION(cpu, ggml_backend_buffer_is_host)),
+      buffer_name(GGML_FUNCTION(cpu, ggml_backend_buffer_name)),
+      op_name_(cpu.need<decltype(op_name_)>("ggml_op_name")),
+      add_sinks_(cpu.find<decltype(add_sinks_)>("ggml_flash_attn_ext_add_sinks")) {
+  check_types();
+  const std::unique_ptr<ggml_context, decltype(&ggml_free)> context(
+      GGML_FUNCTION(cpu,
+                    ggml_init)({.mem_size = 1 << 16, .mem_buffer = nullptr, .no_alloc = false}),
+      GGML_FUNCTION(cpu, ggml_free));
+  require(context != nullptr, "it makes no context");
+  check_nodes(cpu, context.get(), custom);
 }
 
 void Host::check_types() const {
@@ -113,23 +52,24 @@ void Host::check_types() const {
   }
 }
 
-void Host::check_nodes(ggml_context* context, ggml_custom_op_t custom) {
+void Host::check_nodes(const Library& cpu, ggml_context* context, ggml_custom_op_t custom) {
   const auto tensor = [&](ggml_type type, std::int64_t a, std::int64_t b, std::int64_t c) {
-    return GGML_FUNCTION(ggml_new_tensor_4d)(context, type, a, b, c, 1);
+    return GGML_FUNCTION(cpu, ggml_new_tensor_4d)(context, type, a, b, c, 1);
   };
   // No pointer is followed until the layout is known.
   ggml_tensor* const q = tensor(GGML_TYPE_F32, 32, 3, 2);
   require(q->type == GGML_TYPE_F32 && std::ranges::equal(q->ne, std::array{32, 3, 2, 1}) &&
               std::ranges::equal(q->nb, std::array{4U, 128U, 384U, 768U}) && q->buffer == nullptr &&
-              q->data == GGML_FUNCTION(ggml_get_data)(q) &&
-              q->name == GGML_FUNCTION(ggml_get_name)(q),
+              q->data == GGML_FUNCTION(cpu, ggml_get_data)(q) &&
+              q->name == GGML_FUNCTION(cpu, ggml_get_name)(q),
           "its tensors have another layout");
 
   ggml_tensor* const k = tensor(GGML_TYPE_F16, 32, 64, 1);
   ggml_tensor* const v = tensor(GGML_TYPE_F16, 16, 64, 1);
   ggml_tensor* const mask = tensor(GGML_TYPE_F16, 64, 64, 1);  // older ones demand spare rows
   ggml_tensor* const sinks = knows_sinks() ? tensor(GGML_TYPE_F32, 2, 1, 1) : nullptr;
-  ggml_tensor* const node = GGML_FUNCTION(ggml_flash_attn_ext)(context, q, k, v, mask, 2, 3, 4);
+  ggml_tensor* const node =
+      GGML_FUNCTION(cpu, ggml_flash_attn_ext)(context, q, k, v, mask, 2, 3, 4);
   if (knows_sinks()) add_sinks_(node, sinks);
   const Operation expected{.params = {std::bit_cast<std::int32_t>(2.0F),
                                       std::bit_cast<std::int32_t>(3.0F),
@@ -140,9 +80,9 @@ void Host::check_nodes(ggml_context* context, ggml_custom_op_t custom) {
           Operation::of(*node).params == expected.params && has_op(*node, "FLASH_ATTN_EXT"),
       "its flash attention has other inputs or parameters");
   flash_attention_op_ = op_of(*node);
-  knows_rows_ = check_rows(context, *node);
+  knows_rows_ = check_rows(cpu, context, *node);
 
-  const ggml_tensor* const other = GGML_FUNCTION(ggml_custom_4d)(
+  const ggml_tensor* const other = GGML_FUNCTION(cpu, ggml_custom_4d)(
       context, GGML_TYPE_F32, 1, 1, 1, 1, nullptr, 0, custom, GGML_N_TASKS_MAX, this);
   custom_op_ = Operation::of(*other);
   const auto spare = std::span(custom_op_.params).subspan(spare_params / sizeof(std::int32_t));
@@ -150,16 +90,15 @@ void Host::check_nodes(ggml_context* context, ggml_custom_op_t custom) {
           "its custom ops have other parameters");
 }
 
-bool Host::check_rows(ggml_context* context, const ggml_tensor& plain) const {
+bool Host::check_rows(const Library& cpu, ggml_context* context, const ggml_tensor& plain) const {
   using Tensor = ggml_tensor*;
-  const auto with_rows =
-      find<Tensor (*)(ggml_context*, Tensor, Tensor, Tensor, Tensor, Tensor, float, float, float)>(
-          "ggml_flash_attn_ext_rows");
+  const auto with_rows = cpu.find<Tensor (*)(ggml_context*, Tensor, Tensor, Tensor, Tensor, Tensor,
+                                             float, float, float)>("ggml_flash_attn_ext_rows");
   if (with_rows == nullptr) return false;
   std::array sources = std::to_array(plain.src);
   sources[sinks_source] = nullptr;
-  sources[rows_source] = GGML_FUNCTION(ggml_new_tensor_4d)(context, GGML_TYPE_I32,
-                                                           sources[mask_source]->ne[0], 1, 1, 1);
+  sources[rows_source] = GGML_FUNCTION(cpu, ggml_new_tensor_4d)(
+      context, GGML_TYPE_I32, sources[mask_source]->ne[0], 1, 1, 1);
   const ggml_tensor* const node =
       with_rows(context, sources[queries_source], sources[keys_source], sources[values_source],
                 sources[mask_source], sources[rows_source], 2, 0, 0);
@@ -195,8 +134,6 @@ bool Host::is_graph_input(const ggml_tensor& tensor) const {
 bool Host::is_readable(const ggml_tensor& tensor) const {
   return tensor.data != nullptr && (tensor.buffer == nullptr || buffer_is_host(tensor.buffer));
 }
-
-bool Host::wants_reference(const ggml_cplan& plan) const { return has_reference_ && use_ref(plan); }
 
 }  // namespace kvattn::ggml
 

@@ -1,4 +1,4 @@
-// The ggml that the program has loaded: where it is, and whether this library understands it.
+// The ggml that the program has loaded: its functions, and whether this library understands it.
 //
 // The library links no ggml. It is built with one release's headers and meets any other, so it
 // looks each function up by name, and checks what it assumes on tensors that ggml itself makes.
@@ -10,10 +10,17 @@
 
 #include <array>
 #include <cstdint>
-#include <string>
+#include <stdexcept>
 #include <string_view>
 
 namespace kvattn::ggml {
+
+class Library;
+
+/// For what this library assumes of ggml.
+inline void require(bool holds, const char* otherwise) {
+  if (!holds) throw std::runtime_error(otherwise);
+}
 
 /// A type that kvattn can read.
 struct KnownType {
@@ -47,16 +54,14 @@ inline constexpr std::size_t spare_params = GGML_MAX_OP_PARAMS - sizeof(void*);
 
 class Host {
  public:
-  /// The ggml whose `ggml_graph_compute` the code at `caller` would have reached without this
-  /// library. A process may have several. `custom` is the function for `custom_op`.
-  static const Host& of(const void* caller, ggml_custom_op_t custom);
+  /// `cpu` is the library of ggml's CPU backend, and `custom` the function for `custom_op`. Throws
+  /// a runtime_error that says how this ggml differs from what is assumed, if it does.
+  Host(const Library& cpu, ggml_custom_op_t custom);
+  Host(const Host&) = delete;
+  Host& operator=(const Host&) = delete;
 
   /// The host of the graph that this thread works on.
   static inline thread_local const Host* current = nullptr;
-
-  /// How this ggml differs from what the library assumes. Unless that is empty, only
-  /// `graph_compute` may be used.
-  const std::string& mismatch() const { return mismatch_; }
 
   bool is_flash_attention(const ggml_tensor& node) const;
   /// Whether it is the softmax of attention that runs as separate matrix products.
@@ -68,42 +73,27 @@ class Host {
   bool is_readable(const ggml_tensor& tensor) const;
   bool knows_sinks() const { return add_sinks_ != nullptr; }
   bool knows_rows() const { return knows_rows_; }
-  /// Whether the caller asks for ggml's reference kernels.
-  bool wants_reference(const ggml_cplan& plan) const;
 
   /// A custom op that runs on all threads.
   const Operation& custom_op() const { return custom_op_; }
 
-  decltype(&ggml_graph_compute) graph_compute;  // null if the program has no ggml
-  decltype(&ggml_graph_n_nodes) graph_n_nodes = nullptr;
-  decltype(&ggml_graph_node) graph_node = nullptr;
-  decltype(&ggml_type_name) type_name = nullptr;
-  decltype(&ggml_row_size) row_size = nullptr;
-  decltype(&ggml_get_type_traits_cpu) cpu_traits = nullptr;
-  decltype(&ggml_backend_buffer_is_host) buffer_is_host = nullptr;
-  decltype(&ggml_backend_buffer_name) buffer_name = nullptr;
+  decltype(&ggml_graph_n_nodes) graph_n_nodes;
+  decltype(&ggml_graph_node) graph_node;
+  decltype(&ggml_type_name) type_name;
+  decltype(&ggml_row_size) row_size;
+  decltype(&ggml_get_type_traits_cpu) cpu_traits;
+  decltype(&ggml_backend_buffer_is_host) buffer_is_host;
+  decltype(&ggml_backend_buffer_name) buffer_name;
 
  private:
-  Host(void* compute, ggml_custom_op_t custom);
-
   void check_types() const;
-  void check_nodes(ggml_context* context, ggml_custom_op_t custom);
+  void check_nodes(const Library& cpu, ggml_context* context, ggml_custom_op_t custom);
   /// Whether ggml has flash attention with row lists, and its node is like `plain` apart from them.
-  bool check_rows(ggml_context* context, const ggml_tensor& plain) const;
+  bool check_rows(const Library& cpu, ggml_context* context, const ggml_tensor& plain) const;
 
-  /// Returns null if ggml has no such function.
-  template <class Function>
-  Function find(const char* name) const;
-  /// Throws if it has none.
-  template <class Function>
-  Function need(const char* name) const;
-
-  void* library_;  // as dlopen gives it
-  std::string mismatch_;
-  const char* (*op_name_)(std::int32_t) = nullptr;
-  void (*add_sinks_)(ggml_tensor* node, ggml_tensor* sinks) = nullptr;
+  const char* (*op_name_)(std::int32_t);
+  void (*add_sinks_)(ggml_tensor* node, ggml_tensor* sinks);
   bool knows_rows_ = false;
-  bool has_reference_ = false;
   std::int32_t flash_attention_op_ = 0;
   Operation custom_op_;
 };

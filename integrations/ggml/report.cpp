@@ -8,8 +8,10 @@
 #include <cstdio>
 #include <cstdlib>
 #include <mutex>
+#include <new>
 #include <span>
 #include <string_view>
+#include <utility>
 
 namespace kvattn::ggml::report {
 namespace {
@@ -47,22 +49,30 @@ struct Kind {
 
 enum class Level { unread, quiet, summary, detail };
 
-/// It has no destructor, so that it serves until the process ends.
 struct State {
   std::mutex mutex;
   Level level = Level::unread;
   std::int64_t graphs = 0;
   std::int64_t taken = 0;
   std::int64_t left = 0;
-  bool said_why_not = false;
-  bool was_scattered = false;
-  Line why_not = {};  // the first cause, until it is said
+  bool said_why_none = false;
+  bool said_why_not_all = false;
+  bool said_none_seen = false;
+  Line why_left = {};  // the first cause since the last graph was read
 
   /// The lines of detail that were said. A reason is known by its hash.
   std::array<std::pair<Kind, std::size_t>, 64> said = {};
   std::size_t said_count = 0;
 };
-constinit State state;
+
+/// Never destroyed, so that it serves until the process ends.
+State& log_state() {
+  alignas(State) static std::byte room[sizeof(State)];
+  static State& state = *new (room) State;
+  return state;
+}
+
+thread_local bool is_muted = false;
 
 Level read_level() {
   const char* const setting = std::getenv("KVATTN_GGML_LOG");
@@ -87,10 +97,11 @@ class Report {
   void say(Level level, const char* format, Arguments... arguments) const {
     if (state.level < level) return;
     std::fprintf(stderr, format, arguments...);
+    std::fflush(stderr);  // Windows buffers it, unless it is a console
   }
 
   /// Whether to print a line of detail: once for each kind and reason. A taken node has no reason.
-  static bool is_new_detail(const Kind& kind, std::string_view reason) {
+  bool is_new_detail(const Kind& kind, std::string_view reason) const {
     if (state.level < Level::detail || state.said_count == state.said.size()) return false;
     const std::pair entry(kind, std::hash<std::string_view>{}(reason));
     if (std::ranges::count(std::span(state.said).first(state.said_count), entry) > 0) return false;
@@ -98,91 +109,99 @@ class Report {
     return true;
   }
 
-  void leave(const Kind& kind, const char* reason) const {
-    ++state.left;
-    if (!is_new_detail(kind, reason)) return;
-    say(Level::detail, "kvattn: left to ggml: %s: %s\n", kind.text().data(), reason);
+  void say_why_left(const char* cause) const {
+    const bool took_some = state.taken > 0;
+    if (std::exchange(took_some ? state.said_why_not_all : state.said_why_none, true)) return;
+    say(Level::summary, "kvattn: %s: %s\n",
+        took_some ? "left some attention to ggml" : "took over nothing", cause);
   }
 
-  void say_why_not(const char* cause) const {
-    if (state.taken > 0 || std::exchange(state.said_why_not, true)) return;
-    say(Level::summary, "kvattn: took over nothing: %s\n", cause);
+  /// For a process whose graphs had no attention. Another's may, and kvattn may take it there.
+  void say_if_none_seen() const {
+    if (state.taken > 0 || state.said_why_none || std::exchange(state.said_none_seen, true)) return;
+    say(Level::summary, "kvattn: %s\n",
+        "has seen no attention in this process; layers on a GPU or an RPC server run theirs there");
   }
+
+  State& state = log_state();
 
  private:
   std::scoped_lock<std::mutex> lock_{state.mutex};
 };
 
-constexpr const char* scattered = "ggml is faster where the mask is sparse, or may be";
-
-/// For a program that has run graphs, of which none gave a cause.
-const char* likely_cause() {
-  return state.was_scattered ? scattered
-                             : "no attention ran on the CPU; layers on a GPU keep theirs there";
-}
-
-/// Prints the totals at exit, and why nothing was taken. Silent if the program never called ggml.
+/// Prints the totals at exit. Silent if the program ran no graph.
 [[gnu::destructor]] void say_totals() {
   // A child of fork may have inherited the lock.
-  if (state.level == Level::unread || !std::unique_lock(state.mutex, std::try_to_lock)) return;
+  if (!std::unique_lock(log_state().mutex, std::try_to_lock) || log_state().graphs == 0) return;
   const Report report;
-  report.say_why_not(likely_cause());
+  report.say_if_none_seen();
   report.say(Level::detail,
              "kvattn: took over %" PRId64 " nodes in all, and left %" PRId64 " to ggml\n",
-             state.taken, state.left);
+             report.state.taken, report.state.left);
 }
 
 }  // namespace
 
 void taken(const Host& host, const Node& node) noexcept {
+  if (is_muted) return;
   const Report report;
   const Kind kind(host, node);
-  ++state.taken;
-  const bool is_new = Report::is_new_detail(kind, "");
-  if (state.taken > 1 && !is_new) return;
+  const bool is_new = report.is_new_detail(kind, "");
+  if (++report.state.taken > 1 && !is_new) return;
   report.say(Level::summary, "kvattn: took over flash attention: %s, on %s kernels\n",
              kind.text().data(), isa());
 }
 
 void left(const Host& host, const Node& node, const char* reason) noexcept {
+  if (is_muted) return;
   const Report report;
   const Kind kind(host, node);
-  report.leave(kind, reason);
-  if (state.why_not[0] != '\0') return;
-  std::snprintf(state.why_not.data(), state.why_not.size(), "%s (%s keys, %s values)", reason,
-                kind.key_type, kind.value_type);
+  ++report.state.left;
+  if (report.is_new_detail(kind, reason)) {
+    report.say(Level::detail, "kvattn: left to ggml: %s: %s\n", kind.text().data(), reason);
+  }
+  Line& why = report.state.why_left;
+  if (why[0] != '\0') return;
+  std::snprintf(why.data(), why.size(), "%s (%s keys, %s values)", reason, kind.key_type,
+                kind.value_type);
 }
 
 void left_for_speed(const Host& host, const Node& node) noexcept {
-  const Report report;
-  report.leave(Kind(host, node), scattered);
-  state.was_scattered = true;
+  left(host, node, "ggml is faster where the mask is sparse, or may be");
 }
 
 void flash_attention_is_off() noexcept {
   const Report report;
-  if (state.why_not[0] != '\0') return;
-  std::snprintf(state.why_not.data(), state.why_not.size(), "%s",
+  Line& why = report.state.why_left;
+  // Beside flash attention, a softmax over heads may well be something else.
+  if (report.state.taken > 0 || why[0] != '\0') return;
+  std::snprintf(why.data(), why.size(), "%s",
                 "flash attention is off; pass -fa on to llama.cpp, -fa to whisper.cpp, or "
                 "flash_attn=True in Python");
 }
 
 void failed(const char* cause) noexcept {
-  Report().say(Level::summary, "kvattn: attention failed: %s\n", cause);
+  if (!is_muted) Report().say(Level::summary, "kvattn: attention failed: %s\n", cause);
 }
 
 void graph_is_read() noexcept {
+  if (is_muted) return;
   const Report report;
-  if (state.why_not[0] != '\0') report.say_why_not(state.why_not.data());
+  Line& why = report.state.why_left;
+  if (why[0] != '\0') report.say_why_left(why.data());
+  why[0] = '\0';
   // A step may be cut into several graphs before its first attention, so do not give up at once.
   constexpr int graphs_to_wait = 50;
-  if (++state.graphs == graphs_to_wait) report.say_why_not(likely_cause());
+  if (++report.state.graphs == graphs_to_wait) report.say_if_none_seen();
 }
 
 void takes_nothing(const char* cause, const char* detail) noexcept {
   Line line;
   std::snprintf(line.data(), line.size(), "%s%s", cause, detail);
-  Report().say_why_not(line.data());
+  Report().say_why_left(line.data());
 }
+
+Muted::Muted() noexcept { is_muted = true; }
+Muted::~Muted() { is_muted = false; }
 
 }  // namespace kvattn::ggml::report

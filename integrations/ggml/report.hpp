@@ -1,7 +1,8 @@
 // Tells the user, on standard error, what the library does. KVATTN_GGML_LOG says how much.
 //
-// By default that is one line, for the first node that it takes, or for the first graph of which it
-// cannot take any. Any thread may call these functions, and none throws or allocates.
+// By default that is one line for the first node that it takes, and one for the first that it then
+// leaves; or one that says why it has taken none. Any thread may call these functions, and none
+// throws or allocates.
 #pragma once
 
 #include "node.hpp"
@@ -21,5 +22,14 @@ void graph_is_read() noexcept;
 
 /// For a cause that rules out every graph. The line has the `cause`, and then the `detail`.
 void takes_nothing(const char* cause, const char* detail) noexcept;
+
+/// While it lives, what this thread reports is neither said nor counted.
+class Muted {
+ public:
+  Muted() noexcept;
+  Muted(const Muted&) = delete;
+  Muted& operator=(const Muted&) = delete;
+  ~Muted();
+};
 
 }  // namespace kvattn::ggml::report

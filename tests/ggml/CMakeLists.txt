@@ -1,4 +1,8 @@
 # The preloaded library, on the ggml that CMake found. .ci/llama.sh and .ci/programs.sh have the rest.
+add_executable(kvattn-plain-program plain_program.cpp)
+target_include_directories(kvattn-plain-program SYSTEM PRIVATE ${KVATTN_GGML_INCLUDE_DIR})
+target_link_libraries(kvattn-plain-program PRIVATE kvattn::kvattn kvattn_warnings ${CMAKE_DL_LIBS})
+
 kvattn_glob(sources *_test.cpp)
 add_executable(kvattn-tests-preload ${sources})
 kvattn_batch(kvattn-tests-preload)
@@ -21,8 +25,11 @@ if(CMAKE_CXX_FLAGS MATCHES sanitize)
   return()
 endif()
 target_compile_definitions(kvattn-tests-preload PRIVATE KVATTN_COUNTS_ALLOCATIONS)
-add_library(strange_ggml MODULE strange_ggml.cpp)
-target_include_directories(strange_ggml SYSTEM PRIVATE ${KVATTN_GGML_INCLUDE_DIR})
 add_test(NAME preload.launcher
          COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/launcher_test.sh ${launcher}
-                 $<TARGET_FILE:kvattn-tests-preload> $<TARGET_FILE:strange_ggml>)
+                 $<TARGET_FILE:kvattn-tests-preload>)
+
+# For the tests in programs/. kvattn finds the rest of ggml among the libraries that this needs.
+add_library(strange_ggml MODULE strange_ggml.cpp)
+target_link_libraries(strange_ggml PRIVATE kvattn_ggml ${CMAKE_DL_LIBS})
+target_link_options(strange_ggml PRIVATE LINKER:--no-as-needed)

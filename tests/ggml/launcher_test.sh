@@ -1,9 +1,8 @@
 #!/usr/bin/env bash
-# Takes kvattn-ggml, the tests of nodes, and a library that disguises ggml. Checks what a command
-# keeps under the launcher, what the preloaded library says, and each variable of the environment
-# that docs/llama-cpp.md lists.
+# Takes kvattn-ggml and the tests of nodes. Checks what a command keeps under the launcher, what the
+# preloaded library says, and each variable of the environment that docs/llama-cpp.md lists.
 set -euo pipefail
-launcher=$1 nodes=$2 strange=$3
+launcher=$1 nodes=$2
 project=$(realpath "$(dirname "$0")/../..")
 folder=$(mktemp -d)
 trap 'rm -rf "$folder"' EXIT
@@ -35,8 +34,9 @@ expect "kvattn: KVATTN_GGML_LOG is 'all'; it must be$rest.$taken" \
 expect '' env KVATTN_GGML_LOG=quiet "$launcher" "$nodes" --gtest_filter=Taken.AWindow
 expect "$taken.*q8_0.*q4_0.*took over 6 nodes in all, and left 0 to ggml" \
   env KVATTN_GGML_LOG=detail "$launcher" "$nodes" --gtest_filter=Taken.AWindow
-expect "kvattn: took over nothing: ${rest}pass -ctk$rest" \
-  "$launcher" "$nodes" --gtest_filter=Left.OtherTypes
+expect "kvattn: took over nothing: $rest" "$launcher" "$nodes" --gtest_filter=Left.OtherTypes
+expect "$taken.kvattn: left some attention to ggml: ${rest}ALiBi$rest" \
+  "$launcher" "$nodes" --gtest_filter=Taken.AWindow:Left.Alibi --gtest_repeat=2
 expect "kvattn: took over nothing: the environment's KVATTN_ISA$rest" \
   env KVATTN_ISA=best "$launcher" "$nodes" --gtest_filter=Left.Alibi
 expect "kvattn: took over nothing: kvattn has no vector kernels$rest" \
@@ -51,15 +51,13 @@ expect "kvattn: took over nothing: KVATTN_GGML_ARITHMETIC is 'loose'; it must be
   env KVATTN_GGML_ARITHMETIC=loose "$launcher" "$nodes" --gtest_filter=Taken.AWindow
 KVATTN_GGML_ARITHMETIC=fast "$launcher" "$nodes" --gtest_filter=Taken.RoundsOnlyIfAsked
 KVATTN_GGML_ARITHMETIC=relaxed "$launcher" "$nodes" --gtest_filter=Taken.RoundsOnlyIfAsked
-expect "kvattn: took over nothing: this ggml is not understood$rest" \
-  env "LD_PRELOAD=${launcher%/*}/libkvattn-ggml.so:$strange" "$nodes" --gtest_filter=Left.*
 
 # KVATTN_GGML_DIR, in a copy of the project. Its build tools only print their arguments, and its
 # launcher is already there.
 mkdir -p project/{build/preload,cmake,include,integrations/ggml,src} tools \
   installed/include checkout/ggml/include
 cp -r "$project"/{CMakeLists.txt,scripts} project
-cp "$launcher" "${launcher%/*}/libkvattn-ggml.so" project/build/preload
+cp "$launcher" "${launcher%/*}"/lib{kvattn-ggml,ggml-cpu-kvattn}.so project/build/preload
 touch {installed,checkout/ggml}/include/ggml-cpu.h
 for tool in apt-get cmake dpkg-query sudo; do
   printf '#!/bin/sh\necho %s "$@" >&2\n' "$tool" >"tools/$tool"
@@ -70,3 +68,6 @@ expect ".*KVATTN_GGML_DIR is 'tools', which has no$rest" with_headers tools
 expect ".*cmake $rest-DKVATTN_GGML_DIR=$rest/installed.*" with_headers installed
 expect '' with_headers installed
 expect ".*cmake $rest-DKVATTN_GGML_DIR=$rest/checkout.*" with_headers checkout
+
+[[ $(project/scripts/ggml.sh --file linux) -ef project/build/preload/libggml-cpu-kvattn.so ]]
+expect "kvattn: --file takes one of$rest" project/scripts/ggml.sh --file

@@ -1,15 +1,10 @@
 """llama-server, on loopback."""
 
-import json
-import socket
-import subprocess
-import time
-import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from running import PRELOAD, PROGRAMS, TEXT, assert_taken
+from running import PRELOAD, PROGRAMS, TEXT, ask, assert_taken, free_port, serving
 
 SLOT_TOKENS = 256
 WORDS = ["apple", "river", "seven"]
@@ -17,40 +12,23 @@ WORDS = ["apple", "river", "seven"]
 
 class Server:
     def __init__(self, port):
-        self.address = f"http://127.0.0.1:{port}"
-        self.opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-
-    def is_ready(self):
-        try:
-            return self.opener.open(f"{self.address}/health", timeout=5).status == 200
-        except OSError:
-            return False
+        self.port = port
 
     def complete(self, prompt, tokens, **more):
-        body = json.dumps({"prompt": prompt, "n_predict": tokens, "temperature": 0, **more})
-        return json.load(self.opener.open(f"{self.address}/completion", body.encode(), timeout=300))
+        body = {"prompt": prompt, "n_predict": tokens, "temperature": 0, **more}
+        return ask(self.port, "completion", body)
 
 
 @pytest.fixture(scope="module", params=["--kv-unified", "--no-kv-unified"])
 def server(request, smollm, tmp_path_factory):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    port = free_port()
     command = [PRELOAD, PROGRAMS / "llama/bin/llama-server", "-m", smollm, request.param]
     command += ["--host", "127.0.0.1", "--port", port, "-np", 3, "-c", 3 * SLOT_TOKENS]
     command += ["-ctk", "q8_0", "-ctv", "q8_0", "--context-shift"]
     log = tmp_path_factory.mktemp("server") / "log"
-    with log.open("w") as file:
-        process = subprocess.Popen(list(map(str, command)), stdout=file, stderr=file)
-    try:
-        server, deadline = Server(port), time.monotonic() + 120
-        while not server.is_ready():
-            assert process.poll() is None and time.monotonic() < deadline, log.read_text()
-            time.sleep(0.2)
-        yield server
-    finally:
-        process.terminate()
-        status = process.wait(60)
-    assert status == 0
+    with serving(command, log, lambda: ask(port, "health")) as process:
+        yield Server(port)
+    assert process.returncode == 0
     assert_taken(log.read_text(errors="replace"))
 
 
@@ -75,7 +53,7 @@ def test_a_prompt_is_reused(server):
 
 
 def test_a_full_context_shifts_and_goes_on(server):
-    room = json.load(server.opener.open(f"{server.address}/slots"))[0]["n_ctx"]
+    room = ask(server.port, "slots")[0]["n_ctx"]
     answer = server.complete(repeating("green", room // 5 - 3), 30, id_slot=1)
     assert answer["truncated"]
     assert answer["content"] == " green. The word is" * 6
