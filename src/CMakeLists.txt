@@ -16,7 +16,7 @@ endif()
 
 set(precisions "")  # all
 if(NOT kvattn_has_programs AND NOT KVATTN_BUILD_PYTHON)
-  set(precisions f32 f16 bf16 s8 s4)  # those of ggml's types, for the preload
+  set(precisions f32 f16 bf16 u8 s8 u4 s4)  # those of ggml's types, for the preload
 endif()
 
 set(CMAKE_CXX_EXTENSIONS OFF)

@@ -1,5 +1,6 @@
 // All the kernels of one instruction set. kvattn_add_dispatch compiles it once for each, and
 // defines KVATTN_SET, its name, and KVATTN_PRECISIONS, a bit for each precision that is wanted.
+#include <kvattn/kernel/load/ggml_types.hpp>
 #include <kvattn/kernel/tables.hpp>
 
 namespace kvattn::detail {
@@ -13,7 +14,7 @@ constexpr const Kernels* table_if_wanted() {
 
 template <class... F>
 constexpr KernelSet make_set(FormatList<F...>) {
-  return {&row_table, {table_if_wanted<F>()...}};
+  return {&row_table, &ggml_unpackers, {table_if_wanted<F>()...}};
 }
 
 }  // namespace

@@ -1,104 +1,118 @@
 #include "attention.hpp"
 
+#include <kvattn/attention/merge.hpp>
 #include <kvattn/interop/ggml.hpp>
 
-#include <algorithm>
-#include <cstdlib>
-#include <string>
+#include "settings.hpp"
 
 namespace kvattn::ggml {
 namespace {
 
-/// The `count` entries from `first` on, along one axis.
-ggml_tensor slice(ggml_tensor tensor, int axis, Index first, Index count) {
-  tensor.data = static_cast<char*>(tensor.data) + static_cast<std::size_t>(first) * tensor.nb[axis];
-  tensor.ne[axis] = count;
-  return tensor;
-}
-
-CacheView view_of(const Node& node) {
-  CacheView view = view_from_ggml(node.keys, node.values);
-  if (node.shares_keys()) view.values = shared_with_keys(view.keys, node.values->ne[0]);
-  return view;
-}
-
-/// Throws ArgumentError for an unknown name, and so leaves every node to ggml.
-Arithmetic read_arithmetic() {
-  const char* const setting = std::getenv("KVATTN_GGML_ARITHMETIC");
-  const std::string name = setting == nullptr ? "" : setting;
-  if (name.empty() || name == "fast") return Arithmetic::fast;
-  if (name == "relaxed") return Arithmetic::relaxed;
-  throw ArgumentError("KVATTN_GGML_ARITHMETIC is '" + name + "'; it must be fast or relaxed");
-}
-
 Options options_of(const Node& node) {
-  static const Arithmetic arithmetic = read_arithmetic();
-  Options options{
-      .scale = node.scale, .causal = false, .softcap = node.softcap, .arithmetic = arithmetic};
+  Options options{.scale = node.scale, .causal = false, .softcap = node.softcap};
+  // The codes of q5_1 lie far from the middle of a byte, where rounded factors would lose 4 bits.
+  if (node.key_type->name != "q5_1" && node.value_type->name != "q5_1") {
+    options.arithmetic = settings().arithmetic;
+  }
   if (node.sinks != nullptr) {
-    options.sinks = {static_cast<const float*>(node.sinks->data),
-                     static_cast<std::size_t>(node.sinks->ne[0])};
+    options.sinks = {static_cast<const float*>(node.sinks->data), to_size(node.sinks->ne[0])};
   }
   return options;
 }
 
-/// Where the keys end, without the padding that the mask hides from all of its rows. A tile with
-/// hidden keys costs twice as much as one without, which a short context would notice.
-Index end_of_keys(const ggml_tensor& mask, Index sequence, Index tokens) {
-  constexpr Index most_padding = 256;
-  if (mask.ne[2] > 1) return tokens;
-  Index end = std::max<Index>(0, tokens - most_padding);
-  for (Index query = mask.ne[1]; query-- > 0;) {
-    const auto* const row = mask_row<std::uint16_t>(mask, sequence, query);
-    Index own_end = tokens;
-    while (own_end > end && row[own_end - 1] == hidden_half) --own_end;
-    end = own_end;
-  }
-  return end;
-}
-
-/// `first` is the run's first query, within its sequence.
-Request request_of(const Node& node, const Survey& survey, const QueryRun& run, Index first) {
-  Request request{.sequence = node.rows == nullptr ? run.sequence : 0, .queries = run.queries};
-  if (survey.mask() != nullptr) {
-    const ggml_tensor rows = slice(*survey.mask(), 1, first, run.queries);
-    request.bias = bias_from_ggml(&rows, run.sequence % rows.ne[3], run.queries);
-    request.end_key = end_of_keys(rows, run.sequence, survey.tokens());
-  }
-  return request;
-}
-
 }  // namespace
 
-void Attention::prepare(const Node& node, const Survey& survey, int threads) {
-  // A plan needs evenly spaced queries. If those of all sequences together are not, each sequence
-  // gets its own plan.
-  const ggml_tensor& all = *node.queries;
-  const bool is_even =
-      all.ne[1] == 1 || all.nb[3] == static_cast<std::size_t>(all.ne[1]) * all.nb[1];
-  const Index sequences = is_even ? all.ne[3] : 1;
-  const auto plans = static_cast<std::size_t>(all.ne[3] / sequences);
-  if (plans_.size() < plans) plans_.resize(plans);
-  requests_.reserve(survey.runs().capacity());
+void Attention::run(const AttentionNode& taken, const Team& team) noexcept {
+  Mask& mask = masks_[to_size(taken.mask_number) % most_masks];
+  if (!team.lead([&] { prepare(taken, mask, team.threads()); })) return;
 
-  const CacheView view = view_of(node);
-  auto run = survey.runs().begin();
-  prepared_ = 0;
-  for (Index first = 0; first < all.ne[3]; first += sequences) {
-    requests_.clear();
-    for (Index row = 0; row < sequences * all.ne[1]; row += run++->queries) {
-      requests_.push_back(request_of(node, survey, *run, row % all.ne[1]));
+  if (taken.layer != nullptr) {
+    const std::span<const Index> seen = mask.partition.seen();
+    const Range share = team.share(std::ssize(seen));
+    bool is_stale = false;
+    for (Index i = share.first; i < share.end; ++i) {
+      if (!taken.layer->check(seen[to_size(i)])) is_stale = true;
     }
-    const ggml_tensor queries = slice(all, 3, first, sequences);
-    ggml_tensor output = slice(*node.output, 3, first, sequences);
-    plans_[prepared_].prepare(view, requests_, queries_from_ggml(&queries),
-                              outputs_from_ggml(&output), options_of(node), threads);
-    ++prepared_;
+    const auto prepare_again = [&] {
+      taken.layer->drop_stale();
+      prepare(taken, mask, team.threads());
+    };
+    if (team.any(is_stale) && !team.lead(prepare_again)) return;
   }
+
+  if (exact_.is_used) exact_.plan.work(team.thread(), team.threads());
+  if (coded_.is_used) coded_.plan.work(team.thread(), team.threads());
+  if (coded_.is_used && exact_.is_used) {
+    team.wait();
+    merge_share(taken.node, team);
+  }
+  // What this frees is not written before a later node.
+  if (taken.layer != nullptr && team.thread() == 0) taken.layer->settle(mask.partition.fates());
 }
 
-void Attention::work(int thread, int threads) noexcept {
-  for (std::size_t i = 0; i < prepared_; ++i) plans_[i].work(thread, threads);
+void Attention::prepare(const AttentionNode& taken, Mask& mask, int threads) {
+  const Node& node = taken.node;
+  Partition& partition = mask.partition;
+  if (taken.mask_number == 0 || mask.number != taken.mask_number) {
+    mask.number = 0;
+    partition.survey(node);
+    mask.number = taken.mask_number;
+  }
+  if (taken.layer == nullptr) {
+    partition.part(node);
+  } else {
+    partition.part(node, taken.cache, *taken.layer);
+  }
+  exact_.is_used = !partition.seen().empty();
+  coded_.is_used = !exact_.is_used || !partition.coded().empty();
+
+  const ConstRows queries = queries_from_ggml(node.queries);
+  Rows outputs = outputs_from_ggml(node.output);
+  Options options = options_of(node);
+  const auto plan = [&](Part& part, CacheView view, const KeyLists& lists) {
+    if (coded_.is_used && exact_.is_used) {
+      part.lse.resize(to_size(outputs.tokens * outputs.heads));
+      options.lse = part.lse;
+    }
+    view.owner.listed = lists.sequences();
+    part.plan.prepare(view, lists.requests(), queries, outputs, options, threads);
+  };
+  if (coded_.is_used) plan(coded_, node.view(), partition.coded());
+  if (coded_.is_used && exact_.is_used) {
+    exact_outputs_.resize(to_size(outputs.tokens * outputs.heads * outputs.dim));
+    outputs.data = exact_outputs_.data();
+    options.sinks = {};
+  }
+  if (exact_.is_used) plan(exact_, taken.layer->view(node), partition.exact());
+}
+
+void Attention::merge_share(const Node& node, const Team& team) {
+  const Range share = team.share(std::ssize(exact_.lse));
+  const Index dim = node.output->ne[0];
+  const auto outputs = [&](void* all) {
+    return rows(static_cast<float*>(all) + share.first * dim, share.size(), 1, dim);
+  };
+  const auto lse = [&](const Part& part) {
+    return std::span(part.lse).subspan(to_size(share.first), to_size(share.size()));
+  };
+  merge({{outputs(node.output->data), lse(coded_)}, {outputs(exact_outputs_.data()), lse(exact_)}},
+        outputs(node.output->data));
+}
+
+void PiecewiseAttention::run(const AttentionNode& taken, const Team& team) noexcept {
+  const Index pieces = taken.node.pieces();
+  if (pieces == 1) return together_.run(taken, team);
+
+  const Index dealt = pieces - pieces % team.threads();
+  if (!team.lead([&] { alone_.resize(std::max(alone_.size(), to_size(team.threads()))); })) return;
+  const Range share = team.share(dealt);
+  for (Index i = share.first; i < share.end; ++i) {
+    alone_[to_size(team.thread())].run({Piece(taken.node, i).node()}, team.alone());
+  }
+  for (Index i = dealt; i < pieces; ++i) {
+    together_.run({Piece(taken.node, i).node()}, team);
+    team.wait();
+  }
 }
 
 }  // namespace kvattn::ggml

@@ -1,28 +1,64 @@
-// Computes one node at a time with kvattn, on any threads.
+// Computes one node at a time with kvattn, on ggml's threads. Its memory only grows.
 #pragma once
 
 #include <kvattn/attention/plan.hpp>
 
+#include <deque>
 #include <vector>
 
-#include "survey.hpp"
+#include "partition.hpp"
+#include "team.hpp"
 
 namespace kvattn::ggml {
 
-/// Its memory only grows. So a node that it has prepared once, it prepares again without throwing
-/// or allocating.
+/// A node that kvattn has taken.
+struct AttentionNode {
+  Node node;
+  /// Nodes with the same number have the same mask and shape.
+  std::int64_t mask_number = 0;
+  ExactLayer* layer = nullptr;  // if it has exact tokens, in this `cache`
+  CacheRows cache = {};
+};
+
+/// For nodes of one piece.
 class Attention {
  public:
-  /// For a node without an `obstacle`. Throws if kvattn refuses it, or there is no memory.
-  void prepare(const Node& node, const Survey& survey, int threads);
+  /// So many masks with successive numbers are remembered.
+  static constexpr std::size_t most_masks = 4;
 
-  /// Call it once for each of the threads.
-  void work(int thread, int threads) noexcept;
+  /// A mask number of 0 is like no other.
+  void run(const AttentionNode& taken, const Team& team) noexcept;
 
  private:
-  std::vector<Request> requests_;
-  std::vector<Plan> plans_;
-  std::size_t prepared_ = 0;  // how many of the plans belong to the current node
+  struct Mask {
+    std::int64_t number = 0;
+    Partition partition;
+  };
+
+  /// Attention over some of the keys.
+  struct Part {
+    Plan plan;
+    bool is_used = false;
+    std::vector<float> lse;  // if both are used
+  };
+
+  void prepare(const AttentionNode& taken, Mask& mask, int threads);
+  void merge_share(const Node& node, const Team& team);
+
+  std::array<Mask, most_masks> masks_;
+  Part coded_;
+  Part exact_;
+  std::vector<float> exact_outputs_;
+};
+
+/// For any node. Its pieces go to single threads for as long as there is one for each.
+class PiecewiseAttention {
+ public:
+  void run(const AttentionNode& taken, const Team& team) noexcept;
+
+ private:
+  Attention together_;
+  std::deque<Attention> alone_;  // for each thread
 };
 
 }  // namespace kvattn::ggml

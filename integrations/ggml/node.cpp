@@ -1,7 +1,10 @@
 #include "node.hpp"
 
+#include <kvattn/view/shared_with_keys.hpp>
+
 #include <algorithm>
 #include <bit>
+#include <cmath>
 #include <functional>
 #include <span>
 #include <utility>
@@ -12,20 +15,19 @@ namespace {
 // The indices of a node's parameters, in `op_params`.
 enum Param { scale_param, max_bias_param, softcap_param, precision_param, known_params };
 
+/// The sums that a node may ask for: any, f32, bf16 or f16. Those of float32 serve for all.
+constexpr std::int32_t known_precisions[] = {0, 10, 15, 20};
+
 /// ggml's tensor flags: input, output, parameter, loss and compute. None affects a node's result.
 constexpr std::int32_t known_flags = 0x1f;
 
-/// The bytes of one value or block, or 0 for a type that kvattn cannot read.
-std::size_t element_bytes(ggml_type type) {
-  const auto* const known = std::ranges::find(known_types, type, &KnownType::number);
-  return known == std::end(known_types) ? 0 : known->bytes;
-}
-
-bool has_packed_rows(const ggml_tensor& tensor, ggml_type type) {
-  return tensor.type == type && tensor.nb[0] == element_bytes(type);
-}
-
 bool is_empty(const ggml_tensor& tensor) { return std::ranges::min(tensor.ne) < 1; }
+
+/// Whether it has numbers of that type and size, in packed rows.
+bool has_rows_of(const ggml_tensor& tensor, ggml_type type, std::size_t size) {
+  return tensor.type == type && tensor.nb[0] == size && !is_empty(tensor) &&
+         (tensor.nb[1] | tensor.nb[2] | tensor.nb[3]) % size == 0;
+}
 
 bool has_known_settings(const Node& node, const Host& host) {
   const auto& params = node.operation.params;
@@ -34,49 +36,48 @@ bool has_known_settings(const Node& node, const Host& host) {
          !any(std::span(node.output->src).subspan(rows_source + 1)) &&
          (node.sinks == nullptr || host.knows_sinks()) &&
          (node.rows == nullptr || host.knows_rows()) && (node.output->flags & ~known_flags) == 0 &&
-         node.softcap >= 0 &&
-         (params[precision_param] == 0 || params[precision_param] == GGML_PREC_F32);
+         std::abs(node.scale) < 1e30F &&
+         (node.softcap == 0 || (node.softcap > 1e-30F && node.softcap < 1e30F)) &&
+         std::ranges::count(known_precisions, params[precision_param]) > 0;
+}
+
+bool is_packed(const ggml_tensor& tensor) {
+  const auto follows = [&](int axis) {
+    return tensor.nb[axis] == tensor.nb[axis - 1] * detail::to_size(tensor.ne[axis - 1]);
+  };
+  return follows(1) && follows(2) && follows(3);
 }
 
 bool has_known_shapes(const Node& node) {
   const ggml_tensor& q = *node.queries;
   const ggml_tensor& k = *node.keys;
   const ggml_tensor& v = *node.values;
-  return !is_empty(q) && !is_empty(k) && !is_empty(v) && has_packed_rows(q, GGML_TYPE_F32) &&
-         has_packed_rows(k, k.type) && has_packed_rows(v, v.type) &&
-         has_packed_rows(*node.output, GGML_TYPE_F32) && std::equal(k.ne + 1, k.ne + 4, v.ne + 1) &&
+  return has_rows_of(q, GGML_TYPE_F32, sizeof(float)) && !is_empty(k) && !is_empty(v) &&
+         std::cmp_equal(k.nb[0], node.key_type->bytes) &&
+         std::cmp_equal(v.nb[0], node.value_type->bytes) &&
+         has_rows_of(*node.output, GGML_TYPE_F32, sizeof(float)) && is_packed(*node.output) &&
+         q.ne[0] == k.ne[0] && k.ne[1] <= INT32_MAX && std::equal(k.ne + 1, k.ne + 4, v.ne + 1) &&
          q.ne[2] % k.ne[2] == 0 && k.ne[3] == (node.rows == nullptr ? q.ne[3] : 1);
 }
 
 bool has_known_mask(const Node& node) {
   const ggml_tensor* const mask = node.mask;
-  const std::int64_t columns = node.rows == nullptr ? node.keys->ne[1] : node.rows->ne[0];
-  return mask == nullptr || (has_packed_rows(*mask, GGML_TYPE_F16) && !is_empty(*mask) &&
-                             mask->ne[0] >= columns && mask->ne[1] >= node.queries->ne[1] &&
-                             (mask->ne[2] == 1 || mask->ne[2] == node.queries->ne[2]));
+  if (mask == nullptr) return node.rows == nullptr;
+  return has_rows_of(*mask, GGML_TYPE_F16, sizeof(Half)) && mask->ne[0] >= node.columns() &&
+         mask->ne[1] >= node.queries->ne[1];
 }
 
-/// A plan checks the sinks, so they must be there before the graph runs.
-bool has_known_sinks(const Node& node, const Host& host) {
-  const ggml_tensor* const sinks = node.sinks;
-  return sinks == nullptr || (has_packed_rows(*sinks, GGML_TYPE_F32) &&
-                              sinks->ne[0] == node.queries->ne[2] && host.is_graph_input(*sinks));
-}
+bool has_head_masks(const Node& node) { return node.mask != nullptr && node.mask->ne[2] > 1; }
 
-/// The lists and their mask are read before the graph runs.
-bool has_known_rows(const Node& node, const Host& host) {
-  const ggml_tensor* const rows = node.rows;
-  const ggml_tensor* const mask = node.mask;
-  const std::int64_t sequences = node.queries->ne[3];
-  return rows == nullptr ||
-         (rows->type == GGML_TYPE_I32 && rows->nb[0] == sizeof(std::int32_t) && !is_empty(*rows) &&
-          rows->ne[1] == sequences && host.is_graph_input(*rows) && mask != nullptr &&
-          mask->ne[2] == 1 && mask->ne[3] == sequences && host.is_graph_input(*mask));
+/// Cuts a tensor down to its entry `i` along an axis.
+void narrow(ggml_tensor& tensor, int axis, Index i) {
+  tensor.data = along(tensor, axis, i, tensor.data);
+  tensor.ne[axis] = 1;
 }
 
 }  // namespace
 
-Node::Node(ggml_tensor& node)
+Node::Node(const Host& host, ggml_tensor& node)
     : output(&node),
       queries(node.src[queries_source]),
       keys(node.src[keys_source]),
@@ -84,20 +85,28 @@ Node::Node(ggml_tensor& node)
       mask(node.src[mask_source]),
       sinks(node.src[sinks_source]),
       rows(node.src[rows_source]),
+      key_type(CacheType::of(host, *keys)),
+      value_type(CacheType::of(host, *values)),
       operation(Operation::of(node)),
       scale(std::bit_cast<float>(operation.params[scale_param])),
       softcap(std::bit_cast<float>(operation.params[softcap_param])) {}
 
 const char* Node::obstacle(const Host& host) const {
-  if (element_bytes(keys->type) == 0 || element_bytes(values->type) == 0) {
+  if (key_type == nullptr || value_type == nullptr) {
     return "kvattn cannot read this type of cache; pass -ctk and -ctv with f16, q8_0 or q4_0";
   }
   if (std::bit_cast<float>(operation.params[max_bias_param]) != 0) return "the model uses ALiBi";
   if (!has_known_settings(*this, host)) return "it has an input or a parameter that is unknown";
   if (!has_known_shapes(*this)) return "its queries, keys or values have an unknown shape";
   if (!has_known_mask(*this)) return "its mask has an unknown type or shape";
-  if (!has_known_sinks(*this, host)) return "its sinks are computed, or have an unknown shape";
-  if (!has_known_rows(*this, host)) return "its row lists are computed, or have an unknown shape";
+  if (sinks != nullptr &&
+      (!has_rows_of(*sinks, GGML_TYPE_F32, sizeof(float)) || sinks->ne[0] != queries->ne[2])) {
+    return "its sinks have an unknown type or shape";
+  }
+  if (rows != nullptr &&
+      (!has_rows_of(*rows, GGML_TYPE_I32, sizeof(std::int32_t)) || rows->ne[1] != sequences())) {
+    return "its row lists have an unknown type or shape";
+  }
   for (const ggml_tensor* const tensor :
        {queries, keys, values, mask, sinks, rows, &std::as_const(*output)}) {
     if (tensor != nullptr && !host.is_readable(*tensor)) return "it is not in the host's memory";
@@ -108,6 +117,45 @@ const char* Node::obstacle(const Host& host) const {
 bool Node::shares_keys() const {
   return values->data == keys->data && values->type == keys->type && values->ne[0] <= keys->ne[0] &&
          std::ranges::equal(values->nb, keys->nb);
+}
+
+CacheView Node::view() const {
+  CacheView view{key_type->view(*keys, *key_type), value_type->view(*values, *value_type)};
+  if (shares_keys()) view.values = shared_with_keys(view.keys, values->ne[0]);
+  return view;
+}
+
+Index Node::pieces() const {
+  if (has_head_masks(*this)) return sequences() * queries->ne[2];
+  const bool is_even =
+      queries->ne[1] == 1 || queries->nb[3] == detail::to_size(queries->ne[1]) * queries->nb[1];
+  return is_even ? 1 : sequences();
+}
+
+Piece::Piece(const Node& whole, Index number) : output_(*whole.output), node_(whole) {
+  const Index heads = has_head_masks(whole) ? whole.queries->ne[2] : 1;
+  const Index sequence = number / heads;
+  const Index head = number % heads;
+  const auto cut = [&](Source source, const ggml_tensor*& tensor, int axis, Index i) {
+    if (tensor == nullptr) return;
+    sources_[source] = *tensor;
+    tensor = &sources_[source];
+    narrow(sources_[source], axis, i % tensor->ne[axis]);
+  };
+  node_.output = &output_;
+  narrow(output_, 3, sequence);
+  cut(queries_source, node_.queries, 3, sequence);
+  cut(keys_source, node_.keys, 3, sequence);
+  cut(values_source, node_.values, 3, sequence);
+  cut(mask_source, node_.mask, 3, sequence);
+  cut(rows_source, node_.rows, 1, sequence);
+  if (!has_head_masks(whole)) return;
+  narrow(output_, 1, head);
+  cut(queries_source, node_.queries, 2, head);
+  cut(keys_source, node_.keys, 2, head / whole.gqa_ratio());
+  cut(values_source, node_.values, 2, head / whole.gqa_ratio());
+  cut(mask_source, node_.mask, 2, head);
+  cut(sinks_source, node_.sinks, 0, head);
 }
 
 }  // namespace kvattn::ggml

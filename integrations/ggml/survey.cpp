@@ -2,136 +2,136 @@
 
 #include <algorithm>
 #include <bit>
-#include <utility>
+#include <cstring>
 
 namespace kvattn::ggml {
 namespace {
 
-constexpr Index tile_keys = 64;
+// Costs, in units of one row's products with one key and value.
+constexpr Index reading_cost = 3;  // of a key and its value, for each group
+constexpr Index group_cost = 64;
 
-Index count_tiles(Index tokens) { return (tokens + tile_keys - 1) / tile_keys; }
-
-/// The graph input that holds the mask's values, or null. llama.cpp and whisper.cpp may fill a
-/// float32 mask, and cast it in the graph.
-const ggml_tensor* input_mask(const ggml_tensor* mask, const Host& host) {
-  if (mask == nullptr || host.is_graph_input(*mask)) return mask;
-  if (!host.is_copy(*mask)) return nullptr;
-  const ggml_tensor* const source = mask->src[0];
-  const bool is_packed = (source->type == GGML_TYPE_F32 && source->nb[0] == sizeof(float)) ||
-                         (source->type == mask->type && source->nb[0] == mask->nb[0]);
-  const bool is_cast = is_packed && std::ranges::equal(source->ne, mask->ne);
-  return is_cast && host.is_graph_input(*source) && host.is_readable(*source) ? source : nullptr;
+/// Many rows take the matrix kernels, at half the cost.
+Index cost_of(Index rows, Index keys) {
+  return group_cost + keys * (reading_cost + std::min(rows, std::max<Index>(32, rows / 2)));
 }
 
-template <class Cell>
-Index count_visible(const Cell* cells, Index count, Cell minus_infinity) {
-  if (count < tile_keys) return count - std::count(cells, cells + count, minus_infinity);
-  Cell hidden = 0;  // as narrow as the cells, and in a loop of fixed length, so that it vectorizes
-  for (Index i = 0; i < tile_keys; ++i) {
-    hidden = static_cast<Cell>(hidden + (cells[i] == minus_infinity ? 1 : 0));
+/// Without the CPU's own instruction, std::popcount would be a call.
+Index count_bits(Word x) {
+  x -= x >> 1 & 0x5555555555555555;
+  x = (x & 0x3333333333333333) + (x >> 2 & 0x3333333333333333);
+  return static_cast<Index>(((x + (x >> 4)) & 0x0f0f0f0f0f0f0f0f) * 0x0101010101010101 >> 56);
+}
+
+Index count_seen(std::span<const Columns> columns) {
+  Index count = 0;
+  for (const Columns& some : columns) count += count_bits(some.seen);
+  return count;
+}
+
+/// For 64 cells, of which most masks have only one value.
+Columns read_cells(const std::uint16_t* cells) {
+  std::uint16_t differences = 0;
+  for (Index i = 0; i < word_bits; ++i) differences |= cells[i] ^ cells[0];
+  if (differences == 0)
+    return {cells[0] == hidden_half ? 0 : ~Word{0}, cells[0] == 0 ? ~Word{0} : 0};
+
+  std::uint8_t kinds[word_bits];
+  for (Index i = 0; i < word_bits; ++i) {
+    kinds[i] =
+        static_cast<std::uint8_t>((cells[i] == hidden_half ? 0 : 1) + (cells[i] == 0 ? 2 : 0));
   }
-  return tile_keys - hidden;
-}
-
-/// ggml's time for one key and query head, relative to its time with f16 keys.
-double ggml_cost(ggml_type keys) {
-  if (keys == GGML_TYPE_Q4_0) return 4.5;
-  return keys == GGML_TYPE_Q8_0 || keys == GGML_TYPE_BF16 ? 1.75 : 1;
-}
-
-/// Whether ggml too computes whole tiles, as it does for a prompt in floats.
-bool is_tiled_in_ggml(const Node& node) {
-  const ggml_type type = node.keys->type;
-  return node.queries->ne[1] >= 64 && node.values->type == type &&
-         (type == GGML_TYPE_F16 || type == GGML_TYPE_F32);
+  Columns columns{0, 0};
+  for (Index i = 0; i < word_bits; i += 8) {
+    Word eight = 0;
+    std::memcpy(&eight, kinds + i, sizeof eight);
+    const auto lowest_bits = [](Word x) {
+      return (x & 0x0101010101010101) * 0x0102040810204080 >> 56;
+    };
+    columns.seen |= lowest_bits(eight) << i;
+    columns.plain |= lowest_bits(eight >> 1) << i;
+  }
+  return columns;
 }
 
 }  // namespace
 
-Survey::Inputs::Inputs(const Node& node)
-    : mask(node.mask),
-      rows(node.rows),
-      tokens(node.keys->ne[1]),
-      queries(node.queries->ne[1]),
-      sequences(node.queries->ne[3]) {}
-
-void Survey::reset(const Node& node, const Host& host) {
-  inputs_ = Inputs(node);
-  mask_ = node.rows == nullptr ? node.mask : &row_mask_.spread(node);
-  tokens_ = node.rows == nullptr ? inputs_.tokens : mask_->ne[0];
-  const Index queries = inputs_.queries * inputs_.sequences;
-  runs_.clear();
-  runs_.reserve(static_cast<std::size_t>(queries));
-  visible_ = plain_ = scattered_ = 0;
-  const ggml_tensor* const mask = node.rows == nullptr ? input_mask(mask_, host) : mask_;
-  if (mask == nullptr) {
-    for (Index i = 0; i < inputs_.sequences; ++i) runs_.push_back({i, inputs_.queries});
-    plain_ = queries * tokens_;
-    visible_ = mask_ == nullptr ? plain_ : 0;
-  } else if (mask->type == GGML_TYPE_F16) {
-    read<std::uint16_t>(*mask, hidden_half);
-  } else {
-    read<std::uint32_t>(*mask, 0xff800000);
-  }
-}
-
-template <class Cell>
-void Survey::read(const ggml_tensor& mask, Cell minus_infinity) {
-  seen_.reserve(std::bit_ceil(static_cast<std::size_t>(count_tiles(inputs_.tokens))));
-  seen_.resize(static_cast<std::size_t>(count_tiles(tokens_)));
-  for (Index sequence = 0; sequence < inputs_.sequences; ++sequence) {
-    for (Index query = 0; query < inputs_.queries; ++query) {
-      const bool is_apart = read_row(mask_row<Cell>(mask, sequence, query), minus_infinity);
-      if (query == 0 || is_apart) runs_.push_back({sequence, 0});
-      ++runs_.back().queries;
+void Survey::read(const Node& node) {
+  words_ = detail::to_size(detail::ceil_div(node.columns(), word_bits));
+  own_.resize(words_);
+  groups_.clear();
+  columns_.clear();
+  const Index queries = node.queries->ne[1];
+  for (Index sequence = 0; sequence < node.sequences(); ++sequence) {
+    const std::size_t first = groups_.size();
+    for (Index query = 0; query < queries; ++query) {
+      if (query == 0 || node.mask != nullptr) read_query(node, sequence, query);
+      if (query > 0 && belongs_to_last_group(node.gqa_ratio())) {
+        ++groups_.back().queries;
+        Columns* last = &columns_[columns_.size() - words_];
+        for (const Columns& own : own_) last++->add(own);
+      } else {
+        groups_.push_back({sequence, query, 1});
+        columns_.insert(columns_.end(), own_.begin(), own_.end());
+      }
     }
+    if (groups_.size() > first + 1) consider_joining(first, node.gqa_ratio());
   }
 }
 
-template <class Cell>
-bool Survey::read_row(const Cell* row, Cell minus_infinity) {
-  Index shared = 0;  // tiles that it and the query before both see
-  Index apart = 0;   // and that only one of them does
-  Index last = 0;    // where the last tile that it sees starts
-  Index last_visible = 0;
+void Survey::read_query(const Node& node, Index sequence, Index query) {
+  static constexpr std::uint16_t zeros[word_bits] = {};
+  const std::uint16_t* const row = node.mask == nullptr ? nullptr : node.mask_row(sequence, query);
+  const Index columns = node.columns();
   Index first = 0;
-  for (char& seen : seen_) {
-    const Index visible = count_visible(row + first, tokens_ - first, minus_infinity);
-    const bool before = std::exchange(seen, visible > 0 ? 1 : 0) != 0;
-    if (before != (visible > 0)) ++apart;
-    if (visible > 0) {
-      if (before) ++shared;
-      (visible == tile_keys ? plain_ : scattered_) += tile_keys;
-      visible_ += visible;
-      last = first;
-      last_visible = visible;
+  for (Columns& own : own_) {
+    const std::uint16_t* const cells = row == nullptr ? zeros : row + first;
+    if (first + word_bits <= columns) {
+      own = read_cells(cells);
+    } else {
+      std::uint16_t padded[word_bits];
+      std::fill(std::copy_n(cells, columns - first, padded), std::end(padded), hidden_half);
+      own = read_cells(padded);
     }
-    first += tile_keys;
+    first += word_bits;
   }
-  // A last tile that hides only its end, as padding does, counts as plain.
-  if (last_visible % tile_keys != 0 &&
-      count_visible(row + last, last_visible, minus_infinity) == last_visible) {
-    scattered_ -= tile_keys;
-    plain_ += last_visible;
-  }
-  // Within a run, a causal mask or a window may still move on by one tile at each end.
-  return apart > shared / 2 + (shared > 0 ? 2 : 0);
 }
 
-// The costs were fitted on a Zen 5, to nodes of 1 to 256 rows that see one key in 1 to 64.
-bool Survey::favours_ggml(const Node& node) const {
-  if (is_tiled_in_ggml(node)) {
-    // With row lists, its tiles hold only the listed rows.
-    const Index listed = visible_ + tile_keys * inputs_.queries * inputs_.sequences;
-    return node.rows != nullptr && 5 * (plain_ + scattered_) > 7 * listed;
+bool Survey::belongs_to_last_group(Index gqa_ratio) const {
+  Index common = 0;
+  Index added = 0;   // by the query
+  Index unseen = 0;  // by it
+  const Columns* last = &columns_[columns_.size() - words_];
+  for (const Columns& own : own_) {
+    const Word theirs = last++->seen;
+    if (own.seen == theirs && theirs + 1 <= 1) {  // as in most words: all columns, or none
+      common += theirs == 0 ? 0 : word_bits;
+      continue;
+    }
+    common += count_bits(own.seen & theirs);
+    added += count_bits(own.seen & ~theirs);
+    unseen += count_bits(theirs & ~own.seen);
   }
-  // The rows of a run share the cost of reading a key.
-  const Index rows = inputs_.queries * inputs_.sequences * node.queries->ne[2] / node.keys->ne[2];
-  const double per_key =
-      0.18 + 0.85 * static_cast<double>(runs_.size()) / static_cast<double>(rows);
-  const double ours =
-      per_key * (0.6 * static_cast<double>(plain_) + static_cast<double>(scattered_));
-  return ggml_cost(node.keys->type) * static_cast<double>(visible_) < ours;
+  // A prompt's query adds its own token, which the kernels skip for the earlier ones.
+  const Index wasted = std::max<Index>(0, added - 1) * groups_.back().queries + unseen;
+  return wasted * gqa_ratio <= common * reading_cost + group_cost;
+}
+
+void Survey::consider_joining(std::size_t first, Index gqa_ratio) {
+  QueryGroup all{groups_[first].sequence, 0, 0};
+  Index apart = 0;
+  std::ranges::fill(own_, Columns{0, ~Word{0}});
+  for (std::size_t group = first; group < groups_.size(); ++group) {
+    const std::span<const Columns> columns = columns_of(group);
+    for (std::size_t i = 0; i < words_; ++i) own_[i].add(columns[i]);
+    all.queries += groups_[group].queries;
+    apart += cost_of(groups_[group].queries * gqa_ratio, count_seen(columns));
+  }
+  if (apart <= cost_of(all.queries * gqa_ratio, count_seen(own_))) return;
+  groups_.resize(first);
+  groups_.push_back(all);
+  columns_.resize(first * words_);
+  columns_.insert(columns_.end(), own_.begin(), own_.end());
 }
 
 }  // namespace kvattn::ggml

@@ -1,76 +1,63 @@
-// Reads a mask before its graph runs, to learn which queries belong together and how sparse it is.
+// Reads a node's mask, to learn which queries belong together and which columns they see.
 //
-// llama.cpp may keep several sequences in one stream, where only the mask tells them apart. kvattn
-// computes a whole tile of keys for all queries of a request if any of them sees one key of it, so
-// each sequence should be a request of its own. The runs affect speed only: the kernels apply the
-// mask itself.
+// llama.cpp may keep several sequences in one stream, where only the mask tells them apart. Queries
+// that go together read each key once, but each of them computes all the keys that any of them
+// sees. So the groups affect speed only.
 #pragma once
 
-#include <kvattn/core/index.hpp>
-
+#include <span>
 #include <vector>
 
-#include "row_mask.hpp"
+#include "node.hpp"
 
 namespace kvattn::ggml {
 
-/// Adjacent queries of one sequence, which see much the same tiles.
-struct QueryRun {
+/// The bits of minus infinity in f16, with which a mask hides a key.
+inline constexpr std::uint16_t hidden_half = 0xfc00;
+
+/// Holds a bit for each of 64 columns.
+using Word = std::uint64_t;
+inline constexpr Index word_bits = 64;
+
+/// Adjacent queries of one sequence, which see much the same columns.
+struct QueryGroup {
   Index sequence;
+  Index first;
   Index queries;
+};
+
+/// Of 64 columns and some queries.
+struct Columns {
+  Word seen;   // by any of them
+  Word plain;  // those for which the mask is zero in all of them
+
+  void add(const Columns& other) {
+    seen |= other.seen;
+    plain &= other.plain;
+  }
 };
 
 class Survey {
  public:
-  /// Reads the node's mask, and may throw. A mask that the graph has yet to compute counts as
-  /// hiding every key, since such masks serve sparse attention.
-  void reset(const Node& node, const Host& host);
-
-  /// Whether this node has the same mask and sizes, and so can share the survey in one graph run.
-  bool fits(const Node& node) const { return inputs_ == Inputs(node); }
-
-  /// The mask to apply, or null, and how many keys it covers.
-  const ggml_tensor* mask() const { return mask_; }
-  Index tokens() const { return tokens_; }
+  /// For a node of one piece.
+  void read(const Node& node);
 
   /// All the queries, in order.
-  const std::vector<QueryRun>& runs() const { return runs_; }
-
-  /// Whether ggml, which skips each hidden key, would compute the node faster than kvattn.
-  bool favours_ggml(const Node& node) const;
+  std::span<const QueryGroup> groups() const { return groups_; }
+  std::span<const Columns> columns_of(std::size_t group) const {
+    return std::span(columns_).subspan(group * words_, words_);
+  }
 
  private:
-  /// All that a survey depends on.
-  struct Inputs {
-    const ggml_tensor* mask = nullptr;
-    const ggml_tensor* rows = nullptr;
-    Index tokens = 0;
-    Index queries = 0;
-    Index sequences = 0;
+  void read_query(const Node& node, Index sequence, Index query);
+  bool belongs_to_last_group(Index gqa_ratio) const;
+  /// Makes one group of those from `first` on, if that is cheaper.
+  void consider_joining(std::size_t first, Index gqa_ratio);
 
-    Inputs() = default;
-    explicit Inputs(const Node& node);
-    bool operator==(const Inputs&) const = default;
-  };
-
-  /// For a mask whose cells have the bits of `Cell`.
-  template <class Cell>
-  void read(const ggml_tensor& mask, Cell minus_infinity);
-  /// Adds a query to the sums. Returns whether it sees other tiles than the query before.
-  template <class Cell>
-  bool read_row(const Cell* row, Cell minus_infinity);
-
-  Inputs inputs_;
-  RowMask row_mask_;
-  const ggml_tensor* mask_ = nullptr;
-  Index tokens_ = 0;
-  std::vector<QueryRun> runs_;
-  std::vector<char> seen_;  // for each tile, whether the query before sees any of it
-
-  // Sums over the queries:
-  Index visible_ = 0;    // the keys that a query sees
-  Index plain_ = 0;      // those of them in tiles that hide nothing, or only the padding
-  Index scattered_ = 0;  // all the keys of the other tiles of which it sees some
+  std::size_t words_ = 0;
+  std::vector<QueryGroup> groups_;
+  std::vector<Columns> columns_;  // [group][word]
+  std::vector<Columns> own_;      // of the query at hand
 };
 
 }  // namespace kvattn::ggml

@@ -1,11 +1,15 @@
-// Runs a graph with its flash attention nodes turned into custom ops, and turns them back.
+// Turns a graph's flash attention nodes into custom ops, and turns them back. For a cache that gets
+// exact tokens, it does the same to the nodes that write it.
+//
+// No tensor's contents are read before its node's turn comes.
 #pragma once
 
-#include <atomic>
-#include <deque>
+#include <variant>
 #include <vector>
 
 #include "attention.hpp"
+#include "mask_numbers.hpp"
+#include "row_writer.hpp"
 
 namespace kvattn::ggml {
 
@@ -22,24 +26,32 @@ class Takeover {
   static void run_node(ggml_tensor* node, int thread, int threads, void* host) noexcept;
 
  private:
-  enum class Stage { waiting, preparing, prepared };
+  struct WriteNode {
+    ExactLayer* layer;
+    std::size_t side;
+  };
 
   /// A node that is a custom op for now, and whose parameters point here.
   struct Taken {
     Takeover* owner;
-    Node node;
-    const Survey* survey;
-    Stage stage = Stage::waiting;  // atomic while the graph runs
+    ggml_tensor* tensor;
+    Operation operation;  // as ggml made it
+    std::variant<AttentionNode, WriteNode> work;
   };
 
-  void consider(const Host& host, const Node& node);
-  const Survey& survey_of(const Host& host, const Node& node);
-  void prepare_once(Taken& taken, int threads) noexcept;
+  /// `earlier` are the nodes since the last one of attention.
+  void consider(const Host& host, const Node& node, std::span<ggml_tensor* const> earlier);
+  /// Returns null if the node is to have no exact tokens.
+  ExactLayer* take_writes(const Host& host, const CacheSides& sides,
+                          std::span<ggml_tensor* const> earlier);
 
   std::vector<Taken> taken_;
-  std::deque<Survey> surveys_;
-  std::size_t surveyed_ = 0;  // how many of the surveys belong to the current graph
-  Attention attention_;
+  std::vector<ggml_tensor*> earlier_;
+  MaskNumbers masks_;
+  Team::Shared shared_;
+  ExactTokens exact_;
+  RowWriter writer_;
+  PiecewiseAttention attention_;
 };
 
 }  // namespace kvattn::ggml

@@ -42,6 +42,10 @@ struct CheckedRequest {
   }
 
   bool has_selection() const { return selection.count > 0; }
+  /// Whether its tiles are made of tokens that need not follow one another.
+  bool gathers_tiles() const { return has_selection() || sequence.list != nullptr; }
+  /// Whether its tiles may have single tokens that lie anywhere.
+  bool has_listed_tiles() const { return is_listed(selection) || sequence.list != nullptr; }
   bool has_weights() const { return !weights.heads.empty(); }
   bool has_bias() const { return bias.array.data != nullptr; }
 };

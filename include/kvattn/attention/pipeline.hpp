@@ -45,7 +45,7 @@ class Pipeline {
   bool take(TileCursor& cursor) {
     tiles_[count_] = scratch_.tiles + slot_;
     return cursor.take(*tiles_[count_],
-                       job_.request->has_selection() ? scratch_.selections + slot_ : nullptr);
+                       job_.request->gathers_tiles() ? scratch_.gathered + slot_ : nullptr);
   }
 
   /// Takes the pass's tiles, of which the first is there already, and the one after them. It leaves
@@ -150,7 +150,7 @@ class Pipeline {
       ahead_.spread_over(reader.bytes_read(panel.rows) * (shares_values_ ? 2 : 1));
     }
     Planes blocks[tile_blocks];
-    if (bad == 0 || reader.decodes()) {
+    if (bad == 0 || reader.makes_copy()) {
       const ListedTokens listed{place.is_listed() ? place.run : nullptr, tile.positions,
                                 split_.head + i};
       return reader.multiply(reader.load(own, listed, bad, scratch_.loading, blocks), panel);

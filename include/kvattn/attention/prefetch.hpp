@@ -91,7 +91,7 @@ class PrefetchPlan {
   }
 
   static bool has_scales_between(const Geometry& geometry) {
-    return geometry.group_stride > geometry.columns * geometry.packing.cell_bytes();
+    return geometry.group_stride != geometry.columns * geometry.packing.cell_bytes();
   }
 
   /// Whole steps that reach every line of so many bytes, wherever they start, and no other.

@@ -39,6 +39,7 @@ struct Problem {
     check_rows("queries", queries, rows, queries.heads, view.keys.dim());
     check_output_rows("outputs", outputs, rows, queries.heads, view.values.dim());
     scale = check_options(options, queries, view.values.is_shared_with_keys()) * log2_e;
+    scale *= view.keys.gain();
     recipes.reset(view, options.arithmetic, queries.dim + outputs.dim);
     check_requests(view, batch, stage);
   }
@@ -51,7 +52,7 @@ struct Problem {
     recipes.choose(/*is_listed=*/false, 1);  // the first, for `kernel_name`
     for (CheckedRequest& request : std::span(requests.data(), to_size(requests.size()))) {
       request.recipe =
-          &recipes.choose(is_listed(request.selection), request.queries_together() * gqa_ratio);
+          &recipes.choose(request.has_listed_tiles(), request.queries_together() * gqa_ratio);
       schedule.add(request);
     }
     const Index least_pairs = ceil_div(least_products, heads * (queries.dim + outputs.dim));

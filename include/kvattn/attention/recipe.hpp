@@ -157,7 +157,9 @@ class Recipes {
     const Geometry& geometry = common.store->geometry();
     const bool gathers = geometry.packing.scale_planes > 0 && !kernel.reads_scales_in_place &&
                          (recipe.is_listed || geometry.scale_token_stride != scale_bytes);
-    const Load load = decodes ? Load::decoding : gathers ? Load::gathering_scales : Load::in_place;
+    Load load = gathers ? Load::gathering_scales : Load::in_place;
+    if (common.store->unpacker != nullptr) load = Load::unpacking;
+    if (decodes) load = Load::decoding;
     recipe.readers[side] = {
         add_reader(*common.store, kernel, load, decodes ? common.rows.plain_start : 0),
         common.exact, recipe.is_listed ? nullptr : common.partial_block};

@@ -26,6 +26,7 @@ class Schedule {
     Index most_packed_bytes = 0;
     Index fewest_job_rows = INT64_MAX;  // that any job's recipe allows
     Index most_entries = 0;             // that a query selects
+    bool gathers_tiles = false;         // some job has a selection or a listed sequence
     bool parts_heads = false;  // some job packs its tiles, or its heads read different ones
     // These are for full sequences, so that the workspace does not grow with a sequence:
     Index most_splits = 1;  // of a job
@@ -57,6 +58,7 @@ class Schedule {
     for_jobs(request, [&](Range rows) { add_job(request, rows, siblings); });
     const Selection& selection = request.selection;
     totals_.most_entries = greater(totals_.most_entries, selection.count);
+    totals_.gathers_tiles = totals_.gathers_tiles || request.gathers_tiles();
     const bool heads_differ = selection.per_head || request.bias.array.head_stride != 0;
     totals_.parts_heads = totals_.parts_heads || heads_differ || request.recipe->is_matrix;
     totals_.fewest_job_rows = lesser(totals_.fewest_job_rows, request.recipe->job_rows);

@@ -23,16 +23,16 @@ inline Index scores_stride(Index rows) { return rows * tile_tokens + most_lanes;
 /// Sized for the longest sequences, so that later calls on a longer one allocate nothing.
 struct Scratch {
   Index bytes = 0;
-  float* queries;      // those of a split, by KV head
-  std::byte* packed;   // the same, as their kernel packs them
-  float* scores;       // of a pass
-  std::byte** starts;  // of a split's rows, in the queries or the outputs
-  float* factors;      // for their outputs
-  float* states;       // `Softmax`es: one for a segment, and then a stack for merging splits
-  PassTile* tiles;     // of a pass, and the one after it
-  SelectionMemory* selections;  // for each of those, like the next
-  BiasRow* biases;              // for each row
-  TokenOffsets* offsets;        // of the present tile, unless it is listed
+  float* queries;          // those of a split, by KV head
+  std::byte* packed;       // the same, as their kernel packs them
+  float* scores;           // of a pass
+  std::byte** starts;      // of a split's rows, in the queries or the outputs
+  float* factors;          // for their outputs
+  float* states;           // `Softmax`es: one for a segment, and then a stack for merging splits
+  PassTile* tiles;         // of a pass, and the one after it
+  GatheredTile* gathered;  // for each of those, like the next
+  BiasRow* biases;         // for each row
+  TokenOffsets* offsets;   // of the present tile, unless it is listed
   TileScratch loading;
   std::byte* clean;      // for a `Guard`
   std::int32_t* sorted;  // the entries that a split's query selects
@@ -62,15 +62,15 @@ struct Scratch {
     take(states, depth * rows * problem.state_floats());
     take(scores, scores_stride(heads * totals.most_pass_rows) + most_pass_tiles * most_lanes);
     take(tiles, most_pass_tiles + 1);
-    take(selections, totals.most_entries > 0 ? most_pass_tiles + 1 : 0);
+    take(gathered, totals.gathers_tiles ? most_pass_tiles + 1 : 0);
     take(biases, problem.has_bias ? totals.most_pass_rows : 0);
     take(offsets, 1);
-    take(loading.decoded, 1);
+    take(loading.copied, 1);
     take(loading.loaded, loaded_bytes);
     take(loading.packed, packed_bytes);
     take(clean, values.guard == nullptr ? 0 : guard_bytes(values.geometry().dim));
     take(sorted, 2 * totals.most_entries);
-    take(lines, totals.most_entries > 0 ? PrefetchPlan::most_lines : 0);
+    take(lines, totals.gathers_tiles ? PrefetchPlan::most_lines : 0);
   }
 };
 

@@ -29,8 +29,8 @@ struct LocatedTile : TileKeys {
   BySide<TilePlace> places;
 };
 
-/// What only a tile of selected keys needs.
-struct SelectionMemory {
+/// What only a tile of selected keys, or of a listed sequence, needs.
+struct GatheredTile {
   Index positions[tile_tokens];
   BySide<TokenOffsets> offsets;
 };
@@ -50,11 +50,12 @@ class TileCursor {
         sorted_(job_.request->has_selection() ? sorted : nullptr),
         keys_(keys) {}
 
-  /// Moves past the next tile, and makes `tile` that one. Returns whether there was one. With a
-  /// selection, the tile then refers to that `memory`.
-  bool take(LocatedTile& tile, SelectionMemory* memory) {
-    return !keys_.empty() &&
-           (sorted_ == nullptr ? take_successive(tile) : take_selected(tile, *memory));
+  /// Moves past the next tile, and makes `tile` that one. Returns whether there was one. If the
+  /// request gathers its tiles, it needs that `memory`, and the tile then refers to it.
+  bool take(LocatedTile& tile, GatheredTile* memory) {
+    if (keys_.empty()) return false;
+    if (memory == nullptr) return take_successive(tile);
+    return sorted_ == nullptr ? take_from_list(tile, *memory) : take_selected(tile, *memory);
   }
 
  private:
@@ -73,6 +74,54 @@ class TileCursor {
       place.is_whole = place.run->locate(tile.tokens, head_, place.blocks);
     });
     return true;
+  }
+
+  /// Where 64 tokens of the list follow one another, their tile is not listed.
+  KVATTN_KERNEL KVATTN_NOINLINE bool take_from_list(LocatedTile& tile, GatheredTile& memory) {
+    const Index first = keys_.first;
+    if (first >= runs_end_) enter_runs(first, keys_.end);
+    keys_.first = lesser(runs_end_, round_down(first, tile_tokens) + tile_tokens);
+    tile.tokens = {first, keys_.first};
+    tile.first_key = first;
+    tile.selected = 0;
+    const SequenceMap& sequence = job_.request->sequence;
+    const std::span tokens(sequence.list + first, to_size(tile.tokens.size()));
+    const bool is_whole = is_whole_tile(tokens);
+    for (const Side side : both_sides) {
+      TilePlace& place = start_place(tile, side);
+      const StoreView& store = *place.run->store;
+      const Geometry& geometry = store.geometry();
+      KVATTN_ASSERT(!place.reader->decodes());
+      const Planes start = store.block_at(sequence.id, 0, head_);
+      for (Index b = 0; b < tile_blocks; ++b) {
+        const Index token = tokens[0] + (is_whole ? b * block_tokens : 0);
+        place.blocks[b] =
+            moved(start, token * geometry.token_stride, token * geometry.scale_token_stride);
+      }
+      place.is_whole = is_whole;
+      if (is_whole) continue;
+      place.offsets = &memory.offsets[side];
+      list_offsets(tokens, geometry.token_stride, memory.offsets[side].codes);
+      list_offsets(tokens, geometry.scale_token_stride, memory.offsets[side].scales);
+    }
+    return true;
+  }
+
+  KVATTN_INLINE static bool is_whole_tile(std::span<const std::int32_t> tokens) {
+    if (std::ssize(tokens) < tile_tokens) return false;
+    std::int32_t differences = 0;
+    for (std::int32_t t = 0; t < tile_tokens; ++t) {
+      differences |= (tokens[to_size(t)] - t) ^ tokens[0];
+    }
+    return differences == 0;
+  }
+
+  /// From the first of some `tokens`, which those past the last repeat.
+  KVATTN_INLINE static void list_offsets(std::span<const std::int32_t> tokens, Index stride,
+                                         Index* to) {
+    const Index first = tokens[0];
+    for (std::size_t t = 0; t < tokens.size(); ++t) to[t] = (tokens[t] - first) * stride;
+    for (Index t = std::ssize(tokens); t < tile_tokens; ++t) to[t] = 0;
   }
 
   const Recipe& recipe() const { return job_.recipe(); }
@@ -106,7 +155,7 @@ class TileCursor {
 
   /// Fills a tile with the next pieces that have selected keys: single tokens if it is listed, and
   /// otherwise whole blocks or a whole stripe.
-  KVATTN_NOINLINE bool take_selected(LocatedTile& tile, SelectionMemory& memory) {
+  KVATTN_NOINLINE bool take_selected(LocatedTile& tile, GatheredTile& memory) {
     SelectedKeys selected = job_.selected_keys(sorted_, keys_);
     Range next = selected.front();
     if (next.empty()) return false;

@@ -1,5 +1,5 @@
-// Brings the tiles of one store to one kernel: in place, with gathered scales or decoded to floats,
-// and then packed, if the kernel has a packer.
+// Brings the tiles of one store to one kernel: in place, with gathered scales, unpacked or decoded
+// to floats; and then packed, if the kernel has a packer.
 #pragma once
 
 #include <kvattn/kernel/load/scales.hpp>
@@ -11,9 +11,9 @@ namespace kvattn::detail::inline KVATTN_ABI {
 
 /// What a thread has for loading a tile.
 struct TileScratch {
-  std::byte* loaded;  // gathered scales, or decoded floats
+  std::byte* loaded;  // a copy of its cells, if one is made, and then its gathered scales
   std::byte* packed;
-  TokenOffsets* decoded;
+  TokenOffsets* copied;
 };
 
 /// Tokens that are decoded one by one, from wherever they lie.
@@ -25,7 +25,7 @@ struct ListedTokens {
 
 class TileReader {
  public:
-  enum class Load { in_place, gathering_scales, decoding };
+  enum class Load { in_place, gathering_scales, unpacking, decoding };
 
   /// The store must outlive it. The kernel meets each row from so many floats on.
   TileReader(const StoreView& store, const TileKernel& kernel, Load load, Index row_start)
@@ -34,7 +34,11 @@ class TileReader {
         geometry_(store.geometry()),
         load_(load),
         row_start_(row_start) {
-    if (load == Load::gathering_scales) geometry_.scale_group_stride = block_tokens * scale_bytes;
+    if (load == Load::unpacking) {
+      const Index cell = geometry_.packing.cell_bytes();
+      geometry_ = address_cells(geometry_, {0, geometry_.dim * cell, 0, cell}).geometry;
+    }
+    if (gathers_scales()) geometry_.scale_group_stride = block_tokens * scale_bytes;
     if (load == Load::decoding) {
       geometry_ = {.dim = geometry_.dim,
                    .token_stride = geometry_.dim * Index{sizeof(float)},
@@ -44,18 +48,20 @@ class TileReader {
     // Tiled float values have the dim innermost too.
     const Geometry& stored = store.geometry();
     const bool is_by_token = stored.column_stride == stored.packing.cell_bytes();
-    needs_scale_offsets_ = load == Load::gathering_scales || store.guard != nullptr;
+    needs_scale_offsets_ = gathers_scales() || store.guard != nullptr;
     needs_code_offsets_ = is_by_token || store.guard != nullptr;
   }
 
   const StoreView& store() const { return *store_; }
   const TileKernel& kernel() const { return *kernel_; }
   bool decodes() const { return load_ == Load::decoding; }
+  /// Whether its kernel reads a copy of each tile's cells, in which tokens can be cleared.
+  bool makes_copy() const { return load_ == Load::unpacking || decodes(); }
   bool is_matrix() const { return kernel_->shape.least_rows > 0; }
 
   /// The same reader for a copy of a tile, which is arranged as the store is.
   TileReader of_copy(const StoreView& copy) const {
-    KVATTN_ASSERT(!decodes());
+    KVATTN_ASSERT(!makes_copy());
     return {copy, *kernel_, Load::in_place, row_start_};
   }
 
@@ -73,8 +79,7 @@ class TileReader {
     return packed_stride_ == 0 ? 0 : round_up(rows, kernel_->shape.panel_rows) * packed_stride_;
   }
   Index loaded_bytes() const {
-    if (load_ == Load::in_place) return 0;
-    return decodes() ? tile_tokens * geometry_.token_stride : gathered_scale_bytes(geometry_);
+    return copied_bytes() + (gathers_scales() ? gathered_scale_bytes(geometry_) : 0);
   }
   Index packed_tile_bytes() const {
     return kernel_->pack_tile == nullptr ? 0 : kernel_->packed_tile_bytes(geometry_);
@@ -104,21 +109,26 @@ class TileReader {
     }
   }
 
-  /// Returns the tile as the kernel reads it, which then has those `blocks`. Decoded tokens that
-  /// are `cleared` become zeros.
+  /// Returns the tile as the kernel reads it, which then has those `blocks`. If it `makes_copy`,
+  /// the tokens that are `cleared` become zeros.
   KVATTN_NOINLINE Tile load(Tile tile, const ListedTokens& listed, std::uint64_t cleared,
                             const TileScratch& scratch, Planes* blocks) const {
-    if (decodes()) {
-      decode(tile, listed, cleared, scratch.loaded);
+    if (decodes()) decode(tile, listed, scratch.loaded);
+    if (load_ == Load::unpacking)
+      store_->unpacker->unpack(store_->geometry(), tile, scratch.loaded);
+    if (gathers_scales()) {
+      kernels().gather_scales(store_->geometry(), tile, blocks, scratch.loaded + copied_bytes());
+      tile.blocks = blocks;
+    }
+    if (makes_copy()) {
       for (Index b = 0; b < tile_blocks; ++b) {
         std::byte* const start = scratch.loaded + b * block_tokens * geometry_.token_stride;
-        blocks[b] = {start, start, start};
+        if (!gathers_scales()) blocks[b] = {start, start, start};
+        blocks[b].codes = start;
       }
-      find_in_plane(blocks, &Planes::codes, geometry_.token_stride, scratch.decoded->codes);
-      tile = {tile.tokens, blocks, scratch.decoded, tile.ahead};
-    } else if (load_ == Load::gathering_scales) {
-      kernels().gather_scales(store_->geometry(), tile, blocks, scratch.loaded);
-      tile.blocks = blocks;
+      find_in_plane(blocks, &Planes::codes, geometry_.token_stride, scratch.copied->codes);
+      tile = {tile.tokens, blocks, scratch.copied, tile.ahead};
+      for (; cleared != 0; cleared &= cleared - 1) clear(blocks, trailing_zeros(cleared));
     }
     if (kernel_->pack_tile == nullptr) return tile;
     kernel_->pack_tile(geometry_, tile, blocks, scratch.packed);
@@ -150,6 +160,24 @@ class TileReader {
   const Geometry& geometry() const { return geometry_; }
 
  private:
+  bool gathers_scales() const {
+    return load_ == Load::gathering_scales ||
+           (load_ == Load::unpacking && geometry_.packing.scale_planes > 0);
+  }
+  Index copied_bytes() const { return makes_copy() ? tile_tokens * geometry_.token_stride : 0; }
+
+  /// Makes a token of a copy zero.
+  void clear(const Planes* blocks, Index t) const {
+    const Planes token = moved(blocks[block_of(t)], within_block(t) * geometry_.token_stride,
+                               within_block(t) * scale_bytes);
+    std::memset(token.codes, 0, to_size(geometry_.token_stride));
+    for (const Plane plane : scale_planes(geometry_.packing)) {
+      for (Index group = 0; group < geometry_.groups; ++group) {
+        std::memset(token.*plane + group * geometry_.scale_group_stride, 0, scale_bytes);
+      }
+    }
+  }
+
   KVATTN_NOINLINE static void find_in_plane(const Planes* blocks, Plane plane, Index stride,
                                             Index* to) {
     using Four = Index KVATTN_VECTOR(32);
@@ -164,8 +192,7 @@ class TileReader {
     });
   }
 
-  void decode(const Tile& tile, const ListedTokens& listed, std::uint64_t cleared,
-              std::byte* to) const {
+  void decode(const Tile& tile, const ListedTokens& listed, std::byte* to) const {
     constexpr Index ahead = 4;  // tokens, for prefetching
     const auto prefetch = [&](Index t) {
       if (t >= tile.tokens) return;
@@ -180,7 +207,6 @@ class TileReader {
         prefetch(t + ahead);
         listed.run->read(listed.positions[t], listed.head, row);
       }
-      if ((cleared >> t & 1) != 0) std::memset(to, 0, to_size(geometry_.token_stride));
     }
   }
 

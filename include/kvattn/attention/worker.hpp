@@ -76,6 +76,9 @@ class Worker {
 
   void write_outputs(const Split& split, const Softmax& state) const {
     finish_rows(problem_, split, scratch_.sorted, state, scratch_.factors);
+    if (const float gain = problem_.recipes.store(Side::values).gain(); gain != 1) {
+      for (float& factor : std::span(scratch_.factors, to_size(state.rows))) factor *= gain;
+    }
     const RowLayout& rows = problem_.recipes.rows(Side::values);
     if (rows.rotate != nullptr) rows.rotate(rows.dim, {state.rows, state.memory, state.stride});
     kernels().store_rows(state.memory, state.stride, problem_.outputs.dim, scratch_.factors,

@@ -17,6 +17,8 @@ namespace kvattn::detail::inline KVATTN_ABI {
 /// A tensor that the CPU can read.
 class GgmlTensor {
  public:
+  static constexpr Index block_dims = 32;
+
   GgmlTensor(const char* name, const ggml_tensor* tensor) : name_(name), tensor_(tensor) {
     if (tensor == nullptr) refuse({"is null"});
     if (tensor->data == nullptr) refuse({"has no memory yet; view it when the graph runs"});
@@ -33,10 +35,34 @@ class GgmlTensor {
       case GGML_TYPE_F32:
       case GGML_TYPE_F16:
       case GGML_TYPE_BF16: return float_store();
-      case GGML_TYPE_Q8_0: return block_store<S8<block_dims>>();
-      case GGML_TYPE_Q4_0: return block_store<S4<block_dims>>();
+      case GGML_TYPE_Q8_0: return block_store<S8<block_dims>>(34, 2);
+      case GGML_TYPE_Q4_0: return block_store<S4<block_dims>>(18, 2);
       default: refuse_type("f32, f16, bf16, q8_0 or q4_0");
     }
+  }
+
+  /// For a type whose row is a list of groups, which ggml calls blocks. Each has so many bytes. It
+  /// starts with its f16 scale, and its offset if the format has one. Its codes are at `codes_at`.
+  template <class Format>
+  StoreView block_store(Index block_bytes, Index codes_at) const {
+    if (bytes(0) != block_bytes || length(0) % block_dims != 0) {
+      refuse({"is ", ggml_type_name(tensor_->type), " with ", length(0), " dims at a stride of ",
+              bytes(0), " bytes; it must not be transposed, and must have whole blocks"});
+    }
+    auto* const start = static_cast<std::byte*>(tensor_->data);
+    const bool has_offsets = format_info(Format::format).packing.scale_planes > 1;
+    // Viewed first as if it had no scales between its codes.
+    StoreView view = view_external(
+        Format::format,
+        find_kernels<*find_format(Format::format), every, only(Arrangement::dim_innermost)>(),
+        Order<0, 2, 1, 3>::layout, start + codes_at, {length(3), length(2), length(1), length(0)},
+        Axes{bytes(3), bytes(2), bytes(1), 1},
+        {start, has_offsets ? start + scale_bytes : nullptr});
+    Geometry& geometry = view.addressing.geometry;
+    geometry.group_stride = geometry.scale_group_stride = block_bytes;
+    geometry.scale_token_stride = geometry.token_stride;
+    view.addressing.scales = view.addressing.codes;
+    return view;
   }
 
   /// The rows of the first sequence. Dims are on axis 0, and sequences on axis 3.
@@ -58,8 +84,6 @@ class GgmlTensor {
   }
 
  private:
-  static constexpr Index block_dims = 32;
-
   [[noreturn]] void refuse(std::initializer_list<Piece> cause) const {
     fail({"the ggml tensor of the ", name_, " ", join(cause)});
   }
@@ -90,31 +114,6 @@ class GgmlTensor {
     return store_view<Order<0, 2, 1, 3>>(static_cast<const void*>(tensor_->data), float_precision(),
                                          {length(3), length(2), length(1), length(0)},
                                          {stride(3), stride(2), stride(1), stride(0)});
-  }
-
-  /// For q8_0 and q4_0. A row is a list of groups, each an f16 scale and then the codes of 32 dims.
-  /// ggml calls such a group a block.
-  template <class Format>
-  StoreView block_store() const {
-    constexpr Index block_bytes =
-        scale_bytes + block_dims / format_info(Format::format).packing.per_cell();
-    if (bytes(0) != block_bytes || length(0) % block_dims != 0) {
-      refuse({"is ", ggml_type_name(tensor_->type), " with ", length(0), " dims at a stride of ",
-              bytes(0), " bytes; it must not be transposed, and must have whole blocks"});
-    }
-    auto* const start = static_cast<std::byte*>(tensor_->data);
-    // Viewed first as if it had no scales between its codes.
-    StoreView view = view_external(
-        Format::format,
-        find_kernels<*find_format(Format::format), every, only(Arrangement::dim_innermost)>(),
-        Order<0, 2, 1, 3>::layout, start + scale_bytes,
-        {length(3), length(2), length(1), length(0)}, Axes{bytes(3), bytes(2), bytes(1), 1},
-        {start});
-    Geometry& geometry = view.addressing.geometry;
-    geometry.group_stride = geometry.scale_group_stride = block_bytes;
-    geometry.scale_token_stride = geometry.token_stride;
-    view.addressing.scales = view.addressing.codes;
-    return view;
   }
 
   const char* name_;

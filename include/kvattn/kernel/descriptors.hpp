@@ -143,9 +143,25 @@ struct RowKernels {
   bool (*untile)(const Geometry&, const std::byte* from, std::byte* to, Index stride);
 };
 
+/// Brings cells that another program has packed in its own way into one of our formats.
+struct Unpacker {
+  /// Writes the cells of a tile's tokens to `to`, as [token][dim].
+  void (*unpack)(const Geometry& stored, const Tile&, std::byte* to);
+  float gain = 1;  // the stored numbers are so many times the unpacked ones
+};
+
+/// load/ggml_types.hpp has them.
+struct GgmlUnpackers {
+  Unpacker q5_0;
+  Unpacker q5_1;
+  Unpacker iq4_nl;
+  Unpacker f8_e4m3;
+};
+
 /// All the tables of one instruction set. Those of formats that were not built are null.
 struct KernelSet {
   const RowKernels* rows;
+  const GgmlUnpackers* ggml;
   const Kernels* stores[Formats::infos.size()];
 };
 

@@ -10,7 +10,14 @@
 
 namespace kvattn::detail::inline KVATTN_ABI {
 
-/// The bookkeeping that an owning cache adds to its view.
+/// A sequence of tokens that lie anywhere in one slot. Only attention can read it, and only from
+/// the caller's memory with the dim innermost. Nothing checks the tokens.
+struct ListedSequence {
+  Index slot;
+  std::span<const std::int32_t> tokens;
+};
+
+/// The bookkeeping that an owning cache, or an engine's integration, adds to a view.
 struct OwnerState {
   std::span<const Range> freed = {};  // of each dense sequence
   bool paged = false;
@@ -19,7 +26,8 @@ struct OwnerState {
   /// The exact tokens of all dense sequences, and the only lengths that go with them.
   std::span<std::byte> exact = {};
   const Index* own_lengths = nullptr;
-  History* histories = nullptr;  // of each dense sequence
+  History* histories = nullptr;                 // of each dense sequence
+  std::span<const ListedSequence> listed = {};  // if there are any, they are the view's sequences
 };
 
 }  // namespace kvattn::detail::inline KVATTN_ABI
@@ -164,6 +172,12 @@ inline Range entries_of(const BlockTables& tables, Index sequence) {
 KVATTN_NOINLINE inline SequenceMap find_sequence(const CacheView& view, Index sequence) {
   const Index tokens = view.keys.tokens;
   if (view.owner.paged) return view.owner.sequences.find(sequence).map(view.keys.slots, tokens);
+  if (!view.owner.listed.empty()) {
+    const ListedSequence& own = view.owner.listed[to_size(sequence)];
+    const Index length = std::ssize(own.tokens);
+    return {own.slot, {length},    greater(length, tokens), nullptr, 0, {},
+            nullptr,  &no_history, own.tokens.data()};
+  }
   SequenceMap map{sequence, {tokens}, tokens};
   check_sequence(sequence, has_tables(view) ? std::ssize(view.lengths) : view.keys.slots);
   if (has_tables(view)) {

@@ -67,12 +67,14 @@ struct SequenceMap {
   Range freed_pages = {};
   std::byte* exact = nullptr;  // the memory for its exact tokens, if its formats have any
   History* history = &no_history;
+  /// If set, position p is token `list[p]` of its slot, and `at` does not apply.
+  const std::int32_t* list = nullptr;
 
   Index page_index(Index position) const { return position >> trailing_zeros(to_size(page_size)); }
 
   /// The position must be held.
   Spot at(Index position) const {
-    KVATTN_ASSERT(position >= 0 && (page_size > 0 || position < room));
+    KVATTN_ASSERT(list == nullptr && position >= 0 && (page_size > 0 || position < room));
     if (page_size == 0) return {id, position};
     const Index page = page_index(position);
     KVATTN_ASSERT(!freed_pages.contains(page));

@@ -31,7 +31,11 @@ struct StoreView {
   Index dims_of_keys = 0;        // for values that are this many dims of the keys
   Index exact_start = 0;  // where its exact tokens are, in the memory that a sequence has for those
   bool has_pins = false;  // keys whose tiles share scales have them; see history.hpp
+  /// If set, `info` and `kernels` are for what this makes of the cells, and only attention over
+  /// listed sequences can read the store.
+  const Unpacker* unpacker = nullptr;
 
+  float gain() const { return unpacker == nullptr ? 1 : unpacker->gain; }
   bool has_exact_tokens() const { return info->exact.size() > 0; }
   bool is_shared_with_keys() const { return dims_of_keys > 0; }
   /// The head size as the caller sees it. For values that are shared with the keys, the geometry

@@ -1,0 +1,55 @@
+#include "mask_numbers.hpp"
+
+#include <algorithm>
+
+namespace kvattn::ggml {
+namespace {
+
+/// For a quantized tensor it is more than that, which is safe.
+detail::Range bytes_of(const ggml_tensor& tensor) {
+  std::size_t size = tensor.nb[0];
+  for (int axis = 0; axis < GGML_MAX_DIMS; ++axis) {
+    size += detail::to_size(std::max<Index>(0, tensor.ne[axis] - 1)) * tensor.nb[axis];
+  }
+  const Index first = detail::address_of(tensor.data);
+  return {first, first + static_cast<Index>(size)};
+}
+
+bool is_view(const Host& host, const ggml_tensor& node) {
+  return std::ranges::any_of(std::array{"VIEW", "RESHAPE", "PERMUTE", "TRANSPOSE"},
+                             [&](const char* op) { return host.has_op(node, op); });
+}
+
+}  // namespace
+
+MaskNumbers::Array::Array(const ggml_tensor* tensor) {
+  if (tensor == nullptr) return;
+  bytes = bytes_of(*tensor);
+  lengths = std::to_array(tensor->ne);
+  strides = std::to_array(tensor->nb);
+}
+
+bool MaskNumbers::Array::operator==(const Array& other) const {
+  return bytes.first == other.bytes.first && lengths == other.lengths && strides == other.strides;
+}
+
+void MaskNumbers::note(const Host& host, const ggml_tensor& node) {
+  const detail::Range written = bytes_of(node);
+  std::erase_if(known_, [&](const Known& known) {
+    const bool overlaps = !written.within(known.inputs.mask.bytes).empty() ||
+                          !written.within(known.inputs.rows.bytes).empty();
+    return overlaps && !is_view(host, node);
+  });
+}
+
+std::int64_t MaskNumbers::number_of(const Node& node) {
+  const Inputs inputs{Array(node.mask),
+                      Array(node.rows),
+                      {node.keys->ne[1], node.queries->ne[1], node.sequences(), node.gqa_ratio()}};
+  const auto found = std::ranges::find(known_, inputs, &Known::inputs);
+  if (found != known_.end()) return found->number;
+  known_.push_back({inputs, ++last_});
+  return last_;
+}
+
+}  // namespace kvattn::ggml

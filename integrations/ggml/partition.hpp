@@ -1,0 +1,58 @@
+// Parts the keys that a node's queries see into those that have an exact copy and the others, and
+// decides which copies are worth keeping. A model's layers as a rule share the result.
+#pragma once
+
+#include "exact_tokens.hpp"
+#include "key_lists.hpp"
+
+namespace kvattn::ggml {
+
+class Partition {
+ public:
+  /// Each sequence keeps the copies of its latest tokens.
+  static constexpr Index latest_tokens = 128;
+
+  /// Reads a node's mask. It then serves all nodes of the same shape with that mask.
+  void survey(const Node& node);
+  /// For a node without exact tokens.
+  void part(const Node& node);
+  void part(const Node& node, const CacheRows& cache, const ExactLayer& layer);
+
+  /// Lists of the cache's tokens, and of the layer's copies.
+  const KeyLists& coded() const { return coded_; }
+  const KeyLists& exact() const { return exact_; }
+  /// The layer's tokens that some query sees, and the fate of all of them.
+  std::span<const Index> seen() const { return seen_; }
+  std::span<const Fate> fates() const { return fates_; }
+
+ private:
+  /// What the lists depend on, beside the survey and the rows.
+  struct Basis {
+    Index first;
+    Index stride;
+    Index fresh;
+    bool operator==(const Basis&) const = default;
+  };
+
+  void make(const Node& node, const CacheRows& cache, const ExactLayer& layer);
+  /// Marks a sequence's columns that have a copy, and finds each token's.
+  void find_columns(const Node& node, Index sequence, Index first_row);
+  void judge(const Node& node, Index sequence, Index fresh);
+  bool sees(const Node& node, Index sequence, Index query, Index token) const;
+
+  Survey survey_;
+  std::optional<Basis> basis_;  // none until the lists are made
+  std::vector<Index> rows_;     // of the layer's tokens
+  KeyLists coded_;
+  KeyLists exact_;
+  std::vector<Index> listed_;  // the layer's token for each entry of the exact lists
+  std::vector<Index> seen_;
+  std::vector<Fate> fates_;
+
+  // While the lists are made:
+  std::vector<Word> marks_;
+  std::vector<std::int32_t> token_of_row_;  // or -1, as all are at other times
+  std::vector<Index> columns_;              // of each token in the sequence at hand, or -1
+};
+
+}  // namespace kvattn::ggml

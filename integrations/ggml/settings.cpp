@@ -1,0 +1,29 @@
+#include "settings.hpp"
+
+#include <kvattn/core/error.hpp>
+
+#include <cstdlib>
+#include <string>
+
+namespace kvattn::ggml {
+namespace {
+
+/// Whether a variable has its `usual` value, or none, and not the `other` one.
+bool is_usual(const std::string& name, const std::string& usual, const std::string& other) {
+  const char* const setting = std::getenv(name.c_str());
+  if (setting == nullptr || *setting == '\0' || setting == usual) return true;
+  if (setting == other) return false;
+  throw ArgumentError(name + " is '" + setting + "'; it must be " + usual + " or " + other);
+}
+
+}  // namespace
+
+const Settings& settings() {
+  static const Settings read{is_usual("KVATTN_GGML_ARITHMETIC", "fast", "relaxed")
+                                 ? Arithmetic::fast
+                                 : Arithmetic::relaxed,
+                             is_usual("KVATTN_GGML_EXACT", "on", "off")};
+  return read;
+}
+
+}  // namespace kvattn::ggml
