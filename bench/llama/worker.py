@@ -5,32 +5,22 @@ import json
 import statistics
 import sys
 import time
+from pathlib import Path
 
-import gguf
 import llama_cpp as llama
 import numpy as np
 
+from contexts import Sizes, load_model, make_context
 from side import Settings
 from state import repeat_state
 
-ERROR_LEVEL = 4  # of ggml's log
 CHUNK = 256  # tokens in a batch of the prompt
 
 
 class Context:
     def __init__(self, model: str, room: int, threads: int, settings: Settings) -> None:
-        llama.llama_backend_init()
-        loaded = llama.llama_model_load_from_file(
-            model.encode(), llama.llama_model_default_params()
-        )
-        parameters = llama.llama_context_default_params()
-        parameters.n_ctx = room
-        parameters.n_batch = parameters.n_ubatch = CHUNK
-        parameters.n_threads = parameters.n_threads_batch = threads
-        parameters.type_k = gguf.GGMLQuantizationType[settings.keys.upper()]
-        parameters.type_v = gguf.GGMLQuantizationType[settings.values.upper()]
-        parameters.flash_attn_type = int(settings.flash)
-        self._context = llama.llama_init_from_model(loaded, parameters)
+        loaded = load_model(Path(model))
+        self._context = make_context(loaded, settings, Sizes(room, CHUNK, threads))
         self._memory = llama.llama_get_memory(self._context)
         self._vocabulary = llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(loaded))
         self._random = np.random.default_rng(0)
@@ -82,15 +72,8 @@ class Context:
             raise RuntimeError("llama_decode failed")
 
 
-def print_errors(level: int, text: bytes, _: object) -> None:
-    if level == ERROR_LEVEL:
-        sys.stderr.buffer.write(text)
-
-
 def main() -> None:
     model, room, threads, settings = sys.argv[1:]
-    log = llama.llama_log_callback(print_errors)
-    llama.llama_log_set(log, None)
     context = Context(model, int(room), int(threads), Settings(**json.loads(settings)))
     for line in sys.stdin:
         method, *arguments = json.loads(line)

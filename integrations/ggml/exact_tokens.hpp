@@ -65,8 +65,10 @@ enum class Fate : std::uint8_t { unseen, kept, outdated };
 /// The copies of one layer. Its tokens are numbered in the order in which they were written.
 class ExactLayer {
  public:
-  /// Between nodes, it keeps no more than these.
-  static constexpr Index most_tokens = 1024;
+  // Between nodes, it keeps these tokens of each chat, for so many chats.
+  static constexpr Index first_tokens = 16;
+  static constexpr Index latest_tokens = 128;
+  static constexpr Index most_tokens = 8 * (first_tokens + latest_tokens);
 
   ExactLayer(const CacheSides& sides, CopyPool& pool) : sides_(sides), pool_(pool) {}
   ExactLayer(const ExactLayer&) = delete;

@@ -42,14 +42,15 @@ void MaskNumbers::note(const Host& host, const ggml_tensor& node) {
   });
 }
 
-std::int64_t MaskNumbers::number_of(const Node& node) {
+MaskNumbers::Mask MaskNumbers::find(const Host& host, const Node& node) {
   const Inputs inputs{Array(node.mask),
                       Array(node.rows),
-                      {node.keys->ne[1], node.queries->ne[1], node.sequences(), node.gqa_ratio()}};
+                      {node.keys->ne[1], node.queries->ne[1], node.sequences(), node.queries->ne[2],
+                       node.keys->ne[2]}};
   const auto found = std::ranges::find(known_, inputs, &Known::inputs);
-  if (found != known_.end()) return found->number;
-  known_.push_back({inputs, ++last_});
-  return last_;
+  if (found != known_.end()) return found->mask;
+  known_.push_back({inputs, {++last_, is_too_sparse(host, node)}});
+  return known_.back().mask;
 }
 
 }  // namespace kvattn::ggml

@@ -4,19 +4,23 @@
 #include <array>
 #include <vector>
 
-#include "node.hpp"
+#include "survey.hpp"
 
 namespace kvattn::ggml {
 
 class MaskNumbers {
  public:
+  struct Mask {
+    std::int64_t number;  // above 0, and that of no earlier graph
+    bool is_too_sparse;
+  };
+
   void start_graph() { known_.clear(); }
 
   /// Call it for each node in turn. A mask that the node overwrites then counts as a new one.
   void note(const Host& host, const ggml_tensor& node);
 
-  /// Above 0, and that of no earlier graph.
-  std::int64_t number_of(const Node& node);
+  Mask find(const Host& host, const Node& node);
 
  private:
   /// The memory that a tensor spans, and how it lies there.
@@ -33,13 +37,13 @@ class MaskNumbers {
   struct Inputs {
     Array mask;
     Array rows;
-    std::array<Index, 4> shape;
+    std::array<Index, 5> shape;
     bool operator==(const Inputs&) const = default;
   };
 
   struct Known {
     Inputs inputs;
-    std::int64_t number;
+    Mask mask;
   };
 
   std::vector<Known> known_;

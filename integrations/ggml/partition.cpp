@@ -107,12 +107,15 @@ void Partition::judge(const Node& node, Index sequence, Index fresh) {
   for (Index query = 0; query < queries; ++query) {
     const Index own = tokens - fresh + sequence * queries + query;
     if (has_own_tokens && query + 1 < queries && sees(node, sequence, query + 1, own)) continue;
-    Index wanted = latest_tokens;
-    for (Index token = tokens; token-- > 0 && wanted > 0;) {
-      if (!sees(node, sequence, query, token)) continue;
-      fates_[to_size(token)] = Fate::kept;
-      --wanted;
-    }
+    const auto keep = [&](Index wanted, Index token, Index step) {
+      for (; wanted > 0 && token >= 0 && token < tokens; token += step) {
+        if (!sees(node, sequence, query, token)) continue;
+        fates_[to_size(token)] = Fate::kept;
+        --wanted;
+      }
+    };
+    keep(ExactLayer::first_tokens, 0, 1);
+    keep(ExactLayer::latest_tokens, tokens - 1, -1);
   }
 }
 

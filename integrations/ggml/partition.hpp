@@ -9,9 +9,6 @@ namespace kvattn::ggml {
 
 class Partition {
  public:
-  /// Each sequence keeps the copies of its latest tokens.
-  static constexpr Index latest_tokens = 128;
-
   /// Reads a node's mask. It then serves all nodes of the same shape with that mask.
   void survey(const Node& node);
   /// For a node without exact tokens.

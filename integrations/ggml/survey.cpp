@@ -8,13 +8,9 @@ namespace kvattn::ggml {
 namespace {
 
 // Costs, in units of one row's products with one key and value.
-constexpr Index reading_cost = 3;  // of a key and its value, for each group
-constexpr Index group_cost = 64;
-
-/// Many rows take the matrix kernels, at half the cost.
-Index cost_of(Index rows, Index keys) {
-  return group_cost + keys * (reading_cost + std::min(rows, std::max<Index>(32, rows / 2)));
-}
+constexpr Index group_cost = 16;
+constexpr Index reading_cost = 2;  // of a key and its value, for each group
+constexpr Index masking_cost = 3;  // on top, if the mask is not zero for all of the group
 
 /// Without the CPU's own instruction, std::popcount would be a call.
 Index count_bits(Word x) {
@@ -23,10 +19,16 @@ Index count_bits(Word x) {
   return static_cast<Index>(((x + (x >> 4)) & 0x0f0f0f0f0f0f0f0f) * 0x0101010101010101 >> 56);
 }
 
-Index count_seen(std::span<const Columns> columns) {
-  Index count = 0;
-  for (const Columns& some : columns) count += count_bits(some.seen);
-  return count;
+Index cost_of(Index rows, std::span<const Columns> columns) {
+  Index keys = 0;
+  Index masked = 0;
+  for (const Columns& some : columns) {
+    keys += count_bits(some.seen);
+    masked += count_bits(some.seen & ~some.plain);
+  }
+  // Many rows take the matrix kernels, at two thirds of the cost.
+  const Index products = std::min(rows, std::max<Index>(32, rows * 2 / 3));
+  return group_cost + keys * (reading_cost + products) + masked * masking_cost;
 }
 
 /// For 64 cells, of which most masks have only one value.
@@ -55,6 +57,33 @@ Columns read_cells(const std::uint16_t* cells) {
 }
 
 }  // namespace
+
+bool is_too_sparse(const Host& host, const Node& node) {
+  const ggml_tensor* const mask = node.mask;
+  if (mask == nullptr ||
+      !host.has_op(mask->view_src == nullptr ? *mask : *mask->view_src, "NONE")) {
+    return false;
+  }
+  // What a node, and each of its queries, costs us before any key is read.
+  const Index heads = node.queries->ne[2];
+  const Index queries = node.sequences() * node.queries->ne[1];
+  const Index for_query = 32 + (mask->ne[2] > 1 ? 96 * heads : 16 * node.keys->ne[2]);
+  const Index least_keys = (for_query + 256 / queries) / heads;
+
+  // The last query of the first sequence, and of the last, stand for all.
+  for (const Index sequence : {Index{0}, node.sequences() - 1}) {
+    const std::uint16_t* const row = node.mask_row(sequence, node.queries->ne[1] - 1);
+    Index keys = 0;
+    Index end = 0;
+    for (Index column = node.columns(); column-- > 0 && keys < least_keys;) {
+      if (row[column] == hidden_half) continue;
+      end = std::max(end, column + 1);
+      ++keys;
+    }
+    if (keys == least_keys || keys == end) return false;  // or a chat has only just begun
+  }
+  return true;
+}
 
 void Survey::read(const Node& node) {
   words_ = detail::to_size(detail::ceil_div(node.columns(), word_bits));
@@ -101,20 +130,22 @@ bool Survey::belongs_to_last_group(Index gqa_ratio) const {
   Index common = 0;
   Index added = 0;   // by the query
   Index unseen = 0;  // by it
+  Index masked = 0;  // from now on
   const Columns* last = &columns_[columns_.size() - words_];
   for (const Columns& own : own_) {
-    const Word theirs = last++->seen;
-    if (own.seen == theirs && theirs + 1 <= 1) {  // as in most words: all columns, or none
-      common += theirs == 0 ? 0 : word_bits;
+    const Columns theirs = *last++;
+    if (own.seen == theirs.seen && own.seen + 1 <= 1) {  // as in most words: all columns, or none
+      common += own.seen == 0 ? 0 : word_bits;
       continue;
     }
-    common += count_bits(own.seen & theirs);
-    added += count_bits(own.seen & ~theirs);
-    unseen += count_bits(theirs & ~own.seen);
+    common += count_bits(own.seen & theirs.seen);
+    added += count_bits(own.seen & ~theirs.seen);
+    unseen += count_bits(theirs.seen & ~own.seen);
+    masked += count_bits(theirs.plain & ~own.seen);
   }
   // A prompt's query adds its own token, which the kernels skip for the earlier ones.
   const Index wasted = std::max<Index>(0, added - 1) * groups_.back().queries + unseen;
-  return wasted * gqa_ratio <= common * reading_cost + group_cost;
+  return wasted * gqa_ratio + (added + masked) * masking_cost <= common * reading_cost + group_cost;
 }
 
 void Survey::consider_joining(std::size_t first, Index gqa_ratio) {
@@ -125,9 +156,9 @@ void Survey::consider_joining(std::size_t first, Index gqa_ratio) {
     const std::span<const Columns> columns = columns_of(group);
     for (std::size_t i = 0; i < words_; ++i) own_[i].add(columns[i]);
     all.queries += groups_[group].queries;
-    apart += cost_of(groups_[group].queries * gqa_ratio, count_seen(columns));
+    apart += cost_of(groups_[group].queries * gqa_ratio, columns);
   }
-  if (apart <= cost_of(all.queries * gqa_ratio, count_seen(own_))) return;
+  if (apart <= cost_of(all.queries * gqa_ratio, own_)) return;
   groups_.resize(first);
   groups_.push_back(all);
   columns_.resize(first * words_);

@@ -37,6 +37,10 @@ struct Columns {
   }
 };
 
+/// Whether its queries see so few keys that ggml is faster. Unlike the rest this looks at the mask
+/// before the graph runs, where a wrong guess costs only time.
+bool is_too_sparse(const Host& host, const Node& node);
+
 class Survey {
  public:
   /// For a node of one piece.

@@ -47,13 +47,15 @@ void Takeover::consider(const Host& host, const Node& node,
                         std::span<ggml_tensor* const> earlier) try {
   if (const char* const obstacle = node.obstacle(host)) return report::left(host, node, obstacle);
   detail::check_view(node.view());
-  AttentionNode work{node, masks_.number_of(node)};
+  const MaskNumbers::Mask mask = masks_.find(host, node);
+  AttentionNode work{node, mask.number};
   if (settings().keeps_exact_tokens && node.pieces() == 1) {
     if (const std::optional<CacheRows> cache = CacheRows::of(node)) {
       work.cache = *cache;
       work.layer = take_writes(host, cache->sides, earlier);
     }
   }
+  if (work.layer == nullptr && mask.is_too_sparse) return report::left_for_speed(host, node);
   taken_.push_back({this, node.output, node.operation, work});
   report::taken(host, node);
 } catch (const ArgumentError& error) {

@@ -1,0 +1,179 @@
+"""Times single attention nodes of llama.cpp's kinds. Start scripts/bench-llama.sh --nodes."""
+
+import argparse
+import json
+import statistics
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from attention_graph import Cells, Graph, Heads, Model, causal
+from random_nodes import draw_node
+
+SHAPES = {"Llama 3 8B": Heads(32, 8, 128), "SmolLM2": Heads(9, 3, 64)}
+NEW_TYPES = ["q4_0", "q4_1", "q5_0", "q5_1", "iq4_nl", "f8_e4m3"]
+COLD_NUMBERS = 1 << 27  # in all layers' caches, which then come from DRAM
+PROMPT = 256
+
+Timer = Callable[[], float]
+Row = dict[str, str | float]
+
+
+def by_turns(timers: dict[str, Timer], seconds: float) -> dict[str, list[float]]:
+    """At least five rounds, and more until a layer has taken so long in all."""
+    times: dict[str, list[float]] = {name: [] for name in timers}
+    for timer in timers.values():
+        timer()
+    while not 5 <= len(rounds := next(iter(times.values()))) or (
+        len(rounds) < 101 and sum(map(sum, times.values())) < seconds
+    ):
+        for name, timer in timers.items():
+            times[name].append(timer())
+    return times
+
+
+def ratio(times: dict[str, list[float]], one: str, other: str) -> float:
+    return statistics.median(a / b for a, b in zip(times[one], times[other], strict=True))
+
+
+def against_first(timers: dict[str, Timer], **names: str | int) -> Row:
+    """The first timer's milliseconds, and each other one's time over that."""
+    times = by_turns(timers, 0.3)
+    first, *others = timers
+    row: Row = {**names, f"{first}, ms": 1e3 * statistics.median(times[first])}
+    return row | {name: ratio(times, name, first) for name in others}
+
+
+def cold_model(heads: Heads, cache: str, rows: int, queries: int, threads: int) -> Model:
+    """A prompt takes too long for its reads to matter, so it gets few layers."""
+    layers = -(-COLD_NUMBERS // (2 * rows * heads.kv * heads.dim))
+    return Model(heads, (cache, cache), rows, min(layers, 30 if queries == 1 else 2), threads)
+
+
+def chats(threads: int) -> Iterator[Row]:
+    """Chats of 4k whose cells alternate: a token of each, or a prompt of one of them."""
+    tokens = 4096
+    for shape, heads in SHAPES.items():
+        for cache, queries, count in np.ndindex(2, 2, 3):
+            cache_type, batch, total = ["f16", "q8_0"][cache], [1, PROMPT][queries], 2 << count
+            active = total if batch == 1 else 1
+            visible = causal([tokens] * active, batch)
+            lists = np.arange(total * tokens, dtype=np.int32).reshape(tokens, total).T[:active]
+            spread = np.zeros((active, batch, tokens, total), np.bool_)
+            for chat in range(active):
+                spread[chat, :, :, chat] = visible[chat, 0]
+            layouts = {
+                "apart": Cells(visible, tokens),
+                "row lists": Cells(visible, total * tokens, lists.copy()),
+                "mask alone": Cells(spread.reshape(1, 1, active * batch, -1), total * tokens),
+            }
+            with cold_model(heads, cache_type, total * tokens, batch, threads) as model:
+                timers = {name: Graph(model, cells).seconds for name, cells in layouts.items()}
+                yield against_first(
+                    dict(timers), shape=shape, cache=cache_type, queries=batch, chats=total
+                )
+
+
+def types(threads: int) -> Iterator[Row]:
+    """Decoding at 8k."""
+    cells = Cells(causal([8192], 1), 8192)
+    for shape, heads in SHAPES.items():
+        with ExitStack() as stack:
+            timers: dict[str, Timer] = {}
+            for name in ["q8_0", *NEW_TYPES]:
+                model = stack.enter_context(cold_model(heads, name, cells.room, 1, threads))
+                timers[name] = Graph(model, cells).seconds
+            yield against_first(timers, shape=shape)
+
+
+def exact(threads: int) -> Iterator[Row]:
+    """q4_0 at 8k, with the writes of the batch's own tokens."""
+    tokens = 8192
+
+    def after(earlier: Graph, graph: Graph) -> float:
+        earlier.seconds()
+        return graph.seconds()
+
+    for shape, heads in SHAPES.items():
+        for queries in (1, PROMPT):
+            rows = np.arange(tokens - queries - 128, tokens)
+            cells = Cells(causal([tokens], queries), tokens, written=rows[128:])
+            recent = np.isin(np.arange(tokens), rows[:128]).reshape(1, 1, 1, -1)
+            earlier = Cells(recent, tokens, written=rows[:128])
+            with ExitStack() as stack:
+                timers: dict[str, Timer] = {}
+                for name, is_off in {"without exact tokens": True, "with": False}.items():
+                    model = stack.enter_context(cold_model(heads, "q4_0", tokens, queries, threads))
+                    graphs = (Graph(model, each, is_off) for each in (earlier, cells))
+                    timers[name] = partial(after, *graphs)
+                yield against_first(timers, shape=shape, queries=queries)
+
+
+def far(threads: int) -> Iterator[Row]:
+    """A chat's first prompt, whose rows lie at cell 0 or behind 64k cells."""
+    room = 65536 + PROMPT
+    visible = causal([PROMPT], PROMPT)
+    rows = np.arange(room, dtype=np.int32)[None]
+    for shape, heads in SHAPES.items():
+        with Model(heads, ("f16", "f16"), room, 2, threads) as model:
+            near, behind = (Cells(visible, room, x) for x in (rows[:, :PROMPT], rows[:, -PROMPT:]))
+            timers: dict[str, Timer] = {"at cell 0": Graph(model, near).seconds}
+            timers["behind"] = Graph(model, behind).seconds
+            timers["stock, behind"] = partial(Graph(model, behind).seconds, stock=True)
+            yield against_first(timers, shape=shape)
+
+
+def search(seeds: range, threads: int) -> Iterator[Row]:
+    """One random node for each seed, alone in its graph."""
+    for seed in seeds:
+        node = draw_node(seed)
+        sequences, _, _, columns = node.cells.visible.shape
+        with Model(node.heads, node.types, sequences * columns, 1, threads) as model:
+            graph = Graph(model, node.cells)
+            graph.seconds(stock=True)
+            stock = graph.output()
+            times = by_turns({"stock": partial(graph.seconds, True), "ours": graph.seconds}, 0.03)
+            error = float(np.linalg.norm(graph.output() - stock) / np.linalg.norm(stock))
+        speed, ours = ratio(times, "stock", "ours"), 1e3 * statistics.median(times["ours"])
+        yield {"seed": seed, "node": node.name, "ms": ours, "speed": speed, "difference": error}
+
+
+def print_table(rows: list[Row]) -> None:
+    print("", *rows[0], "", sep=" | ")
+    print(" |" + " --- |" * len(rows[0]))
+    for row in rows:
+        print("", *(f"{x:.3g}" if isinstance(x, float) else x for x in row.values()), "", sep=" | ")
+    print(flush=True)
+
+
+def main() -> None:
+    tables = {"chats": chats, "types": types, "exact": exact, "far": far}
+    names = [*tables, "search"]
+    parser = argparse.ArgumentParser(prog="scripts/bench-llama.sh --nodes", description=__doc__)
+    parser.add_argument("--cases", nargs="+", choices=names, default=names)
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument(
+        "--seeds", type=int, nargs=2, default=[0, 500], metavar=("FIRST", "END"), help="to search"
+    )
+    parser.add_argument("--json", type=Path, metavar="FILE", help="gets every row")
+    arguments = parser.parse_args()
+
+    results = {}
+    for name in arguments.cases:
+        if name == "search":
+            results[name] = list(search(range(*arguments.seeds), arguments.threads))
+            print("The random nodes for which kvattn's speed over stock's is lowest.\n")
+            print_table(sorted(results[name], key=lambda row: float(row["speed"]))[:20])
+        else:
+            results[name] = list(tables[name](arguments.threads))
+            print(tables[name].__doc__, "The other columns are times over the first.\n")
+            print_table(results[name])
+    if arguments.json:
+        arguments.json.write_text(json.dumps(results))
+
+
+if __name__ == "__main__":
+    main()
