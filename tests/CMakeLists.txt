@@ -32,6 +32,7 @@ set(kernel_tests
     format/compact_test.cpp
     format/format_test.cpp
     kernel/codec_test.cpp
+    kernel/ggml_types_test.cpp
     kernel/load_test.cpp
     kernel/prefetch_queue_test.cpp
     kernel/softmax_test.cpp

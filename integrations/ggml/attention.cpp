@@ -23,7 +23,7 @@ Options options_of(const Node& node) {
 }  // namespace
 
 void Attention::run(const AttentionNode& taken, const Team& team) noexcept {
-  Mask& mask = masks_[to_size(taken.mask_number) % most_masks];
+  Mask& mask = masks_[taken.mask.number % masks_.size()];
   if (!team.lead([&] { prepare(taken, mask, team.threads()); })) return;
 
   if (taken.layer != nullptr) {
@@ -53,10 +53,10 @@ void Attention::run(const AttentionNode& taken, const Team& team) noexcept {
 void Attention::prepare(const AttentionNode& taken, Mask& mask, int threads) {
   const Node& node = taken.node;
   Partition& partition = mask.partition;
-  if (taken.mask_number == 0 || mask.number != taken.mask_number) {
-    mask.number = 0;
+  if (taken.mask.graph == 0 || mask.id != taken.mask) {
+    mask.id = {};
     partition.survey(node);
-    mask.number = taken.mask_number;
+    mask.id = taken.mask;
   }
   if (taken.layer == nullptr) {
     partition.part(node);

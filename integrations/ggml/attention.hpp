@@ -6,6 +6,7 @@
 #include <deque>
 #include <vector>
 
+#include "graph_masks.hpp"
 #include "partition.hpp"
 #include "team.hpp"
 
@@ -14,8 +15,7 @@ namespace kvattn::ggml {
 /// A node that kvattn has taken.
 struct AttentionNode {
   Node node;
-  /// Nodes with the same number have the same mask and shape.
-  std::int64_t mask_number = 0;
+  MaskId mask = {};
   ExactLayer* layer = nullptr;  // if it has exact tokens, in this `cache`
   CacheRows cache = {};
 };
@@ -23,15 +23,11 @@ struct AttentionNode {
 /// For nodes of one piece.
 class Attention {
  public:
-  /// So many masks with successive numbers are remembered.
-  static constexpr std::size_t most_masks = 4;
-
-  /// A mask number of 0 is like no other.
   void run(const AttentionNode& taken, const Team& team) noexcept;
 
  private:
   struct Mask {
-    std::int64_t number = 0;
+    MaskId id;
     Partition partition;
   };
 
@@ -45,7 +41,7 @@ class Attention {
   void prepare(const AttentionNode& taken, Mask& mask, int threads);
   void merge_share(const Node& node, const Team& team);
 
-  std::array<Mask, most_masks> masks_;
+  std::array<Mask, 4> masks_;  // a model has few, unless each layer computes its own
   Part coded_;
   Part exact_;
   std::vector<float> exact_outputs_;

@@ -93,7 +93,7 @@ Node::Node(const Host& host, ggml_tensor& node)
 
 const char* Node::obstacle(const Host& host) const {
   if (key_type == nullptr || value_type == nullptr) {
-    return "kvattn cannot read this type of cache; pass -ctk and -ctv with f16, q8_0 or q4_0";
+    return "kvattn cannot read this type of cache; pass -ctk and -ctv with another, such as q8_0";
   }
   if (std::bit_cast<float>(operation.params[max_bias_param]) != 0) return "the model uses ALiBi";
   if (!has_known_settings(*this, host)) return "it has an input or a parameter that is unknown";

@@ -47,8 +47,8 @@ void Takeover::consider(const Host& host, const Node& node,
                         std::span<ggml_tensor* const> earlier) try {
   if (const char* const obstacle = node.obstacle(host)) return report::left(host, node, obstacle);
   detail::check_view(node.view());
-  const MaskNumbers::Mask mask = masks_.find(host, node);
-  AttentionNode work{node, mask.number};
+  const GraphMasks::Mask mask = masks_.find(host, node);
+  AttentionNode work{node, mask.id};
   if (settings().keeps_exact_tokens && node.pieces() == 1) {
     if (const std::optional<CacheRows> cache = CacheRows::of(node)) {
       work.cache = *cache;

@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "attention.hpp"
-#include "mask_numbers.hpp"
+#include "graph_masks.hpp"
 #include "row_writer.hpp"
 
 namespace kvattn::ggml {
@@ -47,7 +47,7 @@ class Takeover {
 
   std::vector<Taken> taken_;
   std::vector<ggml_tensor*> earlier_;
-  MaskNumbers masks_;
+  GraphMasks masks_;
   Team::Shared shared_;
   ExactTokens exact_;
   RowWriter writer_;

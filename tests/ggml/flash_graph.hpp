@@ -8,6 +8,7 @@
 #include <ggml-cpu.h>
 #include <ggml.h>
 
+#include <bit>
 #include <cmath>
 #include <cstring>
 #include <functional>
@@ -64,12 +65,25 @@ inline auto flash_attention_with_rows() {
       dlsym(RTLD_DEFAULT, "ggml_flash_attn_ext_rows"));
 }
 
+/// All that llama.cpp offers for its cache, as far as this ggml has them.
+inline std::vector<ggml_type> cache_types() {
+  std::vector<ggml_type> types = {GGML_TYPE_F32,  GGML_TYPE_F16,  GGML_TYPE_BF16,
+                                  GGML_TYPE_Q8_0, GGML_TYPE_Q4_0, GGML_TYPE_Q4_1,
+                                  GGML_TYPE_Q5_0, GGML_TYPE_Q5_1, GGML_TYPE_IQ4_NL};
+  // f8_e4m3 is newer than row lists, and than the headers here.
+  if (flash_attention_with_rows() != nullptr) types.push_back(std::bit_cast<ggml_type>(43));
+  return types;
+}
+
+/// A direct call of ggml is stock, and a backend takes kvattn's way.
 enum class Side { stock, preloaded };
 
 class FlashGraph {
  public:
   explicit FlashGraph(const NodeSpec& spec, int threads = 3)
-      : spec_(spec), context_(ggml_init({std::size_t{64} << 20, nullptr, false})) {
+      : spec_(spec),
+        threads_(threads),
+        context_(ggml_init({std::size_t{64} << 20, nullptr, false})) {
     ggml_cpu_init();
     q_ = by_token(GGML_TYPE_F32, {spec.key_dim, spec.query_heads, spec.queries, spec.sequences});
     const Index rows = spec.row ? 2 * spec.tokens : spec.tokens;
@@ -83,7 +97,7 @@ class FlashGraph {
                                               streams, k->nb[1], k->nb[2], k->nb[3], 0)
                                : v_.tensor;
     node = spec.row ? flash_attention_with_rows()(context(), q, k, v, make_mask(), make_rows(),
-                                                  scale, 0, 0)
+                                                  scale, 0, spec.softcap)
                     : ggml_flash_attn_ext(context(), q, k, v, make_mask(), scale, spec.max_bias,
                                           spec.softcap);
     if (spec.has_sinks) {
@@ -94,11 +108,6 @@ class FlashGraph {
     }
     graph = ggml_new_graph(context());
     ggml_build_forward_expand(graph, node);
-    plan = ggml_graph_plan(graph, threads, nullptr);
-    work_.resize(plan.work_size + 1);
-    plan.work_data = work_.data();
-    plan.abort_callback = watch;
-    plan.abort_callback_data = this;
     ggml_backend_cpu_set_n_threads(backend_.get(), threads);
     ggml_backend_cpu_set_abort_callback(backend_.get(), watch, this);
   }
@@ -108,17 +117,22 @@ class FlashGraph {
   ggml_context* context() const { return context_.get(); }
 
   ggml_status compute(Side side) {
-    // A library's own handle finds its function, and not the preloaded one.
-    static const auto stock = [] {
-      Dl_info library{};
-      dladdr(reinterpret_cast<void*>(&ggml_cpu_init), &library);
-      return reinterpret_cast<decltype(&ggml_graph_compute)>(
-          dlsym(dlopen(library.dli_fname, RTLD_LAZY), "ggml_graph_compute"));
-    }();
     was_taken = false;
     std::memset(node->data, 0xff, ggml_nbytes(node));
-    if (side == Side::stock) return stock(graph, &plan);
-    return ggml_backend_graph_compute(backend_.get(), graph);
+    if (side == Side::preloaded) return ggml_backend_graph_compute(backend_.get(), graph);
+    ggml_cplan plan = ggml_graph_plan(graph, threads_, nullptr);
+    work_.resize(plan.work_size + 1);
+    plan.work_data = work_.data();
+    plan.abort_callback = watch;
+    plan.abort_callback_data = this;
+    return ggml_graph_compute(graph, &plan);
+  }
+
+  /// Makes the graph anew, from these nodes and then the `node`.
+  void rebuild(std::initializer_list<ggml_tensor*> earlier = {}) const {
+    ggml_graph_clear(graph);
+    for (ggml_tensor* const each : earlier) ggml_build_forward_expand(graph, each);
+    ggml_build_forward_expand(graph, node);
   }
 
   std::vector<float> output(Side side) {
@@ -136,7 +150,6 @@ class FlashGraph {
 
   ggml_tensor* node;
   ggml_cgraph* graph;
-  ggml_cplan plan;
   bool aborts = false;     // after the first node
   bool was_taken = false;  // whether the node was a custom op during the last run
 
@@ -245,6 +258,7 @@ class FlashGraph {
   }
 
   NodeSpec spec_;
+  int threads_;
   ggml_context_ptr context_;
   ggml_backend_ptr backend_{ggml_backend_cpu_init()};
   std::mt19937 random_{7};  // NOLINT(cert-msc32-c,cert-msc51-cpp): the same inputs in each run

@@ -90,17 +90,19 @@ TEST(Graphs, OfSeveralContextsRunAtOnce) {
 
 #ifdef KVATTN_COUNTS_ALLOCATIONS
 TEST(Graphs, NeedNoMoreAllocationsThanStockOnceTheFirstHasRun) {
-  const auto count = [](Side side, Index position) {
-    FlashGraph flash({.tokens = 1024, .mask = causal(position)}, 2);
+  FlashGraph flash({.tokens = 1024, .mask = causal(500)}, 2);
+  const auto count = [&](Side side) {
     const int before = allocations;
     flash.compute(side);
     EXPECT_EQ(flash.was_taken, side == Side::preloaded);
     return allocations - before;
   };
-  count(Side::preloaded, 500);
-  const int stock = count(Side::stock, 500);
-  for (Index position = 501; position < 1024; position += 29) {
-    EXPECT_EQ(count(Side::preloaded, position), stock);
+  count(Side::preloaded);
+  count(Side::stock);
+  const int stock = count(Side::stock);
+  for (std::size_t tokens = 502; tokens < 1024; tokens += 29) {
+    std::memset(flash.node->src[3]->data, 0, tokens * sizeof(Half));
+    EXPECT_EQ(count(Side::preloaded), stock);
   }
 }
 #endif

@@ -1,4 +1,4 @@
-#include "mask_numbers.hpp"
+#include "graph_masks.hpp"
 
 #include <algorithm>
 
@@ -22,18 +22,23 @@ bool is_view(const Host& host, const ggml_tensor& node) {
 
 }  // namespace
 
-MaskNumbers::Array::Array(const ggml_tensor* tensor) {
+GraphMasks::Array::Array(const ggml_tensor* tensor) {
   if (tensor == nullptr) return;
   bytes = bytes_of(*tensor);
   lengths = std::to_array(tensor->ne);
   strides = std::to_array(tensor->nb);
 }
 
-bool MaskNumbers::Array::operator==(const Array& other) const {
+bool GraphMasks::Array::operator==(const Array& other) const {
   return bytes.first == other.bytes.first && lengths == other.lengths && strides == other.strides;
 }
 
-void MaskNumbers::note(const Host& host, const ggml_tensor& node) {
+void GraphMasks::start_graph() {
+  known_.clear();
+  next_ = {next_.graph + 1, 0};
+}
+
+void GraphMasks::note(const Host& host, const ggml_tensor& node) {
   const detail::Range written = bytes_of(node);
   std::erase_if(known_, [&](const Known& known) {
     const bool overlaps = !written.within(known.inputs.mask.bytes).empty() ||
@@ -42,14 +47,15 @@ void MaskNumbers::note(const Host& host, const ggml_tensor& node) {
   });
 }
 
-MaskNumbers::Mask MaskNumbers::find(const Host& host, const Node& node) {
+GraphMasks::Mask GraphMasks::find(const Host& host, const Node& node) {
   const Inputs inputs{Array(node.mask),
                       Array(node.rows),
                       {node.keys->ne[1], node.queries->ne[1], node.sequences(), node.queries->ne[2],
                        node.keys->ne[2]}};
   const auto found = std::ranges::find(known_, inputs, &Known::inputs);
   if (found != known_.end()) return found->mask;
-  known_.push_back({inputs, {++last_, is_too_sparse(host, node)}});
+  known_.push_back({inputs, {next_, is_too_sparse(host, node)}});
+  ++next_.number;
   return known_.back().mask;
 }
 

@@ -8,14 +8,22 @@
 
 namespace kvattn::ggml {
 
-class MaskNumbers {
+/// Nodes with the same one have the same mask and shape, unless its graph is 0.
+struct MaskId {
+  std::int64_t graph = 0;
+  std::size_t number = 0;  // in that graph
+
+  bool operator==(const MaskId&) const = default;
+};
+
+class GraphMasks {
  public:
   struct Mask {
-    std::int64_t number;  // above 0, and that of no earlier graph
+    MaskId id;
     bool is_too_sparse;
   };
 
-  void start_graph() { known_.clear(); }
+  void start_graph();
 
   /// Call it for each node in turn. A mask that the node overwrites then counts as a new one.
   void note(const Host& host, const ggml_tensor& node);
@@ -47,7 +55,7 @@ class MaskNumbers {
   };
 
   std::vector<Known> known_;
-  std::int64_t last_ = 0;
+  MaskId next_;
 };
 
 }  // namespace kvattn::ggml
