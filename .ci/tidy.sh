@@ -49,6 +49,8 @@ other_files() {
   echo "$kernels --target=aarch64-linux-gnu -march=armv8.2-a+dotprod+bf16"
   [[ $(uname -m) != x86_64 ]] || printf '%s\n' "$kernels -march="{haswell,cooperlake}
   printf "%s -- $windows\n" tests/system/*_test.cpp bench/common/machine_windows.cpp
+  printf "%s -- $windows -isystem build/ggml/include\n" tests/ggml/plain_program.cpp \
+    integrations/ggml/entry/{loader_windows,plugin}.cpp
   echo 'bench/common/machine_macos.cpp -- -Ibench -isystem build/lint/macos'
   echo "bench/common/stores.cpp -- -Ibench $stores"
   echo 'bench/common/team.hpp -- -Ibench'

@@ -6,6 +6,7 @@
 //   search FOLDER has ggml load the best backends there
 //   unload        has ggml unload its CPU backend
 //   reference     asks for ggml's reference kernels
+//   throw         has a first run of the node end in an exception
 #include <ggml-backend.h>
 #include <ggml.h>
 
@@ -20,7 +21,9 @@
 #include <cstdio>
 #include <cstdlib>
 #include <filesystem>
+#include <new>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #define GGML(name) reinterpret_cast<decltype(&(name))>(find(#name))
@@ -66,17 +69,19 @@ Function cpu_function(const char* name) {
 
 struct Watch {
   ggml_tensor* node;
+  bool throws;
   bool was_custom = false;
 
   static bool look(void* self) {
     auto& watch = *static_cast<Watch*>(self);
     watch.was_custom = std::string_view(GGML(ggml_op_name)(watch.node->op)) == "CUSTOM";
+    if (std::exchange(watch.throws, false)) throw std::bad_alloc();
     return false;
   }
 };
 
 /// All keys are the same, and value t is t throughout, so each output is the mean of those.
-void attend(ggml_backend_t backend) {
+void attend(ggml_backend_t backend, bool throws) {
   constexpr int dim = 32;
   constexpr int tokens = 513;
   ggml_context* const context = GGML(ggml_init)({1 << 20, nullptr, false});
@@ -89,12 +94,18 @@ void attend(ggml_backend_t backend) {
     return tensor;
   };
   Watch watch{GGML(ggml_flash_attn_ext)(context, counting(1, 4, 1), counting(tokens, 1, 0),
-                                        counting(tokens, 1, 1), nullptr, 1, 0, 0)};
+                                        counting(tokens, 1, 1), nullptr, 1, 0, 0),
+              throws};
   ggml_cgraph* const graph = GGML(ggml_new_graph)(context);
   GGML(ggml_build_forward_expand)(graph, watch.node);
-  cpu_function<ggml_backend_set_n_threads_t>("ggml_backend_set_n_threads")(backend, 2);
+  cpu_function<ggml_backend_set_n_threads_t>("ggml_backend_set_n_threads")(backend, throws ? 1 : 2);
   cpu_function<ggml_backend_set_abort_callback_t>("ggml_backend_set_abort_callback")(
       backend, Watch::look, &watch);
+  try {
+    if (throws) GGML(ggml_backend_graph_compute)(backend, graph);
+  } catch (const std::bad_alloc&) {
+    std::printf("caught, with the node as %s\n", GGML(ggml_op_name)(watch.node->op));
+  }
   const auto* const output = static_cast<const float*>(watch.node->data);
   const bool is_right =
       GGML(ggml_backend_graph_compute)(backend, graph) == GGML_STATUS_SUCCESS &&
@@ -104,7 +115,9 @@ void attend(ggml_backend_t backend) {
 }
 
 void run(const std::vector<std::filesystem::path>& words) {
-  bool wants_reference = false;
+  const auto has = [&](const char* step) {
+    return std::count(words.begin(), words.end(), step) > 0;
+  };
   for (auto word = words.begin(); word != words.end(); ++word) {
     if (*word == "open") {
       libraries.push_back(needed(open_library(*++word), "such library"));
@@ -113,22 +126,23 @@ void run(const std::vector<std::filesystem::path>& words) {
       GGML(ggml_backend_load_all_from_path)(reinterpret_cast<const char*>(folder.c_str()));
     } else if (*word == "unload") {
       GGML(ggml_backend_unload)(cpu());
-    } else if (*word == "reference") {
-      wants_reference = true;
     }
   }
   ggml_backend* const backend = needed(GGML(ggml_backend_init_by_name)("CPU", nullptr), "backend");
-  if (wants_reference) {
+  if (has("reference")) {
     cpu_function<void (*)(ggml_backend_t, bool)>("ggml_backend_cpu_set_use_ref")(backend, true);
   }
-  attend(backend);
+  attend(backend, has("throw"));
   GGML(ggml_backend_free)(backend);
 }
 
 }  // namespace
 
 #ifdef _WIN32
-int wmain(int argc, wchar_t** argv) { run({argv + 1, argv + argc}); }
+int wmain(int argc, wchar_t** argv) {
 #else
-int main(int argc, char** argv) { run({argv + 1, argv + argc}); }
+int main(int argc, char** argv) {  // NOLINT(bugprone-exception-escape): that fails the test
 #endif
+  run({argv + 1, argv + argc});
+  return 0;
+}

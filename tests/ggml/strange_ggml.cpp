@@ -35,8 +35,9 @@ const char* ggml_type_name(ggml_type type) {
 
 // The next three lead a decoy to the wrong place, where a real object has its name.
 ggml_backend_t ggml_backend_dev_init(ggml_backend_dev_t device, const char* params) {
-  if (!changes("init") || device == cpu_device())
+  if (!changes("init") || device == cpu_device()) {
     return REAL(ggml_backend_dev_init)(device, params);
+  }
   ggml_backend_dev_name(device);
   return nullptr;
 }

@@ -24,7 +24,6 @@ struct HookedDevice {
   enum class Trust { on_trial, trusted, refused };
 
   Library cpu;
-  Library own = Library::own();
   Trust trust = Trust::on_trial;
   std::optional<Host> host;
   std::optional<Places> places;
@@ -124,8 +123,14 @@ void prove_hooks(const Library& cpu, ggml_backend_dev_t device) {
   require(hooks().backends.erase(address) == 0, "its backends are freed in another way");
 }
 
+/// This library has its own copy of libgcc's unwinder, which sets itself up on its first throw.
+/// Until then, it would abort when an exception of ggml's reaches `graph_compute_hook`.
+void set_up_unwinder() try { throw std::exception(); } catch (const std::exception&) {
+}
+
 /// Throws if this ggml is not understood, and has then changed nothing.
 void try_device(HookedDevice& ours, ggml_backend_dev_t device) {
+  set_up_unwinder();
   ours.host.emplace(ours.cpu, Takeover::run_node);
   const Place<InitBackend> place = ours.places.emplace(ours.cpu).init_backend;
   ours.init_backend = place.get(device);
@@ -156,7 +161,9 @@ const HookedDevice* trusted_device(const Library& cpu) noexcept {
   HookedDevice* ours = nullptr;
   std::unique_lock<std::recursive_mutex> lock;
   try {
-    if (!is_first_copy() || !can_run()) return nullptr;
+    if (!is_first_copy()) return nullptr;
+    [[maybe_unused]] static const Library* const kept = new Library(Library::own());
+    if (!can_run()) return nullptr;
     ggml_backend_device* const device =
         GGML_FUNCTION(cpu, ggml_backend_reg_dev_get)(GGML_FUNCTION(cpu, ggml_backend_cpu_reg)(), 0);
     lock = std::unique_lock(hooks().mutex);

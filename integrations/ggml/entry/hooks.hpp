@@ -16,7 +16,8 @@ inline constexpr const char* cpu_library_mark = "ggml_backend_cpu_reg";
 bool is_first_copy();
 
 /// Hooks the CPU device in that library, unless that has been tried. If a check fails, it says so
-/// and leaves ggml as it was. Both libraries then stay loaded for good.
+/// and leaves ggml as it was. kvattn then stays loaded for good, and so does a library that it has
+/// hooked.
 void hook_device(const Library& cpu) noexcept;
 
 /// The same, and then it hooks a backend that the library has made without its device.

@@ -26,6 +26,11 @@ def test_ggmls_reference_kernels_are_left_alone():
     assert run("env", f"LD_PRELOAD={LIBRARY}", *PROGRAM, "reference").stdout == STOCK
 
 
+def test_an_exception_passes_through_and_the_graph_is_as_it_was():
+    done = run("env", f"LD_PRELOAD={LIBRARY}", *PROGRAM, "throw")
+    assert done.stdout == "caught, with the node as FLASH_ATTN_EXT\n" + OURS
+
+
 @pytest.mark.parametrize("preloaded", [0, 1, 2])
 def test_one_copy_works_and_its_trial_is_not_counted(preloaded, tmp_path):
     shutil.copy(DROP_IN, tmp_path)
