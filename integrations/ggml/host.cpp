@@ -5,6 +5,7 @@
 #include <cstring>
 #include <memory>
 #include <span>
+#include <utility>
 
 #include "entry/loader.hpp"
 
@@ -43,12 +44,17 @@ Host::Host(const Library& cpu, ggml_custom_op_t custom)
   check_nodes(cpu, context.get(), custom);
 }
 
+// Those that this library names by their numbers. A cache's sizes are checked with its node.
 void Host::check_types() const {
-  for (const KnownType& type : known_types) {
-    const char* const name = type_name(type.number);
-    require(
-        name != nullptr && name == type.name && row_size(type.number, type.values) == type.bytes,
-        "its types have other numbers or sizes");
+  for (const auto& [number, expected] : {std::pair(GGML_TYPE_F32, "f32"),
+                                         {GGML_TYPE_F16, "f16"},
+                                         {GGML_TYPE_BF16, "bf16"},
+                                         {GGML_TYPE_Q8_0, "q8_0"},
+                                         {GGML_TYPE_Q4_0, "q4_0"},
+                                         {GGML_TYPE_I32, "i32"},
+                                         {GGML_TYPE_I64, "i64"}}) {
+    const char* const name = type_name(number);
+    require(name != nullptr && name == std::string_view(expected), "its types have other numbers");
   }
 }
 
@@ -117,18 +123,6 @@ bool Host::is_flash_attention(const ggml_tensor& node) const {
 // A softmax that picks experts has no axis of heads.
 bool Host::is_plain_attention(const ggml_tensor& node) const {
   return node.ne[2] > 1 && has_op(node, "SOFT_MAX");
-}
-
-bool Host::is_copy(const ggml_tensor& node) const {
-  return has_op(node, "CPY") || has_op(node, "CONT");
-}
-
-bool Host::is_graph_input(const ggml_tensor& tensor) const {
-  const ggml_tensor* source = &tensor;
-  while (has_op(*source, "VIEW") || has_op(*source, "RESHAPE") || has_op(*source, "PERMUTE")) {
-    source = source->src[0];
-  }
-  return has_op(*source, "NONE");
 }
 
 bool Host::is_readable(const ggml_tensor& tensor) const {

@@ -22,20 +22,6 @@ inline void require(bool holds, const char* otherwise) {
   if (!holds) throw std::runtime_error(otherwise);
 }
 
-/// A type that kvattn can read.
-struct KnownType {
-  ggml_type number;
-  std::string_view name;
-  std::int64_t values;  // in an element, which is a block for the quantized ones
-  std::size_t bytes;    // of an element
-};
-
-inline constexpr KnownType known_types[] = {{GGML_TYPE_F32, "f32", 1, 4},
-                                            {GGML_TYPE_F16, "f16", 1, 2},
-                                            {GGML_TYPE_BF16, "bf16", 1, 2},
-                                            {GGML_TYPE_Q8_0, "q8_0", 32, 34},
-                                            {GGML_TYPE_Q4_0, "q4_0", 32, 18}};
-
 /// The indices of a flash attention node's inputs, in `src`.
 enum Source { queries_source, keys_source, values_source, mask_source, sinks_source, rows_source };
 
@@ -66,10 +52,7 @@ class Host {
   bool is_flash_attention(const ggml_tensor& node) const;
   /// Whether it is the softmax of attention that runs as separate matrix products.
   bool is_plain_attention(const ggml_tensor& node) const;
-  bool is_copy(const ggml_tensor& node) const;
   bool has_op(const ggml_tensor& node, std::string_view name) const;
-  /// Whether its contents are there before a graph runs, as no node computes them.
-  bool is_graph_input(const ggml_tensor& tensor) const;
   bool is_readable(const ggml_tensor& tensor) const;
   bool knows_sinks() const { return add_sinks_ != nullptr; }
   bool knows_rows() const { return knows_rows_; }

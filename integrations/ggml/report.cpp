@@ -167,7 +167,7 @@ void left(const Host& host, const Node& node, const char* reason) noexcept {
 }
 
 void left_for_speed(const Host& host, const Node& node) noexcept {
-  left(host, node, "ggml is faster where the mask is sparse, or may be");
+  left(host, node, "its mask is so sparse that ggml is faster");
 }
 
 void flash_attention_is_off() noexcept {
