@@ -89,6 +89,18 @@ install_llama_python() {
   rm "$core_only"
 }
 
+# The same llama.cpp with its llama-server. Only ggml, which computes, is fully optimized.
+install_llama_server() {
+  install_llama_python programs/llama-server '
+    foreach(part BUILD_COMMON BUILD_TOOLS BUILD_SERVER TOOLS_INSTALL)
+      set(LLAMA_${part} ON)
+    endforeach()
+    foreach(part BUILD_UI USE_PREBUILT_UI BUILD_APP OPENSSL)
+      set(LLAMA_${part} OFF)
+    endforeach()
+    add_compile_options("$<$<NOT:$<STREQUAL:$<TARGET_PROPERTY:NAME>,ggml-cpu>>:-O1>")'
+}
+
 # ONNX Runtime, OpenVINO and matplotlib, in build/peers/venv.
 install_peers_python() {
   local requirements

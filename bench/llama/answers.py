@@ -1,6 +1,8 @@
-"""Measures how far a cache type moves a real model's answers, with kvattn and without."""
+"""Measures how far a cache type moves SmolLM2's answers. Start scripts/bench-llama.sh answers."""
 
+import argparse
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -11,6 +13,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from convert_llama import convert_llama
 from side import Settings
 
 # About 7,000 tokens of English that no change to the project alters.
@@ -42,3 +45,30 @@ def divergences(reference: Answers, other: Answers) -> dict[str, float]:
         way: float(np.mean(np.sum(np.exp(x) * (x - other[way]), axis=1, dtype=np.float64)))
         for way, x in reference.items()
     }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="scripts/bench-llama.sh answers", description=__doc__)
+    parser.add_argument("--caches", nargs="+", default=["q4_0"], metavar="TYPE")
+    for path in ("--launcher", "--checkpoint"):
+        parser.add_argument(path, type=Path, required=True, help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    os.environ.setdefault("KVATTN_GGML_LOG", "quiet")
+
+    ways = ["prompt", "decoding", "crowd", "restored", "shifted"]
+    print("The KL divergence from an f32 cache, in millionths.\n")
+    print("| Cache |", " | ".join(ways), "|\n|---|" + "--:|" * len(ways))
+    with tempfile.TemporaryDirectory() as folder:
+        model = Path(folder, "model.gguf")
+        convert_llama(arguments.checkpoint, model)
+        reference = answers(arguments.launcher, model, REFERENCE, ways)
+        for cache in arguments.caches:
+            for side, preloaded in [("stock", False), ("with kvattn", True)]:
+                settings = Settings(cache, cache, preloaded=preloaded)
+                found = divergences(reference, answers(arguments.launcher, model, settings, ways))
+                cells = " | ".join(f"{1e6 * x:,.0f}" for x in found.values())
+                print(f"| {cache}, {side} | {cells} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

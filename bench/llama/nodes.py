@@ -1,4 +1,4 @@
-"""Times single attention nodes of llama.cpp's kinds. Start scripts/bench-llama.sh --nodes."""
+"""Times single attention nodes of llama.cpp's kinds. Start scripts/bench-llama.sh nodes."""
 
 import argparse
 import json
@@ -152,7 +152,7 @@ def print_table(rows: list[Row]) -> None:
 def main() -> None:
     tables = {"chats": chats, "types": types, "exact": exact, "far": far}
     names = [*tables, "search"]
-    parser = argparse.ArgumentParser(prog="scripts/bench-llama.sh --nodes", description=__doc__)
+    parser = argparse.ArgumentParser(prog="scripts/bench-llama.sh nodes", description=__doc__)
     parser.add_argument("--cases", nargs="+", choices=names, default=names)
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument(

@@ -56,6 +56,14 @@ Columns read_cells(const std::uint16_t* cells) {
   return columns;
 }
 
+/// For the first 64 of so many cells.
+Columns read_columns(const std::uint16_t* cells, Index count) {
+  if (count >= word_bits) return read_cells(cells);
+  std::uint16_t padded[word_bits];
+  std::fill(std::copy_n(cells, count, padded), std::end(padded), hidden_half);
+  return read_cells(padded);
+}
+
 }  // namespace
 
 bool is_too_sparse(const Host& host, const Node& node) {
@@ -70,17 +78,18 @@ bool is_too_sparse(const Host& host, const Node& node) {
   const Index for_query = 32 + (mask->ne[2] > 1 ? 96 * heads : 16 * node.keys->ne[2]);
   const Index least_keys = (for_query + 256 / queries) / heads;
 
-  // The last query of the first sequence, and of the last, stand for all.
-  for (const Index sequence : {Index{0}, node.sequences() - 1}) {
-    const std::uint16_t* const row = node.mask_row(sequence, node.queries->ne[1] - 1);
+  constexpr Index most_samples = 8;
+  for (Index i = queries - 1; i >= 0; i -= detail::ceil_div(queries, most_samples)) {
+    const std::uint16_t* const row =
+        node.mask_row(i / node.queries->ne[1], i % node.queries->ne[1]);
     Index keys = 0;
     Index end = 0;
-    for (Index column = node.columns(); column-- > 0 && keys < least_keys;) {
-      if (row[column] == hidden_half) continue;
-      end = std::max(end, column + 1);
-      ++keys;
+    for (Index first = 0; first < node.columns() && keys < least_keys; first += word_bits) {
+      const Word seen = read_columns(row + first, node.columns() - first).seen;
+      keys += count_bits(seen);
+      if (seen != 0) end = first + word_bits - std::countl_zero(seen);
     }
-    if (keys == least_keys || keys == end) return false;  // or a chat has only just begun
+    if (keys >= least_keys || keys == end) return false;  // or its chat has only just begun
   }
   return true;
 }
@@ -114,14 +123,7 @@ void Survey::read_query(const Node& node, Index sequence, Index query) {
   const Index columns = node.columns();
   Index first = 0;
   for (Columns& own : own_) {
-    const std::uint16_t* const cells = row == nullptr ? zeros : row + first;
-    if (first + word_bits <= columns) {
-      own = read_cells(cells);
-    } else {
-      std::uint16_t padded[word_bits];
-      std::fill(std::copy_n(cells, columns - first, padded), std::end(padded), hidden_half);
-      own = read_cells(padded);
-    }
+    own = read_columns(row == nullptr ? zeros : row + first, columns - first);
     first += word_bits;
   }
 }
