@@ -91,6 +91,7 @@ install_llama_python() {
 
 # The same llama.cpp with its llama-server. Only ggml, which computes, is fully optimized.
 install_llama_server() {
+  # shellcheck disable=SC2016 # CMake expands them
   install_llama_python programs/llama-server '
     foreach(part BUILD_COMMON BUILD_TOOLS BUILD_SERVER TOOLS_INSTALL)
       set(LLAMA_${part} ON)

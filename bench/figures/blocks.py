@@ -45,7 +45,7 @@ def headline(results: Results) -> str:
         "Inside llama.cpp, at 32k tokens, a stand-in for Llama 3 8B (two layers of its shape, with "
         f"random weights) generates text {program_tables.llama_headline(results):.1f}x as fast on "
         "a q8_0 cache as it does with stock llama.cpp's fastest cache of any type. No real model "
-        "was timed."
+        "of that size was timed."
     )
     return "\n\n".join([paragraph(before), peer_tables.headline(results), paragraph(after)])
 

@@ -13,7 +13,7 @@ model=$("$root/scripts/download.sh")
 scratch=$(mktemp -d "$root/build/quality.XXXXXX") # for a gigabyte of weights and logits
 trap 'rm -r "$scratch"' EXIT
 
-PYTHONPATH=$root/tests/ggml/programs:$root/bench/llama \
+PYTHONPATH=$root/bench/llama \
   "$root/build/programs/converter/bin/python" -B -c '
 import sys
 from pathlib import Path

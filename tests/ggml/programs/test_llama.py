@@ -4,7 +4,8 @@ import re
 
 import pytest
 
-from running import PRELOAD, PROGRAMS, TEXT, assert_taken, kvattn_lines, run
+from answers import TEXT
+from running import PRELOAD, PROGRAMS, assert_taken, kvattn_lines, run
 
 BIN = PROGRAMS / "llama/bin"
 

@@ -4,18 +4,8 @@ import shutil
 
 import pytest
 
-from running import (
-    BUILD,
-    DROP_IN,
-    PRELOAD,
-    PROGRAMS,
-    ask,
-    assert_taken,
-    free_port,
-    kvattn_lines,
-    run,
-    serving,
-)
+from running import BUILD, DROP_IN, PRELOAD, PROGRAMS, assert_taken, kvattn_lines, run
+from servers import ask, free_port, serving
 
 
 @pytest.fixture(scope="module")

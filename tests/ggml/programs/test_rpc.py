@@ -7,7 +7,8 @@ from contextlib import ExitStack
 import pytest
 
 from official import completion, copy_official
-from running import DROP_IN, TAKEN, assert_taken, free_port, kvattn_lines, run, serving
+from running import DROP_IN, TAKEN, assert_taken, kvattn_lines, run
+from servers import free_port, serving
 
 NONE_SEEN = "kvattn: has seen no attention in this process"
 

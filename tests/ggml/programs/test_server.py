@@ -4,7 +4,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from running import PRELOAD, PROGRAMS, TEXT, ask, assert_taken, free_port, serving
+from answers import TEXT
+from running import PRELOAD, PROGRAMS, assert_taken
+from servers import ask, free_port, serving
 
 SLOT_TOKENS = 256
 WORDS = ["apple", "river", "seven"]
