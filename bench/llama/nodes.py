@@ -149,6 +149,18 @@ def print_table(rows: list[Row]) -> None:
     print(flush=True)
 
 
+def print_search(rows: list[Row]) -> None:
+    """A node that kvattn leaves to ggml has stock's very bits."""
+    taken = sorted((row for row in rows if row["difference"]), key=lambda row: float(row["speed"]))
+    speeds = [float(row["speed"]) for row in taken]
+    print(
+        f"kvattn took {len(taken)} of {len(rows)} random nodes. Its speed over stock's has a median"
+        f" of {statistics.median(speeds):.2f}, and is under 0.9 for {sum(x < 0.9 for x in speeds)}."
+        " These are the slowest.\n"
+    )
+    print_table(taken[:20])
+
+
 def main() -> None:
     tables = {"chats": chats, "types": types, "exact": exact, "far": far}
     names = [*tables, "search"]
@@ -165,8 +177,7 @@ def main() -> None:
     for name in arguments.cases:
         if name == "search":
             results[name] = list(search(range(*arguments.seeds), arguments.threads))
-            print("The random nodes for which kvattn's speed over stock's is lowest.\n")
-            print_table(sorted(results[name], key=lambda row: float(row["speed"]))[:20])
+            print_search(results[name])
         else:
             results[name] = list(tables[name](arguments.threads))
             print(tables[name].__doc__, "The other columns are times over the first.\n")

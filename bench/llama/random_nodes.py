@@ -76,9 +76,14 @@ def draw_node(seed: int) -> RandomNode:
     lists = None if order == "none" else draw_lists(random, order, sequences, columns)
     is_computed = bool(random.random() < 0.15)
     room = columns if lists is None else sequences * columns
+    written = None
+    if random.random() < 0.5:  # which gives a coarse cache its exact tokens
+        rows = draw_lists(random, "in order", sequences, columns) if lists is None else lists
+        written = rows[:, -queries:].ravel().astype(np.int64)
     name = (
         f"{heads.query} / {kv} heads of {heads.dim}, {'/'.join(types)}, {sequences} x {queries} "
         f"queries, {columns} keys, mask: {mask} ({visible.mean():.0%}, {mask_heads} heads"
         f"{', computed' if is_computed else ''}), lists: {order}"
+        f"{'' if written is None else ', with writes'}"
     )
-    return RandomNode(heads, types, Cells(visible, room, lists, is_computed=is_computed), name)
+    return RandomNode(heads, types, Cells(visible, room, lists, written, is_computed), name)

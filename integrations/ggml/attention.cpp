@@ -27,17 +27,17 @@ void Attention::run(const AttentionNode& taken, const Team& team) noexcept {
   if (!team.lead([&] { prepare(taken, mask, team.threads()); })) return;
 
   if (taken.layer != nullptr) {
-    const std::span<const Index> seen = mask.partition.seen();
+    const std::span<const SeenToken> seen = mask.partition.seen();
     const Range share = team.share(std::ssize(seen));
-    bool is_stale = false;
+    bool is_amiss = mask.partition.lacks_copies();
     for (Index i = share.first; i < share.end; ++i) {
-      if (!taken.layer->check(seen[to_size(i)])) is_stale = true;
+      if (!taken.layer->check(seen[to_size(i)].token)) is_amiss = true;
     }
     const auto prepare_again = [&] {
-      taken.layer->drop_stale();
+      mask.partition.recognize(taken.node, taken.cache, *taken.layer);
       prepare(taken, mask, team.threads());
     };
-    if (team.any(is_stale) && !team.lead(prepare_again)) return;
+    if (team.any(is_amiss) && !team.lead(prepare_again)) return;
   }
 
   if (exact_.is_used) exact_.plan.work(team.thread(), team.threads());
@@ -47,7 +47,7 @@ void Attention::run(const AttentionNode& taken, const Team& team) noexcept {
     merge_share(taken.node, team);
   }
   // What this frees is not written before a later node.
-  if (taken.layer != nullptr && team.thread() == 0) taken.layer->settle(mask.partition.fates());
+  if (taken.layer != nullptr && team.thread() == 0) taken.layer->settle(mask.partition.seen());
 }
 
 void Attention::prepare(const AttentionNode& taken, Mask& mask, int threads) {

@@ -18,6 +18,7 @@ void Partition::part(const Node& node) {
   basis_.reset();
   coded_.make(node, survey_);
   seen_.clear();
+  lacks_copies_ = false;
   basis_ = none;
 }
 
@@ -32,42 +33,78 @@ void Partition::part(const Node& node, const CacheRows& cache, const ExactLayer&
                          [&](Index token) { return layer.copy_of(token); });
 }
 
+void Partition::recognize(const Node& node, const CacheRows& cache, ExactLayer& layer) {
+  part(node, cache, layer);
+  constexpr std::size_t most_chats = 8;
+  std::vector<Index> rows;
+  std::vector<Index> others;
+  auto token = listed_.begin();
+  for (std::size_t request = 0, chats = 0;
+       request < coded_.sequences().size() && chats < most_chats; ++request) {
+    others.clear();
+    for (std::size_t left = exact_.sequences()[request].tokens.size(); left > 0; --left, ++token) {
+      if (*token < std::ssize(rows_) - layer.fresh()) others.push_back(rows_[to_size(*token)]);
+    }
+    const detail::ListedSequence& coded = coded_.sequences()[request];
+    if (coded.tokens.empty() || std::ssize(others) >= ExactLayer::chat_tokens) continue;
+    rows.assign(coded.tokens.begin(), coded.tokens.end());
+    for (Index& row : rows) row += cache.first_of(coded.slot);
+    std::ranges::sort(others);
+    layer.recognize(rows, others);
+    ++chats;
+  }
+}
+
 void Partition::make(const Node& node, const CacheRows& cache, const ExactLayer& layer) {
   rows_.assign(layer.rows().begin(), layer.rows().end());
-  const auto first_row = [&](Index stream) { return cache.first + stream * cache.stride; };
-  const Index end = std::max(first_row(node.keys->ne[3] - 1) + node.keys->ne[1],
-                             rows_.empty() ? 0 : std::ranges::max(rows_) + 1);
+  const Index end = cache.first_of(node.keys->ne[3] - 1) + node.keys->ne[1];
   if (std::ssize(token_of_row_) < end) token_of_row_.resize(to_size(end), -1);
-  for (std::size_t i = 0; i < rows_.size(); ++i) {
-    token_of_row_[to_size(rows_[i])] = static_cast<std::int32_t>(i);
-  }
-  const auto clear = [](Partition* self) {
-    for (const Index row : self->rows_) self->token_of_row_[to_size(row)] = -1;
+  const auto enter = [&](bool is_entered) {
+    for (std::size_t i = 0; i < rows_.size(); ++i) {
+      if (!Range{0, end}.contains(rows_[i])) continue;
+      token_of_row_[to_size(rows_[i])] = is_entered ? static_cast<std::int32_t>(i) : -1;
+    }
   };
-  const std::unique_ptr<Partition, decltype(clear)> clearer(this);
+  const auto leave = [&](Partition*) { enter(false); };
+  const std::unique_ptr<Partition, decltype(leave)> leaver(this, leave);
+  enter(true);
 
+  const Index queries = node.queries->ne[1];
+  const bool has_own_tokens = layer.fresh() == node.sequences() * queries;
   marks_.assign(to_size(node.sequences()) * survey_.columns_of(0).size(), 0);
   fates_.assign(rows_.size(), Fate::unseen);
   for (Index sequence = 0; sequence < node.sequences(); ++sequence) {
-    find_columns(node, sequence, first_row(node.stream(sequence)));
-    judge(node, sequence, layer.fresh());
+    find_columns(node, sequence, cache.first_of(node.stream(sequence)));
+    const Index first_own = std::ssize(rows_) - layer.fresh() + sequence * queries;
+    if (has_own_tokens) keep_for_chats(node, sequence, first_own);
   }
   coded_.make(node, survey_, {marks_, false});
   exact_.make(node, survey_, {marks_, true});
+  list_copies(cache, layer.fresh());
+  seen_.clear();
+  for (Index token = 0; const Fate fate : fates_) {
+    if (fate != Fate::unseen) seen_.push_back({token, fate == Fate::kept || !has_own_tokens});
+    ++token;
+  }
+}
 
+void Partition::list_copies(const CacheRows& cache, Index fresh) {
   listed_.clear();
-  for (const detail::ListedSequence& sequence : exact_.sequences()) {
+  lacks_copies_ = false;
+  for (std::size_t request = 0; const detail::ListedSequence& sequence : exact_.sequences()) {
+    Index earlier = 0;
     for (const std::int32_t token : sequence.tokens) {
-      listed_.push_back(token_of_row_[to_size(first_row(sequence.slot) + token)]);
+      listed_.push_back(token_of_row_[to_size(cache.first_of(sequence.slot) + token)]);
+      earlier += listed_.back() < std::ssize(rows_) - fresh ? 1 : 0;
       Fate& fate = fates_[to_size(listed_.back())];
       if (fate == Fate::unseen) fate = Fate::outdated;
     }
+    // Its first tokens may be those of a system prompt, which another chat has left in their rows.
+    const bool has_others = !coded_.sequences()[request].tokens.empty();
+    if (fresh > 0 && has_others && earlier <= ExactLayer::first_tokens) lacks_copies_ = true;
+    ++request;
   }
   exact_.move_to_first_slot();
-  seen_.clear();
-  for (std::size_t token = 0; token < fates_.size(); ++token) {
-    if (fates_[token] != Fate::unseen) seen_.push_back(static_cast<Index>(token));
-  }
 }
 
 void Partition::find_columns(const Node& node, Index sequence, Index first_row) {
@@ -100,13 +137,19 @@ bool Partition::sees(const Node& node, Index sequence, Index query, Index token)
 
 // A chat's last query says which tokens to keep. One of ggml's sequences may hold several chats, so
 // a query counts as a last one unless the next sees its token.
-void Partition::judge(const Node& node, Index sequence, Index fresh) {
+void Partition::keep_for_chats(const Node& node, Index sequence, Index first_own) {
   const Index queries = node.queries->ne[1];
-  const Index tokens = std::ssize(rows_);
-  const bool has_own_tokens = fresh == node.sequences() * queries;
+  last_queries_.clear();
   for (Index query = 0; query < queries; ++query) {
-    const Index own = tokens - fresh + sequence * queries + query;
-    if (has_own_tokens && query + 1 < queries && sees(node, sequence, query + 1, own)) continue;
+    if (query + 1 == queries || !sees(node, sequence, query + 1, first_own + query)) {
+      last_queries_.push_back(query);
+    }
+  }
+  const Index share = ExactLayer::most_tokens / node.sequences() / std::ssize(last_queries_);
+  const Index latest = std::clamp(share - ExactLayer::first_tokens, ExactLayer::first_tokens,
+                                  ExactLayer::latest_tokens);
+  const Index tokens = std::ssize(rows_);
+  for (const Index query : last_queries_) {
     const auto keep = [&](Index wanted, Index token, Index step) {
       for (; wanted > 0 && token >= 0 && token < tokens; token += step) {
         if (!sees(node, sequence, query, token)) continue;
@@ -115,7 +158,7 @@ void Partition::judge(const Node& node, Index sequence, Index fresh) {
       }
     };
     keep(ExactLayer::first_tokens, 0, 1);
-    keep(ExactLayer::latest_tokens, tokens - 1, -1);
+    keep(latest, tokens - 1, -1);
   }
 }
 

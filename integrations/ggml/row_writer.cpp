@@ -55,14 +55,8 @@ void RowWriter::prepare(const ggml_tensor& node, ExactLayer& layer) {
   }
   rising_ = rows_;
   std::ranges::sort(rising_);
-  copies_ = false;
-  if (std::ranges::adjacent_find(rising_) != rising_.end()) return;  // either write may last
-  try {
-    layer.add(rising_, rows_);
-    copies_ = true;
-  } catch (const CapacityError&) {
-    // Without memory for their copies, these tokens are read from the cache.
-  }
+  // If a row is written twice, either write may last.
+  copies_ = std::ranges::adjacent_find(rising_) == rising_.end() && layer.add(rising_, rows_);
 }
 
 }  // namespace kvattn::ggml

@@ -1,7 +1,7 @@
 // Runs a node that writes rows of a cache as ggml would, and keeps their exact copies.
 #pragma once
 
-#include "exact_tokens.hpp"
+#include "exact_layer.hpp"
 #include "team.hpp"
 
 namespace kvattn::ggml {

@@ -13,7 +13,7 @@ bool is_usual(const std::string& name, const std::string& usual, const std::stri
   const char* const setting = std::getenv(name.c_str());
   if (setting == nullptr || *setting == '\0' || setting == usual) return true;
   if (setting == other) return false;
-  throw ArgumentError(name + " is '" + setting + "'; it must be " + usual + " or " + other);
+  detail::fail({name, " is '", setting, "'; it must be ", usual, " or ", other});
 }
 
 }  // namespace

@@ -72,6 +72,12 @@ bool is_too_sparse(const Host& host, const Node& node) {
       !host.has_op(mask->view_src == nullptr ? *mask : *mask->view_src, "NONE")) {
     return false;
   }
+  // For a prompt in floats, ggml computes whole tiles of keys, however few of them are seen.
+  const ggml_type type = node.keys->type;
+  if (node.queries->ne[1] >= 64 && node.values->type == type &&
+      (type == GGML_TYPE_F16 || type == GGML_TYPE_F32)) {
+    return false;
+  }
   // What a node, and each of its queries, costs us before any key is read.
   const Index heads = node.queries->ne[2];
   const Index queries = node.sequences() * node.queries->ne[1];

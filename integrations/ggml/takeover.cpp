@@ -7,6 +7,23 @@
 #include "settings.hpp"
 
 namespace kvattn::ggml {
+namespace {
+
+using Writes = std::array<ggml_tensor*, 2>;
+
+/// The nodes that write each side of a cache; or none, unless all that it has are written.
+Writes find_writes(const Host& host, const CacheSides& sides, std::span<ggml_tensor* const> nodes) {
+  Writes writes = {};
+  for (ggml_tensor* const node : nodes) {
+    for (std::size_t side = 0; side < sides.size(); ++side) {
+      if (RowWriter::fits(host, *node, sides[side])) writes[side] = node;
+    }
+  }
+  const bool has_all = writes[0] != nullptr && (writes[1] != nullptr || sides[1].data == nullptr);
+  return has_all ? writes : Writes{};
+}
+
+}  // namespace
 
 void Takeover::take(const Host& host, ggml_cgraph* graph) {
   Host::current = &host;
@@ -46,40 +63,29 @@ ggml_status Takeover::give_back(ggml_status status) noexcept {
 void Takeover::consider(const Host& host, const Node& node,
                         std::span<ggml_tensor* const> earlier) try {
   if (const char* const obstacle = node.obstacle(host)) return report::left(host, node, obstacle);
-  detail::check_view(node.view());
   const GraphMasks::Mask mask = masks_.find(host, node);
+  const std::optional<CacheRows> cache =
+      settings().keeps_exact_tokens && node.pieces() == 1 ? CacheRows::of(node) : std::nullopt;
+  const Writes writes = cache ? find_writes(host, cache->sides, earlier) : Writes{};
+  if (mask.is_too_sparse && writes[0] == nullptr) return report::left_for_speed(host, node);
+  detail::check_view(node.view());
+
   AttentionNode work{node, mask.id};
-  if (settings().keeps_exact_tokens && node.pieces() == 1) {
-    if (const std::optional<CacheRows> cache = CacheRows::of(node)) {
-      work.cache = *cache;
-      work.layer = take_writes(host, cache->sides, earlier);
-    }
+  if (cache) {
+    // A layer may also read the cache of an earlier one, and write nothing.
+    work.layer =
+        writes[0] == nullptr ? exact_.to_read(cache->sides) : &exact_.to_write(cache->sides);
+    work.cache = *cache;
   }
-  if (work.layer == nullptr && mask.is_too_sparse) return report::left_for_speed(host, node);
+  for (std::size_t side = 0; side < writes.size(); ++side) {
+    if (writes[side] == nullptr) continue;
+    taken_.push_back(
+        {this, writes[side], Operation::of(*writes[side]), WriteNode{work.layer, side}});
+  }
   taken_.push_back({this, node.output, node.operation, work});
   report::taken(host, node);
 } catch (const ArgumentError& error) {
   report::left(host, node, error.what());
-}
-
-ExactLayer* Takeover::take_writes(const Host& host, const CacheSides& sides,
-                                  std::span<ggml_tensor* const> earlier) {
-  ggml_tensor* writes[2] = {};
-  for (ggml_tensor* const node : earlier) {
-    for (std::size_t side = 0; side < sides.size(); ++side) {
-      if (RowWriter::fits(host, *node, sides[side])) writes[side] = node;
-    }
-  }
-  // A layer may also read the cache of an earlier one, and write nothing.
-  const bool writes_all =
-      writes[0] != nullptr && (writes[1] != nullptr || sides[1].data == nullptr);
-  if (!writes_all) return exact_.find(sides);
-  ExactLayer& layer = exact_.find_or_add(sides);
-  for (std::size_t side = 0; side < sides.size(); ++side) {
-    if (writes[side] == nullptr) continue;
-    taken_.push_back({this, writes[side], Operation::of(*writes[side]), WriteNode{&layer, side}});
-  }
-  return &layer;
 }
 
 void Takeover::run_node(ggml_tensor* node, int thread, int threads, void* host) noexcept {

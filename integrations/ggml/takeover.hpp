@@ -1,13 +1,14 @@
 // Turns a graph's flash attention nodes into custom ops, and turns them back. For a cache that gets
 // exact tokens, it does the same to the nodes that write it.
 //
-// No tensor's contents are read before its node's turn comes.
+// No result depends on what a tensor holds before its node's turn comes.
 #pragma once
 
 #include <variant>
 #include <vector>
 
 #include "attention.hpp"
+#include "exact_tokens.hpp"
 #include "graph_masks.hpp"
 #include "row_writer.hpp"
 
@@ -21,6 +22,9 @@ class Takeover {
   void take(const Host& host, ggml_cgraph* graph);
   /// Turns them back, once ggml has run the graph with that `status`. Returns the run's status.
   ggml_status give_back(ggml_status status) noexcept;
+
+  /// Whether it took any node of the last graph.
+  bool took_any() const { return !taken_.empty(); }
 
   /// The custom op, which ggml calls on each of its threads.
   static void run_node(ggml_tensor* node, int thread, int threads, void* host) noexcept;
@@ -41,9 +45,6 @@ class Takeover {
 
   /// `earlier` are the nodes since the last one of attention.
   void consider(const Host& host, const Node& node, std::span<ggml_tensor* const> earlier);
-  /// Returns null if the node is to have no exact tokens.
-  ExactLayer* take_writes(const Host& host, const CacheSides& sides,
-                          std::span<ggml_tensor* const> earlier);
 
   std::vector<Taken> taken_;
   std::vector<ggml_tensor*> earlier_;

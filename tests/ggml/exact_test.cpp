@@ -48,6 +48,66 @@ TEST(Exact, StayWithChatsThatWaitForALongPrompt) {
   });
 }
 
+TEST(Exact, AreFoundAgainWhenAChatIsRestoredToOtherCells) {
+  for_both_layouts({.cells = 1024}, [](SmallEngine& engine) {
+    std::map<int, SmallEngine::Saved> saved;
+    for (int turn = 0; turn < 12; ++turn) {
+      const int chat = turn % 3;
+      engine.step({{9, 1 + turn}});  // which takes some of the cells that the last chat had
+      if (saved.contains(chat)) engine.restore(chat, saved[chat]);
+      engine.step({{chat, turn < 3 ? 200 + 30 * chat : 3}});
+      engine.step({{chat, 1}});
+      saved[chat] = engine.save(chat);
+      engine.chats.erase(chat);
+    }
+  });
+}
+
+TEST(Exact, KeepTheirOrderWhenOnlyAChatsFirstCellsWereReused) {
+  for_both_layouts({.cells = 768}, [](SmallEngine& engine) {
+    engine.step({{0, 300}});
+    const SmallEngine::Saved saved = engine.save(0);
+    engine.chats.erase(0);
+    engine.step({{1, 200}});
+    engine.chats.erase(1);
+    engine.restore(0, saved);
+    for (const Index count : {1, 100, 100, 1}) engine.step({{0, count}});
+  });
+}
+
+TEST(Exact, ServeBothAChatAndItsCopy) {
+  for_both_layouts({.cells = 512}, [](SmallEngine& engine) {
+    engine.step({{0, 200}});
+    engine.restore(1, engine.save(0));
+    for (int step = 0; step < 3; ++step) engine.step({{0, 1}, {1, 1}});
+  });
+}
+
+TEST(Exact, AreSharedEvenlyAmongManyChats) {
+  for_both_layouts({}, [](SmallEngine& engine) {
+    SmallEngine::Batch batch;
+    for (int chat = 0; chat < 12; ++chat) batch[chat] = 40;
+    engine.latest_tokens = 1152 / 12 - 16;
+    for (int step = 0; step < 4; ++step) engine.step(batch);
+  });
+}
+
+TEST(Exact, OfACacheThatIsOutOfUseAreForgotten) {
+  SmallEngine earlier({.cells = 256});
+  SmallEngine later({.cells = 256});
+  const auto run_later = [&](int steps) {
+    std::swap(earlier.backend, later.backend);
+    for (int step = 0; step < steps; ++step) later.step({{0, 1}});
+    std::swap(earlier.backend, later.backend);
+  };
+  earlier.step({{0, 50}});
+  run_later(60);
+  earlier.step({{0, 1}});
+  run_later(70);
+  for (SmallEngine::Token& token : earlier.chats[0]) token.is_exact = false;
+  earlier.step({{0, 1}});
+}
+
 TEST(Exact, AreLeftOutForNumbersThatNoHalfHolds) {
   SmallEngine engine({.cells = 256});
   engine.step({{0, 20}});

@@ -28,6 +28,11 @@ class SmallEngine {
     Index cell;
     bool is_exact;
   };
+  struct Saved {
+    std::vector<Token> tokens;
+    std::array<std::string, 2 * layers> bytes;
+    std::array<std::vector<float>, 2 * layers> drawn;
+  };
   using Batch = std::map<int, Index>;  // how many tokens each chat gets
 
   explicit SmallEngine(const EngineSpec& spec) : spec_(spec), context_(make_context()) {
@@ -92,7 +97,32 @@ class SmallEngine {
     token.is_exact = false;
   }
 
+  /// Copies a chat's tokens to free cells, as restoring its state does.
+  void restore(int chat, const Saved& saved) {
+    std::vector<Index> cells;
+    take_cells(chat, std::ssize(saved.tokens), cells);
+    for (std::size_t t = 0; t < cells.size(); ++t) {
+      chats[chat][t].is_exact = saved.tokens[t].is_exact;
+      const Index from = saved.tokens[t].cell;
+      for (std::size_t i = 0; i < 2 * layers; ++i) {
+        std::memcpy(row(i, cells[t]), &saved.bytes[i][detail::to_size(from) * caches_[i]->nb[1]],
+                    caches_[i]->nb[1]);
+        std::copy_n(saved.drawn[i].begin() + from * width(), width(),
+                    drawn_[i].begin() + cells[t] * width());
+      }
+    }
+  }
+
+  Saved save(int chat) {
+    Saved saved{chats[chat], {}, drawn_};
+    for (std::size_t i = 0; i < 2 * layers; ++i) {
+      saved.bytes[i].assign(static_cast<char*>(caches_[i]->data), ggml_nbytes(caches_[i]));
+    }
+    return saved;
+  }
+
   std::map<int, std::vector<Token>> chats;
+  Index latest_tokens = 128;  // that a chat should keep
   ggml_backend_ptr backend{ggml_backend_cpu_init()};
   float size_of_values = 1;
 
@@ -116,12 +146,13 @@ class SmallEngine {
     return tensor;
   }
 
-  /// As the manual says: a chat keeps its first 16 copies and its latest 128.
-  static void forget_the_middle(std::vector<Token>& chat) {
+  /// As the manual says: a chat keeps its first 16 copies and its latest ones.
+  void forget_the_middle(std::vector<Token>& chat) const {
     const Index copies = std::ranges::count(chat, true, &Token::is_exact);
     Index number = 0;
     for (Token& token : chat) {
-      if (token.is_exact && ++number > 16 && number <= copies - 128) token.is_exact = false;
+      if (token.is_exact && ++number > 16 && number <= copies - latest_tokens)
+        token.is_exact = false;
     }
   }
 

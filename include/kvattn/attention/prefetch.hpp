@@ -130,8 +130,21 @@ class PrefetchPlan {
         add(plane, place.offsets->scales, scales.head, lines);
       }
     }
-    add(&Planes::codes, place.offsets->codes, store.addressing.codes.head,
-        lines_covering(geometry.groups * geometry.group_stride));
+    const Index bytes = geometry.groups * geometry.group_stride;
+    const Index* const offsets = place.offsets->codes;
+    if (bytes >= 2 * cache_line) {
+      add(&Planes::codes, offsets, store.addressing.codes.head, lines_covering(bytes));
+      return to;
+    }
+    // Kernels take a step for every four lines that they read, so short tokens go two to a step.
+    // One that reaches into three lines shares the first with the head before.
+    const Index back = lesser(bytes - 1, cache_line);
+    for (Index t = 0; t < tokens; t += 2) {
+      *to++ = {{offsets[t] + bytes - 1 - back, 1, back, 0},
+               place_of(&Planes::codes),
+               store.addressing.codes.head,
+               offsets[t + 1] - offsets[t]};
+    }
     return to;
   }
 

@@ -28,6 +28,7 @@ struct TileLines {
   Lines lines;
   Index plane;  // where that plane's pointer is, in bytes from the first block's `Planes`
   Index head_stride;
+  Index third_line = 2 * lines.line_stride;  // as in `PrefetchQueue`
 };
 
 /// The lines that are still to be prefetched.
@@ -53,7 +54,7 @@ struct PrefetchQueue {
     const Index start = address_of(*reinterpret_cast<std::byte* const*>(planes + own.plane));
     present = {start + head * own.head_stride + own.lines.first, own.lines.steps,
                own.lines.line_stride, own.lines.step_stride};
-    third_line = 2 * own.lines.line_stride;
+    third_line = own.third_line;
   }
 
   KVATTN_INLINE Index steps() const {

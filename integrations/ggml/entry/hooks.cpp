@@ -9,6 +9,7 @@
 #include <string_view>
 
 #include "../report.hpp"
+#include "../settings.hpp"
 #include "../takeover.hpp"
 #include "known_graph.hpp"
 #include "places.hpp"
@@ -35,7 +36,6 @@ struct HookedBackend {
   GraphCompute graph_compute = nullptr;  // ggml's
   FreeBackend free = nullptr;            // the same
   Takeover takeover;
-  bool has_computed = false;
 };
 
 struct Hooks {
@@ -66,7 +66,6 @@ bool take_nodes(HookedBackend& ours, ggml_backend_t backend, ggml_cgraph* graph)
 
 ggml_status graph_compute_hook(ggml_backend_t backend, ggml_cgraph* graph, int batch_size) {
   HookedBackend& ours = hooked(backend);
-  ours.has_computed = true;
   if (!take_nodes(ours, backend, graph)) return ours.graph_compute(backend, graph, batch_size);
   try {
     return ours.takeover.give_back(ours.graph_compute(backend, graph, batch_size));
@@ -118,7 +117,7 @@ void prove_hooks(const Library& cpu, ggml_backend_dev_t device) {
   ggml_backend* const address = backend.get();
   require(hooks().backends.contains(address), "its device makes backends in another way");
   require(gives_known_answer(cpu, address), "a small graph gave a wrong answer");
-  require(hooked(address).has_computed, "its backends run graphs in another way");
+  require(hooked(address).takeover.took_any(), "its backends run graphs in another way");
   backend.reset();
   require(hooks().backends.erase(address) == 0, "its backends are freed in another way");
 }
@@ -146,6 +145,7 @@ void try_device(HookedDevice& ours, ggml_backend_dev_t device) {
 /// Whether kvattn can run in this process at all. If not, it says why.
 bool can_run() try {
   default_prefetch();
+  settings();
   if (std::string_view(isa()) != "generic") return true;
   report::takes_nothing("kvattn has no vector kernels for this CPU", "");
   return false;

@@ -6,9 +6,9 @@ from answers import REFERENCE, answers, divergences
 from running import PRELOAD
 from side import Settings
 
-# The most of stock's divergence that is left. Restored and shifted tokens have no exact copies.
+# The most of stock's divergence that is left. Shifted tokens have no exact copies.
 SHARES = {"prompt": 0.1, "decoding": 0.1, "crowd": 0.1, "rolled_back": 0.1, "two_contexts": 0.1}
-SHARES |= {"restored": 1, "shifted": 1}
+SHARES |= {"restored": 0.1, "shifted": 1}
 
 
 @pytest.mark.parametrize("way", SHARES)

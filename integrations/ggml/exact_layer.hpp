@@ -1,0 +1,95 @@
+// f16 copies of some tokens of a coarse cache, beside ggml's own.
+//
+// A program may restore, shift or reuse its cache without any node that kvattn sees. So each copy
+// also has the bytes that the cache got for it, and counts only for a row that has those.
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "cache_rows.hpp"
+#include "copy_pool.hpp"
+
+namespace kvattn::ggml {
+
+/// A token that some query of a node sees.
+struct SeenToken {
+  Index token;
+  bool is_kept;  // or else no chat of the node needs its copy any longer
+};
+
+/// Each chat's tokens are numbered in its own order.
+class ExactLayer {
+ public:
+  // Between nodes, it keeps these tokens of each chat, for so many chats.
+  static constexpr Index first_tokens = 16;
+  static constexpr Index latest_tokens = 128;
+  static constexpr Index chat_tokens = first_tokens + latest_tokens;
+  static constexpr Index most_tokens = 8 * chat_tokens;
+
+  /// The row of a token that has left the cache. Its copy waits for a state to be restored.
+  static constexpr Index no_row = -1;
+
+  ExactLayer(const CacheSides& sides, CopyPool& pool) : sides_(sides), pool_(pool) {}
+  ExactLayer(const ExactLayer&) = delete;
+  ExactLayer& operator=(const ExactLayer&) = delete;
+  ~ExactLayer();
+
+  static Index copy_bytes(const CacheSides& sides);
+  const CacheSides& sides() const { return sides_; }
+
+  /// Each token's row of the cache.
+  std::span<const Index> rows() const { return rows_; }
+  /// How many of the last tokens were written since `settle` was called.
+  Index fresh() const { return fresh_; }
+  std::int32_t copy_of(Index token) const { return tokens_[detail::to_size(token)].copy; }
+  /// The copies as a cache of one slot, whose tokens `copy_of` names.
+  CacheView view(const Node& node) const;
+
+  /// Makes these rows, which rise, the last tokens, in the order of `as_written`. Without the
+  /// memory for their copies, it changes nothing and returns false.
+  bool add(std::span<const Index> rising, std::span<const Index> as_written);
+
+  // Threads may call these two at once, for different tokens.
+
+  /// Copies one side of a token, whose `numbers` the cache has just got.
+  void copy(Index token, std::size_t side, const float* numbers) const;
+  /// Whether a token's copy counts for its row. If not, it loses the row.
+  bool check(Index token);
+
+  /// Gives a token to each of one chat's `rows` that has the bytes of some copy, and no token yet.
+  /// The chat's `others`, which rise, have tokens. Among them all, earlier rows count as earlier
+  /// tokens.
+  void recognize(std::span<const Index> rows, std::span<const Index> others);
+
+  /// After a node: drops the tokens that are not kept, and the longest unseen if there are too
+  /// many.
+  void settle(std::span<const SeenToken> seen);
+
+ private:
+  struct Token {
+    std::int32_t copy;
+    std::int64_t last_seen;  // by the clock; or `dropped`
+  };
+  static constexpr std::int64_t dropped = -1;
+
+  /// A copy holds both sides in f16, both sides' bytes, and a flag for each side that it has.
+  Index halves_at(std::size_t side) const;
+  Index bytes_at(std::size_t side) const;
+  Index flag_at(std::size_t side) const { return bytes_at(2) + static_cast<Index>(side); }
+
+  /// Whether a token's copy is whole, and has the bytes of that row.
+  bool matches(Index token, Index row) const;
+  bool make_room(Index tokens);
+  void remove_dropped();
+  void drop_excess();
+
+  CacheSides sides_;
+  CopyPool& pool_;
+  std::vector<Index> rows_;
+  std::vector<Token> tokens_;
+  Index fresh_ = 0;
+  std::int64_t clock_ = 0;
+};
+
+}  // namespace kvattn::ggml
