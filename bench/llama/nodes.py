@@ -1,6 +1,7 @@
 """Times single attention nodes of llama.cpp's kinds. Start scripts/bench-llama.sh nodes."""
 
 import argparse
+import itertools
 import json
 import statistics
 from collections.abc import Callable, Iterator
@@ -17,6 +18,7 @@ SHAPES = {"Llama 3 8B": Heads(32, 8, 128), "SmolLM2": Heads(9, 3, 64)}
 NEW_TYPES = ["q4_0", "q4_1", "q5_0", "q5_1", "iq4_nl", "f8_e4m3"]
 COLD_NUMBERS = 1 << 27  # in all layers' caches, which then come from DRAM
 PROMPT = 256
+MOST_ROUNDS = 101
 
 Timer = Callable[[], float]
 Row = dict[str, str | float]
@@ -28,7 +30,7 @@ def by_turns(timers: dict[str, Timer], seconds: float) -> dict[str, list[float]]
     for timer in timers.values():
         timer()
     while not 5 <= len(rounds := next(iter(times.values()))) or (
-        len(rounds) < 101 and sum(map(sum, times.values())) < seconds
+        len(rounds) < MOST_ROUNDS and sum(map(sum, times.values())) < seconds
     ):
         for name, timer in timers.items():
             times[name].append(timer())
@@ -47,9 +49,11 @@ def against_first(timers: dict[str, Timer], **names: str | int) -> Row:
     return row | {name: ratio(times, name, first) for name in others}
 
 
-def cold_model(heads: Heads, cache: str, rows: int, queries: int, threads: int) -> Model:
+def cold_model(
+    heads: Heads, cache: str, rows: int, queries: int, threads: int, used: int = 0
+) -> Model:
     """A prompt takes too long for its reads to matter, so it gets few layers."""
-    layers = -(-COLD_NUMBERS // (2 * rows * heads.kv * heads.dim))
+    layers = -(-COLD_NUMBERS // (2 * (used or rows) * heads.kv * heads.dim))
     return Model(heads, (cache, cache), rows, min(layers, 30 if queries == 1 else 2), threads)
 
 
@@ -90,25 +94,29 @@ def types(threads: int) -> Iterator[Row]:
 
 
 def exact(threads: int) -> Iterator[Row]:
-    """q4_0 at 8k, with the writes of the batch's own tokens."""
-    tokens = 8192
+    """q4_0 from 8k on, with the writes of each batch's own tokens."""
+    start, room = 8192, 10240
 
-    def after(earlier: Graph, graph: Graph) -> float:
-        earlier.seconds()
-        return graph.seconds()
+    def steps(model: Model, queries: int, is_off: bool) -> Timer:
+        def graph(first: int, end: int) -> Graph:
+            cells = Cells(causal([end], end - first), room, written=np.arange(first, end))
+            return Graph(model, cells, writes_elsewhere=is_off)
+
+        for first, end in [(0, 16), (start - 128, start)]:
+            graph(first, end).seconds()
+        firsts = range(start, start + 2048, queries)[: MOST_ROUNDS + 1]
+        graphs = itertools.cycle([graph(first, first + queries) for first in firsts])
+        return lambda: next(graphs).seconds()
 
     for shape, heads in SHAPES.items():
         for queries in (1, PROMPT):
-            rows = np.arange(tokens - queries - 128, tokens)
-            cells = Cells(causal([tokens], queries), tokens, written=rows[128:])
-            recent = np.isin(np.arange(tokens), rows[:128]).reshape(1, 1, 1, -1)
-            earlier = Cells(recent, tokens, written=rows[:128])
             with ExitStack() as stack:
                 timers: dict[str, Timer] = {}
                 for name, is_off in {"without exact tokens": True, "with": False}.items():
-                    model = stack.enter_context(cold_model(heads, "q4_0", tokens, queries, threads))
-                    graphs = (Graph(model, each, is_off) for each in (earlier, cells))
-                    timers[name] = partial(after, *graphs)
+                    model = stack.enter_context(
+                        cold_model(heads, "q4_0", room, queries, threads, start)
+                    )
+                    timers[name] = steps(model, queries, is_off)
                 yield against_first(timers, shape=shape, queries=queries)
 
 

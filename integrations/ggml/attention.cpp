@@ -31,6 +31,8 @@ void Attention::run(const AttentionNode& taken, const Team& team) noexcept {
     const Range share = team.share(std::ssize(seen));
     bool is_amiss = mask.partition.lacks_copies();
     for (Index i = share.first; i < share.end; ++i) {
+      constexpr Index ahead = 4;
+      if (i + ahead < share.end) taken.layer->prefetch(seen[to_size(i + ahead)].token);
       if (!taken.layer->check(seen[to_size(i)].token)) is_amiss = true;
     }
     const auto prepare_again = [&] {

@@ -106,6 +106,17 @@ bool ExactLayer::check(Index token) {
   return row != no_row;
 }
 
+void ExactLayer::prefetch(Index token) const {
+  const auto ask = [](const std::byte* first, Index bytes) {
+    for (Index at = 0; at < bytes; at += detail::cache_line) {
+      detail::simd::prefetch<2>(detail::address_of(first) + at);
+    }
+  };
+  ask(pool_.at(copy_of(token)), flag_at(sides_.size()));
+  for (const CacheSide& side : sides_)
+    ask(side.row(rows_[detail::to_size(token)]), side.row_bytes());
+}
+
 void ExactLayer::recognize(std::span<const Index> rows, std::span<const Index> others) {
   const auto hash = [&](const std::byte* keys) {
     const auto size = detail::to_size(std::min<Index>(32, sides_[0].row_bytes()));

@@ -50,12 +50,14 @@ class ExactLayer {
   /// memory for their copies, it changes nothing and returns false.
   bool add(std::span<const Index> rising, std::span<const Index> as_written);
 
-  // Threads may call these two at once, for different tokens.
+  // Threads may call these three at once, for different tokens.
 
   /// Copies one side of a token, whose `numbers` the cache has just got.
   void copy(Index token, std::size_t side, const float* numbers) const;
   /// Whether a token's copy counts for its row. If not, it loses the row.
   bool check(Index token);
+  /// Asks for the memory that `check` and then attention will read.
+  void prefetch(Index token) const;
 
   /// Gives a token to each of one chat's `rows` that has the bytes of some copy, and no token yet.
   /// The chat's `others`, which rise, have tokens. Among them all, earlier rows count as earlier
