@@ -3,9 +3,9 @@
 #include <kvattn/view/external.hpp>
 
 #include <algorithm>
+#include <bit>
 #include <cstring>
-#include <string_view>
-#include <unordered_map>
+#include <utility>
 
 namespace kvattn::ggml {
 namespace {
@@ -70,14 +70,14 @@ bool ExactLayer::add(std::span<const Index> rising, std::span<const Index> as_wr
   drop_excess();
   for (const Index row : as_written) {
     rows_.push_back(row);
-    tokens_.push_back({pool_.take(), clock_});
+    tokens_.push_back({pool_.take(), 0, clock_});
     std::memset(pool_.at(tokens_.back().copy) + flag_at(0), 0, sides_.size());
   }
   fresh_ = std::ssize(as_written);
   return true;
 }
 
-void ExactLayer::copy(Index token, std::size_t side, const float* numbers) const {
+void ExactLayer::copy(Index token, std::size_t side, const float* numbers) {
   const CacheSide& own = sides_[side];
   std::byte* const to = pool_.at(copy_of(token));
   std::byte* const halves = to + halves_at(side);
@@ -86,6 +86,7 @@ void ExactLayer::copy(Index token, std::size_t side, const float* numbers) const
   const bool is_finite = detail::kernels().is_within({halves, Precision::f16, half_bytes},
                                                      own.numbers, detail::F16Traits::largest);
   to[flag_at(side)] = is_finite ? std::byte{1} : std::byte{0};
+  if (side == 0) tokens_[detail::to_size(token)].hash = hash_of(rows_[detail::to_size(token)]);
 }
 
 bool ExactLayer::matches(Index token, Index row) const {
@@ -113,26 +114,47 @@ void ExactLayer::prefetch(Index token) const {
     }
   };
   ask(pool_.at(copy_of(token)), flag_at(sides_.size()));
-  for (const CacheSide& side : sides_)
-    ask(side.row(rows_[detail::to_size(token)]), side.row_bytes());
+  const Index row = rows_[detail::to_size(token)];
+  for (const CacheSide& side : sides_) ask(side.row(row), side.row_bytes());
+}
+
+std::uint32_t ExactLayer::hash_of(Index row) const {
+  std::uint64_t words[2] = {};
+  if (std::cmp_less(sides_[0].row_bytes(), sizeof words)) return 0;
+  std::memcpy(words, sides_[0].row(row), sizeof words);
+  constexpr std::uint64_t odd = 0x9e3779b97f4a7c15;
+  return static_cast<std::uint32_t>((std::rotl(words[0] * odd, 32) ^ words[1]) * odd >> 32);
+}
+
+std::vector<std::pair<Index, Index>> ExactLayer::find_matches(std::span<const Index> rows) const {
+  // A hash table with linear probing, which has the first token of each hash.
+  constexpr std::int32_t empty = -1;
+  const auto earlier = static_cast<std::int32_t>(std::ssize(tokens_) - fresh_);
+  std::vector<std::int32_t> table(std::bit_ceil(4 * detail::to_size(earlier)), empty);
+  const auto entry_for = [&](std::uint32_t hash) -> std::int32_t& {
+    for (std::size_t at = hash;; ++at) {
+      std::int32_t& entry = table[at & (table.size() - 1)];
+      if (entry == empty || tokens_[detail::to_size(entry)].hash == hash) return entry;
+    }
+  };
+  for (std::int32_t token = earlier; token-- > 0;)
+    entry_for(tokens_[detail::to_size(token)].hash) = token;
+
+  std::vector<std::pair<Index, Index>> found;
+  std::vector<bool> is_found(detail::to_size(earlier));
+  for (const Index row : rows) {
+    const std::int32_t token = entry_for(hash_of(row));
+    if (token == empty || is_found[detail::to_size(token)] || !matches(token, row)) continue;
+    is_found[detail::to_size(token)] = true;
+    found.emplace_back(row, token);
+  }
+  return found;
 }
 
 void ExactLayer::recognize(std::span<const Index> rows, std::span<const Index> others) {
-  const auto hash = [&](const std::byte* keys) {
-    const auto size = detail::to_size(std::min<Index>(32, sides_[0].row_bytes()));
-    return std::hash<std::string_view>{}({reinterpret_cast<const char*>(keys), size});
-  };
-  std::unordered_map<std::size_t, Index> by_bytes;
-  for (Index token = 0; token < std::ssize(tokens_) - fresh_; ++token) {
-    by_bytes.emplace(hash(pool_.at(copy_of(token)) + bytes_at(0)), token);
-  }
-  std::vector<std::pair<Index, Index>> found;  // a row, and the token that has its bytes
-  for (const Index row : rows) {
-    const auto same = by_bytes.find(hash(sides_[0].row(row)));
-    if (same == by_bytes.end() || !matches(same->second, row)) continue;
-    if (std::ranges::count(rows_, row) == 0) found.emplace_back(row, same->second);
-    by_bytes.erase(same);
-  }
+  std::vector<std::pair<Index, Index>> found = find_matches(rows);
+  std::erase_if(found,
+                [&](const auto& match) { return std::ranges::count(rows_, match.first) > 0; });
 
   // A token that is still in its row may be another chat's, so that one stays too.
   if (!make_room(std::ssize(found))) return;
@@ -148,7 +170,8 @@ void ExactLayer::recognize(std::span<const Index> rows, std::span<const Index> o
     };
     const auto place = std::find_if(rows_.begin(), rows_.end() - fresh_, is_later) - rows_.begin();
     rows_.insert(rows_.begin() + place, row);
-    tokens_.insert(tokens_.begin() + place, {static_cast<std::int32_t>(copy), clock_});
+    tokens_.insert(tokens_.begin() + place,
+                   {static_cast<std::int32_t>(copy), hash_of(row), clock_});
   }
   remove_dropped();
 }

@@ -53,7 +53,7 @@ class ExactLayer {
   // Threads may call these three at once, for different tokens.
 
   /// Copies one side of a token, whose `numbers` the cache has just got.
-  void copy(Index token, std::size_t side, const float* numbers) const;
+  void copy(Index token, std::size_t side, const float* numbers);
   /// Whether a token's copy counts for its row. If not, it loses the row.
   bool check(Index token);
   /// Asks for the memory that `check` and then attention will read.
@@ -71,6 +71,7 @@ class ExactLayer {
  private:
   struct Token {
     std::int32_t copy;
+    std::uint32_t hash;      // of the first bytes of its keys
     std::int64_t last_seen;  // by the clock; or `dropped`
   };
   static constexpr std::int64_t dropped = -1;
@@ -82,6 +83,9 @@ class ExactLayer {
 
   /// Whether a token's copy is whole, and has the bytes of that row.
   bool matches(Index token, Index row) const;
+  /// Each of the rows that matches a token, with that token. No token comes twice.
+  std::vector<std::pair<Index, Index>> find_matches(std::span<const Index> rows) const;
+  std::uint32_t hash_of(Index row) const;
   bool make_room(Index tokens);
   void remove_dropped();
   void drop_excess();

@@ -148,17 +148,20 @@ void Partition::keep_for_chats(const Node& node, Index sequence, Index first_own
   const Index share = ExactLayer::most_tokens / node.sequences() / std::ssize(last_queries_);
   const Index latest = std::clamp(share - ExactLayer::first_tokens, ExactLayer::first_tokens,
                                   ExactLayer::latest_tokens);
-  const Index tokens = std::ssize(rows_);
+  present_.clear();
+  for (Index token = 0; token < std::ssize(columns_); ++token) {
+    if (columns_[to_size(token)] >= 0) present_.push_back(token);
+  }
   for (const Index query : last_queries_) {
-    const auto keep = [&](Index wanted, Index token, Index step) {
-      for (; wanted > 0 && token >= 0 && token < tokens; token += step) {
-        if (!sees(node, sequence, query, token)) continue;
-        fates_[to_size(token)] = Fate::kept;
+    const auto keep = [&](Index wanted, auto token, auto end) {
+      for (; wanted > 0 && token != end; ++token) {
+        if (!sees(node, sequence, query, *token)) continue;
+        fates_[to_size(*token)] = Fate::kept;
         --wanted;
       }
     };
-    keep(ExactLayer::first_tokens, 0, 1);
-    keep(latest, tokens - 1, -1);
+    keep(ExactLayer::first_tokens, present_.begin(), present_.end());
+    keep(latest, present_.rbegin(), present_.rend());
   }
 }
 

@@ -57,6 +57,7 @@ class Partition {
   // While the lists are made:
   std::vector<Fate> fates_;          // of each token
   std::vector<Index> last_queries_;  // of the chats in the sequence at hand
+  std::vector<Index> present_;       // the tokens that have a column there
   std::vector<Word> marks_;
   std::vector<std::int32_t> token_of_row_;  // or -1, as all are at other times
   std::vector<Index> columns_;              // of each token in the sequence at hand, or -1
