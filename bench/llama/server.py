@@ -26,16 +26,18 @@ def program(name: str) -> list[object]:
 
 
 def seconds(port: int, prompts: list[list[int]], tokens: int) -> float:
-    """All chats at once, each in its own slot. Their answers join their prompts."""
+    """All chats at once. Their answers join their prompts, which only the first call may read."""
 
-    def complete(slot: int) -> None:
-        body = {"prompt": prompts[slot], "n_predict": tokens, "id_slot": slot, "temperature": 0}
-        answer = ask(port, "completion", body | {"ignore_eos": True, "return_tokens": True})
-        prompts[slot] += answer["tokens"]
+    def complete(prompt: list[int]) -> None:
+        body = {"prompt": prompt, "n_predict": tokens, "temperature": 0, "ignore_eos": True}
+        answer = ask(port, "completion", body | {"return_tokens": True})
+        if tokens > 1 and answer["timings"]["prompt_n"] > 2:
+            raise RuntimeError("the server has read a prompt again")
+        prompt += answer["tokens"]
 
     start = time.perf_counter()
     with ThreadPoolExecutor(len(prompts)) as pool:
-        list(pool.map(complete, range(len(prompts))))
+        list(pool.map(complete, prompts))
     return time.perf_counter() - start
 
 
@@ -65,6 +67,7 @@ def compare(command: list[object], launcher: Path, chats: int, rounds: int, logs
 def main() -> None:
     parser = argparse.ArgumentParser(prog="scripts/bench-llama.sh server", description=__doc__)
     parser.add_argument("--caches", nargs="+", default=["f16", "q8_0"], metavar="TYPE")
+    parser.add_argument("--chats", type=int, nargs="+", choices=PROMPTS, default=list(PROMPTS))
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=3)
     for path in ("--launcher", "--checkpoint"):
@@ -82,7 +85,8 @@ def main() -> None:
         for cache in arguments.caches:
             command = [*program("llama-server"), "-m", folder / "model.gguf"]
             command += ["-t", arguments.threads, "-ctk", cache, "-ctv", cache]
-            for chats in PROMPTS:
+            command += ["--no-cache-idle-slots"]  # so that the chats stay in their cells
+            for chats in arguments.chats:
                 row = compare(command, arguments.launcher, chats, arguments.rounds, folder)
                 print(f"| {cache} | {chats} | {row} |", flush=True)
 
