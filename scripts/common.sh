@@ -89,7 +89,7 @@ install_llama_python() {
   rm "$core_only"
 }
 
-# The same llama.cpp with its llama-server. Only ggml, which computes, is fully optimized.
+# The same llama.cpp with its llama-server. Only ggml's CPU backend is fully optimized.
 install_llama_server() {
   # shellcheck disable=SC2016 # CMake expands them
   install_llama_python programs/llama-server '

@@ -20,33 +20,39 @@ Options options_of(const Node& node) {
   return options;
 }
 
+/// Checks this thread's share of the copies that are seen. Returns whether some are stale or
+/// lacking.
+bool is_amiss(ExactLayer& layer, const Partition& partition, const Team& team) {
+  constexpr Index ahead = 4;  // tokens, for prefetching
+  const std::span<const SeenToken> seen = partition.seen();
+  const Range share = team.share(std::ssize(seen));
+  bool is_stale = false;
+  for (Index i = share.first; i < share.end; ++i) {
+    if (i + ahead < share.end) layer.prefetch(seen[to_size(i + ahead)].token);
+    if (!layer.check(seen[to_size(i)].token)) is_stale = true;
+  }
+  return is_stale || partition.lacks_copies();
+}
+
 }  // namespace
 
 void Attention::run(const AttentionNode& taken, const Team& team) noexcept {
   Mask& mask = masks_[taken.mask.number % masks_.size()];
   if (!team.lead([&] { prepare(taken, mask, team.threads()); })) return;
 
-  if (taken.layer != nullptr) {
-    const std::span<const SeenToken> seen = mask.partition.seen();
-    const Range share = team.share(std::ssize(seen));
-    bool is_amiss = mask.partition.lacks_copies();
-    for (Index i = share.first; i < share.end; ++i) {
-      constexpr Index ahead = 4;
-      if (i + ahead < share.end) taken.layer->prefetch(seen[to_size(i + ahead)].token);
-      if (!taken.layer->check(seen[to_size(i)].token)) is_amiss = true;
-    }
-    const auto prepare_again = [&] {
+  if (taken.layer != nullptr && team.any(is_amiss(*taken.layer, mask.partition, team))) {
+    const bool is_ready = team.lead([&] {
       mask.partition.recognize(taken.node, taken.cache, *taken.layer);
       prepare(taken, mask, team.threads());
-    };
-    if (team.any(is_amiss) && !team.lead(prepare_again)) return;
+    });
+    if (!is_ready) return;
   }
 
   if (exact_.is_used) exact_.plan.work(team.thread(), team.threads());
   if (coded_.is_used) coded_.plan.work(team.thread(), team.threads());
   if (coded_.is_used && exact_.is_used) {
     team.wait();
-    merge_share(taken.node, team);
+    merge_share(team);
   }
   // What this frees is not written before a later node.
   if (taken.layer != nullptr && team.thread() == 0) taken.layer->settle(mask.partition.seen());
@@ -76,6 +82,7 @@ void Attention::prepare(const AttentionNode& taken, Mask& mask, int threads) {
       part.lse.resize(to_size(outputs.tokens * outputs.heads));
       options.lse = part.lse;
     }
+    part.outputs = outputs;
     view.owner.listed = lists.sequences();
     part.plan.prepare(view, lists.requests(), queries, outputs, options, threads);
   };
@@ -88,17 +95,14 @@ void Attention::prepare(const AttentionNode& taken, Mask& mask, int threads) {
   if (exact_.is_used) plan(exact_, taken.layer->view(node), partition.exact());
 }
 
-void Attention::merge_share(const Node& node, const Team& team) {
-  const Range share = team.share(std::ssize(exact_.lse));
-  const Index dim = node.output->ne[0];
-  const auto outputs = [&](void* all) {
-    return rows(static_cast<float*>(all) + share.first * dim, share.size(), 1, dim);
-  };
-  const auto lse = [&](const Part& part) {
-    return std::span(part.lse).subspan(to_size(share.first), to_size(share.size()));
-  };
-  merge({{outputs(node.output->data), lse(coded_)}, {outputs(exact_outputs_.data()), lse(exact_)}},
-        outputs(node.output->data));
+void Attention::merge_share(const Team& team) const {
+  const detail::simd::DefaultFloatMode mode;
+  const Partial parts[] = {{coded_.outputs, coded_.lse}, {exact_.outputs, exact_.lse}};
+  const Index heads = coded_.outputs.heads;
+  const Range share = team.share(std::ssize(coded_.lse));
+  for (Index i = share.first; i < share.end; ++i) {
+    detail::merge_row(parts, i / heads, i % heads, coded_.outputs);
+  }
 }
 
 void PiecewiseAttention::run(const AttentionNode& taken, const Team& team) noexcept {

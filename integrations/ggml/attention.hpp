@@ -35,11 +35,12 @@ class Attention {
   struct Part {
     Plan plan;
     bool is_used = false;
+    Rows outputs;
     std::vector<float> lse;  // if both are used
   };
 
   void prepare(const AttentionNode& taken, Mask& mask, int threads);
-  void merge_share(const Node& node, const Team& team);
+  void merge_share(const Team& team) const;
 
   std::array<Mask, 4> masks_;  // a model has few, unless each layer computes its own
   Part coded_;

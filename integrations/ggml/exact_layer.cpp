@@ -137,8 +137,9 @@ std::vector<std::pair<Index, Index>> ExactLayer::find_matches(std::span<const In
       if (entry == empty || tokens_[detail::to_size(entry)].hash == hash) return entry;
     }
   };
-  for (std::int32_t token = earlier; token-- > 0;)
+  for (std::int32_t token = earlier; token-- > 0;) {
     entry_for(tokens_[detail::to_size(token)].hash) = token;
+  }
 
   std::vector<std::pair<Index, Index>> found;
   std::vector<bool> is_found(detail::to_size(earlier));

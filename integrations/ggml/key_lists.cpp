@@ -63,8 +63,9 @@ void KeyLists::add_tokens(const Node& node, Index sequence, std::span<const Word
       for (std::int32_t i = 0; i < word_bits; ++i) add(first + i);
     } else if (word == ~Word{0}) {
       for (const std::int32_t token :
-           std::span<const std::int32_t, word_bits>(list + first, word_bits))
+           std::span<const std::int32_t, word_bits>(list + first, word_bits)) {
         add(token);
+      }
     } else {
       for (; word != 0; word &= word - 1) {
         const std::int32_t column = first + std::countr_zero(word);

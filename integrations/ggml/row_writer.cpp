@@ -15,8 +15,9 @@ bool is_matrix(const ggml_tensor& tensor) { return tensor.ne[2] == 1 && tensor.n
 }  // namespace
 
 bool RowWriter::fits(const Host& host, const ggml_tensor& node, const CacheSide& side) {
-  if (side.data == nullptr || node.data != side.data || !host.has_op(node, "SET_ROWS"))
+  if (side.data == nullptr || node.data != side.data || !host.has_op(node, "SET_ROWS")) {
     return false;
+  }
   const ggml_tensor& numbers = *node.src[numbers_source];
   const ggml_tensor& indices = *node.src[indices_source];
   return CacheType::of(host, node) == side.type && is_matrix(node) && node.ne[0] == side.numbers &&

@@ -35,8 +35,9 @@ Index cost_of(Index rows, std::span<const Columns> columns) {
 Columns read_cells(const std::uint16_t* cells) {
   std::uint16_t differences = 0;
   for (Index i = 0; i < word_bits; ++i) differences |= cells[i] ^ cells[0];
-  if (differences == 0)
+  if (differences == 0) {
     return {cells[0] == hidden_half ? 0 : ~Word{0}, cells[0] == 0 ? ~Word{0} : 0};
+  }
 
   std::uint8_t kinds[word_bits];
   for (Index i = 0; i < word_bits; ++i) {

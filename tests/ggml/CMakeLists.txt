@@ -31,5 +31,6 @@ add_test(NAME preload.launcher
 
 # For the tests in programs/. kvattn finds the rest of ggml among the libraries that this needs.
 add_library(strange_ggml MODULE strange_ggml.cpp)
+target_compile_features(strange_ggml PRIVATE cxx_std_20)
 target_link_libraries(strange_ggml PRIVATE kvattn_ggml ${CMAKE_DL_LIBS})
 target_link_options(strange_ggml PRIVATE LINKER:--no-as-needed)

@@ -138,8 +138,9 @@ void take_a_random_step(SmallEngine& engine, std::mt19937& random) {
   } else if (kind == 1) {  // a draft is rejected
     tokens.resize(tokens.size() - std::min<std::size_t>(tokens.size(), 5));
   } else if (kind == 2 && !tokens.empty()) {  // a shift turns the later keys
-    for (std::size_t i = random() % tokens.size(); i < tokens.size(); ++i)
+    for (std::size_t i = random() % tokens.size(); i < tokens.size(); ++i) {
       engine.overwrite(tokens[i], 0);
+    }
   } else if (kind == 3 && !tokens.empty()) {  // a restored state differs in one value
     engine.overwrite(tokens[random() % tokens.size()], 1);
   } else if (kind == 4) {

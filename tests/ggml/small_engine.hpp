@@ -151,8 +151,9 @@ class SmallEngine {
     const Index copies = std::ranges::count(chat, true, &Token::is_exact);
     Index number = 0;
     for (Token& token : chat) {
-      if (token.is_exact && ++number > 16 && number <= copies - latest_tokens)
+      if (token.is_exact && ++number > 16 && number <= copies - latest_tokens) {
         token.is_exact = false;
+      }
     }
   }
 
@@ -192,8 +193,9 @@ class SmallEngine {
       lists.resize(lists.size() + detail::to_size(spec_.cells) - tokens.size(), -1);
       for (Index end = std::ssize(tokens) - count + 1; end <= std::ssize(tokens); ++end) {
         const auto own = mask.insert(mask.end(), detail::to_size(spec_.cells), Half(-INFINITY));
-        for (Index i = 0; i < end; ++i)
+        for (Index i = 0; i < end; ++i) {
           own[spec_.has_lists ? i : tokens[detail::to_size(i)].cell] = Half(0.0F);
+        }
       }
     }
     Index rows = std::ssize(mask) / spec_.cells / sequences;

@@ -14,8 +14,9 @@ void check_unpacker(const detail::Unpacker& unpacker, const detail::Geometry& ge
   for (const Index tokens : {1, 17, 64}) {
     const Guarded stored(tokens * row);
     Random random(to_size(tokens));
-    for (Index i = 0; i < tokens * row; ++i)
+    for (Index i = 0; i < tokens * row; ++i) {
       stored.data()[i] = static_cast<std::byte>(random.between(0, 255));
+    }
     std::byte* const first = stored.data() + (tokens - 1) * row;
     const detail::Planes block{first, first, first};
     detail::TokenOffsets offsets{};

@@ -116,7 +116,7 @@ class TileCursor {
     return differences == 0;
   }
 
-  /// From the first of some `tokens`, which those past the last repeat.
+  /// Offsets from the first of some `tokens`. Those past the last lead to the first.
   KVATTN_INLINE static void list_offsets(std::span<const std::int32_t> tokens, Index stride,
                                          Index* to) {
     const Index first = tokens[0];

@@ -114,8 +114,9 @@ class TileReader {
   KVATTN_NOINLINE Tile load(Tile tile, const ListedTokens& listed, std::uint64_t cleared,
                             const TileScratch& scratch, Planes* blocks) const {
     if (decodes()) decode(tile, listed, scratch.loaded);
-    if (load_ == Load::unpacking)
+    if (load_ == Load::unpacking) {
       store_->unpacker->unpack(store_->geometry(), tile, scratch.loaded);
+    }
     if (gathers_scales()) {
       kernels().gather_scales(store_->geometry(), tile, blocks, scratch.loaded + copied_bytes());
       tile.blocks = blocks;
