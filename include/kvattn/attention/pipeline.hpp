@@ -44,8 +44,8 @@ class Pipeline {
   /// Has a cursor make the tile after the pass's last, in the next slot of the scratch's ring.
   bool take(TileCursor& cursor) {
     tiles_[count_] = scratch_.tiles + slot_;
-    return cursor.take(*tiles_[count_],
-                       job_.request->gathers_tiles() ? scratch_.gathered + slot_ : nullptr);
+    const bool gathers = problem_.schedule.totals().gathers_tiles;  // in any job, as in the next
+    return cursor.take(*tiles_[count_], gathers ? scratch_.gathered + slot_ : nullptr);
   }
 
   /// Takes the pass's tiles, of which the first is there already, and the one after them. It leaves

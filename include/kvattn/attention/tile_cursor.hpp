@@ -54,8 +54,9 @@ class TileCursor {
   /// request gathers its tiles, it needs that `memory`, and the tile then refers to it.
   bool take(LocatedTile& tile, GatheredTile* memory) {
     if (keys_.empty()) return false;
-    if (memory == nullptr) return take_successive(tile);
-    return sorted_ == nullptr ? take_from_list(tile, *memory) : take_selected(tile, *memory);
+    if (sorted_ != nullptr) return take_selected(tile, *memory);
+    const bool has_list = job_.request->sequence.list != nullptr;
+    return has_list ? take_from_list(tile, *memory) : take_successive(tile);
   }
 
  private:
