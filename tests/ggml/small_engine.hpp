@@ -47,10 +47,10 @@ class SmallEngine {
 
   /// Adds tokens in the first free cells, and checks the last output of each chat and layer.
   void step(const Batch& batch) {
-    const ggml_context_ptr step(make_context());
-    ggml_cgraph* const graph = ggml_new_graph(step.get());
     std::vector<Index> cells;
     for (const auto& [chat, count] : batch) take_cells(chat, count, cells);
+    const ggml_context_ptr step(make_context(std::ssize(cells)));
+    ggml_cgraph* const graph = ggml_new_graph(step.get());
     ggml_tensor* const indices = holding(step.get(), GGML_TYPE_I64, cells, {std::ssize(cells)});
     const auto [mask, lists] = make_mask(step.get(), batch);
     const std::vector<float> queries = draw(width() * std::ssize(cells));
@@ -130,8 +130,10 @@ class SmallEngine {
   /// Small, so that every token has a share, and a wrong one shows.
   static constexpr float scale = 0.03F;
 
-  static ggml_context* make_context() {
-    return ggml_init({std::size_t{256} << 20, nullptr, false});
+  /// With room for all caches in floats, and a mask for so many queries.
+  ggml_context* make_context(Index queries = 0) const {
+    const Index bytes = (1 << 20) + spec_.cells * (16 * width() + 2 * (queries + 64));
+    return ggml_init({detail::to_size(bytes), nullptr, false});
   }
   static ggml_tensor* by_head(ggml_context* context, ggml_tensor* by_token) {
     return ggml_permute(context, by_token, 0, 2, 1, 3);
