@@ -1,4 +1,5 @@
 // The exact tokens that the preloaded library keeps beside a coarse cache.
+#include <malloc.h>
 #include <unistd.h>
 
 #include <fstream>
@@ -163,6 +164,7 @@ TEST(Exact, AreNeverStaleInALongHistory) {
 
 #ifdef KVATTN_COUNTS_ALLOCATIONS
 Index resident_bytes() {
+  malloc_trim(0);  // or freeing anything might return what the test itself had freed
   Index pages = 0;
   std::ifstream("/proc/self/statm") >> pages >> pages;
   return pages * sysconf(_SC_PAGESIZE);
