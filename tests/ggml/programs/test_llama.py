@@ -18,8 +18,8 @@ def divergence(done):
     return float(re.search(r"Mean +KLD: +([-\d.]+)", done.stdout + done.stderr)[1])
 
 
-@pytest.mark.parametrize("cache", ["f16", "q8_0"])
-def test_perplexity(smollm, cache):
+@pytest.mark.parametrize("cache, most", [("f16", 1.005), ("q8_0", 1.005), ("q4_0", 1.01)])
+def test_perplexity(smollm, cache, most):
     command = [BIN / "llama-perplexity", "-m", smollm, "-f", TEXT, "-c", 256, "--chunks", 8]
     command += ["-fa", "on", "-ctk", cache, "-ctv", cache]
     ours = run(PRELOAD, *command)
@@ -27,7 +27,7 @@ def test_perplexity(smollm, cache):
     stock = perplexity(run(*command))
     print(f"{cache}: stock {stock}, kvattn {perplexity(ours)}")
     assert stock < 100  # the model was converted rightly
-    assert perplexity(ours) <= 1.005 * stock
+    assert perplexity(ours) <= most * stock
 
 
 def test_exact_tokens_leave_q4_0_a_tenth_of_stocks_divergence(smollm, tmp_path):
