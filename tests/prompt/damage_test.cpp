@@ -72,7 +72,7 @@ TEST_F(Damage, EveryChangeOfOneByteIsRefused) {
 }
 
 TEST_F(Damage, ForgedSizesAreRefusedBeforeAnyAllocation) {
-  expect_unloadable("format version 4, and this release reads only 1 to 3", forged(8, 4));
+  expect_unloadable("format version 5, and this release reads only 1 to 4", forged(8, 5));
   expect_unloadable("format version 0, and", forged(8, 0));
   expect_unloadable("damaged", forged(8, 2));
   // Each number of the preamble, and of the second layer's record.

@@ -9,8 +9,9 @@
 
 namespace kvattn::detail::inline KVATTN_ABI {
 
-/// Whether a call's tokens are in the cache, or will be before its work is scheduled.
-enum class Stage { appended, before_append };
+/// Whether a call's tokens are in the cache. If not, they will be before its work is scheduled, and
+/// the sequences' lengths may count them already.
+enum class Stage { appended, lengthened, before_append };
 
 struct Problem {
   ConstRows queries = {};

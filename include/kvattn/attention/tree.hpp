@@ -13,21 +13,25 @@ struct TreeNode {
   bool leads_to(const TreeNode& node) const { return subtree.contains(node.subtree.first); }
 };
 
-/// Adds a node for each query to `all`, which has the room, and returns the first.
-KVATTN_NOINLINE inline const TreeNode* add_tree(Buffer<TreeNode>& all,
-                                                std::span<const Index> parents, Index queries) {
+inline void check_parents(std::span<const Index> parents, Index queries) {
   if (std::ssize(parents) != queries) {
     fail({"parents has ", parents.size(), " entries; it must have one for each of the ", queries,
           " queries, or none"});
   }
-  TreeNode* const nodes = all.data() + all.size();
   for (Index i = 0; i < queries; ++i) {
     const Index parent = parents[to_size(i)];
     if (parent < -1 || parent >= i) {
       fail({"the parent of query ", i, " is ", parent, "; it must be an earlier query, or -1"});
     }
-    all.add({parent < 0 ? 0 : nodes[parent].depth + 1, {0, 1}});
   }
+}
+
+/// Adds a node for each query to `all`, which has the room, and returns the first.
+KVATTN_NOINLINE inline const TreeNode* add_tree(Buffer<TreeNode>& all,
+                                                std::span<const Index> parents, Index queries) {
+  check_parents(parents, queries);
+  TreeNode* const nodes = all.data() + all.size();
+  for (const Index parent : parents) all.add({parent < 0 ? 0 : nodes[parent].depth + 1, {0, 1}});
   // First each subtree's size. Then each node extends its parent's range by that much.
   for (Index i = queries; i-- > 0;) {
     const Index parent = parents[to_size(i)];

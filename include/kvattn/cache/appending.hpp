@@ -26,7 +26,7 @@ class Appending {
       const Index longer = cache_.length(request.sequence);
       cache_.cut(request.sequence, longer - request.queries);
       if (has_written_ && request.queries <= tile_tokens) {
-        mend_after_cut(view_, request.sequence, longer);
+        mend_after_cut(view_, find_sequence(view_, request.sequence), longer);
       }
     }
   }

@@ -2,7 +2,7 @@
 #pragma once
 
 #include <kvattn/cache/appending.hpp>
-#include <kvattn/cache/edited_tokens.hpp>
+#include <kvattn/cache/layer_edit.hpp>
 #include <kvattn/cache/storage.hpp>
 #include <kvattn/view/read.hpp>
 
@@ -20,7 +20,8 @@ class Replacement;
 ///   freed_by(request)               what a window will have freed after an append
 ///   announce(sequence, end)         notes that the next append is a round of a step up to `end`
 ///   cut(sequence, length)           makes one shorter, changes no stored token, and returns its
-///   history has_room(id, edit, extent)      whether an edit fits that results in that extent
+///                                   history
+///   has_room(id, edit, extent)      whether an edit fits that results in that extent
 ///   edit(id, edit, extent, write)   gives a sequence the extent, and calls `write(old_pages, end)`
 ///                                   for its tokens up to `end`; or throws CapacityError
 template <class Cache>
@@ -83,7 +84,8 @@ class CacheCalls : public Storage {
     const Index longer = length(sequence);
     History& history = cache().cut(sequence, tokens);
     if (keys().has_exact_tokens() || values().has_exact_tokens()) {
-      mend_after_cut(cache().view(), sequence, longer);
+      const CacheView view = cache().view();
+      mend_after_cut(view, find_sequence(view, sequence), longer);
     } else if (tokens < longer) {
       history.cut(tokens);  // all that mending would do, without the cost of a view
     }
@@ -122,29 +124,8 @@ class CacheCalls : public Storage {
   bool can_apply(Index sequence, const Edit& edit) const {
     if (!edit.moves_tokens()) return can_truncate(sequence, edit.length);
     const CacheView view = cache().view();
-    const SequenceMap before = find_sequence(view, sequence);
-    const Extent after = edit.applied_to(before.extent, freed_multiple());
-    return edit.is_allowed(before.extent, freed_multiple(), cache().retention()) &&
-           EditedHistory(view, before, edit, after).is_allowed() &&
-           cache().has_room(sequence, edit, after);
-  }
-
-  [[noreturn]] void refuse_for_window(Index sequence, const Extent& after) const {
-    const bool lacks_first = after.freed.first < cache().retention().keep_first;
-    fail({"cannot edit sequence ", sequence, "; a sliding window has freed tokens, and ",
-          after.freed.first, " to ", after.freed.end - 1, " of the ", after.length,
-          " that result would count as freed; ",
-          lacks_first ? "keep_first needs some of those, so" : "give the cache more slack, or",
-          " edit later tokens"});
-  }
-
-  [[noreturn]] void refuse_for_rounding(Index sequence, const Edit& edit) const {
-    const Index whole_tiles = round_up(length(sequence) - edit.length, tile_tokens);
-    fail({"cannot edit sequence ", sequence, "; its ",
-          name_exact_store(*keys().info, *values().info),
-          " would be rounded once again. Erase a multiple of 64 tokens, as erase(", sequence, ", ",
-          edit.first, ", ", lesser(edit.first + whole_tiles, length(sequence)),
-          ") does, or edit only the last 64"});
+    const LayerEdit layer(view, sequence, edit);
+    return layer.is_allowed() && cache().has_room(sequence, edit, layer.after());
   }
 
   /// A truncation that is remembered as an edit.
@@ -158,34 +139,16 @@ class CacheCalls : public Storage {
   KVATTN_NOINLINE void apply(Index sequence, const Edit& edit) {
     if (!edit.moves_tokens()) return drop_last(sequence, edit.length);
     const CacheView view = cache().view();
-    SequenceMap before = find_sequence(view, sequence);
-    const Extent after = edit.applied_to(before.extent, freed_multiple());
-    if (!edit.is_allowed(before.extent, freed_multiple(), cache().retention())) {
-      refuse_for_window(sequence, after);
-    }
-    const EditedHistory history(view, before, edit, after);
-    if (!history.is_allowed()) refuse_for_rounding(sequence, edit);
+    const LayerEdit layer(view, sequence, edit);
+    layer.check();
     const Loan<EditScratch> scratch;
-    if (before.exact != nullptr) {
-      scratch->exact.reset(exact_bytes(view));
-      scratch->stripe.reset(tile_tokens * greater(view.keys.dim(), view.values.dim()));
-      copy_exact_tokens(view, scratch->exact.data(), before.exact, before.extent.length,
-                        *before.history);
-      before.exact = scratch->exact.data();
-    }
-    cache().edit(sequence, edit, after, [&](const Page* old_pages, Index written_end) {
-      before.pages = old_pages;
-      History during = history.during();
-      SequenceMap now = find_sequence(view, sequence);
-      now.history = &during;
-      for (const Range held : after.held()) {
+    scratch->reserve(view);
+    cache().edit(sequence, edit, layer.after(), [&](const Page* old_pages, Index written_end) {
+      for (const Range held : layer.after().held()) {
         expect_tokens(view, sequence, held.within({edit.first, written_end}));
       }
-      for (const StoreView* const store : {&view.keys, &view.values}) {
-        EditedTokens(*store, edit, before, now, scratch->stripe.data()).write(written_end, history);
-      }
+      layer.write(view, *scratch, old_pages, written_end);
     });
-    *before.history = history.after();
   }
 
   Cache& cache() { return static_cast<Cache&>(*this); }

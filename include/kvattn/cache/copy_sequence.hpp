@@ -2,7 +2,7 @@
 #pragma once
 
 #include <kvattn/cache/cache_ref.hpp>
-#include <kvattn/view/guard.hpp>
+#include <kvattn/view/token_copy.hpp>
 
 namespace kvattn::detail::inline KVATTN_ABI {
 
@@ -24,43 +24,17 @@ class SequenceCopy {
 
   void run() {
     if (is_itself()) {
-      if (!to_.owner.paged) replacement_.apply(history());  // the view may give it another length
+      // The view may give it another length.
+      if (!to_.owner.paged) replacement_.apply(History(*source_.history));
       return;
     }
-    prepare();
-    apply();
-  }
-
-  /// The two halves of `run`, for another sequence than the source. Only the first can fail.
-  void prepare() {
     if (const std::string cause = shortage(); !cause.empty()) {
       fail<CapacityError>({"cannot copy sequence ", source_.id, "; ", cause});
     }
-    const simd::DefaultFloatMode mode;
-    decoded_.zero(greater(to_.keys.info->stripe(), to_.values.info->stripe()) *
-                  greater(from_.keys.geometry().dim, from_.values.geometry().dim));
-    check_values("keys", to_.keys, from_.keys);
-    if (!to_.values.is_shared_with_keys()) check_values("values", to_.values, from_.values);
+    const TokenCopy tokens(from_, source_, to_, replacement_.extent());
     replacement_.prepare();
-  }
-
-  /// In place of refusing a key that is a little too large for f16, as the top code's may be.
-  void clamp_keys() { clamps_ = true; }
-
-  void apply() const {
-    const simd::DefaultFloatMode mode;
-    // What is converted is encoded for the first time, so the history comes afterwards.
     replacement_.apply({});
-    const SequenceMap target = find_sequence(to_, target_);
-    for (const auto side : {&CacheView::keys, &CacheView::values}) {
-      const Runs from(from_.*side, source_);
-      const Runs to(to_.*side, target);
-      for (const Run& run : to.stored()) {
-        for (const Range tokens : run.blocks_of(target.extent)) copy(run, from, tokens);
-      }
-    }
-    *target.history = history();
-    copy_pins({to_.keys, target}, {from_.keys, source_});
+    tokens.write(target_);
   }
 
  private:
@@ -83,113 +57,14 @@ class SequenceCopy {
     return map;
   }
 
-  static bool keeps_bits(const StoreView& to, const StoreView& from) {
-    return to.format() == from.format() && to.geometry().dim == from.geometry().dim;
-  }
-
-  /// The source's, without what only its own formats have.
-  History history() const {
-    const History& own = *source_.history;
-    if (keeps_bits(to_.keys, from_.keys)) return own;
-    return {own.first_moved, own.first_cut, own.decoded_end};
-  }
-
-  static void copy_pins(const Runs& to, const Runs& from) {
-    for (Index i = 0; i < to.pins(); ++i) {
-      const Run pin = to.pin(i);
-      for_held_tokens(pin, pin.holds, [&](Index position, Index head) {
-        from.recall(position, head, pin.row(position, head));
-      });
-    }
-  }
-
   bool is_one_cache() const { return from_.keys.planes.codes == to_.keys.planes.codes; }
   bool is_itself() const { return is_one_cache() && source_.id == target_; }
-
-  /// Decodes one head of a token into place number `into` of `decoded_`.
-  Row decode(const Runs& from, Index position, Index head, Index into = 0) const {
-    const Row row = float_row(&decoded_[into * from.dim()]);
-    from.read(position, head, row);
-    for (Index d = 0; clamps_ && d < from.dim(); ++d) {
-      float& x = decoded_[into * from.dim() + d];
-      x = x > F16Traits::largest ? F16Traits::largest : x;
-      x = x < -F16Traits::largest ? -F16Traits::largest : x;
-    }
-    return row;
-  }
-
-  /// The same for a token that may be freed, in a tile that has others. One of those stands in for
-  /// it, and so leaves the tile's scales as they would be.
-  Row decode_or_stand_in(const Runs& from, Index position, Index head, Index into) const {
-    const auto [length, freed] = replacement_.extent();
-    if (!freed.contains(position)) return decode(from, position, head, into);
-    const bool has_later = freed.end < length && freed.end / tile_tokens == position / tile_tokens;
-    if (has_later || freed.first > 0) {
-      return decode(from, has_later ? freed.end : freed.first - 1, head, into);
-    }
-    float* const zeros = &decoded_[into * from.dim()];
-    std::memset(zeros, 0, to_size(from.dim()) * sizeof(float));
-    return float_row(zeros);
-  }
-
-  /// Refuses values that `append` would refuse, as the source may be the caller's memory.
-  void check_values(const char* name, const StoreView& to, const StoreView& from) const {
-    const bool same_bits = keeps_bits(to, from);
-    if (same_bits && from.guard == nullptr) return;  // an owning cache has checked its values
-    const Runs runs(from, source_);
-    for (const Range tokens : replacement_.extent().held()) {
-      for (Index i = tokens.first * from.heads; i < tokens.end * from.heads; ++i) {
-        const Index t = i / from.heads;
-        const Index head = i % from.heads;
-        const Flaws flaws =
-            same_bits
-                ? token_flaws(from, runs.at(t).token_at(t, head))
-                : Flaws{!kernels().is_within(decode(runs, t, head), to.dim(), to.info->largest)};
-        if (flaws.negative) {
-          fail({"cannot copy the ", name, " of token ", t, ", head ", head, "; a ", to.info->name,
-                " scale must not be negative"});
-        }
-        if (!flaws.not_finite) continue;
-        fail({"cannot copy the ", name, " of token ", t, ", head ", head, "; ", to.info->name,
-              " takes finite values of magnitude up to ", to.info->largest});
-      }
-    }
-  }
-
-  /// Finds the match of `to`: a source run of the same format and exactness that holds the block at
-  /// `position`. Returns null if there is none.
-  const Run* find_match(const Run& to, const Runs& from, Index position) const {
-    for (const Run& run : from.all()) {
-      if (run.is_exact() != to.is_exact() || !keeps_bits(*to.store, *run.store)) continue;
-      for (const Range tokens : run.blocks_of(source_.extent)) {
-        if (tokens.contains(position)) return &run;
-      }
-    }
-    return nullptr;
-  }
-
-  /// Copies each block bit for bit if it has a match, and otherwise decodes and re-encodes it.
-  void copy(const Run& to, const Runs& from, Range tokens) const {
-    for (Index first = tokens.first; first < tokens.end; first += block_tokens) {
-      const Run* const match = find_match(to, from, first);
-      for (Index head = 0; match != nullptr && head < to.store->heads; ++head) {
-        copy_block(to.block(first, head), match->block(first, head), tokens.end - first);
-      }
-      for (Index t = first; match == nullptr && t < lesser(first + block_tokens, tokens.end); ++t) {
-        to.write(t, {0, to.store->heads}, [&](Index at, Index head) {
-          return decode_or_stand_in(from, at, head, at % to.stripe);
-        });
-      }
-    }
-  }
 
   CacheView from_;
   CacheView to_;
   SequenceMap source_;
   Index target_;
   Replacement replacement_;
-  Buffer<float> decoded_;
-  bool clamps_ = false;
 };
 
 }  // namespace kvattn::detail::inline KVATTN_ABI

@@ -5,7 +5,7 @@
 // a token once.
 #pragma once
 
-#include <kvattn/cache/edit.hpp>
+#include <kvattn/pages/edit.hpp>
 #include <kvattn/view/tails.hpp>
 
 namespace kvattn::detail::inline KVATTN_ABI {

@@ -6,12 +6,6 @@
 
 namespace kvattn::detail::inline KVATTN_ABI {
 
-/// What an edit needs beside the cache, if the formats have exact tokens.
-struct EditScratch {
-  Buffer<std::byte> exact;  // a copy of those, as a tail's ring cannot be moved in place
-  Buffer<Half> stripe;      // of one head
-};
-
 class EditedTokens {
  public:
   /// `before` has the sequence's old pages, its old history, and the copy of its exact tokens.

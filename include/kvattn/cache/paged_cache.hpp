@@ -2,7 +2,8 @@
 #pragma once
 
 #include <kvattn/cache/cache_calls.hpp>
-#include <kvattn/cache/page_table.hpp>
+#include <kvattn/cache/exact_pool.hpp>
+#include <kvattn/pages/page_table.hpp>
 
 namespace kvattn {
 
@@ -80,16 +81,25 @@ class AnyPagedCache : public detail::CacheCalls<AnyPagedCache> {
   }
 
   /// Starts an empty sequence, under any id that is not live.
-  void create(Index sequence) { table_.create(sequence); }
-  void release(Index sequence) { table_.release(sequence); }
+  void create(Index sequence) {
+    exact_.reserve_one();
+    detail::NamedSequence& added = table_.create(sequence);
+    added.exact = exact_.take();
+  }
+  void release(Index sequence) { exact_.give_back(table_.release(sequence)); }
 
   /// Starts `to` as a copy of `from`. They share pages, until an append writes to one.
-  void fork(Index from, Index to) { table_.fork(from, to, view()); }
+  void fork(Index from, Index to) {
+    exact_.reserve_one();
+    detail::NamedSequence& added = table_.fork(from, to);
+    added.exact = exact_.take();
+    copy_exact(added, table_.sequences().find(from));
+  }
 
   /// Makes `sequences[i]` a fork of `parents[i]`, for all i at once, as a beam search does after a
   /// step. A parent may be the id of any live sequence.
   void reorder(detail::List<Index> sequences, detail::List<Index> parents) {
-    table_.reorder(sequences, parents, view());
+    table_.reorder(sequences, parents, [&](auto& to, const auto& from) { copy_exact(to, from); });
   }
 
   /// The free pages that an append would use up: new pages and copies of those that forks share,
@@ -116,7 +126,7 @@ class AnyPagedCache : public detail::CacheCalls<AnyPagedCache> {
   void shrink() {
     detail::check_view(view());
     discard_all_but(table_.used_tokens().span());
-    table_.discard_spares();
+    exact_.discard_spares();
   }
 
   /// Its sequences have the same ids, and share pages just as these do.
@@ -129,8 +139,8 @@ class AnyPagedCache : public detail::CacheCalls<AnyPagedCache> {
 
   AnyPagedCache(const detail::PlacedLayer& layer, const PagedSize& size)
       : CacheCalls(layer, 0, size.huge_pages),
-        table_(size.pages, size.page_size, {size.window, size.keep_first, size.slack},
-               layer.exact_keys + layer.exact_values),
+        table_(size.pages, size.page_size, {size.window, size.keep_first, size.slack}),
+        exact_(layer.exact_keys + layer.exact_values),
         exact_bytes_(layer.exact_keys + layer.exact_values),
         counted_sequences_(size.sequences) {}
 
@@ -139,9 +149,20 @@ class AnyPagedCache : public detail::CacheCalls<AnyPagedCache> {
     AnyPagedCache copy(key_spec(), value_spec(), shape(),
                        {pages, page_size(), window(), keep_first(), slack(), wants_huge_pages(),
                         counted_sequences_});
-    copy.table_.assign(table_, view());
+    copy.table_.assign(table_);
+    for (const detail::NamedSequence& from : table_.sequences()) {
+      copy.exact_.reserve_one();
+      detail::NamedSequence& to = copy.table_.sequences().find(from.id);
+      to.exact = copy.exact_.take();
+      copy_exact(to, from);
+    }
     copy.copy_from(*this, table_.used_tokens().span());
     return copy;
+  }
+
+  void copy_exact(const detail::NamedSequence& to, const detail::NamedSequence& from) const {
+    if (exact_bytes_ == 0) return;
+    detail::copy_exact_tokens(view(), to.exact, from.exact, from.extent.length, from.history);
   }
 
   const detail::Extent& extent(Index sequence) const { return table_.extent(sequence); }
@@ -189,15 +210,12 @@ class AnyPagedCache : public detail::CacheCalls<AnyPagedCache> {
     const AnyPagedCache& cache;
 
     void operator()(Index to, Index from, Index tokens) const {
-      // Whole blocks are the quicker copy, and what lies past the length does no harm.
-      const Index count = detail::round_up(tokens, detail::block_tokens);
-      for (const detail::StoreView* const store : {&cache.keys(), &cache.values()}) {
-        detail::move_tokens({*store, {to, 0}, *store, {from, 0}, count});
-      }
+      detail::copy_page({cache.keys(), cache.values()}, to, from, tokens);
     }
   };
 
   detail::PageTable table_;
+  detail::ExactPool exact_;
   Index exact_bytes_;  // for each sequence
   Index counted_sequences_;
 };

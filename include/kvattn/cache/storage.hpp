@@ -46,12 +46,6 @@ struct PlacedLayer {
   }
 };
 
-/// Tokens of a slot that some sequence holds.
-struct UsedTokens {
-  Index slot;
-  Range tokens;
-};
-
 class Storage {
  public:
   /// The cache's shape, with `value_dim` filled in.
@@ -166,20 +160,5 @@ class Storage {
   Index claimed_tokens_;
   HugePages huge_pages_;
 };
-
-inline bool can_truncate(const Extent& extent, const Retention& retention, Index length) {
-  return length >= 0 && length <= extent.length && retention.is_met_by(extent.prefix(length));
-}
-
-/// The extent cut to `length`. Throws ArgumentError unless `can_truncate`.
-inline Extent truncated(const Extent& extent, const Retention& retention, Index length) {
-  check_range("the length to truncate to", length, 0, extent.length);
-  if (!can_truncate(extent, retention, length)) {
-    fail({"cannot truncate to ", length, " tokens, as a sliding window has freed ",
-          extent.freed.first, " to ", extent.freed.end - 1, "; the length must be at most ",
-          extent.freed.first, " or at least ", extent.freed.end + retention.window});
-  }
-  return extent.prefix(length);
-}
 
 }  // namespace kvattn::detail::inline KVATTN_ABI

@@ -70,6 +70,18 @@ class Buffer {
     array_.size -= range.size();
   }
 
+  /// Puts a value before the one at `place`. The room for it must have been reserved.
+  void insert(Index place, const T& value) {
+    add(value);
+    std::memmove(data() + place + 1, data() + place, to_size(size() - 1 - place) * sizeof(T));
+    array_.data[place] = value;
+  }
+
+  /// Gives most of its room back if little is in use, unless the system has none to move to.
+  void shrink() {
+    if (size() < array_.room / 4) move_to(2 * size());
+  }
+
   Index size() const { return array_.size; }
   T* data() const { return array_.data; }
   /// All of the room may be used, as scratch.
@@ -93,11 +105,16 @@ class Buffer {
   };
 
   KVATTN_COLD KVATTN_NOINLINE void grow(Index room) {
-    const Index bytes = checked_product(room, sizeof(T));
-    void* const larger = ::operator new(addressable(bytes), alignment, std::nothrow);
-    if (larger == nullptr) refuse_memory(bytes);
-    if (size() > 0) std::memcpy(larger, data(), to_size(size()) * sizeof(T));
-    array_ = Unique<Array>({static_cast<T*>(larger), size(), room});
+    const auto bytes = static_cast<Index>(addressable(checked_product(room, sizeof(T))));
+    if (!move_to(room)) refuse_memory(bytes);
+  }
+
+  bool move_to(Index room) {
+    void* const other = ::operator new(to_size(room) * sizeof(T), alignment, std::nothrow);
+    if (other == nullptr) return false;
+    if (size() > 0) std::memcpy(other, data(), to_size(size()) * sizeof(T));
+    array_ = Unique<Array>({static_cast<T*>(other), size(), room});
+    return true;
   }
 
   Unique<Array> array_;

@@ -22,4 +22,15 @@ struct Unique : Resource {
   ~Unique() { this->release(); }
 };
 
+template <class T>
+struct HeapObject {
+  T* object = nullptr;
+
+  void release() const { delete object; }
+};
+
+/// Owns an object that came from `new`.
+template <class T>
+using Boxed = Unique<HeapObject<T>>;
+
 }  // namespace kvattn::detail::inline KVATTN_ABI

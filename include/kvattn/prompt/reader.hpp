@@ -20,11 +20,16 @@ class PromptReader {
   InputFile& file() { return file_; }
   const std::string& cause() const { return cause_; }
   Index version() const { return preamble_.version; }
+  bool has_extras() const { return version() >= prompt_version_with_extras; }
   /// The file offset of the keys and values.
   Index body() const { return body_; }
   PromptInfo& info() { return info_; }
   const LayerRecord& record(Index layer) const { return records_[layer]; }
   const History& history(Index layer) const { return histories_[layer]; }
+
+  /// These two are set by `read_extras`.
+  Marks marks() const { return marks_.span(); }
+  Index length_of_states() const { return extras_.length; }
 
   bool refuse(std::initializer_list<Piece> cause) {
     cause_ = join(cause);
@@ -48,7 +53,56 @@ class PromptReader {
     return stored == computed || refuse({"it is damaged: the checksum of its ", name, " is wrong"});
   }
 
+  /// Reads the last part, whose states must be of these `sizes`.
+  bool read_extras(std::span<const Index> sizes) {
+    if (has_extras() && !read(&extras_)) return false;
+    if (extras_.states != std::ssize(sizes)) {
+      return refuse({"it has ", extras_.states, " recurrent states, and the cache ", sizes.size()});
+    }
+    if (!has_extras()) return true;
+    Index state_bytes = 0;
+    for (Index i = 0; const Index size : sizes) {
+      Index saved = 0;
+      if (!read(&saved)) return false;
+      if (saved != size)
+        return refuse({"state ", i, " has ", saved, " bytes, and the cache's ", size});
+      state_bytes += extras_.length > 0 ? size : 0;
+      ++i;
+    }
+    const Index rest = file_.size() - offset_ - state_bytes - checksum_bytes;
+    const Index each = sizeof(TokenMark);
+    if (rest < 0 || rest % each != 0 || rest / each != extras_.marks) {
+      return refuse({"it is damaged or cut short: its states and marks have another size"});
+    }
+    const Index marks_start = offset_;
+    if (!skip(rest + state_bytes) || !end_part("states and marks")) return false;
+    states_start_ = marks_start + rest;
+    marks_.zero(extras_.marks);
+    if (!file_.read(marks_start,
+                    std::as_writable_bytes(std::span(marks_.data(), marks().size())))) {
+      return refuse({file_.error()});
+    }
+    return (marks().are_sound() && extras_.length >= 0 && extras_.length <= largest_size) ||
+           refuse({"it is damaged: it has impossible marks or states"});
+  }
+
+  /// Returns false if the file has failed.
+  bool copy_states(States states) {
+    for (Index at = states_start_; const std::span<std::byte> state : states) {
+      if (!file_.read(std::exchange(at, at + std::ssize(state)), state)) return false;
+    }
+    return file_.is_unchanged();
+  }
+
  private:
+  /// Adds the next bytes to the checksum, and keeps none.
+  bool skip(Index bytes) {
+    for (std::byte piece[4096]; bytes > 0; bytes -= Index{sizeof piece}) {
+      if (!read(piece, lesser(bytes, sizeof piece))) return false;
+    }
+    return true;
+  }
+
   template <class T>
   bool read(T* first, Index count = 1) {
     return read(std::as_writable_bytes(std::span(first, to_size(count))));
@@ -62,13 +116,13 @@ class PromptReader {
       return refuse({"it is not a kvattn prompt file"});
     }
     if (!end_part("preamble")) return false;
-    if (preamble_.version < 1 || preamble_.version > prompt_version) {
+    if (preamble_.version < 1 || preamble_.version > prompt_version_with_extras) {
       return refuse({"it has format version ", preamble_.version,
-                     ", and this release reads only 1 to ", prompt_version});
+                     ", and this release reads only 1 to ", prompt_version_with_extras});
     }
     const Index rest = file_.size() - offset_;
-    if (preamble_.layers < 1 || preamble_.ids < 0 || preamble_.model_bytes < 0 ||
-        preamble_.model_bytes > longest_model_name) {
+    if (preamble_.layers < (has_extras() ? 0 : 1) || preamble_.ids < 0 ||
+        preamble_.model_bytes < 0 || preamble_.model_bytes > longest_model_name) {
       return refuse({"it is damaged: its preamble has impossible sizes"});
     }
     const bool fits =
@@ -84,9 +138,7 @@ class PromptReader {
     if (has_histories) {
       rest += preamble_.layers * Index{sizeof(History)} + Index{sizeof info_.fingerprint};
     }
-    for (std::byte piece[4096]; rest > 0; rest -= Index{sizeof piece}) {
-      if (!read(piece, lesser(rest, sizeof piece))) return false;
-    }
+    if (!skip(rest)) return false;
     info_.model.resize(to_size(preamble_.model_bytes));
     if (!read(info_.model.data(), preamble_.model_bytes) || !end_part("description")) return false;
     body_ = offset_;
@@ -125,6 +177,9 @@ class PromptReader {
   Buffer<History> histories_;
   Index body_ = 0;
   PromptInfo info_;
+  ExtrasRecord extras_ = {};
+  Buffer<TokenMark> marks_;
+  Index states_start_ = 0;
 };
 
 }  // namespace kvattn::detail::inline KVATTN_ABI

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <kvattn/format/format_text.hpp>
+#include <kvattn/pages/marks.hpp>
 #include <kvattn/prompt/checksum.hpp>
 #include <kvattn/view/tails.hpp>
 
@@ -9,6 +10,8 @@ namespace kvattn::detail::inline KVATTN_ABI {
 
 inline constexpr char prompt_magic[] = "\x89KVATTN\n";
 inline constexpr Index prompt_version = 3;
+/// A file has this version only if it has states or marks, in a part after its keys and values.
+inline constexpr Index prompt_version_with_extras = 4;
 inline constexpr Index longest_model_name = 4096;
 inline constexpr Index checksum_bytes = 8;
 
@@ -26,6 +29,16 @@ struct Preamble {
   Index model_bytes;
   Index ids;
 };
+
+/// That part goes on with the bytes of each state, the marks, and the states themselves.
+struct ExtrasRecord {
+  Index length;
+  Index states;
+  Index marks;
+};
+
+/// The recurrent states of a sequence, in the order of their layers.
+using States = std::span<const std::span<std::byte>>;
 
 struct StoreRecord {
   Index dim;
@@ -116,5 +129,6 @@ constexpr Index first_in_old_tail(Index length) {
 }
 
 static_assert(sizeof(Preamble) == 40 && sizeof(LayerRecord) == 88 && sizeof(History) == 104);
+static_assert(sizeof(ExtrasRecord) == 24 && sizeof(TokenMark) == 24);
 
 }  // namespace kvattn::detail::inline KVATTN_ABI

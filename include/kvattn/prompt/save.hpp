@@ -9,19 +9,31 @@
 
 namespace kvattn::detail::inline KVATTN_ABI {
 
-/// Writes the parts of a file, each followed by its checksum. It allocates nothing once the file
+/// What only a `ModelCache` has of a sequence. An empty one has the sizes of its states, and no
+/// bytes.
+struct SavedExtras {
+  Index length = 0;
+  std::span<const Index> state_sizes = {};
+  States states = {};
+  std::span<const TokenMark> marks = {};
+
+  bool empty() const { return state_sizes.empty() && marks.empty(); }
+};
+
+/// Writes the parts of a file, each followed by its checksum. `view_of(i)` gives each of so many
+/// `layers`, and need stay valid only until its next call. It allocates nothing once the file
 /// exists, so that a program without exceptions, which would abort then, leaves no file behind.
-inline void save_layers(const std::string& path, List<CacheRef> layers, Index sequence,
-                        const SaveOptions& options) {
-  check_range("the number of layers", std::ssize(layers), 1);
+template <class ViewOf>
+void save_layers(const std::string& path, Index layers, ViewOf view_of, Index sequence,
+                 const SaveOptions& options, const SavedExtras& extras = {}) {
   check_range("the length of options.model", std::ssize(options.model), 0, longest_model_name);
   Buffer<LayerRecord> records;
   Buffer<History> histories;
   Buffer<std::byte> buffer;  // has room for a chunk of any section
-  records.reset(std::ssize(layers));
-  histories.reset(std::ssize(layers));
-  for (const CacheRef& layer : layers) {
-    const CacheView view = layer.view();
+  records.reset(layers);
+  histories.reset(layers);
+  for (Index i = 0; i < layers; ++i) {
+    const CacheView view = view_of(i);
     check_view(view);
     const SequenceMap map = find_sequence(view, sequence);
     records.add(LayerRecord::of(view, map.extent));
@@ -29,8 +41,8 @@ inline void save_layers(const std::string& path, List<CacheRef> layers, Index se
     for_sections(view, sequence, {map.extent, history},
                  [&](const Section& each) { buffer.reset(each.chunk_bytes()); });
   }
-  Preamble preamble{
-      {}, prompt_version, records.size(), std::ssize(options.model), std::ssize(options.tokens)};
+  const Index version = extras.empty() ? prompt_version : prompt_version_with_extras;
+  Preamble preamble{{}, version, layers, std::ssize(options.model), std::ssize(options.tokens)};
   std::memcpy(preamble.magic, prompt_magic, sizeof preamble.magic);
 
   AtomicFile file(path);
@@ -48,8 +60,8 @@ inline void save_layers(const std::string& path, List<CacheRef> layers, Index se
   write(std::as_bytes(options.tokens));
   write(std::as_bytes(std::span(options.model)));
   end_part();
-  for (Index i = 0; i < records.size(); ++i) {
-    const CacheView view = layers[to_size(i)].view();
+  for (Index i = 0; i < layers; ++i) {
+    const CacheView view = view_of(i);
     for_sections(view, sequence, {records[i].extent, histories[i]}, [&](const Section& section) {
       section.for_chunks({0, section.bytes()}, buffer, [&](Index at, std::span<std::byte> chunk) {
         section.save(at, chunk);
@@ -59,6 +71,14 @@ inline void save_layers(const std::string& path, List<CacheRef> layers, Index se
     });
   }
   end_part();
+  if (!extras.empty()) {
+    write(bytes_of(
+        ExtrasRecord{extras.length, std::ssize(extras.state_sizes), std::ssize(extras.marks)}));
+    write(std::as_bytes(extras.state_sizes));
+    write(std::as_bytes(extras.marks));
+    for (const std::span<std::byte> state : extras.states) write(state);
+    end_part();
+  }
   file.publish();
 }
 
@@ -71,7 +91,10 @@ namespace kvattn::inline KVATTN_ABI {
 /// path is intact.
 inline void save_prompt(const std::string& path, detail::List<CacheRef> layers, Index sequence,
                         const SaveOptions& options = {}) {
-  detail::allocating([&] { detail::save_layers(path, layers, sequence, options); });
+  detail::check_range("the number of layers", std::ssize(layers), 1);
+  const auto view_of = [&](Index i) { return layers[detail::to_size(i)].view(); };
+  detail::allocating(
+      [&] { detail::save_layers(path, std::ssize(layers), view_of, sequence, options); });
 }
 
 }  // namespace kvattn::inline KVATTN_ABI

@@ -22,7 +22,7 @@ void take_step(Cache& cache, Batch batch, const ConstRows& keys, const ConstRows
   Appending<Cache> appending(cache, batch, keys, values, executor);
   const CacheView& view = appending.view();
   const Loan<Rounds> rounds;
-  rounds->check(view, batch, queries, outputs, options);
+  rounds->check(view, batch, queries, outputs, options, Stage::before_append);
   for (Index i = 0; const Request& request : batch) {
     if (request.position && request.queries > 0) {
       rounds->check_still_held(view, i, appending.freed_by(request));
@@ -30,20 +30,7 @@ void take_step(Cache& cache, Batch batch, const ConstRows& keys, const ConstRows
     ++i;
   }
   appending.lengthen();
-  rounds->start(view);
-  // From here on, only the executor can throw, or the system refuse a workspace.
-  struct Restore {
-    Rounds* rounds;
-    const CacheView& view;
-    ~Restore() {
-      if (rounds != nullptr) rounds->restore(view);
-    }
-  } unfinished{&*rounds, view};
-  while (rounds->next(view, executor.threads())) {
-    appending.write(rounds->parts());
-    rounds->attend(executor);
-  }
-  unfinished.rounds = nullptr;
+  rounds->run(view, executor, [&](std::span<const Range> parts) { appending.write(parts); });
   appending.finish();
 }
 

@@ -14,10 +14,10 @@ namespace kvattn::detail::inline KVATTN_ABI {
 /// It keeps its memory from one step to the next.
 class Rounds {
  public:
-  /// Checks a step whose tokens are not appended yet. Throws as `Plan::prepare` does.
+  /// Checks a step whose tokens are not written yet. Throws as `Plan::prepare` does.
   void check(const CacheView& view, Batch batch, const ConstRows& queries, const Rows& outputs,
-             const Options& options) {
-    plan_.check(view, batch, queries, outputs, options, Stage::before_append);
+             const Options& options, Stage stage) {
+    plan_.check(view, batch, queries, outputs, options, stage);
     parts_.zero(std::ssize(batch));
     steps_.reset(std::ssize(batch));
     Index saved_bytes = 0;
@@ -51,39 +51,25 @@ class Rounds {
     check_held(view, sequence, visible.recent);
   }
 
-  /// Call it once the sequences are longer, and before any token is written.
-  void start(const CacheView& view) {
-    for (CheckedRequest& request : requests()) {
-      request.sequence = find_sequence(view, request.sequence.id);
+  /// Takes all rounds, once the sequences are longer. `write(parts)` stores that range of each
+  /// request's tokens. Only the executor can throw, or the system refuse a workspace; the long
+  /// requests then get their exact tokens back.
+  template <class Write>
+  void run(const CacheView& view, ExecutorRef executor, Write write) {
+    start(view);
+    struct Restore {
+      Rounds* rounds;
+      const CacheView& view;
+      ~Restore() {
+        if (rounds != nullptr) rounds->restore(view);
+      }
+    } unfinished{this, view};
+    while (next(view, executor.threads())) {
+      write(parts_.span());
+      run_plan(plan_, executor);
     }
-    for_long_steps([&](const SequenceMap& sequence, const Step& step) {
-      copy_exact_tokens(view, &saved_[step.saved], sequence.exact, step.start, *sequence.history);
-    });
+    unfinished.rounds = nullptr;
   }
-
-  /// For a step that was started and failed: gives the long requests their exact tokens back.
-  void restore(const CacheView& view) {
-    for_long_steps([&](const SequenceMap& sequence, const Step& step) {
-      copy_exact_tokens(view, sequence.exact, &saved_[step.saved], step.start, *sequence.history);
-    });
-  }
-
-  /// Chooses and plans the next round. Returns whether there is one.
-  bool next(const CacheView& view, int threads) {
-    bool has_work = false;
-    for (Index i = 0; i < steps_.size(); ++i) {
-      CheckedRequest& request = requests()[to_size(i)];
-      advance(view, request, steps_[i], parts_[i]);
-      has_work = has_work || !request.due.empty();
-    }
-    if (has_work) plan_.schedule(view, threads);
-    return has_work;
-  }
-
-  /// The tokens of each request that this round stores, before it attends.
-  std::span<const Range> parts() const { return parts_.span(); }
-
-  void attend(ExecutorRef executor) { run_plan(plan_, executor); }
 
  private:
   struct Step {
@@ -102,6 +88,33 @@ class Rounds {
     for (Index i = 0; i < steps_.size(); ++i) {
       if (steps_[i].saved >= 0) visit(requests()[to_size(i)].sequence, steps_[i]);
     }
+  }
+
+  void start(const CacheView& view) {
+    for (CheckedRequest& request : requests()) {
+      request.sequence = find_sequence(view, request.sequence.id);
+    }
+    for_long_steps([&](const SequenceMap& sequence, const Step& step) {
+      copy_exact_tokens(view, &saved_[step.saved], sequence.exact, step.start, *sequence.history);
+    });
+  }
+
+  void restore(const CacheView& view) {
+    for_long_steps([&](const SequenceMap& sequence, const Step& step) {
+      copy_exact_tokens(view, sequence.exact, &saved_[step.saved], step.start, *sequence.history);
+    });
+  }
+
+  /// Chooses and plans the next round. Returns whether there is one.
+  bool next(const CacheView& view, int threads) {
+    bool has_work = false;
+    for (Index i = 0; i < steps_.size(); ++i) {
+      CheckedRequest& request = requests()[to_size(i)];
+      advance(view, request, steps_[i], parts_[i]);
+      has_work = has_work || !request.due.empty();
+    }
+    if (has_work) plan_.schedule(view, threads);
+    return has_work;
   }
 
   static void advance(const CacheView& view, CheckedRequest& request, const Step& step,

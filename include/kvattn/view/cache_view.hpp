@@ -28,6 +28,7 @@ struct OwnerState {
   const Index* own_lengths = nullptr;
   History* histories = nullptr;                 // of each dense sequence
   std::span<const ListedSequence> listed = {};  // if there are any, they are the view's sequences
+  Index exact_offset = 0;  // of this layer's exact tokens, if paged layers share their sequences
 };
 
 }  // namespace kvattn::detail::inline KVATTN_ABI
@@ -171,7 +172,11 @@ inline Range entries_of(const BlockTables& tables, Index sequence) {
 /// For a view that passed `check_view`.
 KVATTN_NOINLINE inline SequenceMap find_sequence(const CacheView& view, Index sequence) {
   const Index tokens = view.keys.tokens;
-  if (view.owner.paged) return view.owner.sequences.find(sequence).map(view.keys.slots, tokens);
+  if (view.owner.paged) {
+    SequenceMap map = view.owner.sequences.find(sequence).map(view.keys.slots, tokens);
+    if (map.exact != nullptr) map.exact += view.owner.exact_offset;
+    return map;
+  }
   if (!view.owner.listed.empty()) {
     const ListedSequence& own = view.owner.listed[to_size(sequence)];
     const Index length = std::ssize(own.tokens);

@@ -7,7 +7,7 @@
 
 namespace kvattn::detail::inline KVATTN_ABI {
 
-/// How far a sequence in a sliding window may go back. cache/expiry.hpp keeps it.
+/// How far a sequence in a sliding window may go back. pages/expiry.hpp keeps it.
 struct Rollback {
   Index shortest = 0;  // the least length that the cache has promised
   Range step = {};     // the positions of the step that `chunk_size` is cutting into rounds
@@ -38,6 +38,8 @@ struct NamedSequence {
   NamedSequence* parent = nullptr;
   Index children = 0;
 
+  Page& last_page() const { return pages[pages.size() - 1]; }
+
   /// Its map, in a pool of `pool_pages` pages.
   SequenceMap map(Index pool_pages, Index page_size) const {
     const Range freed = extent.freed_pages(page_size);
@@ -46,9 +48,10 @@ struct NamedSequence {
 };
 
 /// Sequences in no order, and a hash table of them with linear probing. It owns neither.
-struct NamedSequences : std::span<const NamedSequence> {
+template <class Sequence>
+struct Named : std::span<const Sequence> {
   /// A power of two of them, at most half of which are not null.
-  std::span<NamedSequence* const> buckets = {};
+  std::span<Sequence* const> buckets = {};
 
   /// Where the search for an id starts.
   std::size_t home_of(Index id) const {
@@ -65,15 +68,21 @@ struct NamedSequences : std::span<const NamedSequence> {
     return bucket;
   }
 
-  bool contains(Index id) const { return !empty() && buckets[bucket_of(id)] != nullptr; }
+  bool contains(Index id) const { return !buckets.empty() && buckets[bucket_of(id)] != nullptr; }
 
-  NamedSequence& find(Index id) const {
-    NamedSequence* const found = empty() ? nullptr : buckets[bucket_of(id)];
+  Sequence& find(Index id) const {
+    Sequence* const found = buckets.empty() ? nullptr : buckets[bucket_of(id)];
     if (found == nullptr) {
       fail({"sequence ", id, " is not live; make it with create or fork first"});
     }
     return *found;
   }
 };
+
+using NamedSequences = Named<NamedSequence>;
+
+[[noreturn]] inline void refuse_live_id(Index id) {
+  fail({"sequence ", id, " is live already; release it, or pick another id"});
+}
 
 }  // namespace kvattn::detail::inline KVATTN_ABI

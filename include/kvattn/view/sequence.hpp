@@ -51,10 +51,31 @@ struct Retention {
   }
 };
 
+inline bool can_truncate(const Extent& extent, const Retention& retention, Index length) {
+  return length >= 0 && length <= extent.length && retention.is_met_by(extent.prefix(length));
+}
+
+/// The extent cut to `length`. Throws ArgumentError unless `can_truncate`.
+inline Extent truncated(const Extent& extent, const Retention& retention, Index length) {
+  check_range("the length to truncate to", length, 0, extent.length);
+  if (!can_truncate(extent, retention, length)) {
+    fail({"cannot truncate to ", length, " tokens, as a sliding window has freed ",
+          extent.freed.first, " to ", extent.freed.end - 1, "; the length must be at most ",
+          extent.freed.first, " or at least ", extent.freed.end + retention.window});
+  }
+  return extent.prefix(length);
+}
+
 /// A token's place in a store.
 struct Spot {
   Index slot;
   Index token;
+};
+
+/// Tokens of a slot that some sequence holds.
+struct UsedTokens {
+  Index slot;
+  Range tokens;
 };
 
 /// One sequence of a cache or view, dense or paged.

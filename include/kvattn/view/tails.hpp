@@ -24,6 +24,19 @@ inline Index lossless_prefix(const CacheView& view, const History& history, Inde
   return wanted;
 }
 
+/// Whether a sequence of that `length`, cut to `wanted` tokens, reads as if it had never been
+/// longer.
+inline bool cuts_exactly(const CacheView& view, const History& history, Index length,
+                         Index wanted) {
+  for (const FormatInfo* const info : {view.keys.info, view.values.info}) {
+    const ExactTokens& exact = info->exact;
+    const Index first_read = greater(exact.head, round_down(wanted, tile_tokens) - exact.lag);
+    if (exact.tail == 0 || first_read >= wanted) continue;
+    if (first_read < greater(tail_start(exact, length), history.decoded_end)) return false;
+  }
+  return true;
+}
+
 /// Copies the exact tokens that a sequence of that `length` has, and touches no other memory.
 inline void copy_exact_tokens(const CacheView& view, std::byte* to, const std::byte* from,
                               Index length, const History& history) {
@@ -78,8 +91,8 @@ inline void pin_last_tile(const StoreView& keys, const SequenceMap& sequence) {
 
 /// For a sequence that was cut from a `longer` one. Its tails may hold positions that they had let
 /// go of.
-KVATTN_NOINLINE inline void mend_after_cut(const CacheView& view, Index id, Index longer) {
-  const SequenceMap sequence = find_sequence(view, id);
+KVATTN_NOINLINE inline void mend_after_cut(const CacheView& view, const SequenceMap& sequence,
+                                           Index longer) {
   History& history = *sequence.history;
   KVATTN_ASSERT(sequence.extent.length <= longer);
   if (sequence.extent.length == longer) return;

@@ -5,8 +5,7 @@
 #pragma once
 
 #include <kvattn/simd/prefetch.hpp>
-#include <kvattn/view/sequence.hpp>
-#include <kvattn/view/store_view.hpp>
+#include <kvattn/view/cache_view.hpp>
 
 #include <algorithm>
 #include <cstring>
@@ -177,6 +176,15 @@ KVATTN_NOINLINE inline void move_tokens(const TokenBytes& tokens) {
     if (range.width < range.period) return copy_with_gaps(range);
     std::memmove(range.to, range.from, to_size(range.bytes));
   });
+}
+
+/// Copies the first `tokens` of a page to another of the same view.
+inline void copy_page(const CacheView& view, Index to, Index from, Index tokens) {
+  // Whole blocks are the quicker copy, and what lies past the length does no harm.
+  const Index count = round_up(tokens, block_tokens);
+  for (const StoreView* const store : {&view.keys, &view.values}) {
+    move_tokens({*store, {to, 0}, *store, {from, 0}, count});
+  }
 }
 
 }  // namespace kvattn::detail::inline KVATTN_ABI

@@ -62,15 +62,19 @@ class Writer {
   /// `view` must hold the positions; it then cannot fail.
   void write(const CacheView& view, Batch batch, std::optional<Index> first = {},
              std::span<const Range> parts = {}) const {
-    Index tokens = parts.empty() ? keys_.tokens : 0;
-    for (const Range part : parts) tokens += part.size();
-    const Shares shares = shares_of(tokens);
+    const Shares shares = shares_of(count_tokens(parts));
     const Target target{view, batch, first, parts};
     executor_.run(shares.count,
                   [&](int share) { write_runs(target, shares.pairs_of(share), /*exact=*/false); });
     // Exact runs come last. Bodies were encoded from what they held, and they must stay as they
     // were if the executor throws.
     if (has_exact_tokens(view)) write_runs(target, {0, shares.pairs}, /*exact=*/true);
+  }
+
+  /// As `write`, to the exact runs alone.
+  void write_exact(const CacheView& view, Batch batch, std::optional<Index> first,
+                   std::span<const Range> parts) const {
+    write_runs({view, batch, first, parts}, {0, count_tokens(parts) * keys_.heads}, /*exact=*/true);
   }
 
  private:
@@ -93,6 +97,12 @@ class Writer {
     std::optional<Index> first;
     std::span<const Range> parts;
   };
+
+  Index count_tokens(std::span<const Range> parts) const {
+    Index tokens = parts.empty() ? keys_.tokens : 0;
+    for (const Range part : parts) tokens += part.size();
+    return tokens;
+  }
 
   Shares shares_of(Index tokens) const {
     const Index pairs = checked_product(tokens, keys_.heads);

@@ -1,9 +1,9 @@
 // Counts the pages that a call would take from a pool, and those that it could free first.
 #pragma once
 
-#include <kvattn/cache/expiry.hpp>
-#include <kvattn/cache/page_counts.hpp>
 #include <kvattn/core/request.hpp>
+#include <kvattn/pages/expiry.hpp>
+#include <kvattn/pages/page_lists.hpp>
 
 #include <algorithm>
 #include <cstdlib>
@@ -82,13 +82,11 @@ struct PageNeeds {
     }
   }
 
-  /// The table entries to remove when a sequence's extent goes from `before` to `after`.
+ private:
   Range entries_between(const Extent& before, const Extent& after) const {
-    const Range freed = after.freed_pages(expiry.page_size);
-    return {freed.first, freed.first + freed.size() - before.freed_pages(expiry.page_size).size()};
+    return PageLists::expired_entries(before, after, expiry.page_size);
   }
 
- private:
   /// A write into a partly filled page counts as taking a new page, and releasing the old one.
   Index pages_written(Batch batch) const {
     Index pages = 0;
@@ -113,7 +111,7 @@ struct PageNeeds {
       for (Index i = old.first; i < old.end; ++i) {
         if (!counted.contains(i)) freed.let_go(sequence.pages[i]);
       }
-      if (now.length % expiry.page_size != 0) freed.let_go(sequence.pages.span().back());
+      if (now.length % expiry.page_size != 0) freed.let_go(sequence.last_page());
     }
     return greater(0, pages_written(batch) - freed.count());
   }

@@ -1,24 +1,19 @@
-// The bookkeeping of a paged cache: each sequence's pages, and the memory for its exact tokens.
+// The sequences of a paged cache, and their pages. It knows no bytes: its owner copies those.
 //
 // Each operation checks and allocates first, and changes things only once it cannot fail.
 #pragma once
 
-#include <kvattn/cache/exact_pool.hpp>
-#include <kvattn/cache/page_edit.hpp>
-#include <kvattn/cache/page_needs.hpp>
-#include <kvattn/cache/sequence_set.hpp>
-#include <kvattn/cache/storage.hpp>
+#include <kvattn/core/loan.hpp>
+#include <kvattn/pages/page_lists.hpp>
+#include <kvattn/pages/page_needs.hpp>
+#include <kvattn/pages/sequence_set.hpp>
 
 namespace kvattn::detail::inline KVATTN_ABI {
 
 class PageTable {
  public:
-  PageTable(Index pages, Index page_size, const Retention& retention, Index exact_bytes)
-      : counts_(pages),
-        pages_(pages),
-        page_size_(page_size),
-        expiry_{retention, page_size},
-        exact_(exact_bytes) {}
+  PageTable(Index pages, Index page_size, const Retention& retention)
+      : counts_(pages), pages_(pages), page_size_(page_size), expiry_{retention, page_size} {}
 
   const PageCounts& counts() const { return counts_; }
   const Retention& retention() const { return expiry_.retention; }
@@ -27,31 +22,34 @@ class PageTable {
   const Extent& extent(Index id) const { return find(id).extent; }
   bool contains(Index id) const { return sequences().contains(id); }
 
-  void create(Index id, Index entries = 0) {
-    if (contains(id)) fail({"sequence ", id, " is live already; release it, or pick another id"});
+  NamedSequence& create(Index id, Index entries = 0) {
+    if (contains(id)) refuse_live_id(id);
     NamedSequence sequence{id, {}, {}};
     // A table starts with room for 128k tokens in pages of 64, so that appends seldom allocate.
     // With many sequences it starts small, or the tables would take more memory than the tokens.
     const Index first_entries = sequences().size() < 256 ? 2048 : 16;
     sequence.pages.reserve(greater(entries, lesser(pages_, first_entries)));
-    exact_.reserve_one();
     sequences_.add(std::move(sequence));
-    find(id).exact = exact_.take();
+    return find(id);
   }
 
-  void release(Index id) {
+  /// Returns the memory that the sequence had for its exact tokens.
+  std::byte* release(Index id) {
     truncate(id, 0);
-    exact_.give_back(find(id).exact);
+    std::byte* const exact = find(id).exact;
     sequences_.remove(id);
+    return exact;
   }
 
-  /// Here and below, `stores` is the cache's view, which gives the layout of its exact tokens.
-  void fork(Index from, Index to, const CacheView& stores) {
-    create(to, find(from).pages.size());
-    share(find(to), find(from), stores);
+  NamedSequence& fork(Index from, Index to) {
+    NamedSequence& added = create(to, find(from).pages.size());
+    lists().share(added, find(from));
+    return added;
   }
 
-  void reorder(List<Index> ids, List<Index> parents, const CacheView& stores) {
+  /// `copy_exact(to, from)` gives a sequence the exact tokens of another.
+  template <class CopyExact>
+  void reorder(List<Index> ids, List<Index> parents, CopyExact copy_exact) {
     if (ids.size() != parents.size()) {
       fail({"reorder has ", parents.size(), " parents for ", ids.size(),
             " sequences; it takes one for each"});
@@ -67,21 +65,20 @@ class PageTable {
       ++parent.children;
     }
     // It works in place, so a sequence changes only after all its children have copied it.
-    for (const Index id : ids) copy_parents(&find(id), stores);
+    for (const Index id : ids) copy_parents(&find(id), copy_exact);
     for (const Index id : ids) rotate_cycle(find(id));
   }
 
   History& truncate(Index id, Index length) {
     NamedSequence& sequence = find(id);
-    sequence.extent = truncated(sequence.extent, retention(), length);
+    lists().cut(sequence, truncated(sequence.extent, retention(), length));
     sequence.rollback = {lesser(sequence.rollback.shortest, length)};
-    drop(sequence, {sequence.extent.held_pages(page_size_), sequence.pages.size()});
     return sequence.history;
   }
 
   void trim(Index id) {
     NamedSequence& sequence = find(id);
-    expire(sequence, expiry_.at_rest(sequence.extent, page_size_, Keeping::spare));
+    lists().expire(sequence, expiry_.at_rest(sequence.extent, page_size_, Keeping::spare));
     // Promise one token, as an engine may compute the last one again for its logits.
     const Index shortest = sequence.extent.length - greater(retention().slack, 1);
     sequence.rollback = {greater(sequence.rollback.shortest, shortest)};
@@ -111,19 +108,14 @@ class PageTable {
     for (const Request& request : batch) {
       NamedSequence& sequence = find(request.sequence);
       if (request.queries == 0 || retention().window == 0) continue;
-      expire(sequence, expiry_.before_append(sequence, request.queries, keeping));
+      lists().expire(sequence, expiry_.before_append(sequence, request.queries, keeping));
       sequence.rollback = expiry_.after_append(sequence, request.queries);
     }
     for (const Request& request : batch) {
       NamedSequence& sequence = find(request.sequence);
-      const Index used = sequence.extent.length % page_size_;
-      if (request.queries > 0 && used > 0 && counts_.holders(last_page(sequence)) > 1) {
-        const Page original = std::exchange(last_page(sequence), counts_.take());
-        copy(last_page(sequence), original, used);
-        counts_.let_go(original);
-      }
-      sequence.extent.length += request.queries;
-      fill(sequence);
+      if (request.queries == 0) continue;
+      if (lists().last_page_holders(sequence) > 1) lists().replace_last_page(sequence, copy);
+      lists().lengthen(sequence, request.queries);
     }
   }
 
@@ -134,7 +126,7 @@ class PageTable {
   /// As `CacheCalls` describes it. `copy` is as for `append`.
   template <class Copy, class Write>
   void edit(Index id, const Edit& edit, const Extent& after, Copy copy, Write write) {
-    PageEdit pages = page_edit(id, edit, after);
+    const PageEdit pages = page_edit(id, edit, after);
     const Index needed = pages.pages_needed();
     if (!needs().can_take(needed, {id})) {
       fail<CapacityError>({"cannot edit sequence ", id, "; it needs ", needed,
@@ -142,32 +134,18 @@ class PageTable {
     }
     NamedSequence& sequence = find(id);
     const Loan<Buffer<Page>> old_pages;
-    old_pages->assign(sequence.pages.span());
-    pages.before.pages = old_pages->data();
+    old_pages->reset(sequence.pages.size());
     sequence.pages.reserve(after.held_pages(page_size_));
     if (needed > counts_.free()) drop_spare({id});
     sequence.rollback = {sequence.rollback.shortest - (sequence.extent.length - after.length)};
-    sequence.pages.reset(0);
-    pages.for_pages([&](Index first, std::optional<Page> old) {
-      if (old) counts_.hold(*old);
-      const Page page = sequence.pages.add(old ? *old : counts_.take());
-      // The page in which the edit starts also has tokens that stay. Its replacement needs them.
-      const auto original = old || first >= edit.first ? std::nullopt : pages.old_page(first);
-      if (original) copy(page, *original, edit.first - first);
-    });
-    sequence.extent = after;
-    write(old_pages->data(), pages.written_end());  // reads the old pages, so they are still held
-    for (Index i = old_pages->size(); i-- > 0;) counts_.let_go((*old_pages)[i]);
+    lists().edit(sequence, pages, *old_pages, copy, write);
   }
 
   /// Makes an empty table a copy of one with as many pages, or fewer.
-  void assign(const PageTable& other, const CacheView& stores) {
+  void assign(const PageTable& other) {
     counts_.assign(other.counts_);
     for (const NamedSequence& from : other.sequences()) {
-      create(from.id, from.pages.size());
-      NamedSequence& to = find(from.id);
-      to.pages.assign(from.pages.span());
-      copy_all_but_pages(to, from, stores);
+      PageLists::assign(create(from.id, from.pages.size()), from);
     }
   }
 
@@ -177,7 +155,7 @@ class PageTable {
     tokens.zero(counts_.end());
     for (const NamedSequence& sequence : sequences()) {
       for (const Page& page : sequence.pages.span()) {
-        const Index rest = &page == &last_page(sequence) ? sequence.extent.length % page_size_ : 0;
+        const Index rest = &page == &sequence.last_page() ? sequence.extent.length % page_size_ : 0;
         tokens[page] = greater(tokens[page], rest == 0 ? page_size_ : rest);
       }
     }
@@ -188,8 +166,6 @@ class PageTable {
     }
     return used;
   }
-
-  void discard_spares() { exact_.discard_spares(); }
 
   Index pages_held(Index id) const {
     Index pages = 0;
@@ -209,59 +185,27 @@ class PageTable {
     find(id).extent = extent;
     find(id).history = history;
     find(id).rollback = {extent.length - retention().slack};
-    fill(find(id));
+    lists().lengthen(find(id), 0);
   }
 
  private:
   NamedSequence& find(Index id) const { return sequences().find(id); }
 
-  static Page& last_page(const NamedSequence& sequence) {
-    return sequence.pages[sequence.pages.size() - 1];
-  }
+  PageLists lists() { return {counts_, page_size_}; }
 
   void drop_spare(List<Index> but) {
     needs().for_spare(but, [&](const NamedSequence& sequence, const Extent& after) {
-      expire(find(sequence.id), after);
+      lists().expire(find(sequence.id), after);
     });
   }
 
-  void expire(NamedSequence& sequence, const Extent& after) {
-    drop(sequence, needs().entries_between(sequence.extent, after));
-    sequence.extent = after;
-  }
-
-  void drop(NamedSequence& sequence, Range entries) {
-    for (Index i = entries.end; i-- > entries.first;) counts_.let_go(sequence.pages[i]);
-    sequence.pages.erase(entries);
-  }
-
-  void fill(NamedSequence& sequence) {
-    const Index pages = sequence.extent.held_pages(page_size_);
-    while (sequence.pages.size() < pages) sequence.pages.add(counts_.take());
-  }
-
-  static void copy_all_but_pages(NamedSequence& to, const NamedSequence& from,
-                                 const CacheView& stores) {
-    to.extent = from.extent;
-    to.history = from.history;
-    to.rollback = from.rollback;
-    copy_exact_tokens(stores, to.exact, from.exact, from.extent.length, from.history);
-  }
-
-  /// Makes `to`, which is empty and has room, hold the pages of `from` too.
-  void share(NamedSequence& to, const NamedSequence& from, const CacheView& stores) {
-    copy_all_but_pages(to, from, stores);
-    for (const Page page : from.pages.span()) {
-      counts_.hold(page);
-      to.pages.add(page);
-    }
-  }
-
   /// Copies a sequence from its parent once it has no children left, and continues with the parent.
-  void copy_parents(NamedSequence* sequence, const CacheView& stores) {
+  template <class CopyExact>
+  void copy_parents(NamedSequence* sequence, CopyExact copy_exact) {
     while (sequence->parent != nullptr && sequence->children == 0) {
-      drop(*sequence, {0, sequence->pages.size()});
-      share(*sequence, *sequence->parent, stores);
+      lists().cut(*sequence, {});
+      lists().share(*sequence, *sequence->parent);
+      copy_exact(*sequence, *sequence->parent);
       sequence = std::exchange(sequence->parent, nullptr);
       --sequence->children;
     }
@@ -286,8 +230,7 @@ class PageTable {
   Index pages_;
   Index page_size_;
   Expiry expiry_;
-  ExactPool exact_;
-  SequenceSet sequences_;
+  SequenceSet<NamedSequence> sequences_;
 };
 
 }  // namespace kvattn::detail::inline KVATTN_ABI

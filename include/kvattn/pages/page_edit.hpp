@@ -4,8 +4,8 @@
 // table. Any other is written in place, unless a fork shares it: a free page then takes its place.
 #pragma once
 
-#include <kvattn/cache/edit.hpp>
-#include <kvattn/cache/page_counts.hpp>
+#include <kvattn/pages/edit.hpp>
+#include <kvattn/pages/page_counts.hpp>
 
 #include <optional>
 

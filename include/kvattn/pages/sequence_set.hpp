@@ -1,4 +1,4 @@
-// Owns the sequences of a paged cache. Adding, finding and removing one take constant time.
+// Owns the sequences of a cache, by their ids. Adding, finding and removing take constant time.
 #pragma once
 
 #include <kvattn/core/unique.hpp>
@@ -9,27 +9,28 @@
 
 namespace kvattn::detail::inline KVATTN_ABI {
 
+template <class Sequence>
 class SequenceSet {
  public:
   /// Valid until a sequence is added or removed.
-  NamedSequences view() const {
+  Named<Sequence> view() const {
     return {{own_.sequences, own_.size}, {own_.buckets, 2 * own_.room}};
   }
 
   /// Its id must be new. Throws CapacityError if the system refuses the memory.
-  void add(NamedSequence&& sequence) {
+  void add(Sequence&& sequence) {
     const std::size_t larger = own_.room == 0 ? least_room : 2 * own_.room;
     if (own_.size == own_.room && !resize(larger)) {
-      refuse_memory(static_cast<Index>(larger * sizeof(NamedSequence)));
+      refuse_memory(static_cast<Index>(larger * sizeof(Sequence)));
     }
     put(std::move(sequence));
   }
 
   /// The id must be live. The last sequence takes its place.
   void remove(Index id) {
-    NamedSequence& place = view().find(id);
+    Sequence& place = view().find(id);
     clear_bucket(view().bucket_of(id));
-    NamedSequence& last = own_.sequences[--own_.size];
+    Sequence& last = own_.sequences[--own_.size];
     if (&place != &last) {
       own_.buckets[view().bucket_of(last.id)] = &place;
       place = std::move(last);
@@ -43,8 +44,8 @@ class SequenceSet {
   static constexpr std::size_t least_room = 16;
 
   struct Arrays {
-    NamedSequence* sequences = nullptr;
-    NamedSequence** buckets = nullptr;  // twice `room` of them
+    Sequence* sequences = nullptr;
+    Sequence** buckets = nullptr;  // twice `room` of them
     std::size_t size = 0;
     std::size_t room = 0;
 
@@ -54,15 +55,15 @@ class SequenceSet {
     }
   };
 
-  void put(NamedSequence&& sequence) {
+  void put(Sequence&& sequence) {
     own_.buckets[view().bucket_of(sequence.id)] = &own_.sequences[own_.size];
     own_.sequences[own_.size++] = std::move(sequence);
   }
 
   /// Returns false, having changed nothing, if there is no memory.
   KVATTN_COLD KVATTN_NOINLINE bool resize(std::size_t room) {
-    Unique<Arrays> other({new (std::nothrow) NamedSequence[room],
-                          new (std::nothrow) NamedSequence*[2 * room](), 0, room});
+    Unique<Arrays> other(
+        {new (std::nothrow) Sequence[room], new (std::nothrow) Sequence*[2 * room](), 0, room});
     if (other.sequences == nullptr || other.buckets == nullptr) return false;
     std::swap(own_, other);
     for (std::size_t i = 0; i < other.size; ++i) put(std::move(other.sequences[i]));
@@ -71,10 +72,10 @@ class SequenceSet {
 
   /// Linear probing stops at an empty bucket, so the entries after this one are reinserted.
   void clear_bucket(std::size_t bucket) {
-    const NamedSequences all = view();
+    const Named<Sequence> all = view();
     own_.buckets[bucket] = nullptr;
     for (bucket = all.after(bucket); all.buckets[bucket] != nullptr; bucket = all.after(bucket)) {
-      NamedSequence* const entry = std::exchange(own_.buckets[bucket], nullptr);
+      Sequence* const entry = std::exchange(own_.buckets[bucket], nullptr);
       own_.buckets[all.bucket_of(entry->id)] = entry;
     }
   }
