@@ -9,23 +9,15 @@
 #include <sstream>
 
 #include "support/files.hpp"
+#include "support/residency.hpp"
 #include "support/subjects.hpp"
 
 namespace kvattn::tests {
 namespace {
 
-constexpr Index mebibyte = Index{1} << 20;
+using tests::resident_bytes;
 
-/// It is 0 for addresses that were given back.
-Index resident_bytes(std::byte* first, Index bytes) {
-  const Index page = sysconf(_SC_PAGESIZE);
-  std::vector<unsigned char> pages(to_size(detail::ceil_div(bytes, page)));
-  if (mincore(first, to_size(bytes), pages.data()) != 0) {
-    EXPECT_EQ(errno, ENOMEM);
-    return 0;
-  }
-  return page * std::ranges::count_if(pages, [](unsigned char state) { return state & 1; });
-}
+constexpr Index mebibyte = Index{1} << 20;
 
 template <class Cache>
 Index resident_bytes(const Cache& cache) {

@@ -41,7 +41,7 @@ inline Index bytes_of_sequence(const ModelLayout& layout, Index tokens, Index st
     check_range("the bytes of a sequence", bytes, 0);
     all_pages += pages;
   }
-  if (step == 0) return bytes;
+  if (step == 0) return bytes + PrefixIndex::path_bytes(tokens);
   // Ids count twice, as a path may be longer than its sequence, and may have been left often.
   return bytes + PiecePool::stride_for(checked_product(step, layout.kept_bytes())) +
          2 * Entry::bytes_for(layout.count_kinds(), all_pages, 64) +
