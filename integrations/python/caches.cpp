@@ -1,10 +1,7 @@
 // DenseCache and PagedCache.
-#include <nanobind/stl/optional.h>
-#include <nanobind/stl/pair.h>
-
+#include "cache_methods.hpp"
 #include "config.hpp"
 #include "requests.hpp"
-#include "shared_cache.hpp"
 #include "threads.hpp"
 #include "watched.hpp"
 
@@ -12,23 +9,6 @@ namespace kvattn::python {
 namespace {
 
 using namespace nb::literals;
-
-/// Wraps a cache's member function in a lock: a shared one if it is const, else an exclusive one.
-template <class Cache, class Result, class Base, class... Arguments>
-auto locking(Result (Base::*member)(Arguments...) const) {
-  return [member](Shared<Cache>& self, Arguments... arguments) {
-    const Locks locks(&self, Access::read);
-    return (self.cache.*member)(arguments...);
-  };
-}
-
-template <class Cache, class Result, class Base, class... Arguments>
-auto locking(Result (Base::*member)(Arguments...)) {
-  return [member](Shared<Cache>& self, Arguments... arguments) {
-    const Locks locks(&self, Access::write);
-    return (self.cache.*member)(arguments...);
-  };
-}
 
 /// `ask(cache, requests)`, as a method that takes a batch and the tokens for each of its sequences.
 template <class Cache, class Ask>
@@ -50,45 +30,13 @@ void append_rows(Shared<Cache>& self, nb::handle batch, nb::handle key_object,
   self.cache.append(requests.all(), tokens.key_rows, tokens.value_rows, threads);
 }
 
-using TensorPair = std::pair<nb::object, nb::object>;
-
-/// The end of the tokens to read, which by default is the sequence's.
 template <class Cache>
-Index end_of_read(Shared<Cache>& self, Index sequence, Index first, std::optional<Index> end) {
-  const Index length = locking<Cache>(&Cache::length)(self, sequence);
-  if (first < 0 || first > end.value_or(length) || end > length) {
-    refuse("cannot read the tokens from ", first, " up to ", end.value_or(length), "; sequence ",
-           sequence, " holds ", length);
-  }
-  return end.value_or(length);
-}
-
-template <class Cache>
-TensorPair read_rows(Shared<Cache>& self, Index sequence, Index first, std::optional<Index> end,
-                     const std::optional<TensorPair>& out) {
-  const Shape& shape = self.shape;
-  for (;;) {
-    const Index count = end_of_read(self, sequence, first, end) - first;
-    const auto make = [&](Index dim) {
-      return empty_like(nb::none(), {count, shape.heads, dim}, /*is_float32=*/true);
-    };
-    const Tensor keys("out[0]", out ? out->first : make(shape.key_dim), Access::write);
-    const Tensor values("out[1]", out ? out->second : make(shape.value_dim), Access::write);
-    if (keys.is_batch() || (end && keys.length(0) != count)) {
-      keys.refuse_shape("[token][head][dim], with a row for each token that is read");
-    }
-    values.check_shape({keys.length(0), shape.heads, shape.value_dim});
-    values.check_apart(keys);
-    const Rows key_rows = keys.rows();
-    const Rows value_rows = values.rows();
-    {
-      const Locks locks(&self, Access::read);
-      // Another thread may have shortened the sequence while the arrays were made.
-      if (self.cache.length(sequence) < first + count) continue;
-      self.cache.read(sequence, first, key_rows, value_rows);
-    }
-    return {keys.object(), values.object()};
-  }
+TensorPair read_own_rows(Shared<Cache>& self, Index sequence, Index first, std::optional<Index> end,
+                         const std::optional<TensorPair>& out) {
+  return read_rows(self, self.shape, sequence, first, end, out,
+                   [&](const Rows& keys, const Rows& values) {
+                     self.cache.read(sequence, first, keys, values);
+                   });
 }
 
 template <class Cache>
@@ -111,13 +59,13 @@ nb::class_<Shared<Cache>, SharedCache> bind_cache(nb::module_& module, const cha
       "values"_a = nb::none(),
       "Adds tokens to the sequences that `batch` names, as for attend. Leave out values that "
       "are shared with the keys.");
-  def_watched(type, "read", read_rows<Cache>, "sequence"_a = 0, "first"_a = 0, "end"_a = nb::none(),
-              nb::kw_only(), "out"_a = nb::none(),
+  def_watched(type, "read", read_own_rows<Cache>, "sequence"_a = 0, "first"_a = 0,
+              "end"_a = nb::none(), nb::kw_only(), "out"_a = nb::none(),
               "Returns the stored keys and values, dequantized, as [token][head][dim]: in float32 "
               "NumPy arrays, or in the pair `out`.");
-  def_watched(type, "truncate", locking<Cache>(&Cache::truncate), "sequence"_a, "length"_a,
+  def_watched(type, "truncate", locking<Self>(&Cache::truncate), "sequence"_a, "length"_a,
               "Keeps only a sequence's first tokens.");
-  def_watched(type, "erase", locking<Cache>(&Cache::erase), "sequence"_a, "first"_a, "end"_a,
+  def_watched(type, "erase", locking<Self>(&Cache::erase), "sequence"_a, "first"_a, "end"_a,
               "Removes the tokens from `first` up to `end`, and moves the later ones up.");
   def_watched(
       type, "keep",
@@ -132,14 +80,14 @@ nb::class_<Shared<Cache>, SharedCache> bind_cache(nb::module_& module, const cha
              return cache.can_append(batch);
            }),
            "batch"_a, "tokens"_a = 1, "Whether each sequence has room for so many more tokens.")
-      .def("chunk_size", locking<Cache>(&Cache::chunk_size), "sequence"_a, "tokens"_a,
+      .def("chunk_size", locking<Self>(&Cache::chunk_size), "sequence"_a, "tokens"_a,
            "How many of a prompt's next tokens to append and attend for at once: all of them, or "
            "at most 64 in a by-channel or compact format.")
-      .def("length", locking<Cache>(&Cache::length), "sequence"_a = 0,
+      .def("length", locking<Self>(&Cache::length), "sequence"_a = 0,
            "A sequence's number of tokens, with any that a window has freed.")
-      .def("can_truncate", locking<Cache>(&Cache::can_truncate), "sequence"_a, "length"_a,
+      .def("can_truncate", locking<Self>(&Cache::can_truncate), "sequence"_a, "length"_a,
            "Whether that truncate call would succeed.")
-      .def("can_erase", locking<Cache>(&Cache::can_erase), "sequence"_a, "first"_a, "end"_a,
+      .def("can_erase", locking<Self>(&Cache::can_erase), "sequence"_a, "first"_a, "end"_a,
            "Whether the cache has the pages and the window for that erase call.")
       .def(
           "can_keep",
@@ -150,17 +98,14 @@ nb::class_<Shared<Cache>, SharedCache> bind_cache(nb::module_& module, const cha
           },
           "sequence"_a, "first"_a, "positions"_a,
           "Whether the cache has the pages and the window for that keep call.")
-      .def("shrink", locking<Cache>(&Cache::shrink), "Gives unused memory back to the system.")
+      .def("shrink", locking<Self>(&Cache::shrink), "Gives unused memory back to the system.")
       .def("clone", clone<Cache>, "A copy with the same sequences and settings.")
-      .def("__reduce__",
-           [](nb::handle) {
-             throw nb::type_error("kvattn: a cache cannot be pickled; use save_prompt");
-           })
+      .def("__reduce__", refuse_pickling)
       .def("__copy__", clone<Cache>)
       .def(
           "__deepcopy__", [](Self& self, nb::handle) { return clone(self); }, "memo"_a)
-      .def_prop_ro("bytes", locking<Cache>(&Cache::bytes), "The memory of the full cache.")
-      .def_prop_ro("sequences", locking<Cache>(&Cache::sequences), "The number of sequences.");
+      .def_prop_ro("bytes", locking<Self>(&Cache::bytes), "The memory of the full cache.")
+      .def_prop_ro("sequences", locking<Self>(&Cache::sequences), "The number of sequences.");
   return type;
 }
 
@@ -179,6 +124,7 @@ nb::str describe(nb::handle cache, std::initializer_list<const char*> sizes) {
 
 void bind_dense(nb::module_& module) {
   using Cache = AnyDenseCache;
+  using Self = Dense;
   bind_cache<Cache>(module, "DenseCache",
                     "One layer's cache, for sequences that are numbered from 0 and all have the "
                     "same capacity. It takes memory only as tokens are written, and with "
@@ -199,21 +145,22 @@ void bind_dense(nb::module_& module) {
            [](nb::handle self) {
              return describe(self, {"capacity", "sequences"});
            })
-      .def("grow", locking<Cache>(&Cache::grow), "capacity"_a, "Raises the capacity to that total.")
-      .def_prop_ro("capacity", locking<Cache>(&Cache::capacity), "The tokens in a full sequence.");
+      .def("grow", locking<Self>(&Cache::grow), "capacity"_a, "Raises the capacity to that total.")
+      .def_prop_ro("capacity", locking<Self>(&Cache::capacity), "The tokens in a full sequence.");
 }
 
 void bind_paged(nb::module_& module) {
   using Cache = AnyPagedCache;
+  using Self = Paged;
   auto type = bind_cache<Cache>(
       module, "PagedCache",
       "One layer's cache, whose sequences have ids that you choose and share a pool "
       "of pages. With a `window`, it keeps only so many of a sequence's last tokens, "
       "its `keep_first` tokens, and `slack` more for rolling back.");
-  def_watched(type, "create", locking<Cache>(&Cache::create), "sequence"_a,
+  def_watched(type, "create", locking<Self>(&Cache::create), "sequence"_a,
               "Starts an empty sequence.");
-  def_watched(type, "release", locking<Cache>(&Cache::release), "sequence"_a, "Ends a sequence.");
-  def_watched(type, "fork", locking<Cache>(&Cache::fork), "source"_a, "target"_a,
+  def_watched(type, "release", locking<Self>(&Cache::release), "sequence"_a, "Ends a sequence.");
+  def_watched(type, "fork", locking<Self>(&Cache::fork), "source"_a, "target"_a,
               "Starts `target` as a copy of `source`. They share pages until one is written to.");
   def_watched(
       type, "reorder",
@@ -224,7 +171,7 @@ void bind_paged(nb::module_& module) {
         self.cache.reorder(targets, sources);
       },
       "sequences"_a, "parents"_a, "Makes each sequence a fork of its parent, all at once.");
-  def_watched(type, "trim", locking<Cache>(&Cache::trim), "sequence"_a,
+  def_watched(type, "trim", locking<Self>(&Cache::trim), "sequence"_a,
               "Frees the pages that have left the window.");
   type.def(
           "__init__",
@@ -245,23 +192,23 @@ void bind_paged(nb::module_& module) {
            [](nb::handle self) {
              return describe(self, {"pages", "page_size", "window", "keep_first", "slack"});
            })
-      .def("__contains__", locking<Cache>(&Cache::contains), "sequence"_a)
-      .def("grow", locking<Cache>(&Cache::grow), "pages"_a, "Raises the pages to that total.")
+      .def("__contains__", locking<Self>(&Cache::contains), "sequence"_a)
+      .def("grow", locking<Self>(&Cache::grow), "pages"_a, "Raises the pages to that total.")
       .def("pages_needed", asking_of_append<Cache>([](const Cache& cache, auto batch) {
              return cache.pages_needed(batch);
            }),
            "batch"_a, "tokens"_a = 1,
            "The free pages that appending so many tokens to each sequence would use up.")
-      .def("pages_held", locking<Cache>(&Cache::pages_held), "sequence"_a,
+      .def("pages_held", locking<Self>(&Cache::pages_held), "sequence"_a,
            "The pages that releasing a sequence would free.")
-      .def_prop_ro("pages", locking<Cache>(&Cache::pages), "The size of the pool.")
-      .def_prop_ro("free_pages", locking<Cache>(&Cache::free_pages), "The pages not in use.")
-      .def_prop_ro("shared_pages", locking<Cache>(&Cache::shared_pages),
+      .def_prop_ro("pages", locking<Self>(&Cache::pages), "The size of the pool.")
+      .def_prop_ro("free_pages", locking<Self>(&Cache::free_pages), "The pages not in use.")
+      .def_prop_ro("shared_pages", locking<Self>(&Cache::shared_pages),
                    "The pages that several sequences use.")
-      .def_prop_ro("page_size", locking<Cache>(&Cache::page_size), "The tokens in a page.")
-      .def_prop_ro("window", locking<Cache>(&Cache::window), "The last tokens kept; 0 for all.")
-      .def_prop_ro("keep_first", locking<Cache>(&Cache::keep_first), "The first tokens kept.")
-      .def_prop_ro("slack", locking<Cache>(&Cache::slack), "The tokens that can be rolled back.");
+      .def_prop_ro("page_size", locking<Self>(&Cache::page_size), "The tokens in a page.")
+      .def_prop_ro("window", locking<Self>(&Cache::window), "The last tokens kept; 0 for all.")
+      .def_prop_ro("keep_first", locking<Self>(&Cache::keep_first), "The first tokens kept.")
+      .def_prop_ro("slack", locking<Self>(&Cache::slack), "The tokens that can be rolled back.");
 }
 
 }  // namespace

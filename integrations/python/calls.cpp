@@ -56,9 +56,13 @@ const Classes& classes() {
   const auto find = [](const char* name) {
     return nb::getattr(nb::module_::import_("kvattn._arguments"), name).release();
   };
-  static const Classes all{find("PromptInfo"), find("Request"),
-                           find("Selection"),  find("View"),
-                           find("Weights"),    nb::module_::import_("kvattn._tensors").release()};
+  static const Classes all{find("PromptInfo"),
+                           find("Request"),
+                           find("Selection"),
+                           find("TokenMark"),
+                           find("View"),
+                           find("Weights"),
+                           nb::module_::import_("kvattn._tensors").release()};
   return all;
 }
 
@@ -78,6 +82,9 @@ void translate_errors() {
       raise("CapacityError", error);
     } catch (const FileError& error) {
       raise("FileError", error);
+    } catch (const watched::Restart&) {
+      raise("ArgumentError", ArgumentError("kvattn: a tensor requires gradients, which this call "
+                                           "cannot give; detach it, or use torch.no_grad()"));
     }
   });
 }

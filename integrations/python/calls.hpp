@@ -36,7 +36,7 @@ bool to_flag(const char* name, nb::handle flag);
 
 /// The classes of arguments that are written in Python. They are found when the module loads.
 struct Classes {
-  nb::handle prompt_info, request, selection, view, weights;
+  nb::handle prompt_info, request, selection, token_mark, view, weights;
   nb::handle tensor_helpers;  // a module
 };
 const Classes& classes();
@@ -66,7 +66,9 @@ void at_fork(void (*before)(), void (*in_parent)(), void (*in_child)());
 void bind_attention(nb::module_& module);
 void bind_caches(nb::module_& module);
 void bind_config(nb::module_& module);
+void bind_model_cache(nb::module_& module);
 void bind_prompts(nb::module_& module);
+void bind_step(nb::module_& module);
 void bind_threads(nb::module_& module);
 void bind_watched(nb::module_& module);
 

@@ -9,6 +9,8 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   bind_config(module);
   bind_caches(module);
   bind_attention(module);
+  bind_step(module);
+  bind_model_cache(module);
   bind_prompts(module);
   bind_threads(module);
   bind_watched(module);

@@ -11,12 +11,14 @@ namespace {
 
 using Path = std::filesystem::path;
 
-/// The caches of a model's layers. It keeps them alive, whatever becomes of the caller's list.
+/// A ModelCache, or the caches of a model's layers. It keeps those alive, whatever becomes of the
+/// caller's list.
 class Layers {
  public:
   explicit Layers(nb::handle layers) {
+    if (nb::try_cast(layers, model_) && model_ != nullptr) return;
     if (!nb::hasattr(layers, "__iter__")) {
-      refuse("layers is a ", type_text(layers), "; it must be a list of caches");
+      refuse("layers is a ", type_text(layers), "; it must be a list of caches, or a ModelCache");
     }
     objects_ = nb::tuple(layers);
     for (const nb::handle layer : objects_) {
@@ -28,9 +30,13 @@ class Layers {
     }
   }
 
-  /// Returns `use(refs)`, with all of them locked.
+  /// Returns `use(cache)` or `use(refs)`, with all of them locked.
   template <class Use>
   auto locked(Access access, Use use) const {
+    if (model_ != nullptr) {
+      const Locks locks(model_, access);
+      return use(model_->cache);
+    }
     std::vector<Locks::Use> uses;
     std::vector<CacheRef> refs;
     for (SharedCache* const cache : caches_) {
@@ -38,10 +44,11 @@ class Layers {
       refs.push_back(cache->ref());
     }
     const Locks locks(std::move(uses));
-    return use(refs);
+    return use(std::as_const(refs));
   }
 
  private:
+  SharedModel* model_ = nullptr;
   nb::tuple objects_;
   std::vector<SharedCache*> caches_;
 };
@@ -50,8 +57,8 @@ void save(const Path& path, nb::handle layers, Index sequence, const std::string
           nb::handle tokens, std::uint64_t fingerprint) {
   refuse_if_traced("save a prompt");
   const auto ids = copy_list<std::int32_t>("tokens", tokens);
-  Layers(layers).locked(Access::read, [&](const std::vector<CacheRef>& refs) {
-    save_prompt(path.string(), refs, sequence, {model, ids, fingerprint});
+  Layers(layers).locked(Access::read, [&](const auto& caches) {
+    save_prompt(path.string(), caches, sequence, {model, ids, fingerprint});
   });
 }
 
@@ -61,10 +68,9 @@ nb::object load(const Path& path, nb::handle layers, Index sequence, const std::
   const auto ids = copy_list<std::int32_t>("match", match);
   LoadOptions options{.model = model, .fingerprint = fingerprint};
   if (!match.is_none()) options.match = ids;
-  const PromptInfo info =
-      Layers(layers).locked(Access::write, [&](const std::vector<CacheRef>& refs) {
-        return load_prompt(path.string(), refs, sequence, options);
-      });
+  const PromptInfo info = Layers(layers).locked(Access::write, [&](auto& caches) {
+    return load_prompt(path.string(), caches, sequence, options);
+  });
   return classes().prompt_info(info.length, to_python(info.model), info.tokens, info.fingerprint);
 }
 
@@ -87,10 +93,12 @@ void bind_prompts(nb::module_& module) {
   };
   def_file_call(
       "save_prompt", save, "tokens",
-      "Saves a sequence of every layer, with the model's name, the tokens' ids, and a 64-bit hash "
+      "Saves a sequence of every layer, or of a ModelCache, with the model's name, the tokens' "
+      "ids, and a 64-bit hash "
       "of the model's weights as its `fingerprint`. The file appears whole or not at all.");
   def_file_call("load_prompt", load, "match",
-                "Replaces a sequence of every layer with a file's, and returns a PromptInfo. "
+                "Replaces a sequence of every layer, or of a ModelCache, with a file's, and "
+                "returns a PromptInfo. "
                 "`model`, if given, must be the saved name, and `fingerprint` the saved one unless "
                 "either is 0. With `match`, only the prefix that "
                 "those ids share with the saved ones is loaded.");

@@ -30,14 +30,50 @@ std::optional<Index> optional_field(nb::handle object, const char* name) {
 
 Requests::Requests(nb::handle batch, Index default_queries) {
   parse(batch);
-  for (const std::size_t i : unsized_) requests_[i].queries = default_queries;
+  size_all(default_queries);
 }
 
 Requests::Requests(nb::handle batch, const Tensor& rows) {
   parse(batch);
-  const Index each = rows.is_batch() ? rows.length(2) : share_of(rows);
-  for (const std::size_t i : unsized_) requests_[i].queries = each;
+  size_all(rows.is_batch() ? rows.length(2) : share_of(rows));
   check_items(rows);
+  check_selections();
+}
+
+Requests Requests::for_ids(nb::handle batch, const Tensor& ids) {
+  Requests made;
+  made.parse(batch);
+  if (ids.axes() == 1) {
+    made.size_all(made.share_of(ids));
+  } else if (ids.axes() == 2 && ids.length(0) == std::ssize(made.requests_)) {
+    made.size_all(ids.length(1));
+    const auto differs = [&](const Request& request) { return request.queries != ids.length(1); };
+    if (std::ranges::any_of(made.requests_, differs)) {
+      ids.refuse_shape("a flat list, for requests of other sizes");
+    }
+  } else {
+    ids.refuse_shape("a list, or [batch][token] with an item for each of the ",
+                     made.requests_.size(), " sequences in batch");
+  }
+  made.check_selections();
+  return made;
+}
+
+Requests Requests::borrowed_for(const Tensor& rows) const {
+  check_items(rows);
+  Requests made;
+  made.requests_ = requests_;
+  made.biases_ = biases_;
+  made.weights_ = weights_;
+  return made;
+}
+
+/// For those that do not say how many they have.
+void Requests::size_all(Index queries) {
+  for (const std::size_t i : unsized_) requests_[i].queries = queries;
+}
+
+void Requests::check_selections() const {
   for (const auto& [i, entries] : selections_) {
     if (entries.length(0) == requests_[i].queries) continue;
     entries.refuse_shape("[query][count] or [query][KV head][count], for ", requests_[i].queries,

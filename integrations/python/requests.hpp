@@ -18,6 +18,12 @@ class Requests {
   /// Otherwise the requests that name no number share equally what the others leave.
   Requests(nb::handle batch, const Tensor& rows);
 
+  /// The same for a step with these `ids`, which are a list, or [batch][token].
+  static Requests for_ids(nb::handle batch, const Tensor& ids);
+
+  /// The same requests for a call with these `rows`. This object must outlive the result.
+  Requests borrowed_for(const Tensor& rows) const;
+
   std::span<const Request> all() const { return requests_; }
 
   /// Refuses a batch of `rows` unless it has an item for each request, with its number of tokens.
@@ -31,7 +37,11 @@ class Requests {
   void check_apart(const Tensor& output, std::span<const Tensor* const> inputs) const;
 
  private:
+  Requests() = default;
+
   void parse(nb::handle batch);
+  void size_all(Index queries);
+  void check_selections() const;
   void add(nb::handle entry);
   Index share_of(const Tensor& rows) const;
   Bias read_bias(nb::handle object);

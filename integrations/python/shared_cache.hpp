@@ -24,8 +24,15 @@ class FairLock {
   std::mutex turnstile_;  // a writer holds it while it waits
 };
 
+/// What `Locks` can hold.
+class Lockable {
+  friend class Locks;
+
+  FairLock lock_;
+};
+
 /// The base of dense and paged caches. Use `Locks` for anything but its `shape` and `config`.
-class SharedCache {
+class SharedCache : public Lockable {
  public:
   SharedCache(const SharedCache&) = delete;
   SharedCache& operator=(const SharedCache&) = delete;
@@ -42,11 +49,6 @@ class SharedCache {
 
  protected:
   SharedCache(const Shape& layer, const CacheConfig& chosen) : shape(layer), config(chosen) {}
-
- private:
-  friend class Locks;
-
-  FairLock lock_;
 };
 
 template <class Cache>
@@ -67,19 +69,38 @@ struct Shared final : SharedCache {
 using Dense = Shared<AnyDenseCache>;
 using Paged = Shared<AnyPagedCache>;
 
+/// Use `Locks` for its `cache`.
+struct SharedModel : Lockable {
+  ModelCache cache;
+  /// By layer. A reader has its owner's, and a layer with a state has no heads.
+  const std::vector<Shape> shapes;
+
+  SharedModel(ModelCache&& made, std::vector<Shape> by_layer)
+      : cache(std::move(made)), shapes(std::move(by_layer)) {}
+
+  const Shape& shape(Index layer) const {
+    if (layer < 0 || layer >= std::ssize(shapes)) {
+      refuse("layer is ", layer, "; it must be from 0 to ", shapes.size() - 1);
+    }
+    const Shape& own = shapes[static_cast<std::size_t>(layer)];
+    if (own.heads == 0) refuse("layer ", layer, " has no keys; it has a state");
+    return own;
+  }
+};
+
 /// Releases the GIL, and then locks some caches. Nobody waits for the GIL while holding a cache,
 /// and caches are locked in the order of their addresses, so there is no deadlock. The process
 /// does not fork while another thread has one, even for no cache.
 class Locks {
  public:
   struct Use {
-    SharedCache* cache;
+    Lockable* cache;
     Access access;
   };
 
   /// A cache may be named several times. Null ones are left out.
   explicit Locks(std::vector<Use> uses);
-  Locks(SharedCache* cache, Access access) : Locks(std::vector<Use>{{cache, access}}) {}
+  Locks(Lockable* cache, Access access) : Locks(std::vector<Use>{{cache, access}}) {}
   Locks(const Locks&) = delete;
   Locks& operator=(const Locks&) = delete;
   ~Locks();

@@ -76,6 +76,11 @@ class Tensor {
 struct NewTokens {
   NewTokens(nb::handle key_object, nb::handle value_object, const Shape& layer);
 
+  std::vector<const Tensor*> tensors() const {
+    if (!values) return {&keys};
+    return {&keys, &*values};
+  }
+
   Tensor keys;
   std::optional<Tensor> values;
   ConstRows key_rows;

@@ -27,6 +27,13 @@ void refuse_if_traced(const char* what) {
   }
 }
 
+void refuse_if_watched(const char* what) {
+  if (watched::needs_operator()) {
+    refuse("torch cannot trace, map or differentiate a call that would ", what,
+           "; use a DenseCache, a PagedCache or a View");
+  }
+}
+
 void show_members(nb::handle type) {
   for (const auto [name, member] : nb::cast<nb::dict>(type.attr("__dict__").attr("copy")())) {
     if (member.type().is(nb::handle(&PyProperty_Type))) {

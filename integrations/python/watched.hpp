@@ -16,6 +16,9 @@ void restart_as_operator();
 /// Refuses a call that a trace cannot repeat. `what` completes "a trace cannot".
 void refuse_if_traced(const char* what);
 
+/// The same for a call that takes tensors and has no operator, under any transform of torch.
+void refuse_if_watched(const char* what);
+
 /// Gives a class's methods and properties types that torch.compile knows. It calls nanobind's
 /// methods without `self`, and version 2.6 fails on its properties.
 void show_members(nb::handle type);

@@ -18,9 +18,8 @@ def public(names):
     return {name for name in names if not name.startswith("_")}
 
 
-def declared(body):
+def declared(body, options):
     """Each function's argument names, with `**options` spelled out."""
-    options = next((node.body for node in body if getattr(node, "name", "") == "_Options"), [])
     for node in body:
         if isinstance(node, ast.FunctionDef):
             names = {each.arg for each in node.args.args + node.args.kwonlyargs}
@@ -35,8 +34,11 @@ def test_the_stubs_match_the_module():
         (getattr(_core, name), classes["_Cache"] + classes[name])
         for name in ("DenseCache", "PagedCache")
     ]
+    owners += [
+        (getattr(_core, name), classes[name]) for name in ("LayerSpec", "ModelCache", "Step")
+    ]
     for owner, body in owners:
-        functions = dict(declared(body))
+        functions = dict(declared(body, classes["_Options"]))
         names = public(dir(owner)) - classes.keys()
         assert names == public(functions)
         for name in names | (functions.keys() & {"__init__"}):

@@ -1,14 +1,18 @@
 """KV caches and attention kernels for CPUs, on NumPy arrays and torch tensors.
 
-Give each layer a DenseCache or a PagedCache, and take each step with `append_and_attend`. For
-Hugging Face models, import `kvattn.transformers`.
+A ModelCache holds all layers of a model, and reuses prefixes by itself. Or give each layer a
+DenseCache or a PagedCache, and take each step with `append_and_attend`. For Hugging Face models,
+import `kvattn.transformers`.
 """
 
-from ._arguments import PromptInfo, Request, Selection, View, Weights
+from ._arguments import PromptInfo, Request, Selection, TokenMark, View, Weights
 from ._config import CacheConfig
 from ._core import (
     DenseCache,
+    LayerSpec,
+    ModelCache,
     PagedCache,
+    Step,
     __version__,
     append_and_attend,
     attend,
@@ -16,10 +20,13 @@ from ._core import (
     copy_sequence,
     get_num_threads,
     isa,
+    layer_spec,
     load_prompt,
     merge,
+    reader_spec,
     save_prompt,
     set_num_threads,
+    state_spec,
 )
 from ._errors import ArgumentError, CapacityError, Error, FileError
 
@@ -30,10 +37,14 @@ __all__ = [
     "DenseCache",
     "Error",
     "FileError",
+    "LayerSpec",
+    "ModelCache",
     "PagedCache",
     "PromptInfo",
     "Request",
     "Selection",
+    "Step",
+    "TokenMark",
     "View",
     "Weights",
     "__version__",
@@ -43,8 +54,11 @@ __all__ = [
     "copy_sequence",
     "get_num_threads",
     "isa",
+    "layer_spec",
     "load_prompt",
     "merge",
+    "reader_spec",
     "save_prompt",
     "set_num_threads",
+    "state_spec",
 ]

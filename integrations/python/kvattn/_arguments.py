@@ -87,6 +87,24 @@ class View:
     tables: Sequence[Integers] | Tensor | None = None
 
 
+@dataclass(frozen=True, slots=True)
+class TokenMark:
+    """Tokens whose keys depend on more than their ids, such as an image's.
+
+    A reused prefix has all of them or none.
+
+    Attributes:
+        first: The position of the first of them.
+        end: The position after the last.
+        key: A 64-bit hash of what else they depend on. With 0, they and all later tokens are never
+            reused.
+    """
+
+    first: int
+    end: int
+    key: int = 0
+
+
 @dataclass(frozen=True)
 class PromptInfo:
     """What `load_prompt` found.

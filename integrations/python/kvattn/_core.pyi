@@ -5,7 +5,7 @@ from typing import Any, Literal, Self, SupportsIndex, TypedDict, TypeVar, Unpack
 import numpy as np
 from numpy.typing import NDArray
 
-from ._arguments import Integers, PromptInfo, Request, View
+from ._arguments import Integers, PromptInfo, Request, TokenMark, View
 from ._config import CacheConfig
 from ._tensors import Tensor
 
@@ -121,6 +121,177 @@ class _Options(TypedDict, total=False):
     arithmetic: Literal["fast", "exact", "relaxed"]
     accept_coded_past: bool
 
+@final
+class LayerSpec:
+    @property
+    def config(self) -> CacheConfig | None: ...
+
+def layer_spec(
+    config: _Config = None,
+    *,
+    heads: int,
+    key_dim: int,
+    value_dim: int | None = None,
+    window: int | None = None,
+    keep_first: int = 0,
+    slack: int = 0,
+) -> LayerSpec: ...
+def reader_spec(owner: int) -> LayerSpec: ...
+def state_spec(bytes: int) -> LayerSpec: ...
+
+@final
+class Step:
+    @overload
+    def attend(
+        self,
+        layer: int,
+        keys: Tensor | None,
+        values: Tensor | None,
+        queries: _T,
+        *,
+        out: None = None,
+        return_lse: Literal[False] = False,
+        **options: Unpack[_Options],
+    ) -> _T: ...
+    @overload
+    def attend(
+        self,
+        layer: int,
+        keys: Tensor | None,
+        values: Tensor | None,
+        queries: Tensor,
+        *,
+        out: _T,
+        return_lse: Literal[False] = False,
+        **options: Unpack[_Options],
+    ) -> _T: ...
+    @overload
+    def attend(
+        self,
+        layer: int,
+        keys: Tensor | None,
+        values: Tensor | None,
+        queries: Tensor,
+        *,
+        out: Tensor | None = None,
+        return_lse: bool,
+        **options: Unpack[_Options],
+    ) -> Any: ...  # noqa: ANN401
+    @overload
+    def attend_with(
+        self,
+        batch: _Batch,
+        layer: int,
+        keys: Tensor | None,
+        values: Tensor | None,
+        queries: _T,
+        *,
+        out: None = None,
+        return_lse: Literal[False] = False,
+        **options: Unpack[_Options],
+    ) -> _T: ...
+    @overload
+    def attend_with(
+        self,
+        batch: _Batch,
+        layer: int,
+        keys: Tensor | None,
+        values: Tensor | None,
+        queries: Tensor,
+        *,
+        out: _T,
+        return_lse: Literal[False] = False,
+        **options: Unpack[_Options],
+    ) -> _T: ...
+    @overload
+    def attend_with(
+        self,
+        batch: _Batch,
+        layer: int,
+        keys: Tensor | None,
+        values: Tensor | None,
+        queries: Tensor,
+        *,
+        out: Tensor | None = None,
+        return_lse: bool,
+        **options: Unpack[_Options],
+    ) -> Any: ...  # noqa: ANN401
+    def append(self, layer: int, keys: Tensor, values: Tensor | None = None) -> None: ...
+    def state(self, layer: int, sequence: int) -> NDArray[np.uint8]: ...
+    def keep(self, sequence: int, first: int, positions: Integers) -> None: ...
+    def commit(self) -> None: ...
+    def undo(self) -> None: ...
+    @property
+    def is_open(self) -> bool: ...
+    def __enter__(self) -> Self: ...
+    def __exit__(self, *error: object) -> None: ...
+
+@final
+class ModelCache:
+    def __init__(
+        self,
+        layers: Iterable[LayerSpec],
+        bytes: int,
+        *,
+        checkpoint_every: int = 1024,
+        huge_pages: bool = True,
+    ) -> None: ...
+    @staticmethod
+    def bytes_for(layers: Iterable[LayerSpec], tokens: int, step: int = 512) -> int: ...
+    @property
+    def layers(self) -> int: ...
+    @property
+    def bytes(self) -> int: ...
+    @property
+    def sequences(self) -> int: ...
+    @property
+    def prefixes(self) -> int: ...
+    def bytes_used(self) -> int: ...
+    def bytes_live(self) -> int: ...
+    def __contains__(self, sequence: int) -> bool: ...
+    def length(self, sequence: int) -> int: ...
+    def create(
+        self,
+        sequence: int,
+        prompt: Integers | None = None,
+        *,
+        scope: int = 0,
+        marks: Iterable[TokenMark] | None = None,
+    ) -> int: ...
+    def reusable(
+        self, prompt: Integers, *, scope: int = 0, marks: Iterable[TokenMark] | None = None
+    ) -> int: ...
+    def mark(self, sequence: int, mark: TokenMark) -> None: ...
+    def fork(self, source: int, target: int) -> None: ...
+    def release(self, sequence: int) -> None: ...
+    def checkpoint(self, sequence: int) -> None: ...
+    def drop_prefixes(self) -> None: ...
+    def step_size(self, sequence: int, ids: Integers) -> int: ...
+    def begin(self, batch: _Batch, ids: Integers | Sequence[Integers]) -> Step: ...
+    def can_begin(
+        self, batch: _Batch, ids: Integers | Sequence[Integers] | None = None
+    ) -> bool: ...
+    def truncate(self, sequence: int, length: int) -> None: ...
+    def can_truncate(self, sequence: int, length: int) -> bool: ...
+    def erase(self, sequence: int, first: int, end: int) -> None: ...
+    def can_erase(self, sequence: int, first: int, end: int) -> bool: ...
+    def keep(self, sequence: int, first: int, positions: Integers) -> None: ...
+    def can_keep(self, sequence: int, first: int, positions: Integers) -> bool: ...
+    @overload
+    def read(
+        self, layer: int, sequence: int, first: int = 0, end: int | None = None, *, out: None = None
+    ) -> tuple[NDArray[np.float32], NDArray[np.float32]]: ...
+    @overload
+    def read(
+        self,
+        layer: int,
+        sequence: int,
+        first: int = 0,
+        end: int | None = None,
+        *,
+        out: tuple[_T, _T],
+    ) -> tuple[_T, _T]: ...
+
 # An lse is float32, whatever the type of the outputs.
 @overload
 def attend(
@@ -218,7 +389,7 @@ def merge(
 ) -> tuple[_T, Any]: ...
 def save_prompt(
     path: _Path,
-    layers: Iterable[_Cache],
+    layers: Iterable[_Cache] | ModelCache,
     sequence: int = 0,
     *,
     model: str = "",
@@ -227,7 +398,7 @@ def save_prompt(
 ) -> None: ...
 def load_prompt(
     path: _Path,
-    layers: Iterable[_Cache],
+    layers: Iterable[_Cache] | ModelCache,
     sequence: int = 0,
     *,
     model: str = "",
