@@ -9,7 +9,7 @@ foreach(example decode conformance)
 endforeach()
 
 # On the kernels that are built already.
-foreach(example eigen own_memory paged shared_prefix two_caches)
+foreach(example eigen own_memory paged server shared_prefix two_caches)
   add_executable(example-${example} ${example}.cpp)
   target_link_libraries(example-${example} PRIVATE kvattn_kernels Eigen3::Eigen kvattn_quick_build)
   add_test(NAME example.${example} COMMAND example-${example})
