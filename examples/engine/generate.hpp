@@ -22,11 +22,11 @@ struct GenerationReport {
   Index prefilled = 0;  // the others, but for the last, which is the first step of decoding
   Index generated = 0;
   Index passes = 0;   // through the model, for those
-  Index dropped = 0;  // from the middle of the caches
+  Index dropped = 0;  // from the middle of the cache
   double prompt_seconds = 0;
   double decode_seconds = 0;
   Index cache_tokens = 0;
-  Index cache_bytes = 0;
+  Index cache_bytes = 0;  // its budget
 };
 
 /// Calls `take` for each new token, with the logits that chose it. It stops after an end token, or

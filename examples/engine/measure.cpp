@@ -18,16 +18,16 @@ Eigen::ArrayXd log_probabilities(const Matrix& logits, Index token) {
   return shifted - std::log(shifted.exp().sum());
 }
 
-/// The final states of a text that starts with empty caches.
+/// The final states of a text that starts with an empty cache.
 Matrix read_through(const Model& model, std::span<const Token> text,
-                    const kvattn::CacheConfig& cache, Index chunk, bool is_reference) {
+                    const kvattn::CacheConfig& config, Index chunk, bool is_reference) {
   const Index length = std::ssize(text);
-  Caches layers = model.new_caches(cache, length);
+  ModelCache cache = model.new_cache(config, length);
   Matrix states(model.config().hidden, length);
   for (Index first = 0; first < length; first += chunk) {
     const Index count = std::min(chunk, length - first);
     states.middleCols(first, count) =
-        model.run({text.data() + first, static_cast<std::size_t>(count)}, layers,
+        model.run({text.data() + first, static_cast<std::size_t>(count)}, cache,
                   {.is_reference = is_reference});
   }
   return states;
@@ -54,6 +54,23 @@ std::vector<std::vector<Scores>> compare(const Model& model, std::span<const Tok
     results.push_back(score(logits_with(cache, false), reference, next));
   }
   return results;
+}
+
+/// Gives an empty cache the text that another has, in its own formats.
+void copy_text(const Model& model, std::span<const Token> text, const ModelCache& from,
+               ModelCache& to) {
+  const ModelConfig& config = model.config();
+  Matrix keys(config.kv_heads * config.head_dim, std::ssize(text));
+  Matrix values(keys.rows(), keys.cols());
+  const auto rows = [&](Matrix& x) {
+    return kvattn::rows(x.data(), x.cols(), config.kv_heads, config.head_dim);
+  };
+  kvattn::Step step = to.begin(0, text);
+  for (Index layer = 0; layer < config.layers; ++layer) {
+    from.read(layer, 0, 0, rows(keys), rows(values));
+    step.append(layer, rows(keys), rows(values));
+  }
+  step.commit();
 }
 
 }  // namespace
@@ -148,15 +165,14 @@ std::vector<Speed> measure_speed(const Model& model, std::span<const Token> text
                                  std::span<const kvattn::CacheConfig> caches) {
   const Index length = std::ssize(text);
   if (length < timed_steps) fail("there are {} tokens; timing needs {}", length, timed_steps);
-  std::vector<Caches> candidates;
+  std::vector<ModelCache> candidates;
   for (const kvattn::CacheConfig& cache : caches) {
-    candidates.push_back(model.new_caches(cache, length));
+    candidates.push_back(model.new_cache(cache, length));
   }
-  Caches prompt = model.new_caches(f32, length);
-  model.prefill(text.first(text.size() - timed_steps), prompt);
-  for (Caches& layers : candidates) {
-    for (std::size_t i = 0; i < layers.size(); ++i) copy_sequence(prompt[i], 0, layers[i], 0);
-  }
+  const std::span<const Token> start = text.first(text.size() - timed_steps);
+  ModelCache prompt = model.new_cache(f32, length);
+  model.prefill(start, prompt);
+  for (ModelCache& candidate : candidates) copy_text(model, start, prompt, candidate);
 
   std::vector<std::vector<double>> seconds(caches.size());
   for (const Token& token : text.last(timed_steps)) {
@@ -169,7 +185,7 @@ std::vector<Speed> measure_speed(const Model& model, std::span<const Token> text
   std::vector<Speed> results;
   for (std::size_t i = 0; i < caches.size(); ++i) {
     std::ranges::sort(seconds[i]);
-    results.push_back({caches[i], bytes_of(candidates[i]), 1 / seconds[i][timed_steps / 2]});
+    results.push_back({caches[i], candidates[i].bytes_live(), 1 / seconds[i][timed_steps / 2]});
   }
   return results;
 }

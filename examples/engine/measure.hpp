@@ -36,7 +36,7 @@ struct Quality {
   Scores late = {};
 };
 
-/// Each `window` of the text starts with empty caches, and each of its tokens predicts the next.
+/// Each `window` of the text starts with an empty cache, and each of its tokens predicts the next.
 /// The first result is that of f32, and the others those of `caches`. The model takes a `chunk` of
 /// tokens at a time.
 std::vector<Quality> measure_quality(const Model& model, std::span<const Token> text, Index window,
@@ -56,7 +56,7 @@ std::vector<Recall> measure_recall(const Model& model, const Haystack& haystack,
 
 struct Speed {
   kvattn::CacheConfig cache;
-  Index cache_bytes = 0;
+  Index cache_bytes = 0;         // that the text takes
   double tokens_per_second = 0;  // of the median step
 };
 

@@ -48,24 +48,32 @@ Model::Model(const Path& folder, kvattn::Arithmetic arithmetic) : arithmetic_(ar
   }
 }
 
-Matrix Model::run(std::span<const Token> tokens, Caches& caches, Feeding feeding) const {
+ModelCache Model::new_cache(const kvattn::CacheConfig& config, Index tokens) const {
+  const std::vector layers(layers_.size(), kvattn::layer_spec(config, cache_shape()));
+  ModelCache cache(layers, {.bytes = ModelCache::bytes_for(layers, tokens, /*step=*/tokens)});
+  cache.create(0);
+  return cache;
+}
+
+Matrix Model::run(std::span<const Token> tokens, ModelCache& cache, Feeding feeding) const {
   Matrix x = embed(tokens);
   const Eigen::ArrayXXf angles =
-      rope_angles(caches[0].length(0) + feeding.dropped, x.cols(), feeding.parents);
+      rope_angles(cache.length(0) + feeding.dropped, x.cols(), feeding.parents);
   const Eigen::ArrayXXf cos = angles.cos();
   const Eigen::ArrayXXf sin = angles.sin();
-  for (std::size_t i = 0; i < layers_.size(); ++i) {
-    const Layer& layer = layers_[i];
+  kvattn::Step step = cache.begin({{.queries = x.cols(), .parents = feeding.parents}}, tokens);
+  for (Index i = 0; const Layer& layer : layers_) {
     Matrix qkv = apply(layer.qkv, normalize(x, layer.attention_norm));
     rotate(qkv, cos, sin);
-    x += apply(layer.output, attend(qkv, caches[i], feeding));
+    x += apply(layer.output, attend(qkv, step, i++, feeding));
     x += apply(layer.down, activate(apply(layer.gate_and_up, normalize(x, layer.mlp_norm))));
   }
+  step.commit();
   return normalize(x, final_norm_);
 }
 
-/// All that the model asks of kvattn. Queries, keys and values stay where the product left them.
-Matrix Model::attend(const Matrix& qkv, kvattn::AnyDenseCache& cache, Feeding feeding) const {
+/// All that a layer asks of kvattn. Queries, keys and values stay where the product left them.
+Matrix Model::attend(const Matrix& qkv, kvattn::Step& step, Index layer, Feeding feeding) const {
   const Index heads = config_.query_heads;
   const Index kv_heads = config_.kv_heads;
   const Index dim = config_.head_dim;
@@ -76,18 +84,16 @@ Matrix Model::attend(const Matrix& qkv, kvattn::AnyDenseCache& cache, Feeding fe
   const auto slice = [&](Index first_head, Index count) {
     return kvattn::rows(&qkv(first_head * dim, 0), tokens, count, dim, {.token = qkv.rows()});
   };
-  kvattn::append_and_attend(cache, {{.queries = tokens, .parents = feeding.parents}},
-                            slice(heads, kv_heads), slice(heads + kv_heads, kv_heads),
-                            slice(0, heads), kvattn::rows(outputs.data(), tokens, heads, dim),
-                            options, kvattn::OpenMP{omp_get_max_threads()});
+  step.attend(layer, slice(heads, kv_heads), slice(heads + kv_heads, kv_heads), slice(0, heads),
+              kvattn::rows(outputs.data(), tokens, heads, dim), options,
+              kvattn::OpenMP{omp_get_max_threads()});
   return outputs;
 }
 
-void Model::prefill(std::span<const Token> tokens, Caches& caches, Index dropped) const {
+void Model::prefill(std::span<const Token> tokens, ModelCache& cache, Index dropped) const {
   constexpr std::size_t chunk = 512;
   for (std::size_t first = 0; first < tokens.size(); first += chunk) {
-    run(tokens.subspan(first, std::min(chunk, tokens.size() - first)), caches,
-        {.dropped = dropped});
+    run(tokens.subspan(first, std::min(chunk, tokens.size() - first)), cache, {.dropped = dropped});
   }
 }
 

@@ -10,15 +10,12 @@ namespace engine {
 /// Activations, with a column for each token.
 using Matrix = Eigen::MatrixXf;
 
-/// One for each layer. The text is their sequence 0.
-using Caches = std::vector<kvattn::AnyDenseCache>;
-
-Index bytes_of(const Caches& caches);
+using kvattn::ModelCache;
 
 /// How a layer takes the tokens that it is given.
 struct Feeding {
   bool is_reference = false;  // if so, attention always uses `Arithmetic::fast`
-  /// How many tokens were erased from the caches. The keys that stay keep their rotary positions,
+  /// How many tokens were erased from the cache. The keys that stay keep their rotary positions,
   /// so new tokens go on counting.
   Index dropped = 0;
   std::span<const Index> parents = {};  // if the tokens are a draft tree
@@ -35,13 +32,14 @@ class Model {
   /// For prompt files. It is the same only for weights that give the same keys and values.
   std::uint64_t fingerprint() const { return fingerprint_; }
 
-  Caches new_caches(const kvattn::CacheConfig& config, Index capacity) const;
+  /// It has room for so many tokens, and an empty sequence 0 for the text.
+  ModelCache new_cache(const kvattn::CacheConfig& config, Index tokens) const;
 
-  /// Appends tokens to the caches, and returns their final states.
-  Matrix run(std::span<const Token> tokens, Caches& caches, Feeding feeding = {}) const;
+  /// Appends tokens to the cache, and returns their final states.
+  Matrix run(std::span<const Token> tokens, ModelCache& cache, Feeding feeding = {}) const;
 
   /// The same for any number of tokens, in chunks, and without the states.
-  void prefill(std::span<const Token> tokens, Caches& caches, Index dropped = 0) const;
+  void prefill(std::span<const Token> tokens, ModelCache& cache, Index dropped = 0) const;
 
   Matrix logits(const Matrix& states) const;
 
@@ -73,7 +71,7 @@ class Model {
   Matrix normalize(const Matrix& x, const Eigen::VectorXf& gains) const;
   Eigen::ArrayXXf rope_angles(Index first, Index count, std::span<const Index> parents) const;
   void rotate(Matrix& qkv, const Eigen::ArrayXXf& cos, const Eigen::ArrayXXf& sin) const;
-  Matrix attend(const Matrix& qkv, kvattn::AnyDenseCache& cache, Feeding feeding) const;
+  Matrix attend(const Matrix& qkv, kvattn::Step& step, Index layer, Feeding feeding) const;
   Matrix activate(const Matrix& gate_and_up) const;
 
   kvattn::Arithmetic arithmetic_;

@@ -17,11 +17,11 @@ TEST_F(TinyModel, QualityIsThatOfDecoding) {
   Eigen::ArrayXXf chances[2];
   for (int i = 0; i < 2; ++i) {
     chances[i].resize(50, 256);
-    Caches caches;
+    ModelCache cache = model.new_cache(configs[i], 200);
     for (Index t = 0; t < 256; ++t) {
-      if (t % 200 == 0) caches = model.new_caches(configs[i], 200);
+      if (t == 200) cache = model.new_cache(configs[i], 200);
       const Eigen::ArrayXf odds =
-          model.logits(model.run({text.data() + t, 1}, caches)).array().exp();
+          model.logits(model.run({text.data() + t, 1}, cache)).array().exp();
       chances[i].col(t) = odds / odds.sum();
     }
   }
@@ -66,7 +66,16 @@ TEST_F(TinyModel, SpeedCoversEachCache) {
   const CacheConfig configs[] = {{}, {.kv_cache_precision = kvattn::Precision::f32}};
   const std::vector<Speed> results = measure_speed(load(), text, configs);
   ASSERT_EQ(results.size(), 2);
-  EXPECT_EQ(results[1].cache_bytes, 2 * dense_cache_bytes(configs[1], {1, 16}, {1, 129}));
+  // The text has three pages, each of two layers. Its ids and lists are the same in any format.
+  const auto pages = [](const CacheConfig& config) {
+    const kvattn::PageBytes page = page_bytes(config, {1, 16}, 64);
+    return 3 * kvattn::detail::PiecePool::stride_for(2 * (page.keys + page.values));
+  };
+  const Index lists = results[1].cache_bytes - pages(configs[1]);
+  EXPECT_EQ(results[0].cache_bytes, pages(configs[0]) + lists);
+  EXPECT_GT(lists, 129 * 4);
+  EXPECT_LT(lists, 4096);
+  EXPECT_EQ(measure_speed(load(), std::span(text).first(timed_steps), configs).size(), 2);
   expect_error("timing needs 64", [&] { measure_speed(load(), {}, configs); });
 }
 

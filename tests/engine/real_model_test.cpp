@@ -111,12 +111,15 @@ TEST_F(RealModel, AHundredCutsToOnePrefixCostNoMoreThanOne) {
   const std::vector<Token> tokens = Tokenizer(folder / "tokenizer.json").encode(story);
   ASSERT_GE(std::ssize(tokens), length);
   const std::span<const Token> text(tokens.data(), length);
-  Caches exact = model.new_caches({.kv_cache_precision = kvattn::Precision::f32}, length);
+  ModelCache exact = model.new_cache({.kv_cache_precision = kvattn::Precision::f32}, length);
   const Matrix reference = model.logits(model.run(text, exact).middleCols(prefix, request));
 
-  Caches caches =
-      model.new_caches(kvattn::CacheConfig::parse("kv_cache_precision=compact4"), prefix + request);
-  model.prefill(text.first(prefix), caches);
+  // Sequence 1 is the one that is cut, and the model runs on forks of it.
+  ModelCache cache =
+      model.new_cache(kvattn::CacheConfig::parse("kv_cache_precision=compact4"), 4 * length);
+  model.prefill(text.first(prefix), cache);
+  cache.fork(0, 1);
+  cache.release(0);
   const Index heads = model.config().kv_heads;
   const Index dim = model.config().head_dim;
   Matrix keys(heads * dim, request);
@@ -124,16 +127,20 @@ TEST_F(RealModel, AHundredCutsToOnePrefixCostNoMoreThanOne) {
   const auto serve = [&](Index number) {
     const auto key_rows = kvattn::rows(keys.data(), request, heads, dim);
     const auto value_rows = kvattn::rows(values.data(), request, heads, dim);
-    for (std::size_t layer = 0; layer < caches.size(); ++layer) {
-      exact[layer].read(0, prefix + number, key_rows, value_rows);
-      caches[layer].append(0, key_rows, value_rows);
-      caches[layer].truncate(0, prefix);
+    kvattn::Step step =
+        cache.begin(1, text.subspan(static_cast<std::size_t>(prefix + number), request));
+    for (Index layer = 0; layer < cache.layers(); ++layer) {
+      exact.read(layer, 0, prefix + number, key_rows, value_rows);
+      step.append(layer, key_rows, value_rows);
     }
+    step.commit();
+    cache.drop_prefixes();  // or a checkpoint would stand in for the cut
+    cache.truncate(1, prefix);
   };
   const auto divergence = [&] {
-    Caches copies;
-    for (const kvattn::AnyDenseCache& cache : caches) copies.push_back(cache.clone());
-    const Matrix logits = model.logits(model.run(text.subspan(prefix, request), copies));
+    cache.fork(1, 0);
+    const Matrix logits = model.logits(model.run(text.subspan(prefix, request), cache));
+    cache.release(0);
     return sum(score(logits, reference, text.subspan(prefix + 1))).mean_divergence();
   };
 

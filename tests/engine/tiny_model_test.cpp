@@ -57,11 +57,40 @@ TEST_F(TinyModel, APromptFileHasTheFingerprintOfTheWeights) {
   const Model model = load();
   const Generation job{text, 1, {}, folder / "a.kv"};
   run(model, job);
-  Caches caches = model.new_caches(job.cache, 128);
-  const std::vector<kvattn::CacheRef> layers(caches.begin(), caches.end());
-  EXPECT_EQ(load_prompt(job.prompt_file, layers, 0).fingerprint, model.fingerprint());
+  ModelCache cache = model.new_cache(job.cache, 128);
+  EXPECT_EQ(load_prompt(job.prompt_file, cache, 0).fingerprint, model.fingerprint());
   write_file(folder / "model.safetensors", random_safetensors(2));
   EXPECT_NE(load().fingerprint(), model.fingerprint());
+}
+
+/// Engines up to version 0.2 saved a `DenseCache` for each layer.
+TEST_F(TinyModel, LoadsAPromptFileOfDenseCaches) {
+  const Model model = load();
+  const std::span<const Token> tokens = std::span(text).first(128);
+  ModelCache exact = model.new_cache({.kv_cache_precision = kvattn::Precision::f32}, 128);
+  model.prefill(tokens, exact);
+  std::vector<float> keys(std::size_t{128} * 16);
+  std::vector<float> values(keys.size());
+  const auto rows = [](std::vector<float>& x) { return kvattn::rows(x.data(), 128, 1, 16); };
+  for (const char* formats : {"f32", "f16", "u8", "compact4", by_channel}) {
+    SCOPED_TRACE(formats);
+    const Generation job{text, 1, CacheConfig::parse(formats), folder / "a.kv", true};
+    std::vector<kvattn::AnyDenseCache> dense;
+    for (Index layer = 0; layer < exact.layers(); ++layer) {
+      exact.read(layer, 0, 0, rows(keys), rows(values));
+      dense.push_back(make_dense_cache(job.cache, model.cache_shape(), {.capacity = 200}));
+      dense.back().append(0, rows(keys), rows(values));
+    }
+    const std::string name = fmt::format("weights {:016x}", model.fingerprint());
+    save_prompt(job.prompt_file, std::vector<kvattn::CacheRef>(dense.begin(), dense.end()), 0,
+                {.model = name, .tokens = tokens, .fingerprint = model.fingerprint()});
+    const auto [report, logits] = run(model, job);
+    EXPECT_EQ(report.loaded, 128);
+    const Matrix best =
+        run(model, {text, 1, {.kv_cache_precision = kvattn::Precision::f32}}).second;
+    const Matrix fresh = run(model, {text, 1, job.cache}).second;
+    EXPECT_LE((logits - best).norm(), 1.5 * (fresh - best).norm() + 1e-3);
+  }
 }
 
 TEST_F(TinyModel, StopsAtAnEndTokenOrTheLongestContext) {
@@ -104,9 +133,9 @@ TEST_F(TinyModel, ALongTextDropsItsMiddleAndGoesOnCounting) {
   const auto [report, logits] = run(model, job);
   EXPECT_EQ(report.dropped, 64);
   EXPECT_EQ(report.cache_tokens, 256);
-  Caches caches = model.new_caches(job.cache, 256);
-  model.run(std::span(job.prompt).first(64), caches);
-  const Matrix states = model.run(std::span(job.prompt).subspan(128), caches, {.dropped = 64});
+  ModelCache cache = model.new_cache(job.cache, 256);
+  model.run(std::span(job.prompt).first(64), cache);
+  const Matrix states = model.run(std::span(job.prompt).subspan(128), cache, {.dropped = 64});
   EXPECT_LT((logits - model.logits(states.rightCols(1))).cwiseAbs().maxCoeff(), 1e-4);
   job.most_tokens = 400;
   job.draft = 63;
@@ -128,19 +157,30 @@ TEST_F(TinyModel, DraftsAndDroppedTokensLeaveEveryFormatAsExactAsAFreshCache) {
     EXPECT_EQ(report.passes<report.generated, job.draft> 0);
     tokens.pop_back();
     const auto fresh = [&](const CacheConfig& config) {
-      Caches caches = model.new_caches(config, job.context);
-      model.run(std::span(tokens).first(64), caches);
+      ModelCache cache = model.new_cache(config, job.context);
+      model.run(std::span(tokens).first(64), cache);
       const auto rest = std::span(tokens).subspan(static_cast<std::size_t>(64 + report.dropped));
-      return model.logits(model.run(rest, caches, {.dropped = report.dropped}).rightCols(1));
+      return model.logits(model.run(rest, cache, {.dropped = report.dropped}).rightCols(1));
     };
     const Matrix exact = fresh({.kv_cache_precision = kvattn::Precision::f32});
     EXPECT_LE((logits - exact).norm(), 1.5 * (fresh(job.cache) - exact).norm() + 1e-3);
   };
-  for (const char* cache : {"f32", "f16", "bf16", "u8", "s8", "u4", "s4", "compact4", "compact3",
-                            "key_cache_precision=u8", "key_cache_precision=s4", by_channel}) {
+  for (const char* formats : {"f32", "f16", "bf16", "u8", "s8", "u4", "s4", "compact4", "compact3",
+                              "key_cache_precision=u8", "key_cache_precision=s4", by_channel}) {
     for (const auto& [draft, context] : {std::pair<Index, Index>{0, 256}, {5, 300}, {63, 256}}) {
-      SCOPED_TRACE(fmt::format("{}, draft {}, context {}", cache, draft, context));
-      check({text, 700, CacheConfig::parse(cache), "", false, draft, context});
+      SCOPED_TRACE(fmt::format("{}, draft {}, context {}", formats, draft, context));
+      check({text, 700, CacheConfig::parse(formats), "", false, draft, context});
+    }
+  }
+}
+
+/// The cache also holds ids, checkpoints and the drafts that were rejected.
+TEST_F(TinyModel, TheBudgetLastsThroughALongText) {
+  const Model model = load({{"max_position_embeddings", 10000}, {"num_hidden_layers", 1}});
+  for (const char* formats : {"f16", "compact4"}) {
+    for (const Index context : {256, 10000}) {
+      const Generation job{text, 5000, CacheConfig::parse(formats), "", false, 4, context};
+      EXPECT_EQ(run(model, job).first.generated, 5000);
     }
   }
 }
