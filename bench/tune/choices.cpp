@@ -27,20 +27,6 @@ Format parse_format(const std::string& text, Side side, Index dim) {
   return format;
 }
 
-std::string to_code(const StoreChoice& store) {
-  std::string format = detail::format_info(store.format).name;
-  const std::size_t capitals = is_compact(store.format) ? 1 : format.size();
-  for (char& c : std::span(format).first(capitals)) c = static_cast<char>(std::toupper(c));
-  if (detail::stated_group(store.format)) {
-    const Index group = store.format.group;
-    const char* const name = group == WholeHead ? "<kvattn::WholeHead>" : "<kvattn::ByChannel>";
-    format += group < 0 ? name : fmt::format("<{}>", group);
-  }
-  const std::string layout =
-      store.layout.tiled ? "Tiled" : fmt::format("Order<{}>", fmt::join(store.layout.order, ", "));
-  return fmt::format("kvattn::Store<kvattn::{}, kvattn::{}>", format, layout);
-}
-
 std::vector<Layout> named_layouts(const std::vector<std::string>& items) {
   std::vector<Layout> all = all_layouts();
   std::set<std::string> named;
@@ -134,14 +120,27 @@ std::string format_name(const FormatPair& formats) {
 
 std::string format_name(const CacheChoice& choice) { return format_name(formats_of(choice)); }
 
+std::string to_code(const StoreChoice& store) {
+  if (store.shared) return "kvattn::SharedWithKeys";
+  std::string format = detail::format_info(store.format).name;
+  const std::size_t capitals = is_compact(store.format) ? 1 : format.size();
+  for (char& c : std::span(format).first(capitals)) c = static_cast<char>(std::toupper(c));
+  if (detail::stated_group(store.format)) {
+    const Index group = store.format.group;
+    const char* const name = group == WholeHead ? "<kvattn::WholeHead>" : "<kvattn::ByChannel>";
+    format += group < 0 ? name : fmt::format("<{}>", group);
+  }
+  const std::string layout =
+      store.layout.tiled ? "Tiled" : fmt::format("Order<{}>", fmt::join(store.layout.order, ", "));
+  return fmt::format("kvattn::Store<kvattn::{}, kvattn::{}>", format, layout);
+}
+
 std::string to_code(const CacheChoice& choice, const std::string& prefix) {
   const std::string keys = fmt::format("using {}Keys = {};\n", prefix, to_code(choice.keys));
   if (choice.values.shared && choice.packed) {
     return keys + "// The view's values are kvattn::shared_with_keys(keys, value_dim).\n";
   }
-  return keys +
-         fmt::format("using {}Values = {};\n", prefix,
-                     choice.values.shared ? "kvattn::SharedWithKeys" : to_code(choice.values));
+  return keys + fmt::format("using {}Values = {};\n", prefix, to_code(choice.values));
 }
 
 std::string to_config_text(const CacheChoice& choice) {

@@ -31,6 +31,9 @@ const char* prefetch_name(Prefetch choice);
 std::string format_name(const FormatPair& formats);
 std::string format_name(const CacheChoice& choice);
 
+/// Its type.
+std::string to_code(const StoreChoice& store);
+
 /// The `using` lines for an engine, whose names start with `prefix`. Packed values that are shared
 /// with the keys have no type, and get a comment.
 std::string to_code(const CacheChoice& choice, const std::string& prefix = "");

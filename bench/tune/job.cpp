@@ -78,13 +78,19 @@ Model base_model(const Flags& flags, const std::optional<Workload>& named) {
 /// Kinds that the flags make alike become one.
 Model make_model(const Flags& flags, const std::optional<Workload>& named) {
   Model model = base_model(flags, named);
+  std::vector<Index> places;
   for (LayerKind kind : std::exchange(model.kinds, {})) {
     kind.attention = overridden(kind.attention, flags);
-    model.add(kind);
+    places.push_back(model.add(kind));
+  }
+  for (Layer& layer : model.layers) {
+    if (layer.kind >= 0) layer.kind = places[detail::to_size(layer.kind)];
   }
   if (flags.layers > 0) {
     for (LayerKind& kind : model.kinds) kind = {kind.attention, flags.layers};
     model.layers_known = true;
+    model.layers.clear();
+    model.omitted_layers = 0;
   }
   model.context = given_or(flags.tokens, model.context);
   if (flags.capacity != 0 && flags.capacity < model.context) {

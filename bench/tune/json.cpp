@@ -47,7 +47,7 @@ Json measurement_json(const Measurement& one, const Workload& workload) {
 }
 
 Json search_json(const Report& report) {
-  const auto& [settings, results, advice, prefill] = report;
+  const auto& [settings, results, advice, prefill, paged] = report;
   Json finalists = Json::array();
   for (const Measurement& one : results.finalists) {
     Json entry = measurement_json(one, settings.workload);
@@ -98,6 +98,7 @@ Json prefetch_json(const std::vector<PrefetchTrial>& trials) {
 Json report_json(const Report& report) {
   Json all = search_json(report);
   if (report.prefill) all["prefill"] = search_json(*report.prefill);
+  if (report.paged) all["paged"] = search_json(*report.paged);
   if (!report.results.prefetch.empty()) all["prefetch"] = prefetch_json(report.results.prefetch);
   return all;
 }
@@ -128,6 +129,9 @@ Json model_json(const Job& job, Reports reports) {
 
 std::string to_json(const Job& job, Reports reports) {
   Json all = {{"model", model_json(job, reports)}};
+  if (!reports.empty() && reports.front().paged) {
+    all["model"]["code"] = model_cache_code(job, reports);
+  }
   for (std::size_t kind = 0; kind < job.searches.size(); ++kind) {
     Json entry = kind_json(job.model.kinds[kind], job.searches[kind]);
     if (!reports.empty()) entry.update(report_json(reports[kind]));

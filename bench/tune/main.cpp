@@ -70,6 +70,7 @@ std::vector<Report> tune_kinds(const Job& job) {
       report.prefill =
           std::make_shared<Report>(run(prefill_settings(settings, report.best().choice)));
     }
+    report.paged = std::make_shared<Report>(run(paged_settings(settings, report.best().choice)));
     print_now(kind_text(job, reports.size(), report));
     reports.push_back(std::move(report));
   }
@@ -90,7 +91,7 @@ void tune(const Job& job) {
     warn_about_the_build();
     print_now(model_text(job));
     reports = tune_kinds(job);
-    print_now(totals_text(job, reports));
+    print_now(totals_text(job, reports) + "\n" + model_cache_code(job, reports));
   }
   if (!job.json_path.empty()) write_file(job.json_path, to_json(job, reports), std::ios::out);
   if (!job.svg_path.empty()) write_file(job.svg_path, to_svg(job, reports), std::ios::out);

@@ -3,9 +3,18 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <span>
 #include <tuple>
 
 namespace kvattn::bench {
+namespace {
+
+const char* kind_word(const LayerKind& kind) {
+  if (kind.attention.window > 0) return kind.attention.chunked ? "chunked" : "window";
+  return kind.attention.latent ? "mla" : "full";
+}
+
+}  // namespace
 
 bool Attention::operator==(const Attention& other) const {
   const auto tied = [](const Attention& one) {
@@ -15,11 +24,21 @@ bool Attention::operator==(const Attention& other) const {
   return tied(*this) == tied(other);
 }
 
-void Model::add(const LayerKind& more) {
+Index Model::add(const LayerKind& more) {
   const auto kind = std::ranges::find(kinds, more.attention, &LayerKind::attention);
-  if (kind == kinds.end()) return kinds.push_back(more);
+  if (kind == kinds.end()) {
+    kinds.push_back(more);
+    return std::ssize(kinds) - 1;
+  }
   kind->layers += more.layers;
   kind->sharing_layers += more.sharing_layers;
+  return kind - kinds.begin();
+}
+
+std::string kind_name(const Model& model, std::size_t kind, const char* noun) {
+  const std::string word = kind_word(model.kinds[kind]);
+  const auto earlier = std::ranges::count(std::span(model.kinds).first(kind), word, kind_word);
+  return word + "_" + noun + (earlier == 0 ? "" : fmt::format("_{}", earlier + 1));
 }
 
 std::string plural(Index count, const char* noun) {

@@ -32,16 +32,29 @@ struct LayerKind {
   Index attending_layers() const { return layers + sharing_layers; }
 };
 
+/// A layer that keeps something between steps: keys, a recurrent state, or both.
+struct Layer {
+  Index kind = -1;   // its place in `Model::kinds`, if it attends
+  Index owner = -1;  // the layer whose keys it reads, if it has none of its own
+  bool has_state = false;
+};
+
 struct Model {
   std::string name;
   Index context = usual_context;
   std::vector<LayerKind> kinds = {};    // in the order of their first layers
   bool layers_known = true;             // if not, one layer stands for all
   std::vector<std::string> notes = {};  // sentences on what the kinds leave out
+  std::vector<Layer> layers = {};       // in order; empty if only the kinds' counts are known
+  Index omitted_layers = 0;             // from `layers`, as they keep nothing or only cross-attend
+  Index state_values = 0;               // in one layer's recurrent state; 0 if that is unknown
 
-  /// Adds the layers to the kind that has their attention, or as a new kind.
-  void add(const LayerKind& more);
+  /// Adds the layers to the kind that has their attention, or as a new kind. Returns its place.
+  Index add(const LayerKind& more);
 };
+
+/// A C++ name that no other kind has, such as window_layers or full_layers_2.
+std::string kind_name(const Model& model, std::size_t kind, const char* noun = "layers");
 
 /// Such as "1 token" or "2 tokens".
 std::string plural(Index count, const char* noun);

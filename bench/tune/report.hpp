@@ -14,6 +14,8 @@ struct Report {
   Advice advice;
   /// The same search for a prefill cache in the recommended formats, if this one was for decoding.
   std::shared_ptr<const Report> prefill = {};
+  /// The same in the pages of a `ModelCache`.
+  std::shared_ptr<const Report> paged = {};
 
   const Measurement& best() const { return results.finalists[advice.best]; }
   /// That if it has these formats, or else the fastest that has them. They are among the settings'.

@@ -1,10 +1,13 @@
 #include "tune/search.hpp"
 
+#include <kvattn/model/layer_spec.hpp>
+
 #include <fmt/format.h>
 
 #include <algorithm>
 #include <map>
 #include <set>
+#include <utility>
 
 #include "common/read_limit.hpp"
 #include "tune/advice.hpp"
@@ -100,7 +103,7 @@ class Search {
     for (CacheChoice choice : std::vector(finalists)) {
       choice.packed = !choice.keys.layout.tiled && !choice.values.layout.tiled;
       choice.keys.format = in_packed_arrays(formats_of(choice)).keys;
-      if (choice.packed) add(choice);
+      if (choice.packed && choice.page_size == 0) add(choice);
     }
     run_finals(finalists);
     return results_;
@@ -239,7 +242,9 @@ class Search {
     for (const Measurement& one : finalists) {
       (one.choice.packed ? results_.packed : results_.finalists).push_back(one);
     }
-    if (workload.queries == 1) try_prefetching(recommended_among(heat, inputs));
+    if (workload.queries == 1 && settings_.page_size == 0) {
+      try_prefetching(recommended_among(heat, inputs));
+    }
   }
 
   /// The recommended finalist. If it ran in an earlier heat, it replaces this one.
@@ -281,6 +286,21 @@ Settings prefill_settings(Settings settings, const CacheChoice& choice) {
   workload.queries = std::min<Index>(workload.tokens, 128 / workload.batch);
   workload.cold = false;
   settings.formats = {formats_of(choice)};
+  return settings;
+}
+
+Settings paged_settings(Settings settings, const CacheChoice& choice) {
+  Workload& workload = settings.workload;
+  const Index queries = workload.queries;
+  workload = shrink(workload);  // a page's strides are the same at any length
+  workload.queries = std::min<Index>({queries, workload.tokens, 128});
+  settings.formats = {formats_of(choice)};
+  settings.page_size = detail::model_page_size;
+  for (Layout layout : std::exchange(settings.layouts, {})) {
+    const auto is_slot = [](auto axis) { return axis == 0; };
+    if (!layout.tiled) std::stable_partition(layout.order.begin(), layout.order.end(), is_slot);
+    if (std::ranges::count(settings.layouts, layout) == 0) settings.layouts.push_back(layout);
+  }
   return settings;
 }
 

@@ -1,6 +1,7 @@
 // What a run of the tuner is asked to do, and what it finds.
 #pragma once
 
+#include <algorithm>
 #include <string>
 #include <vector>
 
@@ -26,13 +27,18 @@ struct Settings {
   std::vector<Layout> layouts;
   double max_error = 0.02;  // of what is recommended
   bool show_screening = false;
+  Index page_size = 0;  // of the caches that are timed; 0 for dense ones
 
   /// With MLA, the values lie in the keys, whatever `values` says. A compact format is always
   /// tiled.
   CacheChoice choice(const FormatPair& pair, const Layout& keys, const Layout& values) const {
-    if (workload.latent) return {{pair.keys, keys}, {pair.keys, keys, /*shared=*/true}};
+    if (workload.latent) {
+      return {{pair.keys, keys}, {pair.keys, keys, /*shared=*/true}, /*packed=*/false, page_size};
+    }
     return {{pair.keys, is_compact(pair.keys) ? Tiled::layout : keys},
-            {pair.values, is_compact(pair.values) ? Tiled::layout : values}};
+            {pair.values, is_compact(pair.values) ? Tiled::layout : values},
+            /*packed=*/false,
+            page_size};
   }
 };
 
@@ -45,6 +51,13 @@ struct Job {
   bool describe_only = false;
   std::string json_path;
   std::string svg_path;
+
+  /// The most tokens that a sequence is to have.
+  Index room() const {
+    Index most = model.context;
+    for (const Settings& settings : searches) most = std::max(most, settings.workload.room());
+    return most;
+  }
 };
 
 /// One layout for one side, with the other side held fixed.
@@ -64,10 +77,11 @@ struct PrefetchTrial {
 struct Results {
   Workload screening_workload;
   std::vector<Screened> screened;
-  std::vector<Measurement> finalists;   // the fastest step first
-  std::vector<Measurement> packed;      // the plain ones again as packed arrays, in the same way
-  bool interleaved = true;              // false if memory forced the finalists into several heats
-  std::vector<PrefetchTrial> prefetch;  // on the recommended finalist; none for a prefill
+  std::vector<Measurement> finalists;  // the fastest step first
+  std::vector<Measurement> packed;     // the plain ones again as packed arrays, in the same way
+  bool interleaved = true;             // false if memory forced the finalists into several heats
+  std::vector<PrefetchTrial>
+      prefetch;  // on the recommended finalist; none for a prefill, or in pages
 };
 
 }  // namespace kvattn::bench

@@ -26,18 +26,6 @@ std::string show_bytes(Index bytes) {
   return fmt::format("{:.1f} KiB", in_units(10));
 }
 
-const char* kind_word(const LayerKind& kind) {
-  if (kind.attention.window > 0) return kind.attention.chunked ? "chunked" : "window";
-  return kind.attention.latent ? "mla" : "full";
-}
-
-/// A C++ name that no other kind has, such as window_layers or full_layers_2.
-std::string kind_name(const Model& model, std::size_t kind) {
-  const std::string word = kind_word(model.kinds[kind]);
-  const auto earlier = std::ranges::count(std::span(model.kinds).first(kind), word, kind_word);
-  return word + "_layers" + (earlier == 0 ? "" : fmt::format("_{}", earlier + 1));
-}
-
 /// The first column is set to the left, and the others to the right.
 std::string aligned(const std::vector<std::vector<std::string>>& rows) {
   std::vector<std::size_t> widths(rows.front().size());
@@ -136,8 +124,7 @@ std::string totals_text(const Job& job, Reports reports) {
     row.push_back(show_bytes(total.bytes()));
     if (!reports.empty()) row.push_back(show_time(total.seconds));
   }
-  Index room = model.context;
-  for (const Settings& settings : job.searches) room = std::max(room, settings.workload.room());
+  const Index room = job.room();
   return fmt::format(
       "\n{}, with {}{}:\n{}",
       model.layers_known ? "The whole model" : "One layer (--layers gives their number)",

@@ -31,6 +31,9 @@ std::string model_text(const Job& job);
 std::string kind_text(const Job& job, std::size_t kind, const Report& report);
 std::string totals_text(const Job& job, Reports reports);
 
+/// The lines that make the whole model's `ModelCache`. Each report must have its `paged` one.
+std::string model_cache_code(const Job& job, Reports reports);
+
 std::string to_json(const Job& job, Reports reports);
 std::string to_svg(const Job& job, Reports reports);
 

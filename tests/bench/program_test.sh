@@ -30,6 +30,30 @@ echo '{"num_attention_heads": 2, "kv_lora_rank": 32, "qk_rope_head_dim": 16, "sl
 } >engine.cpp
 "${@:2}" -fsyntax-only engine.cpp
 
+# Each model's lines for a ModelCache must compile too, and be few.
+echo '{"num_attention_heads": 2, "head_dim": 32, "sliding_window": 16, "sliding_window_pattern": 3,
+       "num_hidden_layers": 62, "num_kv_shared_layers": 20}' >shared.json
+echo '{"num_attention_heads": 2, "head_dim": 32, "num_hidden_layers": 8, "model_type": "jamba",
+       "num_key_value_heads": 1, "mamba_expand": 2, "mamba_d_state": 16, "mamba_d_conv": 4}' >jamba.json
+echo '{"num_attention_heads": 2, "head_dim": 32, "attention_chunk_size": 32,
+       "layer_types": ["hybrid", "mlp", "chunked_attention", "mamba"]}' >unknown_state.json
+configs=$(dirname "$0")/../../examples/configs
+printf '#include <%s>\n' kvattn/kvattn.hpp vector >engine.cpp
+number=0
+for config in "$configs"/*.json shared.json jamba.json unknown_state.json; do
+  "$tuner" --config "$config" --tokens 8 --hot --threads 1 --formats u8 --layouts 1203 \
+    --json out.json >table
+  grep -q '"code": "// .*make_model_cache' out.json
+  sed -n "/^\/\/ The whole model's cache/,\$p" table >lines
+  (($(wc -l <lines) < 30))
+  {
+    echo "namespace model_$((++number)) {"
+    cat lines
+    echo 'kvattn::ModelCache cache = make_model_cache(); }'
+  } >>engine.cpp
+done
+"${@:2}" -fsyntax-only engine.cpp
+
 if "$tuner" --json new.json --svg missing/out.svg 2>message; then exit 1; fi
 grep -q 'cannot write missing/out.svg' message
 [[ ! -e new.json ]]

@@ -15,6 +15,8 @@ namespace {
 constexpr LayerType full = LayerType::full;
 constexpr LayerType sliding = LayerType::sliding;
 constexpr LayerType chunked = LayerType::chunked;
+constexpr LayerType hybrid = LayerType::hybrid;
+constexpr LayerType recurrent = LayerType::recurrent;
 constexpr LayerType none = LayerType::none;
 
 using LayerTypes = std::vector<LayerType>;
@@ -60,24 +62,24 @@ Listed listed_layers(const Fields& fields) {
     static const Vocabulary words = {{"full_attention", full},
                                      {"attention", full},
                                      {"global", full},
-                                     {"hybrid", full},
+                                     {"hybrid", hybrid},
                                      {"local", sliding},
                                      {"sliding_attention", sliding},
-                                     {"hybrid_sliding", sliding},
+                                     {"hybrid_sliding", LayerType::hybrid_sliding},
                                      {"chunked_attention", chunked},
-                                     {"linear_attention", none},
-                                     {"mamba", none},
-                                     {"recurrent", none},
-                                     {"conv", none},
+                                     {"linear_attention", recurrent},
+                                     {"mamba", recurrent},
+                                     {"recurrent", recurrent},
+                                     {"conv", recurrent},
                                      {"mlp", none},
                                      {"moe", none}};
     return {list, translate(list, words)};
   }
   if (const Field text = fields.find({"hybrid_override_pattern"})) {
-    return {text, translate(text, {{"*", full}, {"M", none}, {"E", none}, {"-", none}})};
+    return {text, translate(text, {{"*", full}, {"M", recurrent}, {"E", none}, {"-", none}})};
   }
   if (const Field list = fields.find({"attn_type_list"})) {
-    return {list, translate(list, {{"0", none}, {"1", full}})};
+    return {list, translate(list, {{"0", recurrent}, {"1", full}})};
   }
   if (const Field list = fields.find({"block_configs"})) {
     LayerTypes types;
@@ -112,29 +114,30 @@ Pattern at_indices(const Field& list, Index first, Index layers, LayerType liste
 
 /// Which layers attend, in a model that also has recurrent ones. Empty if no field says.
 Pattern hybrid_pattern(const Fields& fields, Index layers) {
-  if (fields.is_type({"falcon_h1"})) return repeating({full});  // each layer is both
+  if (fields.is_type({"falcon_h1"})) return repeating({hybrid});
+  const LayerType attending = fields.is_type({"zamba", "zamba2"}) ? hybrid : full;
   if (fields.is_type({"zamba2"}) && layers != 54 && !fields.find_given({"hybrid_layer_ids"})) {
     fields.require({"layers_block_type"});  // the default list is for that many layers
   }
   if (const Field list =
           fields.find({"attn_layer_indices", "full_attn_idxs", "hybrid_layer_ids"})) {
-    return at_indices(list, 0, layers, full, repeating({none}));
+    return at_indices(list, 0, layers, attending, repeating({recurrent}));
   }
   if (const Field list = fields.find({"linear_attn_config"}).member("full_attn_layers")) {
-    return at_indices(list, 1, layers, full, repeating({none}));
+    return at_indices(list, 1, layers, full, repeating({recurrent}));
   }
   if (const Field period = fields.find({"full_attention_interval", "layer_group_size"})) {
-    return full_every(period, none);
+    return full_every(period, recurrent);
   }
   if (const Field list = fields.find({"block_types"})) {
-    return repeating(translate(list, {{"attention", sliding}, {"recurrent", none}}));
+    return repeating(translate(list, {{"attention", sliding}, {"recurrent", recurrent}}));
   }
   if (const Field field = fields.find({"attn_layer_period"})) {
     const Index period = field.count();
     const Index offset = fields.require({"attn_layer_offset"}).count(0, period - 1);
-    Pattern periodic = [=](Index i) { return i % period == offset ? full : none; };
+    Pattern periodic = [=](Index i) { return i % period == offset ? attending : recurrent; };
     if (!fields.is_type({"zamba"})) return periodic;
-    const Pattern start = repeating({none, none, full});
+    const Pattern start = repeating({recurrent, recurrent, hybrid});
     return [=](Index i) { return i < 3 ? start(i) : periodic(i - 3); };
   }
   return {};
@@ -192,7 +195,7 @@ Pattern find_pattern(const Fields& fields, Index layers) {
       (fields.is_type({"inkling_text"}) && !fields.find({"local_layer_ids"}))) {
     fields.require({"layer_types"});
   }
-  if (Pattern hybrid = hybrid_pattern(fields, layers)) return hybrid;
+  if (Pattern mixed = hybrid_pattern(fields, layers)) return mixed;
   // These have one too, unless a field above says otherwise.
   if (fields.is_type({"cohere_compass_text", "granitemoehybrid", "kimi_linear", "lara_mini",
                       "modernbert-decoder", "nemotron_h", "olmo_hybrid", "qwen4_exp_text"})) {
@@ -257,6 +260,10 @@ std::vector<LayerType> read_layer_types(const Fields& fields) {
   if (types.empty()) return types;
   if (fields.type().starts_with("gemma4") || fields.type().starts_with("diffusion_gemma")) {
     types.back() = full;  // whatever the config says
+  }
+  if (fields.is_type({"inkling_text"}) && !listed.field) {
+    std::ranges::replace(types, full, hybrid);
+    std::ranges::replace(types, sliding, LayerType::hybrid_sliding);
   }
   if (const Field list = fields.find({"cross_attention_layers"})) {
     for (const Field& item : list.items()) {

@@ -12,7 +12,10 @@ enum class LayerType {
   sliding,  // to a window
   chunked,  // to its own chunk of the context
   cross,    // to an encoder's output alone
-  none      // has no attention: it is recurrent, a convolution or only feed-forward
+  hybrid,   // is both full and recurrent
+  hybrid_sliding,
+  recurrent,  // has a state in place of attention, as a convolution has too
+  none        // is only feed-forward
 };
 
 inline constexpr Names window_names = {"sliding_window", "sliding_window_size",

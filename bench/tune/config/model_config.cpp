@@ -5,10 +5,12 @@
 #include <algorithm>
 #include <charconv>
 #include <filesystem>
+#include <map>
 
 #include "common/machine.hpp"
 #include "tune/config/file.hpp"
 #include "tune/config/layer_types.hpp"
+#include "tune/config/state_size.hpp"
 #include "tune/config/unknown_fields.hpp"
 
 namespace kvattn::bench {
@@ -120,8 +122,12 @@ void apply_block_fields(Attention& attention, const Field& own) {
 /// `fields` are those of one layer.
 Attention layer_attention(const Fields& fields, LayerType type) {
   Attention attention = common_attention(fields);
-  if (type == LayerType::full) apply_global_fields(attention.shape, fields);
-  if (type == LayerType::sliding) apply_sliding_fields(attention, fields);
+  if (type == LayerType::full || type == LayerType::hybrid) {
+    apply_global_fields(attention.shape, fields);
+  }
+  if (type == LayerType::sliding || type == LayerType::hybrid_sliding) {
+    apply_sliding_fields(attention, fields);
+  }
   if (type == LayerType::chunked) {
     attention.window = fields.require({"attention_chunk_size"}).limit();
     attention.chunked = attention.window > 0;
@@ -144,17 +150,31 @@ void add_layers(Model& model, const Fields& fields, const std::vector<LayerType>
   const Index layers = std::ssize(types);
   const Field shared = fields.find({"num_kv_shared_layers"});
   const Index first_sharing = layers - (shared ? shared.count(0, layers) : 0);
+  std::map<Index, Index> owners;  // by kind: the last layer with keys of its own
   for (Index i = 0; i < layers; ++i) {
     const LayerType type = types[detail::to_size(i)];
     if (type == LayerType::none || type == LayerType::cross) continue;
+    Layer& layer = model.layers.emplace_back();
+    layer.has_state = type == LayerType::recurrent || type == LayerType::hybrid ||
+                      type == LayerType::hybrid_sliding;
+    if (type == LayerType::recurrent) continue;
     const Index own = i < first_sharing ? 1 : 0;
-    model.add({layer_attention(fields.of_layer(i, layers), type), own, 1 - own});
+    layer.kind = model.add({layer_attention(fields.of_layer(i, layers), type), own, 1 - own});
+    if (own > 0) {
+      owners[layer.kind] = std::ssize(model.layers) - 1;
+    } else {
+      layer.owner = owners[layer.kind];
+    }
   }
+  model.omitted_layers = layers - std::ssize(model.layers);
+  model.state_values = recurrent_state_values(fields);
   if (model.kinds.empty()) throw UnknownModel("none of its layers attends, so it has no KV cache");
   if (std::ranges::count(model.kinds, 0, &LayerKind::layers) > 0) {
     shared.refuse("some of those layers have no earlier one of their kind to share with");
   }
-  if (const Index without = std::ranges::count(types, LayerType::none); without > 0) {
+  const Index without =
+      std::ranges::count(types, LayerType::none) + std::ranges::count(types, LayerType::recurrent);
+  if (without > 0) {
     model.notes.push_back(
         fmt::format("No attention, and so no KV cache, in {} of the {} layers.", without, layers));
   }
