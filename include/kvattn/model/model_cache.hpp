@@ -1,6 +1,7 @@
 // The cache of a whole model, within one budget, which reuses prefixes by itself.
 #pragma once
 
+#include <kvattn/cache/copy_sequence.hpp>
 #include <kvattn/model/step.hpp>
 
 namespace kvattn::detail::inline KVATTN_ABI {
@@ -133,10 +134,16 @@ class ModelCache {
   /// Fills `keys` and `values` with a layer's tokens from position `first` on, dequantized.
   void read(Index layer, Index sequence, Index first, const Rows& keys,
             const Rows& values = {}) const {
-    const detail::LayerPlace& own = model().memory().layer(layer);
-    if (own.state_bytes > 0) detail::fail({"layer ", layer, " has no keys; it has a state"});
+    const Index owner = owner_of(layer);
     detail::EntryReader reader(model().memory(), model().find(sequence), sequence);
-    kvattn::read(reader.view(own.page ? layer : own.owner), sequence, first, keys, values);
+    kvattn::read(reader.view(owner), sequence, first, keys, values);
+  }
+
+  /// As `copy_sequence`, from a layer to a cache of one layer.
+  void copy_to(Index layer, Index sequence, CacheRef to, Index target) const {
+    const Index owner = owner_of(layer);
+    detail::EntryReader reader(model().memory(), model().find(sequence), sequence);
+    copy_sequence(reader.view(owner), sequence, to, target);
   }
 
  private:
@@ -145,6 +152,13 @@ class ModelCache {
   detail::ModelSequences& model() const {
     if (own_.object == nullptr) detail::fail({"the cache was moved from"});
     return *own_.object;
+  }
+
+  /// The layer that stores a layer's keys.
+  Index owner_of(Index layer) const {
+    const detail::LayerPlace& own = model().memory().layer(layer);
+    if (own.state_bytes > 0) detail::fail({"layer ", layer, " has no keys; it has a state"});
+    return own.page ? layer : own.owner;
   }
 
   bool has_room(detail::Batch batch, std::optional<detail::TokenIds> ids) const {
