@@ -14,6 +14,7 @@ LLAMA_CASES = {
 TRANSFORMERS_CASES = {
     "short": "Decoding at 64 tokens",
     "long": "Decoding at 8,000",
+    "question": "The first token for a second question on 4,000, with `enable`",
 }
 
 
@@ -37,8 +38,9 @@ def llama_headline(results: Mapping[str, Json]) -> float:
 
 def transformers(results: Mapping[str, Json]) -> str:
     result, caches = results["transformers"], ["DynamicCache", "StaticCache"]
+    found = result["cases"]
     rows = [
-        [label, *(spread(result["cases"][case][cache]) for cache in caches)]
+        [label, *(spread(found[case][c]) if c in found[case] else "" for c in caches)]
         for case, label in TRANSFORMERS_CASES.items()
     ]
     return table([f"In {result['dtype']}", *(f"Over `{cache}`" for cache in caches)], rows)

@@ -16,9 +16,10 @@ import torch
 from transformers import AutoModelForCausalLM, DynamicCache, StaticCache
 
 import kvattn
-from kvattn.transformers import make_cache
+from kvattn.transformers import enable, make_cache, usage
 
 STEPS = 4  # in a turn
+DOCUMENT, QUESTION = 4000, 20  # tokens
 Turn = Callable[[], object]
 Ratios = dict[str, list[float]]  # by stock cache: its time over kvattn's, in each round
 
@@ -103,6 +104,47 @@ class Bench:
         )
 
 
+def first_token(bench: Bench, rounds: int) -> Ratios:
+    """Each round has a new question on a document that kvattn has seen once."""
+    enable(bench.ours, bench.config)
+    document = bench.ids(DOCUMENT)
+
+    def ask(model: Any) -> None:  # noqa: ANN401
+        ids = torch.cat([document, bench.ids(QUESTION)], 1)
+        model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=1)
+
+    ask(bench.ours)
+    sides = {"kvattn": lambda: ask(bench.ours), "DynamicCache": lambda: ask(bench.stock)}
+    times = by_turns(sides, rounds)
+    case = f"a second question on {DOCUMENT} tokens, of which {usage(bench.ours).reused} are reused"
+    return report(case, times, 1)
+
+
+def enabled_decoding(bench: Bench, rounds: int) -> Ratios:
+    """Times `generate` from its first token to its last, with `enable` and with `make_cache`."""
+    enable(bench.ours, bench.config)
+    ids, tokens = bench.ids(64), 4 * STEPS
+    times: dict[str, list[float]] = {"kvattn": [], "make_cache": []}
+    stamps: list[float] = []
+
+    def stamp(ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        stamps.append(time.perf_counter())
+        return scores
+
+    for _ in range(rounds):
+        for name, found in times.items():
+            bench.ours.generate(
+                ids,
+                attention_mask=torch.ones_like(ids),
+                cache=make_cache(bench.ours, bench.config) if name == "make_cache" else None,
+                logits_processor=[stamp],
+                min_new_tokens=tokens + 1,
+                max_new_tokens=tokens + 1,
+            )
+            found.append(stamps[-1] - stamps[-1 - tokens])
+    return report("a step of an enabled model's generate", times, tokens)
+
+
 def call_cost() -> Ratios:
     """The whole of the smallest call, which is more than Python adds to any call."""
     row = np.ones((1, 1, 16), np.float32)
@@ -126,7 +168,8 @@ def main() -> None:
     )
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--tokens", type=int, default=8000)
-    parser.add_argument("--cases", nargs="+", choices=["call", "short", "long", "beams", "prompt"])
+    names = ["call", "short", "long", "beams", "prompt", "question", "enabled"]
+    parser.add_argument("--cases", nargs="+", choices=names)
     parser.add_argument("--accuracy", type=Path, metavar="TEXT", help="measure KL, and no times")
     parser.add_argument("--rounds", type=int, default=15, help="at most so many in each case")
     parser.add_argument("--json", type=Path, metavar="FILE", help="gets every round's ratios")
@@ -147,6 +190,8 @@ def main() -> None:
         "long": lambda: bench.decode(arguments.tokens, beams=1, rounds=min(9, most)),
         "beams": lambda: bench.decode(arguments.tokens, beams=4, rounds=min(5, most)),
         "prompt": lambda: bench.prompt(arguments.tokens, rounds=min(3, most)),
+        "question": lambda: first_token(bench, rounds=min(5, most)),
+        "enabled": lambda: enabled_decoding(bench, rounds=min(15, most)),
     }
     with torch.no_grad():
         found = {case: cases[case]() for case in arguments.cases or cases}

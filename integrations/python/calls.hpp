@@ -65,6 +65,7 @@ void at_fork(void (*before)(), void (*in_parent)(), void (*in_child)());
 // Each adds a part of the module.
 void bind_attention(nb::module_& module);
 void bind_caches(nb::module_& module);
+void bind_checksum(nb::module_& module);
 void bind_config(nb::module_& module);
 void bind_model_cache(nb::module_& module);
 void bind_prompts(nb::module_& module);

@@ -136,6 +136,13 @@ TensorPair read_layer(SharedModel& self, Index layer, Index sequence, Index firs
                    });
 }
 
+void copy_layer(SharedModel& self, Index layer, Index sequence, SharedCache& target,
+                Index target_sequence) {
+  refuse_if_traced("read a ModelCache");
+  const Locks locks({{&self, Access::read}, {&target, Access::write}});
+  self.cache.copy_to(layer, sequence, target.ref(), target_sequence);
+}
+
 void bind_specs(nb::module_& module) {
   nb::class_<Spec>(module, "LayerSpec",
                    "A layer of a ModelCache, from layer_spec, reader_spec or state_spec.",
@@ -215,7 +222,9 @@ void bind_sequences(nb::class_<SharedModel>& type) {
       .def("read", read_layer, "layer"_a, "sequence"_a, "first"_a = 0, "end"_a = nb::none(),
            nb::kw_only(), "out"_a = nb::none(),
            "Returns a layer's keys and values, dequantized, as [token][head][dim]: in float32 "
-           "NumPy arrays, or in the pair `out`.");
+           "NumPy arrays, or in the pair `out`.")
+      .def("copy_to", copy_layer, "layer"_a, "sequence"_a, "target"_a, "target_sequence"_a,
+           "As copy_sequence, from a layer to a DenseCache or a PagedCache.");
 }
 
 void bind_edits(nb::class_<SharedModel>& type) {

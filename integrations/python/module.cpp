@@ -12,6 +12,7 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   bind_step(module);
   bind_model_cache(module);
   bind_prompts(module);
+  bind_checksum(module);
   bind_threads(module);
   bind_watched(module);
   guard_forks();

@@ -99,12 +99,16 @@ Rows Tensor::rows() const {
   return is_batch() ? batch_of(first, length(0), stride(0)) : first;
 }
 
-std::span<float> Tensor::floats() const {
-  if (array_.dtype() != nb::dtype<float>()) refuse_type("float32");
+std::span<const std::byte> Tensor::bytes() const {
   for (Index axis = axes(), packed = 1; axis-- > 0 && size() > 0; packed *= length(axis)) {
     if (length(axis) > 1 && stride(axis) != packed) refuse(name_, " must be contiguous");
   }
-  return {static_cast<float*>(data()), array_.size()};
+  return {static_cast<const std::byte*>(data()), array_.nbytes()};
+}
+
+std::span<float> Tensor::floats() const {
+  if (array_.dtype() != nb::dtype<float>()) refuse_type("float32");
+  return {static_cast<float*>(data()), bytes().size() / sizeof(float)};
 }
 
 /// Appends the elements to `copy` if their type is `From`, and returns whether it is. The tensor

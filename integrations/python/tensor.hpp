@@ -37,7 +37,10 @@ class Tensor {
   bool is_batch() const;
   Rows rows() const;
 
-  /// Its elements in place, which must be contiguous float32.
+  /// Its elements in place, which must be contiguous.
+  std::span<const std::byte> bytes() const;
+
+  /// The same for float32.
   std::span<float> floats() const;
 
   /// A packed copy of its numbers, for T of float, int32 or Index. The library checks such lists

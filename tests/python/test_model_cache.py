@@ -223,6 +223,16 @@ def test_a_loaded_prompt_is_a_prefix(tmp_path):
     assert_close(outputs, run(cache, 3, IDS[100:110]), 0)
 
 
+def test_a_layer_is_copied_to_a_cache_of_its_own():
+    cache = make(FULL, layer_spec("compact4", heads=2, key_dim=32, window=100))
+    cache.create(3)
+    run(cache, 3, IDS)
+    paged = kvattn.PagedCache("compact4", heads=2, key_dim=32, pages=9, window=100)
+    paged.create(0)
+    cache.copy_to(layer=1, sequence=3, target=paged, target_sequence=0)
+    assert_close(paged.read(0, 200), cache.read(1, 3, 200), 0)
+
+
 def test_threads_share_a_cache():
     cache = make(SLIDING, FULL, size=1 << 20)
 

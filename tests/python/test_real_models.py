@@ -11,7 +11,7 @@ import pytest
 import torch
 import transformers as hf
 
-from kvattn.transformers import FallbackWarning, make_cache
+from kvattn.transformers import FallbackWarning, disable, enable, make_cache, usage
 
 MANUAL = Path(__file__).parents[2] / "docs" / "transformers.md"
 SMOLLM2, WHISPER = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai/whisper-tiny"
@@ -55,6 +55,19 @@ def test_smollm2(smollm2):
             cache = make_cache(model, f"kv_cache_precision={precision}")
             ours = model(ids, cache=cache).logits.log_softmax(-1)
             assert 0 < (exact.exp() * (exact - ours)).sum(-1).mean() < most
+
+
+def test_a_pipeline_reuses_its_chat(smollm2):
+    stock, model, tokenizer = smollm2
+    pipes = [hf.pipeline("text-generation", each, tokenizer=tokenizer) for each in (stock, model)]
+    enable(model)
+    chat = [{"role": "user", "content": "What is the capital of France?"}]
+    for _ in range(2):
+        right, ours = (pipe(chat, max_new_tokens=3, do_sample=False) for pipe in pipes)
+        assert ours == right
+        chat = [*ours[0]["generated_text"], {"role": "user", "content": "And of Spain?"}]
+    assert usage(model).reused > 30
+    disable(model)
 
 
 @torch.no_grad()

@@ -182,7 +182,7 @@ def floats_skip_padding(monkeypatch):
 
     def initialize_and_mark(layer, keys, values):
         initialize(layer, keys, values)
-        layer.shares_scales = True
+        layer.defers = True
 
     monkeypatch.setattr(Layer, "lazy_initialization", initialize_and_mark)
 

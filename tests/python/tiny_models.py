@@ -1,6 +1,7 @@
 """Tiny random models for the tests of kvattn.transformers, and inputs for them."""
 
 import contextlib
+import copy
 import functools
 from collections.abc import Iterator
 
@@ -8,7 +9,7 @@ import torch
 import transformers as hf
 from transformers.utils import ModelOutput
 
-import kvattn.transformers  # noqa: F401
+from kvattn.transformers import enable
 
 SMALL = {
     "vocab_size": 96,
@@ -55,6 +56,15 @@ CONFIGS = {
     "convolutions": lambda: hf.Lfm2Config(
         **SMALL | {"num_hidden_layers": 3}, layer_types=["full_attention", "conv", "full_attention"]
     ),
+    "recurrent": lambda: hf.Qwen3NextConfig(
+        **SMALL,
+        layer_types=["linear_attention", "full_attention"],
+        mlp_only_layers=[0, 1],
+        linear_key_head_dim=8,
+        linear_value_head_dim=8,
+        linear_num_key_heads=2,
+        linear_num_value_heads=2,
+    ),
     "longrope": lambda: hf.Phi3Config(
         **SMALL | {"head_dim": 16},
         max_position_embeddings=256,
@@ -93,6 +103,13 @@ def models(family: str) -> list[hf.PreTrainedModel]:
         config = CONFIGS[family]()
         kind = hf.AutoModelForSeq2SeqLM if config.is_encoder_decoder else hf.AutoModelForCausalLM
         pair.append(kind.from_config(config, attn_implementation=attention).eval())
+    return pair
+
+
+def enabled(family: str, *config: object, **budget: int) -> list[hf.PreTrainedModel]:
+    """Two copies of the model with eager attention, of which the second is enabled."""
+    pair = [copy.deepcopy(models(family)[0]) for _ in range(2)]
+    enable(pair[1], *config, **budget)
     return pair
 
 

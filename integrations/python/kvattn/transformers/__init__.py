@@ -1,17 +1,20 @@
 """kvattn as the attention and the cache of Hugging Face transformers.
 
-Importing this module registers `attn_implementation="kvattn"`:
+    enable(model, "u8")
+    model.generate(**inputs)  # computes only what follows a prefix of an earlier call
 
-    model = AutoModelForCausalLM.from_pretrained(name, attn_implementation="kvattn")
-    model.generate(**inputs, cache=make_cache(model, "kv_cache_precision=u8"))
+Importing this module also registers `attn_implementation="kvattn"`, for use with `make_cache`.
 """
 
-from . import _attention, _hooks
+from . import _attention, _enable, _hooks
 from ._cache import Cache
+from ._enable import disable, enable, usage
 from ._make import make_cache
+from ._prefixes import Usage
 from ._warning import FallbackWarning
 
-__all__ = ["Cache", "FallbackWarning", "make_cache"]
+__all__ = ["Cache", "FallbackWarning", "Usage", "disable", "enable", "make_cache", "usage"]
 
 _attention.register()
 _hooks.follow_generate()
+_enable.follow_generate()

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from .. import PagedCache, Request, View, append_and_attend, attend
+from .. import Request, View, attend
 from ._fallback import obstacle, stock_attention
 from ._lazy import CPU, plain
 from ._masks import Mask, additive, make_mask, visibility_of
 from ._padding import Flags, packed, runs_of
-from ._rows import EXACT
+from ._rows import EXACT, Pair
 from ._stored import TokenRange, stored_tokens
 from ._tracing import is_traced
 from ._visibility import Visibility
@@ -60,6 +60,12 @@ def attention(
     stored_rows, _, keys, value_dim = value.shape
     rows = max(rows, stored_rows)
     visible = _visibility(mask, queries, keys, tokens)
+    if tokens is not None and tokens.layer.is_on_trial:
+        tokens.layer.has_looked_ahead |= visible.looks_ahead(queries, keys)
+    elif tokens is not None and tokens.layer.held.is_lent and not visible.causal:
+        # A ModelCache offers only the tokens of causal requests. Its window then applies too.
+        if getattr(mask, "rules", None) is None and not visible.looks_ahead(queries, keys):
+            visible = replace(visible, causal=True, position=keys - queries)
     if position_bias is not None:
         visible = visible.add_bias(plain(position_bias))
     options["sinks"] = None if sinks is None else plain(sinks)
@@ -107,7 +113,7 @@ def _visibility(
 ) -> Visibility:
     window, skips_padding = None, False
     if tokens is not None:
-        window, skips_padding = tokens.layer.sliding_window, tokens.layer.shares_scales
+        window, skips_padding = tokens.layer.sliding_window, tokens.layer.defers
     if visible := visibility_of(mask, queries, keys, window, skips_padding):
         return visible
     assert mask is not None
@@ -141,10 +147,11 @@ def _attend_to_cache(
     # In a step, the queries are the new tokens. Others read an encoder's keys, or another layer's.
     is_step = new == queries and (not visible.causal or visible.position == keys - queries)
     if is_step or (new and visible.shown is not None):
-        padding = layer.held.padding.extended(visible.shown, tokens.first, tokens.end - new)
+        padding = layer.held.padding_after(visible.shown, tokens.first, tokens.end - new)
     else:
         layer.append_deferred()
         padding = layer.held.padding
+    layer.has_readers |= layer.is_on_trial and not is_step
 
     requests = visible.requests(rows, queries, tokens.first, keys, padding)
     first_query = tokens.end - queries if is_step else tokens.first + visible.position
@@ -156,16 +163,16 @@ def _attend_to_cache(
         requests = [each for each in requests if each.queries]
         query, whole = packed(query, is_stored), out
         out = whole.new_empty(*query.shape[:2], whole.shape[3])
-    options = options | visible.options(has_bias=not padding.end)
+    options = options | visible.options(has_bias=not padding.end) | {"out": out}
 
-    def step(cache: PagedCache, key: torch.Tensor, value: torch.Tensor) -> None:
-        append_and_attend(cache, requests, key, value, query, out=out, **options)
+    def step(new: Pair) -> None:
+        layer.held.append_and_attend(requests, new, query, options)
 
     layer.append_deferred(padding, step if is_step else None)
     if not is_step and requests:
-        if layer.needs_chunks and not layer.is_cross and queries > EXACT:
+        if layer.needs_chunks and queries > EXACT and not (layer.is_cross or layer.held.is_lent):
             _warn_of_shared_keys()
-        attend(layer.held.paged, requests, query, out=out, accept_coded_past=True, **options)
+        layer.held.attend(requests, query, options)
     if is_stored is not None:
         whole.transpose(1, 2)[torch.from_numpy(is_stored)] = out
 
@@ -188,11 +195,15 @@ def _attend_for_padding(
 ) -> None:
     """These queries have no place in the cache, so they read a copy of their row."""
     for row in is_padding.any(1).nonzero()[0].tolist():
-        key, value = tokens.layer.read(range(row, row + 1), tokens.first, tokens.end)
+        copy = None
         for first, end in runs_of(is_padding[row]):
             part = visible.part(row, first, end)
             at = (slice(row, row + 1), slice(None), slice(first, end))
-            _attend_to_arrays(key, value, part, query[at], out[at], options)
+            if part.causal and part.key_ranges and visible.position + end <= part.key_ranges[0][0]:
+                out[at] = 0  # they see no key
+                continue
+            copy = copy or tokens.layer.read(range(row, row + 1), tokens.first, tokens.end)
+            _attend_to_arrays(*copy, part, query[at], out[at], options)
 
 
 def _warn_of_shared_keys() -> None:

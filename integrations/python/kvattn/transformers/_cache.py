@@ -3,7 +3,7 @@
 import copy
 import weakref
 from collections.abc import Sequence
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 import torch
 from transformers import DynamicCache, EncoderDecoderCache, PreTrainedModel
@@ -21,7 +21,15 @@ from ._layer import Layer
 from ._prompts import Path, load_row, save_row
 from ._warning import warn_of_fallback
 
+if TYPE_CHECKING:
+    from ._loan import Loan
+
 Ids = Sequence[int] | torch.Tensor
+Configs = CacheConfig | tuple[CacheConfig, ...]  # for all layers, or for each
+
+
+def config_of(configs: Configs, layer: int) -> CacheConfig:
+    return configs[layer] if isinstance(configs, tuple) else configs
 
 
 def _one_row(name: str, ids: Ids) -> Marks:
@@ -38,7 +46,8 @@ class Cache(DynamicCache):
     """
 
     _layers: Sequence[Layer] = ()  # those of `layers` that are ours
-    _config: CacheConfig | None = None  # None until it has taken over
+    _config: Configs | None = None  # None until it has taken over
+    _loan: "Loan | None" = None  # while `generate` runs it on an enabled model's ModelCache
     _history = History.unknown(0, 0)  # it may be too long or short, or have its rows unrepeated
     _is_broken = False  # a step failed, and could not be undone
     _is_in_step = False
@@ -46,8 +55,13 @@ class Cache(DynamicCache):
     _short_rope = 0  # LongRoPE turns all keys in another way once there are more than so many
     _prompt_length: int | None = None  # while `generate` goes on from a part of its prompt
 
-    def _take_over(self, model: PreTrainedModel, config: CacheConfig, is_cross: bool) -> "Cache":
+    def _take_over(self, model: PreTrainedModel, config: Configs, is_cross: bool) -> "Cache":
         """Replaces stock's attention layers."""
+        if isinstance(config, tuple) and len(config) != len(self.layers):
+            raise ArgumentError(
+                f"kvattn: config has {len(config)} entries; it must have one for each of the "
+                f"model's {len(self.layers)} layers"
+            )
         self._model = weakref.ref(model)  # which deepcopy does not follow
         self._config = config
         rope = getattr(model.config.get_text_config(decoder=True), "rope_parameters", None) or {}
@@ -57,7 +71,7 @@ class Cache(DynamicCache):
         for i, stock in enumerate(self.layers):
             if type(stock) in (DynamicLayer, DynamicSlidingWindowLayer):
                 window = None if is_cross else getattr(stock, "sliding_window", None)
-                self.layers[i] = Layer(config, window, is_cross)
+                self.layers[i] = Layer(config_of(config, i), window, is_cross)
             elif not isinstance(stock, DummyLayer):
                 self._blank_stock[i] = copy.deepcopy(stock)
                 if isinstance(stock, CacheLayerMixin):
@@ -75,12 +89,15 @@ class Cache(DynamicCache):
         **kwargs: object,
     ) -> tuple[torch.Tensor, torch.Tensor]:
         if not self._is_in_step:
+            self._end_loan()
             self._check_usable(may_be_uneven=True)
             self._was_updated_by_hand = True
         return super().update(key_states, value_states, layer_idx, *args, **kwargs)
 
     def reset(self) -> None:
         """Empties the cache."""
+        if self._loan is not None:
+            self._loan.reset()
         super().reset()  # type: ignore[no-untyped-call]
         self._history, self._is_broken = History.unknown(0, 0), False
 
@@ -93,19 +110,25 @@ class Cache(DynamicCache):
         for each in sorted(self.layers, key=lambda layer: isinstance(layer, Layer)):
             each.crop(tokens_to_remove)  # type: ignore[union-attr]
         self._history = self._known()
+        if self._loan is not None:
+            self._loan.truncate(self._history.length)
 
     def reorder_cache(self, beam_idx: torch.LongTensor) -> None:
         known = self._known()
+        if self._loan is not None:
+            self._loan.reorder(beam_idx.tolist())
         super().reorder_cache(beam_idx)
         self._history = known.of_rows(beam_idx.tolist()) if known.length else known
 
     def batch_select_indices(self, indices: torch.Tensor) -> None:
+        self._end_loan()
         known = self._known()
         super().batch_select_indices(indices)
         if known.length:
             self._history = known.of_rows(torch.arange(known.rows)[indices].tolist())
 
     def batch_repeat_interleave(self, repeats: int) -> None:
+        self._end_loan()
         known = self._known()
         super().batch_repeat_interleave(repeats)
         self._history = known.fitted(known.rows * repeats, known.length)
@@ -154,6 +177,10 @@ class Cache(DynamicCache):
         self._history = History.unknown(1, len(info.tokens))
         self._history.ids(0)[:] = info.tokens
         return info
+
+    def _end_loan(self) -> None:
+        if self._loan is not None:
+            self._loan.end(obstacle="the cache was used outside the model's forward pass")
 
     def _known(self) -> History:
         """The history of just the tokens that it holds."""

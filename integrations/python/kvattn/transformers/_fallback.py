@@ -10,9 +10,9 @@ from typing import Any
 import torch
 
 from .. import ArgumentError
-from ._layer import PRECISIONS
 from ._lazy import plain
 from ._masks import additive
+from ._rows import PRECISIONS
 from ._tracing import has_tangents, is_transformed
 from ._warning import warn_of_fallback
 

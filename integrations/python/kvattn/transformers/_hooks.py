@@ -78,6 +78,16 @@ def _forward(
 ) -> object:
     if cache._is_in_step:
         return method(*args, **kwargs)
+    loan = cache._loan
+    if loan is not None and len(args) == 1 and args[0] is loan.model:
+        return loan.forward(lambda own, named: _pass(method, own, own, args, named), kwargs)
+    cache._end_loan()
+    return _pass(method, cache, outer, args, kwargs)
+
+
+def _pass(
+    method: Method, cache: Cache, outer: object, args: tuple[Any, ...], kwargs: Arguments
+) -> object:
     step = _begin(method, cache, outer, args, kwargs)
     try:
         result = method(*args, **kwargs)

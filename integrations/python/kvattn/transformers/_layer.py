@@ -6,12 +6,11 @@ import torch
 from transformers.cache_utils import CacheLayerMixin
 
 from .. import ArgumentError, CacheConfig, PagedCache
+from ._lazy import CPU
 from ._padding import Flags, Padding
-from ._rows import EXACT, SLACK, Rows, Write
+from ._rows import EXACT, PRECISIONS, SLACK, Form, PagedRows, Rows, Write
 from ._stored import READ_ONLY, Stored, TokenRange
 from ._tracing import refuse_tracing
-
-PRECISIONS = {torch.float32: "f32", torch.float16: "f16", torch.bfloat16: "bf16"}
 
 
 class Layer(CacheLayerMixin):  # type: ignore[no-untyped-call]
@@ -20,7 +19,8 @@ class Layer(CacheLayerMixin):  # type: ignore[no-untyped-call]
     Its `length` counts positions, as transformers does. What is `held` may be behind in two ways:
 
     - Where tokens share scales, padding would cost the others accuracy, and a prompt must attend
-      chunk by chunk. So `update` defers its tokens until attention, which has the mask.
+      chunk by chunk. So `update` defers its tokens until attention, which has the mask. So it
+      does on a ModelCache, which stores no padding either.
     - `crop` leaves its tokens until the next change, as an assistant model may still read them.
 
     Only the methods of transformers' own layers are public.
@@ -34,6 +34,9 @@ class Layer(CacheLayerMixin):  # type: ignore[no-untyped-call]
         self.sliding_window = window
         self.is_sliding = window is not None
         self.record_past = False
+        self.is_on_trial = False  # it then defers, and attention tells it of the next two
+        self.has_readers = False  # other layers attend to its keys
+        self.has_looked_ahead = False  # a query has seen a later key
         self.edits = 0  # counts the changes other than appending
         self.is_in_step = False
         self.step_mask: Flags | None = None  # the running model's 2D mask, where that is known
@@ -55,20 +58,19 @@ class Layer(CacheLayerMixin):  # type: ignore[no-untyped-call]
                 f"kvattn: the model's keys are {key_states.dtype} with {key_states.dim()} axes; "
                 "a cache takes float32, float16 or bfloat16, as [batch][head][token][dim]"
             )
-        rows, self.heads, _, self.key_dim = key_states.shape
-        self.value_dim = value_states.shape[-1]
-        self.dtype, self.device = key_states.dtype, key_states.device
-        config = self.config.resolve(
-            heads=self.heads,
-            key_dim=self.key_dim,
-            value_dim=self.value_dim,
-            defaults=CacheConfig(kv_cache_precision=PRECISIONS[self.dtype]),
-        )
-        shape = self.heads, self.key_dim, self.value_dim
-        self._held = Rows(config, rows, shape, self.sliding_window)
-        by_channel = config.key_cache_group_size == "channel"
-        formats = f"{config.key_cache_precision} {config.value_cache_precision}"
-        self.shares_scales = by_channel or "compact" in formats
+        rows, heads, _, key_dim = key_states.shape
+        form = Form(heads, key_dim, value_states.shape[-1], key_states.dtype)
+        form = form.configured(self.config)
+        self.hold(form, PagedRows(form, rows, self.sliding_window), self.is_on_trial)
+        self.device = key_states.device
+
+    def hold(self, form: Form, rows: Rows, defers: bool = False) -> None:
+        """Makes these its tokens. If it `defers`, or its tokens share scales, it skips padding."""
+        self.form, self.dtype, self.device = form, form.dtype, CPU
+        self._held, self.length = rows, rows.length
+        by_channel = form.config.key_cache_group_size == "channel"
+        formats = f"{form.config.key_cache_precision} {form.config.value_cache_precision}"
+        self.defers = defers or by_channel or "compact" in formats
         self.needs_chunks = "compact" in formats or (by_channel and formats.startswith("u4"))
         self.is_initialized = True
 
@@ -105,7 +107,7 @@ class Layer(CacheLayerMixin):  # type: ignore[no-untyped-call]
     ) -> tuple[torch.Tensor, torch.Tensor]:
         refuse_tracing(key_states, value_states, may_be_traced=not self.is_in_step)
         rows, count = key_states.shape[0], key_states.shape[-2]
-        if self.length == 0:
+        if self.length == 0 and not (self._held and self._held.is_lent):
             self.reset()
             self.lazy_initialization(key_states, value_states)
         elif rows != self.rows:
@@ -113,10 +115,9 @@ class Layer(CacheLayerMixin):  # type: ignore[no-untyped-call]
         held, first = self.settled(), self._first_visible()
         if self.is_sliding:
             self._recorded = self._recorded + count if self.record_past else 0
-            held.fit_slack(self._recorded)
-        if self.shares_scales and count > 0:
-            if self.is_in_step and count > EXACT and self.length > 0:
-                held.checkpoint()
+        is_deep = self.defers and self.is_in_step and count > EXACT and self.length > 0
+        held.prepare(self._recorded, has_checkpoint=is_deep)
+        if self.defers and count > 0:
             self._deferred = key_states.clone(), value_states.clone()  # the caller may reuse them
             self.length += count
         else:
@@ -131,15 +132,15 @@ class Layer(CacheLayerMixin):  # type: ignore[no-untyped-call]
         if padding is None:
             padding, mask = self.held.padding, self.step_mask
             if mask is not None and mask.shape == (self.rows, self.length):
-                padding = padding.extended(mask, 0, self.held.length)
+                padding = self.held.padding_after(mask, 0, self.held.length)
         (keys, values), self._deferred = self._deferred, None
         self._append(keys, values, padding, write)
 
     def read(self, rows: range, first: int, end: int) -> tuple[torch.Tensor, torch.Tensor]:
         """Copies positions out. Deferred tokens are not yet rounded."""
         keys, values = (
-            torch.empty(len(rows), self.heads, end - first, dim, dtype=self.dtype, device="cpu")
-            for dim in (self.key_dim, self.value_dim)
+            torch.empty(len(rows), self.form.heads, end - first, dim, dtype=self.dtype, device=CPU)
+            for dim in (self.form.key_dim, self.form.value_dim)
         )
         held = self.held.length
         old = max(min(end, held) - first, 0)
@@ -259,6 +260,6 @@ class Layer(CacheLayerMixin):  # type: ignore[no-untyped-call]
         return Stored.of(TokenRange(self, first, self.length, self.edits, False), is_keys)
 
     def __repr__(self) -> str:
-        config = self.config if self._held is None else self._held.paged.config
+        config = self.config if self._held is None else self.form.config
         sizes = f"rows={self.rows}, tokens={self.length}, window={self.sliding_window}"
         return f"Layer({config!r}, {sizes})"

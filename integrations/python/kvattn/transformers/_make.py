@@ -1,30 +1,42 @@
 """Makes the cache for a model."""
 
+from collections.abc import Sequence
+
 from transformers import PreTrainedModel
 
 from .. import ArgumentError, CacheConfig
-from ._cache import Cache, PairOfCaches
+from ._cache import Cache, Configs, PairOfCaches
 from ._hooks import follow
 
+Config = CacheConfig | str | None | Sequence[CacheConfig | str | None]
 
-def make_cache(
-    model: PreTrainedModel, config: CacheConfig | str | None = None
-) -> Cache | PairOfCaches:
+
+def make_cache(model: PreTrainedModel, config: Config = None) -> Cache | PairOfCaches:
     """An empty cache for `model.generate(..., cache=)`, or for the model's forward pass.
 
     Each layer has its own shape and window, and grows as needed. `config` chooses formats and
-    layouts, as in "kv_cache_precision=u8"; by default, keys and values keep the model's type.
+    layouts, as in "u8", or is a list with one for each of the decoder's layers. By default, keys
+    and values keep the model's type.
     """
     if not hasattr(model, "config"):
         raise ArgumentError(f"kvattn: model is a {type(model).__name__}; it must be a model")
+    configs = parse_configs(config)
+    follow(model)
+    cache = Cache(config=model.config)._take_over(model, configs, is_cross=False)
+    if model.config.is_encoder_decoder:
+        return PairOfCaches(cache, Cache(config=model.config))
+    return cache
+
+
+def parse_configs(config: Config) -> Configs:
+    return tuple(map(_parse, config)) if isinstance(config, list | tuple) else _parse(config)
+
+
+def _parse(config: object) -> CacheConfig:
     if not isinstance(config, CacheConfig):
-        config = CacheConfig() if config is None else CacheConfig.parse(config)
+        config = CacheConfig() if config is None else CacheConfig.parse(config)  # type: ignore[arg-type]
     if config.values_shared_with_keys:
         raise ArgumentError(
             "kvattn: transformers stores its values; leave out values_shared_with_keys"
         )
-    follow(model)
-    cache = Cache(config=model.config)._take_over(model, config, is_cross=False)
-    if model.config.is_encoder_decoder:
-        return PairOfCaches(cache, Cache(config=model.config))
-    return cache
+    return config

@@ -1,56 +1,93 @@
-"""The stored tokens of one layer, by their positions. Row i of the batch is sequence i."""
+"""The stored tokens of one layer, by their positions."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 
-from .. import ArgumentError, CacheConfig, CapacityError, PagedCache, Request, copy_sequence
-from ._padding import Padding, packed, runs_of
+from .. import (
+    ArgumentError,
+    CacheConfig,
+    CapacityError,
+    PagedCache,
+    Request,
+    append_and_attend,
+    attend,
+    copy_sequence,
+)
+from ._padding import Flags, Padding, packed, runs_of
 
 PAGE = 64  # tokens
 EXACT = 64  # the last tokens, which a format with shared scales always has in f16
 SLACK = 128  # the drafted tokens that a sliding layer can always take back
+PRECISIONS = {torch.float32: "f32", torch.float16: "f16", torch.bfloat16: "bf16"}
 
-Write = Callable[[PagedCache, torch.Tensor, torch.Tensor], object]  # appends keys and values
+Pair = tuple[torch.Tensor, torch.Tensor]  # keys and values
+Write = Callable[[Pair], object]  # appends them
 
 
-class Rows:
-    """Each row has `length` positions, of which its `padding` has no tokens. The pool doubles."""
+@dataclass(frozen=True)
+class Form:
+    """A layer's shape, the type of its keys in the model, and its formats."""
 
-    def __init__(
-        self, config: CacheConfig, count: int, shape: tuple[int, int, int], window: int | None
-    ) -> None:
-        self.paged = _pool(config, shape, window, pages=16, slack=SLACK)
+    heads: int
+    key_dim: int
+    value_dim: int
+    dtype: torch.dtype
+    config: CacheConfig = CacheConfig()
+
+    def configured(self, config: CacheConfig) -> "Form":
+        """With every choice spelled out. The default is the model's type."""
+        resolved = config.resolve(
+            heads=self.heads,
+            key_dim=self.key_dim,
+            value_dim=self.value_dim,
+            defaults=f"kv_cache_precision={PRECISIONS[self.dtype]}",
+        )
+        return replace(self, config=resolved)
+
+
+class Rows(ABC):
+    """Each row has `length` positions, of which its `padding` has no tokens. Requests name rows."""
+
+    is_lent = False  # from a ModelCache
+
+    def __init__(self, count: int) -> None:
         self.count = count
         self.length = 0
         self.padding = Padding.none(count)
-        self._window = window
-        self._last_append = 0
-        self._checkpoint: tuple[int, Padding] | None = None  # row i's fork is sequence -1 - i
-        for row in range(count):
-            self.paged.create(row)
+
+    @property
+    @abstractmethod
+    def paged(self) -> PagedCache: ...
+
+    def padding_after(self, shown: Flags | None, first: int, new: int) -> Padding:
+        """As `Padding.extended`."""
+        return self.padding.extended(shown, first, new)
 
     def append(
         self, keys: torch.Tensor, values: torch.Tensor, padding: Padding, write: Write | None
     ) -> None:
         """Leaves out the new `padding`. If there is any, `write` gets the other tokens `packed`."""
-        paged, tokens = self.paged, keys.shape[2]
-        batch: Sequence[int] | Sequence[Request] = range(self.count)
+        tokens = keys.shape[2]
+        batch: Sequence[int | Request] = range(self.count)
         if padding.end > self.length:
             is_stored = padding.is_stored(self.length, self.length + tokens)
             keys, values = packed(keys, is_stored), packed(values, is_stored)
             batch = [Request(row, n) for row, n in enumerate(is_stored.sum(1).tolist()) if n]
-        write = write or (lambda cache, *rows: cache.append(batch, *rows))
-        try:
-            if batch:
-                write(paged, keys, values)
-        except CapacityError:
-            paged.grow(2 * (paged.pages + paged.pages_needed(range(self.count), tokens)))
-            write(paged, keys, values)
+        self._store(batch, (keys, values), write)
         self.length, self.padding = self.length + tokens, padding
-        if self._window and self._last_append > self._window + SLACK:
-            paged.shrink()  # most of a long prompt has just left the window
-        self._last_append = tokens
+
+    def append_and_attend(
+        self, requests: list[Request], new: Pair, query: torch.Tensor, options: dict[str, Any]
+    ) -> None:
+        """For use in a `Write`."""
+        append_and_attend(self.paged, requests, *new, query, **options)
+
+    def attend(self, requests: list[Request], query: torch.Tensor, options: dict[str, Any]) -> None:
+        attend(self.paged, requests, query, accept_coded_past=True, **options)
 
     def read(self, row: int, first: int, keys: torch.Tensor, values: torch.Tensor) -> None:
         """Fills [head][position][dim] from position `first` on. Padding gives zeros."""
@@ -60,7 +97,63 @@ class Rows:
         for a, b in runs_of(is_stored):
             place = self.padding.stored_before(row, first + a)
             out = keys[:, a:b].transpose(0, 1), values[:, a:b].transpose(0, 1)
-            self.paged.read(row, place, place + b - a, out=out)
+            self._read(row, place, place + b - a, out)
+
+    @abstractmethod
+    def can_truncate(self, length: int) -> bool: ...
+
+    def truncate(self, length: int) -> None:
+        self.length, self.padding = length, self.padding.cropped(length)
+
+    def fork(self, parents: Sequence[int]) -> None:
+        """Makes the batch one fork for each of the `parents`."""
+        self.count = len(parents)
+        self.padding = Padding(tuple(self.padding.rows[parent] for parent in parents))
+
+    def prepare(self, recorded: int, has_checkpoint: bool) -> None:  # noqa: B027
+        """Before a step: so many tokens may be taken back, and the step may have to be undone."""
+
+    @abstractmethod
+    def end_checkpoint(self, goes_back: bool = False) -> None:
+        """After a step."""
+
+    @abstractmethod
+    def _store(self, batch: Sequence[int | Request], new: Pair, write: Write | None) -> None: ...
+
+    @abstractmethod
+    def _read(self, row: int, first: int, end: int, out: Pair) -> None: ...
+
+
+class PagedRows(Rows):
+    """Row i of the batch is sequence i of a PagedCache of their own. Its pool doubles."""
+
+    def __init__(self, form: Form, count: int, window: int | None) -> None:
+        super().__init__(count)
+        self._form, self._window = form, window
+        self._paged = self._pool(pages=16, slack=SLACK)
+        self._last_append = 0
+        self._checkpoint: tuple[int, Padding] | None = None  # row i's fork is sequence -1 - i
+
+    @property
+    def paged(self) -> PagedCache:
+        return self._paged
+
+    def make_room(self, tokens: int) -> None:
+        """For so many more in each row."""
+        paged = self.paged
+        paged.grow(2 * (paged.pages + paged.pages_needed(range(self.count), tokens)))
+
+    def append(
+        self, keys: torch.Tensor, values: torch.Tensor, padding: Padding, write: Write | None
+    ) -> None:
+        try:
+            super().append(keys, values, padding, write)
+        except CapacityError:
+            self.make_room(keys.shape[2])
+            super().append(keys, values, padding, write)
+        if self._window and self._last_append > self._window + SLACK:
+            self.paged.shrink()  # most of a long prompt has just left the window
+        self._last_append = keys.shape[2]
 
     def can_truncate(self, length: int) -> bool:
         lengths = (self.padding.stored_before(row, length) for row in range(self.count))
@@ -69,11 +162,13 @@ class Rows:
     def truncate(self, length: int) -> None:
         for row in range(self.count):
             self.paged.truncate(row, self.padding.stored_before(row, length))
-        self.length, self.padding = length, self.padding.cropped(length)
+        super().truncate(length)
 
-    def checkpoint(self) -> None:
-        """Keeps a fork of each row. A deep cut would bring the f16 tokens back only as codes."""
-        if self._checkpoint is None:
+    def prepare(self, recorded: int, has_checkpoint: bool) -> None:
+        """A checkpoint is a fork of each row. A deep cut would bring f16 tokens back as codes."""
+        if self._window:
+            self._fit_slack(recorded)
+        if has_checkpoint and self._checkpoint is None:
             for row in range(self.count):
                 self.paged.fork(row, -1 - row)
             self._checkpoint = self.length, self.padding
@@ -90,7 +185,6 @@ class Rows:
         self._checkpoint = None
 
     def fork(self, parents: Sequence[int]) -> None:
-        """Makes the batch one fork for each of the `parents`."""
         if not parents or not all(0 <= parent < self.count for parent in parents):
             raise ArgumentError(f"kvattn: cannot take rows {parents} of a batch of {self.count}")
         self.end_checkpoint()
@@ -99,35 +193,38 @@ class Rows:
         self.paged.reorder(range(len(parents)), parents)
         for row in range(len(parents), self.count):
             self.paged.release(row)
-        self.count = len(parents)
-        self.padding = Padding(tuple(self.padding.rows[parent] for parent in parents))
+        super().fork(parents)
 
-    def fit_slack(self, tokens: int) -> None:
+    def _store(self, batch: Sequence[int | Request], new: Pair, write: Write | None) -> None:
+        if batch:
+            write(new) if write else self.paged.append(batch, *new)
+
+    def _read(self, row: int, first: int, end: int, out: Pair) -> None:
+        self.paged.read(row, first, end, out=out)
+
+    def _fit_slack(self, tokens: int) -> None:
         """Moves to a pool that can take back so many tokens, and keeps at most twice as many."""
         old, needed = self.paged, max(tokens, SLACK)
         if needed <= old.slack <= 2 * needed:
             return
         self.end_checkpoint()
         slack = 2 * needed if needed > SLACK else SLACK
-        pages = self.count * (min(self.length, old.window + slack) // PAGE + 4)
-        new = _pool(old.config, (old.heads, old.key_dim, old.value_dim), old.window, pages, slack)
+        new = self._pool(self.count * (min(self.length, old.window + slack) // PAGE + 4), slack)
         for row in range(self.count):
-            new.create(row)
             copy_sequence(old, row, new, row)
-        self.paged = new
+        self._paged = new
 
-
-def _pool(
-    config: CacheConfig, shape: tuple[int, int, int], window: int | None, pages: int, slack: int
-) -> PagedCache:
-    heads, key_dim, value_dim = shape
-    return PagedCache(
-        config,
-        heads=heads,
-        key_dim=key_dim,
-        value_dim=value_dim,
-        pages=pages,
-        page_size=PAGE,
-        window=window,
-        slack=slack,
-    )
+    def _pool(self, pages: int, slack: int) -> PagedCache:
+        pool = PagedCache(
+            self._form.config,
+            heads=self._form.heads,
+            key_dim=self._form.key_dim,
+            value_dim=self._form.value_dim,
+            pages=pages,
+            page_size=PAGE,
+            window=self._window,
+            slack=slack,
+        )
+        for row in range(self.count):
+            pool.create(row)
+        return pool

@@ -65,7 +65,8 @@ class Step:
         self.cache._history = self.before
         if self.pair is not None:
             self.pair.is_updated = self.was_updated
-        if self.before.length == 0 and not any(length for _, _, length in self.sizes):
+        is_lent = any(layer.is_initialized and layer.held.is_lent for layer, _, _ in self.sizes)
+        if is_lent or (self.before.length == 0 and not any(length for _, _, length in self.sizes)):
             for each in self.caches:
                 each._start_over()
             return

@@ -62,8 +62,9 @@ class Stored(LazyTensor):
     @classmethod
     def of(cls, tokens: TokenRange, is_keys: bool) -> "Stored":
         layer = tokens.layer
-        dim = layer.key_dim if is_keys else layer.value_dim
-        stored = cls.blank((layer.rows, layer.heads, tokens.end - tokens.first, dim), layer.dtype)
+        dim = layer.form.key_dim if is_keys else layer.form.value_dim
+        shape = layer.rows, layer.form.heads, tokens.end - tokens.first, dim
+        stored = cls.blank(shape, layer.dtype)
         stored.tokens, stored.is_keys = tokens, is_keys
         return stored
 

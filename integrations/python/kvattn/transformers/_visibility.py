@@ -44,6 +44,15 @@ class Visibility:
             more = more + self.bias
         return replace(self, bias=more)
 
+    def looks_ahead(self, queries: int, keys: int) -> bool:
+        """Whether any query sees a later key, if the queries are the last keys."""
+        if self.causal or queries == 1:
+            return False
+        if self.bias is None:
+            return True
+        new = self.bias.expand(-1, -1, queries, keys)[..., max(keys - queries, 0) :]
+        return bool((new if new.dtype == torch.bool else ~(new <= HIDING)).triu(1).any())
+
     def options(self, has_bias: bool = True) -> dict[str, Any]:
         """For `attend`. Requests that count only stored tokens have the bias themselves."""
         bias = self.bias if has_bias else None
