@@ -147,6 +147,9 @@ def test_whisper_with_beams_and_token_timestamps(whisper, speech):
     beams = {"num_beams": 2, "max_new_tokens": 12}
     ours = model.generate(**inputs, **beams, cache=make_cache(model))
     assert ours.tolist() == stock.generate(**inputs, **beams).tolist()
+    enable(model)
+    assert model.generate(**inputs, **beams).tolist() == ours.tolist()
+    disable(model)
     timed = {"language": "en", "return_token_timestamps": True, "max_new_tokens": 12}
     with pytest.warns(FallbackWarning):
         ours = model.generate(**inputs, **timed, cache=make_cache(model))

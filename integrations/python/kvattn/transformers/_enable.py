@@ -129,7 +129,7 @@ def follow_generate() -> None:
             entry[0].last_call = 0, obstacle
         return result
 
-    GenerationMixin.generate = generate_and_end_loans  # type: ignore[method-assign, assignment]
+    GenerationMixin.generate = generate_and_end_loans  # type: ignore[method-assign]
     GenerationMixin._prepare_cache_for_generation = prepare_cache  # type: ignore[method-assign, assignment]
 
 
@@ -145,7 +145,7 @@ def _replace_cache(
         return f"the model is {model.dtype} on {model.device}"
     named["cache"] = cache = make_cache(model, prefixes.configs)
     if settings.is_assistant:
-        cache.activate_past_recording(recurrent_states_to_keep=settings.num_assistant_tokens)
+        cache.activate_past_recording(recurrent_states_to_keep=settings.num_assistant_tokens)  # type: ignore[no-untyped-call]
     if not isinstance(cache, Cache):
         return "the keys depend on an encoder's input"
     if (loans := _loans.get()) is None:

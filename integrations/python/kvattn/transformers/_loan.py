@@ -188,7 +188,8 @@ class Loan:
     ) -> None:
         cache = Cache(config=self.model.config)._take_over(self.model, store.configs, False)
         batch = self._lend(store, cache, [sequence], [0], first)
-        arguments = prompt.part(row, first, end) | {"cache": cache}
+        arguments = prompt.part(row, first, end)
+        arguments["cache"] = cache
         try:
             batch.begin(cache, arguments["input_ids"].long().numpy())
             if self._take(run, batch, cache, arguments)[1]:

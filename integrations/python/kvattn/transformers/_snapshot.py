@@ -96,6 +96,8 @@ class Snapshot:
             self._add([[getattr(tensor, name) for name in names], settings], depth)
         elif tensor.is_cpu and tensor.layout == torch.strided and _has_memory(tensor):
             self.tensors.append(tensor)
+            if type(tensor) not in (torch.Tensor, torch.nn.Parameter):  # it may have scales
+                self._add(vars(tensor), depth)
         else:
             self.obstacle = "the model has a tensor that is not in plain memory of the CPU"
 

@@ -72,7 +72,7 @@ class Hooks:
             while self._watched:
                 table, key, watched = self._watched.pop()
                 watched.watchers -= 1
-                if watched.watchers == 0 and table.get(key) is watched:
+                if watched.watchers == 0 and key in table:
                     table[key] = watched.hook
 
 
