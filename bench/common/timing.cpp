@@ -7,12 +7,6 @@
 namespace kvattn::bench {
 namespace {
 
-double seconds_for(int calls, const std::function<void()>& work) {
-  const auto start = std::chrono::steady_clock::now();
-  for (int i = 0; i < calls; ++i) work();
-  return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
-}
-
 /// The chance of at least `heads` in `tosses` of a fair coin.
 double chance_of(int heads, int tosses) {
   double chance = 0;
@@ -25,6 +19,12 @@ double chance_of(int heads, int tosses) {
 }
 
 }  // namespace
+
+double seconds_for(int calls, const std::function<void()>& work) {
+  const auto start = std::chrono::steady_clock::now();
+  for (int i = 0; i < calls; ++i) work();
+  return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+}
 
 void Samples::take(bool cold, const std::function<void()>& work) {
   constexpr double long_enough = 1e-3;

@@ -8,6 +8,9 @@
 
 namespace kvattn::bench {
 
+/// The time of so many `calls` in all.
+double seconds_for(int calls, const std::function<void()>& work);
+
 /// Times in seconds, one from each round.
 class Samples {
  public:

@@ -46,6 +46,7 @@ int main(int argc, char** argv) try {
   register_feature_benchmarks(threads);
   register_sparse_benchmarks(threads);
   register_editing_benchmarks(threads);
+  register_model_benchmarks(threads);
   register_prefetch_benchmarks(threads);
   register_dispatch_benchmarks(threads);
 #ifdef KVATTN_HAS_GGML

@@ -8,6 +8,7 @@ void register_compact_benchmarks(int threads);
 void register_feature_benchmarks(int threads);
 void register_sparse_benchmarks(int threads);
 void register_editing_benchmarks(int threads);
+void register_model_benchmarks(int threads);
 void register_prefetch_benchmarks(int threads);
 void register_dispatch_benchmarks(int threads);
 void register_ggml_benchmarks(int threads);
