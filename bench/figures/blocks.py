@@ -65,6 +65,7 @@ PAGES: dict[str, dict[str, Callable[[Results], str]]] = {
         "choices": suite_tables.choices,
         "selection": suite_tables.selection,
         "peak": suite_tables.peak,
+        "model": suite_tables.model,
     },
 }
 

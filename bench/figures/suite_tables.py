@@ -45,6 +45,24 @@ PEAK = [
     Row(label, f"peak/{name}", "of_peak", ("f16", "bf16", "u8:32"))
     for label, name in [("`fast`", "prefill"), ("`relaxed`", "prefill/relaxed")]
 ]
+MODEL_FORMATS = ("u8:32", "compact4")
+MODEL = [
+    (Row(label, f"model/{name}", counter, MODEL_FORMATS), style)
+    for label, name, counter, style in [
+        ("Least share of the system prompt that is reused", "reuse", "of_system_prompt", ".0%"),
+        ("Most old tokens that a turn computes again", "reuse", "again_in_turn", ".0f"),
+        ("The same if it drops the last answer", "reuse", "again_in_edited_turn", ".0f"),
+        ("Peak resident memory, over the budget", "resident", "over_budget", ".3f"),
+        ("`create`, in ms", "create", "create_ms", ".2f"),
+        ("An idle fork, in ms", "create", "fork_ms", ".3f"),
+        ("An idle fork, in KiB", "create", "fork_KiB", ".0f"),
+        ("Bookkeeping over attention, 8 KV heads of 128", "step/full/8x128", "of_attention", ".1%"),
+        ("The same in a new cache", "step/new/8x128", "of_attention", ".1%"),
+        ("Bookkeeping over attention, 1 KV head of 64", "step/full/1x64", "of_attention", ".1%"),
+        ("The same in a new cache", "step/new/1x64", "of_attention", ".1%"),
+        ("A step over 30 `PagedCache`s', 8 heads", "step/full/8x128", "over_paged_caches", ".2f"),
+    ]
+]
 
 
 def names(rows: Iterable[Row]) -> list[str]:
@@ -66,6 +84,7 @@ PARTS = {
     "choices": names(CHOICES),
     "selection": names(SELECTION),
     "peak": names(PEAK),
+    "model": sorted(set(names(row for row, _ in MODEL))),
 }
 
 
@@ -93,6 +112,15 @@ def selection(results: Mapping[str, Json]) -> str:
 def peak(results: Mapping[str, Json]) -> str:
     header = ["Arithmetic", "`F16`", "`BF16`", "`U8<32>`"]
     return counter_table(results["peak"], header, PEAK, ".0%")
+
+
+def model(results: Mapping[str, Json]) -> str:
+    runs = by_name(results["model"])
+    rows = (
+        [row.label, *(f"{runs[name][row.counter]:{style}}" for name in names([row]))]
+        for row, style in MODEL
+    )
+    return table(["", "`U8<32>`", "`Compact4`"], rows)
 
 
 def times(results: Mapping[str, Json]) -> str:

@@ -28,6 +28,14 @@ class Server {
       : rows(detail::Random(1).tensor(model_chunk, shape.heads, shape.key_dim)),
         cache(specs(config, shape), {bytes}) {}
 
+  static std::vector<LayerSpec> specs(const CacheConfig& config, const Shape& shape) {
+    std::vector<LayerSpec> all;
+    for (Index layer = 0; layer < model_layers; ++layer) {
+      all.push_back(layer_spec(config, shape, {window_of(layer)}));
+    }
+    return all;
+  }
+
   /// Some ids, and then so many new ones.
   Ids text(Ids ids, Index count) {
     while (count-- > 0) ids.push_back(static_cast<std::int32_t>(between(0, 49151)));
@@ -67,14 +75,6 @@ class Server {
   ModelCache cache;
 
  private:
-  static std::vector<LayerSpec> specs(const CacheConfig& config, const Shape& shape) {
-    std::vector<LayerSpec> all;
-    for (Index layer = 0; layer < model_layers; ++layer) {
-      all.push_back(layer_spec(config, shape, {window_of(layer)}));
-    }
-    return all;
-  }
-
   detail::Random random_{2};
 };
 
@@ -169,9 +169,15 @@ void create_and_fork(benchmark::State& state, const CacheConfig& config) {
 }
 
 /// One sequence decodes from 1,536 to 2,560 tokens, by turns with one in a `PagedCache` for each
-/// layer. The times are sums, so they have the steps that take pages or a checkpoint.
-void decode_steps(benchmark::State& state, const CacheConfig& config, Shape shape, int threads) {
-  Server server(config, shape, Index{1} << 30);
+/// layer. The times are sums, so they have the steps that take pages or a checkpoint. A full cache
+/// must evict for those, and a new one gets fresh memory from the system.
+void decode_steps(benchmark::State& state, const CacheConfig& config, Shape shape, bool is_full,
+                  int threads) {
+  Server server(config, shape, 3 * ModelCache::bytes_for(Server::specs(config, shape), 2560));
+  for (int request = 0; is_full && request < 6; ++request) {
+    Ids prompt = server.text({}, 2000);
+    server.serve(prompt, 560);
+  }
   std::vector<AnyPagedCache> layers;
   for (Index layer = 0; layer < model_layers; ++layer) {
     layers.push_back(make_paged_cache(config, shape, {.pages = 64, .window = window_of(layer)}));
@@ -224,7 +230,10 @@ void register_model_benchmarks(int threads) {
     add("resident", resident);
     add("create", create_and_fork);
     for (const Shape& shape : {small_heads, Shape{8, 128}}) {
-      add(fmt::format("step/{}x{}", shape.heads, shape.key_dim), decode_steps, shape, threads);
+      for (const bool is_full : {true, false}) {
+        add(fmt::format("step/{}/{}x{}", is_full ? "full" : "new", shape.heads, shape.key_dim),
+            decode_steps, shape, is_full, threads);
+      }
     }
   }
 }

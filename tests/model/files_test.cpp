@@ -102,6 +102,11 @@ TEST(ModelFiles, GoToAndFromSingleLayers) {
   EXPECT_EQ(load_prompt(folder / "a", {dense}, 0, {.match = text.ids}).length, 200);
   EXPECT_EQ(load_prompt(folder / "a", {dense}, 0).length, 256);
 
+  const Tokens loaded = stored(dense, 0);
+  dense.truncate(0, 0);
+  cache.copy_to(/*layer=*/1, 0, dense, 0);
+  expect_same_bits(stored(dense, 0), loaded);
+
   dense.erase(0, 64, 128);
   const Ids left = ids_from(0, 64) + ids_from(128, 128);
   save_prompt(folder / "a", {dense}, 0, {.tokens = left});

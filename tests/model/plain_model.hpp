@@ -264,8 +264,9 @@ class PlainModel {
     for (Index row = 0; const Feed& feed : feeds) {
       SCOPED_TRACE("sequence " + std::to_string(feed.id) + " at " + std::to_string(feed.start()));
       const Tensor found = outputs.slice(std::exchange(row, row + feed.count), feed.count);
-      if (feed.count > 0)
+      if (feed.count > 0) {
         compare(found, expected(layer, owner, feed), has_tails && feed.text->is_worn);
+      }
     }
   }
 

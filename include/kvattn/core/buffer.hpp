@@ -66,14 +66,15 @@ class Buffer {
   void erase(Range range) {
     if (range.empty()) return;
     KVATTN_ASSERT(range.first >= 0 && range.end <= size());
-    std::memmove(data() + range.first, data() + range.end, to_size(size() - range.end) * sizeof(T));
+    std::memmove(data() + range.first, data() + range.end,
+                 to_size((size() - range.end) * value_bytes));
     array_.size -= range.size();
   }
 
   /// Puts a value before the one at `place`. The room for it must have been reserved.
   void insert(Index place, const T& value) {
     add(value);
-    std::memmove(data() + place + 1, data() + place, to_size(size() - 1 - place) * sizeof(T));
+    std::memmove(data() + place + 1, data() + place, to_size((size() - 1 - place) * value_bytes));
     array_.data[place] = value;
   }
 
@@ -92,6 +93,7 @@ class Buffer {
   std::span<const T> span() const { return {array_.data, to_size(array_.size)}; }
 
  private:
+  static constexpr Index value_bytes = sizeof(T);  // NOLINT(bugprone-sizeof-expression): any T
   static constexpr std::align_val_t alignment{cache_line};
 
   struct Array {
@@ -105,14 +107,14 @@ class Buffer {
   };
 
   KVATTN_COLD KVATTN_NOINLINE void grow(Index room) {
-    const auto bytes = static_cast<Index>(addressable(checked_product(room, sizeof(T))));
+    const auto bytes = static_cast<Index>(addressable(checked_product(room, value_bytes)));
     if (!move_to(room)) refuse_memory(bytes);
   }
 
   bool move_to(Index room) {
-    void* const other = ::operator new(to_size(room) * sizeof(T), alignment, std::nothrow);
+    void* const other = ::operator new(to_size(room * value_bytes), alignment, std::nothrow);
     if (other == nullptr) return false;
-    if (size() > 0) std::memcpy(other, data(), to_size(size()) * sizeof(T));
+    if (size() > 0) std::memcpy(other, data(), to_size(size() * value_bytes));
     array_ = Unique<Array>({static_cast<T*>(other), size(), room});
     return true;
   }

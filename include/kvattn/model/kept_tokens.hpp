@@ -43,8 +43,9 @@ class KeptTokens {
   ConstRows rows_of(const StoreView& store, const std::byte* memory) const {
     static constexpr Half zero{};
     const Index dim = store.dim();
-    if (!store.has_exact_tokens())
+    if (!store.has_exact_tokens()) {
       return {&zero, Precision::f16, tokens_, store.heads, dim, 0, 0, 0};
+    }
     return {memory, Precision::f16, tokens_, store.heads, dim, store.heads * dim, dim};
   }
 

@@ -63,8 +63,9 @@ class ModelSequences {
   /// For a call that changes the sequence.
   Entry& find_idle(Index id) const {
     Entry& entry = find(id);
-    if (entry.request >= 0)
+    if (entry.request >= 0) {
       fail({"sequence ", id, " is in an open step; commit or undo that first"});
+    }
     return entry;
   }
 

@@ -217,8 +217,9 @@ class OpenStep {
     }
     const Loan<Rounds> rounds;
     rounds->check(view, call.batch, call.queries, call.outputs, call.options, Stage::lengthened);
-    if (!keeps_tokens(owner))
+    if (!keeps_tokens(owner)) {
       return rounds->run(view, call.executor, [](std::span<const Range>) {});
+    }
     const KeptTokens kept = kept_tokens(owner, view);
     const ConstRows keys = kept.keys();
     const ConstRows values = kept.values();

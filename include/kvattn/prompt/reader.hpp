@@ -64,8 +64,9 @@ class PromptReader {
     for (Index i = 0; const Index size : sizes) {
       Index saved = 0;
       if (!read(&saved)) return false;
-      if (saved != size)
+      if (saved != size) {
         return refuse({"state ", i, " has ", saved, " bytes, and the cache's ", size});
+      }
       state_bytes += extras_.length > 0 ? size : 0;
       ++i;
     }
