@@ -130,6 +130,32 @@ void fuzz_prompt(const Model& model, const std::string& file, Index matched) {
   require(layers.paged.free_pages() == pages);
 }
 
+/// The same file in a `ModelCache`, which then takes a step.
+void fuzz_model(const Model& model, Index matched) {
+  const Shape shape{1, model.dim};
+  ModelCache cache({layer_spec(CacheConfig::parse(model.dense), shape),
+                    layer_spec(CacheConfig::parse(model.paged), shape, {8, 1})},
+                   {.bytes = 1 << 20, .huge_pages = false});
+  const std::vector<std::int32_t> ids = token_ids(matched);
+  LoadOptions options;
+  if (matched > 0) options.match = ids;
+  try {
+    load_prompt(prompt_path(), cache, 0, options);
+  } catch (const Error&) {
+    return require(cache.bytes_used() == 0);
+  }
+  cache.create(1, token_ids(model.length));
+  const std::vector<float> zeros(static_cast<std::size_t>(2 * model.dim));
+  std::vector<float> output = zeros;
+  const ConstRows two = rows(zeros.data(), 2, 1, model.dim);
+  Step step = cache.begin({{0, 1}, {1, 1}}, {5, 5});
+  for (const Index layer : {0, 1}) {
+    step.attend(layer, two, two, two, rows(output.data(), 2, 1, model.dim));
+    for (const float x : output) require(std::isfinite(x));
+  }
+  step.commit();
+}
+
 void fuzz(std::span<const std::uint8_t> input) {
   enum Target { config, raw_file, mended_file, edits };
   if (input.size() < 2) return;
@@ -139,6 +165,7 @@ void fuzz(std::span<const std::uint8_t> input) {
   if (target == config) return fuzz_config(rest);
   if (target == edits) rest = edited_file(model, rest);
   fuzz_prompt(models[model], target == raw_file ? rest : with_checksums(rest), input[1]);
+  fuzz_model(models[model], input[1]);
 }
 
 }  // namespace

@@ -58,6 +58,21 @@ TEST_P(ModelBudget, EmptySequencesCountToo) {
 INSTANTIATE_TEST_SUITE_P(, ModelBudget, ::testing::ValuesIn(all_models),
                          ::testing::PrintToStringParamName());
 
+TEST(ModelEviction, AnEditEvictsThePrefixWhosePagesItMustWrite) {
+  const PlainModel model = full_model();
+  ModelCache cache = model.cache(ModelCache::bytes_for(model.specs(), 1000, 1000));
+  Text text;
+  model.start(cache, 0, text, ids_from(0, 1000));
+  cache.fork(0, 1);
+  EXPECT_FALSE(cache.can_erase(0, 3, 4));
+  cache.release(1);
+  cache.erase(0, 3, 4);
+  std::vector<Index> kept(996);
+  std::iota(kept.begin(), kept.end(), 4);
+  text.keep(3, kept);
+  model.feed(cache, 0, text, {1});
+}
+
 #ifdef __linux__
 Index resident_bytes(const ModelCache& cache) {
   const detail::ModelMemory& memory = detail::ModelFiles::of(cache).memory();

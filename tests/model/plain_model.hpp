@@ -241,7 +241,7 @@ class PlainModel {
     }
   }
 
-  Tensor queries(Index layer, const Shape& shape, const Feed& feed) const {
+  static Tensor queries(Index layer, const Shape& shape, const Feed& feed) {
     return numbers(*feed.text, {feed.start(), feed.text->length()}, 3 * layer + 2, 2 * shape.heads,
                    shape.key_dim);
   }

@@ -181,8 +181,8 @@ class RandomServer {
     }
     EXPECT_EQ(load_prompt(folder_ / "prompt", cache_, id).length, own.text.length());
     EXPECT_TRUE(model_.stored_bits(cache_, id) == before);
-    std::erase_if(live_[id].text.marks,
-                  [&](const TokenMark& mark) { return mark.first >= cache_.length(id); });
+    live_[id].text.marks.resize(
+        to_size(detail::Marks(own.text.marks).count_before(own.text.length())));
   }
 
   /// Prompts and decoding together. Some steps are dropped halfway.

@@ -69,8 +69,10 @@ struct Entry : Prefix {
 
   /// What an entry's lists count for in the budget. It allows for their room to grow.
   static Index bytes_for(Index kinds, Index pages, Index marks_and_nodes) {
-    return 512 + 384 * kinds + 8 * pages + 48 * marks_and_nodes;
+    return 512 + 384 * kinds + page_bytes * pages + mark_bytes * marks_and_nodes;
   }
+  static constexpr Index page_bytes = 8;
+  static constexpr Index mark_bytes = 48;
 };
 
 }  // namespace kvattn::detail::inline KVATTN_ABI

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <kvattn/model/entries.hpp>
+#include <kvattn/model/entry_reader.hpp>
 
 namespace kvattn::detail::inline KVATTN_ABI {
 
@@ -30,7 +31,6 @@ class EntryEdit {
   EntryEdit(const Entries& entries, const Entry& entry, Index id, const Edit& edit)
       : edit_(edit),
         id_(id),
-        demand_(entries.memory().no_demand()),
         is_path_(entry.draft.is_path(edit) && entry.offered() >= edit.first &&
                  cuts_exactly(entries.memory(), entry, edit.first)) {
     const ModelMemory& memory = entries.memory();
@@ -38,26 +38,22 @@ class EntryEdit {
     kinds_.reset(memory.count_kinds());
     for (Index k = 0; k < memory.count_kinds(); ++k) {
       kinds_.add({reader.view(memory.kind(k).layers[0]), id, edit});
-      if (!kinds_[k].is_allowed()) continue;
-      demand_.pages(k) = page_edit(memory, entry, k).pages_needed();
-      demand_.tails(k) = memory.shares_tail(k, entry.kind(k)) ? 1 : 0;
-      demand_.other_bytes += Entry::bytes_for(0, demand_.pages(k), 0) - Entry::bytes_for(0, 0, 0);
     }
-    if (is_path_) demand_.other_bytes += PrefixIndex::path_bytes(edit.length - edit.first);
   }
 
-  bool is_possible(const Entries& entries) const {
+  /// This and the next take the same entry again.
+  bool is_possible(const Entries& entries, const Entry& entry) const {
     for (const LayerEdit& kind : kinds_.span()) {
       if (!kind.is_allowed()) return false;
     }
-    return entries.fits(demand_);
+    return entries.fits(demand(entries.memory(), entry, Holding::strong));
   }
 
-  /// Takes the same two again. Throws ArgumentError or CapacityError, having changed no token.
+  /// Throws ArgumentError or CapacityError, having changed no token.
   void apply(Entries& entries, Entry& entry) const {
     for (const LayerEdit& kind : kinds_.span()) kind.check();
-    entries.check_fits(demand_, {"edit sequence ", id_});
     ModelMemory& memory = entries.memory();
+    entries.check_fits(demand(memory, entry, Holding::strong), {"edit sequence ", id_});
     const Loan<EditScratch> scratch;
     const Loan<Buffer<Page>> old_pages;
     for (Index k = 0; k < memory.count_kinds(); ++k) {
@@ -67,7 +63,7 @@ class EntryEdit {
       old_pages->reset(entry.kind(k).pages.size());
       entry.kind(k).pages.reserve(kinds_[k].after().held_pages(model_page_size));
     }
-    entries.make_room(demand_);
+    entries.make_room([&] { return demand(memory, entry, Holding::all); });
     change_ids(entries, entry);
     memory.mend_own_tails(entry);
     for (Index k = 0; k < memory.count_kinds(); ++k) write(memory, entry, k, *scratch, *old_pages);
@@ -77,10 +73,21 @@ class EntryEdit {
   }
 
  private:
-  PageEdit page_edit(const ModelMemory& memory, const Entry& entry, Index kind) const {
+  Demand demand(const ModelMemory& memory, const Entry& entry, Holding sharers) const {
+    Demand all = memory.demand(is_path_ ? PrefixIndex::path_bytes(edit_.length - edit_.first) : 0);
+    for (Index k = 0; k < memory.count_kinds(); ++k) {
+      all.pages(k) = page_edit(memory, entry, k, sharers).pages_needed();
+      all.tails(k) = memory.shares_tail(k, entry.kind(k), sharers) ? 1 : 0;
+      all.other_bytes += Entry::page_bytes * all.pages(k);
+    }
+    return all;
+  }
+
+  PageEdit page_edit(const ModelMemory& memory, const Entry& entry, Index kind,
+                     Holding sharers) const {
     const PageCounts& counts = memory.pages(kind).counts();
     return {edit_, kinds_[kind].after(), entry.kind(kind).map(counts.pages(), model_page_size),
-            counts};
+            counts, sharers};
   }
 
   void change_ids(Entries& entries, Entry& entry) const {
@@ -106,7 +113,7 @@ class EntryEdit {
         kinds_[kind].write(memory.view(layer, table.buckets()), scratch, old, end);
       }
     };
-    memory.lists(kind).edit(tokens, page_edit(memory, entry, kind), old_pages,
+    memory.lists(kind).edit(tokens, page_edit(memory, entry, kind, Holding::all), old_pages,
                             memory.page_copier(kind), write_layers);
     tokens.tail_length = edit_.length;
     if (is_path_) tokens.history.first_moved = first_moved;
@@ -114,7 +121,6 @@ class EntryEdit {
 
   const Edit& edit_;
   Index id_;
-  Demand demand_;
   bool is_path_;  // of a draft tree, so that the tokens which stay can be offered
   Buffer<LayerEdit> kinds_;
 };

@@ -73,7 +73,7 @@ class ModelCache {
   /// Forgets all checkpoints and released sequences, and gives free memory back to the system.
   void drop_prefixes() {
     detail::Entries& entries = model().entries();
-    const detail::Demand nothing = entries.memory().no_demand();
+    const detail::Demand nothing = entries.memory().demand();
     entries.evict_all();
     entries.memory().make_resident(nothing, 0);
   }
@@ -163,8 +163,7 @@ class ModelCache {
 
   bool has_room(detail::Batch batch, std::optional<detail::TokenIds> ids) const {
     detail::check_step(batch, ids);
-    return model().entries().fits(
-        detail::step_demand(model(), batch, &detail::PageCounts::strong_holders));
+    return model().entries().fits(detail::step_demand(model(), batch, detail::Holding::strong));
   }
 
   detail::Boxed<detail::ModelSequences> own_;

@@ -146,7 +146,7 @@ class EntryLoad {
   }
 
   Demand demand() {
-    Demand demand = memory().no_demand();
+    Demand demand = memory().demand();
     Index pages = 0;
     for (Index k = 0; k < memory().count_kinds(); ++k) {
       pages += demand.pages(k) = extents_[k].held_pages(model_page_size);

@@ -74,7 +74,7 @@ class ModelSequences {
 
   /// Makes a new entry a live sequence. Throws CapacityError if its lists do not fit.
   void add(Index id, OwnedEntry entry) {
-    const Demand nothing = memory().no_demand();
+    const Demand nothing = memory().demand();
     if (!entries_.fits(nothing)) {
       fail<CapacityError>({"cannot start sequence ", id, "; live sequences hold all of the ",
                            entries_.budget(), " bytes; release some, or raise size.bytes"});
@@ -128,7 +128,7 @@ class ModelSequences {
   /// It keeps none if there is no room.
   void checkpoint(Index id) {
     const Entry& entry = find(id);
-    const Demand lists{memory().no_demand().pieces, entry.bytes};
+    const Demand lists = memory().demand(entry.bytes);
     if (entries_.fits(lists) && entries_.make_room(lists)) entries_.save(entries_.copy(entry));
   }
 
@@ -140,8 +140,7 @@ class ModelSequences {
       fail({"some of tokens ", mark.first, " to ", mark.end - 1, " of sequence ", id,
             " are marked already"});
     }
-    const Demand one{memory().no_demand().pieces,
-                     Entry::bytes_for(0, 0, 1) - Entry::bytes_for(0, 0, 0)};
+    const Demand one = memory().demand(Entry::mark_bytes);
     entries_.check_fits(one, {"mark tokens of sequence ", id});
     entry.marks.reserve(entry.marks.size() + 1);
     entries_.make_room(one);
@@ -176,7 +175,9 @@ class ModelSequences {
 
   bool can_apply(Index id, const Edit& edit) const {
     if (!edit.moves_tokens()) return can_truncate(id, edit.length);
-    return !memory().has_states() && EntryEdit(entries_, find(id), id, edit).is_possible(entries_);
+    const Entry& entry = find(id);
+    return !memory().has_states() &&
+           EntryEdit(entries_, entry, id, edit).is_possible(entries_, entry);
   }
 
   void apply(Index id, const Edit& edit) {
@@ -224,7 +225,7 @@ class ModelSequences {
   void go_back(Index id, const Resumption& to) {
     const Entry& old = find(id);
     const Marks marks = old.all_marks();
-    const Demand nothing = memory().no_demand();
+    const Demand nothing = memory().demand();
     OwnedEntry entry = resume(to, marks);
     entry->marks.erase({marks.count_before(to.length), marks.count_before(old.length)});
     entry->prompt_stop = old.prompt_stop;

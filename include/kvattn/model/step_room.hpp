@@ -4,74 +4,9 @@
 // into the original's last page and tail where that harms none of the original's tokens.
 #pragma once
 
-#include <kvattn/attention/tree.hpp>
-#include <kvattn/model/model_sequences.hpp>
+#include <kvattn/model/step_demand.hpp>
 
 namespace kvattn::detail::inline KVATTN_ABI {
-
-/// What a step must copy before it writes.
-struct StepCopies {
-  bool last_page = false;
-  bool tail = false;
-
-  /// `holders` says which count: all of them, or only those that cannot be evicted.
-  static StepCopies of(const ModelMemory& memory, Index kind, const KindTokens& tokens, Index more,
-                       Index (PageCounts::*holders)(Page) const) {
-    if (more == 0) return {};
-    const Index length = tokens.extent.length;
-    const auto is_shared = [&](const PiecePool& pool, Page piece) {
-      return tokens.needs_mending() || (pool.counts().*holders)(piece) > 1;
-    };
-    // Tokens beyond the unfinished tile take the places of others in the tail's ring.
-    const bool wraps = length % tile_tokens + more > tile_tokens;
-    return {length % model_page_size != 0 && is_shared(memory.pages(kind), tokens.last_page()),
-            memory.kind(kind).has_tails() &&
-                (length == 0 || wraps || is_shared(memory.tails(kind), tokens.tail))};
-  }
-};
-
-/// The memory in which a step keeps its new tokens for the layers that read another's.
-inline Index kept_bytes_of(const ModelLayout& layout, Batch batch) {
-  const auto is_long = [](const Request& request) { return request.queries > tile_tokens; };
-  if (layout.kept_bytes() == 0 || std::none_of(batch.begin(), batch.end(), is_long)) return 0;
-  return PiecePool::stride_for(checked_product(count_rows(batch), layout.kept_bytes()));
-}
-
-inline Demand step_demand(const ModelSequences& model, Batch batch,
-                          Index (PageCounts::*holders)(Page) const) {
-  const ModelMemory& memory = model.memory();
-  Demand demand = memory.no_demand();
-  demand.other_bytes = kept_bytes_of(memory, batch);
-  for (const Request& request : batch) {
-    const Entry& entry = model.find_idle(request.sequence);
-    const Index added = ceil_div(entry.length + request.queries, model_page_size) -
-                        ceil_div(entry.length, model_page_size);
-    Index pages = 0;
-    for (Index k = 0; k < memory.count_kinds(); ++k) {
-      const auto copies = StepCopies::of(memory, k, entry.kind(k), request.queries, holders);
-      demand.pages(k) += added + (copies.last_page ? 1 : 0);
-      demand.tails(k) += copies.tail ? 1 : 0;
-      pages += entry.kind(k).pages.size() + added;
-    }
-    if (memory.has_states() && request.queries > 0) ++demand.states();
-    const Index listed = entry.marks.size() + 1 + std::ssize(request.parents);
-    demand.other_bytes += Entry::bytes_for(memory.count_kinds(), pages, listed) +
-                          PrefixIndex::path_bytes(request.queries);
-  }
-  return demand;
-}
-
-/// Throws ArgumentError for a batch that no step can have, or for `ids` that do not go with it.
-inline void check_step(Batch batch, std::optional<TokenIds> ids) {
-  const Index tokens = count_appended_rows(batch);
-  if (ids && std::ssize(*ids) != tokens) {
-    fail({"the step has ", ids->size(), " ids; it must have one for each of its ", tokens,
-          " new tokens"});
-  }
-  for (const Request& request : batch) {
-    if (!request.parents.empty()) check_parents(request.parents, request.queries);
-  }
-}
 
 class StepRoom {
  public:
@@ -92,14 +27,14 @@ class StepRoom {
   /// Throws ArgumentError or CapacityError, and every live sequence is then as it was.
   StepRoom(ModelSequences& model, Batch batch, TokenIds ids) : model_(model) {
     check_step(batch, ids);
-    entries().check_fits(step_demand(model, batch, &PageCounts::strong_holders),
+    entries().check_fits(step_demand(model, batch, Holding::strong),
                          {"begin a step of ", ids.size(), " tokens"});
     const Index start_time = entries().clock();
     work_.reserve(batch.size());
     for_requests(batch, ids, [&](Index, const Request& request, TokenIds own) {
       save_start(model.find(request.sequence), chain_of(request, own));
     });
-    entries().make_room([&] { return step_demand(model, batch, &PageCounts::holders); });
+    entries().make_room([&] { return step_demand(model, batch, Holding::all); });
     for_requests(batch, ids,
                  [&](Index, const Request& request, TokenIds own) { add_work(request, own); });
     kept_.emplace(entries(), kept_bytes_of(memory(), batch));
@@ -214,7 +149,7 @@ class StepRoom {
     ModelMemory& pools = entries().memory();
     copies_.reset(pools.count_kinds());
     for (Index k = 0; k < pools.count_kinds(); ++k) {
-      copies_.add(StepCopies::of(pools, k, before.kind(k), request.queries, &PageCounts::holders));
+      copies_.add(StepCopies::of(pools, k, before.kind(k), request.queries, Holding::all));
     }
     Entry& entry =
         *work_.emplace_back(Work{&before, entries().copy(before, request.queries)}).after;
@@ -246,8 +181,9 @@ class StepRoom {
     if (chain.size() == ids.size() || entry.all_marks().overlap({start, entry.length})) return;
     entry.draft.start = start;
     entry.draft.nodes.reset(request.queries);
-    for (std::size_t i = 0; i < ids.size(); ++i)
+    for (std::size_t i = 0; i < ids.size(); ++i) {
       entry.draft.nodes.add({ids[i], request.parents[i]});
+    }
   }
 
   /// They take only room that was not used since `start_time`, and are left out if there is none.
@@ -259,7 +195,7 @@ class StepRoom {
       if (stop.length == own.before->length || has_checkpoint(own.after->place.cut(stop.length))) {
         continue;
       }
-      const Demand demand{memory().no_demand().pieces, own.after->bytes};
+      const Demand demand = memory().demand(own.after->bytes);
       for (Index k = 0; k < memory().count_kinds(); ++k) {
         demand.tails(k) = memory().kind(k).has_tails() ? 1 : 0;
       }

@@ -7,6 +7,9 @@
 
 namespace kvattn::detail::inline KVATTN_ABI {
 
+/// Which of a page's holders count: all, or those that would be left after any eviction.
+enum class Holding { all, strong };
+
 class PageCounts {
  public:
   /// A page's count is first written when the page is taken, so a large pool costs no memory here.
@@ -30,8 +33,9 @@ class PageCounts {
   Index free() const { return pages_ - used(); }
   Index needed() const { return needed_; }
   Index shared_pages() const { return shared_pages_; }
-  Index holders(Page page) const { return counts_[page].all; }
-  Index strong_holders(Page page) const { return counts_[page].strong; }
+  Index holders(Page page, Holding which = Holding::all) const {
+    return which == Holding::all ? counts_[page].all : counts_[page].strong;
+  }
 
   /// The page that `take` would return after `n` other calls of it.
   Page upcoming(Index n) const {
@@ -68,12 +72,12 @@ class PageCounts {
 
   /// These two change what one of a page's holders is.
   void weaken(Page page) {
-    KVATTN_ASSERT(strong_holders(page) > 0);
+    KVATTN_ASSERT(counts_[page].strong > 0);
     if (--counts_[page].strong == 0) --needed_;
   }
 
   void strengthen(Page page) {
-    KVATTN_ASSERT(strong_holders(page) < holders(page));
+    KVATTN_ASSERT(counts_[page].strong < counts_[page].all);
     if (++counts_[page].strong == 1) ++needed_;
   }
 

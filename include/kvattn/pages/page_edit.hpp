@@ -16,6 +16,7 @@ struct PageEdit {
   const Extent& after;
   SequenceMap before;
   const PageCounts& counts;
+  Holding sharers = Holding::all;
 
   /// The tokens from here on need not be written.
   Index written_end() const {
@@ -35,7 +36,7 @@ struct PageEdit {
       const Index first = (entry < freed.first ? entry : entry + freed.size()) * size;
       const std::optional<Page> old = old_page(first < end ? first : first + edit.shift);
       const bool is_written = first + size > edit.first && first < end;
-      visit(first, old && is_written && counts.holders(*old) > 1 ? std::nullopt : old);
+      visit(first, old && is_written && counts.holders(*old, sharers) > 1 ? std::nullopt : old);
     }
   }
 
