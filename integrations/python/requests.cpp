@@ -63,8 +63,12 @@ Requests Requests::borrowed_for(const Tensor& rows) const {
   check_items(rows);
   Requests made;
   made.requests_ = requests_;
-  made.biases_ = biases_;
-  made.weights_ = weights_;
+  for (const auto& [i, tensor] : given_biases_) {
+    made.requests_[i].bias = made.read_bias(tensor).starting_at(requests_[i].bias.first_key);
+  }
+  for (const auto& [i, wanted] : given_weights_) {
+    made.requests_[i].weights = made.read_weights(wanted);
+  }
   return made;
 }
 
@@ -132,9 +136,15 @@ void Requests::add(nb::handle entry) {
     if (const nb::object value = entry.attr(name); !value.is_none()) use(value);
   };
   if_given("causal", [&](nb::handle flag) { request.causal = to_flag("causal", flag); });
-  if_given("bias", [&](nb::handle tensor) { request.bias = read_bias(tensor); });
+  if_given("bias", [&](nb::handle tensor) {
+    request.bias = read_bias(tensor);
+    given_biases_.emplace_back(requests_.size() - 1, nb::borrow(tensor));
+  });
   request.bias.first_key = index_field(entry, "bias_first_key");
-  if_given("weights", [&](nb::handle wanted) { request.weights = read_weights(wanted); });
+  if_given("weights", [&](nb::handle wanted) {
+    request.weights = read_weights(wanted);
+    given_weights_.emplace_back(requests_.size() - 1, nb::borrow(wanted));
+  });
   if_given("selection", [&](nb::handle keys) { request.selection = read_selection(keys); });
   if_given("parents", [&](nb::handle list) {
     request.parents = indices_.emplace_back(copy_option<Index>("parents", list));

@@ -21,7 +21,8 @@ class Requests {
   /// The same for a step with these `ids`, which are a list, or [batch][token].
   static Requests for_ids(nb::handle batch, const Tensor& ids);
 
-  /// The same requests for a call with these `rows`. This object must outlive the result.
+  /// The same requests for a call with these `rows`. This object must outlive the result. Biases
+  /// and weights are looked up again, as torch can move a tensor's memory between calls.
   Requests borrowed_for(const Tensor& rows) const;
 
   std::span<const Request> all() const { return requests_; }
@@ -51,6 +52,8 @@ class Requests {
   std::vector<Request> requests_;
   std::vector<std::size_t> unsized_;  // the requests that do not say how many queries they have
   std::vector<std::pair<std::size_t, Tensor>> selections_;  // a request's index, and its entries
+  std::vector<std::pair<std::size_t, nb::object>> given_biases_;
+  std::vector<std::pair<std::size_t, nb::object>> given_weights_;
   std::list<Tensor> biases_;
   std::list<Tensor> weights_;
   std::list<std::vector<Index>> indices_;

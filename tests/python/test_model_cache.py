@@ -177,6 +177,18 @@ def test_a_step_keeps_its_cache_and_its_requests_alive():
     assert all(each() is None for each in held)
 
 
+def test_a_requests_tensors_may_move_while_its_step_is_open():
+    cache, bias, out = make(), torch.zeros(3, 1, 3), torch.zeros(3, 1, 3)
+    cache.create(0)
+    request = Request(0, bias=bias, weights=Weights(out, [0]), causal=False)
+    with cache.begin(request, IDS[:3]) as step:
+        freed = bias.data, out.data  # kept, so that a fault shows as a wrong value
+        bias.data, out.data = torch.eye(3).log()[:, None], torch.zeros(3, 1, 3)
+        assert_close(step.attend(0, K[:3], V[:3], Q[:3]), V[:3].repeat(2, 1))
+    assert_close(out[:, 0].numpy(), np.eye(3))
+    assert not freed[1].any()
+
+
 def test_states_follow_commits_and_their_arrays_outlive_steps():
     cache = make(state_spec(16))
     cache.create(0)
