@@ -1,6 +1,7 @@
 """An enabled model never reuses a prefix that it would now compute in another way."""
 
 import copy
+import dataclasses
 
 import pytest
 import torch
@@ -26,6 +27,11 @@ def swap_two_embeddings(model):
     weight[rows] = weight[rows.flip(0)]
 
 
+def transpose(model):
+    """Its bytes stay as they are."""
+    values(model).weight.data = values(model).weight.data.T
+
+
 def set_scale(model):
     model.model.layers[0].self_attn.scaling = 0.01
 
@@ -39,6 +45,7 @@ CHANGES = {
     "in place": lambda model: values(model).weight.mul_(2),
     "through data": lambda model: values(model).weight.data.neg_(),
     "swapped rows": swap_two_embeddings,
+    "transposed": transpose,
     "loaded": lambda model: values(model).load_state_dict({"weight": torch.eye(64)}),
     "rounded": lambda model: model.bfloat16().float(),
     "replaced": lambda model: setattr(model.model.layers[0].self_attn, "v_proj", torch.nn.Tanh()),
@@ -95,6 +102,75 @@ def test_each_adapter_has_its_own_prefixes():
         assert check(*pair) == reused
 
 
+def wrapped(kind):
+    """With a `kind` of module after the first layer's values."""
+    pair = enabled("llama")
+    for each in pair:
+        each.model.layers[0].self_attn.v_proj = torch.nn.Sequential(values(each), kind()).eval()
+    return pair
+
+
+def test_a_changed_class():
+    class Scaled(torch.nn.Module):
+        factor = 1
+
+    pair = wrapped(Scaled)
+    for number in range(4):
+        Scaled.forward = None  # so that the next may get its address
+        Scaled.forward = lambda self, x, number=number: x * (self.factor + number)
+        assert [check(*pair) for _ in range(2)] == [0, 29]
+    Scaled.factor = -9
+    assert check(*pair) == 0
+
+
+def test_settings_that_have_no_dict():
+    @dataclasses.dataclass(slots=True)
+    class Settings:
+        factor: float = 1
+        channels: object = None
+
+    class Scaled(torch.nn.Module):
+        def forward(self, x):
+            x[..., self.settings.channels] *= self.settings.factor
+            return x
+
+    pair, settings = wrapped(Scaled), Settings()
+    for each in pair:
+        values(each)[1].settings = settings
+    for factor, end in (2, 8), (3, 8), (3, 16), (3, 24):
+        settings.factor, settings.channels = factor, None
+        settings.channels = slice(end)
+        assert [check(*pair) for _ in range(2)] == [0, 29]
+
+
+def test_a_module_that_starts_to_steer_the_last_token():
+    class Steered(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("shift", torch.zeros(64))
+
+        def forward(self, x):
+            x[:, -1] += self.shift
+            return x
+
+    pair = wrapped(Steered)
+    assert [check(*pair) for _ in range(2)] == [0, 29]
+    for each in pair:
+        values(each)[1].shift += 3
+    assert [check(*pair, input_ids=IDS[:1, :length]) for length in (20, 30)] == [0, 0]
+    assert "in parts" in usage(pair[1]).obstacle
+
+
+def test_a_hook_that_failed_the_trial_is_removed():
+    def steer(module, inputs, outputs):
+        outputs[:, -1] += 3
+
+    stock, model = enabled("llama")
+    with values(model).register_forward_hook(steer):
+        enable(model)
+    assert [check(stock, model) for _ in range(2)] == [0, 29]
+
+
 def test_a_change_while_it_generates():
     stock, model = adapted()
 
@@ -108,11 +184,9 @@ def test_a_change_while_it_generates():
 
 
 def test_dropout():
-    pair = enabled("llama")
+    pair = wrapped(lambda: torch.nn.Dropout(0))
     for each in pair:
-        each.model.layers[0].self_attn.v_proj = torch.nn.Sequential(
-            values(each), torch.nn.Dropout(0)
-        )
+        values(each).train()
     assert [check(*pair) for _ in range(2)] == [0, 29]
     for each in pair:
         values(each)[1].p = 0.001

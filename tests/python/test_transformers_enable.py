@@ -1,6 +1,7 @@
 """An enabled model gives stock's answers, and computes a prefix once."""
 
 import copy
+import functools
 import gc
 import pickle
 import threading
@@ -60,6 +61,15 @@ def test_padded_batches(family):
     assert check(stock, model, **padded(question(1), LONG[2:, :300], IDS[:1, :1])) >= 128
 
 
+@pytest.mark.parametrize("family", ["llama", "gemma3"])
+def test_one_padded_row(family):
+    stock, model = enabled(family)
+    row = {name: each[1:2] for name, each in PADDED.items()}
+    check(stock, model, input_ids=row["input_ids"])  # here the padding's ids are real tokens
+    assert [check(stock, model, **row) for _ in range(2)] == [0, 16]
+    assert check(stock, model, input_ids=IDS[1:2, 13:]) == 16
+
+
 def test_a_models_own_work_on_its_keys():
     with pytest.warns(kvattn.transformers.FallbackWarning, match="copied out"):
         stock, model = enabled("latent")
@@ -76,6 +86,12 @@ def test_drafts(family):
         assert_same(generate(model, input_ids=ids, **drafts), right)
     assert usage(model).reused == (0 if family == "convolutions" else 99)
     assert check(stock, model, input_ids=question(0, right.sequences)) >= 111 * (family == "llama")
+
+
+@pytest.mark.parametrize("config", [None, ["f32", "f32"]])
+def test_drafts_from_the_models_first_layers(config):
+    pair = enabled("llama", config)
+    assert [check(*pair, **ONE, assistant_early_exit=1) for _ in range(2)] == [0, 29]
 
 
 @pytest.mark.parametrize("family", ["gemma3", "shared keys"])
@@ -133,6 +149,16 @@ def test_what_is_not_plain_is_neither_reused_nor_kept(family, arguments, words):
     assert check(stock, model, **arguments) == 0 and words in usage(model).obstacle
     assert check(stock, model, **ONE) == 0
     assert check(stock, model, **arguments) == 0
+
+
+def test_a_wrapper_that_brings_its_own_cache():
+    _, model = enabled("llama")
+    prepare, own = model.prepare_inputs_for_generation, hf.DynamicCache()
+    model.prepare_inputs_for_generation = functools.wraps(prepare)(
+        lambda *args, **kwargs: prepare(*args, **kwargs) | {"cache": own}
+    )
+    model.generate(**ONE, max_new_tokens=2)
+    assert own.get_seq_length() == 31 and "did not run on the cache" in usage(model).obstacle
 
 
 @pytest.mark.parametrize("family", ["gemma3", "convolutions"])

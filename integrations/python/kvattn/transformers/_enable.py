@@ -45,8 +45,9 @@ def enable(model: torch.nn.Module, config: Config = None, *, bytes: int = 2 << 3
     own = _generator_in(model)
     if not hasattr(bytes, "__index__") or isinstance(bytes, bool) or bytes < 0:
         raise ArgumentError(f"kvattn: bytes is {bytes!r}; it must be an integer, 0 or more")
-    prefixes = Prefixes(parse_configs(config), operator.index(bytes))
-    cache, before = make_cache(own, prefixes.configs), list(_attentions_of(own))
+    configs = parse_configs(config)
+    cache, before = make_cache(own, configs), list(_attentions_of(own))
+    prefixes = Prefixes(configs, operator.index(bytes), len(cache))
     try:
         own.set_attn_implementation("kvattn")
         if isinstance(cache, Cache) and _is_served(own):
@@ -143,6 +144,8 @@ def _replace_cache(
         return "the call asks for another kind of cache, or for none"
     if not _is_served(model):
         return f"the model is {model.dtype} on {model.device}"
+    if settings.is_assistant and len(stock) != prefixes.layers:
+        return "the model drafts with only its first layers"  # and must not displace its prefixes
     named["cache"] = cache = make_cache(model, prefixes.configs)
     if settings.is_assistant:
         cache.activate_past_recording(recurrent_states_to_keep=settings.num_assistant_tokens)  # type: ignore[no-untyped-call]

@@ -89,6 +89,8 @@ class Loan:
         if self.cache._loan is not self:
             return
         self.cache._loan = None
+        if self._batch is None:  # PEFT's prefix tuning, for one, brings a cache of its own
+            obstacle = obstacle or "the model did not run on the cache that generate made"
         self._prefixes.last_call = self._reused, obstacle
         try:
             self._hooks.stop_watching()

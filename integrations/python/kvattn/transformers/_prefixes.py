@@ -10,6 +10,9 @@ from transformers import PreTrainedModel
 from ._cache import Cache, Configs
 from ._snapshot import Snapshot
 from ._store import Store, Unshareable, refusing_randomness, try_out
+from ._watching import Hooks
+
+TRIALS = 1024  # that are remembered, of each outcome
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,15 +33,17 @@ class Usage:
 
 
 class Prefixes:
-    def __init__(self, configs: Configs, budget: int) -> None:
+    def __init__(self, configs: Configs, budget: int, layers: int) -> None:
         self.configs, self.budget = configs, budget
+        self.layers = layers  # of the model's cache, when it was enabled
         self.last_call: tuple[int, str | None] = 0, None
         self.era = 0  # it is part of each scope, so raising it ends all reuse of what is stored
         self.changing_hooks: set[int] = set()
         self._lock = threading.RLock()
-        self._form: object = None  # what the next two depend on
+        self._form: object = None  # what the next three depend on
         self._store: Store | None = None
-        self._obstacles: dict[object, str | None] = {}  # what each trial has found
+        self._passed: set[int] = set()  # the trials, by the model's digest
+        self._failed: dict[int, str] = {}  # by its text and hooks, so that no weight is read
 
     def usage(self) -> Usage:
         store, (reused, obstacle) = self._store, self.last_call
@@ -48,14 +53,12 @@ class Prefixes:
     def store_for(
         self, model: PreTrainedModel, snapshot: Snapshot, cache: Cache, zeros: tuple[str, ...]
     ) -> Store:
-        """Tries the model out if its shapes or types are new. Raises Unshareable."""
+        """Tries the model out if it has changed in any way. Raises Unshareable."""
         if self.budget == 0:
             raise Unshareable("the budget is 0")
         if snapshot.obstacle:
             raise Unshareable(snapshot.obstacle)
-        # In training mode, any attribute may turn some dropout on.
-        is_training = any(module.training for module in model.modules())
-        case = zeros, hash(snapshot.text()) if is_training else None
+        case = hash((snapshot.text, zeros, *Hooks(snapshot.modules).kinds))
         form = (
             [(p.shape, p.dtype) for p in snapshot.tensors if isinstance(p, torch.nn.Parameter)],
             [(type(layer), getattr(layer, "sliding_window", None)) for layer in cache.layers],
@@ -64,17 +67,22 @@ class Prefixes:
         )
         with self._lock:
             if form != self._form:
-                self._form, self._store, self._obstacles = form, None, {}
-            if case not in self._obstacles:
-                self._obstacles[case] = self._try_out(model, zeros, is_training)
-            if obstacle := self._obstacles[case]:
-                raise Unshareable(obstacle)
+                self._form, self._store, self._passed, self._failed = form, None, set(), {}
+            for trials in self._passed, self._failed:
+                if len(trials) > TRIALS:
+                    trials.clear()
+            if case in self._failed:
+                raise Unshareable(self._failed[case])
+            if (digest := snapshot.digest(zeros)) not in self._passed:
+                if obstacle := self._try_out(model, zeros):
+                    self._failed[case] = obstacle
+                    raise Unshareable(obstacle)
+                self._passed.add(digest)
             assert self._store is not None
             return self._store
 
-    def _try_out(
-        self, model: PreTrainedModel, zeros: tuple[str, ...], is_training: bool
-    ) -> str | None:
+    def _try_out(self, model: PreTrainedModel, zeros: tuple[str, ...]) -> str | None:
+        is_training = any(module.training for module in model.modules())
         try:
             with refusing_randomness() if is_training else contextlib.nullcontext():
                 sample = try_out(model, zeros)

@@ -42,7 +42,7 @@ class Resuming:
 
         Without `may_run`, the batch must be one prompt.
         """
-        if len(self._firsts) == 1 or not may_run:
+        if self.is_one_prompt and (len(self._firsts) == 1 or not may_run):
             ids = self._prompt.ids[0, : latest + 1]
             sequence, position = self._create(0, ids)
             while may_run and position + (size := self._size(sequence, ids[position:])) <= latest:
