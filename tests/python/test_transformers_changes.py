@@ -183,6 +183,19 @@ def test_a_change_while_it_generates():
     assert check(stock, model, input_ids=ids) == 0
 
 
+def test_a_hook_that_is_added_while_it_generates():
+    (stock, model), handles = enabled("llama"), []
+
+    def add(ids, scores):
+        handles.append(values(model).register_forward_hook(lambda *given: given[2] + 1))
+        return scores
+
+    ids = model.generate(**ONE, max_new_tokens=9, logits_processor=[add])
+    for handle in handles:
+        handle.remove()
+    assert check(stock, model, input_ids=ids) == 0
+
+
 def test_dropout():
     pair = wrapped(lambda: torch.nn.Dropout(0))
     for each in pair:

@@ -99,10 +99,15 @@ class Loan:
                 self._batch.copy_out(self.cache) if keeps_tokens else self.cache._start_over()
         finally:
             if self._store is not None and self._snapshot is not None:
-                if not self._snapshot.looks_like(Snapshot(self.model)):
+                if self._has_changed(self._snapshot):
                     self._prefixes.era += 1
                 while self._sequences:
                     self._store.cache.release(self._sequences.pop())
+
+    def _has_changed(self, before: Snapshot) -> bool:
+        now = Snapshot(self.model)
+        has_other_hooks = has_global_hooks() or Hooks(now.modules[1:]).kinds != self._hooks.kinds
+        return has_other_hooks or not before.looks_like(now)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _begin(self, run: Forward, arguments: Arguments) -> Arguments:
