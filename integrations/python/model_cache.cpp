@@ -83,10 +83,10 @@ auto change(SharedModel& self, Use use) {
   return use(self.cache);
 }
 
-template <class... Arguments>
-auto changing(void (ModelCache::*member)(Arguments...)) {
+template <class Result, class... Arguments>
+auto changing(Result (ModelCache::*member)(Arguments...)) {
   return [member](SharedModel& self, Arguments... arguments) {
-    change(self, [&](ModelCache& cache) { (cache.*member)(arguments...); });
+    return change(self, [&](ModelCache& cache) { return (cache.*member)(arguments...); });
   };
 }
 
@@ -196,7 +196,7 @@ void bind_sequences(nb::class_<SharedModel>& type) {
            "Ends a sequence. Its tokens stay for other prompts, until the room is needed.")
       .def("checkpoint", changing(&ModelCache::checkpoint), "sequence"_a,
            "Keeps a sequence as it is now for other prompts and for truncate, until the room is "
-           "needed.")
+           "needed. Returns False if there is none, or if not all its tokens can be reused.")
       .def("drop_prefixes", changing(&ModelCache::drop_prefixes),
            "Forgets all checkpoints and released sequences, and gives free memory back.")
       .def("__contains__", locking<Self>(&ModelCache::contains), "sequence"_a)

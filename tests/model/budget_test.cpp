@@ -58,6 +58,23 @@ TEST_P(ModelBudget, EmptySequencesCountToo) {
 INSTANTIATE_TEST_SUITE_P(, ModelBudget, ::testing::ValuesIn(all_models),
                          ::testing::PrintToStringParamName());
 
+TEST(ModelEviction, IdsOfEvictablePrefixesAndOfOutlivedForksTakeNoLiveRoom) {
+  const PlainModel model{{.state_bytes = 1}};
+  ModelCache cache = model.cache(ModelCache::bytes_for(model.specs(), 20'000, 1) + 20'000);
+  Text text;
+  model.serve(cache, Ids(15'000));
+  model.start(cache, 0, text, {0});
+  EXPECT_LT(cache.bytes_live(), ModelCache::bytes_for(model.specs(), 1));
+  for (Index id = 0; id < 3000; ++id) {
+    Text loser = text;
+    cache.fork(id, id + 1);
+    model.feed(cache, id, loser, {1});
+    model.feed(cache, id + 1, text, {2});
+    cache.release(id);
+  }
+  EXPECT_LT(cache.bytes_live(), ModelCache::bytes_for(model.specs(), 3001, 1));
+}
+
 TEST(ModelEviction, AnEditEvictsThePrefixWhosePagesItMustWrite) {
   const PlainModel model = full_model();
   ModelCache cache = model.cache(ModelCache::bytes_for(model.specs(), 1000, 1000));

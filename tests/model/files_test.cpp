@@ -59,6 +59,23 @@ TEST_P(ModelFile, AMatchLoadsOnlyTheCommonPrefix) {
   model.feed(cache, 0, text, part_of(other, length, 440));
 }
 
+TEST_P(ModelFile, ALoadHeedsTheMarksOfTheNewPrompt) {
+  text.marks = {{20, 90, 5}};
+  model.start(cache, 0, text, prompt);
+  save_prompt(path, cache, 0);
+  const Ids longer = ids_from(0, 500);
+  text.marks.push_back({420, 450, 0});
+  cache = model.cache();
+  cache.create(0, longer, text.options());
+  EXPECT_EQ(load_prompt(path, cache, 0, {.match = longer}).length, 400);
+  model.feed(cache, 0, text, part_of(longer, 400, 500));
+  EXPECT_LE(cache.reusable(longer, {.marks = std::span(text.marks).first(1)}), 420);
+
+  const TokenMark other[] = {{20, 90, 6}};
+  cache.create(1, longer, {.marks = other});
+  EXPECT_LE(load_prompt(path, cache, 1, {.match = longer}).length, 20);
+}
+
 TEST_P(ModelFile, ARefusalChangesNothing) {
   text.marks = {{20, 90, 5}};
   model.start(cache, 0, text, prompt);

@@ -104,7 +104,7 @@ TEST_P(ModelPrefix, TheLeastRecentlyUsedGoesFirst) {
 TEST_P(ModelPrefix, ACutReachesACheckpointExactly) {
   Text text;
   model.start(cache, 0, text, part_of(system, 0, 100));
-  cache.checkpoint(0);
+  ASSERT_TRUE(cache.checkpoint(0));
   model.feed(cache, 0, text, part_of(system, 100, 700));
   ASSERT_TRUE(cache.can_truncate(0, 100));
   cache.truncate(0, 100);
@@ -124,6 +124,52 @@ TEST(ModelReuse, PlainLayersGoOnFromAnyTokenAndAreEvictedFromTheEnd) {
   model.serve(cache, ids_from(5000, 400));
   EXPECT_GE(cache.reusable(ids_from(0, 1000)), 512);
   EXPECT_LT(cache.reusable(ids_from(0, 1000)), 999);
+}
+
+TEST(ModelReuse, SharingItsFirstTokensDoesNotKeepAPromptRecent) {
+  const PlainModel model = full_model();
+  ModelCache cache = model.cache(ModelCache::bytes_for(model.specs(), 1500, 1000));
+  const Ids start = ids_from(0, 3);
+  model.serve(cache, start + ids_from(1000, 1000));
+  const Ids chat = start + ids_from(5000, 400);
+  model.serve(cache, chat);
+  for (int i = 0; i < 8; ++i) model.serve(cache, start + Ids(60, -i));
+  EXPECT_EQ(cache.reusable(chat + Ids{1}), 403);
+  EXPECT_LT(cache.reusable(start + ids_from(1000, 1000)), 900);
+}
+
+TEST(ModelReuse, ChatsThatTakeTurnsNeedTwoCheckpointsEach) {
+  constexpr Index state = 1 << 16;
+  const PlainModel model{{.state_bytes = state}};
+  ModelCache cache = model.cache((2 * 10 + 6) * state);
+  std::vector<Ids> chats(10);
+  for (int turn = 0; turn < 5; ++turn) {
+    for (int i = 0; i < 10; ++i) {
+      Ids& chat = chats[to_size(i)];
+      const Index old = std::ssize(chat);
+      chat = chat + Ids(130, i);
+      EXPECT_EQ(model.serve(cache, chat, Ids(40, -1)), old) << "turn " << turn;
+      chat = chat + Ids(40, -1);
+    }
+  }
+}
+
+TEST(ModelReuse, APathThatHadLeftTheTailIsNotOffered) {
+  for (const auto& [config, start] : {std::pair{"u8", 63}, {"compact4", 4}}) {
+    const PlainModel model{{config}};
+    ModelCache cache = model.cache();
+    Text text;
+    model.start(cache, 0, text, ids_from(0, start));
+    std::vector<Feed> feeds{{0, &text, 250, std::vector<Index>(250)}};
+    feeds[0].parents[0] = feeds[0].parents[1] = -1;
+    text.add(ids_from(500, 250), feeds[0].parents);
+    Step step = PlainModel::begin(cache, feeds);
+    model.run(step, feeds);
+    step.commit();
+    cache.keep(0, start, {start, start + 20});
+    text.keep(start, {start, start + 20});
+    EXPECT_LE(model.serve(cache, text.ids + Ids{1}), start + 1);
+  }
 }
 
 TEST(ModelReuse, PromptsOfOneBatchShowWhereTheyPart) {
@@ -150,6 +196,7 @@ TEST(ModelReuse, WhatAnEraseChangedIsNotOffered) {
   cache.erase(0, 50, 60);
   const Ids left = ids_from(0, 50) + ids_from(60, 140);
   EXPECT_EQ(cache.reusable(left), 50);
+  EXPECT_FALSE(cache.checkpoint(0));
   cache.release(0);
   EXPECT_EQ(model.serve(cache, left), 50);
 }
@@ -178,7 +225,8 @@ TEST(ModelReuse, OnlyAPathOfADraftTreeIsOffered) {
     model.run(step, feeds);
     step.commit();
     EXPECT_EQ(cache.reusable(text.ids + Ids{1}), 128);
-    cache.keep(0, 126, kept);
+    cache.fork(0, 1);
+    cache.keep(1, 126, kept);
     text.keep(126, kept);
     EXPECT_EQ(model.serve(cache, text.ids + Ids{1}), kept[1] == 128 ? 129 : 128);
   }

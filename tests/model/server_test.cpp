@@ -159,11 +159,7 @@ class RandomServer {
     model_.run(step, feeds);
     text.keep(start, path);
     const bool is_within = model_.has_states() || below(2) == 0;
-    try {
-      if (is_within) step.keep(id, start, path);
-    } catch (const CapacityError&) {
-      return;
-    }
+    if (is_within) step.keep(id, start, path);
     model_.write_states(step, id, text);
     step.commit();
     if (!is_within) cache_.keep(id, start, path);
@@ -181,8 +177,6 @@ class RandomServer {
     }
     EXPECT_EQ(load_prompt(folder_ / "prompt", cache_, id).length, own.text.length());
     EXPECT_TRUE(model_.stored_bits(cache_, id) == before);
-    live_[id].text.marks.resize(
-        to_size(detail::Marks(own.text.marks).count_before(own.text.length())));
   }
 
   /// Prompts and decoding together. Some steps are dropped halfway.

@@ -16,12 +16,13 @@ TEST_P(ModelStep, OneThatIsDroppedLeavesEvenLaterCutsAsTheyWere) {
   const Folder folder;
   model.start(cache, 0, text, ids_from(0, 250));
   save_prompt(folder / "before", cache, 0);
-  for (const Index count : {1, 6, 7, 64, 300}) {
+  for (const Index count : {1, 5, 6, 7, 64, 300}) {
     Text other = text;
     other.add(ids_from(9000, count));
     const std::vector<Feed> feeds{{0, &other, count}};
     Step step = PlainModel::begin(cache, feeds);
     model.run(step, feeds);
+    if (count > 1 && count <= 64) step.keep(0, 250, {251, 253});
     EXPECT_EQ(cache.length(0), 250);
     step.undo();
     save_prompt(folder / "after", cache, 0);
@@ -39,6 +40,7 @@ TEST_P(ModelStep, OtherCallsAndStepsGoOnWhileOneIsOpen) {
   model.run(step, feeds, 1);
   step.undo();
   step = PlainModel::begin(cache, feeds);
+  EXPECT_FALSE(cache.can_truncate(0, 0));
   expect_refused("in an open step", [&] { cache.release(0); });
   expect_refused("in an open step", [&] { cache.truncate(0, 0); });
   expect_refused("in an open step", [&] { cache.begin(0, {1}).undo(); });

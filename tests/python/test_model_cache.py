@@ -130,7 +130,7 @@ def test_edits():
     cache = make(FULL, SLIDING)
     cache.create(0)
     run(cache, 0, IDS[:10])
-    cache.checkpoint(sequence=0)
+    assert cache.checkpoint(sequence=0) is True
     cache.fork(source=0, target=1)
     assert cache.can_erase(1, 1, 3) and cache.can_keep(1, 2, [3, 5])
     cache.erase(1, 1, 3)

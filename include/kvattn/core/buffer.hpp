@@ -24,6 +24,11 @@ class Buffer {
     if (most > array_.room) grow(greater(most, 2 * array_.room));
   }
 
+  /// The same, but it returns false if the system refuses.
+  bool try_reserve(Index most) {
+    return most <= array_.room || move_to(greater(most, 2 * array_.room));
+  }
+
   /// Empties the buffer, and makes room for `most` values.
   void reset(Index most) {
     array_.size = 0;

@@ -11,11 +11,6 @@ namespace kvattn::detail::inline KVATTN_ABI {
 /// A checkpoint must spare a later prompt this many tokens.
 inline constexpr Index least_checkpoint_gain = 32;
 
-/// A later turn may have other tokens at the very end of this prompt, such as its template's.
-inline Index prompt_stop_for(Index prompt) {
-  return greater(0, round_down(prompt - 32, model_page_size));
-}
-
 class WantedCheckpoints {
  public:
   struct Stop {
@@ -40,7 +35,8 @@ class WantedCheckpoints {
       add({at.length, /*is_parting=*/true});
     });
     for (const TokenMark& mark : marks) add({mark.first});
-    add({entry.prompt_stop});
+    // A later turn may have other tokens at the very end of this prompt, such as its template's.
+    add({round_down(entry.prompt_length - 32, model_page_size)});
     for (Index at = next_interval(within.first, interval); at < within.end;
          at = next_interval(at + 1, interval)) {
       add({at});

@@ -115,7 +115,7 @@ class Entries {
     made->states = from.states;
     memory_.for_pieces(*made, [](PageCounts& counts, Page piece) { counts.hold(piece); });
     made->length = from.length;
-    made->prompt_stop = from.prompt_stop;
+    made->prompt_length = from.prompt_length;
     set_source(*made, from.source);
     index_.move(*made, from.place);
     recount(*made);
@@ -179,6 +179,7 @@ class Entries {
     if (saved == nullptr) {
       saved = std::exchange(owned.entry, nullptr);
       cut(*saved, length);
+      saved->is_turn = saved->source != nullptr || length > saved->prompt_length;
       set_source(*saved, nullptr);
       set_saved(*saved, true);
     }
@@ -189,11 +190,28 @@ class Entries {
   /// Makes it the most recently used, if it is a saved entry.
   void touch(Entry* entry) {
     if (entry == nullptr || entry->is_needed) return;
-    unlist(*entry);
-    entry->older = saved_.older;
-    entry->newer = &saved_;
-    saved_.older = saved_.older->newer = entry;
+    list_before(*entry, saved_);
     entry->last_use = clock_++;
+  }
+
+  /// If an entry's source is an earlier turn than a saved one of that `length`, it is the next to
+  /// be evicted. Or else a chat would hold three checkpoints where it needs two.
+  void outgrow_source(const Entry& entry, Index length) {
+    Entry* const source = entry.source;
+    if (source == nullptr || source->is_needed || !source->is_turn || source->length >= length) {
+      return;
+    }
+    unlist(*source);
+    list_before(*source, *saved_.newer);
+    source->last_use = -1;
+  }
+
+  /// Prompts part at this saved entry, if there is one, so the sequence now keeps that recent.
+  void part_at(Entry& entry, Entry* saved) {
+    if (saved == nullptr) return;
+    saved->is_turn = false;
+    outgrow_source(entry, saved->length);
+    set_source(entry, saved);
   }
 
   static void set_source(Entry& entry, Entry* source) {
@@ -234,6 +252,13 @@ class Entries {
     entry.older->newer = entry.newer;
     entry.newer->older = entry.older;
     entry.older = entry.newer = nullptr;
+  }
+
+  static void list_before(Entry& entry, Entry& newer) {
+    unlist(entry);
+    entry.older = newer.older;
+    entry.newer = &newer;
+    newer.older = newer.older->newer = &entry;
   }
 
   void set_saved(Entry& entry, bool is_saved) {

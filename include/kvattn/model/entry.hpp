@@ -51,8 +51,8 @@ struct Entry : Prefix {
   Page states = no_piece;
   Buffer<TokenMark> marks = {};  // those of a live sequence may lie ahead of it
   DraftTree draft = {};
-  Index prompt_stop = 0;   // where it wants a checkpoint, near the end of its prompt
-  bool is_written = true;  // or else a step has yet to write its tokens
+  Index prompt_length = largest_size;  // if `create` was given one
+  bool is_written = true;              // or else a step has yet to write its tokens
 
   Index bytes = 0;          // of its bookkeeping, as last counted
   Entry* source = nullptr;  // the saved entry that it went on from, which its steps keep recent
@@ -60,9 +60,12 @@ struct Entry : Prefix {
   Entry* older = nullptr;   // these two are set while it is saved
   Entry* newer = nullptr;
   Index last_use = 0;
-  Index request = -1;  // a live sequence's number in the batch of an open step
+  bool is_turn = false;  // of a chat: it has an answer or a source, and no prompts part at it
+  Index request = -1;    // a live sequence's number in the batch of an open step
 
   Index offered() const { return place.length; }
+  /// Whether a use of so many of its tokens is a use of it. All prompts share their first few.
+  bool is_used_by(Index tokens) const { return length - tokens <= 2 * model_page_size; }
   Marks all_marks() const { return marks.span(); }
   KindTokens& kind(Index number) { return kinds[to_size(number)]; }
   const KindTokens& kind(Index number) const { return kinds[to_size(number)]; }

@@ -28,11 +28,13 @@ inline void truncate_entry(Entries& entries, Entry& entry, Index length) {
 /// An edit that moves tokens. It refers to its arguments.
 class EntryEdit {
  public:
-  EntryEdit(const Entries& entries, const Entry& entry, Index id, const Edit& edit)
+  /// One that `is_in_step` moves only that step's tokens, and so may write where the step has.
+  EntryEdit(const Entries& entries, const Entry& entry, Index id, const Edit& edit,
+            bool is_in_step = false)
       : edit_(edit),
         id_(id),
-        is_path_(entry.draft.is_path(edit) && entry.offered() >= edit.first &&
-                 cuts_exactly(entries.memory(), entry, edit.first)) {
+        is_in_step_(is_in_step),
+        is_path_(keeps_path(entries.memory(), entry)) {
     const ModelMemory& memory = entries.memory();
     EntryReader reader(memory, entry, id);
     kinds_.reset(memory.count_kinds());
@@ -73,11 +75,24 @@ class EntryEdit {
   }
 
  private:
+  /// The tokens that move must all be in the tails still, as must those before them.
+  bool keeps_path(const ModelLayout& layout, const Entry& entry) const {
+    return entry.draft.is_path(edit_) && entry.offered() >= edit_.first &&
+           cuts_exactly(layout, entry, edit_.first) &&
+           cuts_exactly(layout, entry, greater(edit_.first, block_tokens) + 1);
+  }
+
+  bool copies_tail(const ModelMemory& memory, const Entry& entry, Index kind,
+                   Holding sharers) const {
+    const KindTokens& tokens = entry.kind(kind);
+    return (!is_in_step_ || tokens.needs_mending()) && memory.shares_tail(kind, tokens, sharers);
+  }
+
   Demand demand(const ModelMemory& memory, const Entry& entry, Holding sharers) const {
     Demand all = memory.demand(is_path_ ? PrefixIndex::path_bytes(edit_.length - edit_.first) : 0);
     for (Index k = 0; k < memory.count_kinds(); ++k) {
       all.pages(k) = page_edit(memory, entry, k, sharers).pages_needed();
-      all.tails(k) = memory.shares_tail(k, entry.kind(k), sharers) ? 1 : 0;
+      all.tails(k) = copies_tail(memory, entry, k, sharers) ? 1 : 0;
       all.other_bytes += Entry::page_bytes * all.pages(k);
     }
     return all;
@@ -87,7 +102,7 @@ class EntryEdit {
                      Holding sharers) const {
     const PageCounts& counts = memory.pages(kind).counts();
     return {edit_, kinds_[kind].after(), entry.kind(kind).map(counts.pages(), model_page_size),
-            counts, sharers};
+            counts, is_in_step_ ? Holding::none : sharers};
   }
 
   void change_ids(Entries& entries, Entry& entry) const {
@@ -104,7 +119,7 @@ class EntryEdit {
   void write(ModelMemory& memory, Entry& entry, Index kind, const EditScratch& scratch,
              Buffer<Page>& old_pages) const {
     KindTokens& tokens = entry.kind(kind);
-    if (memory.shares_tail(kind, tokens)) memory.replace_tail(kind, tokens, tokens);
+    if (copies_tail(memory, entry, kind, Holding::all)) memory.replace_tail(kind, tokens, tokens);
     const Index first_moved = tokens.history.first_moved;
     tokens.id = id_;
     const LoneSequence table(tokens);
@@ -121,6 +136,7 @@ class EntryEdit {
 
   const Edit& edit_;
   Index id_;
+  bool is_in_step_;
   bool is_path_;  // of a draft tree, so that the tokens which stay can be offered
   Buffer<LayerEdit> kinds_;
 };

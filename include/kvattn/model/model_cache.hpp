@@ -68,7 +68,8 @@ class ModelCache {
   void release(Index sequence) { model().release(sequence); }
 
   /// Keeps a sequence as it is now for other prompts and for `truncate`, until the room is needed.
-  void checkpoint(Index sequence) { model().checkpoint(sequence); }
+  /// Returns false if there is none now, or if some of its tokens are not offered for reuse.
+  bool checkpoint(Index sequence) { return model().checkpoint(sequence); }
 
   /// Forgets all checkpoints and released sequences, and gives free memory back to the system.
   void drop_prefixes() {

@@ -1,39 +1,11 @@
 // Saves and loads a `ModelCache`'s sequence as a prompt file, with its ids, marks and states.
 #pragma once
 
+#include <kvattn/model/entry_load.hpp>
 #include <kvattn/model/model_cache.hpp>
-#include <kvattn/prompt/loader.hpp>
 #include <kvattn/prompt/save.hpp>
 
 namespace kvattn::detail::inline KVATTN_ABI {
-
-/// A model's layers as a file has them: those with keys, and those with states.
-struct FileLayers {
-  Buffer<Index> with_keys;
-  Buffer<Index> with_states;
-  Buffer<Index> state_sizes;
-
-  explicit FileLayers(const ModelLayout& layout) {
-    for (Buffer<Index>* const list : {&with_keys, &with_states, &state_sizes}) {
-      list->reset(layout.layers());
-    }
-    for (Index i = 0; i < layout.layers(); ++i) {
-      if (layout.layer(i).page) with_keys.add(i);
-      if (layout.layer(i).state_bytes == 0) continue;
-      with_states.add(i);
-      state_sizes.add(layout.layer(i).state_bytes);
-    }
-  }
-
-  /// None, if the entry is empty.
-  Buffer<std::span<std::byte>> states_of(const ModelMemory& memory, const Entry& entry) const {
-    Buffer<std::span<std::byte>> states;
-    if (entry.states == no_piece) return states;
-    states.reset(with_states.size());
-    for (const Index layer : with_states.span()) states.add(memory.state(layer, entry));
-    return states;
-  }
-};
 
 inline void save_entry(const std::string& path, const ModelSequences& model, Index id,
                        SaveOptions options) {
@@ -56,164 +28,8 @@ inline void save_entry(const std::string& path, const ModelSequences& model, Ind
   EntryReader reader(model.memory(), entry, id);
   save_layers(path, layers.with_keys.size(),
               [&](Index i) { return reader.view(layers.with_keys[i]); }, id, options,
-              {entry.length, layers.state_sizes.span(), states.span(),
-               marks.first(to_size(marks.count_before(entry.length)))});
+              {entry.length, layers.state_sizes.span(), states.span(), marks.before(entry.length)});
 }
-
-/// Loads into a new entry, so that a sequence is replaced only once nothing can fail.
-class EntryLoad {
- public:
-  EntryLoad(const std::string& path, ModelSequences& model, Index id, const LoadOptions& options)
-      : model_(model),
-        id_(id),
-        scope_(model.contains(id) ? model.find_idle(id).place.scope() : 0),
-        layers_(memory()),
-        targets_(to_size(layers_.with_keys.size())),
-        loader_(path, 0, options) {
-    for (Index i = 0; i < layers_.with_keys.size(); ++i) {
-      loader_.add_layer(memory().view(layers_.with_keys[i], targets_[to_size(i)].table.buckets()));
-    }
-  }
-
-  bool is_possible() { return check() && model_.entries().fits(demand()); }
-
-  PromptInfo run() {
-    if (!check()) loader_.refuse();
-    Entries& entries = model_.entries();
-    const Demand room = demand();
-    entries.check_fits(room, {"load a prompt of ", length(), " tokens"});
-    loader_.stage();
-    entries.make_room(room);
-    OwnedEntry entry = entries.make_empty(scope_);
-    take_pieces(*entry);
-    const auto states = layers_.states_of(memory(), *entry);
-    if (!loader_.copy() || !loader_.reader().copy_states(states.span())) loader_.refuse_file();
-    const Marks marks = loader_.reader().marks();
-    entry->marks.assign(marks.first(to_size(marks.count_before(length()))));
-    take_histories(*entry);
-    entries.offer_more(*entry,
-                       TokenIds(loader_.reader().info().tokens).first(to_size(offer(*entry))));
-    entries.recount(*entry);
-    if (!model_.contains(id_)) {
-      model_.add(id_, std::move(entry));
-    } else {
-      model_.replace(id_, std::move(entry));
-    }
-    return std::move(loader_.reader().info());
-  }
-
- private:
-  /// A layer's sequence 0. Its pages and its tail are the entry's, and its history its own.
-  struct Target {
-    NamedSequence sequence;
-    LoneSequence table{sequence};
-  };
-
-  const ModelMemory& memory() const { return model_.memory(); }
-  Index length() { return loader_.reader().info().length; }
-  Index kind_of(Index i) const { return memory().layer(layers_.with_keys[i]).kind; }
-
-  /// Also gives the layers of each kind one extent.
-  bool check() {
-    if (!loader_.check(layers_.state_sizes.span())) return false;
-    extents_.zero(memory().count_kinds());
-    for (Index i = 0; i < layers_.with_keys.size(); ++i) {
-      const Extent& own = loader_.extent(i);
-      const LayerKind& kind = memory().kind(kind_of(i));
-      Extent& common = extents_[kind_of(i)];
-      common = kind.at_rest({length(), History::hull(common.freed, own.freed)});
-      if (own.length != length()) {
-        return loader_.reader().refuse({"its layers differ in length, as a ModelCache's cannot"});
-      }
-      if (kind.retention.window == 0 && !own.freed.empty()) {
-        return loader_.reader().refuse({"layer ", i, " had a window, and the cache's has none"});
-      }
-      if (!has_same_pins(i)) {
-        return loader_.reader().refuse({"layer ", i, " was cut or edited apart from the others"});
-      }
-    }
-    for (Index i = 0; i < layers_.with_keys.size(); ++i) loader_.extent(i) = extents_[kind_of(i)];
-    return true;
-  }
-
-  /// As the first layer of its kind.
-  bool has_same_pins(Index i) {
-    Index first = 0;
-    while (kind_of(first) != kind_of(i)) ++first;
-    const PromptReader& reader = loader_.reader();
-    return std::memcmp(reader.history(i).pins, reader.history(first).pins, sizeof History{}.pins) ==
-           0;
-  }
-
-  Demand demand() {
-    Demand demand = memory().demand();
-    Index pages = 0;
-    for (Index k = 0; k < memory().count_kinds(); ++k) {
-      pages += demand.pages(k) = extents_[k].held_pages(model_page_size);
-      demand.tails(k) = memory().kind(k).has_tails() && length() > 0 ? 1 : 0;
-    }
-    demand.states() = memory().has_states() && length() > 0 ? 1 : 0;
-    const Index marks = std::ssize(loader_.reader().marks());
-    demand.other_bytes = Entry::bytes_for(memory().count_kinds(), pages, marks) +
-                         PrefixIndex::path_bytes(0) +
-                         PrefixIndex::path_bytes(lesser(length(), loader_.described()));
-    return demand;
-  }
-
-  void take_pieces(Entry& entry) {
-    ModelMemory& pools = model_.entries().memory();
-    entry.length = length();
-    if (entry.length == 0) return;
-    for (Index k = 0; k < pools.count_kinds(); ++k) {
-      KindTokens& tokens = entry.kind(k);
-      tokens.pages.reserve(extents_[k].held_pages(model_page_size));
-      tokens.extent = extents_[k];
-      pools.lists(k).lengthen(tokens, 0);
-      if (pools.kind(k).has_tails()) pools.replace_tail(k, tokens, {});
-      tokens.tail_length = entry.length;
-    }
-    if (pools.has_states()) entry.states = pools.states().counts().take();
-    for (Index i = 0; i < layers_.with_keys.size(); ++i) {
-      NamedSequence& target = targets_[to_size(i)].sequence;
-      PageLists::assign(target, entry.kind(kind_of(i)));
-      target.exact = entry.kind(kind_of(i)).exact;
-    }
-  }
-
-  /// A kind gets the worst of its layers'. They differ only if some were converted.
-  void take_histories(Entry& entry) const {
-    for (Index i = 0; i < layers_.with_keys.size(); ++i) {
-      History own = targets_[to_size(i)].sequence.history;
-      History& all = entry.kind(kind_of(i)).history;
-      own.first_moved = lesser(own.first_moved, all.first_moved);
-      own.decoded_end = greater(own.decoded_end, all.decoded_end);
-      own.worn = History::hull(own.worn, all.worn);
-      own.worn_by_edits = History::hull(own.worn_by_edits, all.worn_by_edits);
-      all = own;
-    }
-  }
-
-  /// How many tokens are as a fresh sequence of the saved ids would have them.
-  Index offer(const Entry& entry) {
-    Index most = lesser(lesser(length(), loader_.described()), entry.all_marks().first_private());
-    if (!cuts_exactly(memory(), entry, length())) most = lesser(most, length() - 1);
-    for (const KindTokens& tokens : entry.kinds) {
-      const History& history = tokens.history;
-      most = lesser(most, history.first_moved);
-      if (!history.worn.empty()) most = lesser(most, history.worn.first);
-      for (const Range pin : history.pins) most = pin.empty() ? most : lesser(most, pin.first);
-    }
-    return most;
-  }
-
-  ModelSequences& model_;
-  Index id_;
-  Index scope_;
-  FileLayers layers_;
-  std::vector<Target> targets_;
-  Loader loader_;
-  Buffer<Extent> extents_;  // by kind
-};
 
 struct ModelFiles {
   static ModelSequences& of(const ModelCache& cache) { return cache.model(); }

@@ -42,10 +42,10 @@ inline Index bytes_of_sequence(const ModelLayout& layout, Index tokens, Index st
     all_pages += pages;
   }
   if (step == 0) return bytes + PrefixIndex::path_bytes(tokens);
-  // Ids count twice, as a path may be longer than its sequence, and may have been left often.
+  // A step has a second entry. There is room for some marks and drafts.
   return bytes + PiecePool::stride_for(checked_product(step, layout.kept_bytes())) +
          2 * Entry::bytes_for(layout.count_kinds(), all_pages, 64) +
-         2 * PrefixIndex::path_bytes(tokens + 4096);
+         4 * PrefixIndex::path_bytes(ceil_div(tokens, 2) + step);
 }
 
 class ModelSequences {
@@ -107,7 +107,7 @@ class ModelSequences {
     OwnedEntry entry =
         found.entry != nullptr ? resume(found, options.marks) : entries_.make_empty(options.scope);
     entry->marks.assign(options.marks);
-    entry->prompt_stop = prompt_stop_for(std::ssize(prompt));
+    entry->prompt_length = prompt.empty() ? largest_size : std::ssize(prompt);
     entries_.recount(*entry);
     add(id, std::move(entry));
     return found.length;
@@ -115,21 +115,32 @@ class ModelSequences {
 
   void fork(Index from, Index to) {
     if (contains(to)) refuse_live_id(to);
-    add(to, entries_.copy(find(from)));
+    const Entry& parent = find(from);
+    OwnedEntry entry = entries_.copy(parent);
+    entry->draft.start = parent.draft.start;
+    entry->draft.nodes.assign(parent.draft.nodes.span());
+    entries_.recount(*entry);
+    add(to, std::move(entry));
   }
 
   void release(Index id) {
     find_idle(id);
     OwnedEntry entry = std::move(live_.view().find(id).entry);
     live_.remove(id);
+    entries_.outgrow_source(*entry, resume_point(memory(), *entry, largest_size));
     entries_.save(std::move(entry));
   }
 
-  /// It keeps none if there is no room.
-  void checkpoint(Index id) {
+  bool checkpoint(Index id) {
     const Entry& entry = find(id);
     const Demand lists = memory().demand(entry.bytes);
-    if (entries_.fits(lists) && entries_.make_room(lists)) entries_.save(entries_.copy(entry));
+    if (entry.length == 0) return true;
+    if (resume_point(memory(), entry, entry.length) < entry.length || !entries_.fits(lists)) {
+      return false;
+    }
+    entries_.make_room(lists);
+    entries_.save(entries_.copy(entry))->is_turn = false;
+    return true;
   }
 
   void mark(Index id, const TokenMark& mark) {
@@ -150,7 +161,7 @@ class ModelSequences {
 
   bool can_truncate(Index id, Index length) const {
     const Entry& entry = find(id);
-    if (length < 0 || length > entry.length) return false;
+    if (entry.request >= 0 || length < 0 || length > entry.length) return false;
     return can_cut_itself(entry, length) || find_same(entry, length).entry != nullptr;
   }
 
@@ -176,7 +187,7 @@ class ModelSequences {
   bool can_apply(Index id, const Edit& edit) const {
     if (!edit.moves_tokens()) return can_truncate(id, edit.length);
     const Entry& entry = find(id);
-    return !memory().has_states() &&
+    return entry.request < 0 && !memory().has_states() &&
            EntryEdit(entries_, entry, id, edit).is_possible(entries_, entry);
   }
 
@@ -217,7 +228,9 @@ class ModelSequences {
     OwnedEntry entry = entries_.copy(*from.entry);
     entries_.cut(*entry, from.length);
     entry->marks.assign(marks);
-    if (!from.entry->is_needed) Entries::set_source(*entry, from.entry);
+    if (!from.entry->is_needed) {
+      Entries::set_source(*entry, from.entry->is_used_by(from.length) ? from.entry : nullptr);
+    }
     entries_.touch(entry->source);
     return entry;
   }
@@ -228,7 +241,7 @@ class ModelSequences {
     const Demand nothing = memory().demand();
     OwnedEntry entry = resume(to, marks);
     entry->marks.erase({marks.count_before(to.length), marks.count_before(old.length)});
-    entry->prompt_stop = old.prompt_stop;
+    entry->prompt_length = old.prompt_length;
     entries_.recount(*entry);
     replace(id, std::move(entry));
     entries_.make_room(nothing);

@@ -50,7 +50,7 @@ struct PrefixSearch {
   IdPlace place;
   Marks marks;
   Index more_than = 0;
-  bool is_saved_only = false;
+  bool is_saved_only = false;  // and then only an entry that ends close to that prefix
 
   Resumption run(const ModelLayout& layout) const {
     Resumption best{nullptr, more_than};
@@ -59,7 +59,9 @@ struct PrefixSearch {
       if (!entry.is_written || (is_saved_only && entry.is_needed)) return best.length;
       common = lesser(common, marks.first_difference(entry.all_marks()));
       const Index length = resume_point(layout, entry, common);
-      if (length > best.length) best = {&entry, length};
+      if (length > best.length && (!is_saved_only || entry.is_used_by(length))) {
+        best = {&entry, length};
+      }
       return best.length;
     });
     return best.entry != nullptr ? best : Resumption{};

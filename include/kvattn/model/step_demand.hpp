@@ -18,8 +18,9 @@ struct StepCopies {
     const auto is_shared = [&](const PiecePool& pool, Page piece) {
       return tokens.needs_mending() || pool.counts().holders(piece, sharers) > 1;
     };
-    // Tokens beyond the unfinished tile take the places of others in the tail's ring.
-    const bool wraps = length % tile_tokens + more > tile_tokens;
+    // Tokens beyond the unfinished tile take the places of others in the tail's ring. So
+    // would those that an edit brings back, if several tokens finish the tile.
+    const bool wraps = more > 1 && length % tile_tokens + more >= tile_tokens;
     return {length % model_page_size != 0 && is_shared(memory.pages(kind), tokens.last_page()),
             memory.kind(kind).has_tails() &&
                 (length == 0 || wraps || is_shared(memory.tails(kind), tokens.tail))};
@@ -50,8 +51,9 @@ inline Demand step_demand(const ModelSequences& model, Batch batch, Holding shar
     }
     if (memory.has_states() && request.queries > 0) ++demand.states();
     const Index listed = entry.marks.size() + 1 + std::ssize(request.parents);
-    demand.other_bytes += Entry::bytes_for(memory.count_kinds(), pages, listed) +
-                          PrefixIndex::path_bytes(request.queries);
+    demand.other_bytes +=
+        Entry::bytes_for(memory.count_kinds(), pages, listed) +
+        PrefixIndex::path_bytes(request.queries) * (request.parents.empty() ? 1 : 2);
   }
   return demand;
 }

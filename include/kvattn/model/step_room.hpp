@@ -70,7 +70,7 @@ class StepRoom {
   void edit(Index number, Index id, const Edit& edit) {
     Work& own = work_[to_size(number)];
     if (edit.moves_tokens()) {
-      EntryEdit(entries(), *own.after, id, edit).apply(entries(), *own.after);
+      EntryEdit(entries(), *own.after, id, edit, /*is_in_step=*/true).apply(entries(), *own.after);
     } else {
       truncate_entry(entries(), *own.after, edit.length);
     }
@@ -84,7 +84,7 @@ class StepRoom {
       checkpoint.entry->is_written = true;
       Entry* const saved = entries().save(std::move(checkpoint.entry));
       Entry& sequence = *work_[to_size(checkpoint.request)].after;
-      if (checkpoint.is_parting) Entries::set_source(sequence, saved);
+      if (checkpoint.is_parting) entries().part_at(sequence, saved);
     }
     for (std::size_t i = 0; i < work_.size(); ++i) {
       Entry& entry = *work_[i].after;
@@ -134,12 +134,12 @@ class StepRoom {
   /// A state can be saved only between steps, so the start stands in for a stop within this one.
   void save_start(Entry& entry, TokenIds next) {
     const WantedCheckpoints wanted = model_.wanted_checkpoints(entry, next);
-    if (wanted.served_parting() != nullptr) Entries::set_source(entry, wanted.served_parting());
+    entries().part_at(entry, wanted.served_parting());
     if (!wanted.stops().empty()) {
       const WantedCheckpoints::Stop first = wanted.stops().front();
       const bool is_due = first.length == entry.length || memory().has_states();
       Entry* const saved = is_due ? entries().save(entries().copy(entry)) : nullptr;
-      if (saved != nullptr && first.is_parting) Entries::set_source(entry, saved);
+      if (first.is_parting) entries().part_at(entry, saved);
     }
     entries().touch(entry.source);
   }

@@ -19,6 +19,7 @@ namespace kvattn::detail::inline KVATTN_ABI {
 
 /// They rise, and do not overlap.
 struct Marks : std::span<const TokenMark> {
+  Marks() = default;
   Marks(std::span<const TokenMark> all) : std::span<const TokenMark>(all) {}
 
   bool are_sound() const {
@@ -36,6 +37,9 @@ struct Marks : std::span<const TokenMark> {
     while (count > 0 && (*this)[to_size(count - 1)].first >= position) --count;
     return count;
   }
+
+  Marks before(Index position) const { return first(to_size(count_before(position))); }
+  Marks from(Index position) const { return subspan(to_size(count_before(position))); }
 
   bool overlap(Range tokens) const {
     const Index count = count_before(tokens.end);

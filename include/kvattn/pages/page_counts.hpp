@@ -7,8 +7,9 @@
 
 namespace kvattn::detail::inline KVATTN_ABI {
 
-/// Which of a page's holders count: all, or those that would be left after any eviction.
-enum class Holding { all, strong };
+/// Which of a page's holders count: all; those that would be left after any eviction; or none, for
+/// a write to tokens that no other holder has.
+enum class Holding { all, strong, none };
 
 class PageCounts {
  public:
@@ -34,6 +35,7 @@ class PageCounts {
   Index needed() const { return needed_; }
   Index shared_pages() const { return shared_pages_; }
   Index holders(Page page, Holding which = Holding::all) const {
+    if (which == Holding::none) return 0;
     return which == Holding::all ? counts_[page].all : counts_[page].strong;
   }
 

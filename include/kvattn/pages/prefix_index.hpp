@@ -2,7 +2,8 @@
 // once.
 //
 // A *path* has the ids of some successive positions. Where a sequence leaves one, a new path
-// branches off, and the old one is not split. Each scope has a tree of its own. Nothing is hashed.
+// branches off, and the old one is not split. If its end goes, a branch takes that place. Each
+// scope has a tree of its own. Nothing is hashed.
 //
 //   position   0                    4000
 //   path       |--------------------+-------------|      `|` is the end of some prefix
@@ -124,11 +125,15 @@ class PrefixIndex {
   PrefixIndex& operator=(const PrefixIndex&) = delete;
 
   /// The memory of a path, with room for its lists to double. Adding so many ids takes no more.
-  static Index path_bytes(Index ids) { return 384 + 8 * ids; }
+  static Index path_bytes(Index ids) { return 384 + id_bytes * ids; }
 
   Index bytes() const { return bytes_; }
-  /// Of the paths that lead to needed prefixes.
-  Index needed_bytes() const { return needed_bytes_; }
+
+  /// No less than would be left with the needed prefixes alone. Each path ends with some prefix.
+  Index needed_bytes() const {
+    return lesser(used_paths_.count, needed_.count) * path_bytes(0) +
+           lesser(used_paths_.ids, needed_.ids) * id_bytes;
+  }
 
   /// The start of a scope's tree. It has no path if the scope has no prefix.
   IdPlace find_scope(Index scope) const { return {top_.branch({0, scope})}; }
@@ -153,9 +158,14 @@ class PrefixIndex {
     move(prefix, {at.path, at.length + count});
   }
 
-  /// Puts a prefix at a place, or with none removes it. The ids that only it had go.
+  /// Puts a prefix at a place, or with none removes it. The ids that only it had go, and any
+  /// other `IdPlace` than a prefix's may then be void.
   void move(Prefix& prefix, const IdPlace& place) {
     const IdPlace old = prefix.place;
+    if (prefix.is_needed) {
+      needed_.add(old.path != nullptr ? -1 : 0, old.length);
+      needed_.add(place.path != nullptr ? 1 : 0, place.length);
+    }
     if (old.path != place.path) {
       if (old.path != nullptr) unlink(prefix);
       if (place.path != nullptr) link(prefix, *place.path);
@@ -166,6 +176,7 @@ class PrefixIndex {
 
   void set_needed(Prefix& prefix, bool is_needed) {
     if (std::exchange(prefix.is_needed, is_needed) == is_needed) return;
+    needed_.add(is_needed ? 1 : -1, prefix.place.length);
     count_user(prefix.place.path, is_needed ? 1 : -1);
   }
 
@@ -191,6 +202,18 @@ class PrefixIndex {
   }
 
  private:
+  static constexpr Index id_bytes = 8;
+
+  struct Total {
+    Index count = 0;
+    Index ids = 0;
+
+    void add(Index sign, Index length) {
+      count += sign;
+      ids += sign * length;
+    }
+  };
+
   /// Without recursion, as a long chat makes a deep tree.
   template <class Visit>
   static Index search_below(const IdPath* top, Index common, Index least, Visit& visit) {
@@ -219,10 +242,14 @@ class PrefixIndex {
     return *path;
   }
 
-  void link(Prefix& prefix, IdPath& path) {
+  static void add_to_list(Prefix& prefix, IdPath& path) {
     prefix.previous = nullptr;
     prefix.next = std::exchange(path.prefixes, &prefix);
     if (prefix.next != nullptr) prefix.next->previous = &prefix;
+  }
+
+  void link(Prefix& prefix, IdPath& path) {
+    add_to_list(prefix, path);
     if (prefix.is_needed) count_user(&path, 1);
   }
 
@@ -245,7 +272,7 @@ class PrefixIndex {
       left.length = path->start();
       delete std::exchange(path, parent);
     }
-    if (left.length < path->end()) return;
+    if (path == &top_ || left.length < path->end()) return;
     const Index branches = path->branches.size();
     Index end = branches == 0 ? path->start() : path->branches[branches - 1].key.position;
     for (const Prefix* each = path->prefixes; each != nullptr && end < path->end();
@@ -255,12 +282,39 @@ class PrefixIndex {
     count_ids(*path, end - path->end());
     path->ids.erase({end - path->start(), path->ids.size()});
     path->ids.shrink();
+    if (branches > 0 && path->branches[branches - 1].key.position == end) join_last_branch(*path);
+  }
+
+  /// Or else a sequence would gain a path with each fork that it outlives. Without the memory, it
+  /// leaves the two as they are.
+  void join_last_branch(IdPath& path) {
+    IdPath* const branch = path.branches[path.branches.size() - 1].path;
+    if (!path.ids.try_reserve(path.ids.size() + branch->ids.size()) ||
+        !path.branches.try_reserve(path.branches.size() + branch->branches.size())) {
+      return;
+    }
+    path.branches.pop();
+    if (branch->users > 0) {
+      used_paths_.add(-1, branch->ids.size());
+      path.users += branch->users - 1;
+    }
+    bytes_ -= path_bytes(branch->ids.size());
+    for (const std::int32_t id : branch->ids.span()) path.ids.add(id);
+    count_ids(path, branch->ids.size());
+    for (const IdPath::Branch& each : branch->branches.span()) {
+      path.branches.add(each).path->parent = &path;
+    }
+    while (branch->prefixes != nullptr) {
+      Prefix& each = *std::exchange(branch->prefixes, branch->prefixes->next);
+      each.place.path = &path;
+      add_to_list(each, path);
+    }
+    delete branch;
   }
 
   void count_ids(const IdPath& path, Index more) {
-    const Index bytes = path_bytes(more) - path_bytes(0);
-    bytes_ += bytes;
-    if (path.users > 0) needed_bytes_ += bytes;
+    bytes_ += more * id_bytes;
+    if (path.users > 0) used_paths_.ids += more;
   }
 
   void count_user(IdPath* path, Index change) {
@@ -268,13 +322,14 @@ class PrefixIndex {
       const bool had_users = path->users > 0;
       path->users += change;
       if (had_users && path->users > 0) return;
-      needed_bytes_ += change * path_bytes(path->ids.size());
+      used_paths_.add(change, path->ids.size());
     }
   }
 
   IdPath top_;  // its branches are the scopes
   Index bytes_ = 0;
-  Index needed_bytes_ = 0;
+  Total needed_;      // prefixes
+  Total used_paths_;  // those that have users
 };
 
 }  // namespace kvattn::detail::inline KVATTN_ABI

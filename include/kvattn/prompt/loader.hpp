@@ -17,6 +17,9 @@ class Loader {
 
   void add_layer(const CacheView& target) { layers_.push_back({target}); }
 
+  /// Those of the prompt in `options.match`, whose marked tokens match only the same.
+  void set_marks(Marks marks) { marks_ = marks; }
+
   bool check(std::span<const Index> state_sizes = {}) {
     if (!reader_.open(path_, options_, std::ssize(layers_))) return false;
     for (Index i = 0; i < std::ssize(layers_); ++i) {
@@ -184,13 +187,14 @@ class Loader {
   }
 
   /// The longest common prefix of the saved and the `wanted` ids from which all layers can resume.
-  /// The caller has not said what its marked tokens are, so those never match.
   Index matched_tokens(std::span<const std::int32_t> wanted, bool has_states) {
     const std::vector<std::int32_t>& saved = reader_.info().tokens;
+    const Marks marks = reader_.marks();
     const Index most = lesser(lesser(described(), std::ssize(wanted)),
-                              reader_.marks().first_difference(Marks({})));
+                              lesser(marks.first_difference(marks_), marks.first_private()));
     Index common = 0;
     while (common < most && saved[to_size(common)] == wanted[to_size(common)]) ++common;
+    common = marks.whole_prefix(common);
     for (Index i = 0; i < std::ssize(layers_); ++i) {
       const Index usable = usable_prefix(layers_[to_size(i)], common);
       if (usable < common) i = -1;  // start over: earlier layers may not allow this length
@@ -247,6 +251,7 @@ class Loader {
   std::string path_;
   Index sequence_;
   LoadOptions options_;
+  Marks marks_;
   std::vector<Layer> layers_;
   std::vector<TokenCopy> conversions_;
   PromptReader reader_;
