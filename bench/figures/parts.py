@@ -19,7 +19,7 @@ ROUNDS = {
     "selection": 11,
     "choices": 11,
     "peak": 5,
-    "model": 1,
+    "model": 5,
     "decode": 5,
     "prompts": 3,
     "llama": 5,

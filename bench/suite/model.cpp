@@ -168,11 +168,16 @@ void create_and_fork(benchmark::State& state, const CacheConfig& config) {
   state.counters["fork_KiB"] = static_cast<double>(bytes) / forks / 1024;
 }
 
+struct StepTimes {
+  double bookkeeping = 0;
+  double attention = 0;
+  double paged = 0;
+};
+
 /// One sequence decodes from 1,536 to 2,560 tokens, by turns with one in a `PagedCache` for each
 /// layer. The times are sums, so they have the steps that take pages or a checkpoint. A full cache
 /// must evict for those, and a new one gets fresh memory from the system.
-void decode_steps(benchmark::State& state, const CacheConfig& config, Shape shape, bool is_full,
-                  int threads) {
+StepTimes time_steps(const CacheConfig& config, Shape shape, bool is_full, int threads) {
   Server server(config, shape, 3 * ModelCache::bytes_for(Server::specs(config, shape), 2560));
   for (int request = 0; is_full && request < 6; ++request) {
     Ids prompt = server.text({}, 2000);
@@ -189,27 +194,41 @@ void decode_steps(benchmark::State& state, const CacheConfig& config, Shape shap
   const Tensor queries = detail::Random(3).tensor(1, 4 * shape.heads, shape.key_dim);
   Tensor outputs = queries;
   const ConstRows token = server.tokens(1);
-  double bookkeeping = 0;
-  double attention = 0;
-  double apart = 0;
+  StepTimes times;
   for (std::int32_t id = 0; id < 1024; ++id) {
     std::optional<Step> step;
-    bookkeeping += seconds_for(1, [&] { step = server.cache.begin(0, {id}); });
-    attention += seconds_for(1, [&] {
+    times.bookkeeping += seconds_for(1, [&] { step = server.cache.begin(0, {id}); });
+    times.attention += seconds_for(1, [&] {
       for (Index layer = 0; layer < model_layers; ++layer) {
         step->attend(layer, token, token, queries, outputs, OpenMP{threads});
       }
     });
-    bookkeeping += seconds_for(1, [&] { step->commit(); });
-    apart += seconds_for(1, [&] {
+    times.bookkeeping += seconds_for(1, [&] { step->commit(); });
+    times.paged += seconds_for(1, [&] {
       for (AnyPagedCache& layer : layers) {
         append_and_attend(layer, 0, token, token, queries, outputs, OpenMP{threads});
       }
     });
   }
-  state.counters["attention_us"] = attention / 1024 * 1e6;
-  state.counters["of_attention"] = bookkeeping / attention;
-  state.counters["over_paged_caches"] = (bookkeeping + attention) / apart;
+  return times;
+}
+
+void decode_steps(benchmark::State& state, const CacheConfig& config, Shape shape, bool is_full,
+                  int threads) {
+  Samples bookkeeping;
+  Samples attention;
+  Samples whole;
+  Samples paged;
+  for ([[maybe_unused]] auto round : state) {
+    const StepTimes times = time_steps(config, shape, is_full, threads);
+    bookkeeping.add(times.bookkeeping);
+    attention.add(times.attention);
+    whole.add(times.bookkeeping + times.attention);
+    paged.add(times.paged);
+    state.SetIterationTime(whole.last());
+  }
+  state.counters["of_attention"] = bookkeeping.over(attention);
+  state.counters["over_paged_caches"] = whole.over(paged);
 }
 
 }  // namespace
@@ -218,10 +237,10 @@ void register_model_benchmarks(int threads) {
   for (const Precision precision : {Precision::u8, Precision::compact4}) {
     const Setup setup{find_workload("llama3-8b"), precision};
     const CacheConfig config = to_config(setup.choice().keys, setup.choice().values);
-    const auto add = [&](const std::string& name, auto run, auto... more) {
+    const auto add = [&](const std::string& name, auto run) {
       const auto once = [=](benchmark::State& state) {
         for ([[maybe_unused]] auto round : state) {
-          state.SetIterationTime(seconds_for(1, [&] { run(state, config, more...); }));
+          state.SetIterationTime(seconds_for(1, [&] { run(state, config); }));
         }
       };
       add_benchmark("model/" + name, setup, once, /*rounds=*/1);
@@ -231,8 +250,12 @@ void register_model_benchmarks(int threads) {
     add("create", create_and_fork);
     for (const Shape& shape : {small_heads, Shape{8, 128}}) {
       for (const bool is_full : {true, false}) {
-        add(fmt::format("step/{}/{}x{}", is_full ? "full" : "new", shape.heads, shape.key_dim),
-            decode_steps, shape, is_full, threads);
+        add_benchmark(
+            fmt::format("model/step/{}/{}x{}", is_full ? "full" : "new", shape.heads,
+                        shape.key_dim),
+            setup,
+            [=](benchmark::State& state) { decode_steps(state, config, shape, is_full, threads); },
+            /*rounds=*/5);
       }
     }
   }
