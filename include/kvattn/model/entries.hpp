@@ -190,7 +190,8 @@ class Entries {
   /// Makes it the most recently used, if it is a saved entry.
   void touch(Entry* entry) {
     if (entry == nullptr || entry->is_needed) return;
-    list_before(*entry, saved_);
+    unlist(*entry);
+    list_after(*entry, *saved_.older);
     entry->last_use = clock_++;
   }
 
@@ -202,7 +203,7 @@ class Entries {
       return;
     }
     unlist(*source);
-    list_before(*source, *saved_.newer);
+    list_after(*source, saved_);
     source->last_use = -1;
   }
 
@@ -254,11 +255,10 @@ class Entries {
     entry.older = entry.newer = nullptr;
   }
 
-  static void list_before(Entry& entry, Entry& newer) {
-    unlist(entry);
-    entry.older = newer.older;
-    entry.newer = &newer;
-    newer.older = newer.older->newer = &entry;
+  static void list_after(Entry& entry, Entry& older) {
+    entry.older = &older;
+    entry.newer = std::exchange(older.newer, &entry);
+    entry.newer->older = &entry;
   }
 
   void set_saved(Entry& entry, bool is_saved) {
