@@ -9,6 +9,8 @@ add_executable(kvattn-tests-system
     ../cache/random_history_test.cpp
     ../cache/random_operations_test.cpp
     ../cache/room_test.cpp
+    ../model/files_test.cpp
+    ../model/server_test.cpp
     ../prompt/compact_fixture_test.cpp
     ../prompt/fixture_test.cpp
     ../prompt/hints_test.cpp
