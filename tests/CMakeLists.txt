@@ -31,6 +31,7 @@ set(kernel_tests
     cache/page_pool_test.cpp
     format/compact_test.cpp
     format/format_test.cpp
+    indexer/scores_test.cpp
     kernel/codec_test.cpp
     kernel/ggml_types_test.cpp
     kernel/load_test.cpp

@@ -7,6 +7,7 @@
 #include <kvattn/attention/merge.hpp>
 #include <kvattn/cache/copy_sequence.hpp>
 #include <kvattn/cache/make_cache.hpp>
+#include <kvattn/indexer/select_keys.hpp>
 #include <kvattn/model/model_files.hpp>
 #include <kvattn/prompt/load.hpp>
 #include <kvattn/prompt/save.hpp>

@@ -6,7 +6,8 @@
 
 namespace kvattn::detail::inline KVATTN_ABI {
 
-inline void run_plan(Plan& plan, ExecutorRef executor) {
+template <class AnyPlan>
+void run_plan(AnyPlan& plan, ExecutorRef executor) {
   executor.run(plan.threads(), [&](int thread) { plan.work(thread, plan.threads()); });
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <kvattn/attention/options.hpp>
+#include <kvattn/core/rows.hpp>
 #include <kvattn/kernel/softmax/state.hpp>
 
 namespace kvattn::detail::inline KVATTN_ABI {

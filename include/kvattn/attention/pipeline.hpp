@@ -3,6 +3,7 @@
 // It takes the tiles in passes. A pass scores all of its tiles, weighs those scores at once, and
 // then accumulates all of its values. Each stage goes over the tiles, and within a tile over the
 // split's heads. The job's recipe says how long a pass is, and how tiles are loaded and multiplied.
+// An indexer's pipeline ends with the scores.
 #pragma once
 
 #include <kvattn/attention/lookahead.hpp>
@@ -28,19 +29,34 @@ class Pipeline {
   }
 
   KVATTN_INLINE void run() {
+    for_scored_passes([&]() KVATTN_LAMBDA {
+      kernels().weigh(state_.part(visible_rows()), {scratch_.scores + rows_.first * tile_tokens,
+                                                    scores_stride_, count_, tokens_});
+      multiply<Side::values>();
+    });
+  }
+
+  /// In place of `run`, for a view without values. Calls `use(tile, rules)` as the scratch has the
+  /// scores of each tile, for the rows that see any of it. No rule has been applied to them.
+  template <class Use>
+  KVATTN_INLINE void score(Use use) {
+    KVATTN_ASSERT(job_.pass_tiles == 1 && !has_values_);
+    for_scored_passes([&]() KVATTN_LAMBDA { use(*tiles_[0], rules_); });
+  }
+
+ private:
+  template <class Finish>
+  KVATTN_INLINE void for_scored_passes(Finish finish) {
     for (has_more_ = take(cursor_); has_more_; tiles_[0] = tiles_[count_]) {
       locate();
       if (count_ == 0) continue;
       has_next_ = has_more_ || (prefetches_ && locate_following());
       multiply<Side::keys>();
-      kernels().weigh(state_.part(visible_rows()), {scratch_.scores + rows_.first * tile_tokens,
-                                                    scores_stride_, count_, tokens_});
-      multiply<Side::values>();
+      finish();
     }
     ahead_.finish();
   }
 
- private:
   /// Has a cursor make the tile after the pass's last, in the next slot of the scratch's ring.
   bool take(TileCursor& cursor) {
     tiles_[count_] = scratch_.tiles + slot_;
@@ -101,7 +117,9 @@ class Pipeline {
         }
         load_and_multiply(tile, S, head, own, panel);
       });
-      if (S == Side::keys && tile.has_rules) apply_rules(tile, first.scores + t * scores_stride_);
+      if (S == Side::keys && tile.has_rules && has_values_) {
+        apply_rules(tile, first.scores + t * scores_stride_);
+      }
     }
   }
 
@@ -147,7 +165,7 @@ class Pipeline {
     const TileReader& reader = *place.reader;
     const std::uint64_t bad = side == Side::values && tile.has_rules ? tile.bad_values[i] : 0;
     if (prefetches_ && (side == Side::keys || !shares_values_)) {
-      ahead_.spread_over(reader.bytes_read(panel.rows) * (shares_values_ ? 2 : 1));
+      ahead_.spread_over(reader.bytes_read(panel.rows) * (shares_values_ && has_values_ ? 2 : 1));
     }
     Planes blocks[tile_blocks];
     if (bad == 0 || reader.makes_copy()) {
@@ -241,6 +259,7 @@ class Pipeline {
 
   bool prefetches_ = !problem_.prefetch.empty();
   bool shares_values_ = problem_.recipes.store(Side::values).is_shared_with_keys();
+  bool has_values_ = !problem_.recipes.store(Side::values).is_absent();
   bool has_next_ = false;  // whether any tile is located after the pass
   bool two_streams_ = problem_.prefetch.prefers_two_streams() && split_.heads > 1;
   Lookahead ahead_{problem_.prefetch, scratch_.lines};

@@ -31,6 +31,9 @@ struct Problem {
   /// but the schedule and the prefetches.
   void check(const CacheView& view, Batch batch, Stage stage) {
     check_view(view);
+    if (view.values.is_absent()) {
+      fail({"the cache has no values to attend to; its keys are for select_keys and score_keys"});
+    }
     const Index rows = count_rows(batch);
     const Index heads = view.keys.heads;
     if (queries.heads < 1 || queries.heads % heads != 0) {
@@ -72,12 +75,11 @@ struct Problem {
     return (common != nullptr ? *common : recipes.all().front()).readers[side].body->name();
   }
 
- private:
-  static constexpr Index least_products = 32768;  // for each thread
-
-  void check_requests(const CacheView& view, Batch batch, Stage stage) {
+  /// The last part of `check`. For an indexer, each key may stand for a `pool` of tokens.
+  void check_requests(const CacheView& view, Batch batch, Stage stage, Index pool = 1) {
     requests.reset(std::ssize(batch));
     Visibility visibility = Visibility::of(options, view.owner.retention);
+    visibility.pool = pool;
     Index nodes = 0;
     for (const Request& request : batch) nodes += std::ssize(request.parents);
     nodes_.reset(nodes);
@@ -101,6 +103,9 @@ struct Problem {
     }
     if (batch.size() > 1) check_weights_apart(batch);
   }
+
+ private:
+  static constexpr Index least_products = 32768;  // for each thread
 
   Buffer<TreeNode> nodes_;  // of all requests
 };

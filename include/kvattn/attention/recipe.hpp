@@ -64,11 +64,19 @@ class Recipes {
     const bool gains = arithmetic != Arithmetic::relaxed || simd::multiplies_int16_faster();
     arithmetic_ = gains ? arithmetic : Arithmetic::fast;
     floats_ = floats;
+    indexer_.reset();
     stores_.reset(4);
     readers_.reset(2 * (kinds + 2));
     recipes_.reset(kinds);
     reset_side(Side::keys, view.keys);
     reset_side(Side::values, view.values);
+  }
+
+  /// For an indexer, whose jobs have whole queries of so many `heads`, and at most `most_queries`.
+  void reset_for_indexer(const CacheView& view, Arithmetic arithmetic, Index heads,
+                         Index most_queries) {
+    reset(view, arithmetic, view.keys.dim());
+    indexer_ = {heads, most_queries};
   }
 
   /// For so many `rows` that read the same tiles.
@@ -99,6 +107,11 @@ class Recipes {
     const TileReader* partial_block = nullptr;
   };
 
+  struct IndexerJobs {
+    Index heads;
+    Index most_queries;
+  };
+
   static const SideKernels& kernels_of(const StoreView& store, Side side) {
     return store.kernels
         ->tiles[static_cast<int>(side)][static_cast<int>(store.geometry().arrangement)];
@@ -114,6 +127,7 @@ class Recipes {
     const StoreView& store = stores_.add(given);
     const Geometry& geometry = store.geometry();
     Common& common = sides_[side] = {.store = &store, .rows = {geometry.dim}};
+    if (store.is_absent()) return;
     const SideKernels& own = kernels_of(store, side);
     const TileKernel* const direct = own.direct;
     if (arithmetic_ != Arithmetic::exact && direct != nullptr &&
@@ -138,11 +152,24 @@ class Recipes {
       if (recipe.is_listed == is_listed && recipe.is_matrix == is_matrix) return recipe;
     }
     Recipe& recipe = recipes_.add({{}, is_listed, is_matrix});
-    for (const Side side : both_sides) add_side(side, recipe);
+    add_side(Side::keys, recipe);
+    if (indexer_) {
+      recipe.readers.values = recipe.readers.keys;  // so that tiles end only where the keys' do
+      const auto [heads, most_queries] = *indexer_;
+      recipe.panel_rows = heads;
+      recipe.job_rows = greater(1, lesser(recipe.job_rows / heads, most_queries)) * heads;
+      return recipe;
+    }
+    add_side(Side::values, recipe);
     recipe.job_rows = greater(2, recipe.job_rows / recipe.panel_rows) * recipe.panel_rows;
     // Values that are shared with the keys are best read while their tile is still near.
     if (!is_matrix && !store(Side::values).is_shared_with_keys()) recipe.pass_scores = pass_scores;
     return recipe;
+  }
+
+  const TileKernel* matrix_of(const SideKernels& own) const {
+    if (indexer_ && own.ranking != nullptr && simd::multiplies_int16_faster()) return own.ranking;
+    return arithmetic_ == Arithmetic::relaxed ? own.relaxed : own.matrix;
   }
 
   KVATTN_NOINLINE void add_side(Side side, Recipe& recipe) {
@@ -150,7 +177,7 @@ class Recipes {
     const bool decodes =
         common.own == nullptr || (recipe.is_listed && common.own->listed == nullptr);
     const SideKernels& own = decodes ? decoded(side) : *common.own;
-    const TileKernel* const matrix = arithmetic_ == Arithmetic::relaxed ? own.relaxed : own.matrix;
+    const TileKernel* const matrix = matrix_of(own);
     const TileKernel* const direct = recipe.is_listed ? own.listed : own.direct;
     const TileKernel& kernel = recipe.is_matrix && matrix != nullptr ? *matrix : *direct;
 
@@ -178,6 +205,7 @@ class Recipes {
 
   Arithmetic arithmetic_ = Arithmetic::fast;
   Index floats_ = 0;
+  std::optional<IndexerJobs> indexer_;
   BySide<Common> sides_;
   // On the heap, so that what points to them stays right when a plan is moved.
   Buffer<StoreView> stores_;

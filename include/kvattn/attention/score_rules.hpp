@@ -67,6 +67,25 @@ class ScoreRules {
     return Range{rows.first / panel * panel, round_up(rows.end, panel)}.within({0, job.rows});
   }
 
+  /// A bit for each token of the tile that a query sees, but for its bias.
+  std::uint64_t seen_by(Index query, const TileKeys& tile) const {
+    std::uint64_t seen = tile.keys();
+    if (visibility().is_tree()) {
+      for (std::uint64_t rest = seen; rest != 0; rest &= rest - 1) {
+        const Index t = std::countr_zero(rest);
+        if (!visibility().node_sees(query, tile.position(t))) seen &= ~bits_of({t, t + 1});
+      }
+    } else if (!tile.is_selected()) {
+      const VisibleKeys visible = visibility().to_any({query, query + 1});
+      const auto bits = [&](Range keys) {
+        keys = keys.within(tile.tokens);
+        return bits_of({keys.first - tile.tokens.first, keys.end - tile.tokens.first});
+      };
+      seen &= bits(visible.kept) | bits(visible.recent);
+    }
+    return seen;
+  }
+
  private:
   bool has_weights() const { return request_.has_weights(); }
   bool is_partly_hidden(const TileKeys& tile) const {
@@ -88,25 +107,6 @@ class ScoreRules {
       const Index distance = visibility().key_place(tile.position(t)) - own;
       scores[t] -= slope * static_cast<float>(greater(distance, -distance));
     }
-  }
-
-  /// A bit for each token of the tile that a query sees.
-  std::uint64_t seen_by(Index query, const TileKeys& tile) const {
-    std::uint64_t seen = tile.keys();
-    if (visibility().is_tree()) {
-      for (std::uint64_t rest = seen; rest != 0; rest &= rest - 1) {
-        const Index t = std::countr_zero(rest);
-        if (!visibility().node_sees(query, tile.position(t))) seen &= ~bits_of({t, t + 1});
-      }
-    } else if (!tile.is_selected()) {
-      const VisibleKeys visible = visibility().to_any({query, query + 1});
-      const auto bits = [&](Range keys) {
-        keys = keys.within(tile.tokens);
-        return bits_of({keys.first - tile.tokens.first, keys.end - tile.tokens.first});
-      };
-      seen &= bits(visible.kept) | bits(visible.recent);
-    }
-    return seen;
   }
 
   void hide_invisible(float* scores, const TileKeys& tile, Index query) const {

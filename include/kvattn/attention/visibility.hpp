@@ -57,6 +57,7 @@ struct Visibility {
   Index position = 0;  // the first query's
   Range keys = {};
   const TreeNode* nodes = nullptr;  // one for each query, if they are a tree
+  Index pool = 1;                   // the tokens that a key stands for; 1 with a window or a tree
 
   /// More than any distance between a query and a key.
   static constexpr Index everything = 4 * largest_size;
@@ -115,7 +116,9 @@ struct Visibility {
  private:
   /// The keys from the start of query `opening`'s window to the end of query `closing`'s.
   VisibleKeys between(Index opening, Index closing) const {
-    const Index end = lesser(keys.end, position + closing + lookahead + 1);
+    Index end = position + closing + lookahead + 1;
+    if (pool > 1 && lookahead < everything) end /= pool;
+    end = lesser(keys.end, end);
     const Index first = greater(keys.first, position + opening - window + 1);
     if (first <= keep_first) return {{}, {keys.first, end}};
     return {{keys.first, lesser(keep_first, end)}, {first, end}};

@@ -8,22 +8,6 @@
 
 namespace kvattn::detail::inline KVATTN_ABI {
 
-/// While it lives, its thread is set up for the kernels of a call.
-class KernelSetUp {
- public:
-  explicit KernelSetUp(const Recipes& recipes) : readers_(recipes.readers()) {
-    for (const TileReader& reader : readers_) reader.kernel().enter();
-  }
-  KernelSetUp(const KernelSetUp&) = delete;
-  KernelSetUp& operator=(const KernelSetUp&) = delete;
-  ~KernelSetUp() {
-    for (std::size_t i = readers_.size(); i-- > 0;) readers_[i].kernel().leave();
-  }
-
- private:
-  std::span<const TileReader> readers_;
-};
-
 class Worker {
  public:
   Worker(const Problem& problem, std::byte* scratch)
@@ -33,13 +17,13 @@ class Worker {
   void do_job(const Split& split) const {
     const Softmax state = state_at(scratch_.states, split.rows(), split);
     load_queries(split);
-    attend_branch(split, state);
+    do_branch(split, state);
     write_outputs(split, state);
   }
 
   /// Makes `result` the attention over the branch that starts with `split`. Splits merge as a
   /// binary tree: 0 with 1, 2 with 3, those two with each other, and so on.
-  void attend_branch(const Split& split, const Softmax& result) const {
+  void do_branch(const Split& split, const Softmax& result) const {
     KVATTN_ASSERT(split.index % split.job->branch_splits == 0);
     const Index count = lesser(split.job->branch_splits, split.job->splits - split.index);
     const auto state = [&](Index depth) {
@@ -51,6 +35,8 @@ class Worker {
       for (Index i = 0; i < merges; ++i, --depth) kernels().merge(state(depth - 1), state(depth));
     }
   }
+
+  static void merge(const Softmax& state, const Softmax& later) { kernels().merge(state, later); }
 
   /// Scales and packs a split's queries in the scratch, and sorts its selection. They then serve
   /// all the splits of that job and those heads which this thread takes.
@@ -84,6 +70,8 @@ class Worker {
     kernels().store_rows(state.memory, state.stride, problem_.outputs.dim, scratch_.factors,
                          list_rows(problem_.outputs, split));
   }
+
+  const Scratch& scratch() const { return scratch_; }
 
   /// The state of a split's rows, from row number `first` of some `memory` on.
   Softmax state_at(float* memory, Index first, const Split& split) const {

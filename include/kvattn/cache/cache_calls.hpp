@@ -48,7 +48,7 @@ class CacheCalls : public Storage {
     append({{sequence, keys.tokens}}, keys, values, executor);
   }
 
-  /// These two take keys only, for a cache whose values are `SharedWithKeys`.
+  /// These two take keys only, for a cache with `SharedWithKeys` or `NoValues`.
   void append(Index sequence, const ConstRows& keys, ExecutorRef executor = {}) {
     append(sequence, keys, ConstRows{}, executor);
   }

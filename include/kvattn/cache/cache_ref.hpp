@@ -124,6 +124,7 @@ class Replacement {
 };
 
 inline std::string describe_shape(Index heads, Index key_dim, Index value_dim) {
+  if (value_dim == 0) return join({heads, " heads with keys of ", key_dim, " and no values"});
   return join({heads, " heads with keys of ", key_dim, " and values of ", value_dim});
 }
 

@@ -33,6 +33,8 @@ struct CacheConfig {
   /// True means `SharedWithKeys`. The keys' layout then defaults to 0,2,1,3, and the `value_`
   /// settings must be left out.
   std::optional<bool> values_shared_with_keys = {};
+  /// True means `NoValues`, for an indexer's keys. The `value_` settings must be left out.
+  std::optional<bool> no_values = {};
 
   /// Parses `name=value` or `name: value` settings, separated by commas, semicolons, spaces or line
   /// ends. The names are those of the fields; a precision alone is the hint. Throws ArgumentError.
@@ -73,6 +75,7 @@ void for_settings(Config& config, Visit visit) {
   visit("key_cache_layout", config.key_cache_layout);
   visit("value_cache_layout", config.value_cache_layout);
   visit("values_shared_with_keys", config.values_shared_with_keys);
+  visit("no_values", config.no_values);
 }
 
 /// One config's settings for keys, or for values, with its `kv_` hints applied.
@@ -158,8 +161,9 @@ inline StoreSpec choose_store(const CacheConfig& config, const CacheConfig& mode
   return store_of(format, own, model, Tiled{});
 }
 
-/// MLA's keys are its whole cache, and are normalized and unbiased. So a hint's are by token.
-inline StoreSpec choose_latent_store(CacheConfig config, CacheConfig model_defaults, Index dim) {
+/// MLA's keys and an indexer's are normalized, and are a whole cache. So a hint's are by token.
+inline StoreSpec choose_lone_store(CacheConfig config, CacheConfig model_defaults, Index dim,
+                                   const Layout& usual) {
   for (CacheConfig* const each : {&config, &model_defaults}) {
     if (!protecting_hint(*each, {})) continue;
     each->key_cache_precision.reset();
@@ -167,7 +171,7 @@ inline StoreSpec choose_latent_store(CacheConfig config, CacheConfig model_defau
   }
   const SideSettings own(config, Side::keys);
   const SideSettings model(model_defaults, Side::keys);
-  return store_of(named_format(own, model, Side::keys, dim), own, model, Order<0, 2, 1, 3>{});
+  return store_of(named_format(own, model, Side::keys, dim), own, model, usual);
 }
 
 /// The stores that a config selects for a shape. Their kernels are null; size queries need none.
@@ -179,14 +183,24 @@ struct ConfiguredStores {
 inline ConfiguredStores choose_stores(const CacheConfig& config, const CacheConfig& model,
                                       const Shape& given, Tails tails) {
   const Shape shape = resolved(given);
-  if (!config.values_shared_with_keys.value_or(model.values_shared_with_keys.value_or(false))) {
+  const bool shares =
+      config.values_shared_with_keys.value_or(model.values_shared_with_keys.value_or(false));
+  const bool has_none = config.no_values.value_or(model.no_values.value_or(false));
+  if (!shares && !has_none) {
     return {choose_store(config, model, Side::keys, shape.key_dim, tails),
             choose_store(config, model, Side::values, shape.value_dim, tails)};
   }
   if (config.value_cache_precision || config.value_cache_group_size || config.value_cache_layout) {
-    fail({"values_shared_with_keys is true; leave out the settings that start with value_cache"});
+    fail({shares ? "values_shared_with_keys" : "no_values",
+          " is true; leave out the settings that start with value_cache"});
   }
-  const StoreSpec keys = choose_latent_store(config, model, shape.key_dim);
+  if (shares && has_none) fail({"values_shared_with_keys and no_values are both true; keep one"});
+  if (has_none) {
+    const StoreSpec keys = choose_lone_store(config, model, shape.key_dim, Tiled{});
+    check_index_keys(*keys.info);
+    return {keys, keys.absent()};
+  }
+  const StoreSpec keys = choose_lone_store(config, model, shape.key_dim, Order<0, 2, 1, 3>{});
   if (keys.info->exact.size() > 0) refuse_sharing(*keys.info);
   check_sharing(is_dim_innermost(keys.layout), shape.key_dim, shape.value_dim);
   return {keys, {keys.format, keys.layout, nullptr, true}};
@@ -199,7 +213,7 @@ inline CacheConfig to_config(const ConfiguredStores& stores) {
   config.key_cache_group_size = stated_group(keys.format);
   config.key_cache_layout = keys.layout;
   if (values.is_shared_with_keys) {
-    config.values_shared_with_keys = true;
+    (values.is_absent ? config.no_values : config.values_shared_with_keys) = true;
     return config;
   }
   config.value_cache_precision = values.format.precision;

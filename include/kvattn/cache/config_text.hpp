@@ -8,18 +8,18 @@ namespace kvattn::detail::inline KVATTN_ABI {
 /// What may surround a name or a value.
 inline constexpr std::string_view padding = " \"'";
 
-inline void parse_value(std::string_view text, std::optional<Precision>& to) {
-  to = parse_precision(text);
-}
-inline void parse_value(std::string_view text, std::optional<Index>& to) { to = parse_group(text); }
-inline void parse_value(std::string_view text, std::optional<Layout>& to) {
-  to = parse_layout(text);
+inline bool parse_flag(const char* name, std::string_view text) {
+  if (text == "true" || text == "yes" || text == "on" || text == "1") return true;
+  if (text == "false" || text == "no" || text == "off" || text == "0") return false;
+  fail({name, " is ", in_quotes(text), "; it must be true or false"});
 }
 
-inline void parse_value(std::string_view text, std::optional<bool>& to) {
-  to = text == "true" || text == "yes" || text == "on" || text == "1";
-  if (*to || text == "false" || text == "no" || text == "off" || text == "0") return;
-  fail({"values_shared_with_keys is ", in_quotes(text), "; it must be true or false"});
+template <class T>
+void parse_value(const char* name, std::string_view text, std::optional<T>& to) {
+  if constexpr (std::same_as<T, Precision>) to = parse_precision(text);
+  if constexpr (std::same_as<T, Index>) to = parse_group(text);
+  if constexpr (std::same_as<T, Layout>) to = parse_layout(text);
+  if constexpr (std::same_as<T, bool>) to = parse_flag(name, text);
 }
 
 inline std::string value_text(bool flag) { return flag ? "true" : "false"; }
@@ -93,7 +93,7 @@ inline void apply_setting(CacheConfig& config, std::string_view name, std::strin
       return;
     }
     const auto earlier = field;
-    parse_value(value, field);
+    parse_value(field_name, value, field);
     if (earlier && earlier != field) {
       fail({field_name, " is set to ", value_text(*earlier), " and to ", value_text(*field),
             "; keep one"});

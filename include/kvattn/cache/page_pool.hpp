@@ -16,7 +16,7 @@ struct PageBytes {
 /// The caller's memory for one layer's pages. It need not be initialized.
 struct PagePool {
   std::span<std::byte> keys = {};    // must cover all pages, and may be longer
-  std::span<std::byte> values = {};  // unused if they are `SharedWithKeys`
+  std::span<std::byte> values = {};  // unused with `SharedWithKeys` or `NoValues`
   Index pages = 0;
   Index page_size = 64;
   /// The bytes from one page to the next, in both spans. 0 means that pages are contiguous.
@@ -75,7 +75,7 @@ inline WritableCacheView view_pool(const StoreSpec& keys, const StoreSpec& value
   WritableCacheView view;
   const Range key_span = view_pages("keys", layer.keys, pool.keys, pool, view.keys);
   if (layer.shares_keys) {
-    view.values = shared_with_keys(view.keys, layer.shape.value_dim);
+    view.values = layer.values_in(view.keys);
     view.values.kernels = values.kernels;
     return view;
   }

@@ -25,12 +25,15 @@ struct PlacedLayer {
       : specs{key_spec, value_spec},
         shape(resolved(given)),
         keys(key_spec, Side::keys, slots, tokens, shape.heads, shape.key_dim),
-        values(value_spec, Side::values, slots, tokens, shape.heads,
-               value_spec.is_shared_with_keys ? shape.key_dim : shape.value_dim),
+        values(value_spec, value_spec.is_absent ? Side::keys : Side::values, slots, tokens,
+               shape.heads, value_spec.is_shared_with_keys ? shape.key_dim : shape.value_dim),
         shares_keys(value_spec.is_shared_with_keys),
         exact_keys(exact_store_bytes(keys.blank())),
         exact_values(exact_store_bytes(values.blank())) {
-    if (shares_keys) {
+    if (value_spec.is_absent) {
+      check_range("shape.value_dim, in a cache without values,", given.value_dim, 0, 0);
+      shape.value_dim = 0;
+    } else if (shares_keys) {
       check_sharing(is_dim_innermost(key_spec.layout), shape.key_dim, shape.value_dim);
     }
   }
@@ -42,13 +45,18 @@ struct PlacedLayer {
 
   WritableStoreView values_at(std::byte* key_start, std::byte* value_start) const {
     if (!shares_keys) return values.view_at(value_start);
-    return shared_with_keys(values.view_at(key_start), shape.value_dim);
+    return values_in(values.view_at(key_start));
+  }
+
+  /// For a layer that `shares_keys`.
+  WritableStoreView values_in(const WritableStoreView& key_view) const {
+    return shape.value_dim == 0 ? no_values(key_view) : shared_with_keys(key_view, shape.value_dim);
   }
 };
 
 class Storage {
  public:
-  /// The cache's shape, with `value_dim` filled in.
+  /// The cache's shape, with `value_dim` filled in. That is 0 if it has no values.
   const Shape& shape() const { return shape_; }
 
  protected:

@@ -8,6 +8,9 @@ namespace kvattn {
 /// The values' store for MLA, where the values are the first `value_dim` dims of the keys.
 struct SharedWithKeys {};
 
+/// The values' store for an indexer's keys, which have none.
+struct NoValues {};
+
 }  // namespace kvattn
 
 namespace kvattn::detail::inline KVATTN_ABI {
@@ -16,7 +19,8 @@ template <class T>
 concept StoreType = std::same_as<decltype(T::key_spec()), StoreSpec>;
 
 template <class T>
-concept ValueStoreType = StoreType<T> || std::same_as<T, SharedWithKeys>;
+concept ValueStoreType =
+    StoreType<T> || std::same_as<T, SharedWithKeys> || std::same_as<T, NoValues>;
 
 template <StoreType Keys, ValueStoreType Values>
 StoreSpec value_spec() {
@@ -24,6 +28,10 @@ StoreSpec value_spec() {
     static_assert(format_info(Values::format).serves_values(),
                   "ByChannel is for keys; name the values' store too, such as Store<U4<32>>");
     return Values::value_spec();
+  } else if constexpr (std::same_as<Values, NoValues>) {
+    static_assert(format_info(Keys::format).exact.size() == 0,
+                  "NoValues cannot have keys with f16 tokens, such as ByChannel or Compact4");
+    return Keys::key_spec().absent();
   } else {
     static_assert(
         is_dim_innermost(Keys::layout),

@@ -91,6 +91,7 @@ struct SideKernels {
   const TileKernel* listed = nullptr;   // the same, for tokens that lie anywhere
   const TileKernel* matrix = nullptr;   // for many rows, and as accurate; null if no faster
   const TileKernel* relaxed = nullptr;  // in its place, for `Arithmetic::relaxed`
+  const TileKernel* ranking = nullptr;  // in the place of both, for an indexer
 };
 
 /// The kernels for one format. The codec counts `token` from the first of `blocks`, which start
@@ -114,8 +115,17 @@ struct RowList {
   Index stride;
 };
 
-/// The kernels that are the same for every store. Their headers in load/, softmax/ and codec/ say
-/// what each does.
+/// The products of a tile's keys with some heads of an indexer's query, and how they add up.
+struct HeadScores {
+  const float* scores;  // [head][64]
+  Index heads;
+  const float* weights;  // null for ones
+  const float* bias;     // null for zeros
+  bool relu;
+};
+
+/// The kernels that are the same for every store. Their headers in load/, softmax/ and codec/, and
+/// ranking.hpp, say what each does.
 struct RowKernels {
   const char* isa;
   Index lanes;
@@ -139,6 +149,9 @@ struct RowKernels {
   void (*load_mask)(const std::byte* mask, Index stride, Index count, float* bias);
   Index (*count_hidden)(const float* bias);
   void (*exponentiate)(float* scores, Index count, float maximum, float factor);
+
+  void (*sum_heads)(const HeadScores&, float* to);
+  Index (*count_above)(const std::int32_t* numbers, Index count, std::int32_t threshold);
 
   bool (*untile)(const Geometry&, const std::byte* from, std::byte* to, Index stride);
 };

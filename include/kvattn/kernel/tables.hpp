@@ -9,6 +9,7 @@
 #include <kvattn/kernel/load/rotated.hpp>
 #include <kvattn/kernel/load/scales.hpp>
 #include <kvattn/kernel/matrix/kernel.hpp>
+#include <kvattn/kernel/ranking.hpp>
 #include <kvattn/kernel/softmax/softmax.hpp>
 
 #include <type_traits>
@@ -53,9 +54,15 @@ constexpr SideKernels float_kernels() {
   using Products =
       std::conditional_t<(FastestProducts<F>::depth > 1) && !along, MatrixBFloats, MatrixFloats>;
   const TileKernel* const direct = &described<std::conditional_t<keys, Score, Accumulate>>;
-  return {direct, keys == along ? direct : nullptr,
-          &described<FloatMatrixKernel<F, S, along, Products>>,
-          &described<FloatMatrixKernel<F, S, along, RelaxedProducts>>};
+  SideKernels kernels{direct, keys == along ? direct : nullptr,
+                      &described<FloatMatrixKernel<F, S, along, Products>>,
+                      &described<FloatMatrixKernel<F, S, along, RelaxedProducts>>};
+  // int16 has the rate of bf16, and about the precision of f16.
+  if constexpr (keys && std::is_same_v<F, F16Traits> && simd::has_word_dots) {
+    kernels.ranking =
+        &described<MatrixKernel<S, MatrixWords, FloatPacker<F, S, along, MatrixWords>, 32>>;
+  }
+  return kernels;
 }
 
 template <class F, Side S, Arrangement A, bool Widens = false>
@@ -169,6 +176,8 @@ inline constexpr RowKernels row_table = {
     .load_mask = load_mask,
     .count_hidden = count_hidden,
     .exponentiate = exponentiate,
+    .sum_heads = sum_heads,
+    .count_above = count_above,
     .untile = untile_block};
 
 }  // namespace kvattn::detail::inline KVATTN_ABI

@@ -21,7 +21,7 @@ inline std::optional<StoreSpec> convertible_keys(const LayerRecord& saved, const
                                                  Index version) {
   const std::optional<Format> from = saved.keys.format();
   const bool shares_keys = cache.values.is_shared_with_keys();
-  if (!from) return {};
+  if (!from || cache.values.is_absent()) return {};
   const Layout layout = shares_keys ? Order<0, 2, 1, 3>::layout : Tiled::layout;
   const Format to = cache.keys.format();
   const Format halves{Precision::f16, cache.keys.dim()};

@@ -61,7 +61,7 @@ struct StoreRecord {
   }
 
   std::string format_name() const {
-    if (precision == in_keys) return "shared with the keys";
+    if (precision == in_keys) return dim == 0 ? "absent" : "shared with the keys";
     const std::optional<Format> known = format();
     return known ? to_text(*known) : "in an unknown format";
   }

@@ -29,6 +29,7 @@ struct OwnerState {
   History* histories = nullptr;                 // of each dense sequence
   std::span<const ListedSequence> listed = {};  // if there are any, they are the view's sequences
   Index exact_offset = 0;  // of this layer's exact tokens, if paged layers share their sequences
+  Index pool = 1;          // such a layer has one key for so many of the sequences' tokens
 };
 
 }  // namespace kvattn::detail::inline KVATTN_ABI
@@ -125,7 +126,8 @@ inline void check_view(const CacheView& view) {
   const StoreView& values = view.values;
   if (keys.kernels == nullptr || values.kernels == nullptr) {
     fail({"the view has no ", keys.kernels == nullptr ? "keys" : "values",
-          "; take it from store_view, or from a cache that was not moved from"});
+          "; take it from store_view, or from a cache that was not moved from",
+          keys.kernels == nullptr ? "" : "; for index keys, set them to no_values(keys)"});
   }
   const Index own_lanes = kernels().lanes;
   if (keys.kernels->lanes != own_lanes || values.kernels->lanes != own_lanes) {
@@ -139,7 +141,8 @@ inline void check_view(const CacheView& view) {
   }
   const bool own = values.planes.codes == keys.planes.codes && values.dim() <= keys.dim();
   if (keys.is_shared_with_keys() || (values.is_shared_with_keys() && !own)) {
-    fail({"only a view's values may come from shared_with_keys, and only of its own keys"});
+    fail({"only a view's values may come from shared_with_keys or no_values, and only of its own ",
+          "keys"});
   }
   if (view.owner.paged && (!view.lengths.empty() || has_tables(view))) {
     fail({"a paged cache's view takes no lengths or tables; limit a request with end_key"});
@@ -150,6 +153,12 @@ inline void check_view(const CacheView& view) {
     fail({"the view has ", view.lengths.size(), " lengths; it must have block tables, or one for ",
           "each of its ", keys.slots, " slots, or none"});
   }
+}
+
+/// Throws if some `values` are given for a view that has none.
+inline void check_has_values(const CacheView& view, const ConstRows& values) {
+  if (!view.values.is_absent() || is_left_out(values)) return;
+  fail({"values are given, but this cache has none; pass the keys alone"});
 }
 
 inline void check_sequence(Index sequence, Index sequences) {
@@ -175,6 +184,7 @@ KVATTN_NOINLINE inline SequenceMap find_sequence(const CacheView& view, Index se
   if (view.owner.paged) {
     SequenceMap map = view.owner.sequences.find(sequence).map(view.keys.slots, tokens);
     if (map.exact != nullptr) map.exact += view.owner.exact_offset;
+    if (view.owner.pool > 1) map.extent.length /= view.owner.pool;
     return map;
   }
   if (!view.owner.listed.empty()) {

@@ -34,6 +34,7 @@ inline void read(const CacheView& view, Index sequence, Index first, const Rows&
   const Index length = map.extent.length;
   detail::check_output_rows("keys", keys, keys.tokens, view.keys.heads, view.keys.geometry().dim);
   const bool with_values = !detail::is_left_out(values);
+  detail::check_has_values(view, values);
   const Index dim = view.values.dim();
   if (with_values) detail::check_output_rows("values", values, keys.tokens, keys.heads, dim);
   if (first < 0 || first > length - keys.tokens) {

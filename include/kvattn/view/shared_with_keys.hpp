@@ -1,4 +1,5 @@
-// Multi-head latent attention: values that are the first dims of the keys, and are stored once.
+// Values without memory of their own: the first dims of the keys, as in multi-head latent
+// attention, or none at all, as for an indexer.
 #pragma once
 
 #include <kvattn/view/store_view.hpp>
@@ -10,6 +11,13 @@ KVATTN_COLD inline void check_sharing(bool dim_innermost, Index key_dim, Index v
     fail({"values can be shared only with keys whose layout is an order that ends in axis 3"});
   }
   check_range("value_dim, for values that are shared with the keys,", value_dim, 1, key_dim);
+}
+
+inline void check_index_keys(const FormatInfo& keys) {
+  if (keys.exact.size() == 0) return;
+  fail({"index keys, which have no values, cannot be ",
+        keys.by_channel() ? "by channel" : keys.name,
+        "; they must be floats, or integers with a scale for each token"});
 }
 
 }  // namespace kvattn::detail::inline KVATTN_ABI
@@ -34,6 +42,15 @@ View shared_with_keys(View keys, Index value_dim) {
   geometry.dim = geometry.groups * geometry.group;
   geometry.scale_rows = geometry.groups;
   keys.dims_of_keys = value_dim;
+  return keys;
+}
+
+/// For the values of a view that has only `keys`. Throws ArgumentError.
+template <std::derived_from<detail::StoreView> View>
+View no_values(View keys) {
+  detail::check_index_keys(*keys.info);
+  keys.dims_of_keys = 0;
+  keys.guard = nullptr;
   return keys;
 }
 

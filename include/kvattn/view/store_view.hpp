@@ -28,7 +28,7 @@ struct StoreView {
   Index heads = 0;
   const Guard* guard = nullptr;  // for the caller's memory; a cache's own holds only finite numbers
   bool needs_tables = false;     // its slots are the caller's pages
-  Index dims_of_keys = 0;        // for values that are this many dims of the keys
+  Index dims_of_keys = -1;       // for values that are this many dims of the keys, which may be 0
   Index exact_start = 0;  // where its exact tokens are, in the memory that a sequence has for those
   bool has_pins = false;  // keys whose tiles share scales have them; see history.hpp
   /// If set, `info` and `kernels` are for what this makes of the cells, and only attention over
@@ -37,7 +37,9 @@ struct StoreView {
 
   float gain() const { return unpacker == nullptr ? 1 : unpacker->gain; }
   bool has_exact_tokens() const { return info->exact.size() > 0; }
-  bool is_shared_with_keys() const { return dims_of_keys > 0; }
+  /// Whether it is values without memory of their own. Absent ones are so too.
+  bool is_shared_with_keys() const { return dims_of_keys >= 0; }
+  bool is_absent() const { return dims_of_keys == 0; }
   /// The head size as the caller sees it. For values that are shared with the keys, the geometry
   /// rounds it up to whole groups.
   Index dim() const { return is_shared_with_keys() ? dims_of_keys : geometry().dim; }

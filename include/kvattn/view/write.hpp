@@ -48,6 +48,7 @@ class Writer {
          ExecutorRef executor)
       : keys_(keys), values_(values), executor_(executor) {
     check_rows("keys", keys, tokens, view.keys.heads, view.keys.geometry().dim);
+    check_has_values(view, values);
     if (view.values.is_shared_with_keys() != is_left_out(values)) {
       fail({is_left_out(values) ? "values are missing; only those shared with the keys may be"
                                 : "values are given, but this cache's are shared with its keys; "

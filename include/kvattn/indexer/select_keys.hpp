@@ -1,0 +1,64 @@
+// A sparse model's indexer in one call: each query's top keys, or the scores of all.
+#pragma once
+
+#include <kvattn/attention/attend.hpp>
+#include <kvattn/indexer/plan.hpp>
+
+namespace kvattn::inline KVATTN_ABI {
+
+/// Chooses the visible keys that score highest, and of equal ones the earliest. Queries are [rows
+/// of all requests][heads][dim], and `head_weights` [rows][heads], or empty for ones. It reads only
+/// the cache's keys. Throws as `IndexerPlan`'s `prepare` and `selection` do.
+template <detail::Viewable Cache>
+Selection select_keys(const Cache& cache, detail::Batch batch, const ConstRows& queries,
+                      std::span<const float> head_weights, const TopKeys& top,
+                      const IndexerOptions& options = {}, detail::ExecutorRef executor = {}) {
+  const detail::Loan<IndexerPlan> plan;
+  plan->prepare(cache.view(), batch, queries, head_weights, top, options, executor.threads());
+  detail::run_plan(*plan, executor);
+  return plan->selection();
+}
+
+/// Writes the scores themselves, as [rows of all requests][list][key]. A hidden key's is minus
+/// infinity.
+template <detail::Viewable Cache>
+void score_keys(const Cache& cache, detail::Batch batch, const ConstRows& queries,
+                std::span<const float> head_weights, const Rows& scores,
+                const IndexerOptions& options = {}, detail::ExecutorRef executor = {}) {
+  const detail::Loan<IndexerPlan> plan;
+  plan->prepare(cache.view(), batch, queries, head_weights, scores, options, executor.threads());
+  detail::run_plan(*plan, executor);
+}
+
+/// The same two for one sequence, which has all the queries.
+template <detail::Viewable Cache>
+Selection select_keys(const Cache& cache, Index sequence, const ConstRows& queries,
+                      std::span<const float> head_weights, const TopKeys& top,
+                      const IndexerOptions& options = {}, detail::ExecutorRef executor = {}) {
+  return select_keys(cache, {{sequence, queries.tokens}}, queries, head_weights, top, options,
+                     executor);
+}
+
+template <detail::Viewable Cache>
+void score_keys(const Cache& cache, Index sequence, const ConstRows& queries,
+                std::span<const float> head_weights, const Rows& scores,
+                const IndexerOptions& options = {}, detail::ExecutorRef executor = {}) {
+  score_keys(cache, {{sequence, queries.tokens}}, queries, head_weights, scores, options, executor);
+}
+
+/// Gives each request its queries' part of a selection that is for the whole batch.
+inline void assign_selection(std::span<Request> batch, const Selection& all) {
+  const Index rows = detail::count_rows(batch);
+  const Index each = rows == 0 ? 0 : std::ssize(all.entries) / rows;
+  if (each * rows != std::ssize(all.entries)) {
+    detail::fail({"the selection has ", all.entries.size(), " entries; they must be as many for ",
+                  "each of the batch's ", rows, " queries"});
+  }
+  for (std::size_t first = 0; Request & request : batch) {
+    request.selection = all;
+    request.selection.entries = all.entries.subspan(first, detail::to_size(request.queries * each));
+    first += request.selection.entries.size();
+  }
+}
+
+}  // namespace kvattn::inline KVATTN_ABI
