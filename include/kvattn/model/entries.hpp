@@ -276,7 +276,9 @@ class Entries {
   void evict(Entry& entry, Index bytes) {
     if (memory_.needs_checkpoints()) return destroy(entry);
     Index page_bytes = 0;
-    for (Index k = 0; k < memory_.count_kinds(); ++k) page_bytes += memory_.pages(k).stride();
+    for (Index k = 0; k < memory_.count_kinds(); ++k) {
+      page_bytes += memory_.pages(k).stride() / memory_.kind(k).pool;
+    }
     const Index pages = ceil_div(entry.length, model_page_size) - ceil_div(bytes, page_bytes);
     const PageCounts& counts = memory_.pages(0).counts();
     if (pages <= 0 || counts.holders(entry.kind(0).pages[pages - 1]) > 1) return destroy(entry);

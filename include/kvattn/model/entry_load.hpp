@@ -96,7 +96,7 @@ class EntryLoad {
       const LayerKind& kind = memory().kind(kind_of(i));
       Extent& common = extents_[kind_of(i)];
       common = kind.at_rest({length(), History::hull(common.freed, own.freed)});
-      if (own.length != length()) {
+      if (own.length != length() / kind.pool) {
         return loader_.reader().refuse({"its layers differ in length, as a ModelCache's cannot"});
       }
       if (kind.retention.window == 0 && !own.freed.empty()) {
@@ -106,7 +106,9 @@ class EntryLoad {
         return loader_.reader().refuse({"layer ", i, " was cut or edited apart from the others"});
       }
     }
-    for (Index i = 0; i < layers_.with_keys.size(); ++i) loader_.extent(i) = extents_[kind_of(i)];
+    for (Index i = 0; i < layers_.with_keys.size(); ++i) {
+      loader_.extent(i).freed = extents_[kind_of(i)].freed;
+    }
     return true;
   }
 
@@ -123,7 +125,7 @@ class EntryLoad {
     Demand demand = memory().demand();
     Index pages = 0;
     for (Index k = 0; k < memory().count_kinds(); ++k) {
-      pages += demand.pages(k) = extents_[k].held_pages(model_page_size);
+      pages += demand.pages(k) = extents_[k].held_pages(memory().kind(k).page_tokens());
       demand.tails(k) = memory().kind(k).has_tails() && length() > 0 ? 1 : 0;
     }
     demand.states() = memory().has_states() && length() > 0 ? 1 : 0;
@@ -140,7 +142,7 @@ class EntryLoad {
     if (entry.length == 0) return;
     for (Index k = 0; k < pools.count_kinds(); ++k) {
       KindTokens& tokens = entry.kind(k);
-      tokens.pages.reserve(extents_[k].held_pages(model_page_size));
+      tokens.pages.reserve(extents_[k].held_pages(memory().kind(k).page_tokens()));
       tokens.extent = extents_[k];
       pools.lists(k).lengthen(tokens, 0);
       if (pools.kind(k).has_tails()) pools.replace_tail(k, tokens, {});

@@ -14,6 +14,24 @@ struct LayerOptions {
 
 }  // namespace kvattn
 
+namespace kvattn::detail::inline KVATTN_ABI {
+
+/// The keys in a page. Pooled ones stand for more tokens than that.
+inline constexpr Index model_page_size = tile_tokens;
+
+/// A layer's index keys.
+struct IndexSpec {
+  PlacedLayer page;
+  Index pool;
+
+  IndexSpec(const ConfiguredStores& stores, Index key_dim, Index tokens)
+      : page(stores.keys, stores.values, {1, key_dim}, 1, model_page_size), pool(tokens) {
+    check_range("the pool of index keys", pool, 1, 65536);
+  }
+};
+
+}  // namespace kvattn::detail::inline KVATTN_ABI
+
 namespace kvattn::inline KVATTN_ABI {
 
 /// Make one with `layer_spec`, `reader_spec` or `state_spec`.
@@ -22,13 +40,32 @@ struct LayerSpec {
   detail::Retention retention = {};
   Index owner = -1;  // the layer whose keys it reads
   Index state_bytes = 0;
+  std::optional<detail::IndexSpec> index = {};
+
+  /// The same layer with an indexer's keys, each of which stands for a `pool` of tokens. Throws
+  /// ArgumentError.
+  template <detail::StoreType Keys>
+  [[nodiscard]] LayerSpec with_index(Index key_dim, Index pool = 1) const {
+    LayerSpec all = *this;
+    all.index = {{Keys::key_spec(), detail::value_spec<Keys, NoValues>()}, key_dim, pool};
+    return all;
+  }
+
+  /// The same with the keys that a config names, as if it had `no_values`.
+  template <class Deferred = void>
+  [[nodiscard]] LayerSpec with_index(CacheConfig config, Index key_dim, Index pool = 1) const {
+    config.no_values = true;
+    LayerSpec all = *this;
+    all.index = {
+        detail::stores_with_kernels<Deferred>(config, {1, key_dim}, detail::Tails::possible),
+        key_dim, pool};
+    return all;
+  }
 };
 
 }  // namespace kvattn::inline KVATTN_ABI
 
 namespace kvattn::detail::inline KVATTN_ABI {
-
-inline constexpr Index model_page_size = tile_tokens;
 
 inline LayerSpec make_layer_spec(const StoreSpec& keys, const StoreSpec& values, const Shape& shape,
                                  const LayerOptions& options) {

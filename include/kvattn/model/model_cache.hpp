@@ -29,7 +29,7 @@ class ModelCache {
     });
   }
 
-  Index layers() const { return model().memory().layers(); }
+  Index layers() const { return model().memory().given_layers(); }
   /// The budget.
   Index bytes() const { return model().entries().budget(); }
   /// All that it holds, with the prefixes that it would evict for room.
@@ -140,6 +140,13 @@ class ModelCache {
     kvattn::read(reader.view(owner), sequence, first, keys, values);
   }
 
+  /// The same for its index keys. With a pool, `first` counts those.
+  void read_index(Index layer, Index sequence, Index first, const Rows& keys) const {
+    const Index own = model().memory().index_layer(layer);
+    detail::EntryReader reader(model().memory(), model().find(sequence), sequence);
+    kvattn::read(reader.view(own), sequence, first, keys);
+  }
+
   /// As `copy_sequence`, from a layer to a cache of one layer.
   void copy_to(Index layer, Index sequence, CacheRef to, Index target) const {
     const Index owner = owner_of(layer);
@@ -157,7 +164,7 @@ class ModelCache {
 
   /// The layer that stores a layer's keys.
   Index owner_of(Index layer) const {
-    const detail::LayerPlace& own = model().memory().layer(layer);
+    const detail::LayerPlace& own = model().memory().given_layer(layer);
     if (own.state_bytes > 0) detail::fail({"layer ", layer, " has no keys; it has a state"});
     return own.page ? layer : own.owner;
   }

@@ -34,7 +34,7 @@ class ModelMemory : public ModelLayout {
   const PiecePool& pages(Index kind) const { return pools_[to_size(2 * kind)]; }
   const PiecePool& tails(Index kind) const { return pools_[to_size(2 * kind + 1)]; }
   const PiecePool& states() const { return pools_.back(); }
-  PageLists lists(Index kind) { return {pages(kind).counts(), model_page_size}; }
+  PageLists lists(Index number) { return {pages(number).counts(), kind(number).page_tokens()}; }
 
   /// For no piece, as yet.
   Demand demand(Index other_bytes = 0) const {
@@ -93,7 +93,9 @@ class ModelMemory : public ModelLayout {
   /// A function for `PageLists`.
   auto page_copier(Index number) const {
     return [this, number](Index to, Index from, Index tokens) {
-      for (const Index each : kind(number).layers.span()) copy_page(views_[each], to, from, tokens);
+      for (const Index each : kind(number).layers.span()) {
+        copy_page(views_[each], to, from, ceil_div(tokens, kind(number).pool));
+      }
     };
   }
 
@@ -158,7 +160,10 @@ class ModelMemory : public ModelLayout {
       store->addressing.codes.slot = store->addressing.scales.slot = pool.stride();
     }
     view.values.exact_start = page.exact_keys;
-    view.owner = {.paged = true, .retention = own.retention, .exact_offset = own.tail_offset};
+    view.owner = {.paged = true,
+                  .retention = own.retention,
+                  .exact_offset = own.tail_offset,
+                  .pool = kind(own.kind).pool};
     return view;
   }
 

@@ -31,11 +31,10 @@ inline Index bytes_of_sequence(const ModelLayout& layout, Index tokens, Index st
   Index bytes = checked_product(copies, PiecePool::stride_for(layout.state_bytes()));
   Index all_pages = 0;
   for (const LayerKind& kind : layout.kinds()) {
-    const Index held = kind.at_rest({tokens}).held_pages(model_page_size);
-    const Index pages = step == 0 ? held
-                                  : lesser(ceil_div(tokens, model_page_size),
-                                           held + ceil_div(step, model_page_size) + 2) +
-                                        1;
+    const Index each = kind.page_tokens();
+    const Index held = kind.at_rest({tokens}).held_pages(each);
+    const Index pages =
+        step == 0 ? held : lesser(ceil_div(tokens, each), held + ceil_div(step, each) + 2) + 1;
     bytes += checked_product(pages, PiecePool::stride_for(kind.page_bytes)) +
              copies * PiecePool::stride_for(kind.tail_bytes);
     check_range("the bytes of a sequence", bytes, 0);
@@ -187,7 +186,7 @@ class ModelSequences {
   bool can_apply(Index id, const Edit& edit) const {
     if (!edit.moves_tokens()) return can_truncate(id, edit.length);
     const Entry& entry = find(id);
-    return entry.request < 0 && !memory().has_states() &&
+    return entry.request < 0 && !memory().has_states() && memory().pool() == 1 &&
            EntryEdit(entries_, entry, id, edit).is_possible(entries_, entry);
   }
 
@@ -198,6 +197,7 @@ class ModelSequences {
       fail({"cannot edit sequence ", id,
             ", as its recurrent states would not follow; keep drafts with Step::keep"});
     }
+    memory().check_movable(id);
     EntryEdit(entries_, entry, id, edit).apply(entries_, entry);
   }
 

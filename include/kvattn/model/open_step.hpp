@@ -47,8 +47,32 @@ class OpenStep {
     finish_storing(layer, view, writer, keys, values);
   }
 
+  void append_index(Index layer, const ConstRows& keys, ExecutorRef executor) {
+    const Index own = memory().index_layer(layer);
+    if (is_stored_[own]) fail({"layer ", layer, " has stored this step's index keys already"});
+    const CacheView view = memory().view(own, table(memory().layer(own).kind));
+    const Index pool = view.owner.pool;
+    index_requests_.reset(requests_.size());
+    for (std::size_t i = 0; const StepRoom::Work& work : room_.work()) {
+      index_requests_.add(
+          {batch()[i++].sequence, work.after->length / pool - work.before->length / pool});
+    }
+    const ConstRows none;
+    Writer(view, keys, none, count_rows(index_requests_.span()), executor)
+        .write(view, index_requests_.span());
+    is_stored_[own] = true;
+  }
+
+  CacheView index(Index layer) const {
+    const Index own = memory().index_layer(layer);
+    if (lacks_keys(own)) {
+      fail({"layer ", layer, " has not stored this step's index keys; call append_index first"});
+    }
+    return memory().view(own, table(memory().layer(own).kind));
+  }
+
   void attend(Index layer, const LayerCall& call) {
-    if (memory().layer(layer).owner >= 0) {
+    if (memory().given_layer(layer).owner >= 0) {
       attend_as_reader(layer, call);
     } else {
       attend_as_owner(layer, call);
@@ -62,7 +86,7 @@ class OpenStep {
   }
 
   std::span<std::byte> state(Index layer, Index id) {
-    if (memory().layer(layer).state_bytes == 0) {
+    if (memory().given_layer(layer).state_bytes == 0) {
       fail({"layer ", layer, " has no state; make it with state_spec"});
     }
     const Index number = room_.find(id);
@@ -89,6 +113,7 @@ class OpenStep {
     if (memory().has_states() && edit.length == 0) {
       fail({"cannot keep no token of sequence ", id, ", as it has states; undo the step"});
     }
+    if (edit.moves_tokens()) memory().check_movable(id);
     check_all_stored("keep tokens");
     room_.edit(number, id, edit);
     is_edited_ = true;
@@ -126,10 +151,21 @@ class OpenStep {
     }
   }
 
+  /// Whether a layer is yet to store some. A step may finish no pool.
+  bool lacks_keys(Index layer) const {
+    if (is_stored_[layer] || !memory().layer(layer).page) return false;
+    const Index pool = memory().kind(memory().layer(layer).kind).pool;
+    return std::any_of(room_.work().begin(), room_.work().end(), [&](const StepRoom::Work& work) {
+      return work.after->length / pool > work.before->length / pool;
+    });
+  }
+
   void check_all_stored(const char* what) const {
-    for (Index layer = 0; tokens_ > 0 && layer < memory().layers(); ++layer) {
-      if (is_stored_[layer] || !memory().layer(layer).page) continue;
-      fail({"cannot ", what, "; layer ", layer, " has not stored the new tokens"});
+    for (Index layer = 0; layer < memory().layers(); ++layer) {
+      if (!lacks_keys(layer)) continue;
+      const Index indexed = memory().layer(layer).indexed;
+      fail({"cannot ", what, "; layer ", indexed < 0 ? layer : indexed, " has not stored the new ",
+            indexed < 0 ? "tokens" : "index keys"});
     }
   }
 
@@ -156,7 +192,7 @@ class OpenStep {
   }
 
   CacheView view_for_storing(Index layer) const {
-    const LayerPlace& own = memory().layer(layer);
+    const LayerPlace& own = memory().given_layer(layer);
     if (!own.page) {
       fail({"layer ", layer, " stores no keys; it ",
             own.owner < 0 ? "has a state" : "reads another's"});
@@ -239,6 +275,7 @@ class OpenStep {
   StepRoom room_;
   Index tokens_;
   Buffer<Request> requests_;
+  Buffer<Request> index_requests_;  // with the keys that each finishes in some layer
   Buffer<Index> parents_;
   Index table_size_;
   Buffer<NamedSequence*> tables_;  // the buckets of each kind

@@ -25,12 +25,14 @@ inline bool cuts_exactly(const ModelLayout& layout, const Entry& entry, Index le
   return true;
 }
 
-/// The greatest length, up to `wanted`, that all layers and the marks allow.
+/// The greatest length, up to `wanted`, that all layers and the marks allow. Without states, that
+/// ends a pool, as nothing else can have kept the tokens of an unfinished one.
 inline Index resume_point(const ModelLayout& layout, const Entry& entry, Index wanted) {
   wanted = lesser(wanted, entry.offered());
   for (Index tried = -1; wanted != tried;) {
     tried = wanted;
     wanted = entry.all_marks().whole_prefix(wanted);
+    if (!layout.has_states()) wanted -= wanted % layout.pool();
     if (wanted == entry.length) return wanted;
     if (layout.has_states()) return 0;
     for (Index k = 0; k < layout.count_kinds(); ++k) {

@@ -38,6 +38,15 @@ class Step {
     open().append(layer, keys, values, executor);
   }
 
+  /// Stores a layer's new index keys, as [keys][1][dim]. With a pool, each request has those that
+  /// its tokens finish, and a step that finishes none need not call it.
+  void append_index(Index layer, const ConstRows& keys, detail::ExecutorRef executor = {}) {
+    open().append_index(layer, keys, executor);
+  }
+
+  /// A layer's index keys with the new ones, for `select_keys`. It is valid until the step ends.
+  CacheView index(Index layer) const { return open().index(layer); }
+
   /// A recurrent layer's state, to update in place until the step ends. It starts as the
   /// sequence's, or as zeros if that is empty, and is aligned to 64 bytes.
   std::span<std::byte> state(Index layer, Index sequence) { return open().state(layer, sequence); }

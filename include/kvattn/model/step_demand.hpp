@@ -21,7 +21,8 @@ struct StepCopies {
     // Tokens beyond the unfinished tile take the places of others in the tail's ring. So
     // would those that an edit brings back, if several tokens finish the tile.
     const bool wraps = more > 1 && length % tile_tokens + more >= tile_tokens;
-    return {length % model_page_size != 0 && is_shared(memory.pages(kind), tokens.last_page()),
+    return {length % memory.kind(kind).page_tokens() != 0 &&
+                is_shared(memory.pages(kind), tokens.last_page()),
             memory.kind(kind).has_tails() &&
                 (length == 0 || wraps || is_shared(memory.tails(kind), tokens.tail))};
   }
@@ -40,10 +41,11 @@ inline Demand step_demand(const ModelSequences& model, Batch batch, Holding shar
   demand.other_bytes = kept_bytes_of(memory, batch);
   for (const Request& request : batch) {
     const Entry& entry = model.find_idle(request.sequence);
-    const Index added = ceil_div(entry.length + request.queries, model_page_size) -
-                        ceil_div(entry.length, model_page_size);
     Index pages = 0;
     for (Index k = 0; k < memory.count_kinds(); ++k) {
+      const Index each = memory.kind(k).page_tokens();
+      const Index added =
+          ceil_div(entry.length + request.queries, each) - ceil_div(entry.length, each);
       const auto copies = StepCopies::of(memory, k, entry.kind(k), request.queries, sharers);
       demand.pages(k) += added + (copies.last_page ? 1 : 0);
       demand.tails(k) += copies.tail ? 1 : 0;

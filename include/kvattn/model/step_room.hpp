@@ -52,6 +52,7 @@ class StepRoom {
 
   const ModelMemory& memory() const { return model_.memory(); }
   std::span<Work> work() { return work_; }
+  std::span<const Work> work() const { return work_; }
   std::span<const Checkpoint> checkpoints() const { return checkpoints_; }
   /// As `kept_bytes_of` counts it; null if that is nothing.
   std::byte* kept() const { return kept_->memory.data(); }

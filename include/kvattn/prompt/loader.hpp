@@ -49,6 +49,7 @@ class Loader {
     const Index ids = std::ssize(reader_.info().tokens);
     Index most = ids;
     for (const Layer& layer : layers_) {
+      if (layer.pool() > 1) continue;
       most = lesser(most, layer.saved.history.described_by(ids, layer.saved.extent.length));
     }
     return most;
@@ -93,6 +94,8 @@ class Loader {
     /// The cache that the file is read into, and the sequence there.
     CacheView view() const { return staging ? staging->view() : target; }
     Index id(Index sequence) const { return staging ? 0 : sequence; }
+    /// If above 1, it has a model's pooled index keys, and the first layer has their tokens.
+    Index pool() const { return target.owner.pool; }
   };
 
   bool check_layer(Index i, Layer& layer) {
@@ -178,7 +181,7 @@ class Loader {
   /// The longest prefix, up to `wanted` tokens, from which a layer can resume without loss.
   static Index usable_prefix(const Layer& layer, Index wanted) {
     const Extent& saved = layer.saved.extent;
-    if (wanted >= saved.length) return wanted;
+    if (wanted >= saved.length || layer.pool() > 1) return wanted;
     wanted = lossless_prefix(layer.view(), layer.saved.history, saved.length, wanted);
     Retention needed = layer.target.owner.retention;
     if (needed.window == 0) needed = {layer.window};
@@ -211,7 +214,11 @@ class Loader {
     if (has_states) info.length = lesser(most, reader_.length_of_states());
     for (Layer& layer : layers_) {
       const Index saved = layer.saved.extent.length;
-      layer.extent = layer.saved.extent.prefix(lesser(most, saved));
+      layer.extent = layer.saved.extent.prefix(lesser(most / layer.pool(), saved));
+      if (layer.pool() > 1) {
+        if (saved == layers_[0].saved.extent.length / layer.pool()) continue;
+        return reader_.refuse({"its index keys are not for pools of ", layer.pool(), " tokens"});
+      }
       if (has_states && saved != reader_.length_of_states()) {
         return reader_.refuse({"it is damaged: its states and its keys differ in length"});
       }
