@@ -14,7 +14,14 @@ struct Attending {
   Source source;
   nb::handle given_batch;
 
-  Attending(nb::handle cache, nb::handle batch) : source("cache", cache), given_batch(batch) {}
+  Attending(nb::handle cache, nb::handle batch) : source("cache", cache), given_batch(batch) {
+    if (source.value_dim() > 0) return;
+    if (source.cache() != nullptr)
+      refuse("cache has no values, so only select_keys and score_keys can use it");
+    refuse(
+        "to attend, a View needs either values, or the value_dim of values that lie within its "
+        "keys");
+  }
 
   Requests requests(const Tensor& queries) const { return {given_batch, queries}; }
   Index value_dim() const { return source.value_dim(); }
@@ -78,12 +85,8 @@ nb::object merge_call(const nb::iterable& given, nb::handle out, bool return_lse
     const Tensor& outputs = tensors.emplace_back("a part's outputs", output_object);
     const ConstRows output_rows = outputs.rows();
     outputs.check_shape(tensors.front().shape());
-    std::vector<Index> shape = outputs.shape();
-    shape.pop_back();
-    Tensor lse("a part's lse", lse_object);
-    lse.check_shape(shape);
-    if (outputs.is_batch()) lse = {lse.name(), lse_object.attr("swapaxes")(1, 2)};
-    partials.push_back({output_rows, sums.emplace_back(lse.copy<float>())});
+    const Tensor lse("a part's lse", lse_object);
+    partials.push_back({output_rows, sums.emplace_back(copy_by_row(lse, outputs))});
   }
   const Results results(tensors.front(), partials.front().outputs.dim, out, return_lse);
   for (const Tensor& part : tensors) {
@@ -122,6 +125,7 @@ Args:
     sinks: For each query head, a score that takes part in the softmax but has no value.
     bias: Floats to add to the scores, or bools that are False for hidden keys. It has the axes of
         the queries, with keys in place of dims. An axis of length 1 broadcasts.
+    selection: A Selection for the queries of all requests in turn, as select_keys returns it.
     arithmetic: 'fast', 'exact' or 'relaxed'.
     accept_coded_past: Whether queries may see their nearest tokens as 4-bit or 3-bit codes, which
         is otherwise refused. It is for a layer that attends to the keys of another.

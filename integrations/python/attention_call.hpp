@@ -27,7 +27,7 @@ class Results {
     shape.pop_back();
     // The library writes lse as [token][head]. For a batch, `to_return` swaps the axes back.
     if (model.is_batch()) std::swap(shape[1], shape[2]);
-    lse_.emplace("lse", empty_like(model.object(), shape, /*is_float32=*/true), Access::write);
+    lse_.emplace("lse", empty_like(model.object(), shape, "float32"), Access::write);
   }
 
   const Tensor& outputs() const { return outputs_; }
@@ -60,7 +60,7 @@ nb::object attention_call(First... first, nb::handle query_object, nb::handle ou
                           nb::handle causal, std::optional<Index> window,
                           std::optional<Index> lookahead, std::optional<Index> keep_first,
                           nb::handle softcap, nb::handle alibi_slopes, nb::handle sinks,
-                          nb::handle bias_object, std::string_view arithmetic,
+                          nb::handle bias_object, nb::handle selection, std::string_view arithmetic,
                           bool accept_coded_past, bool return_lse) {
   const Work work(first...);
   const Tensor queries("queries", query_object);
@@ -73,6 +73,7 @@ nb::object attention_call(First... first, nb::handle query_object, nb::handle ou
     inputs.push_back(&bias.emplace("bias", bias_object));
     requests.share_bias(*bias, queries);
   }
+  if (!selection.is_none()) requests.share_selection(selection, queries);
   const Results results(queries, work.value_dim(), out, return_lse);
   for (const Tensor* const input : inputs) results.outputs().check_apart(*input);
   requests.check_apart(results.outputs(), inputs);
@@ -101,8 +102,8 @@ void with_attention_arguments(Define define) {
   define(nb::arg("queries").none(), nb::kw_only(), optional("out"), optional("scale"),
          nb::arg("causal") = true, optional("window"), optional("lookahead"),
          optional("keep_first"), optional("softcap"), optional("alibi_slopes"), optional("sinks"),
-         optional("bias"), nb::arg("arithmetic") = "fast", nb::arg("accept_coded_past") = false,
-         nb::arg("return_lse") = false);
+         optional("bias"), optional("selection"), nb::arg("arithmetic") = "fast",
+         nb::arg("accept_coded_past") = false, nb::arg("return_lse") = false);
 }
 
 }  // namespace kvattn::python

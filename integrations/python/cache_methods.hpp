@@ -25,6 +25,15 @@ auto locking(Result (Base::*member)(Arguments...)) {
   };
 }
 
+/// `call(self, sequence, first, kept)`, as a method that takes any list of positions.
+template <class Self, class Call>
+auto with_positions(Call call) {
+  return [call](Self& self, Index sequence, Index first, nb::handle positions) {
+    const std::vector<Index> kept = copy_list<Index>("positions", positions);
+    return call(self, sequence, first, kept);
+  };
+}
+
 using TensorPair = std::pair<nb::object, nb::object>;
 
 /// The end of the tokens to read, which by default is the sequence's.
@@ -45,7 +54,7 @@ TensorPair read_rows(Self& self, const Shape& shape, Index sequence, Index first
   for (;;) {
     const Index count = end_of_read(self, sequence, first, end) - first;
     const auto make = [&](Index dim) {
-      return empty_like(nb::none(), {count, shape.heads, dim}, /*is_float32=*/true);
+      return empty_like(nb::none(), {count, shape.heads, dim}, "float32");
     };
     const Tensor keys("out[0]", out ? out->first : make(shape.key_dim), Access::write);
     const Tensor values("out[1]", out ? out->second : make(shape.value_dim), Access::write);
@@ -55,7 +64,7 @@ TensorPair read_rows(Self& self, const Shape& shape, Index sequence, Index first
     values.check_shape({keys.length(0), shape.heads, shape.value_dim});
     values.check_apart(keys);
     const Rows key_rows = keys.rows();
-    const Rows value_rows = values.rows();
+    const Rows value_rows = shape.value_dim > 0 ? values.rows() : Rows();
     {
       const Locks locks(&self, Access::read);
       // Another thread may have shortened the sequence while the arrays were made.

@@ -57,25 +57,19 @@ nb::class_<Shared<Cache>, SharedCache> bind_cache(nb::module_& module, const cha
   def_watched(
       type, "append", append_rows<Cache>, "batch"_a.none(), "keys"_a.none(),
       "values"_a = nb::none(),
-      "Adds tokens to the sequences that `batch` names, as for attend. Leave out values that "
-      "are shared with the keys.");
+      "Adds tokens to the sequences that `batch` names, as for attend. Leave out the values "
+      "if they are shared with the keys, or if the cache has none.");
   def_watched(type, "read", read_own_rows<Cache>, "sequence"_a = 0, "first"_a = 0,
               "end"_a = nb::none(), nb::kw_only(), "out"_a = nb::none(),
               "Returns the stored keys and values, dequantized, as [token][head][dim]: in float32 "
-              "NumPy arrays, or in the pair `out`.");
+              "NumPy arrays, or in the pair `out`. Without values, the second has a dim of 0.");
   def_watched(type, "truncate", locking<Self>(&Cache::truncate), "sequence"_a, "length"_a,
               "Keeps only a sequence's first tokens.");
   def_watched(type, "erase", locking<Self>(&Cache::erase), "sequence"_a, "first"_a, "end"_a,
               "Removes the tokens from `first` up to `end`, and moves the later ones up.");
-  def_watched(
-      type, "keep",
-      [](Self& self, Index sequence, Index first, nb::handle positions) {
-        const std::vector<Index> kept = copy_list<Index>("positions", positions);
-        const Locks locks(&self, Access::write);
-        self.cache.keep(sequence, first, kept);
-      },
-      "sequence"_a, "first"_a, "positions"_a,
-      "Of the tokens from `first` on, keeps only those at some rising positions.");
+  def_watched(type, "keep", with_positions<Self>(locking<Self>(&Cache::keep)), "sequence"_a,
+              "first"_a, "positions"_a,
+              "Of the tokens from `first` on, keeps only those at some rising positions.");
   type.def("can_append", asking_of_append<Cache>([](const Cache& cache, auto batch) {
              return cache.can_append(batch);
            }),
@@ -89,15 +83,9 @@ nb::class_<Shared<Cache>, SharedCache> bind_cache(nb::module_& module, const cha
            "Whether that truncate call would succeed.")
       .def("can_erase", locking<Self>(&Cache::can_erase), "sequence"_a, "first"_a, "end"_a,
            "Whether the cache has the pages and the window for that erase call.")
-      .def(
-          "can_keep",
-          [](Self& self, Index sequence, Index first, nb::handle positions) {
-            const std::vector<Index> kept = copy_list<Index>("positions", positions);
-            const Locks locks(&self, Access::read);
-            return self.cache.can_keep(sequence, first, kept);
-          },
-          "sequence"_a, "first"_a, "positions"_a,
-          "Whether the cache has the pages and the window for that keep call.")
+      .def("can_keep", with_positions<Self>(locking<Self>(&Cache::can_keep)), "sequence"_a,
+           "first"_a, "positions"_a,
+           "Whether the cache has the pages and the window for that keep call.")
       .def("shrink", locking<Self>(&Cache::shrink), "Gives unused memory back to the system.")
       .def("clone", clone<Cache>, "A copy with the same sequences and settings.")
       .def("__reduce__", refuse_pickling)
@@ -221,7 +209,7 @@ void bind_caches(nb::module_& module) {
           "key_dim", [](const SharedCache& self) { return self.shape.key_dim; }, "A key's size.")
       .def_prop_ro(
           "value_dim", [](const SharedCache& self) { return self.shape.value_dim; },
-          "A value's size.")
+          "A value's size, or 0 if it has none.")
       .def_prop_ro(
           "config", [](const SharedCache& self) { return to_python(self.config); },
           "Its CacheConfig, with every choice spelled out.");

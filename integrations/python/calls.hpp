@@ -67,6 +67,8 @@ void bind_attention(nb::module_& module);
 void bind_caches(nb::module_& module);
 void bind_checksum(nb::module_& module);
 void bind_config(nb::module_& module);
+void bind_indexer(nb::module_& module);
+void bind_layer_specs(nb::module_& module);
 void bind_model_cache(nb::module_& module);
 void bind_prompts(nb::module_& module);
 void bind_step(nb::module_& module);

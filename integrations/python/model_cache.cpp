@@ -1,6 +1,6 @@
-// ModelCache, and the specs of its layers.
+// ModelCache.
 #include "cache_methods.hpp"
-#include "config.hpp"
+#include "layer_specs.hpp"
 #include "step.hpp"
 #include "watched.hpp"
 
@@ -8,50 +8,6 @@ namespace kvattn::python {
 namespace {
 
 using namespace nb::literals;
-
-/// A LayerSpec, with what Python needs to know of it.
-struct Spec {
-  LayerSpec spec;
-  std::string call;  // its repr
-  Shape shape = {};
-  std::optional<CacheConfig> config = {};
-  std::optional<Index> owner = {};
-};
-
-Spec make_spec(nb::handle given, Index heads, Index key_dim, std::optional<Index> value_dim,
-               std::optional<Index> window, Index keep_first, Index slack) {
-  Shape shape = to_shape(heads, key_dim, value_dim);
-  const CacheConfig config = to_config(given).resolve(shape);
-  const LayerSpec spec = layer_spec(config, shape, {window.value_or(0), keep_first, slack});
-  if (shape.value_dim == 0) shape.value_dim = key_dim;
-  const nb::str form(
-      "layer_spec({!r}, heads={}, key_dim={}, value_dim={}, window={}, keep_first={}, slack={})");
-  const nb::str call =
-      form.format(to_python(config), heads, key_dim, shape.value_dim, window, keep_first, slack);
-  return {spec, call.c_str(), shape, config};
-}
-
-/// A list of specs, as the library and a `SharedModel` take it.
-struct Specs {
-  std::vector<LayerSpec> all;
-  std::vector<Shape> shapes;
-
-  explicit Specs(nb::handle layers) {
-    if (!nb::hasattr(layers, "__iter__")) {
-      refuse("layers is a ", type_text(layers), "; it must be a list with a spec for each layer");
-    }
-    for (const nb::handle layer : layers) {
-      const Spec* spec = nullptr;
-      if (!nb::try_cast(layer, spec) || spec == nullptr) {
-        refuse("a layer is a ", type_text(layer),
-               "; make it with layer_spec, reader_spec or state_spec");
-      }
-      all.push_back(spec->spec);
-      const auto owner = static_cast<std::size_t>(spec->owner.value_or(-1));
-      shapes.push_back(owner < shapes.size() ? shapes[owner] : spec->shape);
-    }
-  }
-};
 
 TokenMark to_mark(nb::handle mark) {
   if (!nb::isinstance(mark, classes().token_mark)) {
@@ -143,37 +99,6 @@ void copy_layer(SharedModel& self, Index layer, Index sequence, SharedCache& tar
   self.cache.copy_to(layer, sequence, target.ref(), target_sequence);
 }
 
-void bind_specs(nb::module_& module) {
-  nb::class_<Spec>(module, "LayerSpec",
-                   "A layer of a ModelCache, from layer_spec, reader_spec or state_spec.",
-                   nb::is_final())
-      .def_prop_ro(
-          "config",
-          [](const Spec& self) { return self.config ? to_python(*self.config) : nb::none(); },
-          "Its CacheConfig, with every choice spelled out, or None if it stores no keys.")
-      .def("__repr__", [](const Spec& self) { return to_python(self.call); })
-      .attr("__module__") = "kvattn";
-  module.def("layer_spec", make_spec, "config"_a = nb::none(), nb::kw_only(), "heads"_a,
-             "key_dim"_a, "value_dim"_a = nb::none(), "window"_a = nb::none(), "keep_first"_a = 0,
-             "slack"_a = 0,
-             "A layer of attention. With a `window`, a sequence keeps only so many of its last "
-             "tokens, its `keep_first` tokens, and `slack` more (at least 64) for rolling back.");
-  module.def(
-      "reader_spec",
-      [](Index owner) {
-        return Spec{.spec = reader_spec(owner),
-                    .call = "reader_spec(" + std::to_string(owner) + ")",
-                    .owner = owner};
-      },
-      "owner"_a, "A layer that stores nothing, and attends to the keys of an earlier one.");
-  module.def(
-      "state_spec",
-      [](Index bytes) {
-        return Spec{state_spec(bytes), "state_spec(" + std::to_string(bytes) + ")"};
-      },
-      "bytes"_a, "A recurrent layer, which has so many opaque bytes for each sequence.");
-}
-
 void bind_sequences(nb::class_<SharedModel>& type) {
   using Self = SharedModel;
   type.def("create", create_sequence, "sequence"_a, "prompt"_a = nb::none(), nb::kw_only(),
@@ -239,29 +164,17 @@ void bind_edits(nb::class_<SharedModel>& type) {
            "reused.")
       .def("can_erase", locking<Self>(&ModelCache::can_erase), "sequence"_a, "first"_a, "end"_a,
            "Whether that erase call would succeed.")
-      .def(
-          "keep",
-          [](Self& self, Index sequence, Index first, nb::handle positions) {
-            const std::vector<Index> kept = copy_list<Index>("positions", positions);
-            change(self, [&](ModelCache& cache) { cache.keep(sequence, first, kept); });
-          },
-          "sequence"_a, "first"_a, "positions"_a,
-          "Of the tokens from `first` on, keeps only those at some rising positions.")
-      .def(
-          "can_keep",
-          [](Self& self, Index sequence, Index first, nb::handle positions) {
-            const std::vector<Index> kept = copy_list<Index>("positions", positions);
-            const Locks locks(&self, Access::read);
-            return self.cache.can_keep(sequence, first, kept);
-          },
-          "sequence"_a, "first"_a, "positions"_a, "Whether that keep call would succeed.");
+      .def("keep", with_positions<Self>(changing(&ModelCache::keep)), "sequence"_a, "first"_a,
+           "positions"_a,
+           "Of the tokens from `first` on, keeps only those at some rising positions.")
+      .def("can_keep", with_positions<Self>(locking<Self>(&ModelCache::can_keep)), "sequence"_a,
+           "first"_a, "positions"_a, "Whether that keep call would succeed.");
 }
 
 }  // namespace
 
 void bind_model_cache(nb::module_& module) {
   using Self = SharedModel;
-  bind_specs(module);
   nb::class_<Self> type(
       module, "ModelCache",
       "The cache of a whole model, which holds at most so many `bytes` and reuses prefixes by "

@@ -10,7 +10,9 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   bind_caches(module);
   bind_attention(module);
   bind_step(module);
+  bind_layer_specs(module);
   bind_model_cache(module);
+  bind_indexer(module);
   bind_prompts(module);
   bind_checksum(module);
   bind_threads(module);

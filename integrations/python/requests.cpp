@@ -26,6 +26,18 @@ std::optional<Index> optional_field(nb::handle object, const char* name) {
   return value.is_none() ? std::nullopt : std::optional(to_index(name, value));
 }
 
+Tensor entries_of(nb::handle selection) {
+  if (!nb::isinstance(selection, classes().selection)) {
+    refuse("selection is a ", type_text(selection), "; it must be a kvattn.Selection");
+  }
+  return read_numbers("selection.entries", selection.attr("entries"));
+}
+
+void check_queries(const Tensor& entries, Index queries) {
+  if (entries.length(0) == queries) return;
+  entries.refuse_shape("[query][count] or [query][KV head][count], for ", queries, " queries");
+}
+
 }  // namespace
 
 Requests::Requests(nb::handle batch, Index default_queries) {
@@ -78,11 +90,7 @@ void Requests::size_all(Index queries) {
 }
 
 void Requests::check_selections() const {
-  for (const auto& [i, entries] : selections_) {
-    if (entries.length(0) == requests_[i].queries) continue;
-    entries.refuse_shape("[query][count] or [query][KV head][count], for ", requests_[i].queries,
-                         " queries");
-  }
+  for (const auto& [i, entries] : selections_) check_queries(entries, requests_[i].queries);
 }
 
 void Requests::check_items(const Tensor& rows) const {
@@ -145,7 +153,10 @@ void Requests::add(nb::handle entry) {
     request.weights = read_weights(wanted);
     given_weights_.emplace_back(requests_.size() - 1, nb::borrow(wanted));
   });
-  if_given("selection", [&](nb::handle keys) { request.selection = read_selection(keys); });
+  if_given("selection", [&](nb::handle keys) {
+    const Tensor& entries = selections_.emplace_back(requests_.size() - 1, entries_of(keys)).second;
+    request.selection = read_selection(keys, entries);
+  });
   if_given("parents", [&](nb::handle list) {
     request.parents = indices_.emplace_back(copy_option<Index>("parents", list));
   });
@@ -170,12 +181,7 @@ Weights Requests::read_weights(nb::handle object) {
   return {out.floats(), heads, out.length(2), index_field(object, "first_key")};
 }
 
-Selection Requests::read_selection(nb::handle object) {
-  if (!nb::isinstance(object, classes().selection)) {
-    refuse("selection is a ", type_text(object), "; it must be a kvattn.Selection");
-  }
-  const Tensor entries = read_numbers("selection.entries", object.attr("entries"));
-  selections_.emplace_back(requests_.size() - 1, entries);
+Selection Requests::read_selection(nb::handle object, const Tensor& entries) {
   const Index axes = entries.axes();
   if ((axes != 2 && axes != 3) || entries.length(axes - 1) == 0) {
     entries.refuse_shape("[query][count] or [query][KV head][count], with a count of 1 or more");
@@ -202,6 +208,17 @@ void Requests::share_bias(const Tensor& bias, const Tensor& queries) {
         view_bias(bias, first * step, rows, is_batch ? 2 : 0).starting_at(request.bias.first_key);
     first = std::min(first + taken, queries.length(0));
   }
+}
+
+void Requests::share_selection(nb::handle object, const Tensor& queries) {
+  const auto has_one = [](const Request& request) { return request.selection.count > 0; };
+  if (std::ranges::any_of(requests_, has_one)) {
+    refuse("both the call and a request have a selection; give only one");
+  }
+  const Tensor entries = entries_of(object);
+  const Selection all = read_selection(object, entries);
+  check_queries(entries, queries.tokens());
+  assign_selection(requests_, all);
 }
 
 void Requests::check_apart(const Tensor& output, std::span<const Tensor* const> inputs) const {

@@ -33,6 +33,9 @@ class Requests {
   /// Gives each request its part of a `bias` whose axes follow those of the `queries`.
   void share_bias(const Tensor& bias, const Tensor& queries);
 
+  /// Gives each request its rows of a Selection for all the `queries`.
+  void share_selection(nb::handle object, const Tensor& queries);
+
   /// Refuses a call whose `output` lies in any of the requests' tensors, or whose weights lie in
   /// one of its `inputs`.
   void check_apart(const Tensor& output, std::span<const Tensor* const> inputs) const;
@@ -47,7 +50,7 @@ class Requests {
   Index share_of(const Tensor& rows) const;
   Bias read_bias(nb::handle object);
   Weights read_weights(nb::handle object);
-  Selection read_selection(nb::handle object);
+  Selection read_selection(nb::handle object, const Tensor& entries);
 
   std::vector<Request> requests_;
   std::vector<std::size_t> unsized_;  // the requests that do not say how many queries they have

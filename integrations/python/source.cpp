@@ -41,12 +41,14 @@ void Source::read_view(nb::handle object) {
   view_.keys = view_store(keys_.emplace(store_tensor("the view's keys", object.attr("keys"))));
   const nb::object values = object.attr("values");
   const nb::object shared_dim = object.attr("value_dim");
-  if (values.is_none() == shared_dim.is_none()) {
-    refuse("a View needs either values, or the value_dim of values that lie within its keys");
+  if (!values.is_none() && !shared_dim.is_none()) {
+    refuse("a View takes either values, or the value_dim of values that lie within its keys");
   }
-  if (values.is_none()) {
+  if (!shared_dim.is_none()) {
     value_dim_ = to_index("value_dim", shared_dim);
     view_.values = shared_with_keys(view_.keys, value_dim_);
+  } else if (values.is_none()) {
+    view_.values = no_values(view_.keys);
   } else {
     view_.values = view_store(values_.emplace(store_tensor("the view's values", values)));
     value_dim_ = values_->length(values_->axes() - 1);

@@ -1,4 +1,4 @@
-// What attention reads: a cache, or a View of the caller's own tensors.
+// What attention or an indexer reads: a cache, or a View of the caller's own tensors.
 #pragma once
 
 #include <optional>
@@ -13,6 +13,7 @@ class Source {
 
   /// Null for a View.
   SharedCache* cache() const { return cache_; }
+  /// 0 if it has no values.
   Index value_dim() const { return value_dim_; }
   /// A View's keys and values. Empty for a cache.
   std::vector<const Tensor*> tensors() const;

@@ -201,13 +201,25 @@ NewTokens::NewTokens(nb::handle key_object, nb::handle value_object, const Shape
     : keys("keys", key_object), key_rows(keys.rows()) {
   if (value_object.is_none()) return;
   value_rows = values.emplace("values", value_object).rows();
+  if (layer.value_dim == 0 && value_rows.dim > 0)
+    refuse("values are given, but the cache has no values; pass the keys alone");
   std::vector<Index> shape = keys.shape();
   shape.back() = layer.value_dim;
   values->check_shape(shape);
+  if (layer.value_dim == 0) value_rows = {};  // as `read` gives them
 }
 
-nb::object empty_like(nb::handle model, const std::vector<Index>& shape, bool is_float32) {
-  return tensor_helper("empty_like")(model, shape, is_float32);
+nb::object empty_like(nb::handle model, const std::vector<Index>& shape, const char* type) {
+  return tensor_helper("empty_like")(model, shape,
+                                     type == nullptr ? nb::none() : nb::object(nb::str(type)));
+}
+
+std::vector<float> copy_by_row(const Tensor& numbers, const Tensor& rows) {
+  std::vector<Index> shape = rows.shape();
+  shape.pop_back();
+  numbers.check_shape(shape);
+  if (!rows.is_batch()) return numbers.copy<float>();
+  return Tensor(numbers.name(), numbers.object().attr("swapaxes")(1, 2)).copy<float>();
 }
 
 Tensor read_numbers(const char* name, nb::handle numbers) {

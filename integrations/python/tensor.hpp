@@ -36,6 +36,8 @@ class Tensor {
   /// Whether it is [batch][head][token][dim]. If not, it must be [token][head][dim].
   bool is_batch() const;
   Rows rows() const;
+  /// The tokens of all its items.
+  Index tokens() const { return is_batch() ? length(0) * length(2) : length(0); }
 
   /// Its elements in place, which must be contiguous.
   std::span<const std::byte> bytes() const;
@@ -75,7 +77,7 @@ class Tensor {
   nb::ndarray<nb::ro> array_;
 };
 
-/// The keys and values that a call appends. Values that are shared with the keys are None.
+/// The keys and values that a call appends. Values that a cache does not store are None.
 struct NewTokens {
   NewTokens(nb::handle key_object, nb::handle value_object, const Shape& layer);
 
@@ -90,9 +92,13 @@ struct NewTokens {
   ConstRows value_rows;
 };
 
-/// A new tensor of the same kind as `model`: torch's, or else NumPy's. It has the model's type, or
-/// float32.
-nb::object empty_like(nb::handle model, const std::vector<Index>& shape, bool is_float32 = false);
+/// A new tensor of the same kind as `model`: torch's, or else NumPy's. It has the named `type`, or
+/// else the model's.
+nb::object empty_like(nb::handle model, const std::vector<Index>& shape,
+                      const char* type = nullptr);
+
+/// A packed copy, as [token][head], of a tensor that has a number for each of the `rows`.
+std::vector<float> copy_by_row(const Tensor& numbers, const Tensor& rows);
 
 /// Reads a tensor, or any sequence of numbers.
 Tensor read_numbers(const char* name, nb::handle numbers);

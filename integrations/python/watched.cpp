@@ -8,14 +8,15 @@ namespace {
 thread_local bool is_in_operator = false;
 
 nb::object call_unwatched(const nb::callable& function, const nb::dict& arguments) {
-  struct Scope {
-    bool before = std::exchange(is_in_operator, true);
-    ~Scope() { is_in_operator = before; }
-  } const scope;
+  const Unwatched unwatched;
   return function(**arguments);
 }
 
 }  // namespace
+
+Unwatched::Unwatched() : was_in_operator_(std::exchange(is_in_operator, true)) {}
+
+Unwatched::~Unwatched() { is_in_operator = was_in_operator_; }
 
 void restart_as_operator() {
   if (!is_in_operator) throw watched::Restart();
@@ -27,10 +28,9 @@ void refuse_if_traced(const char* what) {
   }
 }
 
-void refuse_if_watched(const char* what) {
+void refuse_if_watched(const char* what, const char* remedy) {
   if (watched::needs_operator()) {
-    refuse("torch cannot trace, map or differentiate a call that would ", what,
-           "; use a DenseCache, a PagedCache or a View");
+    refuse("torch cannot trace, map or differentiate a call that would ", what, "; ", remedy);
   }
 }
 

@@ -17,7 +17,21 @@ void restart_as_operator();
 void refuse_if_traced(const char* what);
 
 /// The same for a call that takes tensors and has no operator, under any transform of torch.
-void refuse_if_watched(const char* what);
+void refuse_if_watched(const char* what,
+                       const char* remedy = "use a DenseCache, a PagedCache or a View");
+
+/// While it lives, this thread's calls run as within an operator: they read the plain numbers of
+/// tensors that need gradients.
+class Unwatched {
+ public:
+  Unwatched();
+  Unwatched(const Unwatched&) = delete;
+  Unwatched& operator=(const Unwatched&) = delete;
+  ~Unwatched();
+
+ private:
+  bool was_in_operator_;
+};
 
 /// Gives a class's methods and properties types that torch.compile knows. It calls nanobind's
 /// methods without `self`, and version 2.6 fails on its properties.

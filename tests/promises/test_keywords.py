@@ -76,6 +76,7 @@ def test_a_config_has_each_setting_as_a_field():
         "key_cache_layout": "tiled",
         "value_cache_layout": "0,1,2,3",
         "values_shared_with_keys": False,
+        "no_values": False,
     }
     config = CacheConfig(**settings)
     assert {name: getattr(config, name) for name in settings} == settings

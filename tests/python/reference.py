@@ -1,4 +1,4 @@
-"""Attention in float64 NumPy, and inputs for it."""
+"""Attention and indexers in float64 NumPy, and inputs for them."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -42,3 +42,30 @@ def attention(
 
 def assert_close(ours: object, right: object, tolerance: float = 2e-5) -> None:
     np.testing.assert_allclose(np.asarray(ours), np.asarray(right), atol=tolerance, rtol=0)
+
+
+def index_scores(
+    q: Floats,
+    k: Floats,
+    weights: Floats | None = None,
+    *,
+    scale: float = 1,
+    relu: bool = True,
+    lists: int = 1,
+) -> Floats:
+    """An indexer's, as [query][list][key], with no key hidden."""
+    products = scores_of(q, k, scale)
+    terms = np.maximum(products, 0) if relu else products
+    if weights is not None:
+        terms = terms * weights[..., None]
+    return terms.reshape(len(q), lists, q.shape[1] // lists, len(k)).sum(2)
+
+
+def best(scores: Floats, count: int) -> NDArray[np.intp]:
+    """Where the highest scores above -inf are: rising, and then -1."""
+    chosen = np.full((*scores.shape[:-1], count), -1)
+    for place in np.ndindex(scores.shape[:-1]):
+        order = np.argsort(-scores[place], kind="stable")[:count]
+        visible = np.sort(order[scores[place][order] > -np.inf])
+        chosen[place][: len(visible)] = visible
+    return chosen

@@ -18,12 +18,13 @@ def public(names):
     return {name for name in names if not name.startswith("_")}
 
 
-def declared(body, options):
+def declared(body, classes):
     """Each function's argument names, with `**options` spelled out."""
     for node in body:
         if isinstance(node, ast.FunctionDef):
             names = {each.arg for each in node.args.args + node.args.kwonlyargs}
-            yield node.name, names | {each.target.id for each in options if node.args.kwarg}
+            options = classes[node.args.kwarg.annotation.slice.id] if node.args.kwarg else []
+            yield node.name, names | {each.target.id for each in options}
 
 
 def test_the_stubs_match_the_module():
@@ -38,7 +39,7 @@ def test_the_stubs_match_the_module():
         (getattr(_core, name), classes[name]) for name in ("LayerSpec", "ModelCache", "Step")
     ]
     for owner, body in owners:
-        functions = dict(declared(body, classes["_Options"]))
+        functions = dict(declared(body, classes))
         names = public(dir(owner)) - classes.keys()
         assert names == public(functions)
         for name in names | (functions.keys() & {"__init__"}):

@@ -25,6 +25,8 @@ from ._core import (
     merge,
     reader_spec,
     save_prompt,
+    score_keys,
+    select_keys,
     set_num_threads,
     state_spec,
 )
@@ -59,6 +61,8 @@ __all__ = [
     "merge",
     "reader_spec",
     "save_prompt",
+    "score_keys",
+    "select_keys",
     "set_num_threads",
     "state_spec",
 ]

@@ -10,7 +10,7 @@ Integers = Sequence[int] | Tensor
 
 @dataclass(slots=True, eq=False)
 class Selection:
-    """The only keys that each query reads.
+    """The only keys that each query reads, such as `select_keys` chooses.
 
     Attributes:
         entries: Integers as [query][count] or [query][KV head][count], in any order; -1 pads.
@@ -74,7 +74,8 @@ class View:
 
     Attributes:
         keys: [token][head][dim] for one sequence, or [sequence][head][token][dim].
-        values: The same. Leave them out if they are the first `value_dim` dims of the keys (MLA).
+        values: The same. Leave them out if they are the first `value_dim` dims of the keys (MLA),
+            or if the keys are an indexer's.
         lengths: The tokens in each sequence. By default, all are as long as the token axis.
         tables: Page numbers as [sequence][page]. The tensors' first axis then counts pages.
     """

@@ -21,7 +21,8 @@ class CacheConfig:
 
     A precision is f32, f16 (the default), bf16, u8, s8, u4, s4, compact4 or compact3. A group size
     is a divisor of the head size, "head" or, for keys, "channel". A layout is "tiled" (the default)
-    or an order such as "0,2,1,3". The `key_` and `value_` settings override the `kv_` ones.
+    or an order such as "0,2,1,3". The `key_` and `value_` settings override the `kv_` ones. With
+    `no_values`, a cache holds only keys, for `select_keys`.
     """
 
     kv_cache_precision: str | None = None
@@ -33,6 +34,7 @@ class CacheConfig:
     key_cache_layout: str | None = None
     value_cache_layout: str | None = None
     values_shared_with_keys: bool | None = None
+    no_values: bool | None = None
 
     def __post_init__(self) -> None:
         for name, value in self._settings().items():

@@ -5,7 +5,7 @@ from typing import Any, Literal, Self, SupportsIndex, TypedDict, TypeVar, Unpack
 import numpy as np
 from numpy.typing import NDArray
 
-from ._arguments import Integers, PromptInfo, Request, TokenMark, View
+from ._arguments import Integers, PromptInfo, Request, Selection, TokenMark, View
 from ._config import CacheConfig
 from ._tensors import Tensor
 
@@ -13,6 +13,7 @@ __version__: str
 
 _T = TypeVar("_T", bound=Tensor)
 _R = TypeVar("_R")
+_Arithmetic = Literal["fast", "exact", "relaxed"]
 _Batch = SupportsIndex | Request | Iterable[SupportsIndex | Request]
 _Config = CacheConfig | str | None
 _Path = str | bytes | os.PathLike[str] | os.PathLike[bytes]
@@ -118,8 +119,18 @@ class _Options(TypedDict, total=False):
     alibi_slopes: Sequence[float] | Tensor | None
     sinks: Sequence[float] | Tensor | None
     bias: Tensor | None
-    arithmetic: Literal["fast", "exact", "relaxed"]
+    selection: Selection | None
+    arithmetic: _Arithmetic
     accept_coded_past: bool
+
+class _IndexerOptions(TypedDict, total=False):
+    scale: float
+    causal: bool
+    pool: int | None
+    lists: int
+    relu: bool
+    bias: Tensor | None
+    arithmetic: _Arithmetic
 
 @final
 class LayerSpec:
@@ -388,6 +399,39 @@ def merge(
 def merge(
     parts: Iterable[tuple[_T, Tensor]], *, out: _T | None = None, return_lse: Literal[True]
 ) -> tuple[_T, Any]: ...
+def select_keys(
+    source: _Cache | View,
+    batch: _Batch,
+    queries: Tensor,
+    head_weights: Tensor | None = None,
+    *,
+    count: int,
+    block: int = 1,
+    keep_first: int = 0,
+    keep_last: int = 0,
+    unfinished: bool = False,
+    **options: Unpack[_IndexerOptions],
+) -> Selection: ...
+@overload
+def score_keys(
+    source: _Cache | View,
+    batch: _Batch,
+    queries: Tensor,
+    head_weights: Tensor | None = None,
+    *,
+    out: _T,
+    **options: Unpack[_IndexerOptions],
+) -> _T: ...
+@overload
+def score_keys(
+    source: _Cache | View,
+    batch: _Batch,
+    queries: Tensor,
+    head_weights: Tensor | None = None,
+    *,
+    out: None = None,
+    **options: Unpack[_IndexerOptions],
+) -> Any: ...  # noqa: ANN401
 def save_prompt(
     path: _Path,
     layers: Iterable[_Cache] | ModelCache,

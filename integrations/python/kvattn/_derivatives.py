@@ -49,6 +49,8 @@ def of_attention(arguments: Arguments, evaluate: Evaluate) -> Changes:
             request = replace(request, bias=bias[i % bias.shape[0]].transpose(0, 1))
         elif bias is not None:
             request = replace(request, bias=bias if bias.shape[0] == 1 else bias[first:end])
+        if (top := arguments.get("selection")) is not None:
+            request = replace(request, selection=replace(top, entries=top.entries[first:end]))
         weights, output, lse = _attend(arguments, request, rows.float(), evaluate)
         outputs.append(output)
         sums.append(lse)
@@ -96,6 +98,7 @@ def _attend(
             "batch": replace(request, weights=Weights(weights, range(heads))),
             "queries": queries,
             "bias": None,
+            "selection": None,
             "out": None,
             "lse": None,
             "accept_coded_past": "keys" in arguments or arguments["accept_coded_past"],

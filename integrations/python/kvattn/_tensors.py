@@ -39,13 +39,11 @@ def plain_property(native: property) -> property:
     return property(lambda self: getter(self), doc=native.__doc__)
 
 
-def empty_like(model: object, shape: Sequence[int], is_float32: bool) -> object:
+def empty_like(model: object, shape: Sequence[int], dtype: str | None) -> object:
     """A new tensor of torch if the model is one, and else of NumPy."""
     if _is_torch(model):
-        return model.new_empty(shape, dtype=sys.modules["torch"].float32 if is_float32 else None)
-    if isinstance(model, np.ndarray) and not is_float32:
-        return np.empty(shape, model.dtype)
-    return np.empty(shape, np.float32)
+        return model.new_empty(shape, dtype=getattr(sys.modules["torch"], dtype) if dtype else None)
+    return np.empty(shape, dtype or (model.dtype if isinstance(model, np.ndarray) else np.float32))
 
 
 def as_tensor(name: str, numbers: object) -> object:
