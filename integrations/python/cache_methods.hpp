@@ -36,39 +36,51 @@ auto with_positions(Call call) {
 
 using TensorPair = std::pair<nb::object, nb::object>;
 
-/// The end of the tokens to read, which by default is the sequence's.
-template <class Self>
-Index end_of_read(Self& self, Index sequence, Index first, std::optional<Index> end) {
-  const Index length = locking<Self>(&decltype(Self::cache)::length)(self, sequence);
-  if (first < 0 || first > end.value_or(length) || end > length) {
-    refuse("cannot read the tokens from ", first, " up to ", end.value_or(length), "; sequence ",
-           sequence, " holds ", length);
-  }
-  return end.value_or(length);
-}
+/// Which rows to read. Each stands for a `pool` of the sequence's tokens.
+struct RowsToRead {
+  Index sequence;
+  Index first;
+  std::optional<Index> end;  // by default the sequence's
+  Index pool = 1;
 
-/// Has `read(keys, values)` fill the pair `out`, or new arrays, while the cache is locked.
+  template <class Self>
+  Index count(Self& self) const {
+    const Index length = locking<Self>(&decltype(Self::cache)::length)(self, sequence) / pool;
+    if (first < 0 || first > end.value_or(length) || end > length) {
+      refuse("cannot read the ", pool > 1 ? "pools" : "tokens", " from ", first, " up to ",
+             end.value_or(length), "; sequence ", sequence, " holds ", length);
+    }
+    return end.value_or(length) - first;
+  }
+};
+
+/// Has `read(keys, values)` fill the pair `out`, or new arrays, while the cache is locked. Without
+/// values, the pair's second may be None.
 template <class Self, class Read>
-TensorPair read_rows(Self& self, const Shape& shape, Index sequence, Index first,
-                     std::optional<Index> end, const std::optional<TensorPair>& out, Read read) {
+TensorPair read_rows(Self& self, const Shape& shape, const RowsToRead& wanted,
+                     const std::optional<TensorPair>& out, Read read) {
+  const auto make = [&](Index count, Index dim) {
+    return empty_like(nb::none(), {count, shape.heads, dim}, "float32");
+  };
+  const bool has_values = shape.value_dim > 0;
+  const bool makes_values = !out || (!has_values && out->second.is_none());
   for (;;) {
-    const Index count = end_of_read(self, sequence, first, end) - first;
-    const auto make = [&](Index dim) {
-      return empty_like(nb::none(), {count, shape.heads, dim}, "float32");
-    };
-    const Tensor keys("out[0]", out ? out->first : make(shape.key_dim), Access::write);
-    const Tensor values("out[1]", out ? out->second : make(shape.value_dim), Access::write);
-    if (keys.is_batch() || (end && keys.length(0) != count)) {
+    const Index count = wanted.count(self);
+    const Tensor keys("out[0]", out ? out->first : make(count, shape.key_dim), Access::write);
+    if (keys.is_batch() || (wanted.end && keys.length(0) != count)) {
       keys.refuse_shape("[token][head][dim], with a row for each token that is read");
     }
+    const Tensor values("out[1]",
+                        makes_values ? make(keys.length(0), shape.value_dim) : out->second,
+                        Access::write);
     values.check_shape({keys.length(0), shape.heads, shape.value_dim});
     values.check_apart(keys);
     const Rows key_rows = keys.rows();
-    const Rows value_rows = shape.value_dim > 0 ? values.rows() : Rows();
+    const Rows value_rows = has_values ? values.rows() : Rows();
     {
       const Locks locks(&self, Access::read);
       // Another thread may have shortened the sequence while the arrays were made.
-      if (self.cache.length(sequence) < first + count) continue;
+      if (self.cache.length(wanted.sequence) / wanted.pool < wanted.first + count) continue;
       read(key_rows, value_rows);
     }
     return {keys.object(), values.object()};

@@ -33,7 +33,7 @@ void append_rows(Shared<Cache>& self, nb::handle batch, nb::handle key_object,
 template <class Cache>
 TensorPair read_own_rows(Shared<Cache>& self, Index sequence, Index first, std::optional<Index> end,
                          const std::optional<TensorPair>& out) {
-  return read_rows(self, self.shape, sequence, first, end, out,
+  return read_rows(self, self.shape, {sequence, first, end}, out,
                    [&](const Rows& keys, const Rows& values) {
                      self.cache.read(sequence, first, keys, values);
                    });

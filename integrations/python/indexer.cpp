@@ -3,6 +3,7 @@
 
 #include "attention_call.hpp"
 #include "source.hpp"
+#include "step.hpp"
 #include "watched.hpp"
 
 namespace kvattn::python {
@@ -16,19 +17,25 @@ constexpr const char* outside_torch = "make it outside the traced or transformed
 /// The keys that an indexer scores.
 class IndexKeys {
  public:
-  explicit IndexKeys(nb::handle object) : source_("source", object) {}
+  explicit IndexKeys(nb::handle object) {
+    if (!nb::try_cast(object, in_step_) || in_step_ == nullptr) source_.emplace("source", object);
+  }
 
-  std::vector<const Tensor*> tensors() const { return source_.tensors(); }
+  std::vector<const Tensor*> tensors() const {
+    return source_ ? source_->tensors() : std::vector<const Tensor*>();
+  }
 
   /// Returns `use(view)`, with the keys locked and without the GIL.
   template <class Use>
   auto locked(Use use) const {
-    const Locks locks(source_.cache(), Access::read);
-    return use(source_.view());
+    if (!source_) return in_step_->locked(use);
+    const Locks locks(source_->cache(), Access::read);
+    return use(source_->view());
   }
 
  private:
-  Source source_;
+  const StepIndex* in_step_ = nullptr;
+  std::optional<Source> source_;
 };
 
 /// The arguments that both calls have.

@@ -13,7 +13,7 @@ using namespace nb::literals;
 struct Spec {
   LayerSpec spec;
   std::string call;  // its repr
-  Shape shape = {};
+  LayerShape shape = {};
   std::optional<CacheConfig> config = {};
   std::optional<Index> owner = {};
 };
@@ -28,7 +28,19 @@ Spec make_spec(nb::handle given, Index heads, Index key_dim, std::optional<Index
       "layer_spec({!r}, heads={}, key_dim={}, value_dim={}, window={}, keep_first={}, slack={})");
   const nb::str call =
       form.format(to_python(config), heads, key_dim, shape.value_dim, window, keep_first, slack);
-  return {spec, call.c_str(), shape, config};
+  return {spec, call.c_str(), {shape}, config};
+}
+
+Spec with_index(Spec layer, nb::handle given, Index key_dim, Index pool) {
+  if (!layer.config) refuse("only a layer from layer_spec can have index keys");
+  if (layer.shape.index_dim > 0) refuse("the layer has index keys already");
+  const CacheConfig config = to_config(given);
+  layer.spec = layer.spec.with_index(config, key_dim, pool);
+  layer.shape = {layer.shape.shape, key_dim, pool};
+  layer.call += nb::str(".with_index({!r}, key_dim={}, pool={})")
+                    .format(to_python(config), key_dim, pool)
+                    .c_str();
+  return layer;
 }
 
 }  // namespace
@@ -45,7 +57,7 @@ Specs::Specs(nb::handle layers) {
     }
     all.push_back(spec->spec);
     const auto owner = static_cast<std::size_t>(spec->owner.value_or(-1));
-    shapes.push_back(owner < shapes.size() ? shapes[owner] : spec->shape);
+    shapes.push_back(owner < shapes.size() ? LayerShape{shapes[owner].shape} : spec->shape);
   }
 }
 
@@ -57,6 +69,10 @@ void bind_layer_specs(nb::module_& module) {
           "config",
           [](const Spec& self) { return self.config ? to_python(*self.config) : nb::none(); },
           "Its CacheConfig, with every choice spelled out, or None if it stores no keys.")
+      .def("with_index", with_index, "config"_a = nb::none(), nb::kw_only(), "key_dim"_a,
+           "pool"_a = 1,
+           "The same layer with an indexer's keys, which have one head and no values. Each stands "
+           "for a `pool` of tokens.")
       .def("__repr__", [](const Spec& self) { return to_python(self.call); })
       .attr("__module__") = "kvattn";
   module.def("layer_spec", make_spec, "config"_a = nb::none(), nb::kw_only(), "heads"_a,

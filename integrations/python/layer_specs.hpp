@@ -8,7 +8,7 @@ namespace kvattn::python {
 /// A list of specs, as the library and a `SharedModel` take it.
 struct Specs {
   std::vector<LayerSpec> all;
-  std::vector<Shape> shapes;
+  std::vector<LayerShape> shapes;
 
   explicit Specs(nb::handle layers);
 };

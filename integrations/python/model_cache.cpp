@@ -86,10 +86,22 @@ bool can_begin_step(SharedModel& self, nb::handle batch, nb::handle given) {
 TensorPair read_layer(SharedModel& self, Index layer, Index sequence, Index first,
                       std::optional<Index> end, const std::optional<TensorPair>& out) {
   refuse_if_traced("read a ModelCache");
-  return read_rows(self, self.shape(layer), sequence, first, end, out,
+  return read_rows(self, self.shape(layer), {sequence, first, end}, out,
                    [&](const Rows& keys, const Rows& values) {
                      self.cache.read(layer, sequence, first, keys, values);
                    });
+}
+
+nb::object read_index(SharedModel& self, Index layer, Index sequence, Index first,
+                      std::optional<Index> end, nb::handle out) {
+  refuse_if_traced("read a ModelCache");
+  const LayerShape& own = self.indexed(layer);
+  std::optional<TensorPair> pair;
+  if (!out.is_none()) pair.emplace(nb::borrow(out), nb::none());
+  const auto read = [&](const Rows& keys, const Rows& /*values*/) {
+    self.cache.read_index(layer, sequence, first, keys);
+  };
+  return read_rows(self, {1, own.index_dim, 0}, {sequence, first, end, own.pool}, pair, read).first;
 }
 
 void copy_layer(SharedModel& self, Index layer, Index sequence, SharedCache& target,
@@ -148,6 +160,10 @@ void bind_sequences(nb::class_<SharedModel>& type) {
            nb::kw_only(), "out"_a = nb::none(),
            "Returns a layer's keys and values, dequantized, as [token][head][dim]: in float32 "
            "NumPy arrays, or in the pair `out`.")
+      .def("read_index", read_index, "layer"_a, "sequence"_a, "first"_a = 0, "end"_a = nb::none(),
+           nb::kw_only(), "out"_a = nb::none(),
+           "As read, for a layer's index keys alone. With a pool, `first` and `end` count those "
+           "keys.")
       .def("copy_to", copy_layer, "layer"_a, "sequence"_a, "target"_a, "target_sequence"_a,
            "As copy_sequence, from a layer to a DenseCache or a PagedCache.");
 }

@@ -69,22 +69,41 @@ struct Shared final : SharedCache {
 using Dense = Shared<AnyDenseCache>;
 using Paged = Shared<AnyPagedCache>;
 
+/// What a layer of a model stores. A reader has its owner's `shape`, and a layer with a state has
+/// no heads.
+struct LayerShape {
+  Shape shape = {};
+  Index index_dim = 0;  // if it has index keys
+  Index pool = 1;
+};
+
 /// Use `Locks` for its `cache`.
 struct SharedModel : Lockable {
   ModelCache cache;
-  /// By layer. A reader has its owner's, and a layer with a state has no heads.
-  const std::vector<Shape> shapes;
+  const std::vector<LayerShape> shapes;
 
-  SharedModel(ModelCache&& made, std::vector<Shape> by_layer)
+  SharedModel(ModelCache&& made, std::vector<LayerShape> by_layer)
       : cache(std::move(made)), shapes(std::move(by_layer)) {}
 
   const Shape& shape(Index layer) const {
+    const Shape& own = find(layer).shape;
+    if (own.heads == 0) refuse("layer ", layer, " has no keys; it has a state");
+    return own;
+  }
+
+  const LayerShape& indexed(Index layer) const {
+    const LayerShape& own = find(layer);
+    if (own.index_dim == 0)
+      refuse("layer ", layer, " has no index keys; give it some with with_index");
+    return own;
+  }
+
+ private:
+  const LayerShape& find(Index layer) const {
     if (layer < 0 || layer >= std::ssize(shapes)) {
       refuse("layer is ", layer, "; it must be from 0 to ", shapes.size() - 1);
     }
-    const Shape& own = shapes[static_cast<std::size_t>(layer)];
-    if (own.heads == 0) refuse("layer ", layer, " has no keys; it has a state");
-    return own;
+    return shapes[static_cast<std::size_t>(layer)];
   }
 };
 

@@ -63,6 +63,12 @@ void append_in_step(SharedStep& self, Index layer, nb::handle keys, nb::handle v
   self.locked([&](Step& step) { step.append(layer, tokens.key_rows, tokens.value_rows, threads); });
 }
 
+StepIndex index_in_step(nb::pointer_and_handle<SharedStep> self, Index layer) {
+  StepIndex index{nb::borrow(self.h), layer};
+  index.locked([](const CacheView& /*checked*/) {});
+  return index;
+}
+
 auto state_array(SharedStep& self, Index layer, Index sequence) {
   refuse_if_traced("change a state");
   const SharedStep::State state = self.state(layer, sequence);
@@ -100,6 +106,31 @@ SharedStep::State SharedStep::state(Index layer, Index sequence) {
   });
 }
 
+void SharedStep::append_index(Index layer, nb::handle key_object) {
+  refuse_if_watched("append in a step");
+  const Index pool = model_.indexed(layer).pool;
+  const Tensor keys("keys", key_object);
+  const ConstRows rows = keys.rows();
+  const bool is_batch = keys.is_batch();
+  if (is_batch && keys.length(0) != std::ssize(requests_.all())) {
+    keys.refuse_shape("[batch][1][key][dim] with an item for each of the step's sequences");
+  }
+  const Threads threads;
+  locked([&](Step& step) {
+    // The library checks only the sum of the items' keys.
+    for (const Request& request : requests_.all()) {
+      if (!is_batch || !step.is_open()) break;
+      const Index finished =
+          (model_.cache.length(request.sequence) % pool + request.queries) / pool;
+      if (finished == keys.length(2)) continue;
+      refuse("sequence ", request.sequence, " gets ", finished,
+             " index keys, but each item of keys has ", keys.length(2),
+             "; pass [key][1][dim] for requests of different sizes");
+    }
+    step.append_index(layer, rows, threads);
+  });
+}
+
 void SharedStep::commit() {
   refuse_if_traced("change a ModelCache");
   locked([&](Step& step) {
@@ -121,6 +152,11 @@ void SharedStep::undo() {
 void bind_step(nb::module_& module) {
   using namespace nb::literals;
   using Handle = nb::handle;
+  nb::class_<StepIndex>(
+      module, "StepIndex",
+      "A layer's index keys, from Step.index. They can be scored while the step is open.",
+      nb::is_final())
+      .attr("__module__") = "kvattn";
   nb::class_<SharedStep> type(
       module, "Step",
       "A step of a whole model, from ModelCache.begin. Until `commit`, the cache's sequences are "
@@ -141,6 +177,12 @@ void bind_step(nb::module_& module) {
   });
   type.def("append", append_in_step, "layer"_a, "keys"_a.none(), "values"_a = nb::none(),
            "In place of attend, for a layer whose outputs are not needed.")
+      .def("append_index", &SharedStep::append_index, "layer"_a, "keys"_a.none(),
+           "Stores a layer's new index keys, which have one head. With a pool, each request has "
+           "those that its tokens finish, and a step that finishes none need not call it.")
+      .def("index", index_in_step, "layer"_a,
+           "A layer's index keys with the new ones, for select_keys and score_keys. Pass those the "
+           "step's batch.")
       .def("state", state_array, "layer"_a, "sequence"_a,
            "A recurrent layer's state, as an array of bytes to update in place before `commit`. It "
            "starts as the sequence's, or as zeros if that is empty. Once the step has ended, the "

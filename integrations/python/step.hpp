@@ -36,6 +36,7 @@ class SharedStep {
   };
   State state(Index layer, Index sequence);
 
+  void append_index(Index layer, nb::handle key_object);
   void commit();
   void undo();
 
@@ -45,6 +46,18 @@ class SharedStep {
   Requests requests_;
   Step step_;
   std::map<std::pair<Index, Index>, State> states_;  // by layer and sequence; the lock guards it
+};
+
+/// A layer's index keys within a step. It holds no view of them, as that could outlive the step.
+struct StepIndex {
+  nb::object step;
+  Index layer;
+
+  /// Returns `use(view)`, as `SharedStep::locked` does.
+  template <class Use>
+  auto locked(Use use) const {
+    return nb::cast<SharedStep&>(step).locked([&](Step& open) { return use(open.index(layer)); });
+  }
 };
 
 }  // namespace kvattn::python

@@ -190,6 +190,7 @@ def test_a_cache_without_values_does_all_but_attend(kind, tmp_path):
     assert eval(repr(cache), vars(kvattn)).config == cache.config
     keys, values = cache.read(1)
     assert keys.tolist() == K[150:].tolist() and values.shape == (50, 1, 0)
+    assert cache.read(1, out=(torch.empty(50, 1, 32), None))[0].tolist() == keys.tolist()
     cache.append(1, keys, values)
     cache.erase(1, 10, 95)
     kvattn.save_prompt(tmp_path / "index.kv", [cache], 1)

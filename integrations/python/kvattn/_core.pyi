@@ -136,6 +136,7 @@ class _IndexerOptions(TypedDict, total=False):
 class LayerSpec:
     @property
     def config(self) -> CacheConfig | None: ...
+    def with_index(self, config: _Config = None, *, key_dim: int, pool: int = 1) -> LayerSpec: ...
 
 def layer_spec(
     config: _Config = None,
@@ -149,6 +150,9 @@ def layer_spec(
 ) -> LayerSpec: ...
 def reader_spec(owner: int) -> LayerSpec: ...
 def state_spec(bytes: int) -> LayerSpec: ...
+
+@final
+class StepIndex: ...
 
 @final
 class Step:
@@ -228,6 +232,8 @@ class Step:
         **options: Unpack[_Options],
     ) -> Any: ...  # noqa: ANN401
     def append(self, layer: int, keys: Tensor, values: Tensor | None = None) -> None: ...
+    def append_index(self, layer: int, keys: Tensor) -> None: ...
+    def index(self, layer: int) -> StepIndex: ...
     def state(self, layer: int, sequence: int) -> NDArray[np.uint8]: ...
     def keep(self, sequence: int, first: int, positions: Integers) -> None: ...
     def commit(self) -> None: ...
@@ -303,6 +309,14 @@ class ModelCache:
         *,
         out: tuple[_T, _T],
     ) -> tuple[_T, _T]: ...
+    @overload
+    def read_index(
+        self, layer: int, sequence: int, first: int = 0, end: int | None = None, *, out: None = None
+    ) -> NDArray[np.float32]: ...
+    @overload
+    def read_index(
+        self, layer: int, sequence: int, first: int = 0, end: int | None = None, *, out: _T
+    ) -> _T: ...
 
 # An lse is float32, whatever the type of the outputs.
 @overload
@@ -400,7 +414,7 @@ def merge(
     parts: Iterable[tuple[_T, Tensor]], *, out: _T | None = None, return_lse: Literal[True]
 ) -> tuple[_T, Any]: ...
 def select_keys(
-    source: _Cache | View,
+    source: _Cache | View | StepIndex,
     batch: _Batch,
     queries: Tensor,
     head_weights: Tensor | None = None,
@@ -414,7 +428,7 @@ def select_keys(
 ) -> Selection: ...
 @overload
 def score_keys(
-    source: _Cache | View,
+    source: _Cache | View | StepIndex,
     batch: _Batch,
     queries: Tensor,
     head_weights: Tensor | None = None,
@@ -424,7 +438,7 @@ def score_keys(
 ) -> _T: ...
 @overload
 def score_keys(
-    source: _Cache | View,
+    source: _Cache | View | StepIndex,
     batch: _Batch,
     queries: Tensor,
     head_weights: Tensor | None = None,
