@@ -50,14 +50,7 @@ class TopList {
       i = 1;
     }
     if (size_ + count > room_for(most_)) cut();
-    const Grade threshold = threshold_;  // copies, which the stores below cannot alias
-    Index size = size_;
-    for (; i < count; ++i) {
-      grades_[size] = grades[i];
-      entries_[size] = entries[i];
-      size += grades[i] > threshold ? 1 : 0;
-    }
-    size_ = static_cast<std::int32_t>(size);
+    size_ = static_cast<std::int32_t>(append(grades, entries, {i, count}, threshold_, size_));
   }
 
   /// Adds the entries of a list that come after its own.
@@ -77,6 +70,20 @@ class TopList {
 
   static Index room_for(Index most) { return round_up(2 * most, tile_tokens) + 4 * tile_tokens; }
 
+  /// Puts those of `some` entries that are above a threshold after its first `size`, without a
+  /// branch. Returns the new size.
+  KVATTN_STEP Index append(const Grade* grades, const std::int32_t* entries, Range some,
+                           Index threshold, Index size) const {
+    KVATTN_UNROLL_BY(4)
+    for (Index i = some.first; i < some.end; ++i) {
+      const Grade grade = grades[i];
+      entries_[size] = entries[i];
+      grades_[size] = grade;
+      size -= (threshold - grade) >> 63;
+    }
+    return size;
+  }
+
   /// Keeps the best. It bisects the grades, as counting takes no branch and fills whole vectors.
   KVATTN_KERNEL KVATTN_NOINLINE void cut() const {
     const Index size = size_;
@@ -92,12 +99,10 @@ class TopList {
       (above > most_ ? low : high) = middle;
       if (above <= most_) ties = most_ - above;
     }
-    for (Index i = 0, kept = 0; i < size; ++i) {
-      const Grade grade = grades_[kept] = grades_[i];
-      entries_[kept] = entries_[i];
-      kept += grade > high ? 1 : 0;
-      if (grade == high && ties-- > 0) ++kept;
-    }
+    Index tied_end = 0;  // those stay that lie before it
+    for (; ties > 0; ++tied_end) ties -= grades_[tied_end] == high ? 1 : 0;
+    const Index early = append(grades_, entries_, {0, tied_end}, high - 1, 0);
+    append(grades_, entries_, {tied_end, size}, high, early);
     size_ = static_cast<std::int32_t>(most_);
     threshold_ = static_cast<Grade>(high);
   }

@@ -3,6 +3,7 @@
 
 #include <kvattn/kernel/load/three_bits.hpp>
 #include <kvattn/kernel/matrix/multiply.hpp>
+#include <kvattn/kernel/matrix/word_keys.hpp>
 
 namespace kvattn::detail::inline KVATTN_ABI {
 
@@ -27,6 +28,13 @@ struct FloatPacker : Packer {
                   (S == Side::keys || !Along)) {
       if (tile.tokens == tile_tokens && within_block(geometry.dim) == 0) {
         return pack_bfloat_pairs<S, Along>(geometry, tile, to);
+      }
+    }
+    if constexpr (std::is_same_v<Products, MatrixWords> && std::is_same_v<F, F16Traits> &&
+                  S == Side::keys) {
+      if (WordKeys<F>::takes(geometry, tile)) {
+        if constexpr (Along) return WordKeys<F>::pack_along(tile, to);
+        if constexpr (!Along) return WordKeys<F>::pack_across(geometry, tile, to);
       }
     }
     unpack_floats<F, S, Along>(geometry, tile, to);

@@ -115,19 +115,25 @@ struct MatrixWords {
     }
   }
 
+  /// Sets the units of a vector of keys, given their largest magnitudes. Returns their inverses.
+  KVATTN_STEP static Floats scale_keys(const PackedTile& keys, Index t, Ints magnitudes) {
+    const Floats top = simd::as_floats(simd::max(magnitudes, simd::splat(least_top)));
+    const Floats largest = simd::splat(largest_of_both(keys.dim));
+    simd::store_floats(keys.scales + t, top / largest);
+    simd::store_floats(keys.scales + tile_tokens + t, simd::zero());
+    return largest / top;
+  }
+
   /// For keys without groups.
   KVATTN_KERNEL static void round_keys(const PackedTile& keys) {
     alignas(cache_line) float inverses[tile_tokens];
-    const Floats largest = simd::splat(largest_of_both(keys.dim));
     for (Index t = 0; t < tile_tokens; t += lanes) {
-      Ints top = simd::splat(least_top);
+      Ints top = simd::splat(0);
       for (Index d = 0; d < keys.dim; ++d) {
         top = simd::max(top,
                         simd::magnitude(simd::load_floats(keys.cells + d * packed_key_stride + t)));
       }
-      simd::store_floats(inverses + t, largest / simd::as_floats(top));
-      simd::store_floats(keys.scales + t, simd::as_floats(top) / largest);
-      simd::store_floats(keys.scales + tile_tokens + t, simd::zero());
+      simd::store_floats(inverses + t, scale_keys(keys, t, top));
     }
     make_pairs(keys.cells, packed_key_stride, keys.dim, tile_tokens,
                [&](Index, Index t, Floats a, Floats b) KVATTN_LAMBDA {
@@ -194,6 +200,13 @@ struct MatrixWords {
     }
   }
 
+  KVATTN_STEP static void store_rounded(void* to, Floats x) {
+    simd::store_words(to, simd::narrow(to_words(x)));
+  }
+  KVATTN_STEP static Floats round_pair(Floats a, Floats b) {
+    return simd::as_floats(to_words(a) | simd::shift_left(simd::to_ints(b), 16));
+  }
+
  private:
   static constexpr float largest_word = 32700;  // it leaves room for rounding
   /// The bits of the least magnitude that a unit is made from. It keeps inverses finite.
@@ -213,12 +226,6 @@ struct MatrixWords {
     return simd::keep_first(simd::load_floats(from), lesser(count, lanes), simd::zero());
   }
   KVATTN_STEP static Ints to_words(Floats x) { return simd::to_ints(x) & simd::splat(0xffff); }
-  KVATTN_STEP static void store_rounded(void* to, Floats x) {
-    simd::store_words(to, simd::narrow(to_words(x)));
-  }
-  KVATTN_STEP static Floats round_pair(Floats a, Floats b) {
-    return simd::as_floats(to_words(a) | simd::shift_left(simd::to_ints(b), 16));
-  }
 };
 
 }  // namespace kvattn::detail::inline KVATTN_ABI
