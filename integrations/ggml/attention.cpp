@@ -10,10 +10,7 @@ namespace {
 
 Options options_of(const Node& node) {
   Options options{.scale = node.scale, .causal = false, .softcap = node.softcap};
-  // The codes of q5_1 lie far from the middle of a byte, where rounded factors would lose 4 bits.
-  if (node.key_type->name != "q5_1" && node.value_type->name != "q5_1") {
-    options.arithmetic = settings().arithmetic;
-  }
+  options.arithmetic = settings().arithmetic_for({node.key_type, node.value_type});
   if (node.sinks != nullptr) {
     options.sinks = {static_cast<const float*>(node.sinks->data), to_size(node.sinks->ne[0])};
   }

@@ -87,6 +87,7 @@ void Host::check_nodes(const Library& cpu, ggml_context* context, ggml_custom_op
       "its flash attention has other inputs or parameters");
   flash_attention_op_ = op_of(*node);
   knows_rows_ = check_rows(cpu, context, *node);
+  knows_key_bound_ = check_key_bound(cpu, *node);
 
   const ggml_tensor* const other = GGML_FUNCTION(cpu, ggml_custom_4d)(
       context, GGML_TYPE_F32, 1, 1, 1, 1, nullptr, 0, custom, GGML_N_TASKS_MAX, this);
@@ -112,12 +113,27 @@ bool Host::check_rows(const Library& cpu, ggml_context* context, const ggml_tens
          std::ranges::equal(node->ne, plain.ne);
 }
 
+bool Host::check_key_bound(const Library& cpu, ggml_tensor node) {
+  const auto set =
+      cpu.find<void (*)(ggml_tensor*, std::int32_t)>("ggml_flash_attn_ext_set_n_kv_max");
+  if (set == nullptr) return false;
+  Operation expected = Operation::of(node);
+  expected.params[key_bound_param] = 5;
+  set(&node, 5);
+  return Operation::of(node).params == expected.params;
+}
+
 bool Host::has_op(const ggml_tensor& node, std::string_view name) const {
   return op_name_(op_of(node)) == name;
 }
 
 bool Host::is_flash_attention(const ggml_tensor& node) const {
   return op_of(node) == flash_attention_op_;
+}
+
+bool Host::is_indexer(const ggml_tensor& node) const {
+  return node.src[2] != nullptr && node.src[1] != nullptr && node.src[0] != nullptr &&
+         has_op(node, "LIGHTNING_INDEXER");
 }
 
 // A softmax that picks experts has no axis of heads.

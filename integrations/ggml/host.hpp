@@ -25,6 +25,16 @@ inline void require(bool holds, const char* otherwise) {
 /// The indices of a flash attention node's inputs, in `src`.
 enum Source { queries_source, keys_source, values_source, mask_source, sinks_source, rows_source };
 
+/// The indices of its parameters, in `op_params`.
+enum Param {
+  scale_param,
+  max_bias_param,
+  softcap_param,
+  precision_param,
+  key_bound_param,  // ggml's n_kv_max: no query sees more keys
+  first_unknown_param
+};
+
 /// A node's op and its parameters. Replacing these turns the node into another operation.
 struct Operation {
   std::int32_t op = 0;  // a number, as each ggml has its own
@@ -50,12 +60,16 @@ class Host {
   static inline thread_local const Host* current = nullptr;
 
   bool is_flash_attention(const ggml_tensor& node) const;
+  /// Forks have made this op in several forms, and may abort on tensors for another. So no trial
+  /// node is made, and `IndexerNode` checks all of each real one. This vouches for three inputs.
+  bool is_indexer(const ggml_tensor& node) const;
   /// Whether it is the softmax of attention that runs as separate matrix products.
   bool is_plain_attention(const ggml_tensor& node) const;
   bool has_op(const ggml_tensor& node, std::string_view name) const;
   bool is_readable(const ggml_tensor& tensor) const;
   bool knows_sinks() const { return add_sinks_ != nullptr; }
   bool knows_rows() const { return knows_rows_; }
+  bool knows_key_bound() const { return knows_key_bound_; }
 
   /// A custom op that runs on all threads.
   const Operation& custom_op() const { return custom_op_; }
@@ -73,10 +87,13 @@ class Host {
   void check_nodes(const Library& cpu, ggml_context* context, ggml_custom_op_t custom);
   /// Whether ggml has flash attention with row lists, and its node is like `plain` apart from them.
   bool check_rows(const Library& cpu, ggml_context* context, const ggml_tensor& plain) const;
+  /// Whether ggml can bound the keys of a node of flash attention, and notes that in one parameter.
+  static bool check_key_bound(const Library& cpu, ggml_tensor node);
 
   const char* (*op_name_)(std::int32_t);
   void (*add_sinks_)(ggml_tensor* node, ggml_tensor* sinks);
   bool knows_rows_ = false;
+  bool knows_key_bound_ = false;
   std::int32_t flash_attention_op_ = 0;
   Operation custom_op_;
 };

@@ -5,47 +5,22 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
-#include <functional>
-#include <span>
 #include <utility>
 
 namespace kvattn::ggml {
 namespace {
 
-// The indices of a node's parameters, in `op_params`.
-enum Param { scale_param, max_bias_param, softcap_param, precision_param, known_params };
-
 /// The sums that a node may ask for: any, f32, bf16 or f16. Those of float32 serve for all.
 constexpr std::int32_t known_precisions[] = {0, 10, 15, 20};
 
-/// ggml's tensor flags: input, output, parameter, loss and compute. None affects a node's result.
-constexpr std::int32_t known_flags = 0x1f;
-
-bool is_empty(const ggml_tensor& tensor) { return std::ranges::min(tensor.ne) < 1; }
-
-/// Whether it has numbers of that type and size, in packed rows.
-bool has_rows_of(const ggml_tensor& tensor, ggml_type type, std::size_t size) {
-  return tensor.type == type && tensor.nb[0] == size && !is_empty(tensor) &&
-         (tensor.nb[1] | tensor.nb[2] | tensor.nb[3]) % size == 0;
-}
-
 bool has_known_settings(const Node& node, const Host& host) {
-  const auto& params = node.operation.params;
-  const auto any = [](auto list) { return std::ranges::any_of(list, std::identity{}); };
-  return !any(std::span(params).subspan(known_params)) &&
-         !any(std::span(node.output->src).subspan(rows_source + 1)) &&
+  // The mask says all that the bound on its visible keys does.
+  const Param unknown = host.knows_key_bound() ? first_unknown_param : key_bound_param;
+  return !has_more_than(*node.output, rows_source + 1, unknown) &&
          (node.sinks == nullptr || host.knows_sinks()) &&
-         (node.rows == nullptr || host.knows_rows()) && (node.output->flags & ~known_flags) == 0 &&
-         std::abs(node.scale) < 1e30F &&
+         (node.rows == nullptr || host.knows_rows()) && std::abs(node.scale) < 1e30F &&
          (node.softcap == 0 || (node.softcap > 1e-30F && node.softcap < 1e30F)) &&
-         std::ranges::count(known_precisions, params[precision_param]) > 0;
-}
-
-bool is_packed(const ggml_tensor& tensor) {
-  const auto follows = [&](int axis) {
-    return tensor.nb[axis] == tensor.nb[axis - 1] * detail::to_size(tensor.ne[axis - 1]);
-  };
-  return follows(1) && follows(2) && follows(3);
+         std::ranges::count(known_precisions, node.operation.params[precision_param]) > 0;
 }
 
 bool has_known_shapes(const Node& node) {
@@ -54,8 +29,7 @@ bool has_known_shapes(const Node& node) {
   const ggml_tensor& v = *node.values;
   return has_rows_of(q, GGML_TYPE_F32, sizeof(float)) && !is_empty(k) && !is_empty(v) &&
          std::cmp_equal(k.nb[0], node.key_type->bytes) &&
-         std::cmp_equal(v.nb[0], node.value_type->bytes) &&
-         has_rows_of(*node.output, GGML_TYPE_F32, sizeof(float)) && is_packed(*node.output) &&
+         std::cmp_equal(v.nb[0], node.value_type->bytes) && has_packed_floats(*node.output) &&
          q.ne[0] == k.ne[0] && k.ne[1] <= INT32_MAX && std::equal(k.ne + 1, k.ne + 4, v.ne + 1) &&
          q.ne[2] % k.ne[2] == 0 && k.ne[3] == (node.rows == nullptr ? q.ne[3] : 1);
 }
@@ -68,12 +42,6 @@ bool has_known_mask(const Node& node) {
 }
 
 bool has_head_masks(const Node& node) { return node.mask != nullptr && node.mask->ne[2] > 1; }
-
-/// Cuts a tensor down to its entry `i` along an axis.
-void narrow(ggml_tensor& tensor, int axis, Index i) {
-  tensor.data = along(tensor, axis, i, tensor.data);
-  tensor.ne[axis] = 1;
-}
 
 }  // namespace
 
@@ -138,19 +106,18 @@ Piece::Piece(const Node& whole, Index number) : output_(*whole.output), node_(wh
   const Index head = number % heads;
   const auto cut = [&](Source source, const ggml_tensor*& tensor, int axis, Index i) {
     if (tensor == nullptr) return;
-    sources_[source] = *tensor;
+    sources_[source] = narrowed(*tensor, axis, i);
     tensor = &sources_[source];
-    narrow(sources_[source], axis, i % tensor->ne[axis]);
   };
   node_.output = &output_;
-  narrow(output_, 3, sequence);
+  output_ = narrowed(output_, 3, sequence);
   cut(queries_source, node_.queries, 3, sequence);
   cut(keys_source, node_.keys, 3, sequence);
   cut(values_source, node_.values, 3, sequence);
   cut(mask_source, node_.mask, 3, sequence);
   cut(rows_source, node_.rows, 1, sequence);
   if (!has_head_masks(whole)) return;
-  narrow(output_, 1, head);
+  output_ = narrowed(output_, 1, head);
   cut(queries_source, node_.queries, 2, head);
   cut(keys_source, node_.keys, 2, head / whole.gqa_ratio());
   cut(values_source, node_.values, 2, head / whole.gqa_ratio());

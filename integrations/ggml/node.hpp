@@ -4,13 +4,9 @@
 #include <kvattn/view/cache_view.hpp>
 
 #include "cache_types.hpp"
+#include "tensors.hpp"
 
 namespace kvattn::ggml {
-
-/// The address of a tensor's entry `i` along an axis, from `start` on.
-inline std::byte* along(const ggml_tensor& tensor, int axis, Index i, void* start) {
-  return static_cast<std::byte*>(start) + detail::to_size(i) * tensor.nb[axis];
-}
 
 struct Node {
   Node(const Host& host, ggml_tensor& node);

@@ -23,9 +23,9 @@ struct Kind {
   std::int64_t query_heads;
   std::int64_t heads;
   std::int64_t key_dim;
-  std::int64_t value_dim;
+  std::int64_t value_dim = 0;
   const char* key_type;
-  const char* value_type;
+  const char* value_type = nullptr;  // an indexer has none
 
   Kind(const Host& host, const Node& node)
       : query_heads(node.queries->ne[2]),
@@ -34,11 +34,21 @@ struct Kind {
         value_dim(node.values->ne[0]),
         key_type(host.type_name(node.keys->type)),
         value_type(host.type_name(node.values->type)) {}
+  Kind(const Host& host, const IndexerNode& node)
+      : query_heads(node.queries->ne[1]),
+        heads(1),
+        key_dim(node.keys->ne[0]),
+        key_type(host.type_name(node.keys->type)) {}
   Kind() = default;
   bool operator==(const Kind&) const = default;
 
   Line text() const {
     Line line;
+    if (value_type == nullptr) {
+      std::snprintf(line.data(), line.size(), "%" PRId64 " heads, %s keys of %" PRId64, query_heads,
+                    key_type, key_dim);
+      return line;
+    }
     std::snprintf(line.data(), line.size(),
                   "%" PRId64 " query / %" PRId64 " KV heads, %s keys of %" PRId64
                   ", %s values of %" PRId64,
@@ -49,12 +59,17 @@ struct Kind {
 
 enum class Level { unread, quiet, summary, detail };
 
+struct Counts {
+  std::int64_t taken = 0;
+  std::int64_t left = 0;
+};
+
 struct State {
   std::mutex mutex;
   Level level = Level::unread;
   std::int64_t graphs = 0;
-  std::int64_t taken = 0;
-  std::int64_t left = 0;
+  Counts attention;
+  Counts indexers;
   bool said_why_none = false;
   bool said_why_not_all = false;
   bool said_none_seen = false;
@@ -110,7 +125,7 @@ class Report {
   }
 
   void say_why_left(const char* cause) const {
-    const bool took_some = state.taken > 0;
+    const bool took_some = state.attention.taken + state.indexers.taken > 0;
     if (std::exchange(took_some ? state.said_why_not_all : state.said_why_none, true)) return;
     say(Level::summary, "kvattn: %s: %s\n",
         took_some ? "left some attention to ggml" : "took over nothing", cause);
@@ -118,7 +133,8 @@ class Report {
 
   /// For a process whose graphs had no attention. Another's may, and kvattn may take it there.
   void say_if_none_seen() const {
-    if (state.taken > 0 || state.said_why_none || std::exchange(state.said_none_seen, true)) return;
+    if (state.attention.taken > 0 || state.said_why_none || state.said_why_not_all) return;
+    if (std::exchange(state.said_none_seen, true)) return;
     say(Level::summary, "kvattn: %s\n",
         "has seen no attention in this process; layers on a GPU or an RPC server run theirs there");
   }
@@ -137,7 +153,8 @@ class Report {
   report.say_if_none_seen();
   report.say(Level::detail,
              "kvattn: took over %" PRId64 " nodes in all, and left %" PRId64 " to ggml\n",
-             report.state.taken, report.state.left);
+             report.state.attention.taken + report.state.indexers.taken,
+             report.state.attention.left + report.state.indexers.left);
 }
 
 }  // namespace
@@ -147,7 +164,7 @@ void taken(const Host& host, const Node& node) noexcept {
   const Report report;
   const Kind kind(host, node);
   const bool is_new = report.is_new_detail(kind, "");
-  if (++report.state.taken > 1 && !is_new) return;
+  if (++report.state.attention.taken > 1 && !is_new) return;
   report.say(Level::summary, "kvattn: took over flash attention: %s, on %s kernels\n",
              kind.text().data(), isa());
 }
@@ -156,7 +173,7 @@ void left(const Host& host, const Node& node, const char* reason) noexcept {
   if (is_muted) return;
   const Report report;
   const Kind kind(host, node);
-  ++report.state.left;
+  ++report.state.attention.left;
   if (report.is_new_detail(kind, reason)) {
     report.say(Level::detail, "kvattn: left to ggml: %s: %s\n", kind.text().data(), reason);
   }
@@ -174,10 +191,28 @@ void flash_attention_is_off() noexcept {
   const Report report;
   Line& why = report.state.why_left;
   // Beside flash attention, a softmax over heads may well be something else.
-  if (report.state.taken > 0 || why[0] != '\0') return;
+  if (report.state.attention.taken > 0 || why[0] != '\0') return;
   std::snprintf(why.data(), why.size(), "%s",
                 "flash attention is off; pass -fa on to llama.cpp, -fa to whisper.cpp, or "
                 "flash_attn=True in Python");
+}
+
+void taken(const Host& host, const IndexerNode& node) noexcept {
+  const Report report;
+  const Kind kind(host, node);
+  const bool is_new = report.is_new_detail(kind, "");
+  if (++report.state.indexers.taken > 1 && !is_new) return;
+  report.say(Level::summary, "kvattn: took over the indexer: %s, on %s kernels\n",
+             kind.text().data(), isa());
+}
+
+void left(const Host& host, const IndexerNode& node, const char* reason) noexcept {
+  const Report report;
+  const Kind kind(host, node);
+  const bool is_new = report.is_new_detail(kind, reason);
+  if (++report.state.indexers.left > 1 && !is_new) return;
+  report.say(Level::summary, "kvattn: left the indexer to ggml: %s: %s\n", kind.text().data(),
+             reason);
 }
 
 void failed(const char* cause) noexcept {

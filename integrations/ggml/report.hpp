@@ -1,10 +1,11 @@
 // Tells the user, on standard error, what the library does. KVATTN_GGML_LOG says how much.
 //
 // By default that is one line for the first node that it takes, and one for the first that it then
-// leaves; or one that says why it has taken none. Any thread may call these functions, and none
-// throws or allocates.
+// leaves; or one that says why it has taken none. Indexers have two such lines of their own.
+// Any thread may call these functions, and none throws or allocates.
 #pragma once
 
+#include "indexer_node.hpp"
 #include "node.hpp"
 
 namespace kvattn::ggml::report {
@@ -14,6 +15,8 @@ void left(const Host& host, const Node& node, const char* reason) noexcept;
 /// For a node that ggml computes faster. With another mask, it may be taken later.
 void left_for_speed(const Host& host, const Node& node) noexcept;
 void flash_attention_is_off() noexcept;
+void taken(const Host& host, const IndexerNode& node) noexcept;
+void left(const Host& host, const IndexerNode& node, const char* reason) noexcept;
 /// For a node that was taken, and whose inputs or memory then made its graph fail.
 void failed(const char* cause) noexcept;
 

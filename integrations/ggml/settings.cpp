@@ -2,6 +2,7 @@
 
 #include <kvattn/core/error.hpp>
 
+#include <algorithm>
 #include <cstdlib>
 #include <string>
 
@@ -17,6 +18,11 @@ bool is_usual(const std::string& name, const std::string& usual, const std::stri
 }
 
 }  // namespace
+
+// The codes of q5_1 lie far from the middle of a byte, where rounded factors would lose 4 bits.
+Arithmetic Settings::arithmetic_for(std::initializer_list<const CacheType*> types) const {
+  return std::ranges::count(types, "q5_1", &CacheType::name) > 0 ? Arithmetic::fast : arithmetic;
+}
 
 const Settings& settings() {
   static const Settings read{is_usual("KVATTN_GGML_ARITHMETIC", "fast", "relaxed")

@@ -3,11 +3,18 @@
 
 #include <kvattn/attention/options.hpp>
 
+#include <initializer_list>
+
+#include "cache_types.hpp"
+
 namespace kvattn::ggml {
 
 struct Settings {
   Arithmetic arithmetic;
   bool keeps_exact_tokens;
+
+  /// For a node that reads caches of those types.
+  Arithmetic arithmetic_for(std::initializer_list<const CacheType*> types) const;
 };
 
 /// Throws ArgumentError for an unknown value.

@@ -37,6 +37,8 @@ void Takeover::take(const Host& host, ggml_cgraph* graph) {
     if (host.is_flash_attention(node)) {
       consider(host, Node(host, node), earlier_);
       earlier_.clear();
+    } else if (host.is_indexer(node)) {
+      consider(host, IndexerNode(host, node));
     } else {
       has_plain_attention = has_plain_attention || host.is_plain_attention(node);
       earlier_.push_back(&node);
@@ -88,6 +90,15 @@ void Takeover::consider(const Host& host, const Node& node,
   report::left(host, node, error.what());
 }
 
+void Takeover::consider(const Host& host, const IndexerNode& node) try {
+  if (const char* const obstacle = node.obstacle(host)) return report::left(host, node, obstacle);
+  detail::check_view(node.view());
+  taken_.push_back({this, node.output, Operation::of(*node.output), node});
+  report::taken(host, node);
+} catch (const ArgumentError& error) {
+  report::left(host, node, error.what());
+}
+
 void Takeover::run_node(ggml_tensor* node, int thread, int threads, void* host) noexcept {
   void* address = nullptr;
   std::memcpy(&address, reinterpret_cast<char*>(node->op_params) + spare_params, sizeof address);
@@ -99,6 +110,8 @@ void Takeover::run_node(ggml_tensor* node, int thread, int threads, void* host) 
     owner.writer_.run(*node, *write->layer, write->side, team);
   } else if (const auto* const attention = std::get_if<AttentionNode>(&taken.work)) {
     owner.attention_.run(*attention, team);
+  } else if (const auto* const indexer = std::get_if<IndexerNode>(&taken.work)) {
+    owner.indexer_.run(*indexer, team);
   }
 }
 

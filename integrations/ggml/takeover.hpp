@@ -1,5 +1,5 @@
-// Turns a graph's flash attention nodes into custom ops, and turns them back. For a cache that gets
-// exact tokens, it does the same to the nodes that write it.
+// Turns a graph's nodes of flash attention and of indexers into custom ops, and turns them back.
+// For a cache that gets exact tokens, it does the same to the nodes that write it.
 //
 // No result depends on what a tensor holds before its node's turn comes.
 #pragma once
@@ -10,6 +10,7 @@
 #include "attention.hpp"
 #include "exact_tokens.hpp"
 #include "graph_masks.hpp"
+#include "indexer.hpp"
 #include "row_writer.hpp"
 
 namespace kvattn::ggml {
@@ -40,11 +41,12 @@ class Takeover {
     Takeover* owner;
     ggml_tensor* tensor;
     Operation operation;  // as ggml made it
-    std::variant<AttentionNode, WriteNode> work;
+    std::variant<AttentionNode, IndexerNode, WriteNode> work;
   };
 
   /// `earlier` are the nodes since the last one of attention.
   void consider(const Host& host, const Node& node, std::span<ggml_tensor* const> earlier);
+  void consider(const Host& host, const IndexerNode& node);
 
   std::vector<Taken> taken_;
   std::vector<ggml_tensor*> earlier_;
@@ -53,6 +55,7 @@ class Takeover {
   ExactTokens exact_;
   RowWriter writer_;
   PiecewiseAttention attention_;
+  Indexer indexer_;
 };
 
 }  // namespace kvattn::ggml

@@ -1,20 +1,11 @@
-// A ggml graph of one flash attention node, which runs with the preloaded library or without it.
+// A ggml graph of one flash attention node, and what that should give.
 #pragma once
 
-#include <kvattn/testing/accuracy.hpp>
-
-#include <dlfcn.h>
-#include <ggml-cpp.h>
-#include <ggml-cpu.h>
-#include <ggml.h>
-
-#include <bit>
 #include <cmath>
-#include <cstring>
 #include <functional>
 #include <numeric>
-#include <random>
-#include <vector>
+
+#include "node_graph.hpp"
 
 namespace kvattn::tests {
 
@@ -57,34 +48,9 @@ inline auto causal(Index first, Index window = 1 << 20) {
   };
 }
 
-/// `ggml_flash_attn_ext_rows`, or null in a release without it.
-inline auto flash_attention_with_rows() {
-  using Tensor = ggml_tensor*;
-  return reinterpret_cast<Tensor (*)(ggml_context*, Tensor, Tensor, Tensor, Tensor, Tensor, float,
-                                     float, float)>(
-      dlsym(RTLD_DEFAULT, "ggml_flash_attn_ext_rows"));
-}
-
-/// All that llama.cpp offers for its cache, as far as this ggml has them.
-inline std::vector<ggml_type> cache_types() {
-  std::vector<ggml_type> types = {GGML_TYPE_F32,  GGML_TYPE_F16,  GGML_TYPE_BF16,
-                                  GGML_TYPE_Q8_0, GGML_TYPE_Q4_0, GGML_TYPE_Q4_1,
-                                  GGML_TYPE_Q5_0, GGML_TYPE_Q5_1, GGML_TYPE_IQ4_NL};
-  // f8_e4m3 is newer than row lists, and than the headers here.
-  if (flash_attention_with_rows() != nullptr) types.push_back(std::bit_cast<ggml_type>(43));
-  return types;
-}
-
-/// A direct call of ggml is stock, and a backend takes kvattn's way.
-enum class Side { stock, preloaded };
-
-class FlashGraph {
+class FlashGraph : public NodeGraph {
  public:
-  explicit FlashGraph(const NodeSpec& spec, int threads = 3)
-      : spec_(spec),
-        threads_(threads),
-        context_(ggml_init({std::size_t{64} << 20, nullptr, false})) {
-    ggml_cpu_init();
+  explicit FlashGraph(const NodeSpec& spec, int threads = 3) : NodeGraph(threads), spec_(spec) {
     q_ = by_token(GGML_TYPE_F32, {spec.key_dim, spec.query_heads, spec.queries, spec.sequences});
     const Index rows = spec.row ? 2 * spec.tokens : spec.tokens;
     const Index streams = spec.row ? 1 : spec.sequences;
@@ -106,39 +72,7 @@ class FlashGraph {
       std::memcpy(sinks->data, sinks_.data(), ggml_nbytes(sinks));
       ggml_flash_attn_ext_add_sinks(node, sinks);
     }
-    graph = ggml_new_graph(context());
-    ggml_build_forward_expand(graph, node);
-    ggml_backend_cpu_set_n_threads(backend_.get(), threads);
-    ggml_backend_cpu_set_abort_callback(backend_.get(), watch, this);
-  }
-  FlashGraph(const FlashGraph&) = delete;
-  FlashGraph& operator=(const FlashGraph&) = delete;
-
-  ggml_context* context() const { return context_.get(); }
-
-  ggml_status compute(Side side) {
-    was_taken = false;
-    std::memset(node->data, 0xff, ggml_nbytes(node));
-    if (side == Side::preloaded) return ggml_backend_graph_compute(backend_.get(), graph);
-    ggml_cplan plan = ggml_graph_plan(graph, threads_, nullptr);
-    work_.resize(plan.work_size + 1);
-    plan.work_data = work_.data();
-    plan.abort_callback = watch;
-    plan.abort_callback_data = this;
-    return ggml_graph_compute(graph, &plan);
-  }
-
-  /// Makes the graph anew, from these nodes and then the `node`.
-  void rebuild(std::initializer_list<ggml_tensor*> earlier = {}) const {
-    ggml_graph_clear(graph);
-    for (ggml_tensor* const each : earlier) ggml_build_forward_expand(graph, each);
-    ggml_build_forward_expand(graph, node);
-  }
-
-  std::vector<float> output(Side side) {
-    if (compute(side) != GGML_STATUS_SUCCESS) return {};
-    const auto* const first = static_cast<const float*>(node->data);
-    return {first, first + ggml_nelements(node)};
+    rebuild();
   }
 
   /// Against attention in float64, over the numbers as they were drawn and as they are stored.
@@ -148,47 +82,10 @@ class FlashGraph {
     return all;
   }
 
-  ggml_tensor* node;
-  ggml_cgraph* graph;
-  bool aborts = false;     // after the first node
-  bool was_taken = false;  // whether the node was a custom op during the last run
-
  private:
   static constexpr float scale = 0.125F;
 
-  /// Its numbers are [sequence][token][head][dim].
-  struct Array {
-    ggml_tensor* tensor = nullptr;
-    std::vector<float> drawn;
-    std::vector<float> stored;
-  };
   using Numbers = std::vector<float> Array::*;
-
-  static bool watch(void* self) {
-    auto& flash = *static_cast<FlashGraph*>(self);
-    flash.was_taken = std::string_view(ggml_op_name(flash.node->op)) == "CUSTOM";
-    return flash.aborts;
-  }
-
-  std::vector<float> normal(Index count, float mean = 0) {
-    std::vector<float> numbers(detail::to_size(count));
-    std::normal_distribution<float> distribution(mean);
-    for (float& number : numbers) number = distribution(random_);
-    return numbers;
-  }
-
-  Array by_token(ggml_type type, std::array<std::int64_t, 4> lengths) {
-    ggml_tensor* const tensor = ggml_new_tensor(context(), type, 4, lengths.data());
-    Array array{ggml_permute(context(), tensor, 0, 2, 1, 3), normal(ggml_nelements(tensor)), {}};
-    array.stored = array.drawn;
-    ggml_quantize_chunk(type, array.drawn.data(), tensor->data, 0, ggml_nrows(tensor), lengths[0],
-                        nullptr);
-    if (type != GGML_TYPE_F32) {
-      ggml_get_type_traits(type)->to_float(tensor->data, array.stored.data(),
-                                           ggml_nelements(tensor));
-    }
-    return array;
-  }
 
   ggml_tensor* make_mask() const {
     if (!spec_.mask) return nullptr;
@@ -258,15 +155,10 @@ class FlashGraph {
   }
 
   NodeSpec spec_;
-  int threads_;
-  ggml_context_ptr context_;
-  ggml_backend_ptr backend_{ggml_backend_cpu_init()};
-  std::mt19937 random_{7};  // NOLINT(cert-msc32-c,cert-msc51-cpp): the same inputs in each run
   Array q_;
   Array k_;
   Array v_;
   std::vector<float> sinks_;
-  std::vector<std::uint8_t> work_;
 };
 
 }  // namespace kvattn::tests

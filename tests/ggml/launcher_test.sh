@@ -37,6 +37,14 @@ expect "$taken.*q8_0.*q4_0.*took over 6 nodes in all, and left 0 to ggml" \
 expect "kvattn: took over nothing: $rest" "$launcher" "$nodes" --gtest_filter=Left.OtherTypes
 expect "$taken.kvattn: left some attention to ggml: ${rest}ALiBi$rest" \
   "$launcher" "$nodes" --gtest_filter=Taken.AWindow:Left.Alibi --gtest_repeat=2
+with_indexer() {
+  (cd "${launcher%/*}" && LD_PRELOAD=./libkvattn-ggml.so:./tests/ggml/libnewer_ggml.so "$nodes" "$@")
+}
+indexer="kvattn: took over the indexer: 32 heads, f16 keys of 128$rest"
+expect "$taken.$indexer.kvattn: left the indexer to ggml: ${rest}q4_K${rest}pass -ctk$rest" \
+  with_indexer '--gtest_filter=Graphs.MayFeed*:Indexer.Is*' --gtest_repeat=2
+expect "$indexer.kvattn: left some attention to ggml: ${rest}ALiBi$rest" \
+  with_indexer '--gtest_filter=Indexer.IsAsItWas*:Left.Alibi'
 expect "kvattn: took over nothing: the environment's KVATTN_ISA$rest" \
   env KVATTN_ISA=best "$launcher" "$nodes" --gtest_filter=Left.Alibi
 expect "kvattn: took over nothing: kvattn has no vector kernels$rest" \

@@ -184,6 +184,21 @@ TEST(Taken, Mla) {
   }
 }
 
+TEST(Taken, KeysThatEachQueryHasChosen) {
+  const auto chosen = [](MaskCell cell) {
+    return (cell.key * cell.key + 7 * cell.key * cell.query + cell.sequence) % 13 == 4 ? 0
+                                                                                       : -INFINITY;
+  };
+  expect_always_taken({.query_heads = 32,
+                       .heads = 1,
+                       .key_dim = 96,
+                       .sequences = 2,
+                       .mask = chosen,
+                       .casts_mask = true,
+                       .has_sinks = true,
+                       .latent = true});
+}
+
 TEST(Taken, SequencesInStreamsOfTheirOwn) {
   const auto lengths = [](MaskCell cell) { return causal(150 + 100 * cell.sequence)(cell); };
   NodeSpec spec{.query_heads = 4, .sequences = 3, .mask = lengths};
@@ -298,6 +313,20 @@ TEST(Left, AnUnknownParameterOrInput) {
   flash.node->op_params[9] = 0;
   flash.node->src[7] = flash.node->src[0];
   expect_left(flash);
+}
+
+TEST(Sparse, ABoundOnTheKeysIsTakenIfGgmlHasOne) {
+  const NodeSpec spec{.mask = causal(400, 100)};
+  FlashGraph flash(spec);
+  const auto set_bound = reinterpret_cast<void (*)(ggml_tensor*, std::int32_t)>(
+      dlsym(RTLD_DEFAULT, "ggml_flash_attn_ext_set_n_kv_max"));
+  if (set_bound == nullptr) {
+    flash.node->op_params[4] = 100;
+    return expect_left(flash);
+  }
+  set_bound(flash.node, 100);
+  expect_accurate(flash, spec, flash.output(Side::preloaded));
+  EXPECT_TRUE(flash.was_taken);
 }
 
 TEST(Left, WhatGgmlRunsFaster) {
