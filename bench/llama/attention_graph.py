@@ -6,6 +6,7 @@ Run under kvattn-ggml, a backend takes kvattn's way, and a direct call of ggml i
 import ctypes
 import functools
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -56,7 +57,7 @@ class Model:
     """The caches of some layers, and a backend. Leave it to free them."""
 
     def __init__(
-        self, heads: Heads, types: tuple[str, str], rows: int, layers: int, threads: int
+        self, heads: Heads, types: tuple[str, ...], rows: int, layers: int, threads: int
     ) -> None:
         self.heads, self.types, self.threads = heads, types, threads
         self.context = call("init", InitParams(1 << 33, None, False))
@@ -81,6 +82,9 @@ class Model:
         bytes_of(tensor)[:] = np.frombuffer(array.tobytes(), np.uint8)
         return tensor
 
+    def mask(self, visible: NDArray[np.bool_]) -> Pointer:
+        return self.holding("f16", np.where(visible, np.float16(0), np.float16(-np.inf)))
+
     def random(self, name: str, *lengths: int) -> Pointer:
         tensor = self.new(name, *lengths)
         numbers = normal_numbers()
@@ -91,25 +95,14 @@ class Model:
         return tensor
 
 
-class Graph:
-    def __init__(self, model: Model, cells: Cells, writes_elsewhere: bool = False) -> None:
-        """Rows that are written elsewhere cost as much, and get no exact copies."""
-        self._model, self._cells = model, cells
-        sequences, _, queries, _ = cells.visible.shape
-        heads = model.heads
-        mask = model.holding("f16", np.where(cells.visible, np.float16(0), np.float16(-np.inf)))
-        lists = None if cells.lists is None else model.holding("i32", cells.lists)
-        all_queries = model.random("f32", heads.dim, heads.query, queries, sequences)
+class Nodes:
+    """A graph of those nodes, in that order, which stands for so many layers."""
+
+    def __init__(self, model: Model, nodes: list[Pointer], layers: int) -> None:
+        self._model, self._layers, self._output = model, layers, nodes[-1]
         self._graph = call("new_graph", model.context)
-        for cache in model.caches:
-            if cells.written is not None:
-                self._write(cache, writes_elsewhere)
-            sides = [self._view(*side) for side in zip(cache, model.types, strict=True)]
-            inputs = [call("permute", model.context, x, 0, 2, 1, 3) for x in [all_queries, *sides]]
-            inputs.append(call("dup", model.context, mask) if cells.is_computed else mask)
-            name, inputs = ("ext", inputs) if lists is None else ("ext_rows", [*inputs, lists])
-            self._output = call(f"flash_attn_{name}", model.context, *inputs, heads.dim**-0.5, 0, 0)
-            call("build_forward_expand", self._graph, self._output)
+        for node in nodes:
+            call("build_forward_expand", self._graph, node)
         self._plan = call("graph_plan", self._graph, model.threads, None)
         self._work = np.empty(self._plan.work_bytes + 1, np.uint8)
         self._plan.work = self._work.ctypes.data
@@ -123,12 +116,33 @@ class Graph:
             status = call("backend_graph_compute", self._model.backend, self._graph)
         if status != 0:
             raise RuntimeError(f"the graph ended with status {status}")
-        return (time.perf_counter() - start) / len(self._model.caches)
+        return (time.perf_counter() - start) / self._layers
 
     def output(self) -> NDArray[np.float32]:
         return bytes_of(self._output).view(np.float32).copy()
 
-    def _write(self, cache: list[Pointer], elsewhere: bool) -> None:
+
+class Graph(Nodes):
+    def __init__(self, model: Model, cells: Cells, writes_elsewhere: bool = False) -> None:
+        """Rows that are written elsewhere cost as much, and get no exact copies."""
+        self._model, self._cells = model, cells
+        sequences, _, queries, _ = cells.visible.shape
+        heads = model.heads
+        mask = model.mask(cells.visible)
+        lists = None if cells.lists is None else model.holding("i32", cells.lists)
+        all_queries = model.random("f32", heads.dim, heads.query, queries, sequences)
+        nodes: list[Pointer] = []
+        for cache in model.caches:
+            if cells.written is not None:
+                nodes += self._writes(cache, writes_elsewhere)
+            sides = [self._view(*side) for side in zip(cache, model.types, strict=True)]
+            inputs = [call("permute", model.context, x, 0, 2, 1, 3) for x in [all_queries, *sides]]
+            inputs.append(call("dup", model.context, mask) if cells.is_computed else mask)
+            name, inputs = ("ext", inputs) if lists is None else ("ext_rows", [*inputs, lists])
+            nodes.append(call(f"flash_attn_{name}", model.context, *inputs, heads.dim**-0.5, 0, 0))
+        super().__init__(model, nodes, len(model.caches))
+
+    def _writes(self, cache: list[Pointer], elsewhere: bool) -> Iterator[Pointer]:
         model, rows = self._model, self._cells.written
         assert rows is not None
         width = model.heads.kv * model.heads.dim
@@ -136,8 +150,7 @@ class Graph:
         for side, name in zip(cache, model.types, strict=True):
             target = model.new(name, width, len(rows)) if elsewhere else side
             numbers = model.random("f32", width, len(rows))
-            node = call("set_rows", model.context, target, numbers, indices)
-            call("build_forward_expand", self._graph, node)
+            yield call("set_rows", model.context, target, numbers, indices)
 
     def _view(self, side: Pointer, name: str) -> Pointer:
         heads, cells = self._model.heads, self._cells

@@ -22,8 +22,10 @@ APART = 1100  # tokens of the text, from the start of one chat to that of the ne
 class Chats:
     """One context. Each chat goes on through the text from a place of its own."""
 
-    def __init__(self, model: int, text: list[int], settings: Settings, sizes: Sizes) -> None:
-        self._context = make_context(model, settings, sizes)
+    def __init__(
+        self, model: int, text: list[int], settings: Settings, sizes: Sizes, watcher: object = None
+    ) -> None:
+        self._context = make_context(model, settings, sizes, watcher)
         self._memory = llama.llama_get_memory(self._context)
         self._vocabulary = llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(model))
         self._text = text

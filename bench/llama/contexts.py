@@ -35,8 +35,11 @@ def load_model(path: Path) -> int:
     return int(llama.llama_model_load_from_file(bytes(path), llama.llama_model_default_params()))
 
 
-def make_context(model: int, settings: Settings, sizes: Sizes) -> int:
+def make_context(model: int, settings: Settings, sizes: Sizes, watcher: object = None) -> int:
+    """The watcher is llama.cpp's callback for each node of a graph."""
     parameters = llama.llama_context_default_params()
+    if watcher is not None:
+        parameters.cb_eval = watcher
     parameters.n_ctx = sizes.room
     parameters.n_batch = parameters.n_ubatch = sizes.batch
     parameters.n_threads = parameters.n_threads_batch = sizes.threads

@@ -11,8 +11,9 @@ from pathlib import Path
 
 import numpy as np
 
-from attention_graph import Cells, Graph, Heads, Model, causal
+from attention_graph import Cells, Graph, Heads, Model, Nodes, causal
 from random_nodes import draw_node
+from sparse_graphs import chosen_attention, indexer
 
 SHAPES = {"Llama 3 8B": Heads(32, 8, 128), "SmolLM2": Heads(9, 3, 64)}
 NEW_TYPES = ["q4_0", "q4_1", "q5_0", "q5_1", "iq4_nl", "f8_e4m3"]
@@ -47,6 +48,16 @@ def against_first(timers: dict[str, Timer], **names: str | int) -> Row:
     first, *others = timers
     row: Row = {**names, f"{first}, ms": 1e3 * statistics.median(times[first])}
     return row | {name: ratio(times, name, first) for name in others}
+
+
+def against_stock(graph: Nodes, seconds: float) -> Row:
+    """The speed is ours over stock's, and the difference that of the finite outputs."""
+    graph.seconds(stock=True)
+    stock = np.nan_to_num(graph.output(), neginf=0)
+    times = by_turns({"stock": partial(graph.seconds, True), "ours": graph.seconds}, seconds)
+    error = np.linalg.norm(np.nan_to_num(graph.output(), neginf=0) - stock) / np.linalg.norm(stock)
+    row: Row = {f"{name}, ms": 1e3 * statistics.median(x) for name, x in times.items()}
+    return row | {"speed": ratio(times, "stock", "ours"), "difference": float(error)}
 
 
 def cold_model(
@@ -134,19 +145,23 @@ def far(threads: int) -> Iterator[Row]:
             yield against_first(timers, shape=shape)
 
 
+def sparse(caches: list[str], threads: int) -> Iterator[Row]:
+    """The two nodes of a sparse model's layer, at 32k."""
+    nodes = {f"indexer, {heads} heads": partial(indexer, heads) for heads in (32, 64)}
+    nodes["attention"] = partial(chosen_attention, 64)
+    for cache, name, queries in itertools.product(caches, nodes, (1, 64)):
+        with nodes[name](cache, queries, threads) as graph:
+            yield {"node": name, "cache": cache, "queries": queries, **against_stock(graph, 0.3)}
+
+
 def search(seeds: range, threads: int) -> Iterator[Row]:
     """One random node for each seed, alone in its graph."""
     for seed in seeds:
         node = draw_node(seed)
         sequences, _, _, columns = node.cells.visible.shape
         with Model(node.heads, node.types, sequences * columns, 1, threads) as model:
-            graph = Graph(model, node.cells)
-            graph.seconds(stock=True)
-            stock = graph.output()
-            times = by_turns({"stock": partial(graph.seconds, True), "ours": graph.seconds}, 0.03)
-            error = float(np.linalg.norm(graph.output() - stock) / np.linalg.norm(stock))
-        speed, ours = ratio(times, "stock", "ours"), 1e3 * statistics.median(times["ours"])
-        yield {"seed": seed, "node": node.name, "ms": ours, "speed": speed, "difference": error}
+            found = against_stock(Graph(model, node.cells), 0.03)
+        yield {"seed": seed, "node": node.name, **found}
 
 
 def print_table(rows: list[Row]) -> None:
@@ -171,12 +186,15 @@ def print_search(rows: list[Row]) -> None:
 
 def main() -> None:
     tables = {"chats": chats, "types": types, "exact": exact, "far": far}
-    names = [*tables, "search"]
+    names = [*tables, "sparse", "search"]
     parser = argparse.ArgumentParser(prog="scripts/bench-llama.sh nodes", description=__doc__)
     parser.add_argument("--cases", nargs="+", choices=names, default=names)
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument(
         "--seeds", type=int, nargs=2, default=[0, 500], metavar=("FIRST", "END"), help="to search"
+    )
+    parser.add_argument(
+        "--caches", nargs="+", default=["f16"], metavar="TYPE", help="of the sparse nodes"
     )
     parser.add_argument("--json", type=Path, metavar="FILE", help="gets every row")
     arguments = parser.parse_args()
@@ -186,6 +204,10 @@ def main() -> None:
         if name == "search":
             results[name] = list(search(range(*arguments.seeds), arguments.threads))
             print_search(results[name])
+        elif name == "sparse":
+            results[name] = list(sparse(arguments.caches, arguments.threads))
+            print(sparse.__doc__, "\n")
+            print_table(results[name])
         else:
             results[name] = list(tables[name](arguments.threads))
             print(tables[name].__doc__, "The other columns are times over the first.\n")
