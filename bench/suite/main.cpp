@@ -45,6 +45,7 @@ int main(int argc, char** argv) try {
   register_compact_benchmarks(threads);
   register_feature_benchmarks(threads);
   register_sparse_benchmarks(threads);
+  register_indexer_benchmarks(threads);
   register_editing_benchmarks(threads);
   register_model_benchmarks(threads);
   register_prefetch_benchmarks(threads);

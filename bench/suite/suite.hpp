@@ -7,6 +7,7 @@ void register_decode_benchmarks(int threads);
 void register_compact_benchmarks(int threads);
 void register_feature_benchmarks(int threads);
 void register_sparse_benchmarks(int threads);
+void register_indexer_benchmarks(int threads);
 void register_editing_benchmarks(int threads);
 void register_model_benchmarks(int threads);
 void register_prefetch_benchmarks(int threads);

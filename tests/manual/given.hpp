@@ -20,13 +20,13 @@ extern DenseSize size;
 extern Index n, length;
 extern int thread, threads;
 extern float scale;
-extern float *k, *v, *q, *qkv, *out;
+extern float *k, *v, *q, *qkv, *out, *index_k, *index_q;
 extern Half *key_data, *value_data;
 extern Rows keys, values, queries, outputs, out_a, out_b;
 extern Options options;
 extern std::vector<Request> batch;
 extern std::vector<Index> lengths;
-extern std::vector<float> lse_a, lse_b;
+extern std::vector<float> lse_a, lse_b, head_weights;
 extern std::vector<std::int32_t> table, ids, new_ids;
 extern std::span<std::byte> key_span, value_span;
 
