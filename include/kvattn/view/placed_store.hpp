@@ -11,11 +11,11 @@ struct StoreSpec {
   Layout layout;
   const Kernels* kernels;
   bool is_shared_with_keys = false;  // if so, the format and the layout are those of the keys
-  bool is_absent = false;            // if so, it is also shared with the keys
   const FormatInfo* info = &format_info(format);
+  bool is_absent = false;  // if so, it is also shared with the keys
 
   /// For the values of these keys.
-  StoreSpec absent() const { return {format, layout, kernels, true, true}; }
+  StoreSpec absent() const { return {format, layout, kernels, true, info, true}; }
 };
 
 inline void check_layout(const FormatInfo& info, const Layout& layout) {
