@@ -16,8 +16,9 @@ struct Attending {
 
   Attending(nb::handle cache, nb::handle batch) : source("cache", cache), given_batch(batch) {
     if (source.value_dim() > 0) return;
-    if (source.cache() != nullptr)
+    if (source.cache() != nullptr) {
       refuse("cache has no values, so only select_keys and score_keys can use it");
+    }
     refuse(
         "to attend, a View needs either values, or the value_dim of values that lie within its "
         "keys");

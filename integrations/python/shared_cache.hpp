@@ -93,8 +93,9 @@ struct SharedModel : Lockable {
 
   const LayerShape& indexed(Index layer) const {
     const LayerShape& own = find(layer);
-    if (own.index_dim == 0)
+    if (own.index_dim == 0) {
       refuse("layer ", layer, " has no index keys; give it some with with_index");
+    }
     return own;
   }
 

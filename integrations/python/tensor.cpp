@@ -201,8 +201,9 @@ NewTokens::NewTokens(nb::handle key_object, nb::handle value_object, const Shape
     : keys("keys", key_object), key_rows(keys.rows()) {
   if (value_object.is_none()) return;
   value_rows = values.emplace("values", value_object).rows();
-  if (layer.value_dim == 0 && value_rows.dim > 0)
+  if (layer.value_dim == 0 && value_rows.dim > 0) {
     refuse("values are given, but the cache has no values; pass the keys alone");
+  }
   std::vector<Index> shape = keys.shape();
   shape.back() = layer.value_dim;
   values->check_shape(shape);

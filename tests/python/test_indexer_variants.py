@@ -130,9 +130,7 @@ def pools(size, unfinished):
 
 def blocks(call):
     queries = call.factors[0][0]  # [batch][head][token][dim]
-    top = select_keys(
-        call.keys(), 0, queries, count=5, block=POOL, keep_last=2, lists=4, relu=False
-    )
+    top = select_keys(call.keys(), 0, queries, count=9, block=2, keep_last=2, lists=4, relu=False)
     own_blocks, own_tokens = (as_sets(each.transpose(1, 2)) for each in call.result)
     assert as_sets(top.entries) == own_blocks
     return tokens_of(top, call.position), own_tokens
@@ -220,8 +218,8 @@ FAMILIES = {
             dense_intermediate_size=32,
             index_n_heads=4,
             index_head_dim=DIM,
-            index_block_size=POOL,
-            index_topk_blocks=5,
+            index_block_size=2,
+            index_topk_blocks=9,
             index_local_blocks=2,
         ),
         blocks,
