@@ -1,6 +1,7 @@
 """Measures transformers with kvattn and without, and one call. Start scripts/bench-python.sh."""
 
 import argparse
+import functools
 import json
 import statistics
 import time
@@ -12,6 +13,7 @@ from typing import Any
 
 import accuracy
 import numpy as np
+import sparse
 import torch
 from transformers import AutoModelForCausalLM, DynamicCache, StaticCache
 
@@ -47,11 +49,9 @@ def report(case: str, times: Mapping[str, list[float]], steps: int) -> Ratios:
 
 
 class Bench:
-    def __init__(self, name: str, dtype: torch.dtype, config: str) -> None:
-        self.stock: Any = AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
-        self.ours: Any = AutoModelForCausalLM.from_pretrained(
-            name, dtype=dtype, attn_implementation="kvattn"
-        )
+    def __init__(self, load: Callable[[str | None], Any], config: str) -> None:
+        """`load` takes the name of an attention, or None for stock's default."""
+        self.stock, self.ours = load(None), load("kvattn")
         # Both sides read the same memory for their weights.
         self.ours.load_state_dict(self.stock.state_dict(), assign=True)
         self.config = config
@@ -85,6 +85,18 @@ class Bench:
                     for each in (layer.keys, layer.values)
                 )
                 cache.update(keys, values, i)
+        return self.steps(caches, tokens, beams, rounds)
+
+    def decode_latents(self, tokens: int, rounds: int) -> Ratios:
+        caches = {
+            "kvattn": make_cache(self.ours, self.config),
+            "DynamicCache": DynamicCache(config=self.stock.config),
+        }
+        for cache in caches.values():
+            sparse.fill(cache, self.stock, tokens)
+        return self.steps(caches, tokens, 1, rounds)
+
+    def steps(self, caches: Mapping[str, Any], tokens: int, beams: int, rounds: int) -> Ratios:
         ids = self.ids(beams).T
         parents = torch.LongTensor([0, *range(beams - 1)])  # the best beam has two children
 
@@ -169,6 +181,7 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--tokens", type=int, default=8000)
     names = ["call", "short", "long", "beams", "prompt", "question", "enabled"]
+    names += ["latent", "latent-prompt", "sparse", "sparse-prompt"]  # on small random models
     parser.add_argument("--cases", nargs="+", choices=names)
     parser.add_argument("--accuracy", type=Path, metavar="TEXT", help="measure KL, and no times")
     parser.add_argument("--rounds", type=int, default=15, help="at most so many in each case")
@@ -182,16 +195,33 @@ def main() -> None:
         accuracy.report(arguments.model, arguments.config, arguments.accuracy.read_text("utf-8"))
         return
     torch.manual_seed(0)
-    print(f"{arguments.model} in {arguments.dtype}, {arguments.config}, {kvattn.isa()}")
-    bench = Bench(arguments.model, getattr(torch, arguments.dtype), arguments.config)
+    dtype, tokens = getattr(torch, arguments.dtype), arguments.tokens
+
+    @functools.cache
+    def bench(shape: str | None = None) -> Bench:
+        def load(attention: str | None) -> object:
+            if shape is not None:
+                return sparse.random_model(shape == "V3.2", dtype, attention)
+            return AutoModelForCausalLM.from_pretrained(
+                arguments.model, dtype=dtype, attn_implementation=attention
+            )
+
+        name = arguments.model if shape is None else f"A small random DeepSeek {shape}"
+        print(f"{name} in {arguments.dtype}, {arguments.config}, {kvattn.isa()}")
+        return Bench(load, arguments.config)
+
     cases: dict[str, Callable[[], Ratios]] = {
         "call": call_cost,
-        "short": lambda: bench.decode(64, beams=1, rounds=min(15, most)),
-        "long": lambda: bench.decode(arguments.tokens, beams=1, rounds=min(9, most)),
-        "beams": lambda: bench.decode(arguments.tokens, beams=4, rounds=min(5, most)),
-        "prompt": lambda: bench.prompt(arguments.tokens, rounds=min(3, most)),
-        "question": lambda: first_token(bench, rounds=min(5, most)),
-        "enabled": lambda: enabled_decoding(bench, rounds=min(15, most)),
+        "short": lambda: bench().decode(64, beams=1, rounds=min(15, most)),
+        "long": lambda: bench().decode(tokens, beams=1, rounds=min(9, most)),
+        "beams": lambda: bench().decode(tokens, beams=4, rounds=min(5, most)),
+        "prompt": lambda: bench().prompt(tokens, rounds=min(3, most)),
+        "question": lambda: first_token(bench(), rounds=min(5, most)),
+        "enabled": lambda: enabled_decoding(bench(), rounds=min(15, most)),
+        "latent": lambda: bench("V3").decode_latents(tokens, rounds=min(5, most)),
+        "latent-prompt": lambda: bench("V3").prompt(tokens // 2, rounds=min(3, most)),
+        "sparse": lambda: bench("V3.2").decode_latents(tokens, rounds=min(5, most)),
+        "sparse-prompt": lambda: bench("V3.2").prompt(tokens // 2, rounds=min(3, most)),
     }
     with torch.no_grad():
         found = {case: cases[case]() for case in arguments.cases or cases}

@@ -13,7 +13,7 @@ from tiny_models import DECODERS, IDS, ONE, PADDED, SLIDING, assert_same, genera
 pytestmark = pytest.mark.filterwarnings("error::kvattn.transformers.FallbackWarning")
 
 
-@pytest.mark.parametrize("family", [*DECODERS, "t5", "t5gemma", "chunked", "shared keys"])
+@pytest.mark.parametrize("family", [*DECODERS, "t5", "t5gemma", "chunked", "shared keys", "latent"])
 @pytest.mark.parametrize(
     "arguments",
     [
@@ -80,7 +80,7 @@ def test_layers_without_attention_stay_stock(tmp_path):
 
 @pytest.mark.parametrize(
     ("family", "arguments", "words"),
-    [("latent", {}, "copied out"), ("gpt-oss", {"output_attentions": True}, "output_attentions")],
+    [("own work", {}, "copied out"), ("gpt-oss", {"output_attentions": True}, "output_attentions")],
 )
 def test_what_it_cannot_do_goes_to_stock_with_one_warning(family, arguments, words):
     stock, model = models(family)
@@ -113,8 +113,6 @@ def test_an_argument_that_it_reads_is_not_ignored(eager, monkeypatch):
     attention = hf.AttentionInterface()["kvattn"]
     with pytest.warns(FallbackWarning, match="`gain`"):
         assert torch.equal(attention(module, q, q, q, None, gain=3)[0], 3 * q)
-    with pytest.raises(kvattn.ArgumentError, match="`indices`"):
-        attention(module, q, q, q, None, indices=IDS)
 
 
 def gemma4_assistant(attention):

@@ -40,7 +40,8 @@ def check(stock, model, **arguments):
 
 
 @pytest.mark.parametrize(
-    "family", ["llama", "gemma2", "gpt-oss", "chunked", "shared keys", "convolutions", "recurrent"]
+    "family",
+    ["llama", "gemma2", "gpt-oss", "chunked", "shared keys", "convolutions", "recurrent", "latent"],
 )
 def test_prefixes_are_reused(family):
     stock, model = enabled(family)
@@ -51,7 +52,7 @@ def test_prefixes_are_reused(family):
     assert check(stock, model, input_ids=turn, do_sample=True, num_return_sequences=2) == 2 * 218
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma3", "chunked", "shared keys"])
+@pytest.mark.parametrize("family", ["llama", "gemma3", "chunked", "shared keys", "latent"])
 def test_padded_batches(family):
     stock, model = enabled(family)
     assert check(stock, model, **PADDED, num_beams=2) == 0 and usage(model).obstacle is None
@@ -72,7 +73,7 @@ def test_one_padded_row(family):
 
 def test_a_models_own_work_on_its_keys():
     with pytest.warns(kvattn.transformers.FallbackWarning, match="copied out"):
-        stock, model = enabled("latent")
+        stock, model = enabled("own work")
         check(stock, model, **padded(question(0), IDS[:1]))
         assert check(stock, model, input_ids=question(1)) == 200
 

@@ -75,6 +75,7 @@ CONFIGS = {
             "long_factor": [4.0] * 8,
         },
     ),
+    "own work": lambda: hf.DiffLlamaConfig(**SMALL),  # on its cached values
     "latent": lambda: hf.DeepseekV3Config(
         **SMALL | {"num_key_value_heads": 4, "head_dim": 16},
         kv_lora_rank=32,

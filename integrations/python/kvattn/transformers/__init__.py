@@ -6,7 +6,7 @@
 Importing this module also registers `attn_implementation="kvattn"`, for use with `make_cache`.
 """
 
-from . import _attention, _enable, _hooks
+from . import _attention, _enable, _hooks, _sparse
 from ._cache import Cache
 from ._enable import disable, enable, usage
 from ._make import make_cache
@@ -16,5 +16,6 @@ from ._warning import FallbackWarning
 __all__ = ["Cache", "FallbackWarning", "Usage", "disable", "enable", "make_cache", "usage"]
 
 _attention.register()
+_sparse.follow_masks()
 _hooks.follow_generate()
 _enable.follow_generate()

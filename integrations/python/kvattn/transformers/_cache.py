@@ -3,18 +3,21 @@
 import copy
 import weakref
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 from transformers import DynamicCache, EncoderDecoderCache, PreTrainedModel
 from transformers.cache_utils import (
     CacheLayerMixin,
     DummyLayer,
+    DynamicCompressedLayer,
     DynamicLayer,
+    DynamicSlidingWindowCompressedLayer,
     DynamicSlidingWindowLayer,
 )
 
 from .. import ArgumentError, CacheConfig, PromptInfo
+from ._compressed import CompressedLayer
 from ._fingerprint import fingerprint
 from ._history import History, Marks
 from ._layer import Layer
@@ -26,6 +29,12 @@ if TYPE_CHECKING:
 
 Ids = Sequence[int] | torch.Tensor
 Configs = CacheConfig | tuple[CacheConfig, ...]  # for all layers, or for each
+OURS: dict[type, type[Layer]] = {
+    DynamicLayer: Layer,
+    DynamicSlidingWindowLayer: Layer,
+    DynamicCompressedLayer: CompressedLayer,
+    DynamicSlidingWindowCompressedLayer: CompressedLayer,
+}
 
 
 def config_of(configs: Configs, layer: int) -> CacheConfig:
@@ -64,14 +73,17 @@ class Cache(DynamicCache):
             )
         self._model = weakref.ref(model)  # which deepcopy does not follow
         self._config = config
-        rope = getattr(model.config.get_text_config(decoder=True), "rope_parameters", None) or {}
+        text = model.config.get_text_config(decoder=True)
+        rope = getattr(text, "rope_parameters", None) or {}
         if rope.get("rope_type") == "longrope":
             self._short_rope = rope["original_max_position_embeddings"]
         self._blank_stock = {}
         for i, stock in enumerate(self.layers):
-            if type(stock) in (DynamicLayer, DynamicSlidingWindowLayer):
+            if kind := OURS.get(type(stock)):
                 window = None if is_cross else getattr(stock, "sliding_window", None)
-                self.layers[i] = Layer(config_of(config, i), window, is_cross)
+                own = text.per_layer_config[i] if text.is_heterogeneous else text
+                rank = getattr(own, "kv_lora_rank", None)
+                self.layers[i] = kind(config_of(config, i), window, is_cross, rank)
             elif not isinstance(stock, DummyLayer):
                 self._blank_stock[i] = copy.deepcopy(stock)
                 if isinstance(stock, CacheLayerMixin):
@@ -89,10 +101,26 @@ class Cache(DynamicCache):
         **kwargs: object,
     ) -> tuple[torch.Tensor, torch.Tensor]:
         if not self._is_in_step:
-            self._end_loan()
-            self._check_usable(may_be_uneven=True)
-            self._was_updated_by_hand = True
+            self._change_by_hand()
         return super().update(key_states, value_states, layer_idx, *args, **kwargs)
+
+    def update_compressed_states(
+        self,
+        states: torch.Tensor,
+        layer_idx: int,
+        *args: Any,  # noqa: ANN401
+        **kwargs: Any,  # noqa: ANN401
+    ) -> torch.Tensor:
+        if not isinstance(layer := self.layers[layer_idx], CompressedLayer):
+            return super().update_compressed_states(states, layer_idx, *args, **kwargs)
+        if not self._is_in_step:
+            self._change_by_hand()
+        return layer.update_compressed_states(states, *args, **kwargs)  # type: ignore[no-any-return]
+
+    def get_compression_tail(self, layer_idx: int, name: str = "indexer") -> torch.Tensor | None:
+        if not isinstance(layer := self.layers[layer_idx], CompressedLayer):
+            return super().get_compression_tail(layer_idx, name)
+        return layer.compression_tails.get(name)
 
     def reset(self) -> None:
         """Empties the cache."""
@@ -105,7 +133,7 @@ class Cache(DynamicCache):
         """Removes -`tokens_to_remove` tokens from every layer, or from none."""
         self._check_usable()
         for layer in self._layers:
-            layer.length_after_crop(tokens_to_remove)
+            layer.check_crop(tokens_to_remove)
         # Stock's layers go first, as they cannot be asked whether they will refuse.
         for each in sorted(self.layers, key=lambda layer: isinstance(layer, Layer)):
             each.crop(tokens_to_remove)  # type: ignore[union-attr]
@@ -178,6 +206,11 @@ class Cache(DynamicCache):
         self._history.ids(0)[:] = info.tokens
         return info
 
+    def _change_by_hand(self) -> None:
+        self._end_loan()
+        self._check_usable(may_be_uneven=True)
+        self._was_updated_by_hand = True
+
     def _end_loan(self) -> None:
         if self._loan is not None:
             self._loan.end(obstacle="the cache was used outside the model's forward pass")
@@ -209,7 +242,7 @@ class Cache(DynamicCache):
 
     def _savable_layers(self) -> Sequence[Layer]:
         for layer in self.layers:
-            if not isinstance(layer, Layer | DummyLayer):
+            if type(layer) not in (Layer, DummyLayer):
                 raise ArgumentError(f"kvattn: a prompt file cannot hold a {type(layer).__name__}")
         return self._layers
 

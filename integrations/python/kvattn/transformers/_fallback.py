@@ -16,8 +16,6 @@ from ._rows import PRECISIONS
 from ._tracing import has_tangents, is_transformed
 from ._warning import warn_of_fallback
 
-# These choose keys. A model need not put them in the mask, and eager attention would not read them.
-REFUSED = frozenset({"indices", "block_indices"})
 # A dropout of 0 has no effect, and the mask overrules the other two.
 IGNORED = frozenset({"dropout", "is_causal", "sliding_window"})
 
@@ -53,8 +51,6 @@ def obstacle(
 ) -> str | None:
     """Why a call needs stock attention, if it does."""
     given = [name for name, value in others.items() if value is not None and value is not False]
-    for name in REFUSED.intersection(given):
-        raise ArgumentError(f"kvattn: attention does not take `{name}`; use another implementation")
     if others.get("dropout"):
         return "dropout"
     kind: type = type(module)

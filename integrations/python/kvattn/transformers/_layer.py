@@ -1,12 +1,16 @@
 """One layer of a transformers cache."""
 
+import weakref
 from collections.abc import Sequence
 
 import torch
 from transformers.cache_utils import CacheLayerMixin
 
 from .. import ArgumentError, CacheConfig, PagedCache
+from ._followed import Source, compute_living
+from ._latent import Latent
 from ._lazy import CPU
+from ._mapped import Mappable
 from ._padding import Flags, Padding
 from ._rows import EXACT, PRECISIONS, SLACK, Form, PagedRows, Rows, Write
 from ._stored import READ_ONLY, Stored, TokenRange
@@ -27,23 +31,33 @@ class Layer(CacheLayerMixin):  # type: ignore[no-untyped-call]
     """
 
     is_croppable = True
+    is_sparse = False
 
-    def __init__(self, config: CacheConfig, window: int | None, is_cross: bool) -> None:
+    def __init__(
+        self, config: CacheConfig, window: int | None, is_cross: bool, rank: int | None = None
+    ) -> None:
         self.config = config
+        self.rank = rank  # of MLA's latents, which a model gives as keys with one head
         self.is_cross = is_cross  # its keys are an encoder's
         self.sliding_window = window
         self.is_sliding = window is not None
         self.record_past = False
-        self.is_on_trial = False  # it then defers, and attention tells it of the next two
+        self.is_on_trial = False  # it then defers, and attention tells it of the next three
         self.has_readers = False  # other layers attend to its keys
         self.has_looked_ahead = False  # a query has seen a later key
+        self.needs_padding = False  # its indexer counts padding among the keys
         self.edits = 0  # counts the changes other than appending
         self.is_in_step = False
         self.step_mask: Flags | None = None  # the running model's 2D mask, where that is known
         self.reset()
 
     def reset(self) -> None:
+        self._drop_tokens()
+
+    def _drop_tokens(self) -> None:
         self.is_initialized = False
+        self.values_are_keys = True  # the model has always given one tensor for both
+        self.derived: list[weakref.ref[Source]] = []  # lazy, from its tokens in this step
         self.length = 0
         self.has_beams = False
         self.has_failed = False  # it lacks tokens that other layers may have
@@ -59,7 +73,9 @@ class Layer(CacheLayerMixin):  # type: ignore[no-untyped-call]
                 "a cache takes float32, float16 or bfloat16, as [batch][head][token][dim]"
             )
         rows, heads, _, key_dim = key_states.shape
-        form = Form(heads, key_dim, value_states.shape[-1], key_states.dtype)
+        value_dim, is_latent = value_states.shape[-1], (heads, key_dim) == (1, self.rank)
+        dims = (key_dim + value_dim, key_dim) if is_latent else (key_dim, value_dim)
+        form = Form(heads, *dims, key_states.dtype, is_latent=is_latent, is_sparse=self.is_sparse)
         form = form.configured(self.config)
         self.hold(form, PagedRows(form, rows, self.sliding_window), self.is_on_trial)
         self.device = key_states.device
@@ -108,11 +124,13 @@ class Layer(CacheLayerMixin):  # type: ignore[no-untyped-call]
         refuse_tracing(key_states, value_states, may_be_traced=not self.is_in_step)
         rows, count = key_states.shape[0], key_states.shape[-2]
         if self.length == 0 and not (self._held and self._held.is_lent):
-            self.reset()
+            self._drop_tokens()
             self.lazy_initialization(key_states, value_states)
         elif rows != self.rows:
             self._expand_to(rows)
         held, first = self.settled(), self._first_visible()
+        self.values_are_keys &= key_states is value_states
+        key_states, value_states = self.form.as_stored(key_states, value_states)
         if self.is_sliding:
             self._recorded = self._recorded + count if self.record_past else 0
         is_deep = self.defers and self.is_in_step and count > EXACT and self.length > 0
@@ -123,7 +141,8 @@ class Layer(CacheLayerMixin):  # type: ignore[no-untyped-call]
         else:
             self._append(key_states, value_states, held.padding, None)
         tokens = TokenRange(self, first, self.length, self.edits, is_for_model=True)
-        return Stored.of(tokens, is_keys=True), Stored.of(tokens, is_keys=False)
+        kind = Latent if self.form.is_latent else Mappable if self.is_sparse else Stored
+        return kind.of(tokens, is_keys=True), kind.of(tokens, is_keys=False)
 
     def append_deferred(self, padding: Padding | None = None, write: Write | None = None) -> None:
         """As `Rows.append`. Without `padding`, it goes by the step's mask."""
@@ -181,8 +200,11 @@ class Layer(CacheLayerMixin):  # type: ignore[no-untyped-call]
         """From here on, `crop` can take back all that was appended since the last `crop`."""
         self.record_past = True
 
-    def length_after_crop(self, tokens_to_remove: int) -> int:
+    def check_crop(self, tokens_to_remove: int) -> None:
         """Raises ArgumentError unless `crop` would succeed."""
+        self._length_after_crop(tokens_to_remove)
+
+    def _length_after_crop(self, tokens_to_remove: int) -> int:
         if tokens_to_remove > 0:
             raise ArgumentError(
                 f"kvattn: crop takes a negative count of tokens, not {tokens_to_remove}"
@@ -198,23 +220,25 @@ class Layer(CacheLayerMixin):  # type: ignore[no-untyped-call]
         return length
 
     def crop(self, tokens_to_remove: int) -> None:
-        self.length = self.length_after_crop(tokens_to_remove)
+        self.length = self._length_after_crop(tokens_to_remove)
         self._recorded = 0
 
     def commit(self) -> None:
         """Ends a step in which every layer has appended its tokens."""
+        compute_living(self.derived)  # a hook may have kept some
         if self._held is not None:
             self._held.end_checkpoint()
 
     def undo(self, rows: int, length: int) -> None:
         """Goes back to the size that it had before a step, which may have failed anywhere."""
+        self.derived.clear()
         if length == 0:
-            self.reset()
+            self._drop_tokens()
             return
         self.held.end_checkpoint(goes_back=True)
         self.length, self._deferred = min(self.length, self.held.length), None
         self.edits += 1
-        self.length = self.length_after_crop(length - self.length)
+        self.length = self._length_after_crop(length - self.length)
         if rows != self.rows:
             self.fork_rows(range(0, self.rows, self.rows // rows))
         self.has_failed = False
@@ -227,7 +251,7 @@ class Layer(CacheLayerMixin):  # type: ignore[no-untyped-call]
         self.fork_rows([row for row in range(self.rows) for _ in range(repeats)])
 
     def batch_select_indices(self, indices: torch.Tensor) -> None:
-        if self.length > 0:
+        if self.rows > 0:
             self.fork_rows(torch.arange(self.rows)[indices].tolist())
 
     def fork_rows(self, parents: Sequence[int]) -> None:
@@ -262,4 +286,4 @@ class Layer(CacheLayerMixin):  # type: ignore[no-untyped-call]
     def __repr__(self) -> str:
         config = self.config if self._held is None else self.form.config
         sizes = f"rows={self.rows}, tokens={self.length}, window={self.sliding_window}"
-        return f"Layer({config!r}, {sizes})"
+        return f"{type(self).__name__}({config!r}, {sizes})"

@@ -35,6 +35,10 @@ class LazyTensor(torch.Tensor):
         """A slice that is still lazy, if there can be one."""
         return None
 
+    def followed_by(self, more: torch.Tensor, axis: int) -> "LazyTensor | None":
+        """A concatenation that is still lazy, if there can be one."""
+        return None
+
     def computed(self) -> torch.Tensor:
         if self.result is None:
             self.result = self.compute()
@@ -51,6 +55,11 @@ class LazyTensor(torch.Tensor):
         if args and isinstance(args[0], LazyTensor) and args[0].has_lazy_views():
             if (view := args[0]._lazy_view(func, *args[1:])) is not None:
                 return view
+        if func is aten.cat.default and len(args) == len(args[0]) == 2:
+            (first, more), axis = args
+            if isinstance(first, LazyTensor) and first.has_lazy_views():
+                if (joined := first.followed_by(more, axis)) is not None:
+                    return joined
         changed = (kwargs or {}).get("out", args[0] if args else None)
         if func._schema.is_mutable and isinstance(changed, LazyTensor):  # type: ignore[attr-defined]
             changed.check_writable()

@@ -8,12 +8,14 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from .. import ArgumentError, PagedCache, Request, Step
+from .. import ArgumentError, PagedCache, Request, Step, StepIndex
 from ._cache import Cache
+from ._compressed import CompressedLayer
 from ._layer import Layer
 from ._padding import Flags, Padding
-from ._rows import PagedRows, Pair, Rows, Write
+from ._rows import New, Options, PagedRows, Pair, Rows, Write
 from ._store import Place, Store
+from ._streams import INDEX, PagedStream, Stream, StreamForm
 
 Ids = NDArray[np.int64]
 
@@ -35,7 +37,10 @@ class Batch:
         self._requests: dict[int, tuple[list[Request], list[Request]]] = {}
         self._lacks_states = length > 0
         for i, place in store.places.items():
-            _layer(cache, i).hold(place.form, LentRows(self, place), defers=True)
+            layer = _layer(cache, i)
+            layer.hold(place.form, LentRows(self, place), defers=True)
+            if isinstance(layer, CompressedLayer) and place.index is not None:
+                layer.hold_index(LentIndex(self, place.number, place.index))
 
     def begin(self, cache: Cache, ids: Ids) -> None:
         """Takes [batch][token]. Raises CapacityError, and nothing has then changed."""
@@ -48,7 +53,8 @@ class Batch:
         self.padding = self._padding_at(self._end)
         for i, (number, form) in self.store.states.items() if self._lacks_states else ():
             rows = [step.state(number, each) for each in self.sequences]
-            cache.layers[i] = form.load(rows, self.length)
+            layer: Any = cache.layers[i]
+            cache.layers[i] = form.load(layer, rows, self.length)
         self._lacks_states = False
 
     def commit(self, cache: Cache) -> None:
@@ -96,6 +102,17 @@ class Batch:
                 self.store.cache.copy_to(place.number, sequence, own.paged, row)
             own.length, own.padding = lent.length, lent.padding
             layer.hold(place.form, own, defers=lent.padding.end > 0)
+            if isinstance(layer, CompressedLayer) and place.index is not None:
+                index = PagedStream(place.index, lent.count, layer.config)
+                for row, sequence in enumerate(self.sequences):
+                    keys = torch.from_numpy(self.store.cache.read_index(place.number, sequence))
+                    index.append([row], keys.transpose(0, 1))
+                layer.streams[INDEX] = index
+
+    def open_step(self) -> Step:
+        if self.step is None:
+            raise ArgumentError("kvattn: this cache serves only the forward passes of its generate")
+        return self.step
 
     def in_sequences(self, requests: list[Request]) -> list[Request]:
         """From requests that name rows. Most layers have the same."""
@@ -122,7 +139,7 @@ class LentRows(Rows):
     is_lent = True
 
     def __init__(self, batch: Batch, place: Place) -> None:
-        super().__init__(len(batch.sequences))
+        super().__init__(place.form, len(batch.sequences))
         self.length, self.padding = batch.length, batch.padding
         self._batch, self._place, self._cache = batch, place, batch.store.cache
         self._new: Pair | None = None  # the open step's tokens, which the cache cannot read yet
@@ -141,23 +158,23 @@ class LentRows(Rows):
         self, keys: torch.Tensor, values: torch.Tensor, padding: Padding, write: Write | None
     ) -> None:
         super().append(keys, values, self._batch.padding, write)
-        if self._place.reader is not None or self._batch.keeps_new:
+        if self._place.reader is not None or self._batch.keeps_new or self._form.is_latent:
             self._new = keys, values
 
     def end_checkpoint(self, goes_back: bool = False) -> None:
         self._new = None
 
     def append_and_attend(
-        self, requests: list[Request], new: Pair, query: torch.Tensor, options: dict[str, Any]
-    ) -> None:
+        self, requests: list[Request], new: New, query: torch.Tensor, options: Options
+    ) -> object:
         own = self._batch.in_sequences(requests)
-        self._step().attend_with(own, self._place.number, *new, query, **options)
+        return self._batch.open_step().attend_with(own, self._place.number, *new, query, **options)
 
-    def attend(self, requests: list[Request], query: torch.Tensor, options: dict[str, Any]) -> None:
+    def attend(self, requests: list[Request], query: torch.Tensor, options: Options) -> object:
         if self._place.reader is None:
             return super().attend(requests, query, options)
         own = self._batch.in_sequences(requests)
-        self._step().attend_with(
+        return self._batch.open_step().attend_with(
             own, self._place.reader, None, None, query, accept_coded_past=True, **options
         )
 
@@ -177,13 +194,39 @@ class LentRows(Rows):
             for row, each in rows
         )
 
-    def _store(self, batch: Sequence[int | Request], new: Pair, write: Write | None) -> None:
-        write(new) if write else self._step().append(self._place.number, *new)
+    def _store(self, batch: Sequence[int | Request], new: New, write: Write | None) -> None:
+        write(new) if write else self._batch.open_step().append(self._place.number, *new)
 
     def _read(self, row: int, first: int, end: int, out: Pair) -> None:
         self._cache.read(self._place.number, self._batch.sequences[row], first, end, out=out)
 
-    def _step(self) -> Step:
-        if self._batch.step is None:
-            raise ArgumentError("kvattn: this cache serves only the forward passes of its generate")
-        return self._batch.step
+
+class LentIndex(Stream):
+    """It has only the keys that are final, and serves only within a step."""
+
+    is_lent = True
+
+    def __init__(self, batch: Batch, number: int, form: StreamForm) -> None:
+        super().__init__(form, len(batch.sequences))
+        self._batch, self._number = batch, number
+        self._new: list[torch.Tensor] = []  # the step's, which the cache cannot read yet
+        self._ends: Sequence[int] = ()
+
+    def place(self) -> tuple[StepIndex, Sequence[int]]:
+        return self._batch.open_step().index(self._number), self._batch.sequences
+
+    def length(self, row: int) -> int:
+        return self._ends[row]
+
+    def read(self, row: int) -> torch.Tensor:
+        new, sequence = self._new[row], self._batch.sequences[row]
+        old = self._batch.store.cache.read_index(
+            self._number, sequence, 0, self._ends[row] - len(new)
+        )
+        return torch.cat([torch.from_numpy(old[:, 0]), new.float()])
+
+    def write(self, states: torch.Tensor, firsts: Sequence[int], ends: Sequence[int]) -> None:
+        counts = [end - first for first, end in zip(firsts, ends, strict=True)]
+        keys = torch.cat([row[:count] for row, count in zip(states, counts, strict=True)])
+        self._batch.open_step().append_index(self._number, keys[:, None])
+        self._new, self._ends = list(torch.split(keys, counts)), ends

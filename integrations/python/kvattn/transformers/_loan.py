@@ -141,6 +141,8 @@ class Loan:
         store = prefixes.store_for(model, snapshot, self.cache, prompt.zeros)
         if store.states and any(prompt.pads):
             raise Unshareable("the padding would be part of a recurrent state")
+        if store.needs_padding and any(prompt.pads):
+            raise Unshareable("the padding would be part of the blocks that the model chooses")
         length, needed = prompt.ids.shape[1], self._logits_needed(prompt)
         self._check_drafts(store, needed)
         # A hook may tell a prompt from decoding by its length.

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from transformers import masking_utils as stock
 
+from ._followed import is_constant
 from ._lazy import LazyTensor
 from ._padding import Flags
 from ._tracing import is_traced
@@ -36,7 +37,7 @@ class Mask(LazyTensor):
         if mask.rules is not None:
             mask.rules.position = arguments["q_offset"] - first
             if mask.shown is not None:
-                _add_padding(mask.rules, mask.shown)
+                mask.rules = mask.rules.with_padding(mask.shown)
         return mask
 
     @property
@@ -62,11 +63,33 @@ class Mask(LazyTensor):
         mask.whole = self, axis, first, end
         return mask
 
+    def followed_by(self, more: torch.Tensor, axis: int) -> "LongerMask | None":
+        rows, _, queries, keys = self.shape
+        if self.is_array or axis not in (3, -1) or not is_constant(more, self.dtype):
+            return None
+        if more.dim() != 4 or more.shape[:3] != (rows, 1, queries):
+            return None
+        longer = LongerMask.blank((rows, 1, queries, keys + more.shape[3]), self.dtype)
+        # Copies, as the model may yet change either part.
+        longer.first, longer.more = Mask.blank(self.shape, self.dtype), more.clone()
+        vars(longer.first).update(vars(self), whole=None)
+        return longer
+
     def as_bools(self) -> torch.Tensor:
         if self.bools is None:
             self.bools = stock.sdpa_mask(**self.arguments, allow_is_causal_skip=False)
         assert self.bools is not None
         return self.bools
+
+
+class LongerMask(LazyTensor):
+    """A mask, and then an array for some more keys."""
+
+    first: Mask
+    more: torch.Tensor
+
+    def compute(self) -> torch.Tensor:
+        return torch.cat([self.first.computed(), self.more], 3)
 
 
 def additive(mask: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
@@ -114,16 +137,6 @@ def _rules_of(function: Callable[..., Any], size: int | None) -> Visibility | No
     if _is_same(stock.sliding_window_bidirectional_mask_function(size), function):
         return Visibility(window=size + 1, lookahead=size)
     return None
-
-
-def _add_padding(rules: Visibility, shown: Flags) -> None:
-    rules.shown = shown
-    firsts, counts = shown.argmax(axis=1).tolist(), shown.sum(axis=1).tolist()
-    key_ranges = [(first, first + count) for first, count in zip(firsts, counts, strict=True)]
-    if all(row[first:end].all() for row, (first, end) in zip(shown, key_ranges, strict=True)):
-        rules.key_ranges = key_ranges
-    else:  # there is padding between tokens, as after a second turn
-        rules.bias = torch.from_numpy(shown)[:, None, None, :]
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]

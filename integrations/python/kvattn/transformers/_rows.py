@@ -1,5 +1,6 @@
 """The stored tokens of one layer, by their positions."""
 
+import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -24,8 +25,10 @@ EXACT = 64  # the last tokens, which a format with shared scales always has in f
 SLACK = 128  # the drafted tokens that a sliding layer can always take back
 PRECISIONS = {torch.float32: "f32", torch.float16: "f16", torch.bfloat16: "bf16"}
 
+Options = dict[str, Any]  # of `attend`
 Pair = tuple[torch.Tensor, torch.Tensor]  # keys and values
-Write = Callable[[Pair], object]  # appends them
+New = tuple[torch.Tensor, torch.Tensor | None]  # without values that are shared with the keys
+Write = Callable[[New], object]  # appends them
 
 
 @dataclass(frozen=True)
@@ -37,16 +40,34 @@ class Form:
     value_dim: int
     dtype: torch.dtype
     config: CacheConfig = CacheConfig()
+    is_latent: bool = False  # MLA's: a key is a latent and a rotary part, and its value that latent
+    is_sparse: bool = False  # queries read single tokens, whose dims should then lie together
 
     def configured(self, config: CacheConfig) -> "Form":
         """With every choice spelled out. The default is the model's type."""
+        if self.is_latent:
+            with contextlib.suppress(ArgumentError):  # those formats store the latent twice
+                return self.resolved(config, "values_shared_with_keys=true")
+        return self.resolved(config, "kv_cache_layout=0213" if self.is_sparse else "")
+
+    def resolved(self, config: CacheConfig, more_defaults: str) -> "Form":
         resolved = config.resolve(
             heads=self.heads,
             key_dim=self.key_dim,
             value_dim=self.value_dim,
-            defaults=f"kv_cache_precision={PRECISIONS[self.dtype]}",
+            defaults=f"kv_cache_precision={PRECISIONS[self.dtype]}; {more_defaults}",
         )
         return replace(self, config=resolved)
+
+    def as_stored(self, keys: torch.Tensor, values: torch.Tensor) -> Pair:
+        """From what the model gives to its cache."""
+        return (torch.cat([keys, values], -1), keys) if self.is_latent else (keys, values)
+
+    def as_given(self, keys: torch.Tensor, values: torch.Tensor) -> Pair:
+        """The reverse."""
+        if not self.is_latent:
+            return keys, values
+        return keys[..., : self.value_dim].contiguous(), keys[..., self.value_dim :].contiguous()
 
 
 class Rows(ABC):
@@ -54,8 +75,8 @@ class Rows(ABC):
 
     is_lent = False  # from a ModelCache
 
-    def __init__(self, count: int) -> None:
-        self.count = count
+    def __init__(self, form: Form, count: int) -> None:
+        self._form, self.count = form, count
         self.length = 0
         self.padding = Padding.none(count)
 
@@ -77,17 +98,18 @@ class Rows(ABC):
             is_stored = padding.is_stored(self.length, self.length + tokens)
             keys, values = packed(keys, is_stored), packed(values, is_stored)
             batch = [Request(row, n) for row, n in enumerate(is_stored.sum(1).tolist()) if n]
-        self._store(batch, (keys, values), write)
+        is_shared = self._form.config.values_shared_with_keys
+        self._store(batch, (keys, None if is_shared else values), write)
         self.length, self.padding = self.length + tokens, padding
 
     def append_and_attend(
-        self, requests: list[Request], new: Pair, query: torch.Tensor, options: dict[str, Any]
-    ) -> None:
+        self, requests: list[Request], new: New, query: torch.Tensor, options: Options
+    ) -> object:
         """For use in a `Write`."""
-        append_and_attend(self.paged, requests, *new, query, **options)
+        return append_and_attend(self.paged, requests, *new, query, **options)
 
-    def attend(self, requests: list[Request], query: torch.Tensor, options: dict[str, Any]) -> None:
-        attend(self.paged, requests, query, accept_coded_past=True, **options)
+    def attend(self, requests: list[Request], query: torch.Tensor, options: Options) -> object:
+        return attend(self.paged, requests, query, accept_coded_past=True, **options)
 
     def read(self, row: int, first: int, keys: torch.Tensor, values: torch.Tensor) -> None:
         """Fills [head][position][dim] from position `first` on. Padding gives zeros."""
@@ -118,18 +140,29 @@ class Rows(ABC):
         """After a step."""
 
     @abstractmethod
-    def _store(self, batch: Sequence[int | Request], new: Pair, write: Write | None) -> None: ...
+    def _store(self, batch: Sequence[int | Request], new: New, write: Write | None) -> None: ...
 
     @abstractmethod
     def _read(self, row: int, first: int, end: int, out: Pair) -> None: ...
+
+
+def fork_sequences(paged: PagedCache, count: int, parents: Sequence[int]) -> None:
+    """Replaces the sequences from 0 up to `count` with a fork of each of the `parents`."""
+    if not parents or not all(0 <= parent < count for parent in parents):
+        raise ArgumentError(f"kvattn: cannot take rows {parents} of a batch of {count}")
+    for row in range(count, len(parents)):
+        paged.create(row)
+    paged.reorder(range(len(parents)), parents)
+    for row in range(len(parents), count):
+        paged.release(row)
 
 
 class PagedRows(Rows):
     """Row i of the batch is sequence i of a PagedCache of their own. Its pool doubles."""
 
     def __init__(self, form: Form, count: int, window: int | None) -> None:
-        super().__init__(count)
-        self._form, self._window = form, window
+        super().__init__(form, count)
+        self._window = window
         self._paged = self._pool(pages=16, slack=SLACK)
         self._last_append = 0
         self._checkpoint: tuple[int, Padding] | None = None  # row i's fork is sequence -1 - i
@@ -185,17 +218,11 @@ class PagedRows(Rows):
         self._checkpoint = None
 
     def fork(self, parents: Sequence[int]) -> None:
-        if not parents or not all(0 <= parent < self.count for parent in parents):
-            raise ArgumentError(f"kvattn: cannot take rows {parents} of a batch of {self.count}")
         self.end_checkpoint()
-        for row in range(self.count, len(parents)):
-            self.paged.create(row)
-        self.paged.reorder(range(len(parents)), parents)
-        for row in range(len(parents), self.count):
-            self.paged.release(row)
+        fork_sequences(self.paged, self.count, parents)
         super().fork(parents)
 
-    def _store(self, batch: Sequence[int | Request], new: Pair, write: Write | None) -> None:
+    def _store(self, batch: Sequence[int | Request], new: New, write: Write | None) -> None:
         if batch:
             write(new) if write else self.paged.append(batch, *new)
 

@@ -47,6 +47,7 @@ class Step:
         self.new = None if inputs is None else History.of(inputs, mask)
         self._tell(True, None if self.new is None else self._shown(self.new, mask))
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def commit(self) -> None:
         for layer, _, _ in self.sizes:
             layer.append_deferred()

@@ -14,10 +14,12 @@ from transformers.cache_utils import DummyLayer, LinearAttentionLayer
 
 from .. import CacheConfig, LayerSpec, ModelCache, layer_spec, reader_spec, state_spec
 from ._cache import Cache, Configs, config_of
+from ._compressed import CompressedLayer
 from ._layer import Layer
 from ._rows import SLACK, Form
 from ._snapshot import Snapshot
-from ._states import StateForm
+from ._states import StateForm, TailForm
+from ._streams import INDEX, StreamForm
 
 TRIAL = 4  # tokens
 
@@ -33,6 +35,7 @@ class Place:
     form: Form
     number: int
     reader: int | None  # it stands for all layers that attend to this one's keys
+    index: StreamForm | None
 
 
 class Store:
@@ -41,25 +44,32 @@ class Store:
     def __init__(self, sample: Cache, configs: Configs, budget: int) -> None:
         self.configs = configs
         self.places: dict[int, Place] = {}
-        self.states: dict[int, tuple[int, StateForm]] = {}
+        self.states: dict[int, tuple[int, StateForm | TailForm]] = {}
         self.has_windows = any(layer.is_sliding for layer in sample._layers)
+        self.needs_padding = any(layer.needs_padding for layer in sample._layers)
         self.ids = itertools.count()  # for sequences
         specs: list[LayerSpec] = []
         for i, layer in enumerate(sample.layers):
             number = len(specs)
             if isinstance(layer, Layer):
                 form = layer.form.configured(config_of(configs, i))
-                self.places[i] = Place(form, number, number + 1 if layer.has_readers else None)
-                specs.append(_spec_of(form, layer.sliding_window))
+                stream = layer.streams.get(INDEX) if isinstance(layer, CompressedLayer) else None
+                reader = number + 1 if layer.has_readers else None
+                self.places[i] = Place(form, number, reader, stream.form if stream else None)
+                specs.append(_spec_of(self.places[i], layer.sliding_window))
                 specs += [reader_spec(number)] if layer.has_readers else []
+                if isinstance(layer, CompressedLayer) and layer.compression_tails:
+                    self.states[i] = len(specs), (tail := TailForm(layer))
+                    specs.append(state_spec(tail.bytes))
             elif type(layer) is LinearAttentionLayer and (state := StateForm(layer)).bytes:
                 self.states[i] = number, state
                 specs.append(state_spec(state.bytes))
         self.cache = ModelCache(specs, budget)
 
 
-def _spec_of(form: Form, window: int | None) -> LayerSpec:
-    return layer_spec(
+def _spec_of(place: Place, window: int | None) -> LayerSpec:
+    form, index = place.form, place.index
+    spec = layer_spec(
         form.config,
         heads=form.heads,
         key_dim=form.key_dim,
@@ -67,6 +77,9 @@ def _spec_of(form: Form, window: int | None) -> LayerSpec:
         window=window,
         slack=SLACK if window else 0,
     )
+    if index is None:
+        return spec
+    return spec.with_index(index.configured(form.config), key_dim=index.dim, pool=index.pool)
 
 
 @contextlib.contextmanager
@@ -92,7 +105,7 @@ def try_out(model: PreTrainedModel, zeros: Iterable[str]) -> Cache:
         for _ in range(2)
     )
     for layer in whole.layers:
-        if type(layer) not in (Layer, LinearAttentionLayer, DummyLayer):
+        if type(layer) not in (Layer, CompressedLayer, LinearAttentionLayer, DummyLayer):
             raise Unshareable(f"a ModelCache cannot hold a {type(layer).__name__}")
     for layer in whole._layers:
         layer.is_on_trial = True
@@ -109,6 +122,7 @@ def try_out(model: PreTrainedModel, zeros: Iterable[str]) -> Cache:
         return logits
 
     right, half = run(whole, 0, TRIAL), TRIAL // 2
+    _check_streams(whole)
     before = Snapshot(model)
     first = run(parts, 0, half)
     altered = list(_with_other_states(parts))
@@ -126,6 +140,15 @@ def try_out(model: PreTrainedModel, zeros: Iterable[str]) -> Cache:
     ):
         raise Unshareable("the model gives other logits if it takes a prompt in parts")
     return whole
+
+
+def _check_streams(cache: Cache) -> None:
+    for layer in cache._layers:
+        if isinstance(layer, CompressedLayer) and layer.streams:
+            if layer.streams.keys() != {INDEX} or layer.is_sliding:
+                raise Unshareable("a ModelCache cannot hold a layer's compressed tokens")
+            if not layer.is_initialized:
+                raise Unshareable("a ModelCache cannot hold a layer that has only index keys")
 
 
 def _with_other_states(cache: Cache) -> Iterator[Cache]:

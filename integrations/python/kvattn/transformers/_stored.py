@@ -1,7 +1,7 @@
 """What a cache layer hands to a model as its keys and values."""
 
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Self
 
 import torch
 
@@ -13,6 +13,14 @@ if TYPE_CHECKING:
     from ._layer import Layer
 
 READ_ONLY = "kvattn: a cache's keys and values cannot be replaced, or changed in place"
+COPIED_OUT = (
+    "the cache is copied out in each step, because the model works on its keys and values itself, "
+    "or does not use attn_implementation='kvattn' for them"
+)
+STALE = (
+    "kvattn: these keys and values were taken from a cache that has since been cropped, reordered "
+    "or reset; clone() them before that"
+)
 
 
 @dataclass(slots=True)
@@ -35,20 +43,15 @@ class TokenRange:
 
     def check_current(self) -> None:
         if self.edits != self.layer.edits:
-            raise ArgumentError(
-                "kvattn: these keys and values were taken from a cache that has since been "
-                "cropped, reordered or reset; clone() them before that"
-            )
+            raise ArgumentError(STALE)
 
     def read(self) -> tuple[torch.Tensor, torch.Tensor]:
         if self.tensors is None:
             self.check_current()
             if self.is_for_model and self.warns_if_read:
-                warn_of_fallback(
-                    "the cache is copied out in each step, because the model works on its keys "
-                    "and values itself, or does not use attn_implementation='kvattn' for them"
-                )
-            self.tensors = self.layer.read(range(self.layer.rows), self.first, self.end)
+                warn_of_fallback(COPIED_OUT)
+            stored = self.layer.read(range(self.layer.rows), self.first, self.end)
+            self.tensors = self.layer.form.as_given(*stored)
             self.layer.append_deferred()
         return self.tensors
 
@@ -60,10 +63,12 @@ class Stored(LazyTensor):
     is_keys: bool
 
     @classmethod
-    def of(cls, tokens: TokenRange, is_keys: bool) -> "Stored":
-        layer = tokens.layer
-        dim = layer.form.key_dim if is_keys else layer.form.value_dim
-        shape = layer.rows, layer.form.heads, tokens.end - tokens.first, dim
+    def of(cls, tokens: TokenRange, is_keys: bool) -> Self:
+        layer, form = tokens.layer, tokens.layer.form
+        dim = form.key_dim if is_keys else form.value_dim
+        if form.is_latent:
+            dim = form.value_dim if is_keys else form.key_dim - form.value_dim
+        shape = layer.rows, form.heads, tokens.end - tokens.first, dim
         stored = cls.blank(shape, layer.dtype)
         stored.tokens, stored.is_keys = tokens, is_keys
         return stored
@@ -81,7 +86,7 @@ class Stored(LazyTensor):
             tokens = replace(tokens, first=tokens.first + first, end=tokens.first + end)
         elif end - first != self.shape[axis]:
             return None
-        return Stored.of(tokens, self.is_keys)
+        return self.of(tokens, self.is_keys)
 
     def has_lazy_views(self) -> bool:
         return self.tokens.is_for_model and self.tokens.tensors is None
@@ -91,12 +96,12 @@ def stored_tokens(key: torch.Tensor, value: torch.Tensor) -> TokenRange | None:
     """The tokens of a cache, if these are its keys and values and have not been copied out."""
     if not (isinstance(key, Stored) and isinstance(value, Stored)):
         return None
-    if value.is_keys or not key.is_keys:
+    if not key.is_keys or (value.is_keys and not value.tokens.layer.values_are_keys):
         return None
     ours, theirs = key.tokens, value.tokens
     if (ours.layer, ours.first, ours.end) != (theirs.layer, theirs.first, theirs.end):
         return None
-    if ours.tensors is not None:
+    if ours.tensors is not None or ours.layer.form.is_latent:
         return None
     ours.check_current()
     return ours

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from .. import Request
+from ._choice import Choice, listing_pays
 from ._padding import Flags, Padding
 
 HIDING = -9e3  # masks hide a key with -1e4, which bfloat16 rounds up, or with anything lower
@@ -22,6 +23,7 @@ class Visibility:
     key_ranges: list[tuple[int, int]] | None = None  # for each row, its keys without padding
     bias: torch.Tensor | None = None  # [batch][head][query][key]; floats, or False to hide
     shown: Flags | None = None  # [batch][key], and false for padding, which the others hide too
+    choice: Choice | None = None  # the only keys to read
 
     # The arguments and result of the last call of `requests`. Most layers ask for the same.
     _last: tuple[object, list[Request]] | None = field(default=None, init=False)
@@ -43,6 +45,26 @@ class Visibility:
         elif self.bias is not None:
             more = more + self.bias
         return replace(self, bias=more)
+
+    def among(self, choice: Choice, keys: int, rows_in_job: int) -> "Visibility":
+        """Only the chosen keys. `rows_in_job` are the query heads of a KV head."""
+        queries = choice.entries.shape[2]
+        # With a list for each KV head, a mask would need an array for each query head.
+        if choice.lists > 1 or listing_pays(queries, choice.keys, keys - queries // 2, rows_in_job):
+            return replace(self, choice=choice)
+        chosen = choice.as_bools(keys, heads=1)
+        if self.bias is None or self.bias.dtype == torch.bool:
+            return replace(self, bias=chosen if self.bias is None else chosen & self.bias)
+        return replace(self, bias=torch.where(chosen, self.bias, -torch.inf))
+
+    def with_padding(self, shown: Flags) -> "Visibility":
+        """For one that has no bias yet."""
+        firsts, counts = shown.argmax(axis=1).tolist(), shown.sum(axis=1).tolist()
+        key_ranges = [(first, first + count) for first, count in zip(firsts, counts, strict=True)]
+        if all(row[first:end].all() for row, (first, end) in zip(shown, key_ranges, strict=True)):
+            return replace(self, shown=shown, key_ranges=key_ranges)
+        # There is padding between tokens, as after a second turn.
+        return replace(self, shown=shown, bias=torch.from_numpy(shown)[:, None, None, :])
 
     def looks_ahead(self, queries: int, keys: int) -> bool:
         """Whether any query sees a later key, if the queries are the last keys."""
@@ -66,8 +88,9 @@ class Visibility:
             bias = bias[row % len(bias), None, :, queries]
         if key_ranges is not None:
             key_ranges = [key_ranges[row % len(key_ranges)]]
-        position = self.position + first
-        return replace(self, position=position, key_ranges=key_ranges, bias=bias, shown=None)
+        choice = self.choice and self.choice.part(row, first, end)
+        own = replace(self, position=self.position + first, shown=None)
+        return replace(own, key_ranges=key_ranges, bias=bias, choice=choice)
 
     def requests(
         self, rows: int, queries: int, first: int, keys: int, padding: Padding | None = None
@@ -87,6 +110,10 @@ class Visibility:
                 ):
                     bias = bias.transpose(0, 1)[:, :, stored]
                     request.bias = None if bias.dtype == torch.bool and bias.all() else bias
+            if self.choice is not None:
+                selections = self.choice.selections(rows, first, keys, places)
+                for request, selection in zip(made, selections, strict=True):
+                    request.selection = selection
             self._last = arguments, made
         return self._last[1]
 
