@@ -44,6 +44,7 @@ TEST(Indexer, ABatchsSelectionServesAttention) {
     EXPECT_EQ(outputs.slice(row, request.queries).bits(), expected.bits());
     row += request.queries;
   }
+  expect_refused("in lists of 7", [&] { assign_selection(batch, {entries, 7}); });
   expect_refused("as many for each",
                  [&] { assign_selection(batch, {std::span(entries).first(7)}); });
 }
@@ -69,9 +70,16 @@ TEST(Indexer, PadsFewKeysAndPrefersEarlierOnes) {
 TEST(Indexer, ANodeSeesOnlyItsAncestors) {
   const AnyDenseCache cache = index_cache({F16::format}, filled({1, 5, 4, 3, 2}));
   const Index parents[] = {-1, -1, 0, 1};
-  const IndexerCall call{
+  IndexerCall call{
       .queries = filled({1, 1, 1, 1}), .request = {.parents = parents}, .top = {.count = 2}};
   EXPECT_EQ(call.select(cache.view()), (std::vector<std::int32_t>{0, 1, 0, 2, 1, 3, 2, 4}));
+
+  const Index roots[] = {-1, -1, -1};
+  call = {.queries = filled({1, 1, 1}),
+          .request = {.parents = roots},
+          .top = {.count = 2, .keep_last = 2}};
+  const AnyDenseCache falling = index_cache({F16::format}, filled({5, 4, 3, 2, 1}));
+  EXPECT_EQ(call.select(falling.view()), (std::vector<std::int32_t>{1, 2, 1, 3, 1, 4}));
 }
 
 TEST(Indexer, KeepsToItsCachesWindow) {
@@ -136,6 +144,17 @@ TEST(IndexerPlan, WorksInBoundedMemoryThatItKeeps) {
   expect_refused("has no selection", [] { IndexerPlan().selection(); });
 }
 
+TEST(IndexerPlan, TakesNoMemoryForKeysThatCannotExist) {
+  const AnyDenseCache cache = index_cache({F16::format}, filled({1, 2, 3}));
+  std::vector<std::int32_t> entries(1 << 20);
+  const Tensor query = filled({1});
+  IndexerPlan plan;
+  plan.prepare(cache.view(), {{}}, query, {}, TopKeys{entries, 1 << 20}, {}, 16);
+  EXPECT_LT(plan.workspace_bytes(), 1 << 21);
+  plan.work(0, 1);
+  EXPECT_EQ(std::ranges::count(plan.selection().entries, -1), (1 << 20) - 3);
+}
+
 TEST(Indexer, RefusesWhatIsWrong) {
   Random random(5);
   const AnyDenseCache cache = index_cache({F16::format}, random.tensor(100, 1, 8));
@@ -163,6 +182,15 @@ TEST(Indexer, RefusesWhatIsWrong) {
   expect_wrong("cannot be a tree", [&](IndexerCall& c) {
     c.options.pool = 4;
     c.request.parents = parents;
+  });
+
+  expect_wrong("cannot be a tree", [&](IndexerCall& c) {
+    c.top.block = 4;
+    c.request.parents = parents;
+  });
+  expect_wrong("needs causal", [](IndexerCall& c) {
+    c.options = {.causal = false, .pool = 4};
+    c.top.unfinished = true;
   });
 
   const IndexerCall call = random_call(random, 2, 2, 8);

@@ -42,6 +42,21 @@ TEST(IndexKeys, AreKeptAsTheKeysOfAnyCache) {
   }
 }
 
+TEST(IndexKeys, ThatArePooledAndWereCutDoNotShortenAMatch) {
+  const Folder folder;
+  DenseCache<Store<F16>> tokens({1, 32}, {1, 1000});
+  DenseCache<Store<F16>, NoValues> index({1, 32}, {1, 250});
+  const Tensor zeros(1000, 1, 32);
+  tokens.append(0, zeros, zeros);
+  index.append(0, zeros.slice(0, 101));
+  index.truncate(0, 100);
+  index.append(0, zeros.slice(0, 150));
+  const std::vector<std::int32_t> ids(1000);
+  save_prompt(folder / "both", {tokens, index}, 0, {.tokens = ids});
+  EXPECT_EQ(load_prompt(folder / "both", {tokens, index}, 0, {.match = ids}).length, 1000);
+  EXPECT_EQ(index.length(0), 250);
+}
+
 TEST(IndexKeys, TakeNoMemoryForValues) {
   const CacheConfig config = CacheConfig::parse("u8; no_values=true");
   EXPECT_EQ(config.resolve({1, 128}).to_string(),
@@ -103,6 +118,8 @@ TEST(IndexKeys, RefuseWhatNeedsValues) {
   expect_wrong("keep one", "no_values=true; values_shared_with_keys=true");
   expect_wrong("no_values is 'maybe'", "no_values=maybe");
   expect_wrong("without values", "no_values=true", 16);
+  expect_refused("shape.heads", [] { DenseCache<Store<F16>, NoValues>({2, 32}, {1, 10}); });
+  expect_refused("with_index", [] { layer_spec<Store<F16>, NoValues>({1, 32}); });
 }
 
 }  // namespace

@@ -210,10 +210,11 @@ TEST(ModelIndex, RefusesWhatIsWrong) {
   step.commit();
 
   save_prompt(folder / "prompt", cache, 0);
-  expect_refused<FileError>("pools of 2", [&] {
-    SparseModel other(2, false);
-    load_prompt(folder / "prompt", other.cache(), 0);
-  });
+  for (const Index pool : {1, 2}) {
+    SparseModel other(pool, false);
+    expect_refused<FileError>("its index keys are",
+                              [&] { load_prompt(folder / "prompt", other.cache(), 0); });
+  }
   expect_refused("only one from layer_spec",
                  [] { ModelCache({state_spec(8).with_index<Store<F16>>(8)}, {1 << 20}); });
   expect_refused("pool", [] { (void)layer_spec<Store<F16>>({1, 8}).with_index<Store<F16>>(8, 0); });

@@ -55,7 +55,7 @@ TEST(IndexerScores, AreFloat64sInEveryStore) {
 /// With every option and limit, on keys of which many are equal.
 struct RandomCase {
   Random random;
-  Index dim = 2 * random.between(1, 20);
+  Index dim = random.between(0, 3) == 0 ? 32 : 2 * random.between(1, 20);
   Index length = random.between(0, 3) == 0 ? random.between(1, 70) : random.between(200, 1500);
   StoreChoice store = random_store(random, dim);
   Tensor keys = random.tensor(length, 1, dim);
@@ -116,22 +116,29 @@ TEST(IndexerChoice, IsTheBestOfTheScoresOnAnyThreads) {
   }
 }
 
+/// The share of float64's top 2,048 that `fast` chooses too, from those keys in f16.
+double share_of_float64s(const IndexerCall& call, const Tensor& keys, const Layout& layout) {
+  const std::vector<std::int32_t> expected = call.best_of(call.reference(keys, 0), 0);
+  const auto common = std::ranges::count_if(
+      call.select(index_cache({F16::format, layout}, keys).view()),
+      [&](std::int32_t key) { return std::ranges::binary_search(expected, key); });
+  return static_cast<double>(common) / 2048;
+}
+
 TEST(IndexerChoice, HasFloat64sKeysInF16) {
   Random random(2);
-  Tensor keys = random.tensor(32768, 1, 128);
-  IndexerCall call = random_call(random, 2, 32, 128);
+  const Tensor normal = random.tensor(32768, 1, 128);
+  IndexerCall call = random_call(random, 1, 32, 128);
   call.top.count = 2048;
-  for (const bool has_outliers : {false, true}) {
-    if (has_outliers) detail::enlarge_outlier_channels(keys);
-    const AnyDenseCache cache = index_cache({F16::format}, keys);
-    const std::vector<std::int32_t> chosen = call.select(cache.view());
-    const Index list = has_outliers ? 1 : 0;
-    const std::vector<std::int32_t> expected = call.best_of(call.reference(keys, list), list);
-    const auto common = std::ranges::count_if(
-        std::span(chosen).subspan(to_size(list) * 2048, 2048),
-        [&](std::int32_t key) { return std::ranges::binary_search(expected, key); });
-    EXPECT_GE(static_cast<double>(common), 0.995 * 2048) << has_outliers;
-  }
+  EXPECT_GE(share_of_float64s(call, normal, Tiled::layout), 0.995);
+  Tensor keys = normal;
+  detail::enlarge_outlier_channels(keys);
+  EXPECT_GE(share_of_float64s(call, keys, Order<0, 2, 1, 3>::layout), 0.995);
+  keys = normal;
+  detail::change_each(keys, [](float& x, Index d) {
+    x = static_cast<float>(Half(x + (detail::is_outlier_channel(d) ? 200.0F : 0.0F)));
+  });
+  EXPECT_GE(share_of_float64s(call, keys, Tiled::layout), 0.995);
 }
 
 TEST(IndexerChoice, IsRefusedForAQueryOrWeightThatIsNotFinite) {
@@ -157,19 +164,19 @@ TEST(IndexerChoice, IsRefusedForAQueryOrWeightThatIsNotFinite) {
 
 TEST(IndexerChoice, NamesABadKeyInTheCallersMemoryUnlessItIsHidden) {
   Random random(4);
-  const Tensor clean = random.tensor(700, 1, 24);
+  const Tensor clean = random.tensor(700, 1, 32);
   for (const float bad : {detail::spoiled_score, detail::minus_infinity}) {
     for (const Index heads : {1, 40, 200}) {
       std::vector<Half> keys(clean.data.begin(), clean.data.end());
-      const CacheView view{store_view<F16, Order<0, 1, 2, 3>>(keys.data(), {1, 700, 1, 24})};
-      IndexerCall call = random_call(random, 1, heads, 24);
+      const CacheView view{store_view<F16, Order<0, 1, 2, 3>>(keys.data(), {1, 700, 1, 32})};
+      IndexerCall call = random_call(random, 1, heads, 32);
       call.top.count = 9;
       bool shown[700];
       std::ranges::fill(shown, true);
       shown[333] = shown[600] = false;
       call.request.bias = bias(shown, 1, 1, 700);
       const std::vector<std::int32_t> expected = call.select(view);
-      keys[333 * 24 + 5] = keys[600 * 24 + 23] = Half(bad);
+      keys[333 * 32 + 5] = keys[600 * 32 + 31] = Half(bad);
       EXPECT_EQ(call.select(view), expected);
       call.request.bias = {};
       expect_refused("NaN for key 333", [&] { call.select(view, Threads{3}); });

@@ -31,6 +31,7 @@ struct PlacedLayer {
         exact_keys(exact_store_bytes(keys.blank())),
         exact_values(exact_store_bytes(values.blank())) {
     if (value_spec.is_absent) {
+      check_range("shape.heads, in a cache without values,", given.heads, 1, 1);
       check_range("shape.value_dim, in a cache without values,", given.value_dim, 0, 0);
       shape.value_dim = 0;
     } else if (shares_keys) {

@@ -13,9 +13,8 @@ class IndexerPlan {
   void prepare(const CacheView& view, detail::Batch batch, const ConstRows& queries,
                std::span<const float> head_weights, const TopKeys& top,
                const IndexerOptions& options = {}, int threads = 1) {
-    execution_.clear();
     problem_.top = top;
-    detail::check_range("top.count", top.count, 1);
+    problem_.selects = true;
     plan(view, batch, queries, head_weights, options, threads);
   }
 
@@ -23,8 +22,8 @@ class IndexerPlan {
   void prepare(const CacheView& view, detail::Batch batch, const ConstRows& queries,
                std::span<const float> head_weights, const Rows& scores,
                const IndexerOptions& options = {}, int threads = 1) {
-    execution_.clear();
     problem_.top = {};
+    problem_.selects = false;
     problem_.scores = scores;
     plan(view, batch, queries, head_weights, options, threads);
   }
@@ -38,7 +37,7 @@ class IndexerPlan {
   /// The chosen keys, once all shares are done. Throws ArgumentError if a visible key's score has
   /// been NaN since `prepare`.
   Selection selection() const {
-    if (threads() == 0 || !problem_.selects()) {
+    if (threads() == 0 || !problem_.selects) {
       detail::fail({"the plan has no selection; prepare it with TopKeys"});
     }
     problem_.first_nan.check();
@@ -59,6 +58,7 @@ class IndexerPlan {
             std::span<const float> head_weights, const IndexerOptions& options, int threads) {
     using detail::IndexerWorker;
     const detail::simd::DefaultFloatMode mode;
+    execution_.clear();
     detail::check_range("threads", threads, 1);
     problem_.queries = queries;
     problem_.head_weights = head_weights;
@@ -66,7 +66,7 @@ class IndexerPlan {
     const int useful = problem_.plan(problem_.check(view, batch), threads);
     detail::Execution::Needs needs{IndexerWorker::scratch_bytes(problem_),
                                    IndexerWorker::row_floats(problem_)};
-    if (problem_.selects()) {
+    if (problem_.selects) {
       needs.most_partial_rows =
           partials_per_thread * threads * problem_.schedule.totals().most_rows;
     }

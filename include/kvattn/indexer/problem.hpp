@@ -43,15 +43,16 @@ struct IndexerProblem : Problem {
   std::span<const float> head_weights = {};
   IndexerOptions indexer = {};
   Index pool = 1;
-  TopKeys top = {};  // with a count of 0 if the scores are wanted
+  bool selects = false;  // the `top`, or else it writes the `scores`
+  TopKeys top = {};
   Rows scores = {};
+  Index list_size = 0;  // the entries that a list keeps: those chosen, if there can be as many
   mutable FirstNan first_nan;
 
-  bool selects() const { return top.count > 0; }
   /// The entries of a list that are chosen by their scores.
   Index chosen() const { return top.count - (top.unfinished ? 1 : 0); }
   /// The memory of a query's lists.
-  Index query_words() const { return indexer.lists * TopList::words_for(chosen()); }
+  Index query_words() const { return indexer.lists * TopList::words_for(list_size); }
 
   /// Checks the fields that are above, and `queries`. Returns the view without its values.
   CacheView check(CacheView view, Batch batch) {
@@ -63,16 +64,21 @@ struct IndexerProblem : Problem {
     const Index rows = count_rows(batch);
     check_queries(view, rows);
     check_pool(view);
+    if (selects) check_top(rows);
     first_nan = {};
     options = {.causal = indexer.causal, .prefetch = indexer.prefetch};
     scale = indexer.scale * view.keys.gain();
-    if (selects()) check_top(rows);
+    list_size = selects ? chosen() : 0;
     recipes.reset_for_indexer(view, indexer.arithmetic, queries.heads,
-                              selects() ? most_job_words / query_words() : largest_size);
+                              selects ? most_job_words / query_words() : largest_size);
     own_requests_.reset(std::ssize(batch));
     for (const Request& request : batch) own_requests_.add(for_indexer(view, request));
     check_requests(view, own_requests_.span(), Stage::appended, pool);
     check_reach(rows);
+    Index room = 0;
+    for (const CheckedRequest& request : requests.span())
+      room = greater(room, request.sequence.room);
+    list_size = lesser(list_size, ceil_div(room, top.block));  // after the jobs' size was set
     return view;
   }
 
@@ -129,9 +135,13 @@ struct IndexerProblem : Problem {
     if (request.bias.array.heads > 1) {
       fail({"the bias is for ", request.bias.array.heads, " heads; an indexer's must be for 1"});
     }
-    if (pool == 1) return request;
-    if (!request.parents.empty()) fail({"the queries of pooled keys cannot be a tree"});
-    if (request.position || request.queries == 0) return request;
+    if (!request.parents.empty() && (pool > 1 || top.block > 1)) {
+      fail({"with a pool or a block, queries cannot be a tree, as its branches would share those"});
+    }
+    if (top.unfinished && !request.causal.value_or(indexer.causal)) {
+      fail({"top.unfinished is true; that needs causal requests"});
+    }
+    if (pool == 1 || request.position || request.queries == 0) return request;
     if (view.owner.pool == 1) {
       fail({"the request for sequence ", request.sequence, " has no position; with a pool, it ",
             "must have that of its first query, in tokens"});
@@ -150,7 +160,7 @@ struct IndexerProblem : Problem {
       if (!visible.empty()) keys = greater(keys, visible.hull().end);
       if (top.unfinished) keys = greater(keys, (visibility.position + request.queries) / pool + 1);
     }
-    if (selects()) return check_range("the number of keys to select from", keys, 0, INT32_MAX);
+    if (selects) return check_range("the number of keys to select from", keys, 0, INT32_MAX);
     if (scores.dim < keys) {
       fail({"the scores have ", scores.dim, " keys; they must have ", keys,
             " to reach the last visible one"});

@@ -50,9 +50,10 @@ void score_keys(const Cache& cache, Index sequence, const ConstRows& queries,
 inline void assign_selection(std::span<Request> batch, const Selection& all) {
   const Index rows = detail::count_rows(batch);
   const Index each = rows == 0 ? 0 : std::ssize(all.entries) / rows;
-  if (each * rows != std::ssize(all.entries)) {
+  const bool has_lists = all.per_head ? all.count > 0 && each % all.count == 0 : each == all.count;
+  if (each * rows != std::ssize(all.entries) || (rows > 0 && !has_lists)) {
     detail::fail({"the selection has ", all.entries.size(), " entries; they must be as many for ",
-                  "each of the batch's ", rows, " queries"});
+                  "each of the batch's ", rows, " queries, in lists of ", all.count});
   }
   for (std::size_t first = 0; Request & request : batch) {
     request.selection = all;

@@ -26,7 +26,7 @@ class IndexerWorker {
   }
   /// A row's share of the memory of its query's lists.
   static Index row_floats(const IndexerProblem& problem) {
-    return problem.selects() ? ceil_div(problem.query_words(), problem.queries.heads) : 1;
+    return problem.selects ? ceil_div(problem.query_words(), problem.queries.heads) : 1;
   }
 
   IndexerWorker(const IndexerProblem& problem, std::byte* scratch)
@@ -85,8 +85,8 @@ class IndexerWorker {
 
   TopLists state_at(float* memory, Index first, const Split& split) const {
     return {reinterpret_cast<std::int32_t*>(memory + first * row_floats(problem_)),
-            problem_.selects() ? queries_of(*split.job) * problem_.indexer.lists : 0,
-            problem_.chosen()};
+            problem_.selects ? queries_of(*split.job) * problem_.indexer.lists : 0,
+            problem_.list_size};
   }
 
  private:
@@ -119,7 +119,7 @@ class IndexerWorker {
         sums[std::countr_zero(hidden)] = minus_infinity;
       }
       const float* const first = sums + (keys.first - tile.tokens.first);
-      if (problem_.selects()) {
+      if (problem_.selects) {
         offer(first, keys, *job.request, query, lists[i]);
       } else {
         write_scores(first, keys, row, i % each);
@@ -147,14 +147,24 @@ class IndexerWorker {
     const TopKeys& top = problem_.top;
     if (top.block > 1) count = join_blocks(grades, entries, keys);
     if (top.keep_first > 0 || top.keep_last > 0) {
-      const Range seen = request.visibility.to_any({query, query + 1}).hull();
-      const Range optional{seen.first / top.block + top.keep_first,
-                           (seen.end - 1) / top.block + 1 - top.keep_last};
-      for (Index i = 0; i < count; ++i) {
-        if (!optional.contains(entries[i]) && grades[i] > hidden_grade) grades[i] = top_grade;
-      }
+      raise_kept({grades, to_size(count)}, entries, request.visibility, query);
     }
     list.add(grades, entries, count);
+  }
+
+  /// Gives the top grade to the visible entries that a query must keep. A tree's nodes count by
+  /// their depth.
+  void raise_kept(std::span<Grade> grades, const std::int32_t* entries,
+                  const Visibility& visibility, Index query) const {
+    const TopKeys& top = problem_.top;
+    const auto place = [&](Index i) { return visibility.is_tree() ? visibility.key_place(i) : i; };
+    const Range seen = visibility.to_any({query, query + 1}).hull();
+    if (seen.empty()) return;
+    const Range optional{place(seen.first / top.block) + top.keep_first,
+                         place((seen.end - 1) / top.block) + 1 - top.keep_last};
+    for (std::size_t i = 0; i < grades.size(); ++i) {
+      if (grades[i] > hidden_grade && !optional.contains(place(entries[i]))) grades[i] = top_grade;
+    }
   }
 
   /// Turns the grades of some `keys` into those of their blocks. Returns how many those are.
@@ -183,7 +193,7 @@ class IndexerWorker {
 
   /// If the scores are wanted, writes those of some keys that no query of a job sees.
   void hide_scores(const Job& job, Range keys) const {
-    if (keys.empty() || problem_.selects()) return;
+    if (keys.empty() || problem_.selects) return;
     float hidden[tile_tokens + most_lanes];
     for (float& score : hidden) score = minus_infinity;
     const Index each = problem_.indexer.lists;

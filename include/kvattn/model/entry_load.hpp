@@ -97,6 +97,9 @@ class EntryLoad {
       Extent& common = extents_[kind_of(i)];
       common = kind.at_rest({length(), History::hull(common.freed, own.freed)});
       if (own.length != length() / kind.pool) {
+        if (memory().layer(layers_.with_keys[i]).indexed >= 0) {
+          return loader_.reader().refuse({"its index keys are pooled, and the cache's are not"});
+        }
         return loader_.reader().refuse({"its layers differ in length, as a ModelCache's cannot"});
       }
       if (kind.retention.window == 0 && !own.freed.empty()) {

@@ -69,6 +69,7 @@ namespace kvattn::detail::inline KVATTN_ABI {
 
 inline LayerSpec make_layer_spec(const StoreSpec& keys, const StoreSpec& values, const Shape& shape,
                                  const LayerOptions& options) {
+  if (values.is_absent) fail({"a model's layer must have values; for index keys, call with_index"});
   check_range("options.window", options.window, 0);
   check_range("options.keep_first", options.keep_first, 0);
   check_range("options.slack", options.slack, 0);

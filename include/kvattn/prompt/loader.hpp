@@ -49,7 +49,7 @@ class Loader {
     const Index ids = std::ssize(reader_.info().tokens);
     Index most = ids;
     for (const Layer& layer : layers_) {
-      if (layer.pool() > 1) continue;
+      if (is_pooled(layer)) continue;
       most = lesser(most, layer.saved.history.described_by(ids, layer.saved.extent.length));
     }
     return most;
@@ -97,6 +97,14 @@ class Loader {
     /// If above 1, it has a model's pooled index keys, and the first layer has their tokens.
     Index pool() const { return target.owner.pool; }
   };
+
+  /// Whether it has index keys that each stand for several tokens, and so tells nothing of the ids.
+  bool is_pooled(const Layer& layer) const {
+    if (!layer.target.values.is_absent()) return false;
+    return std::any_of(layers_.begin(), layers_.end(), [&](const Layer& other) {
+      return other.saved.extent.length > layer.saved.extent.length;
+    });
+  }
 
   bool check_layer(Index i, Layer& layer) {
     const LayerRecord& saved = reader_.record(i);

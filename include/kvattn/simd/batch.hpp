@@ -45,6 +45,7 @@ KVATTN_INLINE void store_ints(void* to, Ints x) {
 KVATTN_INLINE Floats max(Floats a, Floats b) { return xsimd::max(a, b); }
 KVATTN_INLINE Floats min(Floats a, Floats b) { return xsimd::min(a, b); }
 KVATTN_INLINE Ints max(Ints a, Ints b) { return xsimd::max(a, b); }
+KVATTN_INLINE Floats sqrt(Floats x) { return xsimd::sqrt(x); }
 KVATTN_INLINE bool any_less(Floats a, Floats b) { return xsimd::any(a < b); }
 KVATTN_INLINE Ints shift_left(Ints x, int n) { return x << n; }
 KVATTN_INLINE Floats to_floats(Ints x) { return xsimd::to_float(x); }

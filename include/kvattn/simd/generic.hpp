@@ -74,6 +74,11 @@ KVATTN_INLINE Floats max(Floats a, Floats b) { return a > b ? a : b; }
 KVATTN_INLINE Floats min(Floats a, Floats b) { return a < b ? a : b; }
 KVATTN_INLINE Ints max(Ints a, Ints b) { return a > b ? a : b; }
 
+/// Within a relative 1e-6.
+KVATTN_INLINE Floats sqrt(Floats x) {
+  return Floats{scalar::sqrt(x[0]), scalar::sqrt(x[1]), scalar::sqrt(x[2]), scalar::sqrt(x[3])};
+}
+
 /// Shifts fill with zeros.
 KVATTN_INLINE Ints shift_left(Ints x, int n) {
   return __builtin_bit_cast(Ints, __builtin_bit_cast(Unsigned, x) << n);

@@ -32,9 +32,9 @@ struct FloatPacker : Packer {
     }
     if constexpr (std::is_same_v<Products, MatrixWords> && std::is_same_v<F, F16Traits> &&
                   S == Side::keys) {
-      if (WordKeys<F>::takes(geometry, tile)) {
-        if constexpr (Along) return WordKeys<F>::pack_along(tile, to);
-        if constexpr (!Along) return WordKeys<F>::pack_across(geometry, tile, to);
+      if (WordKeys::takes(geometry)) {
+        if constexpr (Along) return WordKeys::pack_along(tile, to);
+        if constexpr (!Along) return WordKeys::pack_across(geometry, tile, to);
       }
     }
     unpack_floats<F, S, Along>(geometry, tile, to);

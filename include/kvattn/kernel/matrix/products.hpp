@@ -115,10 +115,12 @@ struct MatrixWords {
     }
   }
 
-  /// Sets the units of a vector of keys, given their largest magnitudes. Returns their inverses.
-  KVATTN_STEP static Floats scale_keys(const PackedTile& keys, Index t, Ints magnitudes) {
+  /// Sets the units of a vector of keys, so that each magnitude `becomes` that. Returns their
+  /// inverses.
+  KVATTN_STEP static Floats scale_keys(const PackedTile& keys, Index t, Ints magnitudes,
+                                       float becomes = largest_word) {
     const Floats top = simd::as_floats(simd::max(magnitudes, simd::splat(least_top)));
-    const Floats largest = simd::splat(largest_of_both(keys.dim));
+    const Floats largest = simd::splat(becomes);
     simd::store_floats(keys.scales + t, top / largest);
     simd::store_floats(keys.scales + tile_tokens + t, simd::zero());
     return largest / top;
@@ -133,7 +135,7 @@ struct MatrixWords {
         top = simd::max(top,
                         simd::magnitude(simd::load_floats(keys.cells + d * packed_key_stride + t)));
       }
-      simd::store_floats(inverses + t, scale_keys(keys, t, top));
+      simd::store_floats(inverses + t, scale_keys(keys, t, top, largest_of_both(keys.dim)));
     }
     make_pairs(keys.cells, packed_key_stride, keys.dim, tile_tokens,
                [&](Index, Index t, Floats a, Floats b) KVATTN_LAMBDA {

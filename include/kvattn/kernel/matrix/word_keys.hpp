@@ -1,56 +1,60 @@
-// Packs a full tile of float keys as int16 in one go, to the same bits as `unpack_floats` and
-// `MatrixWords::round_keys` do in two. A tile of floats would not stay in the first-level cache, so
-// this gains an indexer's lone query a quarter of its time.
+// Packs a tile of f16 keys as int16, without a tile of floats in between. That would not stay in
+// the first-level cache, and would cost an indexer's lone query a quarter of its time.
+//
+// A key's unit makes its length, and not its largest dim, the largest word. No rounded query is so
+// long that their product could overflow, and keys with a few large dims keep two more bits. The
+// squares of f16 numbers fit in floats.
 #pragma once
 
 #include <kvattn/kernel/matrix/products.hpp>
 
 namespace kvattn::detail::inline KVATTN_ABI {
 
-template <class F>
 class WordKeys {
  public:
-  static bool takes(const Geometry& keys, const Tile& tile) {
-    return tile.tokens == tile_tokens && keys.dim % square_dims == 0;
-  }
+  static bool takes(const Geometry& keys) { return keys.dim % square_dims == 0; }
 
   /// For token-innermost keys.
   KVATTN_KERNEL static void pack_across(const Geometry& keys, const Tile& tile,
                                         const PackedTile& packed) {
     const PackedTile to = packed;  // copies, which the stores below cannot alias
     const Index stride = keys.column_stride;
-    for (Index t = 0; t < tile_tokens; t += lanes) {
+    const auto pack = [&](Constant<1>, Index t, auto... count) KVATTN_LAMBDA {
       const std::byte* const start = tile.blocks[block_of(t)].codes + within_block(t) * size;
-      const auto load = [&](Index d) KVATTN_LAMBDA { return load_cells(F{}, start + d * stride); };
-      Ints tops[4];
-      find_tops(tops, to.dim, 4, [&](int i, Index d) KVATTN_LAMBDA { return load(d + i); });
-      const Floats inverse = MatrixWords::scale_keys(
-          to, t, simd::max(simd::max(tops[0], tops[1]), simd::max(tops[2], tops[3])));
+      const auto load = [&](Index d) KVATTN_LAMBDA {
+        return load_cells(F16Traits{}, start + d * stride, count...);
+      };
+      Floats sums[4];
+      add_squares(sums, to.dim, 4, [&](int i, Index d) KVATTN_LAMBDA { return load(d + i); });
+      const Floats inverse = scale(to, t, (sums[0] + sums[1]) + (sums[2] + sums[3]));
       for (Index d = 0; d < to.dim; d += 2) {
         simd::store_floats(to.cells + d / 2 * packed_key_stride + t,
                            MatrixWords::round_pair(load(d) * inverse, load(d + 1) * inverse));
       }
-    }
+    };
+    for_all_vectors<1, 1>(to.tokens, pack);
   }
 
   /// For dim-innermost keys. They are rounded first, which leaves half as much to transpose.
   KVATTN_KERNEL static void pack_along(const Tile& tile, const PackedTile& packed) {
     const PackedTile to = packed;
-    const std::byte* const start = tile.blocks[0].codes;
-    const Index* const offsets = tile.offsets->codes;
+    const Index end = round_up(to.tokens, block_tokens);
+    const std::byte* starts[tile_tokens];  // past the last token, that one again
+    for (Index t = 0; t < end; ++t) starts[t] = tile.token(lesser(t, to.tokens - 1)).codes;
     const auto load = [&](Index t, Index d)
-                          KVATTN_LAMBDA { return load_cells(F{}, start + offsets[t] + d * size); };
-    alignas(cache_line) float inverses[tile_tokens + lanes];  // and before that, the tops
-    for (Index t = 0; t < tile_tokens; t += 4) {
-      Ints tops[4];
-      find_tops(tops, to.dim, lanes, [&](int i, Index d) KVATTN_LAMBDA { return load(t + i, d); });
-      simd::store_ints(inverses + t, reduce_rows(tops, simd::max_ints));
+                          KVATTN_LAMBDA { return load_cells(F16Traits{}, starts[t] + d * size); };
+    alignas(cache_line) float squares[tile_tokens + lanes];
+    alignas(cache_line) float inverses[tile_tokens];
+    for (Index t = 0; t < end; t += 4) {
+      Floats sums[4];
+      add_squares(sums, to.dim, lanes,
+                  [&](int i, Index d) KVATTN_LAMBDA { return load(t + i, d); });
+      simd::store_floats(squares + t, reduce_rows(sums, simd::add_floats));
     }
-    for (Index t = 0; t < tile_tokens; t += lanes) {
-      simd::store_floats(inverses + t,
-                         MatrixWords::scale_keys(to, t, simd::load_ints(inverses + t)));
+    for (Index t = 0; t < end; t += lanes) {
+      simd::store_floats(inverses + t, scale(to, t, simd::load_floats(squares + t)));
     }
-    for (Index t = 0; t < tile_tokens; t += block_tokens) {
+    for (Index t = 0; t < end; t += block_tokens) {
       for (Index d = 0; d < to.dim; d += square_dims) {
         alignas(cache_line) float pairs[block_tokens][block_tokens];
         for (Index i = 0; i < block_tokens; ++i) {
@@ -65,17 +69,23 @@ class WordKeys {
   }
 
  private:
-  static constexpr Index size = FloatCells<F>::size;
+  static constexpr Index size = sizeof(Half);
   static constexpr Index square_dims = 2 * block_tokens;
 
-  /// tops[i] gets the largest magnitudes of `load(i, d)`, over every `step`th dim.
+  /// sums[i] gets the squares of `load(i, d)`, over every `step`th dim.
   template <class Load>
-  KVATTN_STEP static void find_tops(Ints (&tops)[4], Index dim, Index step, Load load) {
-    unroll<4>([&](int i) KVATTN_LAMBDA { tops[i] = simd::splat(0); });
+  KVATTN_STEP static void add_squares(Floats (&sums)[4], Index dim, Index step, Load load) {
+    unroll<4>([&](int i) KVATTN_LAMBDA { sums[i] = simd::zero(); });
     for (Index d = 0; d < dim; d += step) {
-      unroll<4>([&](int i)
-                    KVATTN_LAMBDA { tops[i] = simd::max(tops[i], simd::magnitude(load(i, d))); });
+      unroll<4>([&](int i) KVATTN_LAMBDA {
+        const Floats x = load(i, d);
+        sums[i] = simd::fma(x, x, sums[i]);
+      });
     }
+  }
+
+  KVATTN_STEP static Floats scale(const PackedTile& keys, Index t, Floats squares) {
+    return MatrixWords::scale_keys(keys, t, simd::magnitude(simd::sqrt(squares)));
   }
 };
 
