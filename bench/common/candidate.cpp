@@ -1,11 +1,15 @@
 #include "common/candidate.hpp"
 
 #include <kvattn/attention/attend.hpp>
+#include <kvattn/attention/merge.hpp>
+#include <kvattn/indexer/select_keys.hpp>
 
 #include <fmt/format.h>
 
 #include <algorithm>
 #include <cmath>
+
+#include "common/indexer_check.hpp"
 
 namespace kvattn::bench {
 namespace {
@@ -66,9 +70,13 @@ Candidate::Candidate(const CacheChoice& choice, Inputs& inputs, int threads, Cac
   const Shape& shape = workload.shape;
   newest_ = {{0, shape.heads, shape.key_dim}, {0, shape.heads, shape.value_dim}};
   outputs_ = {inputs.queries().tokens, workload.query_heads, shape.value_dim};
+  if (workload.sparsity.pool > 1) {
+    merged_ = outputs_;
+    lse_.resize(detail::to_size(outputs_.tokens * outputs_.heads));
+  }
   const Index earlier = workload.tokens - workload.queries;
   for (Index sequence = 0; sequence < workload.batch; ++sequence) {
-    batch_.push_back({sequence, workload.queries});
+    batch_.push_back(inputs.sparse().request(sequence));
     for (Index t = 0; t < earlier; t += Inputs::chunk) {
       const Index count = std::min(Inputs::chunk, earlier - t);
       append({{sequence, count}}, inputs.keys(sequence, t, count),
@@ -80,25 +88,43 @@ Candidate::Candidate(const CacheChoice& choice, Inputs& inputs, int threads, Cac
     }
   }
   append();
-  std::vector<Tensor> outputs;
-  for (const Tensor& queries : inputs.query_sets()) {
-    attend(queries);
-    outputs.push_back(outputs_);
-  }
-
-  Plan plan;
-  plan.prepare(view(), batch_, inputs.queries(), outputs_, options_);
   measurement_.choice = choice;
-  measurement_.key_kernels = plan.key_kernels();
-  measurement_.value_kernels = plan.value_kernels();
-  const Errors errors = inputs.check(outputs, choice.keys.format, choice.values.format);
-  measurement_.errors = errors;
+  if (workload.sparsity.is_indexer) {
+    inspect_indexer();
+  } else {
+    inspect_attention(inputs);
+  }
+  const Errors& errors = measurement_.errors;
   if (!errors.acceptable()) {
     throw Error(
         fmt::format("{} gave an error of {:.1e} against the reference, where {:.1e} is "
                     "allowed; that is a fault of the library or the compiler",
                     choice.name(), errors.arithmetic, errors.allowed));
   }
+}
+
+void Candidate::inspect_attention(Inputs& inputs) {
+  std::vector<Tensor> outputs;
+  for (const Tensor& queries : inputs.query_sets()) {
+    attend(queries);
+    outputs.push_back(outputs_);
+  }
+  Plan plan;
+  plan.prepare(view(), batch_, inputs.queries(), outputs_, options_);
+  measurement_.key_kernels = plan.key_kernels();
+  measurement_.value_kernels = plan.value_kernels();
+  const CacheChoice& choice = measurement_.choice;
+  measurement_.errors = inputs.check(outputs, choice.keys.format, choice.values.format);
+}
+
+void Candidate::inspect_indexer() {
+  const SparseInputs& sparse = inputs_->sparse();
+  attend(inputs_->queries());
+  IndexerPlan plan;
+  plan.prepare(view(), batch_, inputs_->queries(), sparse.head_weights(), sparse.top_keys(entries_),
+               sparse.indexer_options());
+  measurement_.key_kernels = plan.key_kernels();
+  measurement_.errors = check_indexer(view(), measurement_.choice.keys.format, *inputs_, threads_);
 }
 
 void Candidate::sample() {
@@ -119,6 +145,11 @@ void Candidate::sample_append() {
   };
   const Index stripe =
       std::max(stripe_of(measurement_.choice.keys), stripe_of(measurement_.choice.values));
+  if (const Index pool = workload.sparsity.pool; pool > 1) {  // one step in so many has a new key
+    Samples one;
+    one.take(workload.cold, [this] { append(); });
+    return measurement_.append.add(one.last() / static_cast<double>(pool));
+  }
   if (!workload.averages_appends || workload.queries > 1 || stripe == 1 ||
       workload.tokens % stripe != 0) {
     return measurement_.append.take(workload.cold, [this] { append(); });
@@ -145,7 +176,7 @@ void Candidate::append(Index earlier) {
 }
 
 void Candidate::append(detail::Batch batch, const ConstRows& keys, const ConstRows& values) {
-  const ConstRows own = inputs_->workload().latent ? ConstRows{} : values;
+  const ConstRows own = inputs_->workload().has_values() ? values : ConstRows{};
   std::visit([&](auto& cache) { cache.append(batch, keys, own, threads_); }, cache_);
 }
 
@@ -154,8 +185,16 @@ CacheView Candidate::view() const {
 }
 
 void Candidate::attend(const Tensor& queries, Prefetch prefetch) {
+  if (inputs_->workload().sparsity.is_indexer) {
+    const SparseInputs& sparse = inputs_->sparse();
+    select_keys(view(), batch_, queries, sparse.head_weights(), sparse.top_keys(entries_),
+                sparse.indexer_options(prefetch), threads_);
+    return;
+  }
   options_.prefetch = prefetch;
+  options_.lse = lse_;
   kvattn::attend(view(), batch_, queries, outputs_, options_, threads_);
+  if (!lse_.empty()) merge({{outputs_, lse_}, {merged_, lse_}}, merged_);
 }
 
 }  // namespace kvattn::bench

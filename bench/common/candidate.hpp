@@ -36,8 +36,8 @@ struct CacheChoice {
 struct Measurement {
   CacheChoice choice;
   Samples append;
-  Samples attention;
-  Samples step;  // both together
+  Samples attention;  // or an indexer's choice
+  Samples step;       // both together
   Errors errors;
   std::string key_kernels;
   std::string value_kernels;
@@ -72,7 +72,10 @@ class Candidate {
   void append(Index earlier = 0);
   void take_back(Index earlier);
   void sample_append();
+  /// Or selects keys, for an indexer.
   void attend(const Tensor& queries, Prefetch prefetch = Prefetch::automatic);
+  void inspect_attention(Inputs& inputs);
+  void inspect_indexer();
 
   const Inputs* inputs_;
   Options options_;
@@ -81,6 +84,9 @@ class Candidate {
   std::vector<Request> batch_;
   Tokens newest_;
   Tensor outputs_;
+  Tensor merged_;  // for compressed keys: the outputs with those of the layer's window
+  std::vector<float> lse_;
+  std::vector<std::int32_t> entries_;  // an indexer's choice
   Measurement measurement_;
 };
 

@@ -8,7 +8,7 @@
 namespace kvattn::bench {
 namespace {
 
-constexpr Index key_period = 1021;
+constexpr Index usual_key_period = 1021;
 constexpr Index value_period = 1031;
 constexpr Index pool_tokens = value_period + Inputs::chunk;
 constexpr Index most_checked_queries = 16;
@@ -21,7 +21,9 @@ Index pool_index(Index sequence, Index position, Index period) {
 /// Repeats the first tokens after the period, so that any chunk is contiguous.
 void wrap(Tensor& pool, Index period) {
   const Index row = pool.heads * pool.dim;
-  std::copy_n(pool.data.begin(), (pool.tokens - period) * row, pool.data.begin() + period * row);
+  for (Index i = period * row; i < pool.tokens * row; ++i) {
+    pool.data[detail::to_size(i)] = pool.data[detail::to_size(i - period * row)];
+  }
 }
 
 Tensor unroll(const Tensor& pool, Index period, Index sequence, Index head, Index tokens) {
@@ -35,11 +37,18 @@ Tensor unroll(const Tensor& pool, Index period, Index sequence, Index head, Inde
 }  // namespace
 
 Inputs::Inputs(const Workload& workload)
-    : workload_(workload), sinks_(detail::to_size(workload.query_heads), 5) {
+    : workload_(workload),
+      sparse_(workload),
+      key_period_(workload.sparsity.is_indexer ? workload.tokens : usual_key_period),
+      sinks_(detail::to_size(workload.query_heads), 5) {
   detail::Random random(1);
-  pool_ = random.tokens(pool_tokens, workload.shape);
-  wrap(pool_.keys, key_period);
-  wrap(pool_.values, value_period);
+  if (workload.sparsity.is_indexer) {
+    pool_.keys = random.tensor(key_period_ + chunk, 1, workload.shape.key_dim);
+  } else {
+    pool_ = random.tokens(pool_tokens, workload.shape);
+    wrap(pool_.values, value_period);
+  }
+  wrap(pool_.keys, key_period_);
   for (Index rows = 0; rows < least_checked_rows;) {
     query_sets_.push_back(random.tensor(workload.batch * workload.queries, workload.query_heads,
                                         workload.shape.key_dim));
@@ -69,11 +78,12 @@ Index Inputs::memory_for(const Workload& workload) {
 }
 
 ConstRows Inputs::keys(Index sequence, Index first, Index count) const {
-  return rows(pool_.keys.row(pool_index(sequence, first, key_period), 0).data(), count,
+  return rows(pool_.keys.row(pool_index(sequence, first, key_period_), 0).data(), count,
               pool_.keys.heads, pool_.keys.dim);
 }
 
 ConstRows Inputs::values(Index sequence, Index first, Index count) const {
+  if (workload_.sparsity.is_indexer) return {};
   return rows(pool_.values.row(pool_index(sequence, first, value_period), 0).data(), count,
               pool_.values.heads, pool_.values.dim);
 }
@@ -110,7 +120,7 @@ Tokens Inputs::stored_at(Spot spot, Format keys, Format values) const {
   AnyDenseCache cache = make_cache({keys, layout}, {values, layout, latent},
                                    {1, workload_.shape.key_dim, workload_.shape.value_dim},
                                    {.capacity = workload_.tokens});
-  Tokens tokens{unroll(pool_.keys, key_period, spot.sequence, spot.head, workload_.tokens),
+  Tokens tokens{unroll(pool_.keys, key_period_, spot.sequence, spot.head, workload_.tokens),
                 unroll(pool_.values, value_period, spot.sequence, spot.head, workload_.tokens)};
   cache.append(0, tokens.keys, latent ? ConstRows{} : tokens.values);
   cache.read(0, 0, tokens.keys, tokens.values);
@@ -124,10 +134,11 @@ const std::vector<double>& Inputs::answers(Format keys, Format values) {
   std::vector<std::vector<double>> by_set(query_sets_.size());
   for (const Spot spot : spots()) {
     const Tokens tokens = stored_at(spot, keys, values);
+    const Request request{.selection = sparse_.selection(spot.sequence, spot.head)};
     for (std::size_t set = 0; set < by_set.size(); ++set) {
       const Tensor queries = rows_at(query_sets_[set], spot);
       const std::vector<double> part =
-          detail::reference_attention(queries, tokens, options(queries.heads));
+          detail::Reference(queries, tokens, options(queries.heads), request).outputs;
       by_set[set].insert(by_set[set].end(), part.begin(), part.end());
     }
   }

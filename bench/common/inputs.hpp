@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include "common/sparse_inputs.hpp"
 #include "common/stores.hpp"
 #include "common/workload.hpp"
 
@@ -16,7 +17,7 @@ namespace kvattn::bench {
 using detail::Tensor;
 using detail::Tokens;
 
-/// Relative L2 errors of some outputs against float64 attention.
+/// Relative L2 errors of some outputs against float64.
 struct Errors {
   double total = 0;       // over the original keys and values
   double arithmetic = 0;  // over what the formats store
@@ -33,6 +34,7 @@ class Inputs {
   static Index memory_for(const Workload& workload);
 
   const Workload& workload() const { return workload_; }
+  const SparseInputs& sparse() const { return sparse_; }
   /// For so many query heads, which all have the same sink.
   Options options(Index heads) const;
   const Tensor& queries() const { return query_sets_.front(); }
@@ -60,8 +62,10 @@ class Inputs {
   const std::vector<double>& answers(Format keys, Format values);
 
   Workload workload_;
+  SparseInputs sparse_;
+  Index key_period_;
   /// Keys and values repeat, so that long contexts need little memory, but with different periods,
-  /// so that no pair of them does.
+  /// so that no pair of them does. Index keys do not, as their scores would tie.
   Tokens pool_;
   std::vector<float> sinks_;
   std::vector<Tensor> query_sets_;

@@ -32,12 +32,12 @@ PackedCache::PackedCache(const StoreChoice& keys, const StoreChoice& values, con
   lengths_.zero(size.sequences);
   const detail::WritableStoreView key_view =
       pack(keys, {size.sequences, size.capacity, shape.heads, shape.key_dim}, keys_);
-  view_ = {
-      key_view,
-      values.shared
-          ? shared_with_keys(key_view, shape.value_dim)
-          : pack(values, {size.sequences, size.capacity, shape.heads, shape.value_dim}, values_),
-      lengths_.span()};
+  const auto value_view = [&] {
+    if (values.is_absent) return no_values(key_view);
+    if (values.shared) return shared_with_keys(key_view, shape.value_dim);
+    return pack(values, {size.sequences, size.capacity, shape.heads, shape.value_dim}, values_);
+  };
+  view_ = {key_view, value_view(), lengths_.span()};
 }
 
 void PackedCache::append(detail::Batch batch, const ConstRows& keys, const ConstRows& values,

@@ -23,10 +23,14 @@ inline bool is_compact(Format format) { return detail::format_info(format).is_co
 struct StoreChoice {
   Format format;
   Layout layout = Tiled::layout;
-  bool shared = false;  // values within the keys, whose format and layout these are
+  bool shared = false;     // values within the keys, whose format and layout these are
+  bool is_absent = false;  // no values at all, which counts as shared too
 
+  /// For the values of index keys in this store.
+  StoreChoice absent() const { return {format, layout, true, true}; }
   detail::StoreSpec spec() const {
-    return {format, layout, detail::any_kernels<void>(format), shared};
+    const detail::StoreSpec own{format, layout, detail::any_kernels<void>(format), shared};
+    return is_absent ? own.absent() : own;
   }
   std::string name() const { return detail::to_text(format) + " " + detail::to_text(layout); }
 };

@@ -7,6 +7,8 @@
 #include <span>
 #include <string>
 
+#include "common/sparsity.hpp"
+
 namespace kvattn::bench {
 
 struct Workload {
@@ -28,9 +30,18 @@ struct Workload {
   /// Whether an append that finishes a tile, and so quantizes it, counts as the one in 64 that it
   /// is.
   bool averages_appends = false;
+  /// With a pool, `tokens` and `capacity` count the stored keys. It is only for single queries.
+  Sparsity sparsity = {};
+
+  /// Whether values are stored apart from the keys.
+  bool has_values() const { return !latent && !sparsity.is_indexer; }
 
   Index room() const { return detail::greater(capacity, tokens); }
-  Index visible() const { return window > 0 ? detail::lesser(window, tokens) : tokens; }
+  /// The keys that a query reads.
+  Index visible() const {
+    const Index most = sparsity.is_selected() ? sparsity.count() * sparsity.block : window;
+    return most > 0 ? detail::lesser(most, tokens) : tokens;
+  }
 };
 
 std::span<const Workload> workloads();

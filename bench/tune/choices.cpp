@@ -47,10 +47,18 @@ std::vector<Layout> named_layouts(const std::vector<std::string>& items) {
   return all;
 }
 
+/// Index keys take the keys' part of an item, or f16 in place of what they cannot be.
+FormatPair index_formats(const std::string& text, Index dim) {
+  Format keys = parse_format(text.substr(0, text.find('/')), Side::keys, dim);
+  if (keys.group == ByChannel || is_compact(keys)) keys = F16::format;
+  return {keys, keys};
+}
+
 }  // namespace
 
 FormatPair parse_format_pair(const std::string& item, const Attention& attention) {
   const std::string text = lower_without(item, " ");
+  if (attention.is_indexer()) return index_formats(text, attention.shape.key_dim);
   const std::size_t slash = text.find('/');
   const std::string values = slash == std::string::npos ? text : text.substr(slash + 1);
   const Shape& shape = attention.shape;
@@ -81,8 +89,9 @@ FormatPair parse_format_pair(const std::string& item, const Attention& attention
 std::vector<Layout> parse_layouts(const std::vector<std::string>& items,
                                   const Attention& attention) {
   std::vector<Layout> layouts = named_layouts(items);
-  if (!attention.latent) return layouts;
-  std::erase_if(layouts, [](const Layout& layout) { return !detail::is_dim_innermost(layout); });
+  std::erase_if(layouts, [&](const Layout& layout) {
+    return attention.latent && !detail::is_dim_innermost(layout);
+  });
   if (layouts.empty()) {
     throw ArgumentError("with MLA, --layouts needs an order that ends in 3, such as 0,2,1,3");
   }
@@ -99,7 +108,9 @@ FormatPair in_packed_arrays(FormatPair formats) {
 }
 
 Layout default_layout(const Attention& attention) {
-  return attention.latent ? Order<0, 2, 1, 3>::layout : Tiled::layout;
+  const Sparsity& sparsity = attention.sparsity;
+  const bool reads_single_keys = sparsity.is_selected() && sparsity.block < detail::block_tokens;
+  return attention.latent || reads_single_keys ? Order<0, 2, 1, 3>::layout : Tiled::layout;
 }
 
 const char* prefetch_name(Prefetch choice) {
@@ -121,6 +132,7 @@ std::string format_name(const FormatPair& formats) {
 std::string format_name(const CacheChoice& choice) { return format_name(formats_of(choice)); }
 
 std::string to_code(const StoreChoice& store) {
+  if (store.is_absent) return "kvattn::NoValues";
   if (store.shared) return "kvattn::SharedWithKeys";
   std::string format = detail::format_info(store.format).name;
   const std::size_t capitals = is_compact(store.format) ? 1 : format.size();
@@ -137,6 +149,9 @@ std::string to_code(const StoreChoice& store) {
 
 std::string to_code(const CacheChoice& choice, const std::string& prefix) {
   const std::string keys = fmt::format("using {}Keys = {};\n", prefix, to_code(choice.keys));
+  if (choice.values.is_absent && choice.packed) {
+    return keys + "// The view's values are kvattn::no_values(keys).\n";
+  }
   if (choice.values.shared && choice.packed) {
     return keys + "// The view's values are kvattn::shared_with_keys(keys, value_dim).\n";
   }

@@ -21,8 +21,10 @@ import transformers
 Config = dict[str, Any]
 
 FOLDER = Path(__file__).parent / "config"
-# The fields that the tuner reads are among the quoted words of its source.
-READ = set(re.findall(r'"(\w+)"', "".join(path.read_text() for path in FOLDER.glob("*.[ch]pp"))))
+# The fields that the tuner reads are among the quoted words of its source. Those for the size of a
+# recurrent state take no defaults.
+SOURCES = [path for path in FOLDER.glob("*.[ch]pp") if path.stem != "state_size"]
+READ = set(re.findall(r'"(\w+)"', "".join(path.read_text() for path in SOURCES)))
 SIZES = ("hidden_size", "num_attention_heads", "num_hidden_layers")
 
 

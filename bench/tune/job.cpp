@@ -48,16 +48,28 @@ Model configured_model(const std::string& path, const Flags& flags) {
   }
 }
 
+/// An indexer keeps its shape, but for a head that each KV head has.
+Attention overridden_indexer(Attention indexer, const Flags& flags) {
+  Index& lists = indexer.sparsity.lists;
+  if (lists > 1) indexer.query_heads = lists = given_or(flags.kv_heads, flags.mla ? 1 : lists);
+  return indexer;
+}
+
 Attention overridden(Attention attention, const Flags& flags) {
+  if (attention.is_indexer()) return overridden_indexer(attention, flags);
   Shape& shape = attention.shape;
   attention.query_heads = given_or(flags.heads, attention.query_heads);
   attention.latent = attention.latent || flags.mla;
   shape.heads = given_or(flags.kv_heads, flags.mla ? 1 : shape.heads);
   shape.key_dim = given_or(flags.head_dim, shape.key_dim);
   shape.value_dim = given_or(flags.value_dim, given_or(flags.head_dim, shape.value_dim));
-  attention.window = flags.window.value_or(attention.window);
+  if (attention.is_main()) attention.window = flags.window.value_or(attention.window);
   attention.chunked = attention.chunked && !flags.window;
+  if (attention.sparsity.lists > 1) attention.sparsity.lists = shape.heads;
 
+  if (attention.window > 0 && attention.sparsity.is_selected()) {
+    throw ArgumentError("--window does not apply to layers whose keys an indexer chooses");
+  }
   if (attention.query_heads % shape.heads != 0) {
     throw ArgumentError(fmt::format("the {} query heads are no multiple of the {} KV heads",
                                     attention.query_heads, shape.heads));
@@ -85,6 +97,7 @@ Model make_model(const Flags& flags, const std::optional<Workload>& named) {
   }
   for (Layer& layer : model.layers) {
     if (layer.kind >= 0) layer.kind = places[detail::to_size(layer.kind)];
+    if (layer.index >= 0) layer.index = places[detail::to_size(layer.index)];
   }
   if (flags.layers > 0) {
     for (LayerKind& kind : model.kinds) kind = {kind.attention, flags.layers};
@@ -104,13 +117,15 @@ Model make_model(const Flags& flags, const std::optional<Workload>& named) {
 Workload layer_workload(const Model& model, const Attention& attention, const Flags& flags,
                         Workload workload) {
   const auto held = [&](Index tokens) {
-    return attention.window > 0 ? std::min(tokens, attention.window) : tokens;
+    if (attention.window > 0) return std::min(tokens, attention.window);
+    return tokens == 0 ? 0 : std::max<Index>(1, tokens / attention.sparsity.pool);
   };
   workload.name = model.name;
   workload.query_heads = attention.query_heads;
   workload.shape = attention.shape;
   workload.latent = attention.latent;
   workload.window = attention.window;
+  workload.sparsity = attention.sparsity;
   workload.tokens = held(model.context);
   workload.capacity = held(given_or(flags.capacity, workload.capacity));
   workload.batch = given_or(flags.batch, workload.batch);
@@ -125,13 +140,15 @@ Workload layer_workload(const Model& model, const Attention& attention, const Fl
   return workload;
 }
 
-/// But for MLA's, no keys have a scale for each token: random inputs cannot show how those fail on
-/// a bias.
+/// But for MLA's and an indexer's, no keys have a scale for each token: random inputs cannot show
+/// how those fail on a bias.
 std::vector<std::string> default_formats(const Model& model) {
   std::vector<std::string> formats = {"f16", "u8", "u4"};
   for (const LayerKind& kind : model.kinds) {
     if (kind.attention.latent) std::erase(formats, "u4");  // its keys would have 4 bits too
-    if (kind.attention.shape.value_dim % 2 != 0) std::erase(formats, "u4");
+    const Shape& shape = kind.attention.shape;
+    const Index dim = kind.attention.is_indexer() ? shape.key_dim : shape.value_dim;
+    if (dim % 2 != 0) std::erase(formats, "u4");
   }
   return formats;
 }

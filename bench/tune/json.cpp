@@ -12,22 +12,41 @@ namespace {
 
 using Json = nlohmann::ordered_json;
 
+Json sparsity_json(const Sparsity& sparsity) {
+  Json all = {{"indexer", sparsity.is_indexer},
+              {"pool", sparsity.pool},
+              {"top", sparsity.top},
+              {"block", sparsity.block},
+              {"lists", sparsity.lists},
+              {"keep_first", sparsity.keep_first},
+              {"keep_last", sparsity.keep_last},
+              {"unfinished", sparsity.unfinished}};
+  if (!sparsity.is_indexer) return all;
+  all["relu"] = sparsity.relu;
+  all["head_weights"] = sparsity.weighted;
+  all["offered_keys"] = sparsity.offered * sparsity.offered_block;
+  return all;
+}
+
 Json workload_json(const Workload& workload) {
-  return {{"name", workload.name},
-          {"batch", workload.batch},
-          {"query_heads", workload.query_heads},
-          {"kv_heads", workload.shape.heads},
-          {"key_dim", workload.shape.key_dim},
-          {"value_dim", workload.shape.value_dim},
-          {"tokens", workload.tokens},
-          {"capacity", workload.room()},
-          {"queries", workload.queries},
-          {"cold", workload.cold},
-          {"window", workload.window},
-          {"mla", workload.latent}};
+  Json all = {{"name", workload.name},
+              {"batch", workload.batch},
+              {"query_heads", workload.query_heads},
+              {"kv_heads", workload.shape.heads},
+              {"key_dim", workload.shape.key_dim},
+              {"value_dim", workload.shape.value_dim},
+              {"tokens", workload.tokens},
+              {"capacity", workload.room()},
+              {"queries", workload.queries},
+              {"cold", workload.cold},
+              {"window", workload.window},
+              {"mla", workload.latent}};
+  if (!workload.sparsity.is_dense()) all["sparse"] = sparsity_json(workload.sparsity);
+  return all;
 }
 
 Json store_json(const StoreChoice& store, const std::string& kernels) {
+  if (store.is_absent) return nullptr;
   return {{"format", detail::to_text(store.format)},
           {"layout", detail::to_text(store.layout)},
           {"kernels", kernels}};
@@ -116,7 +135,9 @@ Json model_json(const Job& job, Reports reports) {
   for (const Total& total : totals(job, reports)) {
     formats.push_back(
         {{"format", total.format}, {"bytes", total.bytes()}, {"kind_bytes", total.kind_bytes}});
-    if (!reports.empty()) formats.back()["attention_us"] = total.seconds * 1e6;
+    if (reports.empty()) continue;
+    formats.back()["attention_us"] = total.seconds * 1e6;
+    if (job.model.has_indexers()) formats.back()["indexers_us"] = total.indexer_seconds * 1e6;
   }
   return {{"name", job.model.name},
           {"tokens", job.model.context},

@@ -66,7 +66,7 @@ std::vector<Report> tune_kinds(const Job& job) {
   std::vector<Report> reports;
   for (const Settings& settings : job.searches) {
     Report report = run(settings);
-    if (settings.workload.queries == 1) {
+    if (settings.workload.queries == 1 && settings.workload.sparsity.is_dense()) {
       report.prefill =
           std::make_shared<Report>(run(prefill_settings(settings, report.best().choice)));
     }

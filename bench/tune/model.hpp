@@ -6,28 +6,38 @@
 #include <string>
 #include <vector>
 
+#include "common/sparsity.hpp"
+
 namespace kvattn::bench {
 
 constexpr Index most_layers = 10000;
 /// The context that is tuned for, unless the user or the model's own limit says otherwise.
 constexpr Index usual_context = 8192;
 
-/// All that decides the size of a layer's cache and the time of its attention.
+/// All that decides the size of a cache and the time of its attention, or of its indexer.
 struct Attention {
   Index query_heads = 0;
   Shape shape;
-  Index window = 0;      // the most tokens that a query sees; 0 for all
-  bool chunked = false;  // the window starts anew at each multiple of its size
-  bool latent = false;   // MLA: the values are the first dims of the keys
+  Index window = 0;             // the most tokens that a query sees; 0 for all
+  bool chunked = false;         // the window starts anew at each multiple of its size
+  bool latent = false;          // MLA: the values are the first dims of the keys
+  bool keys_as_values = false;  // latent, though the model has no MLA
+  Sparsity sparsity = {};
 
+  bool is_indexer() const { return sparsity.is_indexer; }
+  /// Whether it is a layer's attention to its own tokens, and not something that a layer has
+  /// besides.
+  bool is_main() const { return !is_indexer() && sparsity.pool == 1; }
   bool operator==(const Attention& other) const;
 };
 
-/// The layers that have the same attention.
+/// The layers that have the same attention. A layer's compressed keys and its indexer are kinds of
+/// their own, as each has a cache and is timed apart.
 struct LayerKind {
   Attention attention;
-  Index layers = 1;          // with a cache of their own
-  Index sharing_layers = 0;  // more, which attend over the caches of those
+  Index layers = 1;                 // with a cache of their own
+  Index sharing_layers = 0;         // more, which attend over the caches of those
+  std::vector<Index> numbers = {};  // the model's own, of the first; empty if they are unknown
 
   Index attending_layers() const { return layers + sharing_layers; }
 };
@@ -37,6 +47,7 @@ struct Layer {
   Index kind = -1;   // its place in `Model::kinds`, if it attends
   Index owner = -1;  // the layer whose keys it reads, if it has none of its own
   bool has_state = false;
+  Index index = -1;  // the kind of the index keys that it stores, if any
 };
 
 struct Model {
@@ -51,6 +62,7 @@ struct Model {
 
   /// Adds the layers to the kind that has their attention, or as a new kind. Returns its place.
   Index add(const LayerKind& more);
+  bool has_indexers() const;
 };
 
 /// A C++ name that no other kind has, such as window_layers or full_layers_2.

@@ -8,6 +8,7 @@
 #include <algorithm>
 
 #include "tune/choices.hpp"
+#include "tune/sparse_code.hpp"
 
 namespace kvattn::bench {
 namespace {
@@ -20,14 +21,15 @@ std::string finalist_rows(const Report& report) {
   }
   constexpr auto columns = "{:>4}  {:<{}}  {:<7}  {:<7} {:>9} {:>10} {:>6} {:>6} {:>8} {:>8}\n";
   std::string text = fmt::format(columns, "rank", "format", width, "keys", "values", "append",
-                                 "attention", "GB/s", "limit", "B/token", "error");
+                                 workload.sparsity.is_indexer ? "select" : "attention", "GB/s",
+                                 "limit", "B/token", "error");
   for (std::size_t i = 0; i < report.results.finalists.size(); ++i) {
     const Measurement& one = report.results.finalists[i];
     text += fmt::format(
         columns, fmt::format("{}{}", report.advice.ranks[i], report.advice.tied(i) ? '=' : ' '),
         format_name(one.choice), width, detail::to_text(one.choice.keys.layout),
-        detail::to_text(one.choice.values.layout), show_time(one.append.median()),
-        show_time(one.attention.median()),
+        one.choice.values.is_absent ? "none" : detail::to_text(one.choice.values.layout),
+        show_time(one.append.median()), show_time(one.attention.median()),
         fmt::format("{:.1f}", one.gigabytes_per_second(workload)),
         fmt::format("{:.0f}%", 100 * one.share_of_read_limit()),
         one.choice.bytes_per_token(workload.shape), fmt::format("{:.1e}", one.errors.total));
@@ -58,7 +60,7 @@ std::string finalist_rows(const Report& report) {
 std::string screening_rows(const Results& results) {
   const Workload& workload = results.screening_workload;
   std::string text = fmt::format("Screening, with {} of {}:\n", plural(workload.batch, "sequence"),
-                                 plural(workload.tokens, "token"));
+                                 describe_length(workload));
   for (const Screened& one : results.screened) {
     const Measurement& measurement = one.measurement;
     const StoreChoice& store = measurement.choice.of(one.side);
@@ -99,7 +101,7 @@ std::string cache_constants(const Attention& attention) {
   }
   if (attention.chunked) text += "// Set each Request's first_key to the start of its chunk.\n";
   if (attention.latent) text += "// Append the keys alone, and give attend the model's scale.\n";
-  return text;
+  return text + sparse_constants(attention);
 }
 
 std::string in_namespace(const std::string& name, const std::string& code) {
@@ -145,7 +147,7 @@ std::string recommendation(const Report& report, const Attention& attention,
   return text;
 }
 
-std::string prefetch_lines(const std::vector<PrefetchTrial>& trials) {
+std::string prefetch_lines(const std::vector<PrefetchTrial>& trials, const Attention& attention) {
   if (trials.empty()) return "";
   const Prefetch usual = default_prefetch();
   std::vector<std::string> times;
@@ -161,8 +163,8 @@ std::string prefetch_lines(const std::vector<PrefetchTrial>& trials) {
   return text + fmt::format(
                     "\nThe default is not the best on this CPU. Set KVATTN_PREFETCH={0} in the "
                     "environment, or\n"
-                    "Options::prefetch = kvattn::Prefetch::{0} for these layers.\n",
-                    prefetch_name(best));
+                    "{1}::prefetch = kvattn::Prefetch::{0} for these layers.\n",
+                    prefetch_name(best), attention.is_indexer() ? "IndexerOptions" : "Options");
 }
 
 }  // namespace
@@ -179,11 +181,18 @@ std::string describe_sequences(const Workload& workload, Index tokens) {
                      workload.queries == 1 ? "" : ", all queried at once");
 }
 
+std::string describe_length(const Workload& workload) {
+  return plural(workload.tokens, workload.sparsity.pool > 1 ? "key" : "token");
+}
+
 std::string describe_workload(const Workload& workload) {
-  const Attention attention{
-      .query_heads = workload.query_heads, .shape = workload.shape, .latent = workload.latent};
+  const Attention attention{.query_heads = workload.query_heads,
+                            .shape = workload.shape,
+                            .latent = workload.latent,
+                            .sparsity = workload.sparsity};
   return fmt::format("{}: {}, {}, {} memory", workload.name, describe(attention),
-                     describe_sequences(workload, workload.tokens), workload.cold ? "cold" : "hot");
+                     describe_sequences(workload, workload.tokens * workload.sparsity.pool),
+                     workload.cold ? "cold" : "hot");
 }
 
 std::string show_time(double seconds) {
@@ -194,7 +203,8 @@ std::string show_time(double seconds) {
 std::string to_table(const Report& report, const Attention& attention, const std::string& scope) {
   const bool screening = report.settings.show_screening && !report.results.screened.empty();
   return (screening ? screening_rows(report.results) : "") + finalist_rows(report) + "\n" +
-         recommendation(report, attention, scope) + prefetch_lines(report.results.prefetch);
+         recommendation(report, attention, scope) +
+         prefetch_lines(report.results.prefetch, attention);
 }
 
 }  // namespace kvattn::bench

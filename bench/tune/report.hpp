@@ -24,6 +24,8 @@ struct Report {
 
 /// Such as "2 sequences of 100 tokens".
 std::string describe_sequences(const Workload& workload, Index tokens);
+/// What each sequence holds, such as "100 tokens" or, with a pool, "25 keys".
+std::string describe_length(const Workload& workload);
 std::string describe_workload(const Workload& workload);
 
 /// With a unit that suits it.

@@ -195,13 +195,13 @@ class Search {
     for (const Layout& layout : settings_.layouts) {
       if (choices.empty() || settings_.layouts.size() <= 4) add(layout, layout);
     }
-    const bool latent = settings_.workload.latent;
-    if ((latent ? distinct_layouts(settings_).size() : settings_.layouts.size()) == 1) {
+    const bool alone = !settings_.workload.has_values();
+    if ((alone ? distinct_layouts(settings_).size() : settings_.layouts.size()) == 1) {
       return choices;
     }
 
     std::vector<Layout> keys = screen(formats, Side::keys, inputs);
-    std::vector<Layout> values = latent ? keys : screen(formats, Side::values, inputs);
+    std::vector<Layout> values = alone ? keys : screen(formats, Side::values, inputs);
     add(keys.front(), values.front());
     std::erase_if(keys, [](const Layout& layout) { return layout.tiled; });
     std::erase_if(values, [](const Layout& layout) { return layout.tiled; });

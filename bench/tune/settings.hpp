@@ -29,11 +29,12 @@ struct Settings {
   bool show_screening = false;
   Index page_size = 0;  // of the caches that are timed; 0 for dense ones
 
-  /// With MLA, the values lie in the keys, whatever `values` says. A compact format is always
-  /// tiled.
+  /// With MLA the values lie in the keys, and an indexer has none, whatever `values` says. A
+  /// compact format is always tiled.
   CacheChoice choice(const FormatPair& pair, const Layout& keys, const Layout& values) const {
-    if (workload.latent) {
-      return {{pair.keys, keys}, {pair.keys, keys, /*shared=*/true}, /*packed=*/false, page_size};
+    if (!workload.has_values()) {
+      const StoreChoice own{pair.keys, keys, /*shared=*/true, workload.sparsity.is_indexer};
+      return {{pair.keys, keys}, own, /*packed=*/false, page_size};
     }
     return {{pair.keys, is_compact(pair.keys) ? Tiled::layout : keys},
             {pair.values, is_compact(pair.values) ? Tiled::layout : values},
@@ -55,7 +56,10 @@ struct Job {
   /// The most tokens that a sequence is to have.
   Index room() const {
     Index most = model.context;
-    for (const Settings& settings : searches) most = std::max(most, settings.workload.room());
+    for (const Settings& settings : searches) {
+      const Workload& workload = settings.workload;
+      if (workload.capacity > 1) most = std::max(most, workload.capacity * workload.sparsity.pool);
+    }
     return most;
   }
 };

@@ -61,6 +61,7 @@ std::vector<Total> totals(const Job& job, Reports reports) {
         const Measurement& best = reports[i].best_in(formats);
         choice = best.choice;
         all[row].seconds += attention_seconds(kind, best);
+        if (kind.attention.is_indexer()) all[row].indexer_seconds += attention_seconds(kind, best);
       }
       all[row].kind_bytes.push_back(
           detail::checked_product(kind.layers, choice.bytes(settings.workload)));
@@ -98,7 +99,7 @@ std::string model_text(const Job& job) {
 
 std::string kind_text(const Job& job, std::size_t kind, const Report& report) {
   const Attention& attention = job.model.kinds[kind].attention;
-  const std::string held = plural(report.settings.workload.tokens, "token");
+  const std::string held = describe_length(report.settings.workload);
   if (job.model.kinds.size() == 1) {
     const bool cut = report.settings.workload.tokens < job.model.context;
     return (cut ? "\nEach sequence holds " + held + ".\n\n" : "\n") +
@@ -118,11 +119,14 @@ std::string totals_text(const Job& job, Reports reports) {
   for (std::size_t i = 0; i < columns; ++i) rows[0].push_back(kind_name(model, i));
   rows[0].emplace_back("memory");
   if (!reports.empty()) rows[0].emplace_back(one_token ? "attention/token" : "attention/step");
+  const bool indexers = !reports.empty() && model.has_indexers();
+  if (indexers) rows[0].emplace_back("of it, indexers");
   for (const Total& total : totals(job, reports)) {
     std::vector<std::string>& row = rows.emplace_back(1, total.format);
     for (std::size_t i = 0; i < columns; ++i) row.push_back(show_bytes(total.kind_bytes[i]));
     row.push_back(show_bytes(total.bytes()));
     if (!reports.empty()) row.push_back(show_time(total.seconds));
+    if (indexers) row.push_back(show_time(total.indexer_seconds));
   }
   const Index room = job.room();
   return fmt::format(

@@ -16,7 +16,8 @@ using Reports = std::span<const Report>;
 struct Total {
   std::string format;
   std::vector<Index> kind_bytes = {};  // over all the layers of each kind
-  double seconds = 0;                  // of attention in all layers, for one step
+  double seconds = 0;                  // of attention and indexers in all layers, for one step
+  double indexer_seconds = 0;          // their part of that
 
   Index bytes() const;
 };
@@ -31,7 +32,8 @@ std::string model_text(const Job& job);
 std::string kind_text(const Job& job, std::size_t kind, const Report& report);
 std::string totals_text(const Job& job, Reports reports);
 
-/// The lines that make the whole model's `ModelCache`. Each report must have its `paged` one.
+/// The lines that make the whole model's `ModelCache`, and any caches that must lie beside it. Each
+/// report must have its `paged` one.
 std::string model_cache_code(const Job& job, Reports reports);
 
 std::string to_json(const Job& job, Reports reports);

@@ -68,6 +68,15 @@ TEST(LayerKinds, OfZamba2AndNemotron) {
             "1 layer: 64 query / 4 KV heads of 128, window 128\n");
 }
 
+TEST(LayerKinds, OfMiMoHaveOtherHeadsInTheirWindows) {
+  EXPECT_EQ(kinds_in(R"({"model_type": "mimo_v2_flash", "num_hidden_layers": 3,
+                         "hybrid_layer_pattern": [0, 1, 1], "attention_chunk_size": 64,
+                         "sliding_window": 64, "sliding_window_size": 64, "swa_head_dim": 96,
+                         "swa_num_key_value_heads": 16, "swa_v_head_dim": 32})"),
+            "1 layer: 64 query / 4 KV heads of 192 (values 128)\n"
+            "2 layers: 64 query / 16 KV heads of 96 (values 32), window 65\n");
+}
+
 TEST(LayerKinds, HaveWindowsOnlyWhereTheModelUsesThem) {
   const std::string window = R"("num_hidden_layers": 6, "sliding_window": 32, )";
   const char* const sliding = "8 query / 8 KV heads of 64, window 32\n";

@@ -61,6 +61,30 @@ TEST(ModelCacheCode, SharesTheValuesOfMla) {
   EXPECT_THAT(code, HasSubstr("layers.insert(layers.end(), 61, mla_layer);"));
 }
 
+TEST(ModelCacheCode, HasIndexKeysInTheLayersThatHaveAnIndexer) {
+  const std::string code = code_of_example("glm-5.2.json");
+  EXPECT_THAT(code, HasSubstr("sparse_layer_with_index_keys = sparse_layer.with_index<\n"
+                              "      kvattn::Store<kvattn::F16, kvattn::Tiled>>(128);"));
+  EXPECT_THAT(
+      code,
+      HasSubstr("i < 19; ++i) {\n    layers.insert(layers.end(), {sparse_layer_with_index_keys, "
+                "sparse_layer, sparse_layer,\n        sparse_layer});"));
+  EXPECT_THAT(code, ::testing::Not(HasSubstr("PagedCache")));
+}
+
+TEST(ModelCacheCode, HasPagedCachesForWhatAModelCacheCannotHold) {
+  const std::string compressed = code_with(R"("num_key_value_heads": 1, "model_type": "deepseek_v4",
+      "num_hidden_layers": 4, "compress_ratios": [0, 4, 128, 4])");
+  EXPECT_THAT(compressed, HasSubstr(">(128, /*pool=*/4);"));
+  EXPECT_THAT(compressed,
+              HasSubstr("make_compressed_caches() {\n  // For the model's layers 1, 3."));
+  EXPECT_THAT(compressed,
+              HasSubstr("make_compressed_caches_2() {\n  // For the model's layers 2."));
+  EXPECT_THAT(code_with(R"("model_type": "mistral_large4_text", "num_hidden_layers": 2,
+                           "kv_source_layers": [0, 0])"),
+              HasSubstr("make_index_caches() {\n  // For the model's layers 0, 1."));
+}
+
 TEST(ModelCacheCode, FollowsTheFlags) {
   Flags flags;
   flags.layers = 7;

@@ -49,7 +49,7 @@ TEST(ModelConfig, GivesAnOmittedFieldItsFamilysDefault) {
   EXPECT_EQ(kinds_in(R"({"model_type": "bart", "num_hidden_layers": 3})"),
             "12 layers: 16 query / 16 KV heads of 64\n");
   EXPECT_THAT([&] { kinds_in(of("olmo_hybrid")); }, refuses("no layer_types"));
-  EXPECT_THAT([&] { kinds_in(of("deepseek_v32")); }, refuses("index_topk"));
+  EXPECT_THAT([&] { kinds_in(of("doge")); }, refuses("keep_window_size"));
   EXPECT_THAT([&] { kinds_in(of("mamba2")); }, refuses("state_size"));
   EXPECT_THAT(parse_model_config(of("new")).notes,
               ::testing::ElementsAre(::testing::HasSubstr("no known family")));

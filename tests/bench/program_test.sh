@@ -52,6 +52,27 @@ for config in "$configs"/*.json shared.json jamba.json unknown_state.json; do
     echo 'kvattn::ModelCache cache = make_model_cache(); }'
   } >>engine.cpp
 done
+
+# So must a sparse model's, with the lines of each kind. Timing it checks its results.
+echo '{"model_type": "deepseek_v4", "num_hidden_layers": 4, "num_attention_heads": 4,
+       "head_dim": 32, "sliding_window": 16, "index_head_dim": 32, "index_topk": 16}' >v4.json
+echo '{"model_type": "kolibri1_1", "num_hidden_layers": 10, "num_attention_heads": 4,
+       "head_dim": 32, "num_key_value_heads": 2, "index_num_heads": 2, "index_topk": 16,
+       "index_pool_size": 64, "index_num_local_tokens": 4, "sliding_window": 16}' >two_stages.json
+echo '{"model_type": "minimax_m3_vl_text", "layer_types": ["indexed_attention"], "head_dim": 32,
+       "index_block_size": 16, "index_topk_blocks": 3}' >blocks.json
+echo '{"model_type": "qwen4_text", "num_hidden_layers": 4, "head_dim": 32, "indexer_head_dim": 32,
+       "indexer_budget": 16}' >pools.json
+for config in v4.json two_stages.json blocks.json pools.json; do
+  "$tuner" --config "$config" --tokens 300 --batch 2 --hot --threads 1 --formats u8 \
+    --layouts 0213 >table
+  grep -q 'of it, indexers' table
+  {
+    echo "namespace model_$((++number)) {"
+    sed -n -e '/^namespace/,/^}/p' -e "/^\/\/ The whole model's cache/,\$p" table
+    echo 'kvattn::DenseCache<index_layers::Keys, index_layers::Values>* index; }'
+  } >>engine.cpp
+done
 "${@:2}" -fsyntax-only engine.cpp
 
 if "$tuner" --json new.json --svg missing/out.svg 2>message; then exit 1; fi

@@ -142,6 +142,12 @@ bool Fields::mentions(Names names) const {
   return false;
 }
 
+bool Fields::has(Names names) const {
+  Fields whole = *this;
+  whole.layers_ = 0;
+  return static_cast<bool>(whole.find(names));
+}
+
 std::vector<Field> Fields::all_set() const {
   std::vector<Field> all;
   for (const Field& object : objects_) {

@@ -65,6 +65,8 @@ class Fields {
   Field require(Names names) const;
   /// Whether the config has the field, if only as null.
   bool mentions(Names names) const;
+  /// Whether `find` finds it among the whole model's fields.
+  bool has(Names names) const;
   /// All that the config or its defaults set.
   std::vector<Field> all_set() const;
   bool has_defaults() const { return !defaults_->empty(); }
@@ -72,6 +74,7 @@ class Fields {
   /// The fields as one layer has them: under its entry in `per_layer_config`, and with its entry of
   /// any list that has one for each layer.
   Fields of_layer(Index layer, Index layers) const;
+  Index layer() const { return layer_; }
 
  private:
   Field find(Names names, bool with_defaults) const;

@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <functional>
-#include <map>
 #include <set>
 
 #include "tune/config/unknown_fields.hpp"
@@ -19,8 +18,6 @@ constexpr LayerType hybrid = LayerType::hybrid;
 constexpr LayerType recurrent = LayerType::recurrent;
 constexpr LayerType none = LayerType::none;
 
-using LayerTypes = std::vector<LayerType>;
-using Vocabulary = std::map<std::string, LayerType>;
 /// Gives a layer's type from its index.
 using Pattern = std::function<LayerType(Index)>;
 
@@ -32,24 +29,6 @@ constexpr Names count_names = {"decoder_layers",
                                "n_layers",
                                "num_layers",
                                "layers"};
-
-/// The field is a list of the vocabulary's words, or a string of its letters.
-LayerTypes translate(const Field& field, const Vocabulary& vocabulary) {
-  LayerTypes types;
-  const auto add = [&](const Field& source, const std::string& word) {
-    if (!vocabulary.contains(word)) source.refuse("the tuner does not know that type of layer");
-    types.push_back(vocabulary.at(word));
-  };
-  if (field.value().is_string() && std::ssize(field.text()) <= most_layers) {
-    for (const char letter : field.text()) add(field, {letter});
-  } else {
-    for (const Field& item : field.items()) {
-      add(item, item.value().is_string() ? item.text() : item.value().dump());
-    }
-  }
-  if (types.empty()) field.refuse("it must name at least one layer");
-  return types;
-}
 
 /// The layers, and the field that lists them one by one.
 struct Listed {
@@ -67,6 +46,10 @@ Listed listed_layers(const Fields& fields) {
                                      {"sliding_attention", sliding},
                                      {"hybrid_sliding", LayerType::hybrid_sliding},
                                      {"chunked_attention", chunked},
+                                     {"indexed_attention", LayerType::indexed},
+                                     {"deepseek_sparse_attention", LayerType::indexed},
+                                     {"qwen_sparse_attention", LayerType::indexed},
+                                     {"minimax_m3_sparse", LayerType::indexed},
                                      {"linear_attention", recurrent},
                                      {"mamba", recurrent},
                                      {"recurrent", recurrent},
@@ -77,6 +60,10 @@ Listed listed_layers(const Fields& fields) {
   }
   if (const Field text = fields.find({"hybrid_override_pattern"})) {
     return {text, translate(text, {{"*", full}, {"M", recurrent}, {"E", none}, {"-", none}})};
+  }
+  if (const Field list = fields.find({"hybrid_layer_pattern"})) {
+    if (!is_mimo(fields)) list.refuse("the tuner knows what that means only in MiMo-V2");
+    return {list, translate(list, {{"0", full}, {"1", sliding}})};
   }
   if (const Field list = fields.find({"attn_type_list"})) {
     return {list, translate(list, {{"0", recurrent}, {"1", full}})};
@@ -188,17 +175,17 @@ Pattern window_pattern(const Fields& fields, Index layers) {
 
 Pattern find_pattern(const Fields& fields, Index layers) {
   // The classes of these have patterns that no field spells.
-  if (fields.is_type({"beam", "cohere2_moe", "cwm", "deepseek_v32", "deepseek_v4", "flint",
-                      "granite_swa", "granitemoe_swa", "inkling2_text", "kolibri1", "laguna",
-                      "lfm3", "mellum", "mimo_v2_flash", "minimax", "muse_glimmer_text",
-                      "muse_spark_text", "step3p5", "unlimited_ocr_text"}) ||
+  if (fields.is_type({"beam", "cohere2_moe", "cwm", "flint", "granite_swa", "granitemoe_swa",
+                      "inkling2_text", "kolibri1", "laguna", "lfm3", "mellum", "mimo_v2_flash",
+                      "minimax", "muse_glimmer_text", "muse_spark_text", "step3p5",
+                      "unlimited_ocr_text"}) ||
       (fields.is_type({"inkling_text"}) && !fields.find({"local_layer_ids"}))) {
     fields.require({"layer_types"});
   }
   if (Pattern mixed = hybrid_pattern(fields, layers)) return mixed;
   // These have one too, unless a field above says otherwise.
   if (fields.is_type({"cohere_compass_text", "granitemoehybrid", "kimi_linear", "lara_mini",
-                      "modernbert-decoder", "nemotron_h", "olmo_hybrid", "qwen4_exp_text"})) {
+                      "modernbert-decoder", "nemotron_h", "olmo_hybrid"})) {
     fields.require({"layer_types"});
   }
   if (fields.is_type({"gpt_neo"})) fields.require({"attention_layers"});
@@ -244,6 +231,23 @@ LayerTypes patterned_layers(const Fields& fields) {
 }
 
 }  // namespace
+
+LayerTypes translate(const Field& field, const Vocabulary& vocabulary) {
+  LayerTypes types;
+  const auto add = [&](const Field& source, const std::string& word) {
+    if (!vocabulary.contains(word)) source.refuse("the tuner does not know that type of layer");
+    types.push_back(vocabulary.at(word));
+  };
+  if (field.value().is_string() && std::ssize(field.text()) <= most_layers) {
+    for (const char letter : field.text()) add(field, {letter});
+  } else {
+    for (const Field& item : field.items()) {
+      add(item, item.value().is_string() ? item.text() : item.value().dump());
+    }
+  }
+  if (types.empty()) field.refuse("it must name at least one layer");
+  return types;
+}
 
 LayerType default_layer_type(const Fields& fields) {
   const Field window = fields.find(window_names);

@@ -48,10 +48,11 @@ double mamba(const Fields& fields) {
 }
 
 double state_values(const Fields& fields) {
-  if (fields.is_type({"qwen3_next", "qwen3_5_text", "qwen3_5_moe_text", "olmo_hybrid"})) {
+  if (fields.is_type({"qwen3_next", "qwen3_5_text", "qwen3_5_moe_text", "olmo_hybrid", "qwen4_text",
+                      "qwen4_moe_text", "qwen4_exp_text"})) {
     return gated_delta_net(fields);
   }
-  if (fields.is_type({"kimi_linear"})) return kimi_delta_attention(fields);
+  if (fields.is_type({"kimi_linear", "glm5_next_text"})) return kimi_delta_attention(fields);
   if (fields.is_type(
           {"bamba", "falcon_h1", "granitemoehybrid", "jamba", "nemotron_h", "zamba", "zamba2"})) {
     return mamba(fields);

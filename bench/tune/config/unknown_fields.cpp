@@ -8,6 +8,8 @@
 #include <sstream>
 #include <string_view>
 
+#include "tune/config/sparse_style.hpp"
+
 namespace kvattn::bench {
 namespace {
 
@@ -28,7 +30,7 @@ constexpr const char* cache_patterns = R"(
     *_att*_setting* *_att*_method_* *_att*_groups_* *_att*_span_* *_multi_query_* *_gqa_* _skip_
     *_multiquery_* *_mqa_* *_shared_head* *_per_head_* _key_size_ _key_dim_ _key_length_ _d_k_ _d_v_
     _value_size_ _value_dim_ _value_length_ _qk_dim_ _v_dim_ *_att*_topk_* *_att*_top_k_*
-    *_skip_layer*)";
+    *_skip_layer* _sparse_*block* _sparse_top* _sparse_*index*)";
 
 /// Those of them that no word from `harmless_patterns` excuses.
 constexpr const char* grave_patterns =
@@ -51,7 +53,7 @@ constexpr const char* read_patterns = R"(
     _attention_types_ _hybrid_override_pattern_ _hybrid_layer_ids_ _attn_type_list_
     _attn_layer_indices_ _attn_layer_period_ _attn_layer_offset_ _full_attn_idxs_
     _full_attention_interval_ _linear_attn_config_ _attn_config_ _cross_attention_layers_
-    _add_cross_attention_)";
+    _add_cross_attention_ _hybrid_layer_pattern_)";
 
 /// Those that concern another part of the model, or arithmetic that costs no time.
 constexpr const char* harmless_patterns = R"(
@@ -149,7 +151,10 @@ void refuse_unknown_fields(const Fields& fields) {
     const Field own = overrides.member(layer);
     for (const std::string& key : own.keys()) unknown.push_back(own.member(key));
   }
-  std::erase_if(unknown, [&](const Field& field) { return !is_unknown(field, fields.type()); });
+  const std::vector<std::string> sparse = sparse_field_names(fields);
+  std::erase_if(unknown, [&](const Field& field) {
+    return !is_unknown(field, fields.type()) || std::ranges::count(sparse, key_of(field)) > 0;
+  });
   if (const Field blocks = fields.find({"block_configs"})) {
     std::ranges::copy(unread_in_blocks(blocks), std::back_inserter(unknown));
   }
