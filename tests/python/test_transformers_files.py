@@ -3,6 +3,7 @@
 import copy
 from unittest.mock import Mock
 
+import numpy as np
 import pytest
 import torch
 import transformers as hf
@@ -182,3 +183,40 @@ def test_too_many_runs_of_padding_are_named(tmp_path):
     model(LONG.view(1, -1), attention_mask=torch.arange(1200)[None] % 2, cache=cache)
     with pytest.raises(kvattn.ArgumentError, match="600 runs of padding"):
         cache.save_prompt(tmp_path / "prompt.kv")
+
+
+@pytest.mark.parametrize("precision", ["f32", "u8"])
+def test_a_file_with_latents_and_rotary_parts_apart_loads(precision, tmp_path):
+    """As 0.2 saved an MLA model's."""
+    stock, model = models("latent")
+    ids = IDS.view(1, -1)
+    config = f"key_cache_precision={precision}; value_cache_precision={precision}"
+    theirs, layers = hf.DynamicCache(config=stock.config), []
+    with torch.no_grad():
+        stock(ids[:, :80], cache=theirs)
+    for layer in theirs.layers:
+        shape = {"key_dim": layer.keys.shape[-1], "value_dim": layer.values.shape[-1]}
+        layers.append(kvattn.DenseCache(config, heads=1, **shape, capacity=80))
+        layers[-1].append(0, layer.keys, layer.values)
+    kvattn.save_prompt(tmp_path / "old.kv", layers, tokens=ids[0, :80].tolist())
+
+    cache = make_cache(model, config)
+    with pytest.warns(UserWarning, match="copied"):
+        assert cache.load_prompt(tmp_path / "old.kv", match=ids).length == 80
+        for ours, saved in zip(cache.layers, layers, strict=True):
+            assert all(map(np.array_equal, ours.paged.read(0), saved.read(0)))
+        result = generate(model, input_ids=ids, cache=cache)
+    if precision == "f32":
+        assert_same(result, generate(stock, input_ids=ids))
+    cache.reset()
+    generate(model, input_ids=ids, cache=cache)
+    assert cache.layers[0].form.is_latent
+
+
+def test_groups_that_fit_only_the_latent_keep_it_apart():
+    _, model = models("latent")
+    rank = model.config.kv_lora_rank
+    cache = make_cache(model, f"key_cache_precision=u8; key_cache_group_size={rank}")
+    with pytest.warns(UserWarning, match="copied"):
+        generate(model, input_ids=IDS[:1], cache=cache)
+    assert cache.layers[0].paged.key_dim == rank

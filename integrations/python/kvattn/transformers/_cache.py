@@ -16,7 +16,7 @@ from transformers.cache_utils import (
     DynamicSlidingWindowLayer,
 )
 
-from .. import ArgumentError, CacheConfig, PromptInfo
+from .. import ArgumentError, CacheConfig, FileError, PromptInfo
 from ._compressed import CompressedLayer
 from ._fingerprint import fingerprint
 from ._history import History, Marks
@@ -197,10 +197,17 @@ class Cache(DynamicCache):
         """
         ids = None if match is None else _one_row("match", match)[:-1]
         self._savable_layers()
-        fresh = self._shaped_copy()
-        info = load_row(path, fresh._layers, model, fingerprint(self._living_model()), ids)
+        fresh, weights = self._shaped_copy(), fingerprint(self._living_model())
+        try:
+            info = load_row(path, fresh._layers, model, weights, ids)
+        except FileError as error:
+            has_latents = any(layer.form.is_latent for layer in fresh._layers)
+            if not has_latents or "another shape" not in str(error):
+                raise
+            fresh = self._shaped_copy(joins_latents=False)  # as the files of 0.2 have them
+            info = load_row(path, fresh._layers, model, weights, ids)
         for old, new in zip(self._layers, fresh._layers, strict=True):
-            new.record_past = old.record_past
+            new.record_past, new.rank = old.record_past, old.rank
         self.layers, self._layers, self._is_broken = fresh.layers, fresh._layers, False
         self._history = History.unknown(1, len(info.tokens))
         self._history.ids(0)[:] = info.tokens
@@ -252,11 +259,13 @@ class Cache(DynamicCache):
             raise ArgumentError("kvattn: the model of this cache no longer exists")
         return model
 
-    def _shaped_copy(self) -> "Cache":
+    def _shaped_copy(self, joins_latents: bool = True) -> "Cache":
         """A new cache whose layers know their shapes, from running the model on one token."""
         model = self._living_model()
         assert self._config is not None
         fresh = Cache(config=model.config)._take_over(model, self._config, is_cross=False)
+        for layer in () if joins_latents else fresh._layers:
+            layer.rank = None
         with torch.no_grad():
             model(input_ids=torch.zeros(1, 1, dtype=torch.long), cache=fresh, use_cache=True)
         return fresh

@@ -73,10 +73,10 @@ class Layer(CacheLayerMixin):  # type: ignore[no-untyped-call]
                 "a cache takes float32, float16 or bfloat16, as [batch][head][token][dim]"
             )
         rows, heads, _, key_dim = key_states.shape
-        value_dim, is_latent = value_states.shape[-1], (heads, key_dim) == (1, self.rank)
-        dims = (key_dim + value_dim, key_dim) if is_latent else (key_dim, value_dim)
-        form = Form(heads, *dims, key_states.dtype, is_latent=is_latent, is_sparse=self.is_sparse)
-        form = form.configured(self.config)
+        value_dim = value_states.shape[-1]
+        form = Form(heads, key_dim, value_dim, key_states.dtype, is_sparse=self.is_sparse)
+        joined = form.joined(self.config) if (heads, key_dim) == (1, self.rank) else None
+        form = joined or form.configured(self.config)
         self.hold(form, PagedRows(form, rows, self.sliding_window), self.is_on_trial)
         self.device = key_states.device
 

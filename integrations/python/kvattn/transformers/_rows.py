@@ -50,6 +50,16 @@ class Form:
                 return self.resolved(config, "values_shared_with_keys=true")
         return self.resolved(config, "kv_cache_layout=0213" if self.is_sparse else "")
 
+    def joined(self, config: CacheConfig) -> "Form | None":
+        """For a latent and a rotary part: the two as one key, unless the groups do not fit that."""
+        whole = self.key_dim + self.value_dim
+        try:
+            return replace(self, key_dim=whole, value_dim=self.key_dim, is_latent=True).configured(
+                config
+            )
+        except ArgumentError:
+            return None
+
     def resolved(self, config: CacheConfig, more_defaults: str) -> "Form":
         resolved = config.resolve(
             heads=self.heads,
