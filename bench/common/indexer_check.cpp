@@ -139,9 +139,12 @@ Errors check_indexer(const CacheView& view, Format format, const Inputs& inputs,
   compared.subtract_mean();
   detail::Accuracy accuracy;
   accuracy.add(compared.got, compared.ideal, compared.of_stored);
-  constexpr double of_int16 = 1e-3;  // which `fast` may round an indexer's floats to
+  // What rounding the queries costs, to 8 bits or to 16, though a few keys may be stored exactly.
+  const bool is_coarse =
+      format.precision == Precision::bf16 || detail::format_info(format).packing.bits == 4;
+  const double rounding = is_coarse ? 1e-2 : 1e-3;
   const double allowed = accuracy.allowed(format.precision, Precision::f32, workload.arithmetic);
-  return {accuracy.total.value(), accuracy.arithmetic.value(), std::max(allowed, of_int16)};
+  return {accuracy.total.value(), accuracy.arithmetic.value(), std::max(allowed, rounding)};
 }
 
 }  // namespace kvattn::bench
