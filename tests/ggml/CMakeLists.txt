@@ -19,6 +19,7 @@ kvattn_add_gtest(preload.nodes ${launcher} $<TARGET_FILE:kvattn-tests-preload> -
 # Sparse models' nodes are newer than that ggml may be.
 add_library(newer_ggml MODULE newer_ggml.cpp)
 target_compile_features(newer_ggml PRIVATE cxx_std_20)
+target_compile_options(newer_ggml PRIVATE -fno-sanitize=all)  # like ggml, which gets ops as ints
 target_link_libraries(newer_ggml PRIVATE kvattn_ggml ${CMAKE_DL_LIBS})
 target_link_options(newer_ggml PRIVATE LINKER:--no-as-needed)
 add_dependencies(kvattn-tests-preload newer_ggml)

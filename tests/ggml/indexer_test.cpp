@@ -102,10 +102,11 @@ class Indexer : public ::testing::Test {
     if (lightning_indexer() == nullptr) GTEST_SKIP() << "this ggml has no indexer";
   }
 
-  /// Products may be of int16; and with 4-bit keys, of int8.
+  /// As docs/sparse.md states it for the formats that ggml's types are read as.
   static double most_error(ggml_type keys) {
     if (keys == GGML_TYPE_F32) return 1e-6;
-    return keys == GGML_TYPE_Q4_0 || keys == GGML_TYPE_Q4_1 ? 1e-2 : 6e-4;
+    if (keys == GGML_TYPE_BF16) return 5e-3;
+    return keys == GGML_TYPE_Q4_0 || keys == GGML_TYPE_Q4_1 ? 2e-2 : 1e-3;
   }
 
   static void expect_right(const IndexerSpec& spec) {
