@@ -1,12 +1,14 @@
 """MLA attends to its stored latents, and anything else that a model does with them is stock's."""
 
 import copy
+import warnings
 from unittest.mock import Mock
 
 import pytest
 import torch
 
-from kvattn.transformers import FallbackWarning, make_cache
+from kvattn import ArgumentError
+from kvattn.transformers import FallbackWarning, make_cache, usage
 from kvattn.transformers._layer import Layer
 from tiny_models import (
     COMPACT,
@@ -121,6 +123,50 @@ def test_a_hook_may_keep_the_expansion(arguments):
             model.generate(**ONE, **arguments, max_new_tokens=3)
             kept.append(hook.call_args_list[-2].args[2] + 0)
     torch.testing.assert_close(*kept, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("is_computed", [False, True])
+@pytest.mark.parametrize("through_data", [False, True])
+def test_a_hook_that_changes_the_expansion_in_place_stops_reuse(is_computed, through_data):
+    def steer(module, inputs, outputs):
+        (outputs.data if through_data else outputs).mul_(gain)
+
+    warnings.filterwarnings("ignore", ".*copied out")
+    stock, model = enabled("latent")
+    for each in stock, model:
+        projection = each.model.layers[0].self_attn.kv_b_proj
+        if is_computed:
+            projection.register_forward_hook(lambda *given: (given[2].sum(), None)[1])
+        projection.register_forward_hook(steer)
+    reused = []
+    for gain in 1, 1, 2, 3:  # noqa: B007
+        assert_same(*(generate(each, **ONE, max_new_tokens=2) for each in (model, stock)))
+        reused.append(usage(model).reused)
+    assert reused == [0, 28, 0, 0] and "hook" in usage(model).obstacle
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_weight_that_is_there_only_during_its_projection(mode):
+    def swap(module, *_):
+        module.weight.data, module.other = module.other, module.weight.data
+
+    stock, model = map(copy.deepcopy, models("latent"))
+    for each in stock, model:
+        projection = each.model.layers[0].self_attn.kv_b_proj
+        projection.other = 2 * projection.weight.data
+        projection.register_forward_pre_hook(swap)
+        projection.register_forward_hook(swap)
+    with mode():
+        assert_same(generate(model, **ONE, cache=make_cache(model)), generate(stock, **ONE))
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_weight_that_changes_in_place_after_its_projection_is_refused(mode):
+    model = copy.deepcopy(models("latent")[1])
+    projection = model.model.layers[0].self_attn.kv_b_proj
+    projection.register_forward_hook(lambda module, *_: (module.weight.neg_(), None)[1])
+    with mode(), pytest.raises(ArgumentError, match="changed in place"):
+        model(IDS, cache=make_cache(model))
 
 
 @torch.no_grad()

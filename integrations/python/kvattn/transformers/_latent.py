@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from .. import ArgumentError
 from ._followed import Call, Followed, Source, Strided, is_constant, viewed
 from ._lazy import CPU, plain
 from ._reading import attend_to_cache
@@ -41,9 +42,24 @@ class Projection(Source):
     def __init__(self, stored: Latent, weight: torch.Tensor | None) -> None:
         width = stored.shape[3] if weight is None else len(weight)
         super().__init__((*stored.shape[:3], width), stored.dtype)
-        self.stored, self.weight = stored, weight
+        self.stored = stored
+        self._weight = None if weight is None else weight.detach()  # its `.data` may be replaced
+        self._version = _version_of(weight)
         if stored.tokens.layer.is_in_step:
             stored.tokens.layer.derived.append(weakref.ref(self))
+
+    @property
+    def weight(self) -> torch.Tensor | None:
+        if _version_of(self._weight) != self._version:
+            raise ArgumentError(
+                "kvattn: the weight of MLA's projection was changed in place before attention had "
+                "applied it; project with a copy of it"
+            )
+        return self._weight
+
+    def was_changed(self) -> bool:
+        """Whether it has been computed, and then changed in place."""
+        return self.result is not None and not torch.equal(self.result, self.compute())
 
     def compute(self) -> torch.Tensor:
         tokens = plain(self.stored)
@@ -51,6 +67,10 @@ class Projection(Source):
             return tokens
         with torch.no_grad(), torch.autocast("cpu", enabled=False):  # as when it was asked for
             return torch.nn.functional.linear(tokens, self.weight)
+
+
+def _version_of(tensor: torch.Tensor | None) -> int:
+    return 0 if tensor is None or tensor.is_inference() else tensor._version
 
 
 class Assembly(Source):
@@ -76,7 +96,7 @@ class Expanded(Strided):
             return Expanded.of(Assembly(call(self.outline, *args[1:]).shape, self.dtype))
         if name == "copy_" and args[0] is self and isinstance(self.source, Assembly):
             part: Any = args[1] if len(args) == 2 else None
-            if _projection_of(part) is None or (part.shape, part.dtype) != (self.shape, self.dtype):
+            if projection_of(part) is None or (part.shape, part.dtype) != (self.shape, self.dtype):
                 return None
             self.source.parts.append((self.outline, part))
             part.source.copies.append(weakref.ref(self.source))
@@ -84,14 +104,15 @@ class Expanded(Strided):
         return super().follow(name, call, args, named)
 
 
-def _projection_of(tensor: object) -> Projection | None:
+def projection_of(tensor: object) -> Projection | None:
+    """That of which the tensor is a view, if it is not computed yet."""
     source = tensor.source if isinstance(tensor, Expanded) else None
     return source if isinstance(source, Projection) and source.result is None else None
 
 
 def _weights_of(part: Expanded, tokens: TokenRange) -> torch.Tensor | None:
     """[head][dim][latent], if the part is [batch][head][token][dim] of those tokens' projection."""
-    source = _projection_of(part)
+    source = projection_of(part)
     if source is None or source.weight is None or not _is_by_token(part, source, tokens):
         return None
     (_, heads, _, dim), step = part.outline.shape, part.outline.stride(1)
@@ -104,7 +125,7 @@ def _weights_of(part: Expanded, tokens: TokenRange) -> torch.Tensor | None:
 
 def _is_rotary(part: Expanded, tokens: TokenRange) -> bool:
     """Whether it has the rotary part of those tokens in each head."""
-    source = _projection_of(part)
+    source = projection_of(part)
     if source is None or source.weight is not None or not _is_by_token(part, source, tokens):
         return False
     _, heads, _, dim = part.outline.shape
@@ -132,7 +153,7 @@ class Absorption:
         """None unless the model has made its keys and values in just that way."""
         if not (isinstance(key, Expanded) and isinstance(value, Expanded)):
             return None
-        whole, projection, shape = key.source, _projection_of(value), key.outline.shape
+        whole, projection, shape = key.source, projection_of(value), key.outline.shape
         if not isinstance(whole, Assembly) or len(whole.parts) != 2 or projection is None:
             return None
         if (

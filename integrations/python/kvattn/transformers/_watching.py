@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
+from ._latent import Expanded, projection_of
+
 Hook = Callable[..., Any]
 Table = MutableMapping[int, Hook]
 
@@ -32,12 +34,14 @@ class Watched:
         if (found := changers.get()) is None:
             return self.hook(module, *given)
         leaves = tree_leaves(given)
-        copies = [(each, each.clone()) for each in leaves if type(each) is torch.Tensor]
+        copies = [(each, each.clone()) for each in leaves if _has_memory(each)]
+        projections = [source for each in leaves if (source := projection_of(each))]
         result = self.hook(module, *given)
         is_same = (
             (result is None or any(_are_same(result, each) for each in (given, *given)))
             and _are_same(leaves, given)
             and all(torch.equal(*pair) for pair in copies)
+            and not any(each.was_changed() for each in projections)
         )
         if not is_same:
             found.add(_kind_of(self.hook))
@@ -74,6 +78,12 @@ class Hooks:
                 watched.watchers -= 1
                 if watched.watchers == 0 and key in table:
                     table[key] = watched.hook
+
+
+def _has_memory(value: object) -> bool:
+    if isinstance(value, Expanded):
+        return value.source.result is not None
+    return type(value) is torch.Tensor
 
 
 def _kind_of(hook: Hook) -> int:
