@@ -20,9 +20,10 @@ std::string finalist_rows(const Report& report) {
     width = std::max(width, format_name(one.choice).size());
   }
   constexpr auto columns = "{:>4}  {:<{}}  {:<7}  {:<7} {:>9} {:>10} {:>6} {:>6} {:>8} {:>8}\n";
-  std::string text = fmt::format(columns, "rank", "format", width, "keys", "values", "append",
-                                 workload.sparsity.is_indexer ? "select" : "attention", "GB/s",
-                                 "limit", "B/token", "error");
+  std::string text =
+      fmt::format(columns, "rank", "format", width, "keys", "values", "append",
+                  workload.sparsity.is_indexer ? "select" : "attention", "GB/s", "limit",
+                  workload.sparsity.pool > 1 ? "B/key" : "B/token", "error");
   for (std::size_t i = 0; i < report.results.finalists.size(); ++i) {
     const Measurement& one = report.results.finalists[i];
     text += fmt::format(

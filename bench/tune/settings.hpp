@@ -52,13 +52,14 @@ struct Job {
   bool describe_only = false;
   std::string json_path;
   std::string svg_path;
+  Index capacity = 0;  // in tokens, where a workload's may count pooled keys
 
   /// The most tokens that a sequence is to have.
   Index room() const {
     Index most = model.context;
     for (const Settings& settings : searches) {
       const Workload& workload = settings.workload;
-      if (workload.capacity > 1) most = std::max(most, workload.capacity * workload.sparsity.pool);
+      most = std::max(most, workload.sparsity.pool > 1 ? capacity : workload.room());
     }
     return most;
   }

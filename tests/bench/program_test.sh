@@ -67,6 +67,7 @@ for config in v4.json two_stages.json blocks.json pools.json; do
   "$tuner" --config "$config" --tokens 300 --batch 2 --hot --threads 1 --formats u8 \
     --layouts 0213 >table
   grep -q 'of it, indexers' table
+  [[ $config == blocks.json ]] || grep -q ' B/key ' table
   {
     echo "namespace model_$((++number)) {"
     sed -n -e '/^namespace/,/^}/p' -e "/^\/\/ The whole model's cache/,\$p" table

@@ -112,6 +112,11 @@ TEST(SparseConfig, OfKolibriHasTwoStages) {
             "1024 blocks of 16, shared with 6 more\n");
 }
 
+TEST(SparseConfig, MayBeSwitchedOffInADenseModel) {
+  EXPECT_EQ(kinds_of(family("deepseek_v3", R"("use_dsa": false)")),
+            kinds_of(family("deepseek_v3")));
+}
+
 TEST(SparseConfig, IsNeverGuessed) {
   struct Case {
     const char* type;
@@ -124,6 +129,8 @@ TEST(SparseConfig, IsNeverGuessed) {
       {"deepseek_v32", R"("sliding_window": 64)", "which layers are sparse"},
       {"deepseek_v32", R"("num_kv_shared_layers": 4)", "num_kv_shared_layers"},
       {"deepseek_v32", R"("index_topk": null)", "index_head_dim"},
+      {"glm_moe_dsa", R"("use_dsa": false)", "use_dsa"},
+      {"deepseek_v4", R"("use_sparse_attention": false)", "use_sparse_attention"},
       {"deepseek_v3", R"("index_topk": 64)", "needs index_n_heads"},
       {"llama", R"("layer_types": ["indexed_attention"])", "no index_topk"},
       {"llama", R"("sparse_topk": 64)", "sparse_topk"},

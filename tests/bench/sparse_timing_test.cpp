@@ -47,6 +47,13 @@ TEST(SparseModel, CountsWindowsCompressedKeysAndIndexKeys) {
   EXPECT_EQ(job.searches[3].workload.visible(), 262144);
 }
 
+TEST(SparseModel, HasRoomForAnUnfinishedPool) {
+  Flags flags = at_tokens(300);
+  EXPECT_EQ(job_of(R"({"model_type": "deepseek_v4"})", flags).room(), 300);
+  flags.capacity = 1027;
+  EXPECT_EQ(job_of(R"({"model_type": "deepseek_v4"})", flags).room(), 1027);
+}
+
 TEST(SparseModel, GivesIndexKeysAFormatThatTheyCanHave) {
   Flags flags;
   flags.formats = {"u8", "u4:channel", "compact4", "bf16/u8"};

@@ -71,6 +71,10 @@ constexpr const char* recurrent_patterns = R"(
     *_mamba_* *_ssm_* _linear_*head* *_linear_att* _linear_conv_* _state_size_ _conv_L_cache_
     _lru_* _kda_* _lightning_* *_rwkv_*)";
 
+/// Switches that may make a sparse model dense, and so matter when they are off.
+constexpr const char* sparse_switch_patterns = R"(
+    _use_dsa_ _enable_dsa_ _use_indexer_ _enable_indexer_ _use_sparse_att* _enable_sparse_att*)";
+
 /// Fields that leave the decoder's cache alone in one type of model, though not in others.
 bool is_harmless_here(const std::string& type, const std::string& key) {
   static const std::map<std::string, std::string> keys = {
@@ -153,7 +157,9 @@ void refuse_unknown_fields(const Fields& fields) {
   }
   const std::vector<std::string> sparse = sparse_field_names(fields);
   std::erase_if(unknown, [&](const Field& field) {
-    return !is_unknown(field, fields.type()) || std::ranges::count(sparse, key_of(field)) > 0;
+    const std::string key = key_of(field);
+    const bool is_switch = !sparse.empty() && matches(sparse_switch_patterns, key);
+    return !(is_switch || is_unknown(field, fields.type())) || std::ranges::count(sparse, key) > 0;
   });
   if (const Field blocks = fields.find({"block_configs"})) {
     std::ranges::copy(unread_in_blocks(blocks), std::back_inserter(unknown));
