@@ -32,6 +32,9 @@ inline float check_options(const Options& options, const ConstRows& queries, boo
   if (bits_as<unsigned>(options.softcap) << 1 != 0) {
     check_number("options.softcap, if it is not 0,", options.softcap, 1e-30F, 1e30F);
   }
+  if (bits_as<unsigned>(options.sample_below) != 0) {
+    check_number("options.sample_below", options.sample_below, 0, 1);
+  }
   check_per_head("options.alibi_slopes", options.alibi_slopes, queries.heads);
   check_per_head("options.sinks", options.sinks, queries.heads);
   for (const float x : options.alibi_slopes) check_number("an ALiBi slope", x, -1e18F, 1e18F);

@@ -6,19 +6,26 @@
 
 namespace kvattn::detail::inline KVATTN_ABI {
 
-/// Adds a row's sink to the `sum` of its weights, and writes its lse. Returns its factor.
+/// The sum of a row's weights and its sink's, each of which is 2^(score - top).
+struct RowTotal {
+  float top;
+  float sum;
+  float factor = 1;  // from the weights as they were
+};
+
+inline RowTotal with_sink(const Options& options, Index head, float maximum, float sum) {
+  const float sink = options.sinks.empty() ? hidden_score : options.sinks[to_size(head)] * log2_e;
+  if (sink <= initial_maximum) return {maximum, sum};
+  const float top = sink > maximum ? sink : maximum;
+  const float factor = scalar::exp2(maximum - top);
+  return {top, sum * factor + scalar::exp2(sink - top), factor};
+}
+
+/// Writes a row's lse, given the sum of its `weights`. Returns its factor.
 KVATTN_NOINLINE inline float finish_row(const Problem& problem, const CheckedRequest& request,
-                                        const SplitRow& row, float maximum, float sum) {
+                                        const SplitRow& row, float maximum, float weights) {
   const Options& options = problem.options;
-  float top = maximum;
-  float factor = 1;
-  const float sink =
-      options.sinks.empty() ? hidden_score : options.sinks[to_size(row.head)] * log2_e;
-  if (sink > initial_maximum) {
-    top = sink > maximum ? sink : maximum;
-    factor = scalar::exp2(maximum - top);
-    sum = sum * factor + scalar::exp2(sink - top);
-  }
+  const auto [top, sum, factor] = with_sink(options, row.head, maximum, weights);
   if (!options.lse.empty()) {
     options.lse[to_size((request.first_row + row.query) * problem.queries.heads + row.head)] =
         sum == 0 ? minus_infinity : (top + scalar::log2(sum)) / log2_e;

@@ -54,6 +54,8 @@ struct Options {
   /// Every query takes the tokens as `read` gives them, though its near past may then be codes.
   /// It is for a layer that attends to another's keys, after all of a step's were appended.
   bool accept_coded_past = false;
+  /// Blocks of values with less than this share of the weight are sampled. 0 reads them all.
+  float sample_below = 0;
 };
 
 }  // namespace kvattn

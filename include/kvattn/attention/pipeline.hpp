@@ -7,8 +7,8 @@
 #pragma once
 
 #include <kvattn/attention/lookahead.hpp>
+#include <kvattn/attention/sampler.hpp>
 #include <kvattn/attention/score_rules.hpp>
-#include <kvattn/attention/scratch.hpp>
 
 namespace kvattn::detail::inline KVATTN_ABI {
 
@@ -30,10 +30,15 @@ class Pipeline {
 
   KVATTN_INLINE void run() {
     for_scored_passes([&]() KVATTN_LAMBDA {
-      kernels().weigh(state_.part(visible_rows()), {scratch_.scores + rows_.first * tile_tokens,
-                                                    scores_stride_, count_, tokens_});
-      multiply<Side::values>();
+      kernels().weigh(state_.part(visible_rows()), pass_scores());
+      if (!job_.samples || !accumulate_sample()) multiply<Side::values>();
     });
+  }
+
+  /// In place of `run`: adds the keys to the state's sums, and reads no value.
+  void weigh_only() {
+    rules_.record_nothing();
+    for_scored_passes([&] { kernels().weigh(state_, pass_scores()); });
   }
 
   /// In place of `run`, for a view without values. Calls `use(tile, rules)` as the scratch has the
@@ -84,6 +89,10 @@ class Pipeline {
     }
   }
 
+  Scores pass_scores() const {
+    return {scratch_.scores + rows_.first * tile_tokens, scores_stride_, count_, tokens_};
+  }
+
   /// Of all the split's rows. A split that leaves some out has one head.
   Range visible_rows() const {
     KVATTN_ASSERT(split_.heads == 1 || rows_.size() == job_.rows);
@@ -121,6 +130,45 @@ class Pipeline {
         apply_rules(tile, first.scores + t * scores_stride_);
       }
     }
+  }
+
+  /// Accumulates a sample of the pass's values, unless all are needed. Returns whether it did.
+  KVATTN_NOINLINE bool accumulate_sample() {
+    const Scores weights = pass_scores();
+    Sampler sampler(problem_, scratch_, split_, state_, weights, tiles_);
+    const auto aim = [&](std::size_t i) {
+      const std::span<const ValueTurn> turns = sampler.turns();
+      if (!prefetches_) return;
+      ahead_.aim(i < turns.size() ? Turn{turns[i].tile, Side::values, turns[i].head}
+                                  : Turn{has_next_ ? tiles_[count_] : nullptr});
+    };
+    sampler.add_head(0);
+    aim(0);
+    ahead_.finish();
+    for (Index i = 1; i < split_.heads; ++i) sampler.add_head(i);
+    if (sampler.is_dense()) return false;
+    for (std::size_t i = 0; const ValueTurn& turn : sampler.turns()) {
+      aim(++i);
+      accumulate(turn);
+    }
+    return true;
+  }
+
+  void accumulate(const ValueTurn& turn) {
+    const TilePlace& place = turn.tile->places.values;
+    const Addressing& store = place.reader->store().addressing;
+    const Index to_scales = store.geometry.packing.scale_planes > 0 ? store.scales.head : 0;
+    Planes blocks[tile_blocks];
+    for (Index b = 0; b < tile_blocks; ++b) {
+      blocks[b] = moved(place.blocks[b], turn.head * store.codes.head, turn.head * to_scales);
+    }
+    Panel panel = outputs();
+    panel.data += turn.head * job_.rows * panel.stride + place.reader->row_start();
+    panel.scores += turn.head * job_.rows * tile_tokens + turn.slot * scores_stride_;
+    load_and_multiply(
+        *turn.tile, Side::values, turn.head,
+        {turn.tile->tokens.size(), blocks, &place.find_tokens(*scratch_.offsets), &ahead_.queue()},
+        panel);
   }
 
   /// Calls `visit(i, head)` for each turn i of a tile, and moves `tile` and `panel` to its head.
@@ -213,12 +261,13 @@ class Pipeline {
   }
 
   /// Turn number `i` of one side of tile `t`. Past the last come those of the pass's next tile, or
-  /// of its first values, or of the first keys after it.
+  /// of its first values if those are known, or of the first keys after it.
   KVATTN_INLINE Turn turn_of(Index t, Side side, Index i) const {
     if (i < split_.heads) return {tiles_[t], side, head_of(i)};
     const Index head = head_of(i - split_.heads);
     if (t + 1 < count_) return {tiles_[t + 1], side, head};
-    if (side == Side::keys && !shares_values_) return {tiles_[0], Side::values, head};
+    if (side == Side::keys && !shares_values_ && !job_.samples)
+      return {tiles_[0], Side::values, head};
     return {has_next_ ? tiles_[count_] : nullptr, Side::keys, head};
   }
 

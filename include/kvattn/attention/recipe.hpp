@@ -10,7 +10,6 @@
 
 namespace kvattn::detail::inline KVATTN_ABI {
 
-inline constexpr Index most_pass_tiles = 16;
 inline constexpr Side both_sides[] = {Side::keys, Side::values};
 
 /// An array with an element for each side.

@@ -27,6 +27,7 @@ class Schedule {
     Index fewest_job_rows = INT64_MAX;  // that any job's recipe allows
     Index most_entries = 0;             // that a query selects
     bool gathers_tiles = false;         // some job has a selection or a listed sequence
+    bool may_sample = false;            // some job does, or will when its sequence has grown
     bool parts_heads = false;  // some job packs its tiles, or its heads read different ones
     // These are for full sequences, so that the workspace does not grow with a sequence:
     Index most_splits = 1;  // of a job
@@ -59,6 +60,7 @@ class Schedule {
     const Selection& selection = request.selection;
     totals_.most_entries = greater(totals_.most_entries, selection.count);
     totals_.gathers_tiles = totals_.gathers_tiles || request.gathers_tiles();
+    totals_.may_sample = totals_.may_sample || request.may_sample;
     const bool heads_differ = selection.per_head || request.bias.array.head_stride != 0;
     totals_.parts_heads = totals_.parts_heads || heads_differ || request.recipe->is_matrix;
     totals_.fewest_job_rows = lesser(totals_.fewest_job_rows, request.recipe->job_rows);
@@ -163,6 +165,8 @@ class Schedule {
   /// cores. Its jobs are not cut if it has `enough_jobs`, counted over all KV heads.
   static constexpr Index wanted_splits = 256;
   static constexpr Index enough_jobs = 192;
+  /// With fewer, too few blocks are light for sampling to gain.
+  static constexpr Index least_sampled_keys = 1024;
 
   struct Place {
     const Job* job;
@@ -224,12 +228,14 @@ class Schedule {
                  {0, lesser(length, lesser(request.selection.count, length / block + 1) * block)}};
     }
     const Index most = count_splits(visible.size(), rows.size(), siblings.size(), recipe.is_matrix);
-    const Index split_tiles = greater(1, ceil_div(visible.tiles(), most));
+    const bool samples = request.may_sample && visible.size() >= least_sampled_keys;
+    Index split_tiles = greater(1, ceil_div(visible.tiles(), most));
+    if (samples) split_tiles = round_up(split_tiles, most_pass_tiles);
     const Index splits = greater(1, ceil_div(visible.tiles(), split_tiles));
     // An estimate of the time: starting a job costs as much as a tile, and reading a tile as much
     // as the arithmetic of four rows. The cap keeps the sum over all jobs from overflowing.
     const Index cost = lesser(visible.tiles() + 1, Index{1} << 20) * (rows.size() + 4);
-    const Index pass_tiles = recipe.pass_tiles(rows.size());
+    const Index pass_tiles = samples ? most_pass_tiles : recipe.pass_tiles(rows.size());
     const Index packed_bytes =
         round_up(recipe.readers.keys.body->packed_query_bytes(rows.size()), cache_line);
     Totals& all = totals_;
@@ -239,6 +245,7 @@ class Schedule {
                .head = rows.first % gqa_ratio_,
                .rows = rows.size(),
                .pass_tiles = pass_tiles,
+               .samples = samples,
                .packed_bytes = packed_bytes,
                .visible = visible,
                .common = request.visibility.to_all(queries),
@@ -253,7 +260,8 @@ class Schedule {
     all.pairs = lesser(all.pairs + visible.size() * rows.size(), largest_size);
     all.cost += cost;
     all.most_rows = greater(all.most_rows, rows.size());
-    all.most_pass_rows = greater(all.most_pass_rows, pass_tiles * rows.size());
+    all.most_pass_rows = greater(all.most_pass_rows,
+                                 (request.may_sample ? most_pass_tiles : pass_tiles) * rows.size());
     all.most_packed_bytes = greater(all.most_packed_bytes, packed_bytes);
     const Index when_full =
         count_splits(request.sequence.room, rows.size(), siblings.size(), recipe.is_matrix);

@@ -12,12 +12,15 @@ class ScoreRules {
  public:
   ScoreRules(const Options& options, const Split& split) : options_(options), split_(split) {}
 
+  /// For keys that will be scored again: their scores do not go to the request's weights.
+  void record_nothing() { has_weights_ = false; }
+
   /// Loads a tile's bias, into those `rows`. Returns whether it leaves any row any key.
   KVATTN_INLINE bool admit(const TileKeys& tile, TileBias& bias, BiasRow* rows) const {
     bias.rows = rows;
     bias.is_zero = true;
     if (!request_.has_bias() || bias.load(split_, tile)) return true;
-    if (has_weights()) hide_weights(tile);
+    if (has_weights_) hide_weights(tile);
     return false;
   }
 
@@ -43,7 +46,7 @@ class ScoreRules {
         hides = hides || bias.rows[row.number].hides;
       }
       if (partly) hide_invisible(scores, tile, row.query);
-      if (has_weights()) RowWeights(request_.weights, row).record(tile, scores);
+      if (has_weights_) RowWeights(request_.weights, row).record(tile, scores);
       scores += tile_tokens;
     });
     return hides;
@@ -54,7 +57,7 @@ class ScoreRules {
   Range rows_that_see(const TileKeys& tile, const TileBias& bias) const {
     const Job& job = *split_.job;
     if (tile.is_selected()) return {0, job.rows};
-    if (has_weights()) hide_weights(tile);  // for the rows that are left out
+    if (has_weights_) hide_weights(tile);  // for the rows that are left out
     const Range keys{tile.first_key, tile.tokens.end};
     const Range queries = visibility().queries_that_see(keys).within({job.query, request_.queries});
     if (queries.empty()) return {};
@@ -87,7 +90,6 @@ class ScoreRules {
   }
 
  private:
-  bool has_weights() const { return request_.has_weights(); }
   bool is_partly_hidden(const TileKeys& tile) const {
     if (tile.is_selected()) return tile.selected != bits_of(tile.tokens) || visibility().is_tree();
     return tile.first_key > tile.tokens.first || !split_.job->common.covers(tile.tokens);
@@ -126,8 +128,9 @@ class ScoreRules {
   const Options& options_;
   const Split& split_;
   const CheckedRequest& request_ = *split_.job->request;
+  bool has_weights_ = request_.has_weights();
   /// Whether some rule applies to every tile.
-  bool is_for_all_ = options_.softcap > 0 || !options_.alibi_slopes.empty() || has_weights();
+  bool is_for_all_ = options_.softcap > 0 || !options_.alibi_slopes.empty() || has_weights_;
 };
 
 }  // namespace kvattn::detail::inline KVATTN_ABI

@@ -16,6 +16,13 @@ struct PassTile : LocatedTile {
   std::uint64_t bad_values[most_split_heads];
 };
 
+/// The values that one kernel call reads, where they are sampled.
+struct ValueTurn {
+  const PassTile* tile;
+  Index head;  // in the split
+  Index slot;  // the tile of the pass in whose place its weights are
+};
+
 /// The floats from the scores of one tile to the next one's, for so many rows. The padding spreads
 /// a row's over the sets of the CPU's cache.
 inline Index scores_stride(Index rows) { return rows * tile_tokens + most_lanes; }
@@ -37,6 +44,13 @@ struct Scratch {
   std::byte* clean;      // for a `Guard`
   std::int32_t* sorted;  // the entries that a split's query selects
   TileLines* lines;      // to prefetch listed tokens
+
+  // For sampling:
+  float* kept_weights = nullptr;  // the base-2 logarithm of each row's
+  float* block_sums = nullptr;
+  ValueTurn* turns = nullptr;   // of a pass
+  PassTile* sampled = nullptr;  // for each of those, like the next
+  TokenOffsets* sampled_offsets = nullptr;
 
   /// Without `memory`, it only counts its bytes.
   Scratch(const Problem& problem, std::byte* memory) {
@@ -71,6 +85,12 @@ struct Scratch {
     take(clean, values.guard == nullptr ? 0 : guard_bytes(values.geometry().dim));
     take(sorted, 2 * totals.most_entries);
     take(lines, totals.gathers_tiles ? PrefetchPlan::most_lines : 0);
+    if (!totals.may_sample) return;
+    take(kept_weights, rows + most_lanes);
+    take(block_sums, totals.most_rows * BlockSample::sums_stride);
+    take(turns, heads * most_pass_tiles);
+    take(sampled, heads * most_pass_tiles);
+    take(sampled_offsets, totals.gathers_tiles ? heads * most_pass_tiles : 0);
   }
 };
 

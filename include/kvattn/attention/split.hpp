@@ -17,6 +17,7 @@ struct Job {
   Index head;       // the first row's query head, within its KV head
   Index rows;
   Index pass_tiles;
+  bool samples;         // its values
   Index packed_bytes;   // of its queries, in each head
   VisibleKeys visible;  // to any row; with a selection, the ranks of its keys
   VisibleKeys common;   // to all rows

@@ -141,6 +141,8 @@ struct RowKernels {
   void (*weigh)(const Softmax&, const Scores&);
   void (*merge)(const Softmax& into, const Softmax& from);
   void (*totals)(const Softmax&, float* to);
+  std::uint64_t (*choose_blocks)(BlockSample&);
+  void (*move_block)(const BlockSample&, Index from, Index to);
 
   void (*hide_scores)(float* scores, Range hidden);
   void (*cap_scores)(float* scores, Index tokens, float cap);

@@ -10,6 +10,7 @@
 #include <kvattn/kernel/load/scales.hpp>
 #include <kvattn/kernel/matrix/kernel.hpp>
 #include <kvattn/kernel/ranking.hpp>
+#include <kvattn/kernel/softmax/sampling.hpp>
 #include <kvattn/kernel/softmax/softmax.hpp>
 
 #include <type_traits>
@@ -169,6 +170,8 @@ inline constexpr RowKernels row_table = {
     .weigh = weigh,
     .merge = merge_softmax,
     .totals = total_weights,
+    .choose_blocks = BlockChoice::choose,
+    .move_block = BlockChoice::move,
     .hide_scores = hide_scores,
     .cap_scores = cap_scores,
     .slope_scores = slope_scores,

@@ -13,6 +13,26 @@ struct Scores {
   const Index* tokens;  // in each tile
 };
 
+inline constexpr Index most_pass_tiles = 16;
+inline constexpr Index pass_blocks = most_pass_tiles * tile_blocks;
+
+/// The weights of a pass in one head, for sampling.hpp. Blocks are numbered through the pass, and
+/// sets of them are bits.
+struct BlockSample {
+  static constexpr Index sums_stride = pass_blocks + most_lanes;
+
+  Scores weights;
+  Index rows;
+  float below;         // the share under which a block is light
+  float start;         // of the counter
+  std::uint64_t kept;  // these are read in any case
+  float* totals;       // for each row: the weight of all kept keys, and afterwards a factor
+  float* sums;         // scratch, as [row][block]
+
+  std::uint64_t light = 0;                               // none, if all are to be read
+  alignas(cache_line) float inverses[pass_blocks] = {};  // of the chances of the light ones taken
+};
+
 /// The state of an online softmax: attention over some tokens, not yet divided by the sum of the
 /// weights. A weight is 2^(score - maximum). With V = 16 floats, the widest vector, each row is:
 ///
