@@ -16,6 +16,12 @@ inline Arithmetic to_arithmetic(std::string_view name) {
   refuse("arithmetic is '", name, "'; it must be one of fast, exact, relaxed");
 }
 
+/// True would mean 1, which is far from what its author wants.
+inline float to_sample_below(nb::handle share) {
+  if (share.ptr() == Py_True) refuse("sample_below is True; it must be a number, such as 0.008");
+  return to_float("sample_below", share).value_or(0);
+}
+
 /// A call's outputs, which are new unless the caller gave them, and its lse if that is wanted.
 class Results {
  public:
@@ -61,7 +67,7 @@ nb::object attention_call(First... first, nb::handle query_object, nb::handle ou
                           std::optional<Index> lookahead, std::optional<Index> keep_first,
                           nb::handle softcap, nb::handle alibi_slopes, nb::handle sinks,
                           nb::handle bias_object, nb::handle selection, std::string_view arithmetic,
-                          bool accept_coded_past, bool return_lse) {
+                          bool accept_coded_past, nb::handle sample_below, bool return_lse) {
   const Work work(first...);
   const Tensor queries("queries", query_object);
   const ConstRows query_rows = queries.rows();
@@ -90,7 +96,8 @@ nb::object attention_call(First... first, nb::handle query_object, nb::handle ou
                         .sinks = sink_list,
                         .lse = results.lse(),
                         .arithmetic = to_arithmetic(arithmetic),
-                        .accept_coded_past = accept_coded_past};
+                        .accept_coded_past = accept_coded_past,
+                        .sample_below = to_sample_below(sample_below)};
   work.run(requests.all(), query_rows, results.outputs().rows(), options, Threads());
   return results.to_return();
 }
@@ -103,7 +110,8 @@ void with_attention_arguments(Define define) {
          nb::arg("causal") = true, optional("window"), optional("lookahead"),
          optional("keep_first"), optional("softcap"), optional("alibi_slopes"), optional("sinks"),
          optional("bias"), optional("selection"), nb::arg("arithmetic") = "fast",
-         nb::arg("accept_coded_past") = false, nb::arg("return_lse") = false);
+         nb::arg("accept_coded_past") = false, optional("sample_below"),
+         nb::arg("return_lse") = false);
 }
 
 }  // namespace kvattn::python

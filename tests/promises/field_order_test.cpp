@@ -51,13 +51,14 @@ TEST(FieldOrder, OfOptions) {
   const float slopes[] = {0};
   const float sinks[] = {0};
   float lse[1] = {};
-  const Options options{0.5F,          false, 2, 3, 4, 5, slopes, sinks, lse, Arithmetic::exact,
-                        Prefetch::none};
+  const Options options{0.5F,           false, 2,    3, 4, 5, slopes, sinks, lse, Arithmetic::exact,
+                        Prefetch::none, true,  0.25F};
   EXPECT_TRUE(options.scale == 0.5F && !options.causal && options.window == 2 &&
               options.lookahead == 3 && options.keep_first == 4 && options.softcap == 5);
   EXPECT_TRUE(options.alibi_slopes.data() == slopes && options.sinks.data() == sinks &&
               options.lse.data() == lse);
   EXPECT_TRUE(options.arithmetic == Arithmetic::exact && options.prefetch == Prefetch::none);
+  EXPECT_TRUE(options.accept_coded_past && options.sample_below == 0.25F);
   const Partial part{rows(slopes, 1, 1, 1), sinks};
   EXPECT_TRUE(part.outputs.data == slopes && part.lse.data() == sinks);
 }

@@ -107,10 +107,10 @@ def models(family: str) -> list[hf.PreTrainedModel]:
     return pair
 
 
-def enabled(family: str, *config: object, **budget: int) -> list[hf.PreTrainedModel]:
+def enabled(family: str, *config: object, **settings: float) -> list[hf.PreTrainedModel]:
     """Two copies of the model with eager attention, of which the second is enabled."""
     pair = [copy.deepcopy(models(family)[0]) for _ in range(2)]
-    enable(pair[1], *config, **budget)
+    enable(pair[1], *config, **settings)
     return pair
 
 

@@ -122,6 +122,7 @@ class _Options(TypedDict, total=False):
     selection: Selection | None
     arithmetic: _Arithmetic
     accept_coded_past: bool
+    sample_below: float | None
 
 class _IndexerOptions(TypedDict, total=False):
     scale: float

@@ -135,6 +135,11 @@ def _differentiate(operator: _Operator, text: str, inputs: _Tensors, outs: _Tens
                 f"kvattn: {stored} requires gradients, which a cache cannot keep; detach it, use "
                 "torch.no_grad(), or attend over a View"
             )
+    if isinstance(share := arguments.get("sample_below"), torch.Tensor) or share:
+        raise ArgumentError(
+            "kvattn: an input requires gradients, which sampled values do not have; leave out "
+            "sample_below, or use torch.no_grad()"
+        )
     results = operator(text, _detached(inputs), outs)
     name, arguments = unpack(text, inputs, results)
     if name == "merge":

@@ -46,6 +46,8 @@ def attention(
         tokens = absorption.tokens
     elif tokens is None and isinstance(key, Joined) and position_bias is None:
         tokens, joined = key.tokens_for(value, mask), key
+    if tokens is not None and tokens.layer.sample_below:
+        options["sample_below"] = tokens.layer.sample_below
 
     # What a cache or a mask of ours holds has been checked already.
     tensors = {"queries": query, "position bias": position_bias, "sinks": sinks}

@@ -56,6 +56,7 @@ class Cache(DynamicCache):
 
     _layers: Sequence[Layer] = ()  # those of `layers` that are ours
     _config: Configs | None = None  # None until it has taken over
+    _sample_below = 0.0
     _loan: "Loan | None" = None  # while `generate` runs it on an enabled model's ModelCache
     _history = History.unknown(0, 0)  # it may be too long or short, or have its rows unrepeated
     _is_broken = False  # a step failed, and could not be undone
@@ -64,7 +65,9 @@ class Cache(DynamicCache):
     _short_rope = 0  # LongRoPE turns all keys in another way once there are more than so many
     _prompt_length: int | None = None  # while `generate` goes on from a part of its prompt
 
-    def _take_over(self, model: PreTrainedModel, config: Configs, is_cross: bool) -> "Cache":
+    def _take_over(
+        self, model: PreTrainedModel, config: Configs, is_cross: bool, sample_below: float = 0.0
+    ) -> "Cache":
         """Replaces stock's attention layers."""
         if isinstance(config, tuple) and len(config) != len(self.layers):
             raise ArgumentError(
@@ -72,7 +75,7 @@ class Cache(DynamicCache):
                 f"model's {len(self.layers)} layers"
             )
         self._model = weakref.ref(model)  # which deepcopy does not follow
-        self._config = config
+        self._config, self._sample_below = config, sample_below
         text = model.config.get_text_config(decoder=True)
         rope = getattr(text, "rope_parameters", None) or {}
         if rope.get("rope_type") == "longrope":
@@ -90,6 +93,8 @@ class Cache(DynamicCache):
                     name = type(stock).__name__
                     warn_of_fallback(f"each {name} of the cache stays stock's, in the model's type")
         self._layers = [layer for layer in self.layers if isinstance(layer, Layer)]
+        for layer in self._layers:
+            layer.sample_below = sample_below
         return self
 
     def update(
@@ -193,7 +198,8 @@ class Cache(DynamicCache):
         """Replaces the cache's contents with a prompt file's, as a batch of one row.
 
         With `match`, it loads only the prefix that those ids share with the saved ones. That never
-        includes their last, which `generate` must still run. A file from other weights is refused.
+        includes their last, which `generate` must still run. A file from other weights is refused,
+        and so is one from a cache with a higher `sample_below`.
         """
         ids = None if match is None else _one_row("match", match)[:-1]
         self._savable_layers()
@@ -263,7 +269,9 @@ class Cache(DynamicCache):
         """A new cache whose layers know their shapes, from running the model on one token."""
         model = self._living_model()
         assert self._config is not None
-        fresh = Cache(config=model.config)._take_over(model, self._config, is_cross=False)
+        fresh = Cache(config=model.config)._take_over(
+            model, self._config, False, self._sample_below
+        )
         for layer in () if joins_latents else fresh._layers:
             layer.rank = None
         with torch.no_grad():
@@ -278,7 +286,7 @@ class PairOfCaches(EncoderDecoderCache):
         own = getattr(self, "self_attention_cache", None)
         if name == "cross_attention_cache" and isinstance(value, Cache) and isinstance(own, Cache):
             assert own._config is not None
-            value._take_over(own._living_model(), own._config, is_cross=True)
+            value._take_over(own._living_model(), own._config, True, own._sample_below)
         super().__setattr__(name, value)
 
     def save_prompt(self, *args: object, **kwargs: object) -> NoReturn:

@@ -21,7 +21,7 @@ from transformers import (
 from .. import ArgumentError
 from ._cache import Cache
 from ._loan import Loan
-from ._make import Config, make_cache, parse_configs
+from ._make import Config, make_cache, parse_configs, parse_share
 from ._prefixes import Prefixes, Usage
 from ._rows import PRECISIONS
 from ._snapshot import Snapshot
@@ -35,19 +35,25 @@ _enabled: WeakKeyDictionary[PreTrainedModel, tuple[Prefixes, Attentions]] = Weak
 _loans: ContextVar[list[Loan] | None] = ContextVar("loans", default=None)
 
 
-def enable(model: torch.nn.Module, config: Config = None, *, bytes: int = 2 << 30) -> None:
+def enable(
+    model: torch.nn.Module,
+    config: Config = None,
+    *,
+    bytes: int = 2 << 30,
+    sample_below: float = 0.0,
+) -> None:
     """Makes `generate`, and so a pipeline, use kvattn's attention and cache without `cache=`.
 
     A call then computes only what follows the longest prefix that an earlier call has left.
-    Prefixes take at most so many `bytes`, and only as they are written. `config` is as for
-    `make_cache`. Enabling a model again forgets its prefixes.
+    Prefixes take at most so many `bytes`, and only as they are written. `config` and
+    `sample_below` are as for `make_cache`. Enabling a model again forgets its prefixes.
     """
     own = _generator_in(model)
     if not hasattr(bytes, "__index__") or isinstance(bytes, bool) or bytes < 0:
         raise ArgumentError(f"kvattn: bytes is {bytes!r}; it must be an integer, 0 or more")
     configs = parse_configs(config)
     cache, before = make_cache(own, configs), list(_attentions_of(own))
-    prefixes = Prefixes(configs, operator.index(bytes), len(cache))
+    prefixes = Prefixes(configs, operator.index(bytes), len(cache), parse_share(sample_below))
     try:
         own.set_attn_implementation("kvattn")
         if isinstance(cache, Cache) and _is_served(own):
@@ -146,7 +152,7 @@ def _replace_cache(
         return f"the model is {model.dtype} on {model.device}"
     if settings.is_assistant and len(stock) != prefixes.layers:
         return "the model drafts with only its first layers"  # and must not displace its prefixes
-    named["cache"] = cache = make_cache(model, prefixes.configs)
+    named["cache"] = cache = make_cache(model, prefixes.configs, sample_below=prefixes.sample_below)
     if settings.is_assistant:
         cache.activate_past_recording(recurrent_states_to_keep=settings.num_assistant_tokens)  # type: ignore[no-untyped-call]
     if not isinstance(cache, Cache):

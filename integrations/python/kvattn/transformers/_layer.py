@@ -32,6 +32,7 @@ class Layer(CacheLayerMixin):  # type: ignore[no-untyped-call]
 
     is_croppable = True
     is_sparse = False
+    sample_below = 0.0  # for attention to its tokens
 
     def __init__(
         self, config: CacheConfig, window: int | None, is_cross: bool, rank: int | None = None

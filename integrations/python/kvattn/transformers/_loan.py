@@ -195,7 +195,8 @@ class Loan:
         first: int,
         end: int,
     ) -> None:
-        cache = Cache(config=self.model.config)._take_over(self.model, store.configs, False)
+        cache = Cache(config=self.model.config)
+        cache._take_over(self.model, store.configs, False, self._prefixes.sample_below)
         batch = self._lend(store, cache, [sequence], [0], first)
         arguments = prompt.part(row, first, end)
         arguments["cache"] = cache

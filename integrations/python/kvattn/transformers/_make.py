@@ -1,6 +1,7 @@
 """Makes the cache for a model."""
 
 from collections.abc import Sequence
+from numbers import Real
 
 from transformers import PreTrainedModel
 
@@ -11,18 +12,23 @@ from ._hooks import follow
 Config = CacheConfig | str | None | Sequence[CacheConfig | str | None]
 
 
-def make_cache(model: PreTrainedModel, config: Config = None) -> Cache | PairOfCaches:
+def make_cache(
+    model: PreTrainedModel, config: Config = None, *, sample_below: float = 0.0
+) -> Cache | PairOfCaches:
     """An empty cache for `model.generate(..., cache=)`, or for the model's forward pass.
 
     Each layer has its own shape and window, and grows as needed. `config` chooses formats and
     layouts, as in "u8", or is a list with one for each of the decoder's layers. By default, keys
-    and values keep the model's type.
+    and values keep the model's type. Attention to this cache has that `sample_below`, as `attend`
+    takes it.
     """
     if not hasattr(model, "config"):
         raise ArgumentError(f"kvattn: model is a {type(model).__name__}; it must be a model")
-    configs = parse_configs(config)
+    configs, share = parse_configs(config), parse_share(sample_below)
     follow(model)
-    cache = Cache(config=model.config)._take_over(model, configs, is_cross=False)
+    cache = Cache(config=model.config)._take_over(
+        model, configs, is_cross=False, sample_below=share
+    )
     if model.config.is_encoder_decoder:
         return PairOfCaches(cache, Cache(config=model.config))
     return cache
@@ -30,6 +36,12 @@ def make_cache(model: PreTrainedModel, config: Config = None) -> Cache | PairOfC
 
 def parse_configs(config: Config) -> Configs:
     return tuple(map(_parse, config)) if isinstance(config, list | tuple) else _parse(config)
+
+
+def parse_share(share: object) -> float:
+    if share is True or not isinstance(share, Real) or not 0 <= float(share) <= 1:
+        raise ArgumentError(f"kvattn: sample_below is {share!r}; it must be a number from 0 to 1")
+    return float(share)
 
 
 def _parse(config: object) -> CacheConfig:

@@ -33,8 +33,9 @@ class Usage:
 
 
 class Prefixes:
-    def __init__(self, configs: Configs, budget: int, layers: int) -> None:
+    def __init__(self, configs: Configs, budget: int, layers: int, sample_below: float) -> None:
         self.configs, self.budget = configs, budget
+        self.sample_below = sample_below  # it never changes, as the stored keys depend on it
         self.layers = layers  # of the model's cache, when it was enabled
         self.last_call: tuple[int, str | None] = 0, None
         self.era = 0  # it is part of each scope, so raising it ends all reuse of what is stored

@@ -2,7 +2,7 @@
 
 A file has only stored tokens and their ids. If the row has padding that is not stored, a note after
 the model's name lists its runs, each as its first position, its end and its id, or
-UNKNOWN if it has several.
+UNKNOWN if it has several. Before that, another note has the cache's `sample_below`, unless it is 0.
 """
 
 import json
@@ -26,6 +26,7 @@ from ._layer import Layer
 from ._padding import Padding
 
 NOTE = "\nkvattn.transformers padding: "
+SAMPLED = "\nkvattn.transformers sample_below: "
 LONGEST_NAME = 4096  # bytes, in a file
 
 Path = str | os.PathLike[str]
@@ -38,6 +39,8 @@ def save_row(
     runs = layers[0].held.padding.rows[row]
     if any(layer.held.padding.rows[row] != runs for layer in layers):
         raise ArgumentError(f"kvattn: the layers differ on the padding of row {row}; save another")
+    if share := layers[0].sample_below:
+        model += SAMPLED + repr(share)
     if runs:
         note = [(a, b, UNKNOWN if ids is None else _only_id(ids[a:b])) for a, b in runs]
         model += NOTE + json.dumps(note, separators=(",", ":"))
@@ -62,8 +65,14 @@ def load_row(
     caches = [layer.paged for layer in layers]
     info = _load_growing(path, caches, fingerprint, match)
     name, _, note = info.model.partition(NOTE)
+    name, _, share = name.partition(SAMPLED)
     if model and model != name:
         raise FileError(f"kvattn: {os.fspath(path)} is for the model {name!r}, not {model!r}")
+    if share and float(share) > layers[0].sample_below:
+        raise FileError(
+            f"kvattn: {os.fspath(path)} is from a cache that sampled its values, which changes "
+            f"later keys; to accept that, load it in one with sample_below={share}"
+        )
     runs: list[tuple[int, int, int]] = json.loads(note or "[]")
     padding, ids = Padding((tuple((a, b) for a, b, _ in runs),)), list(info.tokens)
     for a, b, pad in runs if ids else ():
