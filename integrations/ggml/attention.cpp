@@ -11,6 +11,7 @@ namespace {
 Options options_of(const Node& node) {
   Options options{.scale = node.scale, .causal = false, .softcap = node.softcap};
   options.arithmetic = settings().arithmetic_for({node.key_type, node.value_type});
+  options.sample_below = settings().sample_below;
   if (node.sinks != nullptr) {
     options.sinks = {static_cast<const float*>(node.sinks->data), to_size(node.sinks->ne[0])};
   }

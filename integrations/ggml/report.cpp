@@ -159,7 +159,7 @@ class Report {
 
 }  // namespace
 
-void taken(const Host& host, const Node& node) noexcept {
+void taken(const Host& host, const Node& node, float sample_below) noexcept {
   if (is_muted) return;
   const Report report;
   const Kind kind(host, node);
@@ -167,6 +167,10 @@ void taken(const Host& host, const Node& node) noexcept {
   if (++report.state.attention.taken > 1 && !is_new) return;
   report.say(Level::summary, "kvattn: took over flash attention: %s, on %s kernels\n",
              kind.text().data(), isa());
+  if (report.state.attention.taken > 1 || sample_below == 0) return;
+  report.say(Level::summary,
+             "kvattn: samples values below %g of the weight, where it can; that costs accuracy\n",
+             static_cast<double>(sample_below));
 }
 
 void left(const Host& host, const Node& node, const char* reason) noexcept {

@@ -17,6 +17,25 @@ bool is_usual(const std::string& name, const std::string& usual, const std::stri
   detail::fail({name, " is '", setting, "'; it must be ", usual, " or ", other});
 }
 
+/// A decimal number from 0 to 1, or else 0 if the variable has no value. `strtod` would follow the
+/// program's locale.
+float share_in(const char* name) {
+  const char* const setting = std::getenv(name);
+  if (setting == nullptr || *setting == '\0') return 0;
+  std::string digits = setting;
+  double unit = 1;
+  if (const std::size_t point = digits.find('.'); point != std::string::npos) {
+    digits.erase(point, 1);
+    for (std::size_t i = point; i < digits.size(); ++i) unit *= 10;
+  }
+  double units = 0;
+  for (const char digit : digits) units = 10 * units + (digit - '0');
+  const bool is_number =
+      !digits.empty() && digits.find_first_not_of("0123456789") == std::string::npos;
+  if (is_number && units / unit <= 1) return static_cast<float>(units / unit);
+  detail::fail({name, " is '", setting, "'; it must be a decimal from 0 to 1, such as 0.008"});
+}
+
 }  // namespace
 
 // The codes of q5_1 lie far from the middle of a byte, where rounded factors would lose 4 bits.
@@ -25,10 +44,10 @@ Arithmetic Settings::arithmetic_for(std::initializer_list<const CacheType*> type
 }
 
 const Settings& settings() {
-  static const Settings read{is_usual("KVATTN_GGML_ARITHMETIC", "fast", "relaxed")
-                                 ? Arithmetic::fast
-                                 : Arithmetic::relaxed,
-                             is_usual("KVATTN_GGML_EXACT", "on", "off")};
+  static const Settings read{
+      is_usual("KVATTN_GGML_ARITHMETIC", "fast", "relaxed") ? Arithmetic::fast
+                                                            : Arithmetic::relaxed,
+      is_usual("KVATTN_GGML_EXACT", "on", "off"), share_in("KVATTN_GGML_SAMPLE_BELOW")};
   return read;
 }
 

@@ -12,12 +12,13 @@ namespace kvattn::ggml {
 struct Settings {
   Arithmetic arithmetic;
   bool keeps_exact_tokens;
+  float sample_below;
 
   /// For a node that reads caches of those types.
   Arithmetic arithmetic_for(std::initializer_list<const CacheType*> types) const;
 };
 
-/// Throws ArgumentError for an unknown value.
+/// Throws ArgumentError for a bad value.
 const Settings& settings();
 
 }  // namespace kvattn::ggml

@@ -85,7 +85,7 @@ void Takeover::consider(const Host& host, const Node& node,
         {this, writes[side], Operation::of(*writes[side]), WriteNode{work.layer, side}});
   }
   taken_.push_back({this, node.output, node.operation, work});
-  report::taken(host, node);
+  report::taken(host, node, settings().sample_below);
 } catch (const ArgumentError& error) {
   report::left(host, node, error.what());
 }

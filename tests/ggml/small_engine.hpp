@@ -125,6 +125,9 @@ class SmallEngine {
   Index latest_tokens = 128;  // that a chat should keep
   ggml_backend_ptr backend{ggml_backend_cpu_init()};
   float size_of_values = 1;
+  float mean_of_values = 0;
+  double allowed_error = 1.5e-3;
+  double last_error = 0;
 
  private:
   /// Small, so that every token has a share, and a wrong one shows.
@@ -212,8 +215,8 @@ class SmallEngine {
 
   ggml_tensor* write(ggml_context* context, std::size_t i, const std::vector<Index>& cells,
                      ggml_tensor* indices) {
-    const std::vector<float> numbers =
-        draw(width() * std::ssize(cells), i % 2 == 0 ? 1 : size_of_values);
+    std::vector<float> numbers = draw(width() * std::ssize(cells), i % 2 == 0 ? 1 : size_of_values);
+    for (float& number : numbers) number += i % 2 == 0 ? 0 : mean_of_values;
     auto from = numbers.begin();
     for (const Index cell : cells) {
       std::copy_n(std::exchange(from, from + width()), width(), drawn_[i].begin() + cell * width());
@@ -257,7 +260,7 @@ class SmallEngine {
   /// Of a chat's last query, in the first head. One token of 150 that is read the wrong way adds an
   /// error of 0.005, or of 0.1 if it is another token.
   void check(const std::vector<Token>& chat, std::size_t layer, const float* query,
-             const float* output) const {
+             const float* output) {
     std::vector<double> sums(dim);
     double total = 0;
     for (const Token& token : chat) {
@@ -270,7 +273,9 @@ class SmallEngine {
     for (double& sum : sums) sum /= total;
     detail::RelativeError error;
     error.add(std::span(output, sums.size()), sums);
-    EXPECT_LE(error.value(), 1.5e-3) << "layer " << layer << ", with " << chat.size() << " tokens";
+    last_error = error.value();
+    EXPECT_LE(last_error, allowed_error)
+        << "layer " << layer << ", with " << chat.size() << " tokens";
   }
 
   EngineSpec spec_;
