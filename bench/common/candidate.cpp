@@ -134,8 +134,16 @@ void Candidate::sample() {
   measurement_.step.add(measurement_.append.last() + measurement_.attention.last());
 }
 
-void Candidate::sample_attention(Prefetch prefetch, Samples& samples) {
-  samples.take(inputs_->workload().cold, [&] { attend(inputs_->queries(), prefetch); });
+void Candidate::sample_attention(Prefetch prefetch, Samples& samples, double sample_below) {
+  samples.take(inputs_->workload().cold,
+               [&] { attend(inputs_->queries(), prefetch, sample_below); });
+}
+
+bool Candidate::can_sample() {
+  attend(inputs_->queries());
+  const Tensor dense = outputs_;
+  attend(inputs_->queries(), Prefetch::automatic, usual_sample_below);
+  return outputs_.data != dense.data;
 }
 
 void Candidate::sample_append() {
@@ -184,7 +192,7 @@ CacheView Candidate::view() const {
   return std::visit([](const auto& cache) { return cache.view(); }, cache_);
 }
 
-void Candidate::attend(const Tensor& queries, Prefetch prefetch) {
+void Candidate::attend(const Tensor& queries, Prefetch prefetch, double sample_below) {
   if (inputs_->workload().sparsity.is_indexer) {
     const SparseInputs& sparse = inputs_->sparse();
     select_keys(view(), batch_, queries, sparse.head_weights(), sparse.top_keys(entries_),
@@ -192,6 +200,7 @@ void Candidate::attend(const Tensor& queries, Prefetch prefetch) {
     return;
   }
   options_.prefetch = prefetch;
+  options_.sample_below = static_cast<float>(sample_below);
   options_.lse = lse_;
   kvattn::attend(view(), batch_, queries, outputs_, options_, threads_);
   if (!lse_.empty()) merge({{outputs_, lse_}, {merged_, lse_}}, merged_);

@@ -60,8 +60,10 @@ class Candidate {
 
   /// Times one step: appending each sequence's last tokens again, and attention.
   void sample();
-  /// Times attention alone, with that prefetch choice, and adds the time to `samples`.
-  void sample_attention(Prefetch prefetch, Samples& samples);
+  /// Times attention alone, with those options, and adds the time to `samples`.
+  void sample_attention(Prefetch prefetch, Samples& samples, double sample_below = 0);
+  /// Whether `usual_sample_below` changes attention's results.
+  bool can_sample();
 
   const Measurement& measurement() const { return measurement_; }
   CacheView view() const;
@@ -73,7 +75,8 @@ class Candidate {
   void take_back(Index earlier);
   void sample_append();
   /// Or selects keys, for an indexer.
-  void attend(const Tensor& queries, Prefetch prefetch = Prefetch::automatic);
+  void attend(const Tensor& queries, Prefetch prefetch = Prefetch::automatic,
+              double sample_below = 0);
   void inspect_attention(Inputs& inputs);
   void inspect_indexer();
 

@@ -4,6 +4,8 @@
 #include <kvattn/testing/inputs.hpp>
 
 #include <algorithm>
+#include <cmath>
+#include <numeric>
 
 namespace kvattn::bench {
 namespace {
@@ -13,6 +15,11 @@ constexpr Index value_period = 1031;
 constexpr Index pool_tokens = value_period + Inputs::chunk;
 constexpr Index most_checked_queries = 16;
 constexpr Index least_checked_rows = 16;
+
+// Peaked scores.
+constexpr float first_score = 10.6F;
+constexpr float heavy_score = 6.5F;
+constexpr Index tokens_for_each_heavy = 256;
 
 Index pool_index(Index sequence, Index position, Index period) {
   return (sequence * 389 + position) % period;
@@ -26,12 +33,21 @@ void wrap(Tensor& pool, Index period) {
   }
 }
 
-Tensor unroll(const Tensor& pool, Index period, Index sequence, Index head, Index tokens) {
-  Tensor result(tokens, 1, pool.dim);
+/// One head of the rows that `token_at(position)` gives.
+template <class TokenAt>
+Tensor unroll(Index head, Index tokens, Index dim, TokenAt token_at) {
+  Tensor result(tokens, 1, dim);
   for (Index t = 0; t < tokens; ++t) {
-    std::ranges::copy(pool.row(pool_index(sequence, t, period), head), result.row(t, 0).begin());
+    const auto* const token = static_cast<const float*>(token_at(t).data);
+    std::copy_n(token + head * dim, dim, result.row(t, 0).begin());
   }
   return result;
+}
+
+/// Scales how far its numbers lie from their mean, and gives them a new one.
+void recenter(std::span<float> row, float spread, float mean) {
+  const float old = std::reduce(row.begin(), row.end()) / static_cast<float>(row.size());
+  for (float& x : row) x = (x - old) * spread + mean;
 }
 
 }  // namespace
@@ -48,7 +64,6 @@ Inputs::Inputs(const Workload& workload)
     pool_ = random.tokens(pool_tokens, workload.shape);
     wrap(pool_.values, value_period);
   }
-  wrap(pool_.keys, key_period_);
   for (Index rows = 0; rows < least_checked_rows;) {
     query_sets_.push_back(random.tensor(workload.batch * workload.queries, workload.query_heads,
                                         workload.shape.key_dim));
@@ -56,6 +71,32 @@ Inputs::Inputs(const Workload& workload)
       const Tensor checked = rows_at(queries(), spot);
       rows += checked.tokens * checked.heads;
     }
+  }
+  shape_scores();
+  wrap(pool_.keys, key_period_);
+}
+
+/// A peak is the product of a key's mean and a query's, so that no channel is an outlier.
+void Inputs::shape_scores() {
+  if (workload_.scores == Spread::normal) return;
+  const bool is_flat = workload_.scores == Spread::flat;
+  for (Tensor& set : query_sets_) {
+    for (Index i = 0; i < set.tokens * set.heads; ++i) {
+      recenter(set.row(i / set.heads, i % set.heads), is_flat ? 0.01F : 1, is_flat ? 0 : 1);
+    }
+  }
+  if (is_flat) return;
+  Tensor& keys = pool_.keys;
+  const float unit = 1 / std::sqrt(static_cast<float>(keys.dim));
+  for (Index t = 0; t < key_period_; ++t) {
+    for (Index head = 0; head < keys.heads; ++head) {
+      const bool is_heavy = (t + 37 * head) % tokens_for_each_heavy == 100;
+      recenter(keys.row(t, head), is_heavy ? 0.3F : 1, is_heavy ? heavy_score * unit : 0);
+    }
+  }
+  first_keys_ = keys.slice(0, chunk);
+  for (Index head = 0; head < keys.heads; ++head) {
+    recenter(first_keys_.row(0, head), 0.1F, first_score * unit);
   }
 }
 
@@ -78,8 +119,10 @@ Index Inputs::memory_for(const Workload& workload) {
 }
 
 ConstRows Inputs::keys(Index sequence, Index first, Index count) const {
-  return rows(pool_.keys.row(pool_index(sequence, first, key_period_), 0).data(), count,
-              pool_.keys.heads, pool_.keys.dim);
+  const bool is_peaked = workload_.scores == Spread::peaked;
+  const Tensor& keys = is_peaked && first == 0 ? first_keys_ : pool_.keys;
+  return rows(keys.row(pool_index(is_peaked ? 0 : sequence, first, key_period_), 0).data(), count,
+              keys.heads, keys.dim);
 }
 
 ConstRows Inputs::values(Index sequence, Index first, Index count) const {
@@ -120,8 +163,10 @@ Tokens Inputs::stored_at(Spot spot, Format keys, Format values) const {
   AnyDenseCache cache = make_cache({keys, layout}, {values, layout, latent},
                                    {1, workload_.shape.key_dim, workload_.shape.value_dim},
                                    {.capacity = workload_.tokens});
-  Tokens tokens{unroll(pool_.keys, key_period_, spot.sequence, spot.head, workload_.tokens),
-                unroll(pool_.values, value_period, spot.sequence, spot.head, workload_.tokens)};
+  Tokens tokens{unroll(spot.head, workload_.tokens, pool_.keys.dim,
+                       [&](Index t) { return this->keys(spot.sequence, t, 1); }),
+                unroll(spot.head, workload_.tokens, pool_.values.dim,
+                       [&](Index t) { return this->values(spot.sequence, t, 1); })};
   cache.append(0, tokens.keys, latent ? ConstRows{} : tokens.values);
   cache.read(0, 0, tokens.keys, tokens.values);
   return tokens;

@@ -1,4 +1,4 @@
-// A workload's N(0, 1) keys, values and queries, and the right answers for them.
+// A workload's random keys, values and queries, and the right answers for them.
 #pragma once
 
 #include <kvattn/attention/options.hpp>
@@ -56,6 +56,7 @@ class Inputs {
     Index sequence;
     Index head;
   };
+  void shape_scores();
   std::vector<Spot> spots() const;
   Tensor rows_at(const Tensor& rows, Spot spot) const;
   Tokens stored_at(Spot spot, Format keys, Format values) const;
@@ -67,6 +68,7 @@ class Inputs {
   /// Keys and values repeat, so that long contexts need little memory, but with different periods,
   /// so that no pair of them does. Index keys do not, as their scores would tie.
   Tokens pool_;
+  Tensor first_keys_;  // for peaked scores: the first chunk of every sequence
   std::vector<float> sinks_;
   std::vector<Tensor> query_sets_;
   std::map<std::string, std::vector<double>> answers_;

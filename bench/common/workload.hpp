@@ -11,6 +11,18 @@
 
 namespace kvattn::bench {
 
+/// The `sample_below` that is timed.
+inline constexpr double usual_sample_below = 0.008;
+
+/// How a query's scores are spread.
+enum class Spread {
+  normal,  // N(0, 1), which leaves next to no block of values light
+  flat,    // all about equal
+  /// N(0, 1), but the first token outweighs thousands of others, and a few more are heavy. About
+  /// 16% of the blocks of values are then read at `usual_sample_below`, as in a real model.
+  peaked
+};
+
 struct Workload {
   std::string name;
   Index batch = 1;
@@ -32,6 +44,7 @@ struct Workload {
   bool averages_appends = false;
   /// With a pool, `tokens` and `capacity` count the stored keys. It is only for single queries.
   Sparsity sparsity = {};
+  Spread scores = Spread::normal;
 
   /// Whether values are stored apart from the keys.
   bool has_values() const { return !latent && !sparsity.is_indexer; }

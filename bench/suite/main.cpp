@@ -49,6 +49,7 @@ int main(int argc, char** argv) try {
   register_editing_benchmarks(threads);
   register_model_benchmarks(threads);
   register_prefetch_benchmarks(threads);
+  register_sampling_benchmarks(threads);
   register_dispatch_benchmarks(threads);
 #ifdef KVATTN_HAS_GGML
   register_ggml_benchmarks(threads);

@@ -11,6 +11,7 @@ void register_indexer_benchmarks(int threads);
 void register_editing_benchmarks(int threads);
 void register_model_benchmarks(int threads);
 void register_prefetch_benchmarks(int threads);
+void register_sampling_benchmarks(int threads);
 void register_dispatch_benchmarks(int threads);
 void register_ggml_benchmarks(int threads);
 void register_plain_benchmarks();

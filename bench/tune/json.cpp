@@ -114,11 +114,19 @@ Json prefetch_json(const std::vector<PrefetchTrial>& trials) {
           {"attention_us", times}};
 }
 
+Json sampling_json(const SamplingTrial& trial) {
+  return {{"sample_below", usual_sample_below},
+          {"dense_us", trial.dense.median() * 1e6},
+          {"sampled_us", trial.sampled.median() * 1e6},
+          {"dense_over_sampled", trial.gain()}};
+}
+
 Json report_json(const Report& report) {
   Json all = search_json(report);
   if (report.prefill) all["prefill"] = search_json(*report.prefill);
   if (report.paged) all["paged"] = search_json(*report.paged);
   if (!report.results.prefetch.empty()) all["prefetch"] = prefetch_json(report.results.prefetch);
+  if (report.results.sampling) all["sampling"] = sampling_json(*report.results.sampling);
   return all;
 }
 

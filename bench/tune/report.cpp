@@ -168,6 +168,16 @@ std::string prefetch_lines(const std::vector<PrefetchTrial>& trials, const Atten
                     prefetch_name(best), attention.is_indexer() ? "IndexerOptions" : "Options");
 }
 
+std::string sampling_lines(const std::optional<SamplingTrial>& trial) {
+  if (!trial) return "";
+  return fmt::format(
+      "\nSampled values: {} with Options::sample_below = {}, and {} without: {:.2f}x as fast.\n"
+      "These inputs are made up. The gain depends on how peaked your model's scores are, and it\n"
+      "costs accuracy: see docs/sampling.md.\n",
+      show_time(trial->sampled.median()), usual_sample_below, show_time(trial->dense.median()),
+      trial->gain());
+}
+
 }  // namespace
 
 const Measurement& Report::best_in(const FormatPair& formats) const {
@@ -205,7 +215,8 @@ std::string to_table(const Report& report, const Attention& attention, const std
   const bool screening = report.settings.show_screening && !report.results.screened.empty();
   return (screening ? screening_rows(report.results) : "") + finalist_rows(report) + "\n" +
          recommendation(report, attention, scope) +
-         prefetch_lines(report.results.prefetch, attention);
+         prefetch_lines(report.results.prefetch, attention) +
+         sampling_lines(report.results.sampling);
 }
 
 }  // namespace kvattn::bench

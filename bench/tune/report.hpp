@@ -31,8 +31,8 @@ std::string describe_workload(const Workload& workload);
 /// With a unit that suits it.
 std::string show_time(double seconds);
 
-/// The table, the lines to paste and the prefetch times. The lines are in the namespace `scope`,
-/// unless that is empty.
+/// The table, the lines to paste, and the times of prefetching and sampling. The lines are in the
+/// namespace `scope`, unless that is empty.
 std::string to_table(const Report& report, const Attention& attention, const std::string& scope);
 
 }  // namespace kvattn::bench

@@ -21,6 +21,7 @@ using detail::Side;
 constexpr int rounds_before_dropping = 2;
 constexpr int screening_rounds = 9;
 constexpr int prefetch_rounds = 12;
+constexpr int sampling_rounds = 12;
 constexpr double hopeless = 1.5;  // times the best plain order
 
 /// Smaller, but with the same kind of strides: it keeps two sequences, and long rows of tokens.
@@ -106,6 +107,7 @@ class Search {
       if (choice.packed && choice.page_size == 0) add(choice);
     }
     run_finals(finalists);
+    try_sampling();
     return results_;
   }
 
@@ -247,9 +249,13 @@ class Search {
     }
   }
 
+  const CacheChoice& recommended() const {
+    return results_.finalists[advise(results_, settings_.max_error).best].choice;
+  }
+
   /// The recommended finalist. If it ran in an earlier heat, it replaces this one.
   Candidate& recommended_among(std::vector<Candidate>& heat, Inputs& inputs) const {
-    const CacheChoice& best = results_.finalists[advise(results_, settings_.max_error).best].choice;
+    const CacheChoice& best = recommended();
     for (Candidate& candidate : heat) {
       if (candidate.measurement().choice.name() == best.name()) return candidate;
     }
@@ -266,6 +272,24 @@ class Search {
         limit_.finish_round(candidate.measurement().choice.bytes_read(settings_.workload));
         candidate.sample_attention(trial.choice, trial.attention);
       }
+    }
+  }
+
+  void try_sampling() {
+    Workload workload = settings_.workload;
+    if (workload.queries > 1 || settings_.page_size > 0 || !workload.has_values() ||
+        workload.sparsity.is_selected()) {
+      return;
+    }
+    show_("Sampled values: filling and checking");
+    workload.scores = Spread::peaked;
+    Inputs inputs(workload);
+    Candidate candidate(recommended(), inputs, settings_.threads);
+    if (!candidate.can_sample()) return;  // it has too few keys, or too many rows
+    SamplingTrial& trial = results_.sampling.emplace();
+    for (int round = 0; round < sampling_rounds; ++round) {
+      show_(fmt::format("Sampled values: round {} of {}", round + 1, sampling_rounds));
+      trial.add_round(candidate, limit_);
     }
   }
 

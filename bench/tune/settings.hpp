@@ -2,10 +2,11 @@
 #pragma once
 
 #include <algorithm>
+#include <optional>
 #include <string>
 #include <vector>
 
-#include "common/candidate.hpp"
+#include "common/sampling_trial.hpp"
 #include "tune/model.hpp"
 
 namespace kvattn::bench {
@@ -87,6 +88,8 @@ struct Results {
   bool interleaved = true;             // false if memory forced the finalists into several heats
   std::vector<PrefetchTrial>
       prefetch;  // on the recommended finalist; none for a prefill, or in pages
+  /// On that finalist too, but with peaked scores. None where sampling cannot act.
+  std::optional<SamplingTrial> sampling;
 };
 
 }  // namespace kvattn::bench
