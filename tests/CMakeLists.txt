@@ -25,6 +25,7 @@ set(kernel_tests
     attention/plan_test.cpp
     attention/prefetch_test.cpp
     attention/property_test.cpp
+    attention/relaxed_test.cpp
     attention/sampling_test.cpp
     attention/set_up_test.cpp
     attention/shapes_test.cpp

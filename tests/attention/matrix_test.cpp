@@ -26,10 +26,12 @@ TEST(Matrix, PacksForManyRowsOnly) {
             "packed/f32 packed/f32");
   if (!detail::has_bf16_products()) return;
   EXPECT_EQ(kernels_with({BF16::format}, 300, fast), "packed/bf16 packed/bf16");
-  EXPECT_EQ(kernels_with({F16::format}, 300, relaxed), "packed/bf16 packed/bf16");
+  const std::string keys =
+      std::string_view(isa()).starts_with("avx") ? "packed/i16" : "packed/bf16";
+  EXPECT_EQ(kernels_with({F16::format}, 300, relaxed), keys + " packed/bf16");
   const StoreChoice rows{BF16::format, Order<0, 2, 1, 3>::layout};
   EXPECT_EQ(kernels_with(rows, 300, fast), "packed/f32 packed/bf16");
-  EXPECT_EQ(kernels_with(rows, 300, relaxed), "packed/bf16 packed/bf16");
+  EXPECT_EQ(kernels_with(rows, 300, relaxed), keys + " packed/bf16");
 }
 
 TEST(Matrix, RelaxedRoundsOnlyWhereThatIsFaster) {

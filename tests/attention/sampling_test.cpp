@@ -40,16 +40,6 @@ struct PeakedLayer {
   }
 };
 
-double distance_of(const Tensor& some, const Tensor& right) {
-  double errors = 0;
-  double squares = 0;
-  for (std::size_t i = 0; i < right.data.size(); ++i) {
-    errors += std::pow(some.data[i] - right.data[i], 2);
-    squares += std::pow(right.data[i], 2);
-  }
-  return std::sqrt(errors / squares);
-}
-
 /// It must sample, be near the dense result, keep the lse, and have the same bits on any threads.
 void expect_sampled(const PeakedLayer& layer, const CacheView& view, Options options = {},
                     const Request& request = {}) {
@@ -94,6 +84,10 @@ TEST(Sampling, WorksWithEveryRule) {
   expect_sampled(layer, cache.view(), {.window = 1501, .keep_first = 5});
   expect_sampled(layer, cache.view(), {.causal = false, .softcap = 30}, {.end_key = 2503});
   expect_sampled(layer, cache.view(), {.alibi_slopes = each, .sinks = sinks});
+  DenseCache<Store<U8<32>>> bytes(shape, {1, 3000});
+  const PeakedLayer wide(3000, shape, 16);
+  append(bytes, 0, wide.tokens);
+  expect_sampled(wide, bytes.view(), {.arithmetic = Arithmetic::relaxed});
   const Index parents[] = {-1, -1, 0};
   expect_sampled(layer, cache.view(), {}, {.parents = parents});
   const auto shown = std::make_unique<bool[]>(9000);  // each query has other tiles

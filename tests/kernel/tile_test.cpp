@@ -192,7 +192,8 @@ class Driver {
   static void compare(const Case& given, const TileKernel& kernel, Index first, const Panel& all) {
     const double error = term_error(kernel) * code_reach(given, kernel) *
                          std::sqrt(static_cast<double>(given.terms));
-    const bool refines = kernel.product == std::string_view("i8") && kernel.rotate == nullptr;
+    const bool refines = given.keys && given.store.geometry().packing.per_cell() == 2 &&
+                         kernel.product == std::string_view("i8") && kernel.rotate == nullptr;
     for (Index r = 0; r < all.rows; ++r) {
       const double tolerance = refines && is_spiked(first + r) ? error / 16 : error;
       const float* const got =
@@ -276,6 +277,13 @@ class TileKernels : public ::testing::Test {
       for (const auto& [name, kernel] : all) {
         if (kernel != nullptr) driver_.check(given, geometry, *kernel, kernels.direct->rotate);
         ASSERT_FALSE(HasFailure()) << name << (tile.is_listed ? ", on a list" : ", on blocks");
+      }
+      for (const TileKernel* coarse : {kernels.coarse_direct, kernels.coarse_matrix}) {
+        if (coarse == nullptr || tile.tokens() < tile_tokens) continue;
+        if (coarse->fits != nullptr && !coarse->fits(geometry)) continue;
+        driver_.check(given, geometry, *coarse, kernels.direct->rotate);
+        ASSERT_FALSE(HasFailure())
+            << (coarse == kernels.coarse_direct ? "coarse direct" : "coarse matrix");
       }
     }
   }

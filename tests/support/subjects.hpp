@@ -3,6 +3,7 @@
 
 #include <kvattn/testing/conformance.hpp>
 
+#include <cmath>
 #include <thread>
 #include <vector>
 
@@ -46,6 +47,17 @@ inline Tensor filled(const std::vector<float>& numbers, Index heads = 1) {
   Tensor tensor(std::ssize(numbers) / heads, heads, 32);
   for (std::size_t i = 0; i < tensor.data.size(); ++i) tensor.data[i] = numbers[i / 32];
   return tensor;
+}
+
+/// The relative L2 error.
+inline double distance_of(const Tensor& some, const Tensor& right) {
+  double errors = 0;
+  double squares = 0;
+  for (std::size_t i = 0; i < right.data.size(); ++i) {
+    errors += std::pow(some.data[i] - right.data[i], 2);
+    squares += std::pow(right.data[i], 2);
+  }
+  return std::sqrt(errors / squares);
 }
 
 /// What a cache or a view holds of some tokens.

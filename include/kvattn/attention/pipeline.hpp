@@ -80,12 +80,29 @@ class Pipeline {
         // On the diagonal of a prompt, many rows see nothing of a tile.
         rows_ = tile.has_rules && job_.recipe().is_matrix ? rules_.rows_that_see(tile, tile.bias)
                                                           : Range{0, job_.rows};
+        if (job_.is_coarse) coarsen(tile);
         if (!rows_.empty()) {
           tokens_[count_++] = tile.tokens.size();
           slot_ = slot_ == job_.pass_tiles ? 0 : slot_ + 1;
         }
       }
       has_more_ = take(cursor_);
+    }
+  }
+
+  /// Gives a tile the coarse readers, unless it is likely to have much of the weight: as the first
+  /// has, and those near the queries. Its tokens then share scales, so none may be hidden.
+  KVATTN_NOINLINE void coarsen(PassTile& tile) const {
+    if (tile.tokens.size() < tile_tokens || !rules_.shows_all(tile, tile.bias)) return;
+    const Visibility& visibility = job_.request->visibility;
+    const Index position = visibility.position + job_.query;
+    const Range near{position - block_tokens, position + job_.rows / job_.gqa_ratio + block_tokens};
+    const Range own{tile.position(0), tile.position(tile_tokens - 1) + 1};
+    if (own.first <= visibility.keys.first || !own.within(near).empty()) return;
+    for (const Side side : both_sides) {
+      const SideReaders& readers = job_.recipe().readers[side];
+      const TileReader*& reader = tile.places[side].reader;
+      if (reader == readers.body && readers.coarse != nullptr) reader = readers.coarse;
     }
   }
 
@@ -102,8 +119,7 @@ class Pipeline {
   /// Scores the pass's keys and applies the rules, or accumulates its values.
   template <Side S>
   KVATTN_KERNEL KVATTN_NOINLINE void multiply() {
-    const Panel first =
-        (S == Side::keys ? queries_of(problem_, scratch_, job_, 0) : outputs()).part(rows_);
+    Panel first{};
     // Shared values were read as keys, and leave the queue of those to go on.
     const bool prefetches = prefetches_ && (S == Side::keys || !shares_values_);
     const TileReader* reader = nullptr;
@@ -111,8 +127,12 @@ class Pipeline {
     for (Index t = 0; t < count_; ++t) {
       PassTile& tile = *tiles_[t];
       const TilePlace& place = tile.places[S];
-      if (reader != place.reader) at_once = place.reader->in_one_call(first.rows);
-      reader = place.reader;
+      if (reader != place.reader) {
+        reader = place.reader;
+        first = (S == Side::keys ? queries_of(problem_, scratch_, job_, 0, *reader) : outputs())
+                    .part(rows_);
+        at_once = reader->in_one_call(first.rows);
+      }
       const bool is_guarded = S == Side::values && tile.has_rules && guard() != nullptr;
       const PanelKernel::Multiply kernel = is_guarded ? nullptr : at_once;
       Tile own{tokens_[t], place.blocks, &place.find_tokens(*scratch_.offsets), &ahead_.queue()};

@@ -74,7 +74,10 @@ struct Problem {
   std::string kernel_name(Side side) const {
     if (recipes.all().empty()) return "";
     const Recipe* const common = schedule.common_recipe();
-    return (common != nullptr ? *common : recipes.all().front()).readers[side].body->name();
+    const SideReaders& readers =
+        (common != nullptr ? *common : recipes.all().front()).readers[side];
+    const bool is_coarse = readers.coarse != nullptr && schedule.totals().has_coarse_job;
+    return (is_coarse ? readers.coarse : readers.body)->name();
   }
 
   /// The last part of `check`. For an indexer, each key may stand for a `pool` of tokens.

@@ -22,12 +22,14 @@ struct BySide {
   KVATTN_INLINE const T& operator[](Side side) const { return side == Side::keys ? keys : values; }
 };
 
-/// The readers of one side. Only the body's may need packed queries.
+/// The readers of one side. Only the body's and the coarse one may need packed queries.
 struct SideReaders {
   const TileReader* body = nullptr;
   const TileReader* exact = nullptr;  // if the side has exact tokens
   /// If the body's kernel reads whole blocks, and the caller's memory may end within one.
   const TileReader* partial_block = nullptr;
+  const TileReader* coarse =
+      nullptr;  // in int8, for the body's tiles that lie far from the queries
 };
 
 struct Recipe {
@@ -38,6 +40,10 @@ struct Recipe {
   Index job_rows = INT64_MAX;           // the most in a job
   Index least_matrix_rows = INT64_MAX;  // a request with so many takes the matrix recipe
   Index pass_scores = 0;  // the most in a pass, for each head; 0 if a pass is one tile
+
+  bool has_coarse_readers() const {
+    return readers.keys.coarse != nullptr || readers.values.coarse != nullptr;
+  }
 
   /// How many tiles a job scores before it weighs them. It must not depend on the other jobs, or on
   /// the threads, as it changes the last bits of a result.
@@ -65,7 +71,7 @@ class Recipes {
     floats_ = floats;
     indexer_.reset();
     stores_.reset(4);
-    readers_.reset(2 * (kinds + 2));
+    readers_.reset(2 * (2 * kinds + 2));
     recipes_.reset(kinds);
     reset_side(Side::keys, view.keys);
     reset_side(Side::values, view.values);
@@ -189,6 +195,12 @@ class Recipes {
     recipe.readers[side] = {
         add_reader(*common.store, kernel, load, decodes ? common.rows.plain_start : 0),
         common.exact, recipe.is_listed ? nullptr : common.partial_block};
+
+    const TileKernel* const coarse = &kernel == matrix ? own.coarse_matrix : own.coarse_direct;
+    if (arithmetic_ == Arithmetic::relaxed && !indexer_ && coarse != nullptr &&
+        (coarse->fits == nullptr || coarse->fits(geometry))) {
+      recipe.readers[side].coarse = add_reader(*common.store, *coarse, load, 0);
+    }
 
     const KernelShape& shape = kernel.shape;
     if (recipe.panel_rows % shape.panel_rows != 0) {

@@ -27,7 +27,8 @@ class Schedule {
     Index fewest_job_rows = INT64_MAX;  // that any job's recipe allows
     Index most_entries = 0;             // that a query selects
     bool gathers_tiles = false;         // some job has a selection or a listed sequence
-    bool may_sample = false;            // some job does, or will when its sequence has grown
+    bool has_coarse_job = false;
+    bool may_sample = false;   // some job does, or will when its sequence has grown
     bool parts_heads = false;  // some job packs its tiles, or its heads read different ones
     // These are for full sequences, so that the workspace does not grow with a sequence:
     Index most_splits = 1;  // of a job
@@ -167,6 +168,10 @@ class Schedule {
   static constexpr Index enough_jobs = 192;
   /// With fewer, too few blocks are light for sampling to gain.
   static constexpr Index least_sampled_keys = 1024;
+  /// With fewer rows, a job waits for memory. With fewer keys, it would pack its queries for
+  /// nothing.
+  static constexpr Index least_coarse_rows = 8;
+  static constexpr Index least_coarse_keys = 4 * tile_tokens;
 
   struct Place {
     const Job* job;
@@ -236,8 +241,13 @@ class Schedule {
     // as the arithmetic of four rows. The cap keeps the sum over all jobs from overflowing.
     const Index cost = lesser(visible.tiles() + 1, Index{1} << 20) * (rows.size() + 4);
     const Index pass_tiles = samples ? most_pass_tiles : recipe.pass_tiles(rows.size());
-    const Index packed_bytes =
-        round_up(recipe.readers.keys.body->packed_query_bytes(rows.size()), cache_line);
+    const auto bytes_for = [&](const TileReader* reader) {
+      return reader == nullptr ? 0 : round_up(reader->packed_query_bytes(rows.size()), cache_line);
+    };
+    const Index coarse_start = bytes_for(recipe.readers.keys.body);
+    const Index packed_bytes = coarse_start + bytes_for(recipe.readers.keys.coarse);
+    const bool is_coarse = recipe.has_coarse_readers() && rows.size() >= least_coarse_rows &&
+                           visible.size() - queries.size() >= least_coarse_keys;
     Totals& all = totals_;
     jobs_.add({.request = &request,
                .gqa_ratio = gqa_ratio_,
@@ -246,7 +256,9 @@ class Schedule {
                .rows = rows.size(),
                .pass_tiles = pass_tiles,
                .samples = samples,
+               .is_coarse = is_coarse,
                .packed_bytes = packed_bytes,
+               .coarse_start = coarse_start,
                .visible = visible,
                .common = request.visibility.to_all(queries),
                .splits = splits,
@@ -255,6 +267,7 @@ class Schedule {
                .numbers = {all.splits, all.splits + splits},
                .costs = {all.cost, all.cost + cost},
                .length_seen = request.length_seen_by(queries.first)});
+    all.has_coarse_job = all.has_coarse_job || is_coarse;
     all.splits += splits;
     all.tokens += visible.size();
     all.pairs = lesser(all.pairs + visible.size() * rows.size(), largest_size);

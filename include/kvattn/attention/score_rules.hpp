@@ -26,7 +26,12 @@ class ScoreRules {
 
   /// Whether `apply` has work for a tile.
   bool has_work_for(const TileKeys& tile, const TileBias& bias) const {
-    return is_for_all_ || !bias.is_zero || is_partly_hidden(tile);
+    return is_for_all_ || !shows_all(tile, bias);
+  }
+
+  /// Whether every row sees all of a tile's tokens, without a bias.
+  bool shows_all(const TileKeys& tile, const TileBias& bias) const {
+    return bias.is_zero && !is_partly_hidden(tile);
   }
 
   /// Applies the softcap, ALiBi, the bias and the masks to a tile's scores, for some `rows` of the

@@ -94,16 +94,13 @@ struct Scratch {
   }
 };
 
-/// The queries of a split's head `i`.
+/// The queries of a split's head `i`, for a reader of its keys.
 KVATTN_INLINE Panel queries_of(const Problem& problem, const Scratch& scratch, const Job& job,
-                               Index i) {
+                               Index i, const TileReader& reader) {
   const Index stride = problem.recipes.rows(Side::keys).floats();
-  return {job.rows,
-          scratch.queries + i * job.rows * stride,
-          stride,
-          scratch.scores,
-          scratch.packed + i * job.packed_bytes,
-          job.recipe().readers.keys.body->packed_stride()};
+  const Index start = &reader == job.recipe().readers.keys.coarse ? job.coarse_start : 0;
+  return {job.rows,       scratch.queries + i * job.rows * stride,       stride,
+          scratch.scores, scratch.packed + i * job.packed_bytes + start, reader.packed_stride()};
 }
 
 }  // namespace kvattn::detail::inline KVATTN_ABI

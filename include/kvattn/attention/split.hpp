@@ -18,7 +18,9 @@ struct Job {
   Index rows;
   Index pass_tiles;
   bool samples;         // its values
+  bool is_coarse;       // in the tiles that lie far from its queries
   Index packed_bytes;   // of its queries, in each head
+  Index coarse_start;   // where those for its coarse reader start among them
   VisibleKeys visible;  // to any row; with a selection, the ranks of its keys
   VisibleKeys common;   // to all rows
   Index splits;

@@ -49,11 +49,9 @@ class Worker {
       rows.rotate(rows.dim, {split.rows(), scratch_.queries, rows.floats()});
     }
     const TileReader& keys = *job.recipe().readers.keys.body;
-    for (Index i = 0; job.packed_bytes > 0 && i < split.heads; ++i) {
-      Panel queries = queries_of(problem_, scratch_, job, i);
-      queries.data += keys.row_start();
-      keys.pack_queries(queries);
-    }
+    if (job.packed_bytes > 0) pack_queries(split, keys);
+    const TileReader* const coarse = job.recipe().readers.keys.coarse;
+    if (job.is_coarse && coarse != nullptr) pack_queries(split, *coarse);
     if (job.request->has_selection()) {
       sort_entries(entries_of(job.request->selection, job.query, split.head, keys.store().heads),
                    scratch_.sorted);
@@ -83,6 +81,14 @@ class Worker {
  private:
   /// A float sum drifts as terms pile up, so a long split is summed in segments of so many tiles.
   static constexpr Index segment_tiles = 128;
+
+  void pack_queries(const Split& split, const TileReader& reader) const {
+    for (Index i = 0; i < split.heads; ++i) {
+      Panel queries = queries_of(problem_, scratch_, *split.job, i, reader);
+      queries.data += reader.row_start();
+      reader.pack_queries(queries);
+    }
+  }
 
   /// For `Sampler`. A sink counts among them.
   KVATTN_NOINLINE void weigh_kept_keys(const Split& split) const {

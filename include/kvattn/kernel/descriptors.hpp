@@ -92,6 +92,9 @@ struct SideKernels {
   const TileKernel* matrix = nullptr;   // for many rows, and as accurate; null if no faster
   const TileKernel* relaxed = nullptr;  // in its place, for `Arithmetic::relaxed`
   const TileKernel* ranking = nullptr;  // in the place of both, for an indexer
+  /// Beside `direct` and `relaxed`, in int8. They take only full tiles of which no key is hidden.
+  const TileKernel* coarse_direct = nullptr;
+  const TileKernel* coarse_matrix = nullptr;
 };
 
 /// The kernels for one format. The codec counts `token` from the first of `blocks`, which start

@@ -4,6 +4,7 @@
 #include <kvattn/kernel/codec/compact.hpp>
 #include <kvattn/kernel/codec/untile.hpp>
 #include <kvattn/kernel/direct/by_channel.hpp>
+#include <kvattn/kernel/direct/byte_score.hpp>
 #include <kvattn/kernel/direct/floats.hpp>
 #include <kvattn/kernel/direct/integer_accumulate.hpp>
 #include <kvattn/kernel/load/rotated.hpp>
@@ -35,10 +36,13 @@ struct Rotated {
   }
 };
 
-/// The fastest products of this instruction set.
+/// The fastest 16-bit products of this instruction set. Keys get int16 where there is a choice, as
+/// bf16 has too few bits for biased ones.
+template <Side S>
 using RelaxedProducts =
-    std::conditional_t<simd::has_bfloat_dots, MatrixBFloats,
-                       std::conditional_t<simd::has_word_dots, MatrixWords, MatrixFloats>>;
+    std::conditional_t<simd::has_word_dots && (S == Side::keys || !simd::has_bfloat_dots),
+                       MatrixWords,
+                       std::conditional_t<simd::has_bfloat_dots, MatrixBFloats, MatrixFloats>>;
 
 /// In float32, direct kernels that lie across the sums are the matrix ones but for their
 /// conversions, so packing takes more rows to repay.
@@ -57,11 +61,14 @@ constexpr SideKernels float_kernels() {
   const TileKernel* const direct = &described<std::conditional_t<keys, Score, Accumulate>>;
   SideKernels kernels{direct, keys == along ? direct : nullptr,
                       &described<FloatMatrixKernel<F, S, along, Products>>,
-                      &described<FloatMatrixKernel<F, S, along, RelaxedProducts>>};
+                      &described<FloatMatrixKernel<F, S, along, RelaxedProducts<S>>>};
   // int16 has the rate of bf16, and about the precision of f16.
   if constexpr (keys && std::is_same_v<F, F16Traits> && simd::has_word_dots) {
     kernels.ranking =
         &described<MatrixKernel<S, MatrixWords, FloatPacker<F, S, along, MatrixWords>, 32>>;
+  }
+  if constexpr (simd::has_byte_dots) {
+    kernels.coarse_matrix = &described<FloatMatrixKernel<F, S, along, MatrixBytes>>;
   }
   return kernels;
 }
@@ -81,7 +88,8 @@ constexpr SideKernels integer_kernels() {
       return &described<MatrixKernel<S, Products, With>>;
     };
     kernels.matrix = matrix(MatrixWords{});
-    kernels.relaxed = matrix(RelaxedProducts{});
+    kernels.relaxed = matrix(RelaxedProducts<S>{});
+    if constexpr (simd::has_byte_dots) kernels.coarse_matrix = matrix(MatrixBytes{});
   }
   return kernels;
 }
@@ -95,6 +103,11 @@ constexpr SideKernels pick_kernels() {
     kernels = float_kernels<F, S, A>();
   } else if constexpr (F::coding == Coding::by_token) {
     kernels = integer_kernels<F, S, A>();
+    if constexpr (simd::has_byte_dots && A != Arrangement::token_innermost &&
+                  (keys ? F::per_cell == 1 : F::has_offsets)) {
+      kernels.coarse_direct = &described<
+          std::conditional_t<keys, ByteScore<F, Loader>, IntegerAccumulate<F, Loader, true>>>;
+    }
   } else if constexpr (F::coding == Coding::by_channel && keys) {
     kernels.direct = &described<ChannelScore<F, Loader>>;
     if constexpr (A == Arrangement::dim_innermost) {
@@ -154,7 +167,7 @@ struct Decoded {
   }
   static constexpr SideKernels kernels() {
     return {&described<Decoded>, &described<Decoded>, &described<Matrix<MatrixFloats>>,
-            &described<Matrix<RelaxedProducts>>};
+            &described<Matrix<RelaxedProducts<S>>>};
   }
 };
 

@@ -54,6 +54,8 @@ inline constexpr bool has_word_dots = true;
 #else
 inline constexpr bool has_word_dots = false;
 #endif
+/// Whether `dot_bytes` takes any unsigned and signed bytes, at twice that rate again.
+inline constexpr bool has_byte_dots = has_word_dots && byte_codes == ByteCodes::any_unsigned;
 inline constexpr bool has_bfloat_dots = KVATTN_BIT(KVATTN_BFLOAT_DOTS) == 1;
 
 #ifndef KVATTN_BFLOAT_DOTS

@@ -40,6 +40,11 @@ class Rotation {
     forward(plain, to, static_cast<float>(m_));
   }
 
+  /// S, for a vector that has dim `d` of several heads.
+  KVATTN_STEP static Floats with_sign(Floats x, Index d) {
+    return simd::as_floats(simd::as_ints(x) ^ simd::splat(bits_as<std::int32_t>(signs.bits[d])));
+  }
+
  private:
   struct Signs {
     std::uint32_t bits[most_compact_dims];

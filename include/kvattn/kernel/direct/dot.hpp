@@ -104,7 +104,8 @@ using WordDot =
                             !simd::emulates_dots),
                        TwoByteDot, PairDot>;
 
-/// 4-bit keys, and int8 factors: twice the products for each instruction.
+/// int8 factors, for 4-bit codes, or for any with `has_byte_dots`: twice the products for each
+/// instruction.
 struct ByteDot {
   static constexpr const char* name = "i8";
   static constexpr Index factor_bytes = 1;
@@ -122,7 +123,31 @@ struct ByteDot {
   KVATTN_STEP static Ints pack(const Ints (&x)[4], std::byte* to, int centre, Ints sum) {
     const Ints bytes = simd::pack_bytes(x);
     simd::store_ints(to, bytes);
-    return add(sum, simd::splat(centre * 0x01010101), bytes);
+    return add(sum, simd::splat(bits_as<std::int32_t>(static_cast<unsigned>(centre) * 0x01010101U)),
+               bytes);
+  }
+};
+
+/// Weights as unsigned bytes, for a bit more than `ByteDot` gives them, with `has_byte_dots`. It is
+/// then the codes that are signed, so 8-bit ones are less their `Centre`.
+template <int Centre>
+struct WeightByteDot : ByteDot {
+  static constexpr float largest_factor = 255;
+  static constexpr int shift = Centre == 128 ? 128 : 0;
+
+  KVATTN_STEP static Ints codes(Ints quads) { return shift == 0 ? quads : flipped(quads); }
+  KVATTN_STEP static Sum add(Sum sum, Ints a, Ints b) { return simd::dot_bytes(sum, b, a); }
+
+  KVATTN_STEP static Ints pack(const Ints (&x)[4], std::byte* to, int centre, Ints sum) {
+    const Ints half = simd::splat(128);
+    const Ints bytes =
+        flipped(simd::pack_bytes({x[0] - half, x[1] - half, x[2] - half, x[3] - half}));
+    simd::store_ints(to, bytes);
+    return shift != 0 ? sum : add(sum, simd::splat(centre * 0x01010101), bytes);
+  }
+
+  KVATTN_STEP static Ints flipped(Ints bytes) {
+    return bytes ^ simd::splat(bits_as<std::int32_t>(0x80808080U));
   }
 };
 

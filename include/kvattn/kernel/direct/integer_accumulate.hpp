@@ -6,8 +6,8 @@
 //
 // weights are [R][64] and outputs [R][D]; scales and offsets are [group][token]. The scale joins
 // the weight before rounding, so a token with a large weight and a tiny value does not take the
-// others' precision. Factors are int16 in every format: in int8, all that are under 1/254 of a
-// tile's largest would be lost, and together those can be a fifth of it.
+// others' precision. Factors are int16, unless the caller has asked for less: in a byte, only
+// dithering keeps the sum of those that are under 1/510 of a tile's largest.
 #pragma once
 
 #include <kvattn/kernel/direct/factors.hpp>
@@ -15,11 +15,9 @@
 namespace kvattn::detail::inline KVATTN_ABI {
 
 /// A tile's weights for some groups, rounded the same way for every arrangement.
-template <class F, int R>
+template <class F, int R, class Dot>
 class RoundedWeights {
  public:
-  using Dot = WordDot<R>;
-
   /// Each stage ends in a long chain of dependent steps, and taking eight sets in a row overlaps
   /// them. A set that holds several groups is as a rule the whole head.
   static constexpr int per_set = groups_per_set(R);
@@ -75,11 +73,15 @@ class RoundedWeights {
   FactorSet<Dot> sets_[most_sets];
 };
 
-template <class F, class Loader>
+/// `InBytes` needs a format with offsets, as only those have no negative scales.
+template <class F, class Loader, bool InBytes = false>
 class IntegerAccumulate {
+  template <int R>
+  using Dot = std::conditional_t<InBytes, WeightByteDot<F::centre>, WordDot<R>>;
+
  public:
   static constexpr TileKernel describe() {
-    return {.product = WordDot<1>::name,
+    return {.product = Dot<1>::name,
             .shape = integer_shape,
             .panels = panels_of<IntegerAccumulate, 1, 2, 3, 4>,
             .fits = fits};
@@ -91,8 +93,8 @@ class IntegerAccumulate {
   template <int R>
   KVATTN_KERNEL static void multiply(const Geometry& values, const Tile& tile, const Panel& panel) {
     KVATTN_ASSERT(panel.rows == R && fits(values));
-    using Weights = RoundedWeights<F, R>;
-    constexpr int most = integer_panel_width<typename Weights::Dot>(R) / per_cell;
+    using Weights = RoundedWeights<F, R, Dot<R>>;
+    constexpr int most = integer_panel_width<Dot<R>>(R) / per_cell;
     for (Index first = 0; first < values.groups; first += Weights::most_groups) {
       const Range groups{first, lesser(first + Weights::most_groups, values.groups)};
       const Weights weights(values, tile, groups, panel.scores);
@@ -115,13 +117,13 @@ class IntegerAccumulate {
   /// The high nibbles are not unpacked: their sum follows from that of the whole cells, less that
   /// of the low nibbles. That needs products which take the cells as unsigned.
   static constexpr bool whole_cells =
-      per_cell == 2 && simd::byte_codes != simd::ByteCodes::any_signed;
+      per_cell == 2 && !InBytes && simd::byte_codes != simd::ByteCodes::any_signed;
 
   /// N vectors of each group's cells, from `column` on, each of which makes `Nibbles` vectors of
   /// dims. A `count`, if there is one, is the number of lanes that belong to the group.
   template <int N, int Nibbles, int R, class... Count>
   KVATTN_STEP static void add_columns(const Geometry& values, const Tile& tile, const Panel& panel,
-                                      Range groups, const RoundedWeights<F, R>& weights,
+                                      Range groups, const RoundedWeights<F, R, Dot<R>>& weights,
                                       Index column, Count... count) {
     const Loader loader(values);
     const Index* const offsets = tile.offsets->codes;

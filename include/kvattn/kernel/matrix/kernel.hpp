@@ -2,7 +2,8 @@
 #pragma once
 
 #include <kvattn/kernel/load/three_bits.hpp>
-#include <kvattn/kernel/matrix/multiply.hpp>
+#include <kvattn/kernel/matrix/byte_keys.hpp>
+#include <kvattn/kernel/matrix/byte_values.hpp>
 #include <kvattn/kernel/matrix/word_keys.hpp>
 
 namespace kvattn::detail::inline KVATTN_ABI {
@@ -11,7 +12,9 @@ namespace kvattn::detail::inline KVATTN_ABI {
 
 template <Side S, class Products>
 void round_tile(const PackedTile& tile) {
-  if constexpr (Products::depth > 1) {
+  if constexpr (std::is_same_v<Products, MatrixBytes>) {
+    S == Side::keys ? ByteKeys::round(tile) : ByteValues::round(tile);
+  } else if constexpr (Products::depth > 1) {
     S == Side::keys ? Products::round_keys(tile) : Products::round_values(tile);
   }
 }
@@ -44,7 +47,7 @@ struct FloatPacker : Packer {
 
 template <class F, class Loader, class Products>
 struct KeyCodePacker : Packer {
-  static constexpr bool keeps_codes = Products::is_integer;
+  static constexpr bool keeps_codes = std::is_same_v<Products, MatrixWords>;
 
   static void pack(const Geometry& keys, const Tile& tile, const PackedTile& to, std::byte*) {
     unpack_key_codes<F, Loader>(keys, tile, to);
@@ -83,7 +86,11 @@ class MatrixKernel {
                       .panels = panels,
                       .pack_tile = pack_tile,
                       .packed_tile_bytes = tile_bytes};
-    if constexpr (keys && Products::is_integer) {
+    if constexpr (keys && in_bytes) {
+      kernel.fits = ByteKeys::fits;
+      kernel.packed_query_bytes = ByteKeys::query_bytes;
+      kernel.pack_queries = ByteKeys::pack_queries;
+    } else if constexpr (keys && std::is_same_v<Products, MatrixWords>) {
       kernel.packed_query_bytes = [](const Geometry& geometry) {
         return Products::query_bytes(packed(geometry));
       };
@@ -99,6 +106,7 @@ class MatrixKernel {
 
  private:
   static constexpr bool keys = S == Side::keys;
+  static constexpr bool in_bytes = std::is_same_v<Products, MatrixBytes>;
 
   static PackedTile packed(const Geometry& geometry, Index tokens = 0, const Planes& at = {}) {
     return {geometry.dim, With::keeps_codes ? geometry.group : 0, tokens,
@@ -118,7 +126,9 @@ class MatrixKernel {
   }
 
   static void multiply(const Geometry& geometry, const Tile& tile, const Panel& panel) {
-    using Product = std::conditional_t<keys, MatrixScore<Products>, MatrixAccumulate<Products>>;
+    using Product = std::conditional_t<
+        in_bytes, std::conditional_t<keys, ByteKeys, ByteValues>,
+        std::conditional_t<keys, MatrixScore<Products>, MatrixAccumulate<Products>>>;
     Product::multiply(packed(geometry, tile.tokens, tile.blocks[0]), panel, *tile.ahead);
   }
   static constexpr PanelKernel panels[] = {{INT64_MAX, multiply}};

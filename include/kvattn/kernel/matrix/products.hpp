@@ -115,27 +115,46 @@ struct MatrixWords {
     }
   }
 
-  /// Sets the units of a vector of keys, so that each magnitude `becomes` that. Returns their
-  /// inverses.
-  KVATTN_STEP static Floats scale_keys(const PackedTile& keys, Index t, Ints magnitudes,
-                                       float becomes = largest_word) {
-    const Floats top = simd::as_floats(simd::max(magnitudes, simd::splat(least_top)));
-    const Floats largest = simd::splat(becomes);
-    simd::store_floats(keys.scales + t, top / largest);
+  /// Sets the units of a vector of keys, so that their `lengths` become the largest word. No
+  /// rounded query is so long that its product with one could overflow, and a key with a few large
+  /// dims keeps two more bits than if its unit followed those. Returns their inverses.
+  KVATTN_STEP static Floats scale_keys(const PackedTile& keys, Index t, Floats lengths) {
+    const Floats length =
+        simd::as_floats(simd::max(simd::magnitude(lengths), simd::splat(least_top)));
+    simd::store_floats(keys.scales + t, length * simd::splat(1 / largest_word));
     simd::store_floats(keys.scales + tile_tokens + t, simd::zero());
-    return largest / top;
+    return simd::splat(largest_word) / length;
   }
 
   /// For keys without groups.
   KVATTN_KERNEL static void round_keys(const PackedTile& keys) {
+    constexpr int vectors = 4;
     alignas(cache_line) float inverses[tile_tokens];
-    for (Index t = 0; t < tile_tokens; t += lanes) {
-      Ints top = simd::splat(0);
-      for (Index d = 0; d < keys.dim; ++d) {
-        top = simd::max(top,
-                        simd::magnitude(simd::load_floats(keys.cells + d * packed_key_stride + t)));
-      }
-      simd::store_floats(inverses + t, scale_keys(keys, t, top, largest_of_both(keys.dim)));
+    for (Index t = 0; t < tile_tokens; t += vectors * lanes) {
+      const auto for_cells = [&](auto use) KVATTN_LAMBDA {
+        for (Index d = 0; d < keys.dim; ++d) {
+          unroll<vectors>([&](int v) KVATTN_LAMBDA {
+            use(v, simd::load_floats(keys.cells + d * packed_key_stride + t + v * lanes));
+          });
+        }
+      };
+      Ints tops[vectors];
+      Floats shrinks[vectors];  // so that no square overflows
+      Floats squares[vectors];
+      unroll<vectors>([&](int v) KVATTN_LAMBDA { tops[v] = simd::splat(least_top); });
+      for_cells([&](int v, Floats x)
+                    KVATTN_LAMBDA { tops[v] = simd::max(tops[v], simd::magnitude(x)); });
+      unroll<vectors>([&](int v) KVATTN_LAMBDA {
+        shrinks[v] = simd::splat(1.0F) / simd::as_floats(tops[v]);
+        squares[v] = simd::zero();
+      });
+      for_cells([&](int v, Floats x) KVATTN_LAMBDA {
+        squares[v] = simd::fma(x * shrinks[v], x * shrinks[v], squares[v]);
+      });
+      unroll<vectors>([&](int v) KVATTN_LAMBDA {
+        const Floats lengths = simd::sqrt(squares[v]) * simd::as_floats(tops[v]);
+        simd::store_floats(inverses + t + v * lanes, scale_keys(keys, t + v * lanes, lengths));
+      });
     }
     make_pairs(keys.cells, packed_key_stride, keys.dim, tile_tokens,
                [&](Index, Index t, Floats a, Floats b) KVATTN_LAMBDA {

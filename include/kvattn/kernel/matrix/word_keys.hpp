@@ -1,9 +1,6 @@
 // Packs a tile of f16 keys as int16, without a tile of floats in between. That would not stay in
-// the first-level cache, and would cost an indexer's lone query a quarter of its time.
-//
-// A key's unit makes its length, and not its largest dim, the largest word. No rounded query is so
-// long that their product could overflow, and keys with a few large dims keep two more bits. The
-// squares of f16 numbers fit in floats.
+// the first-level cache, and would cost an indexer's lone query a quarter of its time. The squares
+// of f16 numbers fit in floats, so their lengths take one pass.
 #pragma once
 
 #include <kvattn/kernel/matrix/products.hpp>
@@ -85,7 +82,7 @@ class WordKeys {
   }
 
   KVATTN_STEP static Floats scale(const PackedTile& keys, Index t, Floats squares) {
-    return MatrixWords::scale_keys(keys, t, simd::magnitude(simd::sqrt(squares)));
+    return MatrixWords::scale_keys(keys, t, simd::sqrt(squares));
   }
 };
 

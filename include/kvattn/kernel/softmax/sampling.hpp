@@ -17,32 +17,16 @@ class BlockChoice {
   /// Sets the sample's results. Returns the blocks to read.
   KVATTN_KERNEL static std::uint64_t choose(BlockSample& sample) {
     const std::uint64_t present = sum_blocks(sample);
-    alignas(cache_line) float chances[pass_blocks];
     alignas(cache_line) float counts[pass_blocks];  // 1 for each block of some sort, or else 0
-    for (float& count : counts) count = 1;
+    for (Index b = 0; b < pass_blocks; b += lanes)
+      simd::store_floats(counts + b, simd::splat(1.0F));
     for (std::uint64_t rest = sample.kept; rest != 0; rest &= rest - 1)
       counts[trailing_zeros(rest)] = 0;
+    alignas(cache_line) float chances[pass_blocks];
     find_chances(sample, counts, chances);
-
-    Floats all = simd::zero();
-    for (Index b = 0; b < pass_blocks; b += lanes) {
-      const Floats chance = simd::load_floats(chances + b);
-      const Floats is_light =
-          simd::select_less(simd::magnitude(chance), simd::as_ints(simd::splat(1.0F)),
-                            simd::load_floats(counts + b), simd::zero());
-      const Floats own =
-          simd::select_less(simd::splat(0), simd::as_ints(is_light), chance, simd::zero());
-      simd::store_floats(counts + b, is_light);
-      simd::store_floats(chances + b, own);
-      all = all + own;
-    }
-    std::uint64_t light = 0;
-    for (Index b = 0; b < pass_blocks; ++b)
-      light |= std::uint64_t{bits_as<int>(counts[b]) != 0} << b;
-    sample.light = light & present;
-    if (sample.light == 0) return present;
-    const std::uint64_t taken = draw(sample, chances, simd::reduce(all, simd::add_floats));
-    if (scale_rows(sample, counts)) return (present & ~light) | taken;
+    const std::uint64_t taken = draw(sample, counts, chances, keep_light(counts, chances));
+    const std::uint64_t heavy = present & ~sample.light;
+    if (heavy != present && scale_rows(sample, counts)) return heavy | taken;
     sample.light = 0;
     return present;
   }
@@ -74,7 +58,7 @@ class BlockChoice {
   /// Returns the blocks that have tokens. The others get a sum of zero.
   KVATTN_STEP static std::uint64_t sum_blocks(const BlockSample& sample) {
     std::uint64_t present = 0;
-    for (Index tile = 0; tile < pass_blocks / tile_blocks; ++tile) {
+    for (Index tile = 0; tile < most_pass_tiles; ++tile) {
       const Index blocks =
           tile < sample.weights.tiles ? ceil_div(sample.weights.tokens[tile], block_tokens) : 0;
       present |= ((std::uint64_t{1} << blocks) - 1) << (tile * tile_blocks);
@@ -122,19 +106,47 @@ class BlockChoice {
     }
   }
 
-  /// Takes at least one light block, unless `all` their chances are next to nothing.
-  KVATTN_STEP static std::uint64_t draw(BlockSample& sample, const float* chances, float all) {
-    if (all < 0x1p-30F) return 0;
-    const float step = all < 1.01F ? all / 1.01F : 1;
-    std::uint64_t taken = 0;
-    float counter = sample.start * step;
-    for (Index b = 0; b < pass_blocks; ++b) {
-      counter += chances[b];
-      if (counter < step || chances[b] < tiny) continue;
-      counter -= step;
-      taken |= std::uint64_t{1} << b;
-      sample.inverses[b] = 1 / chances[b];
+  /// Leaves only the light blocks their count and their chance. Returns the sum of those.
+  KVATTN_STEP static float keep_light(float* counts, float* chances) {
+    Floats all = simd::zero();
+    for (Index b = 0; b < pass_blocks; b += lanes) {
+      const Floats chance = simd::load_floats(chances + b);
+      const Floats count =
+          simd::select_less(simd::as_ints(chance), simd::as_ints(simd::splat(1.0F)),
+                            simd::load_floats(counts + b), simd::zero());
+      const Floats own =
+          simd::select_less(simd::splat(0), simd::as_ints(count), chance, simd::zero());
+      simd::store_floats(counts + b, count);
+      simd::store_floats(chances + b, own);
+      all = all + own;
     }
+    return simd::reduce(all, simd::add_floats);
+  }
+
+  /// Returns the light blocks that it takes: at least one, unless `all` their chances are next to
+  /// nothing. The counter is an integer, so that the loop has neither a branch nor a long wait.
+  KVATTN_STEP static std::uint64_t draw(BlockSample& sample, const float* is_light,
+                                        const float* chances, float all) {
+    constexpr int bits = 24;  // after the counter's point
+    const float boost = all < 0x1p-30F ? 0 : all < 1.001F ? 1.001F / all : 1;
+    std::int32_t steps[pass_blocks];
+    for (Index b = 0; b < pass_blocks; b += lanes) {
+      const Floats own =
+          simd::min(simd::load_floats(chances + b) * simd::splat(boost), simd::splat(1.0F));
+      simd::store_ints(steps + b, simd::to_ints(own * simd::splat(float{1 << bits})));
+    }
+    std::uint64_t taken = 0;
+    std::uint64_t light = 0;
+    auto counter = static_cast<std::int32_t>(sample.start * (1 << bits));
+    for (Index b = pass_blocks; b-- > 0;) {
+      const std::int32_t before = std::exchange(counter, counter + steps[b]);
+      taken = 2 * taken + static_cast<unsigned>((counter >> bits) - (before >> bits));
+      light = 2 * light + (bits_as<std::int32_t>(is_light[b]) != 0 ? 1 : 0);
+    }
+    for (std::uint64_t rest = taken; rest != 0; rest &= rest - 1) {
+      sample.inverses[trailing_zeros(rest)] = 1 / chances[trailing_zeros(rest)];
+    }
+    sample.light = light;
     return taken;
   }
 
