@@ -14,8 +14,8 @@ enum class Arithmetic {
   fast,
   /// Every format is decoded, and all products are float32.
   exact,
-  /// As `fast`, but requests with many rows may also round queries, weights and stored values of
-  /// any format to 16 bits, for bf16 or int16 products.
+  /// As `fast`, but requests of eight rows or more may also round queries, weights and stored
+  /// values of any format, for bf16, int16 or int8 products.
   relaxed
 };
 

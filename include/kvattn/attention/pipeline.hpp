@@ -3,9 +3,11 @@
 // It takes the tiles in passes. A pass scores all of its tiles, weighs those scores at once, and
 // then accumulates all of its values. Each stage goes over the tiles, and within a tile over the
 // split's heads. The job's recipe says how long a pass is, and how tiles are loaded and multiplied.
-// An indexer's pipeline ends with the scores.
+// A job that samples accumulates only some blocks, and an indexer's ends with the scores.
 #pragma once
 
+#include <kvattn/attention/bad_values.hpp>
+#include <kvattn/attention/coarse_tiles.hpp>
 #include <kvattn/attention/lookahead.hpp>
 #include <kvattn/attention/sampler.hpp>
 #include <kvattn/attention/score_rules.hpp>
@@ -80,29 +82,13 @@ class Pipeline {
         // On the diagonal of a prompt, many rows see nothing of a tile.
         rows_ = tile.has_rules && job_.recipe().is_matrix ? rules_.rows_that_see(tile, tile.bias)
                                                           : Range{0, job_.rows};
-        if (job_.is_coarse) coarsen(tile);
+        if (job_.is_coarse && rules_.shows_all(tile, tile.bias)) coarsen(job_, tile);
         if (!rows_.empty()) {
           tokens_[count_++] = tile.tokens.size();
           slot_ = slot_ == job_.pass_tiles ? 0 : slot_ + 1;
         }
       }
       has_more_ = take(cursor_);
-    }
-  }
-
-  /// Gives a tile the coarse readers, unless it is likely to have much of the weight: as the first
-  /// has, and those near the queries. Its tokens then share scales, so none may be hidden.
-  KVATTN_NOINLINE void coarsen(PassTile& tile) const {
-    if (tile.tokens.size() < tile_tokens || !rules_.shows_all(tile, tile.bias)) return;
-    const Visibility& visibility = job_.request->visibility;
-    const Index position = visibility.position + job_.query;
-    const Range near{position - block_tokens, position + job_.rows / job_.gqa_ratio + block_tokens};
-    const Range own{tile.position(0), tile.position(tile_tokens - 1) + 1};
-    if (own.first <= visibility.keys.first || !own.within(near).empty()) return;
-    for (const Side side : both_sides) {
-      const SideReaders& readers = job_.recipe().readers[side];
-      const TileReader*& reader = tile.places[side].reader;
-      if (reader == readers.body && readers.coarse != nullptr) reader = readers.coarse;
     }
   }
 
@@ -176,12 +162,8 @@ class Pipeline {
 
   void accumulate(const ValueTurn& turn) {
     const TilePlace& place = turn.tile->places.values;
-    const Addressing& store = place.reader->store().addressing;
-    const Index to_scales = store.geometry.packing.scale_planes > 0 ? store.scales.head : 0;
     Planes blocks[tile_blocks];
-    for (Index b = 0; b < tile_blocks; ++b) {
-      blocks[b] = moved(place.blocks[b], turn.head * store.codes.head, turn.head * to_scales);
-    }
+    for (Index b = 0; b < tile_blocks; ++b) blocks[b] = place.block_in(b, turn.head);
     Panel panel = outputs();
     panel.data += turn.head * job_.rows * panel.stride + place.reader->row_start();
     panel.scores += turn.head * job_.rows * tile_tokens + turn.slot * scores_stride_;
@@ -254,25 +236,9 @@ class Pipeline {
   KVATTN_NOINLINE void apply_rules(PassTile& tile, float* scores) const {
     for (Index head = 0; head < split_.heads; ++head, scores += job_.rows * tile_tokens) {
       const bool hides = rules_.apply(scores, head, tile, tile.bias, rows_);
-      tile.bad_values[head] = hides && guard() != nullptr ? find_bad_values(tile, head, scores) : 0;
+      tile.bad_values[head] =
+          hides && guard() != nullptr ? find_bad_values(tile, head, scores, rows_.size()) : 0;
     }
-  }
-
-  /// Those that view/guard.hpp must keep out of the result. A row that does see one must not come
-  /// out as a plausible number, so its score is spoiled.
-  std::uint64_t find_bad_values(const LocatedTile& tile, Index head, float* scores) const {
-    const TilePlace& values = tile.places.values;
-    const StoreView& store = values.reader->store();
-    const Planes first = moved(values.blocks[0], head * store.addressing.codes.head,
-                               head * store.addressing.scales.head);
-    TokenOffsets offsets;
-    const std::uint64_t bad =
-        guard()->find(store, {tile.tokens.size(), &first, &values.find_tokens(offsets), nullptr});
-    for (Index at = 0; bad != 0 && at < rows_.size() * tile_tokens; ++at) {
-      const bool is_bad = (bad >> (at % tile_tokens) & 1) != 0;
-      if (is_bad && scores[at] != hidden_score) scores[at] = spoiled_score;
-    }
-    return bad;
   }
 
   /// The head that a tile's turn number `i` is for. For two streams, successive ones lie far apart.

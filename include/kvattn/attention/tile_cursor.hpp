@@ -17,6 +17,13 @@ struct TilePlace {
 
   bool is_listed() const { return offsets != nullptr; }
 
+  /// One of its blocks, so many heads on.
+  Planes block_in(Index block, Index heads) const {
+    const Addressing& store = reader->store().addressing;
+    const Index to_scales = store.geometry.packing.scale_planes > 0 ? store.scales.head : 0;
+    return moved(blocks[block], heads * store.codes.head, heads * to_scales);
+  }
+
   /// Its own offsets, or else those that it fills `spare` with.
   KVATTN_INLINE const TokenOffsets& find_tokens(TokenOffsets& spare) const {
     if (is_listed()) return *offsets;
