@@ -58,7 +58,7 @@ TEST(Relaxed, TakesInt8WhereItGains) {
   const bool bytes = has_byte_products();
   const StoreChoice u8{U8<32>::format};
   EXPECT_EQ(RelaxedCall(600, 64, 1, 8).kernels(u8),
-            bytes ? "tiled/i8 tiled/i8" : "tiled/i16 tiled/i16");
+            bytes ? "tiled/i16 tiled/i8" : "tiled/i16 tiled/i16");
   EXPECT_EQ(RelaxedCall(600, 64, 1, 4).kernels(u8), "tiled/i16 tiled/i16");
   EXPECT_EQ(RelaxedCall(200, 64, 1, 8).kernels(u8), "tiled/i16 tiled/i16");
   EXPECT_EQ(RelaxedCall(600, 64, 1, 8).kernels({F16::format}), "tiled/f32 tiled/f32");

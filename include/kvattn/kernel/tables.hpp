@@ -4,7 +4,6 @@
 #include <kvattn/kernel/codec/compact.hpp>
 #include <kvattn/kernel/codec/untile.hpp>
 #include <kvattn/kernel/direct/by_channel.hpp>
-#include <kvattn/kernel/direct/byte_score.hpp>
 #include <kvattn/kernel/direct/floats.hpp>
 #include <kvattn/kernel/direct/integer_accumulate.hpp>
 #include <kvattn/kernel/load/rotated.hpp>
@@ -103,10 +102,10 @@ constexpr SideKernels pick_kernels() {
     kernels = float_kernels<F, S, A>();
   } else if constexpr (F::coding == Coding::by_token) {
     kernels = integer_kernels<F, S, A>();
-    if constexpr (simd::has_byte_dots && A != Arrangement::token_innermost &&
-                  (keys ? F::per_cell == 1 : F::has_offsets)) {
-      kernels.coarse_direct = &described<
-          std::conditional_t<keys, ByteScore<F, Loader>, IntegerAccumulate<F, Loader, true>>>;
+    // Not for keys: a real model's are biased, and making up for that costs what int8 queries save.
+    if constexpr (simd::has_byte_dots && !keys && F::has_offsets &&
+                  A != Arrangement::token_innermost) {
+      kernels.coarse_direct = &described<IntegerAccumulate<F, Loader, /*InBytes=*/true>>;
     }
   } else if constexpr (F::coding == Coding::by_channel && keys) {
     kernels.direct = &described<ChannelScore<F, Loader>>;

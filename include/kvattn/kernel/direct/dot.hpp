@@ -104,8 +104,7 @@ using WordDot =
                             !simd::emulates_dots),
                        TwoByteDot, PairDot>;
 
-/// int8 factors, for 4-bit codes, or for any with `has_byte_dots`: twice the products for each
-/// instruction.
+/// 4-bit keys, and int8 factors: twice the products for each instruction.
 struct ByteDot {
   static constexpr const char* name = "i8";
   static constexpr Index factor_bytes = 1;
@@ -123,12 +122,11 @@ struct ByteDot {
   KVATTN_STEP static Ints pack(const Ints (&x)[4], std::byte* to, int centre, Ints sum) {
     const Ints bytes = simd::pack_bytes(x);
     simd::store_ints(to, bytes);
-    return add(sum, simd::splat(bits_as<std::int32_t>(static_cast<unsigned>(centre) * 0x01010101U)),
-               bytes);
+    return add(sum, simd::splat(centre * 0x01010101), bytes);
   }
 };
 
-/// Weights as unsigned bytes, for a bit more than `ByteDot` gives them, with `has_byte_dots`. It is
+/// Weights as unsigned bytes, with `has_byte_dots`. It is
 /// then the codes that are signed, so 8-bit ones are less their `Centre`.
 template <int Centre>
 struct WeightByteDot : ByteDot {

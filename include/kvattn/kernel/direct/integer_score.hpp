@@ -66,7 +66,7 @@ class RoundedQueries {
  private:
   static constexpr int per_cell = F::per_cell;
   static constexpr Index slice_columns = slice_length / per_cell;
-  static constexpr bool refines = per_cell == 2;
+  static constexpr bool refines = std::is_same_v<Dot, ByteDot>;
 
   static Index most_pieces(const Geometry& keys) {
     return (refines ? 2 : 1) * keys.groups * ceil_div(keys.columns, slice_columns);
@@ -165,8 +165,7 @@ void round_queries(const Geometry& keys, const Panel& panel) {
   RoundedQueries<F, QueryDot<F, 4>>::pack(keys, panel);
 }
 
-/// byte_score.hpp has the use of `InBytes`.
-template <class F, class Loader, bool InBytes = false>
+template <class F, class Loader>
 class IntegerScore {
  public:
   static constexpr TileKernel describe() {
@@ -183,7 +182,7 @@ class IntegerScore {
   template <int R>
   KVATTN_KERNEL static void multiply(const Geometry& keys, const Tile& tile, const Panel& panel) {
     KVATTN_ASSERT(panel.rows == R && fits(keys));
-    using Dot = std::conditional_t<InBytes, ByteDot, QueryDot<F, R>>;
+    using Dot = QueryDot<F, R>;
     const auto* const pieces = reinterpret_cast<const QueryPiece<Dot>*>(panel.packed);
     float* const scores = panel.scores;
     const Loader loader(keys);
