@@ -76,8 +76,9 @@ struct IndexerProblem : Problem {
     check_requests(view, own_requests_.span(), Stage::appended, pool);
     check_reach(rows);
     Index room = 0;
-    for (const CheckedRequest& request : requests.span())
+    for (const CheckedRequest& request : requests.span()) {
       room = greater(room, request.sequence.room);
+    }
     list_size = lesser(list_size, ceil_div(room, top.block));  // after the jobs' size was set
     return view;
   }
