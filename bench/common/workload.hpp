@@ -42,9 +42,9 @@ struct Workload {
   /// Whether an append that finishes a tile, and so quantizes it, counts as the one in 64 that it
   /// is.
   bool averages_appends = false;
+  Spread scores = Spread::normal;
   /// With a pool, `tokens` and `capacity` count the stored keys. It is only for single queries.
   Sparsity sparsity = {};
-  Spread scores = Spread::normal;
 
   /// Whether values are stored apart from the keys.
   bool has_values() const { return !latent && !sparsity.is_indexer; }

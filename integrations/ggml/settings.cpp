@@ -4,6 +4,8 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <locale>
+#include <sstream>
 #include <string>
 
 namespace kvattn::ggml {
@@ -17,23 +19,15 @@ bool is_usual(const std::string& name, const std::string& usual, const std::stri
   detail::fail({name, " is '", setting, "'; it must be ", usual, " or ", other});
 }
 
-/// A decimal number from 0 to 1, or else 0 if the variable has no value. `strtod` would follow the
-/// program's locale.
+/// A number from 0 to 1, or else 0 if the variable has no value.
 float share_in(const char* name) {
   const char* const setting = std::getenv(name);
   if (setting == nullptr || *setting == '\0') return 0;
-  std::string digits = setting;
-  double unit = 1;
-  if (const std::size_t point = digits.find('.'); point != std::string::npos) {
-    digits.erase(point, 1);
-    for (std::size_t i = point; i < digits.size(); ++i) unit *= 10;
-  }
-  double units = 0;
-  for (const char digit : digits) units = 10 * units + (digit - '0');
-  const bool is_number =
-      !digits.empty() && digits.find_first_not_of("0123456789") == std::string::npos;
-  if (is_number && units / unit <= 1) return static_cast<float>(units / unit);
-  detail::fail({name, " is '", setting, "'; it must be a decimal from 0 to 1, such as 0.008"});
+  std::istringstream text(setting);
+  text.imbue(std::locale::classic());  // not the program's, which may have a decimal comma
+  float share = 0;
+  if (text >> share && text.eof() && share >= 0 && share <= 1) return share;
+  detail::fail({name, " is '", setting, "'; it must be a number from 0 to 1, such as 0.008"});
 }
 
 }  // namespace

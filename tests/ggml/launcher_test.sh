@@ -59,14 +59,14 @@ expect "kvattn: took over nothing: KVATTN_GGML_ARITHMETIC is 'loose'; it must be
   env KVATTN_GGML_ARITHMETIC=loose "$launcher" "$nodes" --gtest_filter=Taken.AWindow
 KVATTN_GGML_ARITHMETIC=fast "$launcher" "$nodes" --gtest_filter=Taken.RoundsOnlyIfAsked
 KVATTN_GGML_ARITHMETIC=relaxed "$launcher" "$nodes" --gtest_filter=Taken.RoundsOnlyIfAsked
-for share in '' 0 0.0 0.05; do
+for share in '' 0 0.0 0.05 5e-2; do
   KVATTN_GGML_SAMPLE_BELOW=$share "$launcher" "$nodes" '--gtest_filter=Sampled.*'
 done
 for share in 0.008 .5 1; do
   expect "$taken.kvattn: samples values below 0?$share of the weight$rest" \
     env "KVATTN_GGML_SAMPLE_BELOW=$share" "$launcher" "$nodes" --gtest_filter=Taken.AWindow
 done
-for share in on . -0.1 1.5 0,008 0.0.8 8e-3 nan; do
+for share in on . -0.1 1.5 0,008 0.0.8 nan; do
   expect "kvattn: took over nothing: KVATTN_GGML_SAMPLE_BELOW is '$share'; it must be$rest" \
     env "KVATTN_GGML_SAMPLE_BELOW=$share" "$launcher" "$nodes" --gtest_filter=Left.Alibi
 done

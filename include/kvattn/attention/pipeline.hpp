@@ -252,8 +252,9 @@ class Pipeline {
     if (i < split_.heads) return {tiles_[t], side, head_of(i)};
     const Index head = head_of(i - split_.heads);
     if (t + 1 < count_) return {tiles_[t + 1], side, head};
-    if (side == Side::keys && !shares_values_ && !job_.samples)
+    if (side == Side::keys && !shares_values_ && !job_.samples) {
       return {tiles_[0], Side::values, head};
+    }
     return {has_next_ ? tiles_[count_] : nullptr, Side::keys, head};
   }
 

@@ -123,8 +123,9 @@ class Sampler {
     TilePlace& place = to.places.values;
     const TilePlace& own = from.places.values;
     if (!place.is_listed()) {
-      for (Index b = first / block_tokens; b < tile_blocks; ++b)
+      for (Index b = first / block_tokens; b < tile_blocks; ++b) {
         place.blocks[b] = own.blocks[block];
+      }
       return;
     }
     const Geometry& geometry = own.reader->store().geometry();

@@ -126,8 +126,8 @@ struct ByteDot {
   }
 };
 
-/// Weights as unsigned bytes, with `has_byte_dots`. It is
-/// then the codes that are signed, so 8-bit ones are less their `Centre`.
+/// Weights as unsigned bytes, with `has_byte_dots`. It is then the codes that are signed, so
+/// 8-bit ones are less their `Centre`.
 template <int Centre>
 struct WeightByteDot : ByteDot {
   static constexpr float largest_factor = 255;

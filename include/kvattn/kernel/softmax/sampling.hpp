@@ -18,10 +18,12 @@ class BlockChoice {
   KVATTN_KERNEL static std::uint64_t choose(BlockSample& sample) {
     const std::uint64_t present = sum_blocks(sample);
     alignas(cache_line) float counts[pass_blocks];  // 1 for each block of some sort, or else 0
-    for (Index b = 0; b < pass_blocks; b += lanes)
+    for (Index b = 0; b < pass_blocks; b += lanes) {
       simd::store_floats(counts + b, simd::splat(1.0F));
-    for (std::uint64_t rest = sample.kept; rest != 0; rest &= rest - 1)
+    }
+    for (std::uint64_t rest = sample.kept; rest != 0; rest &= rest - 1) {
       counts[trailing_zeros(rest)] = 0;
+    }
     alignas(cache_line) float chances[pass_blocks];
     find_chances(sample, counts, chances);
     const std::uint64_t taken = draw(sample, counts, chances, keep_light(counts, chances));
