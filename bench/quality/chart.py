@@ -1,13 +1,16 @@
-"""Draws docs/formats.svg from the table of answers in docs/formats.md. It needs matplotlib."""
+"""Draws docs/formats.svg and docs/sampling.svg from their pages' tables. It needs matplotlib."""
 
 from pathlib import Path
 from typing import NamedTuple
 
 import matplotlib
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 DOCS = Path(__file__).parents[2] / "docs"
 INK = "#7d8590"  # a middle tone, which shows on both light and dark pages
+BLUE = "#3d8bd9"
+GREEN = "#3aa374"
 MOST_BITS = 10
 
 
@@ -17,13 +20,16 @@ class Point(NamedTuple):
     divergence: float
 
 
+def read_table(page: str, heading: str) -> list[list[str]]:
+    """The cells of the first table under a heading, without its header."""
+    section = (DOCS / page).read_text(encoding="utf-8").split(f"\n## {heading}")[1]
+    lines = section.split("\n|--")[1].split("\n\n")[0].splitlines()[1:]
+    return [[cell.strip(" `") for cell in line.split("|")[1:-1]] for line in lines]
+
+
 def read_points() -> list[Point]:
-    section = (DOCS / "formats.md").read_text(encoding="utf-8").split("\n## Answers")[1]
-    table = section.split("\n|---")[1].split("\n\n")[0]
     points = []
-    for line in table.splitlines()[1:]:
-        cells = [cell.strip(" `") for cell in line.split("|")[1:-1]]
-        keys, values, _, bits, *_, divergence, _ = cells
+    for keys, values, _, bits, *_, divergence, _ in read_table("formats.md", "Answers"):
         name = keys if keys == values else f"{keys} / {values}"
         points.append(Point(name, float(bits), float(divergence.replace(",", ""))))
     return [point for point in points if point.bits <= MOST_BITS]
@@ -39,15 +45,10 @@ def place_label(point: Point, points: list[Point]) -> tuple[tuple[int, int], str
     return (-4, -11), "left"
 
 
-def draw(points: list[Point]) -> None:
-    inked = ["text.color", "axes.edgecolor", "axes.labelcolor", "xtick.color", "ytick.color"]
-    matplotlib.rcParams.update(dict.fromkeys(inked, INK))
-    matplotlib.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "kvattn"})
-    figure = Figure(figsize=(8, 4.6), layout="constrained")
-    axes = figure.subplots()
+def draw_formats(axes: Axes) -> None:
+    points = read_points()
     for point in points:
-        colour = "#3aa374" if "Compact" in point.name else "#3d8bd9"
-        axes.scatter(point.bits, point.divergence, color=colour)
+        axes.scatter(point.bits, point.divergence, color=GREEN if "Compact" in point.name else BLUE)
         offset, alignment = place_label(point, points)
         axes.annotate(
             point.name,
@@ -58,11 +59,37 @@ def draw(points: list[Point]) -> None:
             va="center",
             size=8,
         )
-    axes.spines[["top", "right"]].set_visible(False)
     axes.set(xlabel="Total bits per value, at 2,048 tokens", xlim=(4, 11.6))
     axes.set(ylabel="KL from F32, in millionths", yscale="log")
-    figure.savefig(DOCS / "formats.svg", transparent=True, metadata={"Creator": None, "Date": None})
+
+
+def draw_sampling(axes: Axes) -> None:
+    rows = read_table("sampling.md", "Choosing a share")
+    for name, colour, column, offset in [("F16", BLUE, 1, 8), ("U8<32>", GREEN, 3, -14)]:
+        speeds = [float(row[column].rstrip("x")) for row in rows]
+        divergences = [float(row[column + 1].replace(",", "")) for row in rows]
+        axes.plot(divergences, speeds, marker="o", color=colour, label=name)
+        for row, place in zip(rows, zip(divergences, speeds, strict=True), strict=True):
+            axes.annotate(
+                row[0], place, (0, offset), textcoords="offset points", ha="center", size=8
+            )
+    axes.legend(frameon=False, loc="lower right")
+    axes.set(xlabel="KL from dense attention, in millionths", xscale="log")
+    axes.set(ylabel="Attention's speed over dense", ylim=(1, None))
+    axes.xaxis.set_major_formatter("{x:,.0f}")
+
+
+def main() -> None:
+    inked = ["text.color", "axes.edgecolor", "axes.labelcolor", "xtick.color", "ytick.color"]
+    matplotlib.rcParams.update(dict.fromkeys(inked, INK))
+    matplotlib.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "kvattn"})
+    for name, draw in [("formats.svg", draw_formats), ("sampling.svg", draw_sampling)]:
+        figure = Figure(figsize=(8, 4.6), layout="constrained")
+        axes = figure.subplots()
+        draw(axes)
+        axes.spines[["top", "right"]].set_visible(False)
+        figure.savefig(DOCS / name, transparent=True, metadata={"Creator": None, "Date": None})
 
 
 if __name__ == "__main__":
-    draw(read_points())
+    main()

@@ -30,8 +30,32 @@ void prefill(const Model& model, std::span<const Token> tokens, ModelCache& cach
   }
 }
 
-/// Puts the prompt into the cache, but for its last token, whose logits are needed.
-void start(const Model& model, const Generation& job, ModelCache& cache, GenerationReport& report) {
+/// Runs a draft, and leaves in the cache only the path that greedy decoding would have taken.
+/// Returns the logits after each token of that path.
+Matrix verify(const Model& model, const Draft& draft, float sample_below, ModelCache& cache,
+              GenerationReport& report) {
+  make_room(cache, std::ssize(draft.tokens), report);
+  const Index first = cache.length(0);
+  const Feeding feeding{
+      .dropped = report.dropped, .parents = draft.parents, .sample_below = sample_below};
+  const Matrix logits = model.logits(model.run(draft.tokens, cache, feeding));
+  std::vector<Index> path;
+  for (Index node = 0; node >= 0;) {
+    path.push_back(node);
+    Token next = 0;
+    logits.col(node).maxCoeff(&next);
+    node = draft.child(node, next);
+  }
+  Matrix chosen = logits(Eigen::all, path);
+  for (Index& node : path) node += first;
+  cache.keep(0, first, path);
+  return chosen;
+}
+
+}  // namespace
+
+void start_prompt(const Model& model, const Generation& job, ModelCache& cache,
+                  GenerationReport& report) {
   const std::span<const Token> tokens = std::span(job.prompt).first(job.prompt.size() - 1);
   const std::string& file = job.prompt_file;
   const std::uint64_t fingerprint = model.fingerprint();
@@ -53,28 +77,6 @@ void start(const Model& model, const Generation& job, ModelCache& cache, Generat
   }
 }
 
-/// Runs a draft, and leaves in the cache only the path that greedy decoding would have taken.
-/// Returns the logits after each token of that path.
-Matrix verify(const Model& model, const Draft& draft, ModelCache& cache, GenerationReport& report) {
-  make_room(cache, std::ssize(draft.tokens), report);
-  const Index first = cache.length(0);
-  const Feeding feeding{.dropped = report.dropped, .parents = draft.parents};
-  const Matrix logits = model.logits(model.run(draft.tokens, cache, feeding));
-  std::vector<Index> path;
-  for (Index node = 0; node >= 0;) {
-    path.push_back(node);
-    Token next = 0;
-    logits.col(node).maxCoeff(&next);
-    node = draft.child(node, next);
-  }
-  Matrix chosen = logits(Eigen::all, path);
-  for (Index& node : path) node += first;
-  cache.keep(0, first, path);
-  return chosen;
-}
-
-}  // namespace
-
 GenerationReport generate(const Model& model, const Generation& job,
                           const std::function<void(Token, const Matrix& logits)>& take) {
   const ModelConfig& config = model.config();
@@ -86,14 +88,14 @@ GenerationReport generate(const Model& model, const Generation& job,
   GenerationReport report{.cache_tokens = std::min(job.context, length - 1 + steps + job.draft)};
   ModelCache cache = model.new_cache(job.cache, report.cache_tokens);
   report.cache_bytes = cache.bytes();
-  start(model, job, cache, report);
+  start_prompt(model, job, cache, report);
 
   for (std::vector<Token> text = job.prompt; report.generated < steps;) {
     ++report.passes;
     Matrix logits;
     report.decode_seconds += seconds_for([&] {
       const Draft draft = draft_from_ngrams(text, {job.draft, steps - report.generated - 1});
-      logits = verify(model, draft, cache, report);
+      logits = verify(model, draft, job.sample_below, cache, report);
     });
     for (const auto& column : logits.colwise()) {
       column.maxCoeff(&text.emplace_back());

@@ -15,6 +15,7 @@ struct Generation {
   bool read_only = false;
   Index draft = 0;            // the most tokens to guess at each step: up to 63
   Index context = INT32_MAX;  // the most that a cache holds: at least 256
+  float sample_below = 0;     // for the steps of decoding, and never for the prompt
 };
 
 struct GenerationReport {
@@ -28,6 +29,11 @@ struct GenerationReport {
   Index cache_tokens = 0;
   Index cache_bytes = 0;  // its budget
 };
+
+/// Puts the prompt into an empty cache, but for its last token, whose logits are needed. The
+/// report's `cache_tokens` says how many fit.
+void start_prompt(const Model& model, const Generation& job, ModelCache& cache,
+                  GenerationReport& report);
 
 /// Calls `take` for each new token, with the logits that chose it. It stops after an end token, or
 /// when the context is full.

@@ -7,9 +7,11 @@
 #include <cstdio>
 #include <optional>
 
+#include "census.hpp"
 #include "files.hpp"
 #include "generate.hpp"
 #include "measure.hpp"
+#include "sampling.hpp"
 #include "text.hpp"
 #include "tokenizer.hpp"
 
@@ -25,6 +27,7 @@ struct Flags {
   std::string prompt_from;
   bool chat = false;
   bool relaxed = false;
+  std::vector<float> shares;
   std::string prompt_cache;
   bool prompt_cache_ro = false;
   std::string logits;
@@ -34,6 +37,9 @@ struct Flags {
   Index window = 2048;
   Index chunk = INT32_MAX;
   std::string speed;
+  std::string sampling;
+  std::string task = "text";
+  Index steps = 400;
 };
 
 void declare(CLI::App& app, Flags& flags) {
@@ -44,7 +50,12 @@ void declare(CLI::App& app, Flags& flags) {
       ->allow_extra_args(false);
   app.add_option("--threads", flags.threads, "Default: one for each core")
       ->check(CLI::Range(1, 1024).description(""));
-  app.add_flag("--relaxed", flags.relaxed, "Let attention round a prompt's products to 16 bits");
+  auto* const relaxed = app.add_flag("--relaxed", flags.relaxed,
+                                     "Let attention round a prompt's products to 16 bits");
+  auto* const shares = app.add_option("--sample-below", flags.shares,
+                                      "In decoding, sample the values with less of the weight")
+                           ->type_name("SHARE")
+                           ->allow_extra_args(false);
   app.add_option("--tokens", flags.tokens, "To generate (64), or to use of a text (8192)")
       ->transform(units)
       ->check(positive);
@@ -66,7 +77,7 @@ void declare(CLI::App& app, Flags& flags) {
                             ->excludes(saved);
   auto* const quality =
       app.add_option("--quality", flags.quality, "Compare each --cache with f32 on this text file")
-          ->excludes(prompt, file, chat, saved, logits, draft, context);
+          ->excludes(prompt, file, chat, saved, logits, draft, context, shares);
   app.add_option("--window", flags.window, "The context for --quality (2048)")
       ->transform(units)
       ->check(positive)
@@ -75,8 +86,20 @@ void declare(CLI::App& app, Flags& flags) {
       ->transform(units)
       ->check(positive)
       ->needs(quality);
-  app.add_option("--speed", flags.speed, "Time each --cache at the end of this text file")
-      ->excludes(prompt, file, chat, saved, logits, draft, context, quality);
+  auto* const speed =
+      app.add_option("--speed", flags.speed, "Time each --cache at the end of this text file")
+          ->excludes(prompt, file, chat, saved, logits, draft, context, quality, shares);
+  auto* const sampling =
+      app.add_option("--sampling", flags.sampling,
+                     "Compare each --sample-below with dense attention on this text file")
+          ->needs(shares)
+          ->excludes(prompt, file, chat, relaxed, logits, draft, context, quality, speed);
+  app.add_option("--task", flags.task, "What --sampling scores (text)")
+      ->check(CLI::IsMember({"text", "needles", "words", "generation"}))
+      ->needs(sampling);
+  app.add_option("--steps", flags.steps, "The tokens that --sampling decodes (400)")
+      ->check(positive)
+      ->needs(sampling);
 }
 
 double mebibytes(Index bytes) { return static_cast<double>(bytes) / (1 << 20); }
@@ -92,16 +115,24 @@ class Program {
   explicit Program(const Flags& flags)
       : flags_(flags),
         caches_(parse_caches(flags.caches)),
+        shares_(checked_shares(flags.shares)),
         model_(flags.model, flags.relaxed ? kvattn::Arithmetic::relaxed : kvattn::Arithmetic::fast),
         tokenizer_(Path(flags.model) / "tokenizer.json") {}
 
   void print_text() const {
-    if (caches_.size() > 1) fail("only --quality and --speed take more than one --cache");
+    if (caches_.size() > 1)
+      fail("only --quality, --speed and --sampling take more than one --cache");
+    if (shares_.size() > 1) fail("only --sampling takes more than one --sample-below");
     std::string text = flags_.prompt_from.empty() ? flags_.prompt : read_text(flags_.prompt_from);
     if (flags_.chat) text = "<|im_start|>user\n" + text + "<|im_end|>\n<|im_start|>assistant\n";
-    const Generation job{tokenizer_.encode(text), flags_.tokens.value_or(64), caches_[0],
-                         flags_.prompt_cache,     flags_.prompt_cache_ro,     flags_.draft,
-                         flags_.context};
+    const Generation job{tokenizer_.encode(text),
+                         flags_.tokens.value_or(64),
+                         caches_[0],
+                         flags_.prompt_cache,
+                         flags_.prompt_cache_ro,
+                         flags_.draft,
+                         flags_.context,
+                         shares_[0]};
     std::ofstream dump;
     const GenerationReport report = generate(model_, job, [&](Token token, const Matrix& logits) {
       if (std::ranges::count(model_.config().end_tokens, token) == 0) {
@@ -154,7 +185,24 @@ class Program {
     }
   }
 
+  void print_sampling() const {
+    const SamplingTrial trial(model_, sampling_task());
+    fmt::print("The last {} of {} tokens, on {} threads\n", trial.steps(), trial.length(),
+               flags_.threads);
+    for (const kvattn::CacheConfig& cache : caches_) {
+      fmt::print("\n{}\n", describe(cache));
+      print_results(trial.measure(cache, shares_));
+    }
+  }
+
  private:
+  static std::vector<float> checked_shares(const std::vector<float>& shares) {
+    for (const float share : shares) {
+      if (!(share >= 0 && share <= 1)) fail("--sample-below is {}; it must be from 0 to 1", share);
+    }
+    return shares.empty() ? std::vector{0.0F} : shares;
+  }
+
   static std::vector<kvattn::CacheConfig> parse_caches(const std::vector<std::string>& texts) {
     std::vector<kvattn::CacheConfig> caches(std::max<std::size_t>(1, texts.size()));
     std::ranges::transform(texts, caches.begin(), kvattn::CacheConfig::parse);
@@ -191,6 +239,36 @@ class Program {
     }
   }
 
+  SamplingTask sampling_task() const {
+    const Index most = std::min(flags_.tokens.value_or(8192), model_.config().longest_context);
+    SamplingTask task{.text = {first_tokens(flags_.sampling, most), {}},
+                      .steps = flags_.steps,
+                      .generates = flags_.task == "generation",
+                      .prompt_file = flags_.prompt_cache,
+                      .read_only = flags_.prompt_cache_ro};
+    if (flags_.task == "text" || task.generates) return task;
+    const std::vector<Token>& text = task.text.tokens;
+    if (std::ssize(text) < shortest_haystack) {
+      fail("the text has {} tokens; this task needs {}", text.size(), shortest_haystack);
+    }
+    const Encode encode = [&](const std::string& line) { return tokenizer_.encode(line); };
+    task.text = flags_.task == "needles" ? plant_needles(text, encode)
+                                         : list_words(std::ssize(text), encode);
+    return task;
+  }
+
+  static void print_results(const std::vector<Sampled>& results) {
+    fmt::print(
+        "   share  attention ms  speed         KL    error  same top  right  lost  KL by fifths\n");
+    for (const Sampled& result : results) {
+      fmt::print("{:8}  {:12.3f}  {:5.2f}  {:9.3e}  {:7.1e}  {:7.2f}%  {:5}  {:4} ", result.share,
+                 1e3 * result.seconds, result.speed, result.all.mean_divergence(), result.error,
+                 100 * result.all.agreement(), result.right, result.lost);
+      for (const Scores& part : result.fifths) fmt::print(" {:7.1e}", part.mean_divergence());
+      fmt::print("\n");
+    }
+  }
+
   /// What a configuration comes to, which may not be what was meant.
   std::string describe(const kvattn::CacheConfig& cache) const {
     return cache.resolve(model_.cache_shape()).to_string();
@@ -204,6 +282,7 @@ class Program {
 
   Flags flags_;
   std::vector<kvattn::CacheConfig> caches_;
+  std::vector<float> shares_;
   Model model_;
   Tokenizer tokenizer_;
 };
@@ -222,6 +301,8 @@ int main(int argc, char** argv) try {
     program.print_quality();
   } else if (app.count("--speed") > 0) {
     program.print_speed();
+  } else if (app.count("--sampling") > 0) {
+    program.print_sampling();
   } else {
     program.print_text();
   }

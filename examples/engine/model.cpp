@@ -56,38 +56,52 @@ ModelCache Model::new_cache(const kvattn::CacheConfig& config, Index tokens) con
 }
 
 Matrix Model::run(std::span<const Token> tokens, ModelCache& cache, Feeding feeding) const {
-  Matrix x = embed(tokens);
-  const Eigen::ArrayXXf angles =
-      rope_angles(cache.length(0) + feeding.dropped, x.cols(), feeding.parents);
-  const Eigen::ArrayXXf cos = angles.cos();
-  const Eigen::ArrayXXf sin = angles.sin();
-  kvattn::Step step = cache.begin({{.queries = x.cols(), .parents = feeding.parents}}, tokens);
-  for (Index i = 0; const Layer& layer : layers_) {
-    Matrix qkv = apply(layer.qkv, normalize(x, layer.attention_norm));
-    rotate(qkv, cos, sin);
-    x += apply(layer.output, attend(qkv, step, i++, feeding));
-    x += apply(layer.down, activate(apply(layer.gate_and_up, normalize(x, layer.mlp_norm))));
-  }
+  kvattn::Step step =
+      cache.begin({{.queries = std::ssize(tokens), .parents = feeding.parents}}, tokens);
+  Matrix states =
+      forward(tokens, cache.length(0) + feeding.dropped, feeding.parents,
+              [&](const Matrix& qkv, Index layer) { return attend(qkv, step, layer, feeding); });
   step.commit();
-  return normalize(x, final_norm_);
+  return states;
 }
 
-/// All that a layer asks of kvattn. Queries, keys and values stay where the product left them.
+/// All that a layer asks of kvattn.
 Matrix Model::attend(const Matrix& qkv, kvattn::Step& step, Index layer, Feeding feeding) const {
+  const Index tokens = qkv.cols();
+  const Projections own = split(qkv, 0, tokens);
+  Matrix outputs(config_.query_heads * config_.head_dim, tokens);
+  const kvattn::Options options{
+      .arithmetic = feeding.is_reference ? kvattn::Arithmetic::fast : arithmetic_,
+      .sample_below = feeding.sample_below};
+  step.attend(layer, own.keys, own.values, own.queries,
+              kvattn::rows(outputs.data(), tokens, config_.query_heads, config_.head_dim), options,
+              kvattn::OpenMP{omp_get_max_threads()});
+  return outputs;
+}
+
+Model::Projections Model::split(const Matrix& qkv, Index first, Index tokens) const {
   const Index heads = config_.query_heads;
   const Index kv_heads = config_.kv_heads;
   const Index dim = config_.head_dim;
-  const Index tokens = qkv.cols();
-  Matrix outputs(heads * dim, tokens);
-  const kvattn::Options options{.arithmetic =
-                                    feeding.is_reference ? kvattn::Arithmetic::fast : arithmetic_};
   const auto slice = [&](Index first_head, Index count) {
-    return kvattn::rows(&qkv(first_head * dim, 0), tokens, count, dim, {.token = qkv.rows()});
+    return kvattn::rows(&qkv(first_head * dim, first), tokens, count, dim, {.token = qkv.rows()});
   };
-  step.attend(layer, slice(heads, kv_heads), slice(heads + kv_heads, kv_heads), slice(0, heads),
-              kvattn::rows(outputs.data(), tokens, heads, dim), options,
-              kvattn::OpenMP{omp_get_max_threads()});
-  return outputs;
+  return {slice(0, heads), slice(heads, kv_heads), slice(heads + kv_heads, kv_heads)};
+}
+
+Matrix Model::forward(std::span<const Token> tokens, Index position, std::span<const Index> parents,
+                      const Attention& attention) const {
+  Matrix x = embed(tokens);
+  const Eigen::ArrayXXf angles = rope_angles(position, x.cols(), parents);
+  const Eigen::ArrayXXf cos = angles.cos();
+  const Eigen::ArrayXXf sin = angles.sin();
+  for (Index i = 0; const Layer& layer : layers_) {
+    Matrix qkv = apply(layer.qkv, normalize(x, layer.attention_norm));
+    rotate(qkv, cos, sin);
+    x += apply(layer.output, attention(qkv, i++));
+    x += apply(layer.down, activate(apply(layer.gate_and_up, normalize(x, layer.mlp_norm))));
+  }
+  return normalize(x, final_norm_);
 }
 
 void Model::prefill(std::span<const Token> tokens, ModelCache& cache, Index dropped) const {

@@ -1,6 +1,7 @@
 // A Llama or Qwen2 model in float32, with Eigen for its products and kvattn for its attention.
 #pragma once
 
+#include <functional>
 #include <span>
 
 #include "checkpoint.hpp"
@@ -19,6 +20,7 @@ struct Feeding {
   /// so new tokens go on counting.
   Index dropped = 0;
   std::span<const Index> parents = {};  // if the tokens are a draft tree
+  float sample_below = 0;               // as in `kvattn::Options`
 };
 
 class Model {
@@ -38,8 +40,26 @@ class Model {
   /// Appends tokens to the cache, and returns their final states.
   Matrix run(std::span<const Token> tokens, ModelCache& cache, Feeding feeding = {}) const;
 
-  /// The same for any number of tokens, in chunks, and without the states.
+  /// The same for any number of tokens, in chunks, and without the states. It never samples, not
+  /// even for a last chunk of one token, so a prompt file serves for any `sample_below`.
   void prefill(std::span<const Token> tokens, ModelCache& cache, Index dropped = 0) const;
+
+  /// Returns a layer's attention outputs. Each column of `qkv` has a token's queries, keys and
+  /// values.
+  using Attention = std::function<Matrix(const Matrix& qkv, Index layer)>;
+
+  /// `run` without its cache, for tokens that start at `position`.
+  Matrix forward(std::span<const Token> tokens, Index position, std::span<const Index> parents,
+                 const Attention& attention) const;
+
+  struct Projections {
+    kvattn::ConstRows queries;
+    kvattn::ConstRows keys;
+    kvattn::ConstRows values;
+  };
+
+  /// Those of some tokens, which stay where the product left them.
+  Projections split(const Matrix& qkv, Index first, Index tokens) const;
 
   Matrix logits(const Matrix& states) const;
 
