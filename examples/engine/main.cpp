@@ -120,8 +120,9 @@ class Program {
         tokenizer_(Path(flags.model) / "tokenizer.json") {}
 
   void print_text() const {
-    if (caches_.size() > 1)
+    if (caches_.size() > 1) {
       fail("only --quality, --speed and --sampling take more than one --cache");
+    }
     if (shares_.size() > 1) fail("only --sampling takes more than one --sample-below");
     std::string text = flags_.prompt_from.empty() ? flags_.prompt : read_text(flags_.prompt_from);
     if (flags_.chat) text = "<|im_start|>user\n" + text + "<|im_end|>\n<|im_start|>assistant\n";
