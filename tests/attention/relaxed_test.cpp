@@ -39,9 +39,9 @@ struct RelaxedCall {
 
   double error(const StoreChoice& store, const Request& request = {}) const {
     const AnyDenseCache own = cache(store);
-    const Tensor relaxed = outputs(own.view(), Arithmetic::relaxed, request);
-    EXPECT_EQ(outputs(own.view(), Arithmetic::relaxed, request, Threads{3}).bits(), relaxed.bits());
-    return distance_of(relaxed, outputs(own.view(), Arithmetic::exact, request));
+    const Tensor rounded = outputs(own.view(), Arithmetic::relaxed, request);
+    EXPECT_EQ(outputs(own.view(), Arithmetic::relaxed, request, Threads{3}).bits(), rounded.bits());
+    return distance_of(rounded, outputs(own.view(), Arithmetic::exact, request));
   }
 
   std::string kernels(const StoreChoice& store) const {
@@ -133,12 +133,12 @@ TEST(Relaxed, TakesSelectedKeysOfMla) {
   for (std::int32_t& entry : entries) entry = static_cast<std::int32_t>(random.between(0, 1999));
   const Tensor queries = random.tensor(1, 64, 96);
   Tensor exact(1, 64, 64);
-  Tensor relaxed = exact;
+  Tensor rounded = exact;
   const Request request{.selection = {entries, 600}};
   attend(cache, {request}, queries, exact, {.scale = 0.1F});
-  attend(cache, {request}, queries, relaxed, {.scale = 0.1F, .arithmetic = Arithmetic::relaxed});
-  EXPECT_LT(distance_of(relaxed, exact), 0.02);
-  EXPECT_TRUE(distance_of(relaxed, exact) > 5e-3 || !has_byte_products());
+  attend(cache, {request}, queries, rounded, {.scale = 0.1F, .arithmetic = Arithmetic::relaxed});
+  EXPECT_LT(distance_of(rounded, exact), 0.02);
+  EXPECT_TRUE(distance_of(rounded, exact) > 5e-3 || !has_byte_products());
 }
 
 }  // namespace

@@ -26,7 +26,8 @@ struct PeakedLayer {
     detail::change_each(queries, [&](float& x, Index d) { x = d == 0 ? root : x; });
     for (Index i = 0; i < length * shape.heads; ++i) {
       const bool is_heavy = random.between(0, 300) == 0;
-      tokens.keys.at(i / shape.heads, i % shape.heads, 0) = i < shape.heads ? 10 : is_heavy ? 6 : 0;
+      const float score = is_heavy ? 6 : 0;
+      tokens.keys.at(i / shape.heads, i % shape.heads, 0) = i < shape.heads ? 10 : score;
     }
   }
 
@@ -91,8 +92,9 @@ TEST(Sampling, WorksWithEveryRule) {
   const Index parents[] = {-1, -1, 0};
   expect_sampled(layer, cache.view(), {}, {.parents = parents});
   const auto shown = std::make_unique<bool[]>(9000);  // each query has other tiles
-  for (Index i = 0; i < 9000; ++i)
+  for (Index i = 0; i < 9000; ++i) {
     shown[to_size(i)] = i % 3000 < 64 || i % 3000 / 64 % 3 == i / 3000;
+  }
   expect_sampled(layer, cache.view(), {}, {.bias = bias(shown.get(), 3, 1, 3000)});
 
   const Index heads[] = {3};
@@ -124,8 +126,9 @@ TEST(Sampling, KeepsTheShareOfManySmallWeights) {
 TEST(Sampling, ErrorsAverageOutOverPositionsAndDifferBetweenHeads) {
   PeakedLayer layer(3000, {2, 32}, 2);
   for (Tensor* const each : {&layer.tokens.keys, &layer.tokens.values, &layer.queries}) {
-    for (Index t = 0; t < each->tokens; ++t)
+    for (Index t = 0; t < each->tokens; ++t) {
       std::ranges::copy(each->row(t, 0), each->row(t, 1).begin());
+    }
   }
   DenseCache<Store<F32>> cache({2, 32}, {1, 3000});
   append(cache, 0, layer.tokens);
@@ -142,6 +145,38 @@ TEST(Sampling, ErrorsAverageOutOverPositionsAndDifferBetweenHeads) {
   }
   EXPECT_LT(distance_of(mean, dense), error / 4);
   EXPECT_EQ(alike, 0);
+}
+
+/// The first head's light weight is all in one token. The second's is spread, and draws other
+/// blocks.
+TEST(Sampling, AFaintTokenKeepsItsWeightBesideAnotherHead) {
+  PeakedLayer layer(4096, {1, 16}, 2);
+  for (Tensor* const each : {&layer.tokens.keys, &layer.tokens.values, &layer.queries}) {
+    std::ranges::fill(each->data, 0.0F);
+  }
+  layer.queries.at(0, 0, 0) = layer.queries.at(0, 1, 1) = 4;
+  layer.tokens.keys.at(0, 0, 0) = 20;
+  layer.tokens.keys.at(0, 0, 1) = 9;
+  layer.tokens.keys.at(1500, 0, 0) = 20 + std::log(0.001F);
+  layer.tokens.values.at(1500, 0, 0) = 1;
+  DenseCache<Store<F32>> cache({1, 16}, {1, 4096});
+  append(cache, 0, layer.tokens);
+  for (Index position = 4096; position < 4116; ++position) {
+    const Tensor sampled =
+        layer.attend_to(cache.view(), {.sample_below = usual_share}, {.position = position});
+    EXPECT_NEAR(sampled.at(0, 0, 0), 0.001, 2e-6);
+  }
+}
+
+TEST(Sampling, LeavesAPromptDenseThoughItIsNotPacked) {
+  for (const Index queries : {32, 33}) {
+    const PeakedLayer layer(3000, {2, 32}, 2, queries);
+    DenseCache<Store<F32>> cache({2, 32}, {1, 3000});
+    append(cache, 0, layer.tokens);
+    EXPECT_EQ(layer.attend_to(cache.view(), {.sample_below = usual_share}).bits() ==
+                  layer.attend_to(cache.view(), {}).bits(),
+              queries == 33);
+  }
 }
 
 /// A NaN in a value shows whether it was read.

@@ -279,7 +279,8 @@ class TileKernels : public ::testing::Test {
         ASSERT_FALSE(HasFailure()) << name << (tile.is_listed ? ", on a list" : ", on blocks");
       }
       for (const TileKernel* coarse : {kernels.coarse_direct, kernels.coarse_matrix}) {
-        if (coarse == nullptr || tile.tokens() < tile_tokens) continue;
+        const Index unit = coarse == kernels.coarse_direct ? block_tokens : tile_tokens;
+        if (coarse == nullptr || tile.tokens() % unit != 0) continue;
         if (coarse->fits != nullptr && !coarse->fits(geometry)) continue;
         driver_.check(given, geometry, *coarse, kernels.direct->rotate);
         ASSERT_FALSE(HasFailure())

@@ -20,7 +20,7 @@ struct CheckedRequest {
   std::optional<Index> own_token = {};
   Index most_keys_seen = largest_size;  // keys are read as of this length at most
   const Recipe* recipe = nullptr;       // for the queries that are due, once they are scheduled
-  bool may_sample = false;              // their values, likewise
+  bool may_sample = false;              // whether they sample, given enough keys
 
   /// The length as of which a query reads the sequence.
   Index length_seen_by(Index query) const {

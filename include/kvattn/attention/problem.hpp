@@ -57,8 +57,9 @@ struct Problem {
     for (CheckedRequest& request : std::span(requests.data(), to_size(requests.size()))) {
       request.recipe =
           &recipes.choose(request.has_listed_tiles(), request.queries_together() * gqa_ratio);
-      request.may_sample = options.sample_below > 0 && !request.recipe->is_matrix &&
-                           !request.has_selection() && !view.values.is_shared_with_keys();
+      request.may_sample = options.sample_below > 0 && request.queries <= most_sampled_queries &&
+                           !request.recipe->is_matrix && !request.has_selection() &&
+                           !view.values.is_shared_with_keys();
       schedule.add(request);
     }
     const Index least_pairs = ceil_div(least_products, heads * (queries.dim + outputs.dim));
@@ -110,7 +111,8 @@ struct Problem {
   }
 
  private:
-  static constexpr Index least_products = 32768;  // for each thread
+  static constexpr Index least_products = 32768;     // for each thread
+  static constexpr Index most_sampled_queries = 32;  // more are a prompt
 
   Buffer<TreeNode> nodes_;  // of all requests
 };

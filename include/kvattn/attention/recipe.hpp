@@ -28,8 +28,8 @@ struct SideReaders {
   const TileReader* exact = nullptr;  // if the side has exact tokens
   /// If the body's kernel reads whole blocks, and the caller's memory may end within one.
   const TileReader* partial_block = nullptr;
-  const TileReader* coarse =
-      nullptr;  // in int8, for the body's tiles that lie far from the queries
+  /// In int8, for the body's tiles that lie far from the queries.
+  const TileReader* coarse = nullptr;
 };
 
 struct Recipe {

@@ -48,9 +48,9 @@ struct Scratch {
   // For sampling:
   float* kept_weights = nullptr;  // the base-2 logarithm of each row's
   float* block_sums = nullptr;
-  ValueTurn* turns = nullptr;   // of a pass
-  PassTile* sampled = nullptr;  // for each of those, like the next
-  TokenOffsets* sampled_offsets = nullptr;
+  ValueTurn* turns = nullptr;               // of a pass
+  PassTile* sampled = nullptr;              // each turn's tile
+  TokenOffsets* sampled_offsets = nullptr;  // and its tokens, if they are listed
 
   /// Without `memory`, it only counts its bytes.
   Scratch(const Problem& problem, std::byte* memory) {

@@ -92,7 +92,8 @@ struct SideKernels {
   const TileKernel* matrix = nullptr;   // for many rows, and as accurate; null if no faster
   const TileKernel* relaxed = nullptr;  // in its place, for `Arithmetic::relaxed`
   const TileKernel* ranking = nullptr;  // in the place of both, for an indexer
-  /// Beside `direct` and `relaxed`, in int8. They take only full tiles of which no key is hidden.
+  /// Beside `direct` and `relaxed`, in int8. They take no tile with a hidden key. The first takes
+  /// any whole blocks, and the second only full tiles.
   const TileKernel* coarse_direct = nullptr;
   const TileKernel* coarse_matrix = nullptr;
 };

@@ -1,6 +1,9 @@
 // Chooses which blocks of a pass have their values read, in one head.
 //
-//   chance[b] = the largest, over the rows r, of  sums[r][b] / (below * totals[r])
+//   chance[b] = the largest, over the rows r, of  boost[r] * sums[r][b] / (below * totals[r])
+//
+// A row that would draw few blocks has a `boost` above 1. Without it, the blocks that other rows
+// draw would take the weight of its own, in every step.
 //
 // A block is heavy if that is 1 or more, and is then read. The light ones are sampled: a counter
 // adds up their chances, and takes one each time that it passes a whole number. The weights of
@@ -51,6 +54,8 @@ class BlockChoice {
  private:
   static constexpr int per_block = block_tokens / lanes;
   static constexpr float tiny = 0x1p-90F;  // a sum that is too small to divide by
+  /// A row with fewer draws gets the geometric mean of its own and these.
+  static constexpr float wanted_draws = 12;
 
   KVATTN_STEP static float* weights_of(const BlockSample& sample, Index block) {
     return sample.weights.data + block / tile_blocks * sample.weights.tile_stride +
@@ -93,6 +98,18 @@ class BlockChoice {
     return simd::reduce(total, simd::add_floats);
   }
 
+  /// For a row's `sums`, whose chances they are times `inverse`.
+  KVATTN_STEP static float boost_of(const float* sums, Floats inverse, const float* counts) {
+    Floats light = simd::zero();
+    for (Index b = 0; b < pass_blocks; b += lanes) {
+      const Floats chance = simd::load_floats(sums + b) * inverse;
+      light = light + simd::select_less(simd::magnitude(chance), simd::as_ints(simd::splat(1.0F)),
+                                        chance * simd::load_floats(counts + b), simd::zero());
+    }
+    const float draws = simd::reduce(light, simd::add_floats);
+    return draws < wanted_draws ? scalar::sqrt(wanted_draws / (draws + 0x1p-20F)) : 1;
+  }
+
   /// Also adds the blocks that `count` to the totals. A NaN gives a chance above any number.
   KVATTN_STEP static void find_chances(const BlockSample& sample, const float* counts,
                                        float* chances) {
@@ -101,8 +118,9 @@ class BlockChoice {
       const float total = sample.totals[r] += total_of(sample, r, counts);
       const Floats inverse = simd::splat(1 / (sample.below * total + tiny));
       const float* const sums = sample.sums + r * BlockSample::sums_stride;
+      const Floats factor = inverse * simd::splat(boost_of(sums, inverse, counts));
       for (Index b = 0; b < pass_blocks; b += lanes) {
-        const Ints own = simd::magnitude(simd::load_floats(sums + b) * inverse);
+        const Ints own = simd::magnitude(simd::load_floats(sums + b) * factor);
         simd::store_ints(chances + b, simd::max(own, simd::load_ints(chances + b)));
       }
     }

@@ -270,7 +270,7 @@ class Cache(DynamicCache):
         model = self._living_model()
         assert self._config is not None
         fresh = Cache(config=model.config)._take_over(
-            model, self._config, False, self._sample_below
+            model, self._config, is_cross=False, sample_below=self._sample_below
         )
         for layer in () if joins_latents else fresh._layers:
             layer.rank = None
@@ -286,7 +286,9 @@ class PairOfCaches(EncoderDecoderCache):
         own = getattr(self, "self_attention_cache", None)
         if name == "cross_attention_cache" and isinstance(value, Cache) and isinstance(own, Cache):
             assert own._config is not None
-            value._take_over(own._living_model(), own._config, True, own._sample_below)
+            value._take_over(
+                own._living_model(), own._config, is_cross=True, sample_below=own._sample_below
+            )
         super().__setattr__(name, value)
 
     def save_prompt(self, *args: object, **kwargs: object) -> NoReturn:
