@@ -50,8 +50,8 @@ void declare(CLI::App& app, Flags& flags) {
       ->allow_extra_args(false);
   app.add_option("--threads", flags.threads, "Default: one for each core")
       ->check(CLI::Range(1, 1024).description(""));
-  auto* const relaxed = app.add_flag("--relaxed", flags.relaxed,
-                                     "Let attention round a prompt's products to 16 bits");
+  auto* const relaxed =
+      app.add_flag("--relaxed", flags.relaxed, "Let attention round its products to 16 or 8 bits");
   auto* const shares = app.add_option("--sample-below", flags.shares,
                                       "In decoding, sample the values with less of the weight")
                            ->type_name("SHARE")
