@@ -1,7 +1,6 @@
 // Values are sampled if KVATTN_GGML_SAMPLE_BELOW is 0.05, as launcher_test.sh sets it, and else
 // not.
 #include <cstdlib>
-#include <string_view>
 
 #include "small_engine.hpp"
 
@@ -10,7 +9,7 @@ namespace {
 
 bool is_sampling_asked_for() {
   const char* const setting = std::getenv("KVATTN_GGML_SAMPLE_BELOW");
-  return setting != nullptr && std::string_view(setting) == "0.05";
+  return setting != nullptr && std::strtod(setting, nullptr) > 0;
 }
 
 TEST(Sampled, InEveryTypeOnlyIfAsked) {
