@@ -46,8 +46,9 @@ inline Haystack list_words(Index length, const Encode& encode) {
   }
   all.tokens.resize(static_cast<std::size_t>(listed));
   all.tokens.insert(all.tokens.end(), questions.tokens.begin(), questions.tokens.end());
-  for (const auto& [first, count] : questions.answers)
+  for (const auto& [first, count] : questions.answers) {
     all.answers.push_back({listed + first, count});
+  }
   return all;
 }
 

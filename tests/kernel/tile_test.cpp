@@ -278,14 +278,18 @@ class TileKernels : public ::testing::Test {
         if (kernel != nullptr) driver_.check(given, geometry, *kernel, kernels.direct->rotate);
         ASSERT_FALSE(HasFailure()) << name << (tile.is_listed ? ", on a list" : ", on blocks");
       }
-      for (const TileKernel* coarse : {kernels.coarse_direct, kernels.coarse_matrix}) {
-        const Index unit = coarse == kernels.coarse_direct ? block_tokens : tile_tokens;
-        if (coarse == nullptr || tile.tokens() % unit != 0) continue;
-        if (coarse->fits != nullptr && !coarse->fits(geometry)) continue;
-        driver_.check(given, geometry, *coarse, kernels.direct->rotate);
-        ASSERT_FALSE(HasFailure())
-            << (coarse == kernels.coarse_direct ? "coarse direct" : "coarse matrix");
-      }
+      check_coarse(kernels, given, geometry, tile.tokens());
+    }
+  }
+
+  void check_coarse(const SideKernels& kernels, const Case& given, const Geometry& geometry,
+                    Index tokens) const {
+    for (const TileKernel* coarse : {kernels.coarse_direct, kernels.coarse_matrix}) {
+      const bool is_direct = coarse == kernels.coarse_direct;
+      if (coarse == nullptr || tokens % (is_direct ? block_tokens : tile_tokens) != 0) continue;
+      if (coarse->fits != nullptr && !coarse->fits(geometry)) continue;
+      driver_.check(given, geometry, *coarse, kernels.direct->rotate);
+      ASSERT_FALSE(HasFailure()) << (is_direct ? "coarse direct" : "coarse matrix");
     }
   }
 
