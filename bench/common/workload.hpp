@@ -19,7 +19,7 @@ enum class Spread {
   normal,  // N(0, 1), which leaves next to no block of values light
   flat,    // all about equal
   /// N(0, 1), but the first token outweighs thousands of others, and a few more are heavy. About
-  /// 22% of the blocks of values are then read at `usual_sample_below`, as in a real model.
+  /// a third of the blocks of values are then read at `usual_sample_below`, as in a real model.
   peaked
 };
 

@@ -124,6 +124,14 @@ class Report {
     return true;
   }
 
+  /// Counts a node that is taken, and names it if it is the first or a new detail.
+  void count_taken(Counts& counts, const char* what, const Kind& kind) const {
+    const bool is_new = is_new_detail(kind, "");
+    if (++counts.taken > 1 && !is_new) return;
+    say(Level::summary, "kvattn: took over %s: %s, on %s kernels\n", what, kind.text().data(),
+        isa());
+  }
+
   void say_why_left(const char* cause) const {
     const bool took_some = state.attention.taken + state.indexers.taken > 0;
     if (std::exchange(took_some ? state.said_why_not_all : state.said_why_none, true)) return;
@@ -162,11 +170,7 @@ class Report {
 void taken(const Host& host, const Node& node, float sample_below) noexcept {
   if (is_muted) return;
   const Report report;
-  const Kind kind(host, node);
-  const bool is_new = report.is_new_detail(kind, "");
-  if (++report.state.attention.taken > 1 && !is_new) return;
-  report.say(Level::summary, "kvattn: took over flash attention: %s, on %s kernels\n",
-             kind.text().data(), isa());
+  report.count_taken(report.state.attention, "flash attention", Kind(host, node));
   if (report.state.attention.taken > 1 || sample_below == 0) return;
   report.say(Level::summary,
              "kvattn: samples values below %g of the weight, where it can; that costs accuracy\n",
@@ -203,11 +207,7 @@ void flash_attention_is_off() noexcept {
 
 void taken(const Host& host, const IndexerNode& node) noexcept {
   const Report report;
-  const Kind kind(host, node);
-  const bool is_new = report.is_new_detail(kind, "");
-  if (++report.state.indexers.taken > 1 && !is_new) return;
-  report.say(Level::summary, "kvattn: took over the indexer: %s, on %s kernels\n",
-             kind.text().data(), isa());
+  report.count_taken(report.state.indexers, "the indexer", Kind(host, node));
 }
 
 void left(const Host& host, const IndexerNode& node, const char* reason) noexcept {

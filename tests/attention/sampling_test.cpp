@@ -10,7 +10,7 @@
 namespace kvattn::tests {
 namespace {
 
-constexpr float usual_share = 0.008F;
+constexpr float test_share = 0.024F;
 
 /// The first token and a few others have most of the weight, and the rest a tenth to a fifth.
 struct PeakedLayer {
@@ -48,7 +48,7 @@ void expect_sampled(const PeakedLayer& layer, const CacheView& view, Options opt
   options.lse = lse;
   const Tensor dense = layer.attend_to(view, options, request);
   const std::vector<float> dense_lse = lse;
-  options.sample_below = usual_share;
+  options.sample_below = test_share;
   const Tensor sampled = layer.attend_to(view, options, request);
   EXPECT_GT(distance_of(sampled, dense), 5e-4);
   EXPECT_LT(distance_of(sampled, dense), 2e-2);
@@ -70,8 +70,8 @@ TEST(Sampling, WorksInEveryStore) {
     expect_sampled(layer, dense.view());
     AnyPagedCache paged = paged_maker(keys, store, 64)(shape, 1, 2251);
     append(paged, 0, layer.tokens);
-    EXPECT_EQ(layer.attend_to(paged.view(), {.sample_below = usual_share}).bits(),
-              layer.attend_to(dense.view(), {.sample_below = usual_share}).bits());
+    EXPECT_EQ(layer.attend_to(paged.view(), {.sample_below = test_share}).bits(),
+              layer.attend_to(dense.view(), {.sample_below = test_share}).bits());
   }
 }
 
@@ -138,7 +138,7 @@ TEST(Sampling, ErrorsAverageOutOverPositionsAndDifferBetweenHeads) {
   Index alike = 0;
   for (Index step = 0; step < 100; ++step) {
     const Tensor own =
-        layer.attend_to(cache.view(), {.sample_below = usual_share}, {.position = 3000 + step});
+        layer.attend_to(cache.view(), {.sample_below = test_share}, {.position = 3000 + step});
     for (std::size_t i = 0; i < own.data.size(); ++i) mean.data[i] += own.data[i] / 100;
     error += distance_of(own, dense) / 100;
     alike += std::ranges::equal(own.row(0, 0), own.row(0, 1)) ? 1 : 0;
@@ -163,7 +163,7 @@ TEST(Sampling, AFaintTokenKeepsItsWeightBesideAnotherHead) {
   append(cache, 0, layer.tokens);
   for (Index position = 4096; position < 4116; ++position) {
     const Tensor sampled =
-        layer.attend_to(cache.view(), {.sample_below = usual_share}, {.position = position});
+        layer.attend_to(cache.view(), {.sample_below = test_share}, {.position = position});
     EXPECT_NEAR(sampled.at(0, 0, 0), 0.001, 2e-6);
   }
 }
@@ -173,7 +173,7 @@ TEST(Sampling, LeavesAPromptDenseThoughItIsNotPacked) {
     const PeakedLayer layer(3000, {2, 32}, 2, queries);
     DenseCache<Store<F32>> cache({2, 32}, {1, 3000});
     append(cache, 0, layer.tokens);
-    EXPECT_EQ(layer.attend_to(cache.view(), {.sample_below = usual_share}).bits() ==
+    EXPECT_EQ(layer.attend_to(cache.view(), {.sample_below = test_share}).bits() ==
                   layer.attend_to(cache.view(), {}).bits(),
               queries == 33);
   }
@@ -189,14 +189,14 @@ TEST(Sampling, ReadsFewValuesButEveryHeavyOneAndNoHiddenOne) {
   };
   const Tensor clean = layer.tokens.values;
   for (Index t = 0; t < 4096; ++t) layer.tokens.values.at(t, 0, t / 16) = detail::spoiled_score;
-  const Tensor outputs = layer.attend_to(view(), {.sample_below = usual_share});
+  const Tensor outputs = layer.attend_to(view(), {.sample_below = test_share});
   EXPECT_LT(std::ranges::count_if(outputs.data, [](float x) { return std::isnan(x); }), 64);
   const Index heads[] = {0};
   std::vector<float> weights(4096);
   layer.attend_to(view(), {}, {.weights = {weights, heads, 4096}});
   for (Index block = 0; block < 256; ++block) {
     const auto first = weights.begin() + 16 * block;
-    if (std::accumulate(first, first + 16, 0.0F) < usual_share && block < 248) continue;
+    if (std::accumulate(first, first + 16, 0.0F) < test_share && block < 248) continue;
     EXPECT_TRUE(std::isnan(outputs.at(0, 0, block))) << block;
   }
 
@@ -228,7 +228,7 @@ TEST(Sampling, IsDenseWhereItCannotGainAndTheSameInABatch) {
   DenseCache<Store<F32, Order<0, 2, 1, 3>>> cache({1, 32}, {2, 2000});
   append(cache, 0, layer.tokens);
   append(cache, 1, layer.tokens.slice(0, 1000));
-  const Options sampling{.scale = 0.17F, .sample_below = usual_share};
+  const Options sampling{.scale = 0.17F, .sample_below = test_share};
   const Tensor brief = layer.attend_to(cache.view(), {.scale = 0.17F}, {1});
   EXPECT_EQ(layer.attend_to(cache.view(), sampling, {1}).bits(), brief.bits());
   CacheView latent = cache.view();

@@ -29,7 +29,7 @@ double share_of_blocks_read(Spread scores) {
 }
 
 TEST(SampledValues, AreFewOnlyOnPeakedScores) {
-  EXPECT_NEAR(share_of_blocks_read(Spread::peaked), 0.22, 0.02);
+  EXPECT_NEAR(share_of_blocks_read(Spread::peaked), 0.34, 0.02);
   EXPECT_GT(share_of_blocks_read(Spread::normal), 0.95);
   EXPECT_GT(share_of_blocks_read(Spread::flat), 0.95);
 }

@@ -1,6 +1,6 @@
 // Sampled values: has the blocks of a pass chosen, and gathers those into tiles.
 //
-// A block's share is of the weight of its pass and of the job's *kept* keys: its first block and
+// A block's share is of the weight of its pass and of the job's *anchors*: its first block and
 // its last tiles, which have most of the weight as a rule. That is known before other passes are
 // scored, and is the same on any threads.
 #pragma once
@@ -10,7 +10,7 @@
 namespace kvattn::detail::inline KVATTN_ABI {
 
 /// For a job that samples, which sees far more keys than these.
-inline VisibleKeys kept_keys(const Job& job) {
+inline VisibleKeys anchor_keys(const Job& job) {
   const Range first = job.visible.front();
   const Range last = job.visible.recent.empty() ? job.visible.kept : job.visible.recent;
   return {first.within({0, round_down(first.first, block_tokens) + block_tokens}),
@@ -29,14 +29,14 @@ class Sampler {
         state_(state),
         weights_(weights),
         tiles_(tiles) {
-    const VisibleKeys kept = kept_keys(*split.job);
+    const VisibleKeys anchors = anchor_keys(*split.job);
     for (Index t = 0; t < weights.tiles; ++t) {
       const Range tokens = tiles[t]->tokens;
-      for (const Range some : {kept.kept.within(tokens), kept.recent.within(tokens)}) {
+      for (const Range some : {anchors.kept.within(tokens), anchors.recent.within(tokens)}) {
         if (some.empty()) continue;
-        kept_ |= bits_of({(some.first - tokens.first) / block_tokens,
-                          ceil_div(some.end - tokens.first, block_tokens)})
-                 << (t * tile_blocks);
+        anchored_ |= bits_of({(some.first - tokens.first) / block_tokens,
+                              ceil_div(some.end - tokens.first, block_tokens)})
+                     << (t * tile_blocks);
       }
     }
   }
@@ -47,14 +47,14 @@ class Sampler {
     Scores weights = weights_;
     weights.data += i * rows * tile_tokens;
     for (Index r = 0, row = i * rows; r < rows; ++r, ++row) {
-      const float above = scratch_.kept_weights[row] - state_.maximum(row);
+      const float above = scratch_.anchor_weights[row] - state_.maximum(row);
       scratch_.factors[r] = scalar::exp2(above < 60 ? above : 60);
     }
     BlockSample sample{weights,
                        rows,
                        problem_.options.sample_below,
                        start_of(i),
-                       kept_,
+                       anchored_,
                        scratch_.factors,
                        scratch_.block_sums};
     const std::uint64_t taken = kernels().choose_blocks(sample);
@@ -148,8 +148,8 @@ class Sampler {
   const Softmax& state_;
   const Scores& weights_;
   PassTile* const* tiles_;
-  std::uint64_t kept_ = 0;  // the blocks that have kept keys
-  Index count_ = 0;         // of turns
+  std::uint64_t anchored_ = 0;  // the blocks that have anchors
+  Index count_ = 0;             // of turns
   bool is_dense_ = true;
 };
 

@@ -46,7 +46,7 @@ struct Scratch {
   TileLines* lines;      // to prefetch listed tokens
 
   // For sampling:
-  float* kept_weights = nullptr;  // the base-2 logarithm of each row's
+  float* anchor_weights = nullptr;  // the base-2 logarithm of each row's
   float* block_sums = nullptr;
   ValueTurn* turns = nullptr;               // of a pass
   PassTile* sampled = nullptr;              // each turn's tile
@@ -86,7 +86,7 @@ struct Scratch {
     take(sorted, 2 * totals.most_entries);
     take(lines, totals.gathers_tiles ? PrefetchPlan::most_lines : 0);
     if (!totals.may_sample) return;
-    take(kept_weights, rows + most_lanes);
+    take(anchor_weights, rows + most_lanes);
     take(block_sums, totals.most_rows * BlockSample::sums_stride);
     take(turns, heads * most_pass_tiles);
     take(sampled, heads * most_pass_tiles);

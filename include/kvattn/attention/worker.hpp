@@ -38,8 +38,8 @@ class Worker {
 
   static void merge(const Softmax& state, const Softmax& later) { kernels().merge(state, later); }
 
-  /// Scales and packs a split's queries in the scratch, sorts its selection, and weighs its kept
-  /// keys. They then serve all the splits of that job and those heads which this thread takes.
+  /// Scales and packs a split's queries in the scratch, sorts its selection, and weighs its
+  /// anchors. They then serve all the splits of that job and those heads which this thread takes.
   void load_queries(const Split& split) const {
     const Job& job = *split.job;
     const RowLayout& rows = problem_.recipes.rows(Side::keys);
@@ -56,7 +56,7 @@ class Worker {
       sort_entries(entries_of(job.request->selection, job.query, split.head, keys.store().heads),
                    scratch_.sorted);
     }
-    if (job.samples) weigh_kept_keys(split);
+    if (job.samples) weigh_anchors(split);
   }
 
   void write_outputs(const Split& split, const Softmax& state) const {
@@ -91,17 +91,17 @@ class Worker {
   }
 
   /// For `Sampler`. A sink counts among them.
-  KVATTN_NOINLINE void weigh_kept_keys(const Split& split) const {
+  KVATTN_NOINLINE void weigh_anchors(const Split& split) const {
     const Softmax state = state_at(scratch_.states, 0, split);
     kernels().clear(state);
-    for (VisibleKeys rest = kept_keys(*split.job); !rest.empty();) {
+    for (VisibleKeys rest = anchor_keys(*split.job); !rest.empty();) {
       const Range keys = rest.take(segment_tiles);
       Pipeline(problem_, scratch_, split, keys, rest.empty() ? split.keys() : rest, state)
           .weigh_only();
     }
-    kernels().totals(state, scratch_.kept_weights);
+    kernels().totals(state, scratch_.anchor_weights);
     for_rows(split, [&](SplitRow row) {
-      float& weight = scratch_.kept_weights[row.number];
+      float& weight = scratch_.anchor_weights[row.number];
       const RowTotal total =
           with_sink(problem_.options, row.head, state.maximum(row.number), weight);
       weight = total.sum == 0 ? hidden_score : total.top + scalar::log2(total.sum);

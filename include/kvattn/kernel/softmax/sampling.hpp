@@ -2,8 +2,8 @@
 //
 //   chance[b] = the largest, over the rows r, of  boost[r] * sums[r][b] / (below * totals[r])
 //
-// A row that would draw few blocks has a `boost` above 1. Without it, the blocks that other rows
-// draw would take the weight of its own, in every step.
+// `boost` is 3, and more for a row that would draw few blocks. Without that, the blocks that other
+// rows draw would take the weight of its own, in every step.
 //
 // A block is heavy if that is 1 or more, and is then read. The light ones are sampled: a counter
 // adds up their chances, and takes one each time that it passes a whole number. The weights of
@@ -24,12 +24,12 @@ class BlockChoice {
     for (Index b = 0; b < pass_blocks; b += lanes) {
       simd::store_floats(counts + b, simd::splat(1.0F));
     }
-    for (std::uint64_t rest = sample.kept; rest != 0; rest &= rest - 1) {
+    for (std::uint64_t rest = sample.always; rest != 0; rest &= rest - 1) {
       counts[trailing_zeros(rest)] = 0;
     }
     alignas(cache_line) float chances[pass_blocks];
     find_chances(sample, counts, chances);
-    const std::uint64_t taken = draw(sample, counts, chances, keep_light(counts, chances));
+    const std::uint64_t taken = draw(sample, counts, chances, leave_light(counts, chances));
     const std::uint64_t heavy = present & ~sample.light;
     if (heavy != present && scale_rows(sample, counts)) return heavy | taken;
     sample.light = 0;
@@ -54,6 +54,9 @@ class BlockChoice {
  private:
   static constexpr int per_block = block_tokens / lanes;
   static constexpr float tiny = 0x1p-90F;  // a sum that is too small to divide by
+  /// With 1, a share of 0.008 doubles the KL that an 8-bit cache has on needles. With 3 it adds
+  /// little, and 34% of a real model's values are read in place of 23%.
+  static constexpr float least_boost = 3;
   /// A row with fewer draws gets the geometric mean of its own and these.
   static constexpr float wanted_draws = 12;
 
@@ -98,7 +101,7 @@ class BlockChoice {
     return simd::reduce(total, simd::add_floats);
   }
 
-  /// For a row's `sums`, whose chances they are times `inverse`.
+  /// Beyond the least. For a row's `sums`, whose chances they are times `inverse`.
   KVATTN_STEP static float boost_of(const float* sums, Floats inverse, const float* counts) {
     Floats light = simd::zero();
     for (Index b = 0; b < pass_blocks; b += lanes) {
@@ -116,7 +119,7 @@ class BlockChoice {
     for (Index b = 0; b < pass_blocks; b += lanes) simd::store_floats(chances + b, simd::zero());
     for (Index r = 0; r < sample.rows; ++r) {
       const float total = sample.totals[r] += total_of(sample, r, counts);
-      const Floats inverse = simd::splat(1 / (sample.below * total + tiny));
+      const Floats inverse = simd::splat(least_boost / (sample.below * total + tiny));
       const float* const sums = sample.sums + r * BlockSample::sums_stride;
       const Floats factor = inverse * simd::splat(boost_of(sums, inverse, counts));
       for (Index b = 0; b < pass_blocks; b += lanes) {
@@ -127,7 +130,7 @@ class BlockChoice {
   }
 
   /// Leaves only the light blocks their count and their chance. Returns the sum of those.
-  KVATTN_STEP static float keep_light(float* counts, float* chances) {
+  KVATTN_STEP static float leave_light(float* counts, float* chances) {
     Floats all = simd::zero();
     for (Index b = 0; b < pass_blocks; b += lanes) {
       const Floats chance = simd::load_floats(chances + b);
@@ -148,11 +151,11 @@ class BlockChoice {
   KVATTN_STEP static std::uint64_t draw(BlockSample& sample, const float* is_light,
                                         const float* chances, float all) {
     constexpr int bits = 24;  // after the counter's point
-    const float boost = all < 0x1p-30F ? 0 : all < 1.001F ? 1.001F / all : 1;
+    const float to_one_draw = all < 0x1p-30F ? 0 : all < 1.001F ? 1.001F / all : 1;
     std::int32_t steps[pass_blocks];
     for (Index b = 0; b < pass_blocks; b += lanes) {
       const Floats own =
-          simd::min(simd::load_floats(chances + b) * simd::splat(boost), simd::splat(1.0F));
+          simd::min(simd::load_floats(chances + b) * simd::splat(to_one_draw), simd::splat(1.0F));
       simd::store_ints(steps + b, simd::to_ints(own * simd::splat(float{1 << bits})));
     }
     std::uint64_t taken = 0;

@@ -23,11 +23,11 @@ struct BlockSample {
 
   Scores weights;
   Index rows;
-  float below;         // the share under which a block is light
-  float start;         // of the counter
-  std::uint64_t kept;  // these are read in any case
-  float* totals;       // for each row: the weight of all kept keys, and afterwards a factor
-  float* sums;         // scratch, as [row][block]
+  float below;           // the share from which a block is always heavy
+  float start;           // of the counter
+  std::uint64_t always;  // these have anchors, and are read in any case
+  float* totals;         // for each row: the weight of all anchors, and afterwards a factor
+  float* sums;           // scratch, as [row][block]
 
   std::uint64_t light = 0;                               // none, if all are to be read
   alignas(cache_line) float inverses[pass_blocks] = {};  // of the chances of the light ones taken
