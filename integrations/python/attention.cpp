@@ -24,7 +24,9 @@ struct Attending {
         "keys");
   }
 
-  Requests requests(const Tensor& queries) const { return {given_batch, queries}; }
+  Requests requests(const Tensor& queries) const {
+    return {given_batch, queries, source.packed_tokens()};
+  }
   Index value_dim() const { return source.value_dim(); }
   std::vector<const Tensor*> inputs(const Requests& /*requests*/) const { return source.tensors(); }
 
@@ -48,7 +50,9 @@ struct Stepping {
 
   SharedCache& target() const {
     if (attending.source.cache() == nullptr) {
-      refuse("cache is a View; it must be a DenseCache or a PagedCache");
+      refuse(
+          "cache is a View; it must be a DenseCache or a PagedCache. For your own memory, call "
+          "write and then attend");
     }
     return *attending.source.cache();
   }
@@ -112,8 +116,8 @@ By default, a request's queries are its sequence's last tokens. A step that brin
 append_and_attend's.
 
 Args:
-    cache: A DenseCache, a PagedCache or a View.
-    batch: A sequence's id, a Request, or a list of those.
+    cache: A DenseCache, a PagedCache, a View or a PagedView.
+    batch: A sequence's id, a Request, a list of those, or a Batch.
     queries: [token][head][dim], or [batch][head][token][dim] with an item for each request.
     out: Where to write the outputs. By default they are new, and of the queries' kind and type.
     scale: Multiplies the scores. The default is 1 / sqrt(key_dim).

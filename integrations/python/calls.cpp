@@ -56,13 +56,11 @@ const Classes& classes() {
   const auto find = [](const char* name) {
     return nb::getattr(nb::module_::import_("kvattn._arguments"), name).release();
   };
-  static const Classes all{find("PromptInfo"),
-                           find("Request"),
-                           find("Selection"),
-                           find("TokenMark"),
-                           find("View"),
-                           find("Weights"),
-                           nb::module_::import_("kvattn._tensors").release()};
+  static const Classes all{find("Batch"),     find("PageBytes"),
+                           find("PagedView"), find("PromptInfo"),
+                           find("Request"),   find("Selection"),
+                           find("TokenMark"), find("View"),
+                           find("Weights"),   nb::module_::import_("kvattn._tensors").release()};
   return all;
 }
 

@@ -36,7 +36,8 @@ bool to_flag(const char* name, nb::handle flag);
 
 /// The classes of arguments that are written in Python. They are found when the module loads.
 struct Classes {
-  nb::handle prompt_info, request, selection, token_mark, view, weights;
+  nb::handle batch, page_bytes, paged_view, prompt_info, request, selection, token_mark, view,
+      weights;
   nb::handle tensor_helpers;  // a module
 };
 const Classes& classes();
@@ -70,6 +71,7 @@ void bind_config(nb::module_& module);
 void bind_indexer(nb::module_& module);
 void bind_layer_specs(nb::module_& module);
 void bind_model_cache(nb::module_& module);
+void bind_own_memory(nb::module_& module);
 void bind_prompts(nb::module_& module);
 void bind_step(nb::module_& module);
 void bind_threads(nb::module_& module);

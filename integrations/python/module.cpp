@@ -9,6 +9,7 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   bind_config(module);
   bind_caches(module);
   bind_attention(module);
+  bind_own_memory(module);
   bind_step(module);
   bind_layer_specs(module);
   bind_model_cache(module);

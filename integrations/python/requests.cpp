@@ -26,6 +26,14 @@ std::optional<Index> optional_field(nb::handle object, const char* name) {
   return value.is_none() ? std::nullopt : std::optional(to_index(name, value));
 }
 
+std::vector<Index> starts_field(nb::handle object, const char* name) {
+  std::vector<Index> starts = copy_list<Index>(name, object.attr(name));
+  if (starts.empty() || starts[0] != 0 || !std::ranges::is_sorted(starts)) {
+    refuse(name, " must start with 0 and never fall, and its last number is the total");
+  }
+  return starts;
+}
+
 Tensor entries_of(nb::handle selection) {
   if (!nb::isinstance(selection, classes().selection)) {
     refuse("selection is a ", type_text(selection), "; it must be a kvattn.Selection");
@@ -45,8 +53,8 @@ Requests::Requests(nb::handle batch, Index default_queries) {
   size_all(default_queries);
 }
 
-Requests::Requests(nb::handle batch, const Tensor& rows) {
-  parse(batch);
+Requests::Requests(nb::handle batch, const Tensor& rows, std::optional<Index> packed_keys) {
+  parse(batch, packed_keys);
   size_all(rows.is_batch() ? rows.length(2) : share_of(rows));
   check_items(rows);
   check_selections();
@@ -118,12 +126,36 @@ Index Requests::share_of(const Tensor& rows) const {
   return left / std::ssize(unsized_);
 }
 
-void Requests::parse(nb::handle batch) {
+void Requests::parse(nb::handle batch, std::optional<Index> packed_keys) {
+  if (nb::isinstance(batch, classes().batch)) return add_all(batch, packed_keys);
   const bool is_many = nb::isinstance<nb::list>(batch) ||
                        (!nb::isinstance<nb::int_>(batch) && nb::hasattr(batch, "__iter__") &&
                         !nb::getattr(batch, "ndim", nb::none()).equal(nb::int_(0)));
   if (!is_many) return add(batch);
   for (const nb::handle entry : batch) add(entry);
+}
+
+void Requests::add_all(nb::handle batch, std::optional<Index> packed_keys) {
+  const std::vector<Index> rows = starts_field(batch, "query_starts");
+  for (std::size_t i = 1; i < rows.size(); ++i) {
+    requests_.push_back({std::ssize(requests_), rows[i] - rows[i - 1]});
+  }
+  if (batch.attr("key_starts").is_none()) return;
+  if (!packed_keys) {
+    refuse("key_starts are only for attend, over a View of [token][head][dim] without lengths");
+  }
+  const std::vector<Index> keys = starts_field(batch, "key_starts");
+  if (keys.size() != rows.size() || keys.back() > *packed_keys) {
+    refuse("key_starts has ", keys.size(), " numbers, up to ", keys.back(), "; it must have ",
+           rows.size(), ", as query_starts has, up to the view's ", *packed_keys,
+           " tokens at most");
+  }
+  for (std::size_t i = 0; Request & request : requests_) {
+    request.sequence = 0;
+    request.first_key = keys[i++];
+    request.end_key = keys[i];
+    request.position = keys[i] - request.queries;
+  }
 }
 
 void Requests::add(nb::handle entry) {

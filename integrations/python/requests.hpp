@@ -10,13 +10,14 @@ namespace kvattn::python {
 /// Owns everything that its requests point to.
 class Requests {
  public:
-  /// `batch` is a sequence's id, a Request, or an iterable of those. A request that does not say
-  /// how many `queries` it has gets `default_queries`.
+  /// `batch` is a sequence's id, a Request, an iterable of those, or a Batch. A request that does
+  /// not say how many `queries` it has gets `default_queries`.
   Requests(nb::handle batch, Index default_queries);
 
   /// The same for a call with these `rows`. If they are a batch, each item goes to one request.
-  /// Otherwise the requests that name no number share equally what the others leave.
-  Requests(nb::handle batch, const Tensor& rows);
+  /// Otherwise the requests that name no number share equally what the others leave. A Batch may
+  /// have `key_starts` only if the call has so many `packed_keys`.
+  Requests(nb::handle batch, const Tensor& rows, std::optional<Index> packed_keys = {});
 
   /// The same for a step with these `ids`, which are a list, or [batch][token].
   static Requests for_ids(nb::handle batch, const Tensor& ids);
@@ -43,7 +44,8 @@ class Requests {
  private:
   Requests() = default;
 
-  void parse(nb::handle batch);
+  void parse(nb::handle batch, std::optional<Index> packed_keys = {});
+  void add_all(nb::handle batch, std::optional<Index> packed_keys);
   void size_all(Index queries);
   void check_selections() const;
   void add(nb::handle entry);

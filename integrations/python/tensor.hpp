@@ -29,6 +29,7 @@ class Tensor {
   void* data(Index offset = 0) const;
 
   bool is_bool() const { return array_.dtype() == nb::dtype<bool>(); }
+  bool is_bytes() const { return array_.dtype() == nb::dtype<std::uint8_t>(); }
   /// Whether its type is one that has a `precision`.
   bool holds_rows() const;
   Precision precision() const;

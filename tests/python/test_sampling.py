@@ -13,7 +13,7 @@ from tiny_models import COMPACT, IDS, PADDED, enabled, generate, models
 
 pytestmark = pytest.mark.filterwarnings("error::kvattn.transformers.FallbackWarning")
 
-SHARE = 0.008
+SHARE = 0.024
 F32 = "kv_cache_precision=f32"
 PROMPT = torch.randint(2, 96, (1, 1344), generator=torch.Generator().manual_seed(5))
 

@@ -5,7 +5,17 @@ DenseCache or a PagedCache, and take each step with `append_and_attend`. For Hug
 import `kvattn.transformers`.
 """
 
-from ._arguments import PromptInfo, Request, Selection, TokenMark, View, Weights
+from ._arguments import (
+    Batch,
+    PageBytes,
+    PagedView,
+    PromptInfo,
+    Request,
+    Selection,
+    TokenMark,
+    View,
+    Weights,
+)
 from ._config import CacheConfig
 from ._core import (
     DenseCache,
@@ -24,17 +34,21 @@ from ._core import (
     layer_spec,
     load_prompt,
     merge,
+    page_bytes,
+    paged_view,
     reader_spec,
     save_prompt,
     score_keys,
     select_keys,
     set_num_threads,
     state_spec,
+    write,
 )
 from ._errors import ArgumentError, CapacityError, Error, FileError
 
 __all__ = [
     "ArgumentError",
+    "Batch",
     "CacheConfig",
     "CapacityError",
     "DenseCache",
@@ -42,7 +56,9 @@ __all__ = [
     "FileError",
     "LayerSpec",
     "ModelCache",
+    "PageBytes",
     "PagedCache",
+    "PagedView",
     "PromptInfo",
     "Request",
     "Selection",
@@ -61,10 +77,13 @@ __all__ = [
     "layer_spec",
     "load_prompt",
     "merge",
+    "page_bytes",
+    "paged_view",
     "reader_spec",
     "save_prompt",
     "score_keys",
     "select_keys",
     "set_num_threads",
     "state_spec",
+    "write",
 ]

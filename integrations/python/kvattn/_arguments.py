@@ -2,8 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
+from typing import TYPE_CHECKING
 
 from ._tensors import Tensor
+
+if TYPE_CHECKING:
+    from ._config import CacheConfig
 
 Integers = Sequence[int] | Tensor
 
@@ -69,6 +73,20 @@ class Request:
 
 
 @dataclass(slots=True, eq=False)
+class Batch:
+    """A request for each of the sequences 0, 1, 2 and so on, in place of a list of them.
+
+    Attributes:
+        query_starts: Each sequence's first row, and then the number of all rows.
+        key_starts: The same for keys, if the sequences are packed one after another in a View of
+            [token][head][dim]. A sequence's queries then see only its own keys.
+    """
+
+    query_starts: Integers
+    key_starts: Integers | None = None
+
+
+@dataclass(slots=True, eq=False)
 class View:
     """Your own keys and values, which `attend` reads in place of a cache.
 
@@ -86,6 +104,43 @@ class View:
     value_dim: int | None = None
     lengths: Integers | None = None
     tables: Sequence[Integers] | Tensor | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class PageBytes:
+    """The bytes in one page of one layer. Each size is a multiple of `alignment`."""
+
+    keys: int
+    values: int
+    alignment: int
+
+
+@dataclass(slots=True, eq=False)
+class PagedView:
+    """Your own pages, in kvattn's formats. `paged_view` makes it, and has the other attributes.
+
+    Attributes:
+        lengths: The tokens in each sequence, with those of the step. Set it for each step.
+        tables: Page numbers as [sequence][page], likewise. Those that no request reaches may hold
+            anything.
+    """
+
+    _config_text: str
+    keys: Tensor
+    values: Tensor | None
+    heads: int
+    key_dim: int
+    value_dim: int | None
+    page_size: int
+    lengths: Integers | None = None
+    tables: Sequence[Integers] | Tensor | None = None
+
+    @property
+    def config(self) -> "CacheConfig":
+        """The formats and layouts of its pages, with every choice spelled out."""
+        from ._config import CacheConfig  # which needs the extension module, as that needs this
+
+        return CacheConfig.parse(self._config_text)
 
 
 @dataclass(frozen=True, slots=True)

@@ -11,12 +11,12 @@ import numpy as np
 import torch
 
 from . import _core
-from ._arguments import Request, Selection, View, Weights
+from ._arguments import Batch, PagedView, Request, Selection, View, Weights
 from ._errors import ArgumentError
 
 Arguments = dict[str, Any]
 
-RECORDS = {kind.__name__: kind for kind in (Request, Selection, View, Weights)}
+RECORDS = {kind.__name__: kind for kind in (Batch, PagedView, Request, Selection, View, Weights)}
 WRITTEN = ("out", "lse")  # the arguments and fields whose tensors a call writes
 
 # The names are random, so that a graph from another process finds no cache by chance.

@@ -5,7 +5,17 @@ from typing import Any, Literal, Self, SupportsIndex, TypedDict, TypeVar, Unpack
 import numpy as np
 from numpy.typing import NDArray
 
-from ._arguments import Integers, PromptInfo, Request, Selection, TokenMark, View
+from ._arguments import (
+    Batch,
+    Integers,
+    PageBytes,
+    PagedView,
+    PromptInfo,
+    Request,
+    Selection,
+    TokenMark,
+    View,
+)
 from ._config import CacheConfig
 from ._tensors import Tensor
 
@@ -14,7 +24,7 @@ __version__: str
 _T = TypeVar("_T", bound=Tensor)
 _R = TypeVar("_R")
 _Arithmetic = Literal["fast", "exact", "relaxed"]
-_Batch = SupportsIndex | Request | Iterable[SupportsIndex | Request]
+_Batch = Batch | SupportsIndex | Request | Iterable[SupportsIndex | Request]
 _Config = CacheConfig | str | None
 _Path = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 
@@ -322,7 +332,7 @@ class ModelCache:
 # An lse is float32, whatever the type of the outputs.
 @overload
 def attend(
-    cache: _Cache | View,
+    cache: _Cache | View | PagedView,
     batch: _Batch,
     queries: _T,
     *,
@@ -332,7 +342,7 @@ def attend(
 ) -> _T: ...
 @overload
 def attend(
-    cache: _Cache | View,
+    cache: _Cache | View | PagedView,
     batch: _Batch,
     queries: Tensor,
     *,
@@ -342,7 +352,7 @@ def attend(
 ) -> _T: ...
 @overload
 def attend(
-    cache: _Cache | View,
+    cache: _Cache | View | PagedView,
     batch: _Batch,
     queries: _T,
     *,
@@ -352,7 +362,7 @@ def attend(
 ) -> tuple[_T, Any]: ...
 @overload
 def attend(
-    cache: _Cache | View,
+    cache: _Cache | View | PagedView,
     batch: _Batch,
     queries: Tensor,
     *,
@@ -362,7 +372,7 @@ def attend(
 ) -> tuple[_T, Any]: ...
 @overload
 def attend(
-    cache: _Cache | View,
+    cache: _Cache | View | PagedView,
     batch: _Batch,
     queries: Tensor,
     *,
@@ -415,7 +425,7 @@ def merge(
     parts: Iterable[tuple[_T, Tensor]], *, out: _T | None = None, return_lse: Literal[True]
 ) -> tuple[_T, Any]: ...
 def select_keys(
-    source: _Cache | View | StepIndex,
+    source: _Cache | View | PagedView | StepIndex,
     batch: _Batch,
     queries: Tensor,
     head_weights: Tensor | None = None,
@@ -429,7 +439,7 @@ def select_keys(
 ) -> Selection: ...
 @overload
 def score_keys(
-    source: _Cache | View | StepIndex,
+    source: _Cache | View | PagedView | StepIndex,
     batch: _Batch,
     queries: Tensor,
     head_weights: Tensor | None = None,
@@ -439,7 +449,7 @@ def score_keys(
 ) -> _T: ...
 @overload
 def score_keys(
-    source: _Cache | View | StepIndex,
+    source: _Cache | View | PagedView | StepIndex,
     batch: _Batch,
     queries: Tensor,
     head_weights: Tensor | None = None,
@@ -466,10 +476,10 @@ def load_prompt(
     fingerprint: int = 0,
 ) -> PromptInfo: ...
 def copy_sequence(
-    source: _Cache | View, source_sequence: int, target: _Cache, target_sequence: int
+    source: _Cache | View | PagedView, source_sequence: int, target: _Cache, target_sequence: int
 ) -> None: ...
 def can_copy_sequence(
-    source: _Cache | View, source_sequence: int, target: _Cache, target_sequence: int
+    source: _Cache | View | PagedView, source_sequence: int, target: _Cache, target_sequence: int
 ) -> bool: ...
 def get_num_threads() -> int: ...
 def set_num_threads(threads: int | None) -> None: ...
@@ -480,3 +490,24 @@ def _config_text(config: _Config) -> str: ...
 def _resolve_config(
     config: _Config, defaults: _Config, heads: int, key_dim: int, value_dim: int | None
 ) -> str: ...
+def page_bytes(
+    config: _Config = None,
+    *,
+    heads: int,
+    key_dim: int,
+    value_dim: int | None = None,
+    page_size: int,
+) -> PageBytes: ...
+def paged_view(
+    config: _Config,
+    keys: Tensor,
+    values: Tensor | None,
+    *,
+    heads: int,
+    key_dim: int,
+    value_dim: int | None = None,
+    page_size: int,
+) -> PagedView: ...
+def write(
+    view: View | PagedView, batch: _Batch, keys: Tensor, values: Tensor | None = None
+) -> None: ...

@@ -11,6 +11,7 @@ The functions return such a change for each tensor that the call has written.
 import operator
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -18,8 +19,9 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from . import _core
-from ._arguments import Request, View, Weights
+from ._arguments import Batch, PagedView, Request, View, Weights
 from ._calls import Arguments, run_unwatched
+from ._errors import ArgumentError
 
 Changes = dict[Tensor, Tensor]
 Evaluate = Callable[[str, Arguments], dict[Tensor, Tensor]]  # runs a call, without derivatives
@@ -38,6 +40,11 @@ def of_merge(arguments: Arguments) -> Changes:
 
 def of_attention(arguments: Arguments, evaluate: Evaluate) -> Changes:
     queries, bias = arguments["queries"], arguments["bias"]
+    if isinstance(arguments["cache"], PagedView):
+        raise ArgumentError(
+            "kvattn: an input requires gradients, which attention over a PagedView does not have; "
+            "use torch.no_grad(), a cache or a View"
+        )
     if queries.numel() == 0:
         return {arguments["out"]: queries.sum()}
     is_batch = queries.dim() == 4
@@ -150,6 +157,8 @@ def _reweigh(
 
 def _requests(batch: object, queries: Tensor) -> list[Request]:
     """With their numbers of queries filled in. The call has checked them."""
+    if isinstance(batch, Batch):
+        return _requests_of_batch(batch)
     is_many = isinstance(batch, Iterable) and getattr(batch, "ndim", 1) > 0
     entries: Any = batch if is_many else [batch]
     requests = [each if isinstance(each, Request) else Request(each) for each in entries]
@@ -158,6 +167,17 @@ def _requests(batch: object, queries: Tensor) -> list[Request]:
     if queries.dim() == 4:
         share = queries.shape[2]
     return [replace(each, queries=share) if each.queries is None else each for each in requests]
+
+
+def _requests_of_batch(batch: Batch) -> list[Request]:
+    counts = _numbers(batch.query_starts).diff().tolist()
+    if batch.key_starts is None:
+        return [Request(i, count) for i, count in enumerate(counts)]
+    keys = pairwise(_numbers(batch.key_starts).tolist())
+    return [
+        Request(0, count, position=end - count, first_key=first, end_key=end)
+        for count, (first, end) in zip(counts, keys, strict=True)
+    ]
 
 
 def _tokens_of_view(view: View, sequence: int) -> tuple[Tensor, Tensor]:
