@@ -35,19 +35,24 @@ def fx(**options):
     return trace
 
 
-def export(function, example):
+def export(function, example, **options):
     class Module(torch.nn.Module):
         def forward(self, q, k, v):
             return function(q, k, v)
 
-    return torch.export.export(Module(), example, strict=False).run_decompositions({}).module()
+    program = torch.export.export(Module(), example, **{"strict": False} | options)
+    return program.run_decompositions({}).module()
 
 
-def compiled(function, example):
+def compiled(function, example, **options):
     torch.compiler.reset()
-    module = torch.compile(function, backend="aot_eager")
+    module = torch.compile(function, backend="aot_eager", **options)
     module(*example)
     return module
+
+
+def whole(function, example):
+    return compiled(function, example, fullgraph=True)
 
 
 TRACERS = {
@@ -82,7 +87,7 @@ def every_option(q, k, v):
     return out * 2, weights + 1, *kvattn.merge(iter([first, second]), return_lse=True)
 
 
-@with_compile
+@pytest.mark.parametrize("trace", [*TRACERS.values(), whole], ids=[*TRACERS, "compile"])
 def test_attention_over_tensors(trace):
     graph = trace(every_option, inputs(0))
     torch.testing.assert_close(graph(*inputs(1)), every_option(*inputs(1)), atol=0, rtol=0)
@@ -126,6 +131,40 @@ def plain(q, k, v):
     return attend(View(k, v), [0, 1], q, scale=q.shape[-1] ** -0.25)
 
 
+def sized(q, k, v):
+    """Its requests and options depend on the sizes."""
+    length = k.shape[2]
+    batch = [Request(0, position=length - 4), Request(1, end_key=length - 1)]
+    first = attend(View(k, v, lengths=[length, length]), batch, q, window=length // 2)
+    return first + attend(View(v, k), torch.arange(q.shape[0]), q, causal=q.shape[2] > 1)
+
+
+def test_one_compiled_graph_serves_every_length():
+    graph = compiled(sized, inputs(0), fullgraph=True, dynamic=True)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for tokens in (10, 33, 200):
+            torch.testing.assert_close(graph(*inputs(1, tokens)), sized(*inputs(1, tokens)))
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_exported_graph_serves_every_length(strict):
+    keys = {2: torch.export.Dim("keys", min=5)}
+    graph = export(sized, inputs(0), strict=strict, dynamic_shapes=(None, keys, keys))
+    torch.testing.assert_close(graph(*inputs(1, 70)), sized(*inputs(1, 70)))
+
+
+def test_a_program_compiles_whole_with_no_other_import():
+    program = """
+import sys, kvattn
+assert "torch" not in sys.modules
+import torch
+call = lambda q: kvattn.attend(kvattn.View(q, q), 0, q)
+q = torch.randn(5, 2, 16)
+assert torch.equal(torch.compile(call, fullgraph=True, backend="eager")(q), call(q))
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
+
+
 def test_a_saved_graph_takes_other_sizes_in_another_process(tmp_path):
     jit(plain, inputs(0)).save(f"{tmp_path}/graph.pt")
     q, k, v = (each[..., :8] for each in inputs(1, 40))
@@ -138,7 +177,7 @@ torch.testing.assert_close(torch.jit.load("graph.pt")(*inputs), right)
     subprocess.run([sys.executable, "-c", program], cwd=tmp_path, check=True)
 
 
-@pytest.mark.parametrize("trace", [jit, fx(), compiled], ids=["jit", "fx", "compile"])
+@pytest.mark.parametrize("trace", [jit, fx(), whole], ids=["jit", "fx", "compile"])
 @pytest.mark.parametrize("is_traced_with_gradients", [False, True])
 def test_a_graph_has_gradients(trace, is_traced_with_gradients):
     def gradients(function):

@@ -26,14 +26,12 @@ from ._core import (
     StepIndex,
     __version__,
     append_and_attend,
-    attend,
     can_copy_sequence,
     copy_sequence,
     get_num_threads,
     isa,
     layer_spec,
     load_prompt,
-    merge,
     page_bytes,
     paged_view,
     reader_spec,
@@ -45,6 +43,7 @@ from ._core import (
     write,
 )
 from ._errors import ArgumentError, CapacityError, Error, FileError
+from ._traceable import attend, merge
 
 __all__ = [
     "ArgumentError",

@@ -1,4 +1,4 @@
-"""A call as an operator of torch takes it: JSON text, and the tensors that the text numbers."""
+"""A call as an operator of torch takes it: JSON text, and the tensors and sizes that it numbers."""
 
 import json
 import secrets
@@ -26,16 +26,23 @@ _caches: WeakValueDictionary[str, _core._Cache] = WeakValueDictionary()
 
 @dataclass
 class PackedCall:
-    """A call's tensors are `inputs` or `outs`. NumPy arrays among the inputs become constants."""
+    """A call's tensors are `inputs` or `outs`. NumPy arrays among the inputs become constants.
+
+    `sizes` are the integers that differ between the runs of a graph with dynamic shapes.
+    """
 
     text: str = ""
     inputs: list[torch.Tensor] = field(default_factory=list)
     outs: list[torch.Tensor] = field(default_factory=list)
+    sizes: list[torch.SymInt] = field(default_factory=list)
     uses_cache: bool = False
 
     def encode(self, name: str, value: object, is_written: bool = False) -> object:
         is_written |= name in WRITTEN
-        if isinstance(value, torch.SymInt | torch.SymFloat | np.generic):
+        if isinstance(value, torch.SymInt):
+            self.sizes.append(value)
+            return {"sizes": len(self.sizes) - 1}
+        if isinstance(value, torch.SymFloat | torch.SymBool | np.generic):
             value = _plain_number(value)
         if value is None or isinstance(value, int | float | str):
             return value
@@ -64,14 +71,19 @@ def pack(name: str, arguments: Arguments) -> PackedCall:
 
 
 def unpack(
-    text: str, inputs: Sequence[torch.Tensor], outs: Sequence[torch.Tensor]
+    text: str,
+    inputs: Sequence[torch.Tensor],
+    outs: Sequence[torch.Tensor],
+    sizes: Sequence[int | torch.SymInt],
 ) -> tuple[str, Arguments]:
+    numbered: dict[str, Sequence[object]] = {"inputs": inputs, "outs": outs, "sizes": sizes}
+
     def decode(entry: dict[str, Any]) -> object:
         ((kind, value),) = entry.items()
         if kind in RECORDS:
             return RECORDS[kind](**dict(value))
-        if kind != "cache":
-            return (inputs if kind == "inputs" else outs)[value]
+        if kind in numbered:
+            return numbered[kind][value]
         if (cache := _caches.get(value)) is None:
             raise ArgumentError(
                 "kvattn: this graph was traced with a cache that does not exist any more, or in "
@@ -89,10 +101,10 @@ def run_unwatched(name: str, arguments: Arguments) -> object:
     return _core._call_unwatched(getattr(others.pop("self", _core), name), others)
 
 
-def _plain_number(number: torch.SymInt | torch.SymFloat | np.generic) -> object:
+def _plain_number(number: torch.SymFloat | torch.SymBool | np.generic) -> object:
     if isinstance(number, np.generic):
         return number.item()
-    return int(number) if isinstance(number, torch.SymInt) else float(number)
+    return bool(number) if isinstance(number, torch.SymBool) else float(number)
 
 
 def _as_torch(name: str, tensor: object, is_written: bool) -> torch.Tensor:

@@ -1,7 +1,5 @@
 """kvattn's calls as custom operators, which torch can trace and differentiate.
 
-A call imports this module when it needs it. Import it yourself before you load a saved graph.
-
 Both operators take a call as `_calls.pack` makes it. They change no tensor: `outs` gives only the
 shapes and types of their results. `kvattn::call_with_cache` has a side effect, so torch keeps each
 such call, in its order.
@@ -16,14 +14,13 @@ import torch
 from torch._higher_order_ops import effects
 from torch.autograd import forward_ad
 
-from . import _derivatives
-from ._arguments import View
-from ._calls import Arguments, pack, run_unwatched, unpack
-from ._errors import ArgumentError
-
-__all__: list[str] = []
+from .. import _derivatives
+from .._arguments import View
+from .._calls import Arguments, pack, run_unwatched, unpack
+from .._errors import ArgumentError
 
 _Tensors = list[torch.Tensor]
+_Sizes = Sequence[int | torch.SymInt]
 _Operator: TypeAlias = "torch._ops.OpOverload[..., _Tensors]"
 
 _ATTENTION = ("attend", "append_and_attend", "merge")
@@ -31,7 +28,7 @@ _READING = ("attend", "merge", "read", "_read_seen")  # the other calls change a
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
-def _run(name: str, arguments: Arguments, is_traced: bool) -> object:
+def run(name: str, arguments: Arguments, is_traced: bool) -> object:
     """What the extension module does with a call that torch must see."""
     has_tensors = any(True for _ in _torch_tensors(arguments))
     if not has_tensors and (name in _READING or not is_traced):
@@ -93,21 +90,22 @@ def _evaluate(
     call = pack(name, arguments)
     operator = torch.ops.kvattn.call_with_cache if call.uses_cache else torch.ops.kvattn.call
     inputs = _detached(call.inputs) if is_constant else call.inputs
-    return dict(zip(call.outs, operator(call.text, inputs, _detached(call.outs)), strict=True))
+    results = operator(call.text, inputs, _detached(call.outs), call.sizes)
+    return dict(zip(call.outs, results, strict=True))
 
 
 def _detached(tensors: _Tensors) -> _Tensors:
     return [tensor.detach() for tensor in tensors]
 
 
-def _blank_results(text: str, inputs: _Tensors, outs: _Tensors) -> _Tensors:
+def _blank_results(text: str, inputs: _Tensors, outs: _Tensors, sizes: _Sizes = ()) -> _Tensors:
     return [out.new_empty(out.shape) for out in outs]
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
-def _compute(text: str, inputs: _Tensors, outs: _Tensors) -> _Tensors:
+def _compute(text: str, inputs: _Tensors, outs: _Tensors, sizes: _Sizes = ()) -> _Tensors:
     results = _blank_results(text, inputs, outs)
-    name, arguments = unpack(text, inputs, results)
+    name, arguments = unpack(text, inputs, results, sizes)
     lse = arguments.pop("lse", None)
     if name == "_read_seen":
         _derivatives.read_seen(**arguments)
@@ -124,11 +122,13 @@ def _varies(tensor: torch.Tensor) -> bool:
     return forward_ad.unpack_dual(tensor).tangent is not None  # type: ignore[no-untyped-call]
 
 
-def _differentiate(operator: _Operator, text: str, inputs: _Tensors, outs: _Tensors) -> _Tensors:
+def _differentiate(
+    operator: _Operator, text: str, inputs: _Tensors, outs: _Tensors, sizes: _Sizes = ()
+) -> _Tensors:
     if not any(map(_varies, inputs)):
         with torch._C._AutoDispatchBelowAutograd():
-            return operator(text, inputs, outs)
-    name, arguments = unpack(text, inputs, outs)
+            return operator(text, inputs, outs, sizes)
+    name, arguments = unpack(text, inputs, outs, sizes)
     for stored in ("keys", "values", "source"):
         if any(map(_varies, _torch_tensors(arguments.get(stored)))):
             raise ArgumentError(
@@ -140,8 +140,8 @@ def _differentiate(operator: _Operator, text: str, inputs: _Tensors, outs: _Tens
             "kvattn: an input requires gradients, which sampled values do not have; leave out "
             "sample_below, or use torch.no_grad()"
         )
-    results = operator(text, _detached(inputs), outs)
-    name, arguments = unpack(text, inputs, results)
+    results = operator(text, _detached(inputs), outs, sizes)
+    name, arguments = unpack(text, inputs, results, sizes)
     if name == "merge":
         changes = _derivatives.of_merge(arguments)
     elif name in _ATTENTION:
@@ -158,9 +158,10 @@ def _map(
     text: str,
     inputs: _Tensors,
     outs: _Tensors,
+    sizes: _Sizes = (),
 ) -> tuple[_Tensors, list[int]]:
     """The rule for torch.vmap: a call for each item."""
-    name, _ = unpack(text, inputs, outs)
+    name, _ = unpack(text, inputs, outs, sizes)
     if name not in _READING:
         raise ArgumentError(f"kvattn: {name} changes a cache, so torch.vmap cannot map it")
 
@@ -169,14 +170,15 @@ def _map(
         return [tensor if axis is None else tensor.select(axis, i) for tensor, axis in pairs]
 
     items = [
-        operator(text, item(i, inputs, axes[1]), item(i, outs, axes[2]))
+        operator(text, item(i, inputs, axes[1]), item(i, outs, axes[2]), sizes)
         for i in range(info.batch_size)
     ]
     return [torch.stack(each) for each in zip(*items, strict=True)], [0] * len(outs)
 
 
 def _define(name: str, alias_analysis: str) -> _Operator:
-    _library.define(f"{name}(str call, Tensor[] inputs, Tensor[] outs) -> Tensor[]", alias_analysis)
+    schema = "(str call, Tensor[] inputs, Tensor[] outs, SymInt[] sizes=[]) -> Tensor[]"
+    _library.define(name + schema, alias_analysis)
     operator: _Operator = getattr(torch.ops.kvattn, name).default
     _library.impl(name, _compute, "CompositeExplicitAutograd")
     _library.impl(name, partial(_differentiate, operator), "Autograd")
