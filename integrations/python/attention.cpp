@@ -135,7 +135,7 @@ Args:
     accept_coded_past: Whether queries may see their nearest tokens as 4-bit or 3-bit codes, which
         is otherwise refused. It is for a layer that attends to the keys of another.
     sample_below: From 0 to 1. In decoding, blocks of values with less than this share of the weight
-        are sampled, which is faster and less accurate. By default all are read.
+        may be sampled, which is faster and less accurate. By default all are read.
     return_lse: Whether to return (outputs, lse), as merge takes them.)");
   def_attention(
       module, "append_and_attend",

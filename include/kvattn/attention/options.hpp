@@ -54,7 +54,7 @@ struct Options {
   /// Every query takes the tokens as `read` gives them, though its near past may then be codes.
   /// It is for a layer that attends to another's keys, after all of a step's were appended.
   bool accept_coded_past = false;
-  /// Blocks of values with less than this share of the weight are sampled. 0 reads them all.
+  /// Blocks of values with less than this share of the weight may be sampled. 0 reads them all.
   float sample_below = 0;
 };
 

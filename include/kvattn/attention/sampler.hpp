@@ -48,7 +48,7 @@ class Sampler {
     weights.data += i * rows * tile_tokens;
     for (Index r = 0, row = i * rows; r < rows; ++r, ++row) {
       const float above = scratch_.anchor_weights[row] - state_.maximum(row);
-      scratch_.factors[r] = scalar::exp2(above < 60 ? above : 60);
+      scratch_.factors[r] = scalar::exp2(above < 60 ? above : 60);  // so that sums stay finite
     }
     BlockSample sample{weights,
                        rows,

@@ -168,10 +168,6 @@ class Schedule {
   static constexpr Index enough_jobs = 192;
   /// With fewer, too few blocks are light for sampling to gain.
   static constexpr Index least_sampled_keys = 1024;
-  /// With fewer rows, a job waits for memory. With fewer keys, it would pack its queries for
-  /// nothing.
-  static constexpr Index least_coarse_rows = 8;
-  static constexpr Index least_coarse_keys = 4 * tile_tokens;
 
   struct Place {
     const Job* job;
@@ -246,8 +242,7 @@ class Schedule {
     };
     const Index coarse_start = bytes_for(recipe.readers.keys.body);
     const Index packed_bytes = coarse_start + bytes_for(recipe.readers.keys.coarse);
-    const bool is_coarse = recipe.has_coarse_readers() && rows.size() >= least_coarse_rows &&
-                           visible.size() - queries.size() >= least_coarse_keys;
+    const bool is_coarse = recipe.is_coarse(rows.size(), visible.size() - queries.size());
     Totals& all = totals_;
     jobs_.add({.request = &request,
                .gqa_ratio = gqa_ratio_,

@@ -61,6 +61,7 @@ constexpr SideKernels float_kernels() {
   SideKernels kernels{direct, keys == along ? direct : nullptr,
                       &described<FloatMatrixKernel<F, S, along, Products>>,
                       &described<FloatMatrixKernel<F, S, along, RelaxedProducts<S>>>};
+  if constexpr (Products::depth > 1) kernels.relaxed = kernels.matrix;  // nothing is to be gained
   // int16 has the rate of bf16, and about the precision of f16.
   if constexpr (keys && std::is_same_v<F, F16Traits> && simd::has_word_dots) {
     kernels.ranking =

@@ -101,8 +101,8 @@ class BlockChoice {
     return simd::reduce(total, simd::add_floats);
   }
 
-  /// Beyond the least. For a row's `sums`, whose chances they are times `inverse`.
-  KVATTN_STEP static float boost_of(const float* sums, Floats inverse, const float* counts) {
+  /// For a row's `sums`, whose chances they are times `inverse`.
+  KVATTN_STEP static float extra_boost_of(const float* sums, Floats inverse, const float* counts) {
     Floats light = simd::zero();
     for (Index b = 0; b < pass_blocks; b += lanes) {
       const Floats chance = simd::load_floats(sums + b) * inverse;
@@ -121,7 +121,7 @@ class BlockChoice {
       const float total = sample.totals[r] += total_of(sample, r, counts);
       const Floats inverse = simd::splat(least_boost / (sample.below * total + tiny));
       const float* const sums = sample.sums + r * BlockSample::sums_stride;
-      const Floats factor = inverse * simd::splat(boost_of(sums, inverse, counts));
+      const Floats factor = inverse * simd::splat(extra_boost_of(sums, inverse, counts));
       for (Index b = 0; b < pass_blocks; b += lanes) {
         const Ints own = simd::magnitude(simd::load_floats(sums + b) * factor);
         simd::store_ints(chances + b, simd::max(own, simd::load_ints(chances + b)));
@@ -151,6 +151,7 @@ class BlockChoice {
   KVATTN_STEP static std::uint64_t draw(BlockSample& sample, const float* is_light,
                                         const float* chances, float all) {
     constexpr int bits = 24;  // after the counter's point
+    // A little over 1, so that the rounded steps still pass a whole number.
     const float to_one_draw = all < 0x1p-30F ? 0 : all < 1.001F ? 1.001F / all : 1;
     std::int32_t steps[pass_blocks];
     for (Index b = 0; b < pass_blocks; b += lanes) {
