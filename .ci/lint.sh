@@ -13,7 +13,7 @@ find "${folders[@]}" -name '*.[ch]pp' -exec clang-format --dry-run --Werror {} +
 find "${folders[@]}" -type f \( -name '*.sh' -o -name kvattn-ggml.in \) \
   -exec shellcheck -x .ci/{run,full} {} +
 
-mapfile -t python < <(find "${folders[@]}" -name '*.py' -o -name '*.pyi')
+mapfile -t python < <(find "${folders[@]}" -name '*.py')
 build/python/bin/ruff format --check --quiet "${python[@]}"
 build/python/bin/ruff check --quiet "${python[@]}"
 # Each folder is a program of its own.

@@ -19,6 +19,7 @@ CXX=$(setting CMAKE_CXX_COMPILER) CMAKE_GENERATOR=$(setting CMAKE_GENERATOR) \
   -C "cmake.define.KVATTN_WERROR=$KVATTN_WERROR" .
 
 test_package build/wheel/dist/*.whl "$@"
-for folder in integrations/python/kvattn bench/python bench/tune; do
+cp build/wheel/integrations/python/_core.pyi integrations/python/kvattn  # which git ignores
+for folder in integrations/python bench/python bench/tune; do
   build/torch/bin/python -m mypy --no-error-summary "$folder"
 done

@@ -15,3 +15,11 @@ if(CMAKE_EXECUTABLE_FORMAT STREQUAL ELF)
   target_link_options(_core PRIVATE LINKER:--exclude-libs,ALL)
 endif()
 install(TARGETS _core LIBRARY DESTINATION kvattn)
+
+set(stub ${CMAKE_CURRENT_BINARY_DIR}/_core.pyi)
+add_custom_command(
+  OUTPUT ${stub}
+  COMMAND Python::Interpreter -B ${CMAKE_CURRENT_SOURCE_DIR}/stubs.py $<TARGET_FILE:_core> ${stub}
+  DEPENDS _core stubs.py VERBATIM)
+add_custom_target(_core_stub ALL DEPENDS ${stub})
+install(FILES ${stub} DESTINATION kvattn)

@@ -12,44 +12,22 @@ from kvattn import _core
 
 MANUAL = Path(__file__).parents[2] / "docs" / "python.md"
 TESTS = Path(__file__).parents[1]
+CACHES = {"DenseCache", "PagedCache"}
 
 
 def public(names):
     return {name for name in names if not name.startswith("_")}
 
 
-def declared(body, classes):
-    """Each function's argument names, with `**options` spelled out."""
-    for node in body:
-        if isinstance(node, ast.FunctionDef):
-            names = {each.arg for each in node.args.args + node.args.kwonlyargs}
-            options = classes[node.args.kwarg.annotation.slice.id] if node.args.kwarg else []
-            yield node.name, names | {each.target.id for each in options}
-
-
-def test_the_stubs_match_the_module():
+def test_the_stubs_declare_and_describe_every_public_name():
     stubs = ast.parse(Path(kvattn.__file__).with_name("_core.pyi").read_text()).body
     classes = {node.name: node.body for node in stubs if isinstance(node, ast.ClassDef)}
-    owners = [(_core, stubs)]
-    owners += [
-        (getattr(_core, name), classes["_Cache"] + classes[name])
-        for name in ("DenseCache", "PagedCache")
-    ]
-    owners += [
-        (getattr(_core, name), classes[name]) for name in ("LayerSpec", "ModelCache", "Step")
-    ]
-    for owner, body in owners:
-        functions = dict(declared(body, classes))
-        names = public(dir(owner)) - classes.keys()
-        assert names == public(functions)
-        for name in names | (functions.keys() & {"__init__"}):
-            member = getattr(owner, name)
-            if isinstance(member, property):
-                assert member.__doc__
-                continue
-            signature, doc, _ = member.__nb_signature__[0]
-            assert doc or name == "__init__"
-            assert set(re.findall(r"(\w+): ", signature)) == functions[name] - {"self"}, name
+    owners = [(getattr(_core, name), classes["_Cache"] + classes[name]) for name in CACHES]
+    owners += [(getattr(_core, name), classes[name]) for name in public(classes) - CACHES]
+    for owner, body in [(_core, stubs), *owners]:
+        functions = {node.name: node for node in body if isinstance(node, ast.FunctionDef)}
+        assert public(functions) == public(dir(owner)) - classes.keys()
+        assert all(ast.get_docstring(functions[name]) for name in public(functions))
 
 
 def members_and_arguments(thing):
