@@ -3,6 +3,7 @@
 import gc
 import subprocess
 import sys
+from functools import partial
 
 import numpy as np
 import pytest
@@ -11,7 +12,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.flop_counter import FlopCounterMode
 
 import kvattn
-from kvattn import Request, Selection, View, Weights, attend
+from kvattn import Batch, Request, Selection, View, Weights, attend
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.*", "ignore:.*registered as constants")
 
@@ -186,6 +187,31 @@ def test_a_graph_has_gradients(trace, is_traced_with_gradients):
 
     example = tuple(each.requires_grad_(is_traced_with_gradients) for each in inputs(0))
     torch.testing.assert_close(gradients(trace(plain, example)), gradients(plain))
+
+
+def packed(q, k, v):
+    q, k, v = (each[0].transpose(0, 1) for each in (q, k, v))
+    return attend(View(k, v), Batch(torch.tensor([0, 1, 3]), torch.tensor([0, 4, 9])), q)
+
+
+@pytest.mark.parametrize("trace", [export, partial(export, strict=True), compiled])
+def test_gradients_of_requests_that_tensors_describe(trace):
+    tensors = tuple(each.requires_grad_() for each in inputs(0))
+    sums = [each(*tensors).square().sum() for each in (trace(packed, tensors), packed)]
+    torch.testing.assert_close(*(torch.autograd.grad(each, tensors) for each in sums))
+
+
+@pytest.mark.parametrize("trace", [export, whole])
+def test_attention_over_an_engines_pages(trace):
+    sizes = {"heads": 2, "key_dim": 16, "page_size": 16}
+    size = kvattn.page_bytes("kv_cache_precision=u8", **sizes)
+    pages = [torch.zeros(2, n, dtype=torch.uint8) for n in (size.keys, size.values)]
+    view = kvattn.paged_view("kv_cache_precision=u8", *pages, **sizes)
+    view.lengths, view.tables = torch.tensor([9, 9]), torch.tensor([[1], [0]])
+    graph = trace(lambda q, k, v: attend(view, [0, 1], q), inputs(0))
+    q, k, v = inputs(1)
+    kvattn.write(view, [0, 1], k, v)
+    torch.testing.assert_close(graph(q, k, v), attend(view, [0, 1], q))
 
 
 def test_vmap():

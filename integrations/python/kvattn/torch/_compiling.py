@@ -14,7 +14,7 @@ import torch
 from .. import _core
 from .._calls import RECORDS, Arguments
 from .._tensors import has_tracing_mode
-from ._operators import run
+from ._operators import is_exporting, run
 
 _FIELDS = {name: tuple(each.name for each in fields(kind)) for name, kind in RECORDS.items()}
 # The options that the operators and their derivatives look up.
@@ -28,8 +28,10 @@ _DEFAULTS: dict[str, Arguments] = {
 def attend(cache: Any, batch: Any, queries: Any, options: Arguments) -> object:  # noqa: ANN401
     if isinstance(cache, _core._Cache) or not _gives_tensors(queries, options):
         return _core.attend(cache, batch, queries, **options)  # between two graphs
-    arguments = {"cache": cache, "batch": batch, "queries": queries, **options}
-    return _node("attend", _plain_values(arguments))
+    plain = _plain_values({"cache": cache, "batch": batch, "queries": queries, **options})
+    if _derivatives_read_integers(plain):
+        return _core.attend(**_restored_values(plain))
+    return _node("attend", plain)
 
 
 def merge(parts: Iterable[Any], options: Arguments) -> object:
@@ -42,6 +44,24 @@ def merge(parts: Iterable[Any], options: Arguments) -> object:
 def _gives_tensors(model: object, options: Arguments) -> bool:
     out = options.get("out")
     return isinstance(model if out is None else out, torch.Tensor)
+
+
+def _derivatives_read_integers(plain: Arguments) -> bool:
+    """They loop over the requests in Python, which a graph cannot if tensors describe those."""
+    if is_exporting() or not torch.is_grad_enabled():
+        return False
+    tensors = _tensors(plain)
+    return any(each.requires_grad for each in tensors) and any(
+        not each.is_floating_point() and each.dtype != torch.bool for each in tensors
+    )
+
+
+def _tensors(plain: object) -> list[torch.Tensor]:
+    if isinstance(plain, dict):
+        plain = list(plain.values())
+    if isinstance(plain, list):
+        return [tensor for each in plain for tensor in _tensors(each)]
+    return [plain] if isinstance(plain, torch.Tensor) else []
 
 
 def _plain_values(named: Arguments) -> Arguments:

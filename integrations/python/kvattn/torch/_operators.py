@@ -5,19 +5,20 @@ shapes and types of their results. `kvattn::call_with_cache` has a side effect, 
 such call, in its order.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import fields, is_dataclass
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any, NoReturn, TypeAlias
 
 import torch
 from torch._higher_order_ops import effects
 from torch.autograd import forward_ad
 
 from .. import _derivatives
-from .._arguments import View
+from .._arguments import PagedView, View
 from .._calls import Arguments, pack, run_unwatched, unpack
 from .._errors import ArgumentError
+from .._tensors import has_tracing_mode
 
 _Tensors = list[torch.Tensor]
 _Sizes = Sequence[int | torch.SymInt]
@@ -80,6 +81,8 @@ def _value_dim(source: object) -> Any:  # noqa: ANN401
     """Any number will do for a source that the call is going to refuse."""
     if isinstance(source, View) and (shape := getattr(source.values, "shape", None)):
         return shape[-1]
+    if isinstance(source, PagedView) and source.value_dim is None:
+        return source.key_dim
     return getattr(source, "value_dim", None) or 0
 
 
@@ -116,21 +119,37 @@ def _compute(text: str, inputs: _Tensors, outs: _Tensors, sizes: _Sizes = ()) ->
     return results
 
 
-def _varies(tensor: torch.Tensor) -> bool:
+def varies(tensor: torch.Tensor) -> bool:
     if tensor.requires_grad and torch.is_grad_enabled():
         return True
     return forward_ad.unpack_dual(tensor).tangent is not None  # type: ignore[no-untyped-call]
 
 
+def is_exporting() -> bool:
+    return getattr(torch.compiler, "is_exporting", bool)()  # from torch 2.7 on
+
+
+class _Exported(torch.autograd.Function):
+    """torch.export records the operator alone. Its derivatives are found when the graph runs."""
+
+    @staticmethod
+    def forward(_: object, call: Callable[[], _Tensors], *inputs: torch.Tensor) -> object:
+        return tuple(call())
+
+    @staticmethod
+    def backward(_: object, *gradients: torch.Tensor) -> NoReturn:
+        raise ArgumentError("kvattn: torch.export cannot record a backward pass through attention")
+
+
 def _differentiate(
     operator: _Operator, text: str, inputs: _Tensors, outs: _Tensors, sizes: _Sizes = ()
 ) -> _Tensors:
-    if not any(map(_varies, inputs)):
+    if not any(map(varies, inputs)):
         with torch._C._AutoDispatchBelowAutograd():
             return operator(text, inputs, outs, sizes)
     name, arguments = unpack(text, inputs, outs, sizes)
     for stored in ("keys", "values", "source"):
-        if any(map(_varies, _torch_tensors(arguments.get(stored)))):
+        if any(map(varies, _torch_tensors(arguments.get(stored)))):
             raise ArgumentError(
                 f"kvattn: {stored} requires gradients, which a cache cannot keep; detach it, use "
                 "torch.no_grad(), or attend over a View"
@@ -140,6 +159,8 @@ def _differentiate(
             "kvattn: an input requires gradients, which sampled values do not have; leave out "
             "sample_below, or use torch.no_grad()"
         )
+    if is_exporting() and has_tracing_mode():
+        return list(_Exported.apply(lambda: operator(text, inputs, outs, sizes), *inputs))
     results = operator(text, _detached(inputs), outs, sizes)
     name, arguments = unpack(text, inputs, results, sizes)
     if name == "merge":
@@ -178,16 +199,16 @@ def _map(
 
 def _define(name: str, alias_analysis: str) -> _Operator:
     schema = "(str call, Tensor[] inputs, Tensor[] outs, SymInt[] sizes=[]) -> Tensor[]"
-    _library.define(name + schema, alias_analysis)
+    library.define(name + schema, alias_analysis)
     operator: _Operator = getattr(torch.ops.kvattn, name).default
-    _library.impl(name, _compute, "CompositeExplicitAutograd")
-    _library.impl(name, partial(_differentiate, operator), "Autograd")
-    torch.library.register_fake(operator, _blank_results, lib=_library)
-    torch.library.register_vmap(operator, partial(_map, operator), lib=_library)
+    library.impl(name, _compute, "CompositeExplicitAutograd")
+    library.impl(name, partial(_differentiate, operator), "Autograd")
+    torch.library.register_fake(operator, _blank_results, lib=library)
+    torch.library.register_vmap(operator, partial(_map, operator), lib=library)
     return operator
 
 
-_library: Any = torch.library.Library("kvattn", "DEF")  # type: ignore[no-untyped-call]
+library: Any = torch.library.Library("kvattn", "DEF")  # type: ignore[no-untyped-call]
 _define("call", "FROM_SCHEMA")
 # TorchScript, fx and the compiler must each be told of the side effect.
 _with_cache = _define("call_with_cache", "CONSERVATIVE")
