@@ -3,7 +3,8 @@
     enable(model, "u8")
     model.generate(**inputs)  # computes only what follows a prefix of an earlier call
 
-Importing this module also registers `attn_implementation="kvattn"`, for use with `make_cache`.
+Importing this module also registers `attn_implementation="kvattn"`, for any model, and
+"kvattn_relaxed", which has `relaxed` arithmetic.
 """
 
 from . import _attention, _enable, _hooks, _sparse

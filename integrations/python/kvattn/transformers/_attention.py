@@ -1,5 +1,6 @@
 """The attention function that transformers calls for each layer."""
 
+import functools
 from dataclasses import replace
 from typing import Any
 
@@ -18,13 +19,15 @@ from ._rows import Options
 from ._sparse import Chosen, take_indices
 from ._stored import TokenRange, stored_tokens
 from ._tracing import is_traced
+from ._trade import NAMES, Arithmetic
 from ._visibility import Visibility
 
 
 def register() -> None:
-    """Makes `attn_implementation="kvattn"` known to transformers."""
-    AttentionInterface.register("kvattn", attention)
-    AttentionMaskInterface.register("kvattn", make_mask)
+    """Makes our names for `attn_implementation` known to transformers."""
+    for arithmetic, name in NAMES.items():
+        AttentionInterface.register(name, functools.partial(attention, arithmetic=arithmetic))
+        AttentionMaskInterface.register(name, make_mask)
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -34,11 +37,14 @@ def attention(
     key: torch.Tensor,
     value: torch.Tensor,
     attention_mask: torch.Tensor | None = None,
+    *,
+    arithmetic: Arithmetic = "fast",
     **arguments: object,
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
     """Takes [batch][head][token][dim], and returns [batch][token][head][dim]."""
     others: dict[str, Any] = dict(arguments)
     options = {"scale": others.pop("scaling", None), "softcap": others.pop("softcap", None)}
+    options["arithmetic"] = arithmetic
     sinks, position_bias = others.pop("s_aux", None), others.pop("position_bias", None)
     mask = take_indices(module, query, key, attention_mask, others)
     tokens, absorption, joined = stored_tokens(key, value), None, None
@@ -46,8 +52,8 @@ def attention(
         tokens = absorption.tokens
     elif tokens is None and isinstance(key, Joined) and position_bias is None:
         tokens, joined = key.tokens_for(value, mask), key
-    if tokens is not None and tokens.layer.sample_below:
-        options["sample_below"] = tokens.layer.sample_below
+    if tokens is not None:
+        options |= tokens.layer.trade.options()
 
     # What a cache or a mask of ours holds has been checked already.
     tensors = {"queries": query, "position bias": position_bias, "sinks": sinks}

@@ -21,7 +21,8 @@ from ._compressed import CompressedLayer
 from ._fingerprint import fingerprint
 from ._history import History, Marks
 from ._layer import Layer
-from ._prompts import Path, load_row, save_row
+from ._prompts import Notes, Path, load_row, save_row
+from ._trade import Trade, is_relaxed
 from ._warning import warn_of_fallback
 
 if TYPE_CHECKING:
@@ -56,7 +57,8 @@ class Cache(DynamicCache):
 
     _layers: Sequence[Layer] = ()  # those of `layers` that are ours
     _config: Configs | None = None  # None until it has taken over
-    _sample_below = 0.0
+    _trade = Trade()
+    _has_relaxed_tokens = False  # some may come from relaxed arithmetic, in any part of the model
     _loan: "Loan | None" = None  # while `generate` runs it on an enabled model's ModelCache
     _history = History.unknown(0, 0)  # it may be too long or short, or have its rows unrepeated
     _is_broken = False  # a step failed, and could not be undone
@@ -66,7 +68,7 @@ class Cache(DynamicCache):
     _prompt_length: int | None = None  # while `generate` goes on from a part of its prompt
 
     def _take_over(
-        self, model: PreTrainedModel, config: Configs, is_cross: bool, sample_below: float = 0.0
+        self, model: PreTrainedModel, config: Configs, is_cross: bool, trade: Trade
     ) -> "Cache":
         """Replaces stock's attention layers."""
         if isinstance(config, tuple) and len(config) != len(self.layers):
@@ -75,7 +77,7 @@ class Cache(DynamicCache):
                 f"model's {len(self.layers)} layers"
             )
         self._model = weakref.ref(model)  # which deepcopy does not follow
-        self._config, self._sample_below = config, sample_below
+        self._config, self._trade = config, trade
         text = model.config.get_text_config(decoder=True)
         rope = getattr(text, "rope_parameters", None) or {}
         if rope.get("rope_type") == "longrope":
@@ -94,7 +96,7 @@ class Cache(DynamicCache):
                     warn_of_fallback(f"each {name} of the cache stays stock's, in the model's type")
         self._layers = [layer for layer in self.layers if isinstance(layer, Layer)]
         for layer in self._layers:
-            layer.sample_below = sample_below
+            layer.trade = trade
         return self
 
     def update(
@@ -133,6 +135,7 @@ class Cache(DynamicCache):
             self._loan.reset()
         super().reset()  # type: ignore[no-untyped-call]
         self._history, self._is_broken = History.unknown(0, 0), False
+        self._has_relaxed_tokens = False
 
     def crop(self, tokens_to_remove: int) -> None:
         """Removes -`tokens_to_remove` tokens from every layer, or from none."""
@@ -192,29 +195,32 @@ class Cache(DynamicCache):
         is_stored = layers[0].held.padding.is_stored(0, len(seen))[row]
         has_ids = tokens is not None or (seen[is_stored] >= 0).all()
         weights = fingerprint(self._living_model())
-        save_row(path, layers, row, model, weights, ids if has_ids else None)
+        notes = Notes(model, self._trade.sample_below, self._has_relaxed_tokens)
+        save_row(path, layers, row, notes, weights, ids if has_ids else None)
 
     def load_prompt(self, path: Path, *, model: str = "", match: Ids | None = None) -> PromptInfo:
         """Replaces the cache's contents with a prompt file's, as a batch of one row.
 
         With `match`, it loads only the prefix that those ids share with the saved ones. That never
         includes their last, which `generate` must still run. A file from other weights is refused,
-        and so is one from a cache with a higher `sample_below`.
+        and so is one with a higher `sample_below`, or with relaxed arithmetic if this has none.
         """
         ids = None if match is None else _one_row("match", match)[:-1]
         self._savable_layers()
         fresh, weights = self._shaped_copy(), fingerprint(self._living_model())
+        accepted = Notes(model, self._trade.sample_below, self._is_relaxed())
         try:
-            info = load_row(path, fresh._layers, model, weights, ids)
+            info, notes = load_row(path, fresh._layers, accepted, weights, ids)
         except FileError as error:
             has_latents = any(layer.form.is_latent for layer in fresh._layers)
             if not has_latents or "another shape" not in str(error):
                 raise
             fresh = self._shaped_copy(joins_latents=False)  # as the files of 0.2 have them
-            info = load_row(path, fresh._layers, model, weights, ids)
+            info, notes = load_row(path, fresh._layers, accepted, weights, ids)
         for old, new in zip(self._layers, fresh._layers, strict=True):
             new.record_past, new.rank = old.record_past, old.rank
         self.layers, self._layers, self._is_broken = fresh.layers, fresh._layers, False
+        self._has_relaxed_tokens = notes.is_relaxed
         self._history = History.unknown(1, len(info.tokens))
         self._history.ids(0)[:] = info.tokens
         return info
@@ -223,6 +229,14 @@ class Cache(DynamicCache):
         self._end_loan()
         self._check_usable(may_be_uneven=True)
         self._was_updated_by_hand = True
+        self._has_relaxed_tokens |= self._is_relaxed()
+
+    def _is_relaxed(self) -> bool:
+        """Whether the tokens that it gets now may come from relaxed arithmetic."""
+        model = None if self._config is None else self._model()
+        return self._trade.arithmetic == "relaxed" or (
+            model is not None and is_relaxed(model.config)
+        )
 
     def _end_loan(self) -> None:
         if self._loan is not None:
@@ -269,9 +283,7 @@ class Cache(DynamicCache):
         """A new cache whose layers know their shapes, from running the model on one token."""
         model = self._living_model()
         assert self._config is not None
-        fresh = Cache(config=model.config)._take_over(
-            model, self._config, is_cross=False, sample_below=self._sample_below
-        )
+        fresh = Cache(config=model.config)._take_over(model, self._config, False, self._trade)
         for layer in () if joins_latents else fresh._layers:
             layer.rank = None
         with torch.no_grad():
@@ -286,9 +298,7 @@ class PairOfCaches(EncoderDecoderCache):
         own = getattr(self, "self_attention_cache", None)
         if name == "cross_attention_cache" and isinstance(value, Cache) and isinstance(own, Cache):
             assert own._config is not None
-            value._take_over(
-                own._living_model(), own._config, is_cross=True, sample_below=own._sample_below
-            )
+            value._take_over(own._living_model(), own._config, is_cross=True, trade=own._trade)
         super().__setattr__(name, value)
 
     def save_prompt(self, *args: object, **kwargs: object) -> NoReturn:

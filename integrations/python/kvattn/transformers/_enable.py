@@ -26,6 +26,7 @@ from ._prefixes import Prefixes, Usage
 from ._rows import PRECISIONS
 from ._snapshot import Snapshot
 from ._store import Unshareable
+from ._trade import NAMES, Arithmetic, parse_arithmetic
 
 Attentions = list[tuple[PreTrainedConfig, str | None]]
 
@@ -41,21 +42,23 @@ def enable(
     *,
     bytes: int = 2 << 30,
     sample_below: float = 0.0,
+    arithmetic: Arithmetic = "fast",
 ) -> None:
     """Makes `generate`, and so a pipeline, use kvattn's attention and cache without `cache=`.
 
     A call then computes only what follows the longest prefix that an earlier call has left.
     Prefixes take at most so many `bytes`, and only as they are written. `config` and
-    `sample_below` are as for `make_cache`. Enabling a model again forgets its prefixes.
+    `sample_below` are as for `make_cache`. All of the model's attention has that `arithmetic`,
+    "fast" or "relaxed". Enabling a model again forgets its prefixes.
     """
     own = _generator_in(model)
     if not hasattr(bytes, "__index__") or isinstance(bytes, bool) or bytes < 0:
         raise ArgumentError(f"kvattn: bytes is {bytes!r}; it must be an integer, 0 or more")
-    configs = parse_configs(config)
+    configs, name = parse_configs(config), NAMES[parse_arithmetic(arithmetic)]
     cache, before = make_cache(own, configs), list(_attentions_of(own))
     prefixes = Prefixes(configs, operator.index(bytes), len(cache), parse_share(sample_below))
     try:
-        own.set_attn_implementation("kvattn")
+        own.set_attn_implementation(name)
         if isinstance(cache, Cache) and _is_served(own):
             with contextlib.suppress(Unshareable):  # each call will say so
                 prefixes.store_for(own, Snapshot(own), cache, ())

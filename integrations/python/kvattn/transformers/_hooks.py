@@ -18,6 +18,7 @@ from ._cache import Cache
 from ._history import History
 from ._steps import Step, inputs_of
 from ._tracing import refuse_tracing
+from ._trade import is_relaxed
 
 Method = Callable[..., Any]
 Arguments = dict[str, Any]
@@ -70,6 +71,7 @@ def _begin(
 ) -> Step:
     refuse_tracing()
     named = _named(method, args, kwargs)
+    cache._has_relaxed_tokens |= cache._is_relaxed() or is_relaxed(args[0].config)
     return Step(cache, outer, inputs_of(None, named), named.get("attention_mask"))
 
 

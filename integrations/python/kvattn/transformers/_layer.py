@@ -15,6 +15,7 @@ from ._padding import Flags, Padding
 from ._rows import EXACT, PRECISIONS, SLACK, Form, PagedRows, Rows, Write
 from ._stored import READ_ONLY, Stored, TokenRange
 from ._tracing import refuse_tracing
+from ._trade import Trade
 
 
 class Layer(CacheLayerMixin):  # type: ignore[no-untyped-call]
@@ -32,7 +33,7 @@ class Layer(CacheLayerMixin):  # type: ignore[no-untyped-call]
 
     is_croppable = True
     is_sparse = False
-    sample_below = 0.0  # for attention to its tokens
+    trade = Trade()  # for attention to its tokens
 
     def __init__(
         self, config: CacheConfig, window: int | None, is_cross: bool, rank: int | None = None

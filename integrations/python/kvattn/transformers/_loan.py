@@ -21,6 +21,7 @@ from ._resuming import Resuming
 from ._rows import SLACK
 from ._snapshot import Snapshot
 from ._store import Store, Unshareable
+from ._trade import Trade
 from ._watching import Hooks, changers, has_global_hooks
 
 Forward = Callable[[Cache, Arguments], object]  # one plain pass
@@ -196,7 +197,7 @@ class Loan:
         end: int,
     ) -> None:
         cache = Cache(config=self.model.config)
-        cache._take_over(self.model, store.configs, False, self._prefixes.sample_below)
+        cache._take_over(self.model, store.configs, False, Trade(self._prefixes.sample_below))
         batch = self._lend(store, cache, [sequence], [0], first)
         arguments = prompt.part(row, first, end)
         arguments["cache"] = cache

@@ -8,27 +8,31 @@ from transformers import PreTrainedModel
 from .. import ArgumentError, CacheConfig
 from ._cache import Cache, Configs, PairOfCaches
 from ._hooks import follow
+from ._trade import Arithmetic, Trade, parse_arithmetic
 
 Config = CacheConfig | str | None | Sequence[CacheConfig | str | None]
 
 
 def make_cache(
-    model: PreTrainedModel, config: Config = None, *, sample_below: float = 0.0
+    model: PreTrainedModel,
+    config: Config = None,
+    *,
+    sample_below: float = 0.0,
+    arithmetic: Arithmetic | None = None,
 ) -> Cache | PairOfCaches:
     """An empty cache for `model.generate(..., cache=)`, or for the model's forward pass.
 
     Each layer has its own shape and window, and grows as needed. `config` chooses formats and
     layouts, as in "u8", or is a list with one for each of the decoder's layers. By default, keys
-    and values keep the model's type. Attention to this cache has that `sample_below`, as `attend`
-    takes it.
+    and values keep the model's type. Attention to this cache has that `sample_below` and
+    `arithmetic`, as `attend` takes them. The default arithmetic is that of the model's attention.
     """
     if not hasattr(model, "config"):
         raise ArgumentError(f"kvattn: model is a {type(model).__name__}; it must be a model")
     configs, share = parse_configs(config), parse_share(sample_below)
+    trade = Trade(share, None if arithmetic is None else parse_arithmetic(arithmetic))
     follow(model)
-    cache = Cache(config=model.config)._take_over(
-        model, configs, is_cross=False, sample_below=share
-    )
+    cache = Cache(config=model.config)._take_over(model, configs, is_cross=False, trade=trade)
     if model.config.is_encoder_decoder:
         return PairOfCaches(cache, Cache(config=model.config))
     return cache

@@ -2,13 +2,14 @@
 
 A file has only stored tokens and their ids. If the row has padding that is not stored, a note after
 the model's name lists its runs, each as its first position, its end and its id, or
-UNKNOWN if it has several. Before that, another note has the cache's `sample_below`, unless it is 0.
+UNKNOWN if it has several. Before that, a note has the cache's `sample_below`, unless it is 0, and
+another says if relaxed arithmetic had a part in the tokens.
 """
 
 import json
 import os
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -27,20 +28,55 @@ from ._padding import Padding
 
 NOTE = "\nkvattn.transformers padding: "
 SAMPLED = "\nkvattn.transformers sample_below: "
+RELAXED = "\nkvattn.transformers arithmetic: relaxed"
 LONGEST_NAME = 4096  # bytes, in a file
 
 Path = str | os.PathLike[str]
 
 
+@dataclass(frozen=True)
+class Notes:
+    """How a file's tokens were computed, or the most that a cache accepts."""
+
+    model: str
+    sample_below: float
+    is_relaxed: bool
+
+    @classmethod
+    def parse(cls, text: str) -> "Notes":
+        text, relaxed, _ = text.partition(RELAXED)
+        model, _, share = text.partition(SAMPLED)
+        return cls(model, float(share or 0), bool(relaxed))
+
+    def text(self) -> str:
+        sampled = SAMPLED + repr(self.sample_below) if self.sample_below else ""
+        return self.model + sampled + (RELAXED if self.is_relaxed else "")
+
+    def check_against(self, accepted: "Notes", path: str) -> None:
+        if accepted.model and accepted.model != self.model:
+            raise FileError(
+                f"kvattn: {path} is for the model {self.model!r}, not {accepted.model!r}"
+            )
+        if self.sample_below > accepted.sample_below:
+            raise FileError(
+                f"kvattn: {path} is from a cache that sampled its values, which changes later "
+                f"keys; to accept that, load it in one with sample_below={self.sample_below}"
+            )
+        if self.is_relaxed and not accepted.is_relaxed:
+            raise FileError(
+                f"kvattn: {path} was computed with relaxed arithmetic, which changes later keys; "
+                "to accept that, load it in a cache with arithmetic='relaxed'"
+            )
+
+
 def save_row(
-    path: Path, layers: Sequence[Layer], row: int, model: str, fingerprint: int, ids: Marks | None
+    path: Path, layers: Sequence[Layer], row: int, notes: Notes, fingerprint: int, ids: Marks | None
 ) -> None:
     caches = [layer.paged for layer in layers]
     runs = layers[0].held.padding.rows[row]
     if any(layer.held.padding.rows[row] != runs for layer in layers):
         raise ArgumentError(f"kvattn: the layers differ on the padding of row {row}; save another")
-    if share := layers[0].sample_below:
-        model += SAMPLED + repr(share)
+    model = notes.text()
     if runs:
         note = [(a, b, UNKNOWN if ids is None else _only_id(ids[a:b])) for a, b in runs]
         model += NOTE + json.dumps(note, separators=(",", ":"))
@@ -59,20 +95,14 @@ def _only_id(ids: Marks) -> int:
 
 
 def load_row(
-    path: Path, layers: Sequence[Layer], model: str, fingerprint: int, match: Marks | None
-) -> PromptInfo:
+    path: Path, layers: Sequence[Layer], accepted: Notes, fingerprint: int, match: Marks | None
+) -> tuple[PromptInfo, Notes]:
     """Fills layers of one row. Its result counts the padding too."""
     caches = [layer.paged for layer in layers]
     info = _load_growing(path, caches, fingerprint, match)
     name, _, note = info.model.partition(NOTE)
-    name, _, share = name.partition(SAMPLED)
-    if model and model != name:
-        raise FileError(f"kvattn: {os.fspath(path)} is for the model {name!r}, not {model!r}")
-    if share and float(share) > layers[0].sample_below:
-        raise FileError(
-            f"kvattn: {os.fspath(path)} is from a cache that sampled its values, which changes "
-            f"later keys; to accept that, load it in one with sample_below={share}"
-        )
+    notes = Notes.parse(name)
+    notes.check_against(accepted, os.fspath(path))
     runs: list[tuple[int, int, int]] = json.loads(note or "[]")
     padding, ids = Padding((tuple((a, b) for a, b, _ in runs),)), list(info.tokens)
     for a, b, pad in runs if ids else ():
@@ -92,7 +122,7 @@ def load_row(
     for layer, cache in zip(layers, caches, strict=True):
         layer.length = layer.held.length = with_padding(cache.length(0))
         layer.held.padding = padding.cropped(layer.length)
-    return replace(info, length=with_padding(info.length), model=name, tokens=ids)
+    return replace(info, length=with_padding(info.length), model=notes.model, tokens=ids), notes
 
 
 def _double(cache: PagedCache) -> int:

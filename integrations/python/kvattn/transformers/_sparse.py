@@ -15,6 +15,7 @@ from ._lazy import LazyTensor
 from ._masks import additive, make_mask
 from ._stored import TokenRange
 from ._tracing import is_traced
+from ._trade import is_ours
 from ._visibility import Visibility
 
 # The latest of stock's masks for an indexer: how many tokens lie before each [batch][position].
@@ -141,7 +142,7 @@ def follow_masks() -> None:
         query_states: torch.Tensor,
         kv_length: int,
     ) -> torch.Tensor | None:
-        if config._attn_implementation == "kvattn" and topk_indices.dim() == 3:
+        if is_ours(config) and topk_indices.dim() == 3:
             if (mask := _lazy_mask(topk_indices, kv_length, query_states.dtype)) is not None:
                 return mask  # type: ignore[no-any-return]
         return build(config, topk_indices, query_states, kv_length)
@@ -149,7 +150,7 @@ def follow_masks() -> None:
     @functools.wraps(count)
     def count_and_keep(config: PreTrainedConfig, *args: Any, **kwargs: Any) -> torch.Tensor:  # noqa: ANN401
         counts = count(config, *args, **kwargs)
-        if config._attn_implementation == "kvattn":
+        if is_ours(config):
             _keep(counts)
         return counts
 

@@ -20,6 +20,7 @@ from ._rows import SLACK, Form
 from ._snapshot import Snapshot
 from ._states import StateForm, TailForm
 from ._streams import INDEX, StreamForm
+from ._trade import Trade
 
 TRIAL = 4  # tokens
 
@@ -101,7 +102,7 @@ def try_out(model: PreTrainedModel, zeros: Iterable[str]) -> Cache:
     `zeros` names the token types that the model is given.
     """
     whole, parts = (
-        Cache(config=model.config)._take_over(model, CacheConfig(), is_cross=False)
+        Cache(config=model.config)._take_over(model, CacheConfig(), False, Trade())
         for _ in range(2)
     )
     for layer in whole.layers:
