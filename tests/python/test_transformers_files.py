@@ -200,6 +200,8 @@ def test_a_file_with_latents_and_rotary_parts_apart_loads(precision, tmp_path):
         layers[-1].append(0, layer.keys, layer.values)
     kvattn.save_prompt(tmp_path / "old.kv", layers, tokens=ids[0, :80].tolist())
 
+    with pytest.raises(kvattn.FileError, match=r"Taken as a file of 0\.2.*f16"):
+        make_cache(model, "f16").load_prompt(tmp_path / "old.kv")
     cache = make_cache(model, config)
     with pytest.warns(UserWarning, match="copied"):
         assert cache.load_prompt(tmp_path / "old.kv", match=ids).length == 80

@@ -192,6 +192,20 @@ def test_a_second_turn_and_beams_on_a_copy(family):
         assert hook.call_args_list[0].args[1][0].shape[1] == 14
 
 
+@pytest.mark.parametrize("family", ["kolibri1_1"])
+def test_an_indexer_that_takes_padding_for_text_still_finds_it(family):
+    stock, model = (copy.deepcopy(sparse_models(family)[0]) for _ in range(2))
+    stock.set_attn_implementation("sdpa")  # as ours, it gives zeros to padding that sees no key
+    enable(model)
+    first = generate(model, **PADDED | FEW)  # whose cache leaves padding out
+    ids = torch.cat([first.sequences, IDS[:, 10:20] * PADDING[:, 10:20], IDS[:, :3]], 1)
+    mask = torch.cat([PADDING, torch.ones(3, 6), PADDING[:, 10:20], torch.ones(3, 3)], 1).long()
+    arguments = {"input_ids": ids, "attention_mask": mask} | FEW
+    theirs = generate(stock, **PADDED | FEW).cache
+    ours = generate(model, **arguments, cache=first.cache)
+    assert_same(ours, generate(stock, **arguments, cache=theirs))
+
+
 @pytest.mark.parametrize("family", ["deepseek_v32", "mistral_large4", "minimax_m3"])
 @torch.no_grad()
 def test_crop(family):

@@ -16,7 +16,7 @@ from transformers.cache_utils import (
     DynamicSlidingWindowLayer,
 )
 
-from .. import ArgumentError, CacheConfig, FileError, PromptInfo
+from .. import ArgumentError, CacheConfig, PromptInfo
 from ._compressed import CompressedLayer
 from ._fingerprint import fingerprint
 from ._history import History, Marks
@@ -209,16 +209,9 @@ class Cache(DynamicCache):
         self._savable_layers()
         fresh, weights = self._shaped_copy(), fingerprint(self._living_model())
         accepted = Notes(model, self._trade.sample_below, self._is_relaxed())
-        try:
-            info, notes = load_row(path, fresh._layers, accepted, weights, ids)
-        except FileError as error:
-            has_latents = any(layer.form.is_latent for layer in fresh._layers)
-            if not has_latents or "another shape" not in str(error):
-                raise
-            fresh = self._shaped_copy(joins_latents=False)  # as the files of 0.2 have them
-            info, notes = load_row(path, fresh._layers, accepted, weights, ids)
+        info, notes = load_row(path, fresh._layers, accepted, weights, ids)
         for old, new in zip(self._layers, fresh._layers, strict=True):
-            new.record_past, new.rank = old.record_past, old.rank
+            new.record_past = old.record_past
         self.layers, self._layers, self._is_broken = fresh.layers, fresh._layers, False
         self._has_relaxed_tokens = notes.is_relaxed
         self._history = History.unknown(1, len(info.tokens))
@@ -279,13 +272,11 @@ class Cache(DynamicCache):
             raise ArgumentError("kvattn: the model of this cache no longer exists")
         return model
 
-    def _shaped_copy(self, joins_latents: bool = True) -> "Cache":
+    def _shaped_copy(self) -> "Cache":
         """A new cache whose layers know their shapes, from running the model on one token."""
         model = self._living_model()
         assert self._config is not None
         fresh = Cache(config=model.config)._take_over(model, self._config, False, self._trade)
-        for layer in () if joins_latents else fresh._layers:
-            layer.rank = None
         with torch.no_grad():
             model(input_ids=torch.zeros(1, 1, dtype=torch.long), cache=fresh, use_cache=True)
         return fresh

@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from transformers.cache_utils import CacheLayerMixin
 
@@ -82,6 +83,14 @@ class Layer(CacheLayerMixin):  # type: ignore[no-untyped-call]
         self.hold(form, PagedRows(form, rows, self.sliding_window), self.is_on_trial)
         self.device = key_states.device
 
+    def start_with_latents_apart(self) -> None:
+        """Empties it. If it had MLA's latents, it now holds what the model gives, as it is."""
+        form = self.form
+        keys, values = form.as_given(*self.read(range(self.rows), 0, 0))
+        self._drop_tokens()
+        apart = Form(form.heads, keys.shape[3], values.shape[3], form.dtype).configured(self.config)
+        self.hold(apart, PagedRows(apart, len(keys), self.sliding_window))
+
     def hold(self, form: Form, rows: Rows, defers: bool = False) -> None:
         """Makes these its tokens. If it `defers`, or its tokens share scales, it skips padding."""
         self.form, self.dtype, self.device = form, form.dtype, CPU
@@ -156,6 +165,18 @@ class Layer(CacheLayerMixin):  # type: ignore[no-untyped-call]
                 padding = self.held.padding_after(mask, 0, self.held.length)
         (keys, values), self._deferred = self._deferred, None
         self._append(keys, values, padding, write)
+
+    def append_for_reader(self) -> None:
+        """As `append_deferred`, if the model reads the keys itself.
+
+        An indexer that does may take any padding after a row's first token for text. So that stays.
+        """
+        mask, held, shape = self.step_mask, self.held, (self.rows, self.length)
+        if not (self.is_sparse and self.deferred) or mask is None or mask.shape != shape:
+            return self.append_deferred()
+        shown = np.logical_or.accumulate(mask, 1)
+        shown[:, : held.length] = mask[:, : held.length]
+        self.append_deferred(held.padding_after(shown, 0, held.length))
 
     def read(self, rows: range, first: int, end: int) -> tuple[torch.Tensor, torch.Tensor]:
         """Copies positions out. Deferred tokens are not yet rounded."""

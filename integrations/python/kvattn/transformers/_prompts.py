@@ -98,8 +98,8 @@ def load_row(
     path: Path, layers: Sequence[Layer], accepted: Notes, fingerprint: int, match: Marks | None
 ) -> tuple[PromptInfo, Notes]:
     """Fills layers of one row. Its result counts the padding too."""
+    info = _load_either_form(path, layers, fingerprint, match)
     caches = [layer.paged for layer in layers]
-    info = _load_growing(path, caches, fingerprint, match)
     name, _, note = info.model.partition(NOTE)
     notes = Notes.parse(name)
     notes.check_against(accepted, os.fspath(path))
@@ -123,6 +123,26 @@ def load_row(
         layer.length = layer.held.length = with_padding(cache.length(0))
         layer.held.padding = padding.cropped(layer.length)
     return replace(info, length=with_padding(info.length), model=notes.model, tokens=ids), notes
+
+
+def _load_either_form(
+    path: Path, layers: Sequence[Layer], fingerprint: int, match: Marks | None
+) -> PromptInfo:
+    """The files of 0.2 have MLA's latents and their rotary parts apart, as keys and values."""
+    try:
+        return _load_growing(path, [layer.paged for layer in layers], fingerprint, match)
+    except FileError as error:
+        if not any(layer.form.is_latent for layer in layers):
+            raise
+        first = error
+    for layer in layers:
+        layer.start_with_latents_apart()
+    try:
+        return _load_growing(path, [layer.paged for layer in layers], fingerprint, match)
+    except FileError as second:
+        if str(second) != str(first):
+            raise FileError(f"{first}. Taken as a file of 0.2: {second}") from None
+        raise
 
 
 def _double(cache: PagedCache) -> int:

@@ -52,7 +52,7 @@ class TokenRange:
                 warn_of_fallback(COPIED_OUT)
             stored = self.layer.read(range(self.layer.rows), self.first, self.end)
             self.tensors = self.layer.form.as_given(*stored)
-            self.layer.append_deferred()
+            self.layer.append_for_reader()
         return self.tensors
 
 
