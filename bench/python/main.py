@@ -15,7 +15,13 @@ import accuracy
 import numpy as np
 import sparse
 import torch
-from transformers import AutoModelForCausalLM, DynamicCache, StaticCache
+from transformers import (
+    AutoModelForCausalLM,
+    ContinuousBatchingConfig,
+    DynamicCache,
+    GenerationConfig,
+    StaticCache,
+)
 
 import kvattn
 from kvattn.transformers import enable, make_cache, usage
@@ -68,6 +74,32 @@ class Bench:
             "DynamicCache": lambda: self.stock(ids, logits_to_keep=1),
         }
         return report(f"a prompt of {tokens} tokens", by_turns(sides, rounds), 1)
+
+    def packed(self, tokens: int, rounds: int) -> Ratios:
+        """Texts of 125 tokens, end to end in one row."""
+        ids, positions = self.ids(tokens), torch.arange(tokens)[None] % 125
+        sides = {
+            name: functools.partial(
+                model, ids, position_ids=positions, use_cache=False, logits_to_keep=1
+            )
+            for name, model in (("kvattn", self.ours), ("SDPA", self.stock))
+        }
+        return report(f"{tokens} tokens of packed texts", by_turns(sides, rounds), 1)
+
+    def batch(self, tokens: int, rounds: int) -> Ratios:
+        """The whole of `generate_batch`, for 16 requests that share the tokens and add 16 each."""
+        prompts = self.ids(tokens // 16 * 16).view(16, -1).tolist()
+
+        def serve(model: Any) -> None:  # noqa: ANN401
+            settings = GenerationConfig(max_new_tokens=16, do_sample=False, eos_token_id=-1)  # type: ignore[no-untyped-call]
+            sizes = ContinuousBatchingConfig(
+                page_size=256, num_blocks=tokens // 256 + 48, max_batch_tokens=512
+            )
+            results = model.generate_batch(prompts, settings, sizes).values()
+            assert [len(each.generated_tokens) for each in results] == [16] * 16
+
+        sides = {"kvattn": lambda: serve(self.ours), "SDPA": lambda: serve(self.stock)}
+        return report(f"16 requests of {tokens // 16} tokens", by_turns(sides, rounds), 1)
 
     def decode(self, tokens: int, beams: int, rounds: int) -> Ratios:
         """The caches hold the keys and values of 64 real tokens, repeated."""
@@ -180,7 +212,7 @@ def main() -> None:
     )
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--tokens", type=int, default=8000)
-    names = ["call", "short", "long", "beams", "prompt", "question", "enabled"]
+    names = ["call", "short", "long", "beams", "prompt", "question", "enabled", "packed", "batch"]
     names += ["latent", "latent-prompt", "sparse", "sparse-prompt"]  # on small random models
     parser.add_argument("--cases", nargs="+", choices=names)
     parser.add_argument("--accuracy", type=Path, metavar="TEXT", help="measure KL, and no times")
@@ -218,6 +250,8 @@ def main() -> None:
         "prompt": lambda: bench().prompt(tokens, rounds=min(3, most)),
         "question": lambda: first_token(bench(), rounds=min(5, most)),
         "enabled": lambda: enabled_decoding(bench(), rounds=min(15, most)),
+        "packed": lambda: bench().packed(tokens // 2, rounds=min(3, most)),
+        "batch": lambda: bench().batch(tokens, rounds=min(3, most)),
         "latent": lambda: bench("V3").decode_latents(tokens, rounds=min(5, most)),
         "latent-prompt": lambda: bench("V3").prompt(tokens // 2, rounds=min(3, most)),
         "sparse": lambda: bench("V3.2").decode_latents(tokens, rounds=min(5, most)),

@@ -1,5 +1,6 @@
 """Tiny random models give the tokens and logits of stock's eager attention."""
 
+import copy
 import pickle
 
 import pytest
@@ -138,7 +139,7 @@ def test_gemma4s_assistant_reads_the_cache_in_place():
     torch.testing.assert_close(drafts["kvattn"], drafts["eager"], atol=5e-4, rtol=0)
 
 
-def test_generate_batch_is_refused():
-    _, model = models("llama")
+def test_generate_batch_is_refused_on_another_device():
+    model = copy.deepcopy(models("llama")[1]).to("meta")
     with pytest.raises(ValueError, match="kvattn is not supported for continuous batching"):
         model.generate_batch(IDS.tolist(), hf.GenerationConfig(max_new_tokens=2))

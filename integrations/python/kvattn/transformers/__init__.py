@@ -7,7 +7,7 @@ Importing this module also registers `attn_implementation="kvattn"`, for any mod
 "kvattn_relaxed", which has `relaxed` arithmetic.
 """
 
-from . import _attention, _enable, _hooks, _sparse
+from . import _attention, _batching, _enable, _hooks, _sparse
 from ._cache import Cache
 from ._enable import disable, enable, usage
 from ._make import make_cache
@@ -20,3 +20,4 @@ _attention.register()
 _sparse.follow_masks()
 _hooks.follow_generate()
 _enable.follow_generate()
+_batching.follow_batching()

@@ -1,52 +1,71 @@
 """The attention function that transformers calls for each layer."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 import torch
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from .. import View, attend
 from ._fallback import obstacle, stock_attention
 from ._joined import Joined
 from ._latent import Absorption
-from ._lazy import CPU, plain
+from ._lazy import CPU, LazyTensor, plain
 from ._mapped import Mapped, only_chosen
-from ._masks import LongerMask, Mask, additive, make_mask, visibility_of
-from ._reading import attend_to_arrays, attend_to_cache
+from ._masks import LongerMask, Mask, make_mask, visibility_of
+from ._packed_masks import packing_of, take_starts
+from ._reading import attend_in_a_trace, attend_to_arrays, attend_to_cache
 from ._rows import Options
 from ._sparse import Chosen, take_indices
 from ._stored import TokenRange, stored_tokens
-from ._tracing import is_traced
+from ._tracing import OUTSIDE, is_traced
 from ._trade import NAMES, Arithmetic
 from ._visibility import Visibility
+
+Result = tuple[torch.Tensor, torch.Tensor | None]  # the outputs, and the weights if asked for
 
 
 def register() -> None:
     """Makes our names for `attn_implementation` known to transformers."""
     for arithmetic, name in NAMES.items():
-        AttentionInterface.register(name, functools.partial(attention, arithmetic=arithmetic))
+        AttentionInterface.register(name, functools.partial(attention, arithmetic))
         AttentionMaskInterface.register(name, make_mask)
 
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]
 def attention(
+    arithmetic: Arithmetic,
     module: torch.nn.Module,
     query: torch.Tensor,
     key: torch.Tensor,
     value: torch.Tensor,
     attention_mask: torch.Tensor | None = None,
-    *,
-    arithmetic: Arithmetic = "fast",
     **arguments: object,
-) -> tuple[torch.Tensor, torch.Tensor | None]:
+) -> Result:
     """Takes [batch][head][token][dim], and returns [batch][token][head][dim]."""
-    others: dict[str, Any] = dict(arguments)
+    if isinstance(attention_mask, Mask) and is_traced():
+        attention_mask = attention_mask.in_a_trace()
+    is_lazy = any(isinstance(each, LazyTensor) for each in (key, value, attention_mask))
+    # The operator of a trace cannot see into a lazy tensor, so torch.compile leaves those out.
+    run = _between_graphs if is_lazy or not is_traced() else _attention
+    return run(arithmetic, module, query, key, value, attention_mask, arguments)
+
+
+def _attention(
+    arithmetic: Arithmetic,
+    module: torch.nn.Module,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    mask: torch.Tensor | None,
+    arguments: dict[str, Any],
+) -> Result:
+    others = dict(arguments)
     options = {"scale": others.pop("scaling", None), "softcap": others.pop("softcap", None)}
     options["arithmetic"] = arithmetic
     sinks, position_bias = others.pop("s_aux", None), others.pop("position_bias", None)
-    mask = take_indices(module, query, key, attention_mask, others)
+    mask = take_indices(module, query, key, mask, others)
+    mask = take_starts(module, query, key, mask, others)
     tokens, absorption, joined = stored_tokens(key, value), None, None
     if tokens is None and (absorption := Absorption.of(query, key, value)):
         tokens = absorption.tokens
@@ -67,22 +86,46 @@ def attention(
             tokens.warns_if_read = False  # one warning is enough
         return stock_attention(cause, module, query, key, value, mask, arguments)
 
+    options["sinks"] = None if sinks is None else plain(sinks)
     if in_a_trace:
-        return _attend_in_a_trace(query, key, value, mask, position_bias, sinks, options), None
+        return attend_in_a_trace(query, key, value, mask, position_bias, options), None
+    if position_bias is None and (packing := packing_of(mask, query, key)):
+        if tokens is not None:
+            tokens.warns_if_read = False  # they are only the new ones
+        return packing.attend(query, key, value, options), None
+    outputs = _attend(query, key, value, mask, position_bias, options, tokens, absorption, joined)
+    return outputs, None
 
+
+_between_graphs: Callable[..., Result] = torch.compiler.disable(  # type: ignore[no-untyped-call]
+    _attention, reason=OUTSIDE
+)
+
+
+def _attend(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    mask: torch.Tensor | None,
+    position_bias: torch.Tensor | None,
+    options: Options,
+    tokens: TokenRange | None,
+    absorption: Absorption | None,
+    joined: Joined | None,
+) -> torch.Tensor:
+    """A request for each row. The last three say how the keys lie in a cache of ours, if at all."""
     if isinstance(key, Mapped) and isinstance(mask, Chosen) and position_bias is None:
         key, value, mask = only_chosen(key, value, mask)
     rows, heads, queries, _ = query.shape
     stored_rows, stored_heads, keys, value_dim = value.shape
     rows = max(rows, stored_rows)
-    options["sinks"] = None if sinks is None else plain(sinks)
     outputs = torch.empty(rows, queries, heads, value_dim, dtype=value.dtype, device=CPU)
     query, out = plain(query, rows), outputs.transpose(1, 2)
     if tokens is not None and joined is not None:
         assert isinstance(mask, LongerMask)
         visible = _visibility(mask.first, queries, tokens.end - tokens.first, tokens, heads)
         joined.attend(tokens, visible, mask.more, query, out, options)
-        return outputs, None
+        return outputs
 
     if absorption is not None and not absorption.pays(queries, _most_seen(mask, keys)):
         absorption.tokens.warns_if_read = False  # it is not in each step
@@ -97,37 +140,7 @@ def attention(
         attend_to_cache(tokens, visible, query, out, options)
     else:
         absorption.attend(visible, query, out, options)
-    return outputs, None
-
-
-def _attend_in_a_trace(
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    mask: torch.Tensor | None,
-    bias: torch.Tensor | None,
-    sinks: torch.Tensor | None,
-    options: Options,
-) -> torch.Tensor:
-    """A list of requests would fix the size of the batch, so its rows become heads of one."""
-    rows, heads, queries, _ = query.shape
-
-    def folded(tensor: torch.Tensor, heads: int = -1) -> torch.Tensor:
-        return plain(tensor).expand(rows, heads, -1, -1).flatten(0, 1).unsqueeze(0)
-
-    if mask is not None:
-        mask = additive(mask, query.dtype)
-        bias = mask if bias is None else bias + mask
-    out = attend(
-        View(folded(key), folded(value)),
-        0,
-        folded(query),
-        causal=False,
-        bias=None if bias is None else folded(bias, heads),
-        sinks=None if sinks is None else sinks.repeat(rows),
-        **options,
-    )
-    return out.view(rows, heads, queries, -1).transpose(1, 2).contiguous()
+    return outputs
 
 
 def _most_seen(mask: torch.Tensor | None, keys: int) -> int:

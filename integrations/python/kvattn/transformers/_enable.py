@@ -18,7 +18,7 @@ from transformers import (
     PreTrainedModel,
 )
 
-from .. import ArgumentError
+from .. import ArgumentError, CacheConfig
 from ._cache import Cache
 from ._loan import Loan
 from ._make import Config, make_cache, parse_configs, parse_share
@@ -79,6 +79,12 @@ def usage(model: torch.nn.Module) -> Usage:
     if (entry := _enabled.get(_generator_in(model))) is None:
         raise ArgumentError("kvattn: the model is not enabled; call enable(model) first")
     return entry[0].usage()
+
+
+def has_own_formats(model: PreTrainedModel) -> bool:
+    """Whether it is enabled with any setting for its cache."""
+    entry = _enabled.get(model)
+    return entry is not None and (entry[0].configs != CacheConfig() or entry[0].sample_below > 0)
 
 
 def _generator_in(model: object) -> PreTrainedModel:

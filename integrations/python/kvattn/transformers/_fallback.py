@@ -16,31 +16,51 @@ from ._rows import PRECISIONS
 from ._tracing import has_tangents, is_transformed
 from ._warning import warn_of_fallback
 
-# A dropout of 0 has no effect, and the mask overrules the other two.
-IGNORED = frozenset({"dropout", "is_causal", "sliding_window"})
+# A dropout of 0 has no effect, and the mask overrules the others.
+IGNORED = frozenset({"dropout", "is_causal", "sliding_window", "max_length_q", "max_length_k"})
 
+EAGER = "eager_attention_forward"
 Eager = Callable[..., tuple[torch.Tensor, torch.Tensor | None]]
 
 
 @functools.cache
-def _eager_of(kind: type) -> Eager | None:
-    """The eager attention that a module's own file has."""
-    files = (sys.modules.get(each.__module__) for each in kind.__mro__)
-    found = (getattr(file, "eager_attention_forward", None) for file in files)
-    return next(filter(None, found), None)
+def _eager_file(kind: type) -> str | None:
+    """The file of a module's class, or of a base class, that has an eager attention."""
+    files = (each.__module__ for each in kind.__mro__)
+    return next((file for file in files if hasattr(sys.modules.get(file), EAGER)), None)
+
+
+def _eager_in(file: str) -> Eager:
+    eager: Eager = getattr(sys.modules[file], EAGER)
+    return eager
 
 
 @functools.cache
-def _is_read(eager: Eager | None, name: str) -> bool:
+def _is_read(file: str | None, name: str) -> bool:
     """Whether an argument can affect eager attention. Models pass it whatever they were given."""
-    if eager is None:  # and stock's other implementations ignore what they do not know
+    if file is None:  # and stock's other implementations ignore what they do not know
         return False
-    function = inspect.unwrap(eager)
+    function = inspect.unwrap(_eager_in(file))
     spec = inspect.getfullargspec(function)
     code = ((each.opname, each.argval) for each in dis.get_instructions(function))
     used = (names if isinstance(names, tuple) else (names,) for op, names in code if "FAST" in op)
     reads_all = spec.varkw in function.__code__.co_cellvars or any(spec.varkw in n for n in used)
     return reads_all or name in spec.args or name in spec.kwonlyargs
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _needs_eager(kind: type, name: str) -> bool:
+    return name == "output_attentions" or (
+        name not in IGNORED and _is_read(_eager_file(kind), name)
+    )
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _announce_eager(kind: type, cause: str) -> str | None:
+    """Warns, and returns the name of its file. torch.compile runs this outside of its graph."""
+    if (file := _eager_file(kind)) is not None:
+        warn_of_fallback(f"eager attention takes over, as kvattn's does not support {cause}")
+    return file
 
 
 def obstacle(
@@ -53,17 +73,17 @@ def obstacle(
     given = [name for name, value in others.items() if value is not None and value is not False]
     if others.get("dropout"):
         return "dropout"
-    kind: type = type(module)
-    eager = _eager_of(kind)
     for name in given:
-        if name == "output_attentions" or (name not in IGNORED and _is_read(eager, name)):
+        if _needs_eager(type(module), name):
             return f"the argument `{name}`"
     if in_a_trace and is_transformed():
         return "the transforms of torch.func"
     if has_tangents(tensors.values()):
         return "forward-mode gradients"
-    # A trace is checked against a second one without gradients. Our operator has its own.
-    needs_gradients = torch.is_grad_enabled() and not in_a_trace
+    # A recorded graph serves with and without gradients, so it has our operator, which has its own.
+    # torch.compile makes one for each case.
+    is_compiled = torch.compiler.is_dynamo_compiling() and not torch.compiler.is_exporting()
+    needs_gradients = torch.is_grad_enabled() and (is_compiled or not in_a_trace)
     for name, tensor in tensors.items():
         if tensor is None:
             continue
@@ -88,13 +108,11 @@ def stock_attention(
     arguments: Mapping[str, Any],
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
     kind: type = type(module)
-    eager = _eager_of(kind)
-    if eager is None:
+    if (file := _announce_eager(kind, cause)) is None:
         raise ArgumentError(
             f"kvattn: attention does not support {cause}, and {kind.__name__} has no "
             "eager attention to take over"
         )
-    warn_of_fallback(f"eager attention takes over, as kvattn's does not support {cause}")
     mask = None if mask is None else additive(mask, query.dtype)
-    outputs, weights = eager(module, query, plain(key), plain(value), mask, **arguments)
+    outputs, weights = _eager_in(file)(module, query, plain(key), plain(value), mask, **arguments)
     return outputs, weights

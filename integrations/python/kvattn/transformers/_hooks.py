@@ -17,7 +17,7 @@ from .. import ArgumentError
 from ._cache import Cache
 from ._history import History
 from ._steps import Step, inputs_of
-from ._tracing import refuse_tracing
+from ._tracing import OUTSIDE, refuse_tracing
 from ._trade import is_relaxed
 
 Method = Callable[..., Any]
@@ -65,7 +65,7 @@ def _parameters(method: Method) -> list[str]:
     return list(inspect.signature(method).parameters)
 
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]
+@torch.compiler.disable(reason=OUTSIDE)  # type: ignore[no-untyped-call, untyped-decorator]
 def _begin(
     method: Method, cache: Cache, outer: object, args: tuple[Any, ...], kwargs: Arguments
 ) -> Step:

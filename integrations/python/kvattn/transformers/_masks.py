@@ -1,6 +1,6 @@
 """Masks, as rules that need no [query][key] array wherever that is possible."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from inspect import getclosurevars
 from types import FunctionType
@@ -11,6 +11,7 @@ from transformers import masking_utils as stock
 
 from ._followed import is_constant
 from ._lazy import LazyTensor
+from ._packing import Packing
 from ._padding import Flags
 from ._tracing import is_traced
 from ._visibility import Visibility
@@ -50,6 +51,14 @@ class Mask(LazyTensor):
             source, axis, first, end = self.whole
             return source.computed().narrow(axis, first, end - first)
         return additive(self.as_bools(), self.dtype).contiguous()
+
+    def in_a_trace(self) -> torch.Tensor:
+        """For a static cache, `generate` makes its masks before it calls a compiled pass."""
+        if self.is_array:
+            return self.computed()
+        if isinstance(self.arguments["mask_function"], Packing):
+            return self  # continuous batching breaks the graph at its cache anyway
+        return stock.eager_mask(**self.arguments, dtype=self.dtype)
 
     def sliced(self, axis: int, first: int, end: int) -> "Mask | None":
         arguments = dict(self.arguments)
@@ -113,14 +122,10 @@ def _is_same(ours: object, theirs: object) -> bool:
 
 def _without_empty_blocks(function: Callable[..., Any]) -> Callable[..., Any]:
     """Multimodal models add a rule for the tokens of each image, even to a text that has none."""
-    if getattr(function, "__code__", None) is not stock.or_masks().__code__:
-        return function
-    parts: tuple[Callable[..., Any], ...] = getclosurevars(function).nonlocals["mask_functions"]
-    overlay = stock.blockwise_overlay(torch.empty(0)).__code__
-    if len(parts) != 2 or getattr(parts[1], "__code__", None) is not overlay:
-        return function
-    blocks = getclosurevars(parts[1]).nonlocals["block_sequence_ids"]
-    return parts[0] if (blocks < 0).all() else function
+    either = _enclosed(function, stock.or_masks())
+    parts: tuple[Callable[..., Any], ...] = either["mask_functions"] if either else ()
+    blocks = len(parts) == 2 and _enclosed(parts[1], stock.blockwise_overlay(torch.empty(0)))
+    return parts[0] if blocks and (blocks["block_sequence_ids"] < 0).all() else function
 
 
 def _rules_of(function: Callable[..., Any], size: int | None) -> Visibility | None:
@@ -139,7 +144,26 @@ def _rules_of(function: Callable[..., Any], size: int | None) -> Visibility | No
     return None
 
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _enclosed(function: object, like: Callable[..., Any]) -> Mapping[str, Any] | None:
+    """The values that a function has closed over, if it has the code of another."""
+    if isinstance(function, FunctionType) and function.__code__ is like.__code__:
+        return getclosurevars(function).nonlocals
+    return None
+
+
+def _as_packing(function: Callable[..., Any], size: int | None) -> Packing | None:
+    """Stock's mask function for packed `position_ids`, if it has rules within each sequence."""
+    both, empty = _enclosed(function, stock.and_masks()), torch.empty(0)
+    if both is None or len(parts := both["mask_functions"]) != 2:
+        return None
+    remapping = stock.remap_positions_for_packed_sequence(function, empty)
+    within = _enclosed(_without_empty_blocks(parts[0]), remapping)
+    apart = _enclosed(parts[1], stock.packed_sequence_mask_function(empty))
+    if not (within and apart) or (rules := _rules_of(within["mask_function"], size)) is None:
+        return None
+    return Packing.of_numbers(apart["packed_sequence_mask"], rules)
+
+
 def make_mask(
     batch_size: int,
     q_length: int,
@@ -168,12 +192,23 @@ def make_mask(
         "device": device,
         "local_size": local_size,
     }
+    # As for eager attention, a mask that hides nothing may be None.
+    may_skip = allow_is_bidirectional_skip and mask_function is stock.bidirectional_mask_function
     # Rules would be constants in a trace, which must serve other lengths and other padding too.
     if torch.device(device).type != "cpu" or is_traced():
+        if may_skip and attention_mask is None:
+            return None
         return stock.eager_mask(**arguments, dtype=dtype)
-    mask = Mask.of(arguments | {"q_offset": int(q_offset), "kv_offset": int(kv_offset)}, dtype)
-    hides_nothing = mask_function is stock.bidirectional_mask_function and mask.shown is None
-    return None if allow_is_bidirectional_skip and hides_nothing else mask  # as for eager attention
+    return _lazy_mask(arguments, dtype, may_skip)  # type: ignore[no-any-return]
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _lazy_mask(arguments: dict[str, Any], dtype: torch.dtype, may_skip: bool) -> Mask | None:
+    arguments |= {name: int(arguments[name]) for name in ("q_offset", "kv_offset")}
+    if packing := _as_packing(arguments["mask_function"], arguments["local_size"]):
+        arguments["mask_function"] = packing
+    mask = Mask.of(arguments, dtype)
+    return None if may_skip and mask.shown is None else mask
 
 
 def visibility_of(

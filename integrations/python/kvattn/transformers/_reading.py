@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 
-from .. import Request, View, attend
+from .. import Batch, Request, View, attend
+from ._lazy import CPU, plain
 from ._padding import Flags, packed, runs_of
 from ._rows import EXACT, New, Options
 from ._stored import TokenRange
@@ -23,6 +24,37 @@ def attend_to_arrays(
 ) -> None:
     requests = visible.requests(len(query), query.shape[2], 0, key.shape[2])
     attend(View(key, value), requests, query, out=out, **options, **visible.options())
+
+
+def attend_in_a_trace(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    mask: torch.Tensor | None,
+    bias: torch.Tensor | None,
+    options: Options,
+) -> torch.Tensor:
+    """Returns [batch][token][head][dim]. A list of requests would fix the size of the batch."""
+    rows = query.shape[0] if key.shape[0] == 1 else key.shape[0]
+    _, heads, queries, _ = query.shape
+
+    def by_token(tensor: torch.Tensor) -> torch.Tensor:
+        return plain(tensor).expand(rows, -1, queries, -1).transpose(1, 2).flatten(0, 1)
+
+    if mask is not None and mask.dtype != torch.bool:
+        # Attention skips only the keys that are hidden outright.
+        mask = mask.masked_fill(mask == torch.finfo(mask.dtype).min, -torch.inf)
+    if bias is not None:
+        mask = Visibility(bias=mask).add_bias(bias).bias
+    out = attend(
+        View(plain(key).expand(rows, -1, -1, -1), plain(value).expand(rows, -1, -1, -1)),
+        Batch(torch.arange(rows + 1, device=CPU) * queries),
+        by_token(query),
+        causal=False,
+        bias=None if mask is None else by_token(mask),
+        **options,
+    )
+    return out.view(rows, queries, heads, -1).to(value.dtype)
 
 
 def attend_to_cache(

@@ -3,7 +3,6 @@
 import functools
 import sys
 from collections.abc import Callable
-from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -14,13 +13,9 @@ from ._choice import Choice
 from ._lazy import LazyTensor
 from ._masks import additive, make_mask
 from ._stored import TokenRange
-from ._tracing import is_traced
+from ._tracing import is_traced, thread
 from ._trade import is_ours
 from ._visibility import Visibility
-
-# The latest of stock's masks for an indexer: how many tokens lie before each [batch][position].
-# A model that chooses blocks gives attention no mask, though its blocks may have padding.
-_counts: ContextVar[torch.Tensor | None] = ContextVar("counts", default=None)
 
 
 class Chosen(LazyTensor):
@@ -108,20 +103,22 @@ def _limited(
 
 
 def _causal_mask(query: torch.Tensor, key: torch.Tensor) -> torch.Tensor | None:
-    rows, queries, keys, counts = len(query), query.shape[2], key.shape[2], _counts.get()
+    rows, queries, keys, counts = query.shape[0], query.shape[2], key.shape[2], thread.counts
     if counts is None or counts.shape != (rows, keys + 1):
         raise ArgumentError(
             "kvattn: `block_indices` need a mask, or one from create_compression_mask for this pass"
         )
-    if torch._C._current_graph_task_id() >= 0:  # the counts may be those of a later pass
+    # The counts may then be those of a later pass.
+    if not torch.compiler.is_dynamo_compiling() and torch._C._current_graph_task_id() >= 0:
         raise ArgumentError("kvattn: `block_indices` do not work with activation checkpointing")
-    length = keys + int(counts[0, 0])  # negative counts stand for a static cache's free room
-    shown = counts[:, -length - 1 :].diff() > 0
-    return make_mask(  # type: ignore[no-any-return]
+    room = -counts[0, 0]  # negative counts stand for a static cache's free room
+    places = torch.arange(keys, device=counts.device) + room
+    shown = (counts.diff() > 0)[:, places.clamp(max=keys - 1)] & (places < keys)
+    return make_mask(
         rows,
         queries,
         keys,
-        length - queries,
+        keys - room - queries,
         attention_mask=shown,
         dtype=query.dtype,
         device=query.device,
@@ -142,16 +139,15 @@ def follow_masks() -> None:
         query_states: torch.Tensor,
         kv_length: int,
     ) -> torch.Tensor | None:
-        if is_ours(config) and topk_indices.dim() == 3:
-            if (mask := _lazy_mask(topk_indices, kv_length, query_states.dtype)) is not None:
-                return mask  # type: ignore[no-any-return]
+        if is_ours(config) and topk_indices.dim() == 3 and topk_indices.is_cpu and not is_traced():
+            return _lazy_mask(topk_indices, kv_length, query_states.dtype)  # type: ignore[no-any-return]
         return build(config, topk_indices, query_states, kv_length)
 
     @functools.wraps(count)
     def count_and_keep(config: PreTrainedConfig, *args: Any, **kwargs: Any) -> torch.Tensor:  # noqa: ANN401
         counts = count(config, *args, **kwargs)
         if is_ours(config):
-            _keep(counts)
+            thread.counts = counts
         return counts
 
     _replace(build, build_lazily)
@@ -159,16 +155,9 @@ def follow_masks() -> None:
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
-def _lazy_mask(indices: torch.Tensor, keys: int, dtype: torch.dtype) -> Chosen | None:
-    if is_traced() or not indices.is_cpu:
-        return None
+def _lazy_mask(indices: torch.Tensor, keys: int, dtype: torch.dtype) -> Chosen:
     rows, queries, _ = indices.shape
     return Chosen.of(indices, Choice.of(indices, keys), (rows, 1, queries, keys), dtype)
-
-
-@torch.compiler.disable  # type: ignore[untyped-decorator]
-def _keep(counts: torch.Tensor) -> None:
-    _counts.set(counts)
 
 
 def _replace(stock: Callable[..., object], ours: Callable[..., object]) -> None:

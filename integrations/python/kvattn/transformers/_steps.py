@@ -11,6 +11,7 @@ from .. import Error
 from ._cache import Cache
 from ._history import History
 from ._padding import Flags
+from ._tracing import thread
 
 
 def inputs_of(first: object, arguments: Mapping[str, Any]) -> torch.Tensor | None:
@@ -80,6 +81,7 @@ class Step:
         self.cache._is_broken = bool(self.cache._blank_stock)  # their states have no way back
 
     def _tell(self, is_in_step: bool, shown: Flags | None) -> None:
+        thread.is_in_step = is_in_step
         for each in self.caches:
             each._is_in_step, each._was_updated_by_hand = is_in_step, False
         for layer in self.cache._layers:

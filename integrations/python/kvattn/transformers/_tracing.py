@@ -1,5 +1,6 @@
 """Whether torch is following a computation, to replay it or to differentiate it."""
 
+import threading
 from collections.abc import Iterable
 
 import torch
@@ -8,6 +9,21 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from .. import ArgumentError
 
+OUTSIDE = "kvattn's cache lies outside of any graph; for fullgraph=True, use one of stock's"
+
+
+class _Thread(threading.local):
+    """What a pass tells its attention. torch.compile can follow this, but not a ContextVar."""
+
+    def __init__(self) -> None:
+        self.is_in_step = False  # a model is running on one of our caches
+        # The latest of stock's masks for an indexer: how many tokens lie before each position of a
+        # row. A model that chooses blocks gives attention no mask, though they may have padding.
+        self.counts: torch.Tensor | None = None
+
+
+thread = _Thread()
+
 
 def is_transformed() -> bool:
     """Whether a function of torch.func is running, such as `jvp` or `vmap`."""
@@ -15,7 +31,12 @@ def is_transformed() -> bool:
 
 
 def is_traced() -> bool:
-    """Whether only torch's operations count. torch.compile breaks its graph around ours."""
+    """Whether only torch's operations count.
+
+    In a pass on one of our caches, torch.compile breaks its graph around ours instead.
+    """
+    if torch.compiler.is_dynamo_compiling():
+        return not thread.is_in_step
     return torch.jit.is_tracing() or is_transformed() or get_proxy_mode() is not None  # type: ignore[attr-defined, no-untyped-call]
 
 
