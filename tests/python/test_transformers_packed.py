@@ -10,6 +10,7 @@ import transformers as hf
 
 import kvattn
 from kvattn.transformers import FallbackWarning, _masks, _packing, make_cache
+from sparse_models import sparse_models
 from tiny_models import COMPACT, IDS, LONG, SMALL, enabled, models
 
 pytestmark = pytest.mark.filterwarnings("error::kvattn.transformers.FallbackWarning")
@@ -105,6 +106,15 @@ def test_starts_limit_any_other_mask():
     torch.testing.assert_close(ours, right, atol=5e-4, rtol=0)
 
 
+@torch.no_grad()
+def test_an_indexer_must_know_of_the_starts():
+    for family in "minimax_m3", "kolibri1_1", "deepseek_v4":
+        with pytest.raises(kvattn.ArgumentError, match="does not keep packed sequences apart"):
+            sparse_models(family)[1](**packed(), **BY_STARTS)
+    stock, model = sparse_models("deepseek_v32")
+    assert_as_if_apart(model(**packed(), **BY_STARTS), stock)
+
+
 @pytest.mark.parametrize("how", [{"use_cache": False}, BY_STARTS])
 def test_eager_attention_keeps_sequences_apart_too(how):
     stock, model = models("gemma2")
@@ -153,6 +163,12 @@ def test_generate_batch_makes_no_array_and_reads_pages_in_place(family):
         results = batch_of(model)
     assert_as_if_alone(results, stock)
     assert model.config._attn_implementation == "kvattn"
+
+
+@pytest.mark.parametrize("page_size", [4, 24])
+def test_generate_batch_with_pages_that_no_view_takes(page_size):
+    stock, model = models("llama")
+    assert_as_if_alone(batch_of(model, page_size=page_size, num_blocks=40), stock)
 
 
 def test_generate_batch_with_a_model_that_works_on_its_values():

@@ -20,7 +20,10 @@ from ._visibility import Visibility
 from ._warning import warn_of_fallback
 
 if TYPE_CHECKING:
+    from transformers.generation.continuous_batching.cache_allocators import CacheAllocator
     from transformers.generation.continuous_batching.input_outputs import ContinuousBatchingIOs
+
+PAGE_SIZES = frozenset(1 << bits for bits in range(4, 17))  # that a View takes
 
 
 def follow_batching() -> None:
@@ -79,9 +82,10 @@ def _add_masks(
     return named
 
 
-def _is_paged(allocator: object) -> bool:
-    """A sliding layer has a ring, which a step overwrites. MLA's latents are expanded."""
-    return type(allocator).__name__ == "FullAttentionCacheAllocator"
+def _is_paged(allocator: "CacheAllocator") -> bool:
+    """Whether a View can read it. A step overwrites a sliding layer's ring, and MLA expands."""
+    is_full = type(allocator).__name__ == "FullAttentionCacheAllocator"
+    return is_full and allocator.tokens_per_page in PAGE_SIZES
 
 
 def _tables_of(slots: torch.Tensor, starts: torch.Tensor, page_size: int) -> torch.Tensor:

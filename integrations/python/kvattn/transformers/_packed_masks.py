@@ -1,5 +1,6 @@
 """Masks for packed sequences, from a model's `cu_seq_lens_q` and `cu_seq_lens_k`."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from transformers import masking_utils as stock
 from .. import ArgumentError
 from ._masks import LongerMask, Mask, additive
 from ._packing import Packing, starts_of
-from ._tracing import is_traced
+from ._tracing import is_traced, thread
 from ._visibility import Visibility
 
 
@@ -41,15 +42,26 @@ def take_starts(
     of_queries, of_keys = (arguments.pop(f"cu_seq_lens_{each}", None) for each in "qk")
     if of_queries is None or _is_for_other_media(module):
         return mask
-    of_keys = of_queries if of_keys is None else of_keys
-    known = packing_of(mask, query, key)
+    has_data = not is_traced() and query.is_cpu
+    known = packing_of(mask, query, key) if has_data else None
     if known is not None and known.query_starts is of_queries:  # continuous batching made both
         return mask
-    if isinstance(mask, LongerMask) and mask.result is None:  # the model sees to its further keys
-        first = _within(mask.first, query, mask.first.shape[3], of_queries, of_keys, None, False)
-        return torch.cat([first, mask.more], 3) if first is not None else mask
-    is_causal = arguments.get("is_causal") is True
-    return _within(mask, query, key.shape[2], of_queries, of_keys, known, is_causal)
+    (rows, _, queries, _), keys = query.shape, key.shape[2]
+    query_starts = starts_of("cu_seq_lens_q", of_queries, rows * queries if has_data else None)
+    if query_starts.shape[0] == 2 and rows == 1 and mask is not None:
+        return mask
+    _check_indexer(module, mask)
+    of_keys = of_queries if of_keys is None else of_keys
+    key_starts = starts_of("cu_seq_lens_k", of_keys, rows * keys if has_data else None)
+    if query_starts.shape != key_starts.shape:
+        raise ArgumentError("kvattn: `cu_seq_lens_q` and `cu_seq_lens_k` differ in length")
+    if known is not None and _is_same(known, query_starts, key_starts):
+        return mask
+    rules = Visibility(causal=mask is None and arguments.get("is_causal") is True)
+    packing = Packing(query_starts, key_starts, (rows, queries, keys), rules)
+    if has_data and (own := rules if mask is None else _rules_within(mask, packing)):
+        return mask_of(replace(packing, rules=own), query.dtype)
+    return _as_array(packing, mask, query)
 
 
 def _is_for_other_media(module: torch.nn.Module) -> bool:
@@ -57,43 +69,28 @@ def _is_for_other_media(module: torch.nn.Module) -> bool:
     return hasattr(module, "config") and not hasattr(module.config, "vocab_size")
 
 
-def _within(
-    mask: torch.Tensor | None,
-    query: torch.Tensor,
-    keys: int,
-    of_queries: object,
-    of_keys: object,
-    known: Packing | None,
-    is_causal: bool,
-) -> torch.Tensor | None:
-    """The mask, which also hides the keys of other sequences. It may have a `known` packing."""
-    (rows, _, queries, _), has_data = query.shape, not is_traced() and query.is_cpu
-    query_starts = starts_of("cu_seq_lens_q", of_queries, rows * queries if has_data else None)
-    key_starts = starts_of("cu_seq_lens_k", of_keys, rows * keys if has_data else None)
-    if query_starts.shape != key_starts.shape:
-        raise ArgumentError("kvattn: `cu_seq_lens_q` and `cu_seq_lens_k` differ in length")
-    rules = Visibility(causal=is_causal and mask is None)
+def _check_indexer(module: torch.nn.Module, mask: torch.Tensor | None) -> None:
+    """Stock's mask for an indexer has one axis if the model has told it of the starts."""
+    if getattr(module, "indexer", None) is not None or isinstance(mask, LongerMask):
+        if thread.counts is not None and thread.counts.dim() > 1:
+            raise ArgumentError(
+                "kvattn: this model's indexer does not keep packed sequences apart; pad them"
+            )
 
-    def packing(rules: Visibility) -> Packing:
-        return Packing(query_starts, key_starts, (rows, queries, keys), rules)
 
-    if has_data and mask is None:
-        return mask_of(packing(rules), query.dtype)
-    if has_data and known is not None and _is_same(known, query_starts, key_starts):
-        return mask
-    if has_data and isinstance(mask, Mask) and not mask.is_array and mask.rules is not None:
-        if len(query_starts) == 2 and rows == 1:
-            return mask
-        is_aligned = torch.equal(query_starts.long(), key_starts.long()) and not mask.rules.position
-        if is_aligned and mask.shown is None and mask.shape[2:] == (queries, keys):
-            return mask_of(packing(mask.rules), query.dtype)
+def _rules_within(mask: torch.Tensor, packing: Packing) -> Visibility | None:
+    """The mask's rules, if they are all that it says and hold from each sequence's start."""
+    if not isinstance(mask, Mask) or mask.is_array or mask.shown is not None:
+        return None
+    if mask.rules is None or mask.rules.position or mask.shape[2:] != packing.shape[1:]:
+        return None
+    is_aligned = _is_same(packing, packing.key_starts, packing.query_starts)
+    return mask.rules if is_aligned else None
+
+
+def _as_array(packing: Packing, mask: torch.Tensor | None, query: torch.Tensor) -> torch.Tensor:
     own = stock.sdpa_mask(
-        rows,
-        queries,
-        keys,
-        mask_function=packing(rules),
-        allow_is_causal_skip=False,
-        device=query.device,
+        *packing.shape, mask_function=packing, allow_is_causal_skip=False, device=query.device
     )
     assert own is not None
     if mask is None:
