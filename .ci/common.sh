@@ -75,6 +75,25 @@ install_llama_rpc() {
     add_subdirectory(tools/rpc)'
 }
 
+vllm_pip() {
+  PIP_ROOT_USER_ACTION=ignore "$root/build/vllm/bin/python" -m pip --quiet \
+    --disable-pip-version-check "$1" --no-compile --no-warn-conflicts "${@:2}" >&2
+}
+
+# vLLM in build/vllm. PyPI has only its build for CUDA, so it gets a CPU torch, and of its other
+# requirements those that need no GPU. tests/vllm/stand_ins has what its own operators would do.
+install_vllm() {
+  local requirements
+  install_conda vllm python=3.13 pip pytorch-cpu=2.14.1
+  vllm_pip install --no-deps vllm==0.31.0 xgrammar==0.2.7 compressed-tensors==0.17.0
+  mapfile -t requirements < <(
+    sed -n 's/^Requires-Dist: //p' "$root"/build/vllm/lib/python3.13/site-packages/vllm-*/METADATA |
+      grep -Ev 'extra ==|^(torch|nvidia|nvtx|PyNv|flashinfer|tilelang|quack|tokenspeed|humming)' |
+      grep -Ev '^(fastsafetensors|instanttensor|xgrammar|compressed-tensors)'
+  )
+  vllm_pip install "${requirements[@]}" loguru pytest==9.2.0
+}
+
 # test_package WHEEL [PYTEST-ARGUMENT...]: tests it as installed: first with only what it requires,
 # and then with torch and transformers, on two small models that the tests download.
 test_package() {

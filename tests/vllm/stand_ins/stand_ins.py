@@ -4,6 +4,8 @@ PyPI has vLLM only as built for CUDA. With this folder in PYTHONPATH, each of vL
 this file as a plug-in. It replaces no operator that exists, and has no attention.
 """
 
+from itertools import pairwise
+
 import torch
 
 library = torch.library.Library("_C", "FRAGMENT")
@@ -27,7 +29,28 @@ def compute_slot_mapping_kernel_impl(
     slots[: len(requests)] = blocks * block_size + positions % block_size
 
 
-WRITTEN = {init_cpu_memory_env: [], compute_slot_mapping_kernel_impl: ["slots"]}
+def rejection_greedy_sample_kernel_impl(
+    out: torch.Tensor,
+    draft_ends: torch.Tensor,
+    drafts: torch.Tensor,
+    best: torch.Tensor,
+    bonus: torch.Tensor,
+    is_greedy: torch.Tensor | None,
+    longest_draft: int,
+) -> None:
+    """Gives each request the model's best tokens, up to the first that its draft did not guess."""
+    assert is_greedy is None, "all requests must be greedy"
+    for request, (first, end) in enumerate(pairwise([0, *draft_ends.tolist()])):
+        guessed = int((drafts[first:end] == best[first:end]).cumprod(0).sum())
+        found = torch.cat([best[first:end], bonus[request].view(1)])
+        out[request, : guessed + 1] = found[: guessed + 1]
+
+
+WRITTEN = {
+    init_cpu_memory_env: [],
+    compute_slot_mapping_kernel_impl: ["slots"],
+    rejection_greedy_sample_kernel_impl: ["out"],
+}
 
 
 def register() -> None:

@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 from vllm import envs
-from vllm.config import get_current_vllm_config
+from vllm.config import VllmConfig, get_current_vllm_config
+from vllm.model_executor.layers.attention import Attention
 from vllm.v1.attention.backend import (
     AttentionImpl,
     AttentionMetadataBuilder,
@@ -66,10 +67,11 @@ def _announce(form: Format | None) -> None:
     """One line for each shape of layer, with what the setting came to."""
     what = "serves an encoder, which has no cache"
     if form is not None:
-        config = form.view(torch.empty(1, 16 * form.token_bytes(), dtype=torch.uint8), 16).config
+        page = torch.empty(1, SMALLEST_PAGE * form.token_bytes, dtype=torch.uint8)
+        config = form.view(page, SMALLEST_PAGE).config
         what = (
             f"stores {config.key_cache_precision} keys and {config.value_cache_precision} values: "
-            f"{form.token_bytes()} bytes a token in a layer of {form.heads} x {form.key_dim}"
+            f"{form.token_bytes} bytes a token in a layer of {form.heads} x {form.key_dim}"
         )
     log.info("kvattn %s (%s) %s", __version__, isa(), what)
 
@@ -101,12 +103,12 @@ class Backend(CPUAttentionBackend):  # type: ignore[misc]
             raise _refuse(f"a layer whose cache is a {type(spec).__name__}")
         form = Format(chosen_config(), spec.num_kv_heads, spec.head_size, spec.head_size_v)
         _announce(form)
-        return replace(spec, num_head_slots=1, state_content_bytes=form.token_bytes())
+        return replace(spec, num_head_slots=1, state_content_bytes=form.token_bytes)
 
 
 class StepBuilder(AttentionMetadataBuilder[Step]):  # type: ignore[misc]
     def __init__(
-        self, kv_cache_spec: AttentionSpec, layer_names: list[str], vllm_config: Any, device: Any
+        self, kv_cache_spec: AttentionSpec, layer_names: list[str], vllm_config: VllmConfig, device: torch.device
     ) -> None:
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
         size = kv_cache_spec.block_size
@@ -167,7 +169,7 @@ class Layer(AttentionImpl[Step]):  # type: ignore[misc]
         if self.is_encoder:
             _announce(None)
 
-    def pages(self, layer: Any, blocks: torch.Tensor) -> Pages:
+    def pages(self, layer: Attention, blocks: torch.Tensor) -> Pages:
         if self._pages is None or self._pages.blocks is not blocks:
             form = Format(chosen_config(), self.num_kv_heads, self.head_size, layer.head_size_v)
             self._pages = Pages(layer.layer_name, form, blocks)
@@ -175,7 +177,7 @@ class Layer(AttentionImpl[Step]):  # type: ignore[misc]
 
     def do_kv_cache_update(
         self,
-        layer: Any,
+        layer: Attention,
         key: torch.Tensor,
         value: torch.Tensor,
         kv_cache: torch.Tensor,
@@ -186,7 +188,7 @@ class Layer(AttentionImpl[Step]):  # type: ignore[misc]
 
     def forward(
         self,
-        layer: Any,
+        layer: Attention,
         query: torch.Tensor,
         key: torch.Tensor,
         value: torch.Tensor,
@@ -201,14 +203,14 @@ class Layer(AttentionImpl[Step]):  # type: ignore[misc]
         if attn_metadata is None:  # a warm-up
             return output.zero_()
         options: dict[str, Any] = {
-            "window": self.sliding_window,
             "scale": self.scale,
             "softcap": self.logits_soft_cap,
             "alibi_slopes": self.alibi_slopes,
             "sinks": None if self.sinks is None else self.sinks.detach().float(),
         }
         if self.is_encoder:
-            attend_packed(key, value, attn_metadata, query, output, **options)
+            attend_packed(key, value, attn_metadata, query, output, self.sliding_window, options)
         else:
-            attend_paged(self.pages(layer, kv_cache).view, attn_metadata, query, output, **options)
+            view = self.pages(layer, kv_cache).view
+            attend_paged(view, attn_metadata, query, output, self.sliding_window, options)
         return output

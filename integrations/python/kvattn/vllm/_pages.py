@@ -8,10 +8,11 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from .. import ArgumentError, Batch, CacheConfig, PagedView, page_bytes, paged_view, write
+from .. import ArgumentError, Batch, CacheConfig, PageBytes, PagedView, page_bytes, paged_view, write
 from . import log
 
-SMALLEST_PAGE, LARGEST_PAGE = 16, 65536  # tokens
+PAGE_SIZES = [1 << bits for bits in range(4, 17)]  # in tokens
+SMALLEST_PAGE = PAGE_SIZES[0]
 
 
 def page_size_for(block_size: int) -> int:
@@ -20,7 +21,7 @@ def page_size_for(block_size: int) -> int:
         raise ArgumentError(
             f"kvattn: vLLM's block size is {block_size}; it must be a multiple of {SMALLEST_PAGE}"
         )
-    return min(block_size & -block_size, LARGEST_PAGE)
+    return min(block_size & -block_size, PAGE_SIZES[-1])
 
 
 def page_tables(block_tables: torch.Tensor, block_size: int) -> torch.Tensor:
@@ -44,17 +45,27 @@ class Format:
     def shape(self) -> dict[str, int]:
         return {"heads": self.heads, "key_dim": self.key_dim, "value_dim": self.value_dim}
 
-    def token_bytes(self) -> int:
-        """vLLM sizes blocks by the token. The smallest page has the most padding for each."""
+    def _page_bytes(self, page_size: int) -> PageBytes:
         try:
-            size = page_bytes(self.config, **self.shape, page_size=SMALLEST_PAGE)
+            return page_bytes(self.config, **self.shape, page_size=page_size)
         except ArgumentError as error:
             raise ArgumentError(f"{error} (in KVATTN_VLLM={self.config})") from None
-        return (size.keys + size.values) // SMALLEST_PAGE
+
+    @functools.cached_property
+    def token_bytes(self) -> int:
+        """vLLM sizes blocks by the token, so this covers the padding of a page of any size.
+
+        It has six significant bits, so that a layer of twice the size gets just twice the bytes.
+        If one's blocks did not divide the other's, vLLM would pad the smaller to the larger.
+        """
+        sizes = {tokens: self._page_bytes(tokens) for tokens in PAGE_SIZES}
+        most = max((size.keys + size.values) // tokens for tokens, size in sizes.items())
+        unit = max(1 << most.bit_length() >> 6, 4)  # 4 keeps the smallest page aligned
+        return (most // unit + 1) * unit
 
     def view(self, pages: torch.Tensor, page_size: int) -> PagedView:
         """`pages` is [page][byte]. Each has its keys, and then its values."""
-        size = page_bytes(self.config, **self.shape, page_size=page_size)
+        size = self._page_bytes(page_size)
         keys, values = pages[:, : size.keys], pages[:, size.keys : size.keys + size.values]
         return paged_view(self.config, keys, values, **self.shape, page_size=page_size)
 
@@ -107,14 +118,14 @@ class Pages:
         data = blocks.view(torch.uint8)
         is_split = self.page_size != blocks.shape[2]
         if (
-            data.shape[1::2] != (1, form.token_bytes())
+            data.shape[1::2] != (1, form.token_bytes)
             or not (data if is_split else data[0]).is_contiguous()
         ):
             raise ArgumentError(
                 f"kvattn: vLLM gave {name} blocks of {tuple(data.shape)} bytes with strides "
-                f"{data.stride()}, which cannot hold pages of {form.token_bytes()} bytes a token"
+                f"{data.stride()}, which cannot hold pages of {form.token_bytes} bytes a token"
             )
-        self.data = data.view(-1, self.page_size * form.token_bytes())
+        self.data = data.view(-1, self.page_size * form.token_bytes)
         self.view = form.view(self.data, self.page_size)
         self.has_warned = False
 

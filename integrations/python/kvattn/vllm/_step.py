@@ -49,7 +49,7 @@ def attend_paged(
     queries: torch.Tensor,
     out: torch.Tensor,
     window: int | None,
-    **options: Any,  # noqa: ANN401
+    options: Mapping[str, Any],
 ) -> None:
     view.lengths, view.tables = step.lengths, step.tables
     rows = slice(int(step.query_starts[-1]))  # the others are padding
@@ -72,7 +72,7 @@ def attend_packed(
     queries: torch.Tensor,
     out: torch.Tensor,
     window: int | None,
-    **options: Any,  # noqa: ANN401
+    options: Mapping[str, Any],
 ) -> None:
     """An encoder has no cache: each request sees the keys of its own rows."""
     rows = slice(int(step.query_starts[-1]))
