@@ -1,4 +1,4 @@
-"""Times vLLM's CPU attention and kvattn's. Run it where kvattn and a CPU build of vLLM are installed.
+"""Times vLLM's CPU attention and kvattn's. It needs kvattn and a CPU build of vLLM.
 
     python bench/python/vllm_speed.py layer MODEL
     python bench/python/vllm_speed.py engine MODEL [--settings stock u8] [--engine JSON]

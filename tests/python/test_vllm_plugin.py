@@ -143,7 +143,9 @@ def test_rows_without_a_slot_are_not_written():
     assert (pages.data != 0xFF).any(dim=1).nonzero().flatten().tolist() == [0, 1, 6]
 
 
-@pytest.mark.parametrize("setting", ["f32", "bf16", "u8", PER_TOKEN_U8, "s4; key_cache_precision=s8"])
+@pytest.mark.parametrize(
+    "setting", ["f32", "bf16", "u8", PER_TOKEN_U8, "s4; key_cache_precision=s8"]
+)
 @pytest.mark.parametrize("part, number", [("keys", torch.nan), ("values", torch.inf)])
 def test_a_nan_spoils_only_the_queries_that_see_it(setting, part, number, caplog):
     requests = Requests(make_pages(setting), [90, 100, 5], [1, 50, 5])

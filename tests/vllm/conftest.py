@@ -26,7 +26,7 @@ os.environ |= {
 
 @pytest.fixture
 def start():
-    """Starts an engine in this process. Its other operators are torch's, as `vllm._C` is missing."""
+    """Starts an engine in this process. Without `vllm._C`, its other operators are torch's."""
     from vllm import LLM
     from vllm.distributed import cleanup_dist_env_and_memory
 

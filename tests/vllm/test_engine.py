@@ -50,12 +50,16 @@ def test_preempted_requests_resume(start, smol):
 
 def test_drafts_are_verified_and_overwritten(start, smol):
     drafts = {"method": "ngram", "num_speculative_tokens": 4, "prompt_lookup_max": 2}
-    engine = start(SMOL, speculative_config=drafts | {"prompt_lookup_min": 1}, disable_log_stats=False)
+    engine = start(
+        SMOL, speculative_config=drafts | {"prompt_lookup_min": 1}, disable_log_stats=False
+    )
     settings = SamplingParams(temperature=0, max_tokens=NEW_TOKENS, ignore_eos=True)
     results = engine.generate([{"prompt_token_ids": each} for each in smol.prompts], settings)
     assert tokens(results) == smol.answers
     counts = {m.name: getattr(m, "value", None) for m in engine.get_metrics()}
-    accepted, all_drafts = (counts[f"vllm:spec_decode_num_{n}_tokens"] for n in ("accepted", "draft"))
+    accepted, all_drafts = (
+        counts[f"vllm:spec_decode_num_{n}_tokens"] for n in ("accepted", "draft")
+    )
     assert 0 < accepted < all_drafts
 
 
@@ -74,7 +78,10 @@ def server(log, setting, *flags):
     def complete(ids):
         body = {"prompt": ids, "temperature": 0, "max_tokens": NEW_TOKENS, "ignore_eos": True}
         body |= {"return_token_ids": True}
-        url, headers = f"http://127.0.0.1:{port}/v1/completions", {"Content-Type": "application/json"}
+        url, headers = (
+            f"http://127.0.0.1:{port}/v1/completions",
+            {"Content-Type": "application/json"},
+        )
         request = urllib.request.Request(url, json.dumps(body).encode(), headers)
         with opener.open(request, timeout=300) as reply:
             return json.load(reply)["choices"][0]["token_ids"]
@@ -116,7 +123,11 @@ def test_a_compiled_server_in_u8_fits_more_tokens(tmp_path, smol):
 def test_a_model_over_several_processes(tmp_path, smol, kind, workers):
     """A pipeline needs vLLM's warm-up, which an eager engine skips. So it traces the model."""
     log = tmp_path / "log"
-    compilation = {"mode": 2 if kind == "pipeline" else 0, "backend": "eager", "custom_ops": ["none"]}
+    compilation = {
+        "mode": 2 if kind == "pipeline" else 0,
+        "backend": "eager",
+        "custom_ops": ["none"],
+    }
     flags = [f"--{kind}-parallel-size={workers}", "--dtype=float32"]
     flags += [f"--compilation-config={json.dumps(compilation)}"]
     with server(log, "f32", *flags) as complete, ThreadPoolExecutor() as pool:

@@ -71,7 +71,9 @@ def test_a_layer_in_steps(options, block_size):
         driver = Driver(config, make_layer(config, **options), sequences=2, tokens=200)
     queries, keys = torch.randn(2, 200, HEADS, DIM), torch.randn(2, 200, KV_HEADS, DIM)
     values = torch.randn(2, 200, KV_HEADS, options.get("head_size_v", DIM))
-    expected = torch.stack([reference(*each, options) for each in zip(queries, keys, values, strict=True)])
+    expected = torch.stack(
+        [reference(*each, options) for each in zip(queries, keys, values, strict=True)]
+    )
     for lengths, counts in [([150, 3], [150, 3]), ([151, 199], [1, 196]), ([152, 200], [1, 1])]:
 
         def rows(tensor, lengths=lengths, counts=counts):

@@ -13,7 +13,11 @@ LAYERS |= {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
 
 DECODERS = {
     "windows and softcap": transformers.Gemma2Config(
-        **LAYERS, head_dim=32, sliding_window=40, attn_logit_softcapping=1.0, query_pre_attn_scalar=8
+        **LAYERS,
+        head_dim=32,
+        sliding_window=40,
+        attn_logit_softcapping=1.0,
+        query_pre_attn_scalar=8,
     ),
     "alibi": transformers.BloomConfig(**SIZES),
 }
@@ -42,15 +46,21 @@ def test_a_decoder(start, tmp_path, name):
     for prompt, answer, result in zip(prompts, tokens(results), results, strict=True):
         logits = model(torch.tensor([prompt + answer])).logits[0, len(prompt) - 1 : -1]
         expected = logits.log_softmax(-1)[range(30), answer]
-        found = [step[id].logprob for step, id in zip(result.outputs[0].logprobs, answer, strict=True)]
+        found = [
+            step[id].logprob for step, id in zip(result.outputs[0].logprobs, answer, strict=True)
+        ]
         torch.testing.assert_close(torch.tensor(found), expected, atol=1e-3, rtol=0)
 
 
 @torch.no_grad()
 def test_an_encoder_with_windows(start, tmp_path):
-    config = transformers.ModernBertConfig(**LAYERS, local_attention=16, cls_token_id=1, sep_token_id=2)
+    config = transformers.ModernBertConfig(
+        **LAYERS, local_attention=16, cls_token_id=1, sep_token_id=2
+    )
     model = save(transformers.AutoModel, config, tmp_path)
-    engine = start(tmp_path, tokenizer=str(SMOL), runner="pooling", pooler_config={"pooling_type": "MEAN"})
+    engine = start(
+        tmp_path, tokenizer=str(SMOL), runner="pooling", pooler_config={"pooling_type": "MEAN"}
+    )
     prompts = random_prompts(150, 3, 70)
     results = engine.embed([{"prompt_token_ids": each} for each in prompts])
     for prompt, result in zip(prompts, results, strict=True):
@@ -87,5 +97,7 @@ def test_whispers_cross_attention(start):
         features = processor(sound, sampling_rate=16000, return_tensors="pt").input_features
         logits = model(features, decoder_input_ids=torch.tensor([prompt + answer])).logits
         expected = logits[0, len(prompt) - 1 : -1].log_softmax(-1)[range(len(answer)), answer]
-        found = [step[id].logprob for step, id in zip(result.outputs[0].logprobs, answer, strict=True)]
+        found = [
+            step[id].logprob for step, id in zip(result.outputs[0].logprobs, answer, strict=True)
+        ]
         torch.testing.assert_close(torch.tensor(found), expected, atol=2e-3, rtol=0)

@@ -108,7 +108,11 @@ class Backend(CPUAttentionBackend):  # type: ignore[misc]
 
 class StepBuilder(AttentionMetadataBuilder[Step]):  # type: ignore[misc]
     def __init__(
-        self, kv_cache_spec: AttentionSpec, layer_names: list[str], vllm_config: VllmConfig, device: torch.device
+        self,
+        kv_cache_spec: AttentionSpec,
+        layer_names: list[str],
+        vllm_config: VllmConfig,
+        device: torch.device,
     ) -> None:
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
         size = kv_cache_spec.block_size

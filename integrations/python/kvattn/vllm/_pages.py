@@ -8,7 +8,16 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from .. import ArgumentError, Batch, CacheConfig, PageBytes, PagedView, page_bytes, paged_view, write
+from .. import (
+    ArgumentError,
+    Batch,
+    CacheConfig,
+    PageBytes,
+    PagedView,
+    page_bytes,
+    paged_view,
+    write,
+)
 from . import log
 
 PAGE_SIZES = [1 << bits for bits in range(4, 17)]  # in tokens
@@ -110,7 +119,7 @@ def _largest(precision: str | None) -> float:
 
 
 class Pages:
-    """`blocks` is vLLM's tensor for the layer, as [block][1][token][a token's bytes, in any type]."""
+    """`blocks` is vLLM's tensor for the layer: [block][1][token][its bytes, in any type]."""
 
     def __init__(self, name: str, form: Format, blocks: torch.Tensor) -> None:
         self.name, self.form, self.blocks = name, form, blocks
@@ -166,7 +175,7 @@ class Pages:
 
         is_finite = torch.cat([keys, values], dim=2).isfinite().flatten(1).all(dim=1)
         bad = slots[~is_finite & (slots >= 0)]
-        for page in (bad // self.page_size).unique().tolist():
+        for page in set((bad // self.page_size).tolist()):
             offsets = bad[bad // self.page_size == page] % self.page_size
             self.data[page, self._bytes_of(offsets)] = 0xFF  # NaN, as a float or as a scale
 

@@ -1,4 +1,4 @@
-"""Checks that the installed vLLM has the hooks that the backend relies on, in the forms it knows."""
+"""Checks that the installed vLLM has the hooks that the backend relies on."""
 
 import importlib
 import inspect
