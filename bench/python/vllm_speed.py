@@ -20,7 +20,7 @@ from functools import partial
 import torch
 
 STOCK = "stock"
-SETTINGS = [STOCK, "bf16", "u8", "u8; key_cache_precision=bf16", "u8; key_cache_precision=u8"]
+SETTINGS = [STOCK, "bf16", "u8", "u8; key_cache_precision=f16", "u8; key_cache_precision=u8"]
 HEADS, KV_HEADS, DIM = 32, 8, 128
 CASES = {"16 sequences at 2k": (16, 2048, 1), "256 queries at 4k": (1, 4096, 256)}
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import kvattn
-from kvattn.vllm import _release, read_setting
+from kvattn.vllm import _release, config_for, read_setting
 from kvattn.vllm._pages import Format, Pages, page_size_for, page_tables
 from kvattn.vllm._step import Step, attend_packed, attend_paged
 
@@ -195,9 +195,36 @@ def test_gemma_4s_blocks_divide_each_other(setting, small, large):
     assert large == 2 * small
 
 
-def test_the_hint_u8_keeps_16_bit_keys():
-    config = make_pages("u8").view.config
-    assert (config.key_cache_precision, config.value_cache_precision) == ("f16", "u8")
+@pytest.mark.parametrize(
+    "setting, dtype, formats",
+    [
+        ("u8", torch.bfloat16, "bf16 u8"),
+        ("s4", torch.bfloat16, "bf16 s4"),
+        ("u8", torch.float16, "f16 u8"),
+        ("u8", torch.float32, "f16 u8"),
+        ("f16", torch.bfloat16, "f16 f16"),
+        (PER_TOKEN_U8, torch.bfloat16, "u8 u8"),
+        ("u8; key_cache_group_size=16", torch.bfloat16, "u8 u8"),
+    ],
+)
+def test_keys_have_8_bits_only_if_they_are_named(setting, dtype, formats):
+    config = make_pages(str(config_for(read_setting(setting), dtype))).view.config
+    assert f"{config.key_cache_precision} {config.value_cache_precision}" == formats
+
+
+def test_the_hint_u8_holds_on_biased_keys():
+    errors = {}
+    for setting in ("u8", PER_TOKEN_U8):
+        pages = make_pages(str(config_for(read_setting(setting), torch.bfloat16)))
+        requests = Requests(pages, [384], [1])
+        (queries,), (keys,), (values,) = requests.queries, requests.keys, requests.values
+        keys[..., :4] += 100
+        for each in (queries, keys):
+            each.copy_(each.bfloat16())
+        requests.store()
+        expected = reference(queries, keys, values, None)
+        errors[setting] = (requests.attend()[0] - expected).norm() / expected.norm()
+    assert errors["u8"] < 0.01 < 0.05 < errors[PER_TOKEN_U8]
 
 
 @pytest.mark.parametrize(

@@ -112,7 +112,7 @@ def test_a_compiled_server_in_u8_fits_more_tokens(tmp_path, smol):
     with server(log, "u8") as complete, ThreadPoolExecutor() as pool:
         answers = list(pool.map(complete, smol.prompts))
     assert [each[:3] for each in answers] == [each[:3] for each in smol.answers]
-    assert "stores f16 keys and u8 values" in log.read_text()
+    assert "stores bf16 keys and u8 values" in log.read_text()
 
     (capacity,) = re.findall(r"KV cache size: ([\d,]+) tokens", log.read_text())
     in_bfloat16 = (1 << 27) / (30 * 3 * 64 * 2 * 2)

@@ -5,6 +5,9 @@ vLLM loads this package by itself; a program has nothing to call here.
 
 import importlib
 import logging
+from dataclasses import replace
+
+import torch
 
 from .._config import CacheConfig
 from .._errors import ArgumentError
@@ -24,6 +27,18 @@ def read_setting(setting: str) -> CacheConfig:
     for name in ("values_shared_with_keys", "no_values"):
         if getattr(config, name):
             raise ArgumentError(f"kvattn: KVATTN_VLLM has {name}, but vLLM's layers store values")
+    return config
+
+
+def config_for(config: CacheConfig, dtype: torch.dtype) -> CacheConfig:
+    """An integer hint leaves keys in 16 bits. A bfloat16 model's stay as they are, as in vLLM."""
+    if (
+        dtype == torch.bfloat16
+        and config.kv_cache_precision in (None, "u8", "s8", "u4", "s4")
+        and config.key_cache_precision is None
+        and config.key_cache_group_size is None
+    ):
+        return replace(config, key_cache_precision="bf16")
     return config
 
 
@@ -48,9 +63,9 @@ def register(setting: str) -> None:
             register_backend(backend, f"{__name__}.{backend.name}")
 
 
-def chosen_config() -> CacheConfig:
+def chosen_config(dtype: torch.dtype) -> CacheConfig:
     assert _config is not None, "vLLM finds the backend only after `register`"
-    return _config
+    return config_for(_config, dtype)
 
 
 def __getattr__(name: str) -> object:

@@ -101,7 +101,8 @@ class Backend(CPUAttentionBackend):  # type: ignore[misc]
     def customize_spec(cls, spec: AttentionSpec) -> AttentionSpec:
         if type(spec).__name__ not in SERVED_SPECS:
             raise _refuse(f"a layer whose cache is a {type(spec).__name__}")
-        form = Format(chosen_config(), spec.num_kv_heads, spec.head_size, spec.head_size_v)
+        config = chosen_config(spec.dtype)
+        form = Format(config, spec.num_kv_heads, spec.head_size, spec.head_size_v)
         _announce(form)
         return replace(spec, num_head_slots=1, state_content_bytes=form.token_bytes)
 
@@ -175,7 +176,8 @@ class Layer(AttentionImpl[Step]):  # type: ignore[misc]
 
     def pages(self, layer: Attention, blocks: torch.Tensor) -> Pages:
         if self._pages is None or self._pages.blocks is not blocks:
-            form = Format(chosen_config(), self.num_kv_heads, self.head_size, layer.head_size_v)
+            config = chosen_config(blocks.dtype)
+            form = Format(config, self.num_kv_heads, self.head_size, layer.head_size_v)
             self._pages = Pages(layer.layer_name, form, blocks)
         return self._pages
 
