@@ -246,7 +246,7 @@ TEST(ScoreKernels, LoadAMaskAndCountWhatItHides) {
   }
   for (const Index stride : {0, 1, 3}) {
     for (Index count = 1; count <= tile_tokens; ++count) {
-      const std::byte* const mask = memory.data() + room - 1 - (count - 1) * stride;
+      std::byte* const mask = memory.data() + room - 1 - (count - 1) * stride;
       std::vector<float> bias(tile_tokens, 1);
       std::vector<float> expected = bias;
       for (Index t = 0; t < detail::round_up(count, kernels().lanes); ++t) {
@@ -254,11 +254,19 @@ TEST(ScoreKernels, LoadAMaskAndCountWhatItHides) {
       }
       kernels().load_mask(mask, stride, count, bias.data());
       ASSERT_EQ(bias, expected) << count << " with a stride of " << stride;
-      ASSERT_EQ(kernels().count_hidden(bias.data()), std::ranges::count(bias, -infinite));
+      std::fill(expected.begin() + count, expected.end(), 0);
+      const auto [biased, hidden] = kernels().load_tile_bias({mask, Precision::f32, stride},
+                                                             /*is_mask=*/true, count, bias.data());
+      ASSERT_EQ(bias, expected) << count << " with a stride of " << stride;
+      ASSERT_EQ(hidden, std::ranges::count(bias, -infinite));
+      ASSERT_EQ(biased, hidden);
     }
   }
-  const float odd[tile_tokens] = {infinite, not_a_number, -not_a_number, -3e38F, -0.0F, -infinite};
-  EXPECT_EQ(kernels().count_hidden(odd), 1);
+  float odd[tile_tokens] = {infinite, not_a_number, -not_a_number, -3e38F, -0.0F, -infinite};
+  const auto [biased, hidden] =
+      kernels().load_tile_bias(detail::float_row(odd), /*is_mask=*/false, tile_tokens, odd);
+  EXPECT_EQ(biased, 5);
+  EXPECT_EQ(hidden, 1);
 }
 
 TEST(ScoreKernels, ExponentiateWithinTheCallersMemory) {

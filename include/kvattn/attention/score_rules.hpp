@@ -42,7 +42,7 @@ class ScoreRules {
     const bool partly = is_partly_hidden(tile);
     const float cap = options_.softcap * log2_e;
     bool hides = partly;
-    for_rows(split_.of_head(i), [&](SplitRow row) {
+    for_rows(split_.of_head(i), [&](SplitRow row) KVATTN_LAMBDA {
       if (row.number < rows.first || row.number >= rows.end) return;
       if (cap > 0) kernels().cap_scores(scores, tokens, cap);
       if (!options_.alibi_slopes.empty()) add_slope(scores, tile, row);

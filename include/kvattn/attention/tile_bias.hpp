@@ -15,24 +15,31 @@ struct alignas(cache_line) BiasRow {
   bool hides;           // whether it hides some key
 };
 
+inline Index cell_bytes(const Bias& bias) {
+  return bias.boolean ? 1 : element_bytes(bias.array.precision);
+}
+inline Index key_stride(const Bias& bias) { return cell_bytes(bias) * bias.array.dim_stride; }
+
 /// Where the bias for one head of one query starts.
 inline std::byte* bias_row(const Bias& bias, Index query, Index head) {
   const ConstRows& array = bias.array;
-  const Index size = bias.boolean ? 1 : element_bytes(array.precision);
   auto* const data = static_cast<std::byte*>(const_cast<void*>(array.data));
-  return data + size * (query * array.token_stride + head * array.head_stride);
+  return data + cell_bytes(bias) * (query * array.token_stride + head * array.head_stride);
+}
+
+/// That `row` from a key on, which must not lie before the array's first.
+inline Row bias_from(const Bias& bias, std::byte* row, Index key) {
+  return {row + (key - bias.first_key) * key_stride(bias), bias.array.precision, key_stride(bias)};
 }
 
 /// Loads that `row` for up to a tile of `keys`, and leaves alone those before the array's first.
 inline void load_bias(const Bias& bias, std::byte* row, Range keys, float* to) {
   const Range biased = keys.within({bias.first_key, keys.end});
   if (biased.empty()) return;
-  const Index size = bias.boolean ? 1 : element_bytes(bias.array.precision);
-  const Index stride = size * bias.array.dim_stride;
-  std::byte* const from = row + (biased.first - bias.first_key) * stride;
+  const Row from = bias_from(bias, row, biased.first);
   float* const values = to + (biased.first - keys.first);
-  if (bias.boolean) return kernels().load_mask(from, stride, biased.size(), values);
-  kernels().load_rows({&from, 1, bias.array.precision, stride}, biased.size(), 1, values, 0);
+  if (bias.boolean) return kernels().load_mask(from.data, from.stride, biased.size(), values);
+  kernels().load_rows(as_list(from), biased.size(), 1, values, 0);
 }
 
 struct TileBias {
@@ -47,28 +54,45 @@ struct TileBias {
     if (tile.position(tile.tokens.size() - 1) < bias.first_key) return true;
 
     const Index keys = std::popcount(tile.keys());
+    const bool is_one_range =
+        !tile.is_selected() && greater(tile.first_key, bias.first_key) <= tile.tokens.first;
     shown_rows = {};
     bool shows = false;  // of the row that was loaded last
     std::byte* source = nullptr;
-    for_rows(split.of_head(0), [&](SplitRow row) {
+    // A mask for padding is often written out for every query.
+    const Index stride = key_stride(bias);
+    const Index start = (tile.tokens.first - bias.first_key) * stride;
+    const auto repeats = [&](const std::byte* row, const std::byte* last) KVATTN_LAMBDA {
+      return row == last || (last != nullptr && is_one_range && bias.array.dim_stride == 1 &&
+                             std::memcmp(row + start, last + start, to_size(keys * stride)) == 0);
+    };
+    for_rows(split.of_head(0), [&](SplitRow row) KVATTN_LAMBDA {
       BiasRow& to = rows[row.number];
       std::byte* const own = bias_row(bias, row.query, row.head);
-      if (std::exchange(source, own) == own) {
+      if (repeats(own, std::exchange(source, own))) {
         to.values = rows[row.number - 1].values;
         to.hides = rows[row.number - 1].hides;
         if (shows) shown_rows.end = row.number + 1;
         return;
       }
-      std::memset(to.own, 0, sizeof to.own);
-      tile.for_ranges([&](Index t, Range some) { load_bias(bias, own, some, to.own + t); });
-      to.values = kernels().is_within(float_row(to.own), tile_tokens, 0) ? nullptr : to.own;
-      const Index hidden = to.values == nullptr ? 0 : kernels().count_hidden(to.own);
+      const auto [biased, hidden] =
+          is_one_range ? kernels().load_tile_bias(bias_from(bias, own, tile.tokens.first),
+                                                  bias.boolean, keys, to.own)
+                       : gather(bias, own, tile, to);
+      to.values = biased == 0 ? nullptr : to.own;
       to.hides = hidden > 0;
       shows = hidden < keys;
       if (shows) shown_rows = {shown_rows.empty() ? row.number : shown_rows.first, row.number + 1};
       is_zero = is_zero && to.values == nullptr;
     });
     return !shown_rows.empty();
+  }
+
+  KVATTN_NOINLINE static BiasCounts gather(const Bias& bias, std::byte* row, const TileKeys& tile,
+                                           BiasRow& to) {
+    std::memset(to.own, 0, sizeof to.own);
+    tile.for_ranges([&](Index t, Range some) { load_bias(bias, row, some, to.own + t); });
+    return kernels().load_tile_bias(float_row(to.own), /*is_mask=*/false, tile_tokens, to.own);
   }
 };
 

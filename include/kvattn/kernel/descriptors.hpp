@@ -128,6 +128,12 @@ struct HeadScores {
   bool relu;
 };
 
+/// Of a tile's keys: how many have a bias that is not zero, and how many of those it hides.
+struct BiasCounts {
+  Index biased;
+  Index hidden;
+};
+
 /// The kernels that are the same for every store. Their headers in load/, softmax/ and codec/, and
 /// ranking.hpp, say what each does.
 struct RowKernels {
@@ -153,7 +159,7 @@ struct RowKernels {
   void (*slope_scores)(float* scores, Index tokens, float slope, Index distance);
   void (*bias_scores)(float* scores, Index tokens, const float* bias);
   void (*load_mask)(const std::byte* mask, Index stride, Index count, float* bias);
-  Index (*count_hidden)(const float* bias);
+  BiasCounts (*load_tile_bias)(const Row& from, bool is_mask, Index count, float* bias);
   void (*exponentiate)(float* scores, Index count, float maximum, float factor);
 
   void (*sum_heads)(const HeadScores&, float* to);

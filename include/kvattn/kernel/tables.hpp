@@ -6,6 +6,7 @@
 #include <kvattn/kernel/direct/by_channel.hpp>
 #include <kvattn/kernel/direct/floats.hpp>
 #include <kvattn/kernel/direct/integer_accumulate.hpp>
+#include <kvattn/kernel/load/bias.hpp>
 #include <kvattn/kernel/load/rotated.hpp>
 #include <kvattn/kernel/load/scales.hpp>
 #include <kvattn/kernel/matrix/kernel.hpp>
@@ -190,7 +191,7 @@ inline constexpr RowKernels row_table = {
     .slope_scores = slope_scores,
     .bias_scores = bias_scores,
     .load_mask = load_mask,
-    .count_hidden = count_hidden,
+    .load_tile_bias = load_tile_bias,
     .exponentiate = exponentiate,
     .sum_heads = sum_heads,
     .count_above = count_above,

@@ -70,6 +70,7 @@ struct FloatCells {
   }
 
   KVATTN_NOINLINE static Floats gather_each(const std::byte* from, Index stride, Index n) {
+    if (stride == size && n > 0) return load_cells(F{}, from, n);
     std::byte cells[lanes * size] = {};
     copy_cells<size>(cells, size, from, stride, lesser(n, lanes));
     return load_cells(F{}, cells);

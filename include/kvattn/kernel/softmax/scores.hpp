@@ -58,34 +58,6 @@ inline void bias_scores(float* scores, Index tokens, const float* bias) {
   }
 }
 
-/// Turns `count` bools into a bias, and writes zeros to the end of the last vector.
-inline void load_mask(const std::byte* mask, Index stride, Index count, float* bias) {
-  for (Index t = 0; t < count; t += lanes) {
-    std::byte gathered[lanes];
-    const bool whole = stride == 1 && count - t >= lanes;
-    if (!whole) {
-      std::memset(gathered, 1, sizeof gathered);
-      copy_cells<1>(gathered, 1, mask + t * stride, stride, lesser(count - t, lanes));
-    }
-    simd::store_floats(
-        bias + t, simd::select_less(simd::splat(0), simd::load_bytes(whole ? mask + t : gathered),
-                                    simd::zero(), simd::splat(minus_infinity)));
-  }
-}
-
-/// How many keys a tile's bias hides.
-inline Index count_hidden(const float* bias) {
-  Floats count = simd::zero();
-  for (Index t = 0; t < tile_tokens; t += lanes) {
-    // This is zero for minus infinity, and positive for all else.
-    const Ints other =
-        simd::as_ints(simd::load_floats(bias + t)) ^ simd::as_ints(simd::splat(minus_infinity));
-    const Ints distance = simd::magnitude(simd::as_floats(other)) | simd::shift_right(other, 31);
-    count = count + simd::select_less(distance, simd::splat(1), simd::splat(1.0F), simd::zero());
-  }
-  return static_cast<Index>(simd::reduce(count, simd::add_floats));
-}
-
 /// Turns scores into factor * 2^(score - maximum), in the caller's memory and no further.
 inline void exponentiate(float* scores, Index count, float maximum, float factor) {
   using Cells = FloatCells<F32Traits>;
