@@ -74,15 +74,26 @@ struct MatrixScore {
 
  private:
   using Sums = MatrixSums<Products, matrix_panel_width>;
+  /// A float sum drifts as terms pile up, so a large head is summed in parts.
+  static constexpr Index most_steps = 128;
 
   KVATTN_STEP static void score_panel(const PackedTile& keys, Index t, const float* queries,
                                       Index stride, Index rows, float* scores) {
     if constexpr (!Products::is_integer) {
-      const Sums sums(queries, stride, rows, keys.cells + t, packed_key_stride,
-                      ceil_div(keys.dim, Products::depth));
-      sums.for_each(rows, [&](int r, int n, Floats sum) KVATTN_LAMBDA {
-        simd::store_floats(scores + r * tile_tokens + n * lanes, sum);
-      });
+      const Index steps = ceil_div(keys.dim, Products::depth);
+      for (Index k = 0; k < steps; k += most_steps) {
+        const Sums sums(queries + k, stride, rows, keys.cells + k * packed_key_stride + t,
+                        packed_key_stride, lesser(steps - k, most_steps));
+        if (k == 0) {
+          sums.for_each(rows, [&](int r, int n, Floats sum) KVATTN_LAMBDA {
+            simd::store_floats(scores + r * tile_tokens + n * lanes, sum);
+          });
+        } else {
+          sums.for_each(rows, [&](int r, int n, Floats sum) KVATTN_LAMBDA {
+            add_to(scores + r * tile_tokens + n * lanes, sum);
+          });
+        }
+      }
     } else {
       const Index steps = ceil_div(Products::group_of(keys), 2);
       const float* units = queries + Products::units_start(keys);
