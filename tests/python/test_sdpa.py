@@ -120,6 +120,13 @@ def test_rows_that_see_nothing(kept, dtype):
     assert len(kept) == 3
 
 
+def test_hidden_tokens_may_hold_anything(kept):
+    q, k, v = qkv()
+    right = stock(q, k[:, :, :80], v[:, :, :80])
+    k[:, :, 80:], v[:, :, 80:] = math.nan, math.inf
+    torch.testing.assert_close(ours(q, k, v, torch.arange(90)[None] < 80), right)
+
+
 def test_rows_of_a_mask_that_repeat_in_part(kept):
     mask = (torch.arange(200) < torch.tensor([150, 70]).view(2, 1, 1, 1)).repeat(1, 1, 70, 1)
     mask[0, 0, 5, 63] = mask[0, 0, 7, 149] = mask[1, 0, 9:11] = False
