@@ -48,7 +48,7 @@ def test_a_test_uses_every_public_name():
     words = set(re.findall(r"\w+", "".join(file.read_text() for file in files)))
     for module in (kvattn, kvattn.transformers):
         names = public(module.__all__)
-        assert public(vars(module)) - {"torch", "transformers"} == names
+        assert public(vars(module)) - {"torch", "transformers", "vllm"} == names
         for name in names:
             assert {name} | members_and_arguments(getattr(module, name)) <= words
 
