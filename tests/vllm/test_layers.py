@@ -108,7 +108,7 @@ CONNECTOR = KVTransferConfig(kv_connector="ExampleConnector", kv_role="kv_both")
         ({"kv_transfer_config": CONNECTOR}, {}, "KV connector"),
         ({"block_size": 24}, {}, "block size is 24"),
         ({}, {"dual_chunk_attention_config": {}}, "dual_chunk_attention_config"),
-        ({}, {"kind": RSWAAttention, "rswa_window": 64}, "RSWASpec"),
+        ({}, {"kind": RSWAAttention, "rswa_window": 64}, "RSWA"),
     ],
 )
 def test_what_it_cannot_serve_is_refused_by_name(settings, options, name):

@@ -20,6 +20,17 @@ DECODERS = {
         query_pre_attn_scalar=8,
     ),
     "alibi": transformers.BloomConfig(**SIZES),
+    "unequal heads and shared caches": transformers.Gemma4TextConfig(
+        **LAYERS,
+        head_dim=32,
+        global_head_dim=64,
+        sliding_window=40,
+        layer_types=["sliding_attention", "full_attention"] * 2,
+        num_kv_shared_layers=2,
+        vocab_size_per_layer_input=256,
+        hidden_size_per_layer_input=16,
+    ),
+    "recurrent layers": transformers.Lfm2Config(**LAYERS, full_attn_idxs=[1, 3], conv_dim=128, block_dim=128),
 }
 
 
@@ -36,10 +47,12 @@ def random_prompts(*lengths):
 
 @pytest.mark.parametrize("name", DECODERS)
 @torch.no_grad()
-def test_a_decoder(start, tmp_path, name):
+def test_a_decoder(start, tmp_path, monkeypatch, name):
+    # vLLM then convolves with torch's operators.
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)
     model = save(transformers.AutoModelForCausalLM, DECODERS[name], tmp_path)
     engine = start(
-        tmp_path, skip_tokenizer_init=True, block_size=16, max_num_batched_tokens=64, max_num_seqs=4
+        tmp_path, skip_tokenizer_init=True, block_size=48, max_num_batched_tokens=64, max_num_seqs=4
     )
     prompts = random_prompts(150, 3, 70)
     results = generate(engine, prompts, count=30)

@@ -25,12 +25,14 @@ from ._step import Step, attend_packed, attend_paged
 
 # Others have rules of their own for what a query sees, or write to the blocks themselves.
 SERVED_SPECS = (
+    "AttentionSpec",  # in 0.36, where only a layer's class tells the kinds apart
     "FullAttentionSpec",
     "SlidingWindowSpec",
     "ChunkedLocalAttentionSpec",
     "CrossAttentionSpec",
     "EncoderOnlyAttentionSpec",
 )
+UNSERVED_LAYERS = {"RSWAAttention", "StaticSinkAttention"}
 
 
 def _refuse(what: str) -> ArgumentError:
@@ -116,6 +118,10 @@ class StepBuilder(AttentionMetadataBuilder[Step]):  # type: ignore[misc]
         device: torch.device,
     ) -> None:
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
+        for name in layer_names:
+            layer = vllm_config.compilation_config.static_forward_context[name]
+            if kinds := UNSERVED_LAYERS & {kind.__name__ for kind in type(layer).__mro__}:
+                raise _refuse(f"{name}, which is a {kinds.pop()}")
         size = kv_cache_spec.block_size
         is_padded = kv_cache_spec.page_size_bytes != kv_cache_spec.unpadded_page_size_bytes
         if is_padded and page_size_for(size) != size:
@@ -128,9 +134,9 @@ class StepBuilder(AttentionMetadataBuilder[Step]):  # type: ignore[misc]
         fast_build: bool = False,
     ) -> Step:
         common = common_attn_metadata
-        requests = len(common.query_start_loc) - 1
+        requests = common.num_reqs
         return Step(
-            query_starts=common.query_start_loc,
+            query_starts=common.query_start_loc[: requests + 1],
             lengths=common.seq_lens[:requests],
             tables=page_tables(common.block_table_tensor[:requests], self.kv_cache_spec.block_size),
             slot_mapping=common.slot_mapping,

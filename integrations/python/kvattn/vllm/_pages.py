@@ -1,6 +1,7 @@
 """One layer's keys and values in vLLM's blocks, and how a step's rows get to their slots."""
 
 import functools
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -68,9 +69,9 @@ class Format:
         If one's blocks did not divide the other's, vLLM would pad the smaller to the larger.
         """
         sizes = {tokens: self._page_bytes(tokens) for tokens in PAGE_SIZES}
-        most = max((size.keys + size.values) // tokens for tokens, size in sizes.items())
-        unit = max(1 << most.bit_length() >> 6, 4)  # 4 keeps the smallest page aligned
-        return (most // unit + 1) * unit
+        needs = [(size.keys + size.values) / tokens for tokens, size in sizes.items()]
+        unit = max(1 << int(min(needs)).bit_length() >> 6, 4)  # 4 keeps the smallest page aligned
+        return math.ceil(max(needs) / unit) * unit
 
     def view(self, pages: torch.Tensor, page_size: int) -> PagedView:
         """`pages` is [page][byte]. Each has its keys, and then its values."""

@@ -15,7 +15,7 @@ NEEDED = {
     "vllm.v1.attention.backends.registry:register_backend": "backend class_path",
     "vllm.v1.attention.backend:AttentionBackend.customize_spec": "spec",
     "vllm.v1.attention.backend:CommonAttentionMetadata": (
-        "query_start_loc seq_lens block_table_tensor slot_mapping causal mm_req_doc_ranges"
+        "num_reqs query_start_loc seq_lens block_table_tensor slot_mapping causal mm_req_doc_ranges"
     ),
     "vllm.v1.kv_cache_interface:AttentionSpec": (
         "block_size num_kv_heads head_size head_size_v num_head_slots state_content_bytes"
