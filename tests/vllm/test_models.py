@@ -30,7 +30,9 @@ DECODERS = {
         vocab_size_per_layer_input=256,
         hidden_size_per_layer_input=16,
     ),
-    "recurrent layers": transformers.Lfm2Config(**LAYERS, full_attn_idxs=[1, 3], conv_dim=128, block_dim=128),
+    "recurrent layers": transformers.Lfm2Config(
+        **LAYERS, full_attn_idxs=[1, 3], conv_dim=128, block_dim=128
+    ),
 }
 
 
@@ -48,7 +50,7 @@ def random_prompts(*lengths):
 @pytest.mark.parametrize("name", DECODERS)
 @torch.no_grad()
 def test_a_decoder(start, tmp_path, monkeypatch, name):
-    # vLLM then convolves with torch's operators.
+    # Otherwise vLLM would pack a convolution's weights for a kernel of its own.
     monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)
     model = save(transformers.AutoModelForCausalLM, DECODERS[name], tmp_path)
     engine = start(

@@ -46,7 +46,25 @@ def rejection_greedy_sample_kernel_impl(
         out[request, : guessed + 1] = found[: guessed + 1]
 
 
+def causal_conv1d_update_cpu_vec(
+    inputs: torch.Tensor,
+    states: torch.Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None,
+    activation: str | None,
+    indices: torch.Tensor,
+    query_starts: torch.Tensor | None,
+    padding: int,
+) -> torch.Tensor:
+    """One token of LFM2's convolution. A state is its last inputs, as [dim][token]."""
+    assert bias is None and activation is None and query_starts is None
+    seen = torch.cat([states[indices], inputs[..., None]], dim=-1)
+    states[indices] = seen[..., 1:]
+    return (seen * weight).sum(-1)
+
+
 WRITTEN = {
+    causal_conv1d_update_cpu_vec: ["states"],
     init_cpu_memory_env: [],
     compute_slot_mapping_kernel_impl: ["slots"],
     rejection_greedy_sample_kernel_impl: ["out"],
