@@ -7,9 +7,10 @@ import itertools
 import pytest
 import torch
 import transformers as hf
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import kvattn
-from kvattn.transformers import FallbackWarning, _masks, _packing, make_cache
+from kvattn.transformers import FallbackWarning, _masks, _packing, disable, make_cache
 from sparse_models import sparse_models
 from tiny_models import COMPACT, IDS, LONG, SMALL, enabled, models
 
@@ -106,6 +107,58 @@ def test_starts_limit_any_other_mask():
     torch.testing.assert_close(ours, right, atol=5e-4, rtol=0)
 
 
+@pytest.mark.parametrize("rows", [1, 2])
+@torch.no_grad()
+def test_chunks_count_from_the_start_of_each_text(rows):
+    stock, model = models("chunked")
+    mask = torch.ones(rows, 60 // rows)
+    for how in {}, {"use_cache": False}, {"attention_mask": mask}, {"cache": make_cache(model)}:
+        assert_as_if_apart(model(**packed(rows), **BY_STARTS, **how), stock)
+    mask[0, :3] = 0
+    ours = model(**packed(rows), **BY_STARTS, attention_mask=mask).logits.flatten(0, 1)
+    right = torch.cat([stock(text[None]).logits[0] for text in (TEXTS[0][3:], *TEXTS[1:])])
+    torch.testing.assert_close(ours[3:], right, atol=5e-4, rtol=0)
+    with pytest.raises(kvattn.ArgumentError, match="chunked attention takes"):
+        make_fx(lambda: model(**packed(rows), **BY_STARTS).logits)()
+
+
+@torch.no_grad()
+def test_layers_that_would_mix_the_texts_are_refused():
+    for _, model in models("convolutions"), sparse_models("glm5_next"):
+        with pytest.raises(kvattn.ArgumentError, match="layers do not keep packed sequences apart"):
+            model(**packed(), **BY_STARTS)
+
+
+@torch.no_grad()
+def test_the_starts_of_keys_alone_are_refused():
+    with pytest.raises(kvattn.ArgumentError, match="needs `cu_seq_lens_q`"):
+        models("llama")[1](**packed(), cu_seq_lens_k=STARTS)
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit")
+@pytest.mark.parametrize("how", ["compile", "export", "trace"])
+@torch.no_grad()
+def test_a_graph_checks_the_starts_that_it_is_given(how):
+    stock, model = models("llama")
+
+    class Packed(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.model = model
+
+        def forward(self, starts):
+            return (self.model(**packed(), cu_seq_lens_q=starts, cu_seq_lens_k=starts).logits,)
+
+    graph = {
+        "compile": lambda: torch.compile(Packed(), backend="aot_eager", fullgraph=True),
+        "export": lambda: torch.export.export(Packed(), (STARTS,)).module(),
+        "trace": lambda: torch.jit.trace(Packed(), STARTS),
+    }[how]()
+    assert_as_if_apart(graph(STARTS), stock)
+    with pytest.raises((kvattn.ArgumentError, RuntimeError), match="it must go from 0 to the 60"):
+        graph(STARTS.clamp(max=59))
+
+
 @torch.no_grad()
 def test_an_indexer_must_know_of_the_starts():
     for family in "minimax_m3", "kolibri1_1", "deepseek_v4":
@@ -134,13 +187,14 @@ def test_bad_starts_are_refused(bad):
 PROMPTS = [LONG[0, :70], LONG[1, :3], LONG[2, :41], LONG[0, :55], IDS[0], LONG[1, :1]]
 
 
-def batch_of(model, **settings):
+def batch_of(model, is_kept=False, **settings):
     """Its prompts are cut into chunks, wait for room and share a prefix."""
     config = {"page_size": 16, "num_blocks": 14, "max_batch_tokens": 32, "return_logprobs": True}
     results = model.generate_batch(
         [prompt.tolist() for prompt in PROMPTS],
         hf.GenerationConfig(max_new_tokens=6, do_sample=False, eos_token_id=-1),
         hf.ContinuousBatchingConfig(**config | settings),
+        persistent_manager=is_kept,
     )
     assert [each.error for each in results.values()] == [None] * len(PROMPTS)
     return list(results.values())
@@ -181,6 +235,20 @@ def test_generate_batch_with_eager_attention_taking_over():
     with pytest.warns(FallbackWarning, match="float64"):
         results = batch_of(model)
     assert_as_if_alone(results, stock.float())
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3"])
+def test_a_persistent_manager_follows_the_attention_of_its_model(family):
+    stock, model = enabled(family)
+    try:
+        assert_as_if_alone(batch_of(model, is_kept=True), stock)
+        disable(model)
+        assert_as_if_alone(batch_of(model, is_kept=True), stock)
+        for name in "sdpa", "kvattn":
+            model.set_attn_implementation(name)
+            assert_as_if_alone(batch_of(model, is_kept=True), stock)
+    finally:
+        model.destroy_cached_continuous_batching_manager()
 
 
 def test_generate_batch_says_that_it_has_its_own_cache():

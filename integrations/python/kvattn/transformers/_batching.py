@@ -64,9 +64,13 @@ def _keep_attention(
 def _add_masks(
     method: Method, step: "ContinuousBatchingIOs", *args: object, **kwargs: object
 ) -> Arguments:
-    """Stock makes masks for its own attention only. Ours are rules, with no array."""
+    """Stock makes masks for its own attention only. Ours are rules, with no array.
+
+    A manager that was made for our attention never makes any, even if the model has stock's by now.
+    """
     named: Arguments = method(step, *args, **kwargs)
-    if not is_ours(step.config):
+    lacks_masks = step.attention_mask is None and stock.utils.attn_mask_is_needed(step.config)
+    if not (is_ours(step.config) or (lacks_masks and named["input_ids"].is_cpu)):
         return named
     masks, queries = {}, named["input_ids"].shape[1]
     for kind, allocator in step.cache.cache_allocators.items():
@@ -77,7 +81,8 @@ def _add_masks(
             tables = _tables_of(slots, starts, allocator.tokens_per_page)
         shape = 1, queries, len(slots) or queries
         packing = Packing(named["cu_seq_lens_q"], starts, shape, rules, tables)
-        masks[kind] = mask_of(packing, step.model_dtype)
+        mask = mask_of(packing, step.model_dtype)
+        masks[kind] = mask.computed() if lacks_masks else mask
     named["attention_mask"] = masks if len(masks) > 1 else masks.popitem()[1]
     return named
 

@@ -72,6 +72,18 @@ class Mask(LazyTensor):
         mask.whole = self, axis, first, end
         return mask
 
+    def with_chunks_from(self, firsts: torch.Tensor) -> "Mask":
+        """If it has chunks, they count from each [row][token]'s first token, and not the row's."""
+        both = _enclosed(_without_empty_blocks(self.arguments["mask_function"]), stock.and_masks())
+        chunks = both and _enclosed(both["mask_functions"][0], stock.chunked_overlay(1, firsts))
+        if not chunks:
+            return self
+        size, padding = chunks["chunk_size"], chunks["left_padding"]
+        positions = torch.arange(firsts.shape[1]) - torch.maximum(firsts, padding[:, None])
+        function = stock.chunked_causal_mask_function(size, torch.zeros_like(padding))
+        function = stock.remap_positions_for_packed_sequence(function, positions)
+        return Mask.of(self.arguments | {"mask_function": function}, self.dtype)
+
     def followed_by(self, more: torch.Tensor, axis: int) -> "LongerMask | None":
         rows, _, queries, keys = self.shape
         if self.is_array or axis not in (3, -1) or not is_constant(more, self.dtype):

@@ -12,6 +12,8 @@ from ._packing import Packing, starts_of
 from ._tracing import is_traced, thread
 from ._visibility import Visibility
 
+WITH_STATE = frozenset({"conv", "linear_attention", "hybrid", "hybrid_sliding"})  # layer types
+
 
 def mask_of(packing: Packing, dtype: torch.dtype) -> Mask:
     rows, queries, keys = packing.shape
@@ -40,19 +42,23 @@ def take_starts(
 ) -> torch.Tensor | None:
     """Moves `cu_seq_lens_q` and `cu_seq_lens_k` from the arguments into the mask."""
     of_queries, of_keys = (arguments.pop(f"cu_seq_lens_{each}", None) for each in "qk")
-    if of_queries is None or _is_for_other_media(module):
+    if (of_queries is None and of_keys is None) or _is_for_other_media(module):
         return mask
+    if of_queries is None:
+        raise ArgumentError("kvattn: `cu_seq_lens_k` needs `cu_seq_lens_q`")
     has_data = not is_traced() and query.is_cpu
     known = packing_of(mask, query, key) if has_data else None
     if known is not None and known.query_starts is of_queries:  # continuous batching made both
         return mask
     (rows, _, queries, _), keys = query.shape, key.shape[2]
-    query_starts = starts_of("cu_seq_lens_q", of_queries, rows * queries if has_data else None)
+    query_starts = starts_of("cu_seq_lens_q", of_queries, rows * queries)
     if query_starts.shape[0] == 2 and rows == 1 and mask is not None:
         return mask
     _check_indexer(module, mask)
+    if query.is_cpu:
+        _check_layers(module)
     of_keys = of_queries if of_keys is None else of_keys
-    key_starts = starts_of("cu_seq_lens_k", of_keys, rows * keys if has_data else None)
+    key_starts = starts_of("cu_seq_lens_k", of_keys, rows * keys)
     if query_starts.shape != key_starts.shape:
         raise ArgumentError("kvattn: `cu_seq_lens_q` and `cu_seq_lens_k` differ in length")
     if known is not None and _is_same(known, query_starts, key_starts):
@@ -61,6 +67,8 @@ def take_starts(
     packing = Packing(query_starts, key_starts, (rows, queries, keys), rules)
     if has_data and (own := rules if mask is None else _rules_within(mask, packing)):
         return mask_of(replace(packing, rules=own), query.dtype)
+    if getattr(getattr(module, "config", None), "attention_chunk_size", None):
+        mask = _with_own_chunks(mask, packing, has_data)
     return _as_array(packing, mask, query)
 
 
@@ -76,6 +84,28 @@ def _check_indexer(module: torch.nn.Module, mask: torch.Tensor | None) -> None:
             raise ArgumentError(
                 "kvattn: this model's indexer does not keep packed sequences apart; pad them"
             )
+
+
+def _check_layers(module: torch.nn.Module) -> None:
+    """On a CPU, stock's layers with a state either refuse the starts or ignore them."""
+    kinds = getattr(getattr(module, "config", None), "layer_types", None) or ()
+    if any(kind in WITH_STATE for kind in kinds):
+        raise ArgumentError(
+            "kvattn: this model's recurrent or convolutional layers do not keep packed sequences "
+            "apart; pad them"
+        )
+
+
+def _with_own_chunks(
+    mask: torch.Tensor | None, packing: Packing, has_data: bool
+) -> torch.Tensor | None:
+    """Stock counts chunks from a row's start, unless it has found the sequences by itself."""
+    if not has_data or not _is_same(packing, packing.key_starts, packing.query_starts):
+        raise ArgumentError(
+            "kvattn: chunked attention takes `cu_seq_lens_q` only on a CPU, outside of a graph and "
+            "with no cached tokens; pass just the `position_ids`, with use_cache=False"
+        )
+    return mask.with_chunks_from(packing.firsts()) if isinstance(mask, Mask) else mask
 
 
 def _rules_within(mask: torch.Tensor, packing: Packing) -> Visibility | None:

@@ -7,6 +7,7 @@ import torch
 from .. import ArgumentError, Batch, View, attend
 from ._lazy import CPU, LazyTensor, plain
 from ._rows import Options
+from ._tracing import is_traced
 from ._visibility import Visibility
 
 
@@ -44,6 +45,12 @@ class Packing:
         if rules.window is not None:
             sees = sees & (after_key < after_query + rules.window)
         return sees
+
+    def firsts(self) -> torch.Tensor:
+        """For each [row][query], where in that row its sequence starts."""
+        rows, queries, _ = self.shape
+        firsts = self.query_starts[:-1].repeat_interleave(self.query_starts.diff())
+        return firsts.view(rows, queries) - torch.arange(rows)[:, None] * queries
 
     def attend(
         self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, options: Options
@@ -95,17 +102,26 @@ def _place(tokens: torch.Tensor, starts: torch.Tensor) -> tuple[torch.Tensor, to
     return sequence, starts[(sequence + 1).clamp(max=starts.shape[0] - 1)] - tokens
 
 
-def starts_of(name: str, given: object, tokens: int | None) -> torch.Tensor:
-    """Checks an argument such as `cu_seq_lens_q`. In a trace, it has no `tokens` to compare."""
+def starts_of(name: str, given: object, tokens: int) -> torch.Tensor:
+    """Checks an argument such as `cu_seq_lens_q`. A graph does so each time that it runs."""
     starts = given if isinstance(given, torch.Tensor) else torch.tensor(given)
     if starts.dim() != 1 or starts.shape[0] < 2 or starts.dtype not in (torch.int32, torch.int64):
         raise ArgumentError(
             f"kvattn: `{name}` is {starts.dtype} of shape {tuple(starts.shape)}; it must be a row "
             "of integers, with the start of each sequence and the end of the last"
         )
-    if tokens is not None and (starts[0] != 0 or starts[-1] != tokens or (starts.diff() < 0).any()):
+    check = _checked_in_a_graph if is_traced() or not starts.is_cpu else _checked
+    return check(name, starts, tokens)
+
+
+def _checked(name: str, starts: torch.Tensor, tokens: int) -> torch.Tensor:
+    if starts[0] != 0 or starts[-1] != tokens or (starts.diff() < 0).any():
         raise ArgumentError(
             f"kvattn: `{name}` goes from {int(starts[0])} to {int(starts[-1])}; it must go from 0 "
             f"to the {tokens} tokens that attention is given, and never fall"
         )
-    return starts
+    return starts.clone()  # an operator may not return its argument
+
+
+_checked_in_a_graph = torch.library.custom_op("kvattn::checked_starts", _checked, mutates_args=())
+_checked_in_a_graph.register_fake(lambda name, starts, tokens: torch.empty_like(starts))
