@@ -119,6 +119,50 @@ def test_torchs_encoder_still_skips_padding(kept):
     torch.testing.assert_close(torch.jit.script(model)(tokens), model(tokens))
 
 
+def small_layer():
+    return torch.nn.TransformerEncoderLayer(32, 2, 16, batch_first=True).eval()
+
+
+def test_subclasses_are_called_as_before_after_routing():
+    class Negated(torch.nn.Module):
+        def __call__(self, *args, **kwargs):
+            return -super().__call__(*args, **kwargs)
+
+    class Encoder(torch.nn.TransformerEncoder, Negated):
+        def forward(self, encoder, module):
+            return encoder + module
+
+    with route_sdpa():
+        pass
+    assert Encoder(small_layer(), 1)(encoder=1, module=2) == -3
+
+
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+def test_padding_stays_zero_in_a_subclass_and_with_only_the_layers_in_eval():
+    class Encoder(torch.nn.TransformerEncoder):
+        def forward(self, tokens, shown):
+            return super().forward(tokens, src_key_padding_mask=~shown)
+
+    tokens, shown = torch.randn(2, 1024, 32), padding(1024)
+    for model, masks in (
+        (Encoder(small_layer(), 1).eval(), [shown]),
+        (torch.nn.TransformerEncoder(small_layer(), 1), [None, ~shown]),
+    ):
+        right = model(tokens, *masks)
+        with route_sdpa():
+            assert torch.equal(model(tokens, *masks), right)
+
+
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+def test_torchs_layers_still_take_nested_tensors():
+    layer = small_layer()
+    nested = torch.nested.nested_tensor([torch.randn(9, 32), torch.randn(5, 32)])
+    for call in (layer, lambda x: layer.self_attn(query=x, key=x, value=x)[0]):
+        right = call(nested).unbind()
+        with route_sdpa():
+            torch.testing.assert_close(call(nested).unbind(), right)
+
+
 @pytest.mark.parametrize("make", [bert, encoder])
 def test_a_routed_model_compiles_to_one_graph_for_every_length(kept, make, monkeypatch):
     monkeypatch.setattr(torch.backends.mha, "_is_fastpath_enabled", False)
@@ -184,6 +228,18 @@ def test_a_graph_attends_with_kvattn_and_has_torchs_gradients(kept, trace, is_ro
     with torch.enable_grad():
         ours = torch.autograd.grad(graph(q, k, v).sum(), graph.parameters())
         torch.testing.assert_close(ours, torch.autograd.grad(right.sum(), block.gain))
+
+
+def test_an_exported_graph_follows_autocast(kept):
+    class Attention(torch.nn.Module):
+        def forward(self, q, k, v):
+            return scaled_dot_product_attention(q, k, v)
+
+    q, k, v = qkv()
+    graph = torch.export.export(Attention(), (q, k, v)).module()
+    with torch.autocast("cpu"):
+        torch.testing.assert_close(graph(q, k, v), alias(q, k, v), atol=3e-2, rtol=3e-2)
+    assert len(kept) == 1
 
 
 def test_a_model_exports_under_routing(kept):

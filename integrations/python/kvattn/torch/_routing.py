@@ -1,7 +1,7 @@
 """The context in which torch's own scaled_dot_product_attention is kvattn's."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 from types import FunctionType
 from typing import Any
 
@@ -29,7 +29,7 @@ class route_sdpa(overrides.TorchFunctionMode):
         check_arithmetic(arithmetic)
         self.arithmetic = arithmetic
         if not torch.compiler.is_compiling():
-            nn.TransformerEncoder.__call__ = _call_encoder  # type: ignore[method-assign]
+            _keep_fused_paths()
 
     def __torch_function__(
         self,
@@ -45,23 +45,48 @@ class route_sdpa(overrides.TorchFunctionMode):
         return func(*args, **kwargs) if kwargs else func(*args)
 
 
-def _call_encoder(encoder: nn.TransformerEncoder, *args: Any, **kwargs: Any) -> object:  # noqa: ANN401
-    """Any mode turns off torch's fused path, so routing pauses where that path is the better."""
-    if (
-        not torch.compiler.is_compiling()
-        and isinstance(overrides._get_current_function_mode(), route_sdpa)  # type: ignore[no-untyped-call]
-        and _is_best_fused(encoder, dict(zip(_ENCODER_ARGUMENTS, args, strict=False)) | kwargs)
-    ):
-        with overrides._pop_mode_temporarily():
-            return _call_encoder(encoder, *args, **kwargs)
-    return nn.Module.__call__(encoder, *args, **kwargs)
+@cache
+def _keep_fused_paths() -> None:
+    """Any mode turns off torch's fused paths. A mode that compiles cannot act on entry or exit."""
+    _pause_in(nn.TransformerEncoder, _is_best_fused)
+    _pause_in(nn.MultiheadAttention, _has_nested_query)
 
 
-def _is_best_fused(encoder: nn.TransformerEncoder, arguments: dict[str, Any]) -> bool:
+def _pause_in(kind: Any, pauses: Callable[..., bool]) -> None:  # noqa: ANN401
+    """Wraps the class's __call__ for good, so outside routing it must do just what it did."""
+    own = vars(kind).get("__call__")
+
+    def call(module: nn.Module, /, *args: object, **kwargs: object) -> object:
+        if not torch.compiler.is_compiling() and _is_routing() and pauses(module, args, kwargs):
+            with overrides._pop_mode_temporarily():
+                return call(module, *args, **kwargs)
+        if own is not None:
+            return own(module, *args, **kwargs)
+        return super(kind, module).__call__(*args, **kwargs)
+
+    kind.__call__ = call
+
+
+def _is_routing() -> bool:
+    return isinstance(overrides._get_current_function_mode(), route_sdpa)  # type: ignore[no-untyped-call]
+
+
+def _has_nested_query(_: nn.Module, args: Sequence[object], kwargs: dict[str, object]) -> bool:
+    """Only the fused path takes one."""
+    query = args[0] if args else kwargs.get("query")
+    return isinstance(query, torch.Tensor) and query.is_nested
+
+
+def _is_best_fused(encoder: nn.Module, args: Sequence[object], kwargs: dict[str, object]) -> bool:
     """That path skips padding, for which it gives zeros, and is quicker on short sequences."""
-    can_fuse = getattr(encoder, "use_nested_tensor", False) and not encoder.training
+    can_fuse = getattr(encoder, "use_nested_tensor", False)
     if not can_fuse or not torch.backends.mha.get_fastpath_enabled():
         return False
+    if all(each.training for each in encoder.modules()):
+        return False
+    if type(encoder).forward is not nn.TransformerEncoder.forward:
+        return True  # its arguments do not tell whether it pads
+    arguments = dict(zip(_ENCODER_ARGUMENTS, args, strict=False)) | kwargs
     source = arguments.get("src")
     if not isinstance(source, torch.Tensor) or source.dim() != 3:
         return False

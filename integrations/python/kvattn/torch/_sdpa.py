@@ -142,6 +142,13 @@ def _differentiate(*arguments: Any) -> Tensor:  # noqa: ANN401
         return _operator(*arguments)
 
 
+def _under_autocast(*arguments: Any) -> Tensor:  # noqa: ANN401
+    """A graph may run under an autocast that it was not traced with."""
+    tensors = [None if each is None else _autocast(each) for each in arguments[:4]]
+    with torch.autocast("cpu", enabled=False):
+        return _operator(*tensors, *arguments[4:])
+
+
 library.define(
     "sdpa(Tensor query, Tensor key, Tensor value, Tensor? mask, bool is_causal, float? scale, "
     "bool enable_gqa, str arithmetic) -> Tensor"
@@ -149,4 +156,5 @@ library.define(
 _operator: Callable[..., Tensor] = torch.ops.kvattn.sdpa.default
 library.impl("sdpa", _compute, "CompositeExplicitAutograd")
 library.impl("sdpa", _differentiate, "Autograd")
+library.impl("sdpa", _under_autocast, "AutocastCPU")
 torch.library.register_fake("kvattn::sdpa", _by_torch, lib=library)
