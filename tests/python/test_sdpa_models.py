@@ -176,6 +176,26 @@ def test_a_routed_model_compiles_to_one_graph_for_every_length(kept, make, monke
     assert len(kept) == 6
 
 
+def test_code_that_the_compiler_leaves_alone_stays_eager():
+    attention = small_layer().self_attn
+
+    @torch.compiler.disable(recursive=False)
+    def eager(x):
+        return x + x, x - x, x * x, x.sin(), x.cos(), x.mT, x.data
+
+    def backend(graph, _):
+        graphs.append(graph)
+        return graph
+
+    graphs, tokens = [], torch.randn(2, 32, 32)
+    with route_sdpa():
+        got = torch.compile(lambda x: eager(x), backend=backend)(tokens)
+    torch.testing.assert_close(got, eager(tokens))
+    attend = torch.compiler.disable(lambda x: attention(x, x, x), recursive=False)
+    torch.compile(lambda x: attend(x), backend=backend)(tokens)
+    assert not graphs
+
+
 class Block(torch.nn.Module):
     def __init__(self, is_routed):
         super().__init__()

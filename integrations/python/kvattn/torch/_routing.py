@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import nn, overrides
+from torch._dynamo.eval_frame import skip_code
 from torch.nn import functional
 
 from ._sdpa import check_arithmetic, scaled_dot_product_attention, torch_sdpa
@@ -45,6 +46,10 @@ class route_sdpa(overrides.TorchFunctionMode):
         return func(*args, **kwargs) if kwargs else func(*args)
 
 
+# A graph may inline it. Where torch.compile runs code eagerly, it would compile each operation.
+skip_code(route_sdpa.__torch_function__.__code__)
+
+
 @cache
 def _keep_fused_paths() -> None:
     """Any mode turns off torch's fused paths. A mode that compiles cannot act on entry or exit."""
@@ -57,18 +62,22 @@ def _pause_in(kind: Any, pauses: Callable[..., bool]) -> None:  # noqa: ANN401
     own = vars(kind).get("__call__")
 
     def call(module: nn.Module, /, *args: object, **kwargs: object) -> object:
-        if not torch.compiler.is_compiling() and _is_routing() and pauses(module, args, kwargs):
+        has_mode = not torch.compiler.is_compiling() and torch._C._is_torch_function_mode_enabled()
+        if has_mode and _must_pause(pauses, module, args, kwargs):
             with overrides._pop_mode_temporarily():
                 return call(module, *args, **kwargs)
         if own is not None:
             return own(module, *args, **kwargs)
         return super(kind, module).__call__(*args, **kwargs)
 
+    skip_code(call.__code__)
     kind.__call__ = call
 
 
-def _is_routing() -> bool:
-    return isinstance(overrides._get_current_function_mode(), route_sdpa)  # type: ignore[no-untyped-call]
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _must_pause(pauses: Callable[..., bool], *call: object) -> bool:
+    mode = overrides._get_current_function_mode()  # type: ignore[no-untyped-call]
+    return isinstance(mode, route_sdpa) and pauses(*call)
 
 
 def _has_nested_query(_: nn.Module, args: Sequence[object], kwargs: dict[str, object]) -> bool:
