@@ -24,7 +24,7 @@ nb::object paged_view_call(nb::handle config, nb::handle keys, nb::handle values
       to_config(config), to_shape(heads, key_dim, value_dim), {.pages = 1, .page_size = 16});
   nb::object view =
       classes().paged_view(chosen.to_string(), keys, values, heads, key_dim, value_dim, page_size);
-  const Source checked("view", view);
+  Source::check_pages(view);
   return view;
 }
 

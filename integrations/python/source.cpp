@@ -54,12 +54,19 @@ Source::Source(const char* name, nb::handle object, Access access) {
     read_view(object, access);
   } else if (nb::isinstance(object, classes().paged_view)) {
     read_pages(object, access);
+    for (const char* const list : {"lengths", "tables"}) {
+      const nb::object given = object.attr(list);
+      if (!given.is_none() && read_numbers(list, given).size() > 0) continue;
+      refuse("set view.", list, " before each step, for one or more sequences");
+    }
   } else {
     refuse(name, " is a ", type_text(object), "; it must be ",
            access == Access::read ? "a DenseCache, a PagedCache, " : "", "a View or a PagedView");
   }
   read_sequences(object);
 }
+
+void Source::check_pages(nb::handle view) { Source().read_pages(view, Access::read); }
 
 void Source::read_view(nb::handle object, Access access) {
   view_.keys =

@@ -12,6 +12,9 @@ class Source {
   /// With `Access::write`, it must be a View or a PagedView.
   Source(const char* name, nb::handle object, Access access = Access::read);
 
+  /// Refuses a PagedView whose memory does not fit its format. It needs no sequences yet.
+  static void check_pages(nb::handle view);
+
   /// Null for a view.
   SharedCache* cache() const { return cache_; }
   /// 0 if it has no values.
@@ -27,6 +30,8 @@ class Source {
   std::optional<Index> packed_tokens() const;
 
  private:
+  Source() = default;
+
   void read_view(nb::handle object, Access access);
   void read_pages(nb::handle object, Access access);
   void read_sequences(nb::handle object);

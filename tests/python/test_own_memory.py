@@ -98,7 +98,8 @@ def test_a_refused_write_changes_nothing():
     spoiled = values.clone()
     spoiled[-1, -1, -1] = torch.nan
     for message, lengths, tables, batch, given in [
-        ("lengths|tables", None, None, 0, values),
+        ("set view.lengths", None, None, 0, values),
+        ("set view.tables", [40], [], 0, values),
         ("NaN|nan", [40], [[0, 1]], 0, spoiled),
         ("24", [40], [[0, PAGES]], 0, values),
         ("lengths first", [39], [[0, 1]], 0, values),
