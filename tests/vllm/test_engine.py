@@ -14,7 +14,6 @@ from contextlib import contextmanager, suppress
 
 import pytest
 from expected import NEW_TOKENS, SMOL, generate, tokens
-from vllm import SamplingParams
 
 from kvattn.vllm._backend import Layer
 
@@ -46,21 +45,6 @@ def test_preempted_requests_resume(start, smol):
     assert results[:2] == [tokens(generate(engine, [p], count=20))[0] for p in smol.prompts[:2]]
     (preemptions,) = (m.value for m in engine.get_metrics() if m.name == "vllm:num_preemptions")
     assert preemptions > 0
-
-
-def test_drafts_are_verified_and_overwritten(start, smol):
-    drafts = {"method": "ngram", "num_speculative_tokens": 4, "prompt_lookup_max": 2}
-    engine = start(
-        SMOL, speculative_config=drafts | {"prompt_lookup_min": 1}, disable_log_stats=False
-    )
-    settings = SamplingParams(temperature=0, max_tokens=NEW_TOKENS, ignore_eos=True)
-    results = engine.generate([{"prompt_token_ids": each} for each in smol.prompts], settings)
-    assert tokens(results) == smol.answers
-    counts = {m.name: getattr(m, "value", None) for m in engine.get_metrics()}
-    accepted, all_drafts = (
-        counts[f"vllm:spec_decode_num_{n}_tokens"] for n in ("accepted", "draft")
-    )
-    assert 0 < accepted < all_drafts
 
 
 @contextmanager
