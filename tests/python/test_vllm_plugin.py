@@ -108,7 +108,8 @@ def test_a_window_that_is_not_causal_reaches_both_ways(is_causal):
 def test_an_images_tokens_see_each_other(window):
     requests = Requests(make_pages(), [90, 100, 50], [1, 60, 50])
     requests.store()
-    requests.step.spans = spans = {0: [(3, 20)], 1: [(30, 55), (70, 80), (95, 120)], 2: []}
+    spans = {0: [(3, 20)], 1: [(30, 55), (70, 80), (95, 120)], 2: []}
+    requests.step.mm_prefix_range = spans
 
     def sees(i, query, key):
         mask = key <= query
@@ -160,6 +161,7 @@ def test_a_nan_spoils_only_the_queries_that_see_it(setting, part, number, caplog
     torch.testing.assert_close(second[:20], before[1][:20], atol=0.02, rtol=0)
     assert second[20:].isnan().all()
     assert len(caplog.records) == 1 and "in layer" in caplog.text
+    assert "wider range" not in caplog.text  # that would not help
 
     spoiled[70, 1, 3] = good  # as after a rejected draft
     requests.store()
@@ -172,7 +174,7 @@ def test_a_number_beyond_the_format_is_clamped(setting, caplog):
     requests.keys[0][3, 0, 0], requests.values[0][5, 1, :2] = -1e6, torch.tensor([1e9, -1e9])
     requests.store()
     clamped = requests.attend()
-    assert "clamped" in caplog.text
+    assert "clamped" in caplog.text and "bf16 has a wider range" in caplog.text
     for rows in (requests.keys[0], requests.values[0]):
         rows.clamp_(-65504, 65504)
     requests.store()
@@ -241,6 +243,12 @@ def test_the_hint_u8_holds_on_biased_keys():
 def test_a_format_that_cannot_be_served_is_refused_by_name(setting):
     with pytest.raises(kvattn.ArgumentError, match="KVATTN_VLLM"):
         make_pages(setting)
+
+
+def test_an_error_does_not_quote_the_plugins_own_choice_as_the_users():
+    config = config_for(read_setting("u8; value_cache_group_size=7"), torch.bfloat16)
+    with pytest.raises(kvattn.ArgumentError, match="KVATTN_VLLM came to .*=bf16"):
+        make_pages(str(config))
 
 
 def test_blocks_that_cannot_hold_pages_are_refused():

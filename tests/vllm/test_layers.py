@@ -1,15 +1,21 @@
 """vLLM's own attention layers on kvattn, without an engine, and what is refused at start-up."""
 
+import ast
 import logging
 from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
+import vllm
 from expected import SMOL
 from vllm.config import KVTransferConfig, set_current_vllm_config
 from vllm.engine.arg_utils import EngineArgs
 from vllm.model_executor.layers.attention import Attention, ChunkedLocalAttention
 from vllm.model_executor.layers.attention.rswa_attention import RSWAAttention
+from vllm.v1.attention.backend import CommonAttentionMetadata
 from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackendImpl
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 from vllm_layer import Driver
@@ -95,6 +101,36 @@ def test_a_layer_that_shares_anothers_cache_writes_nothing():
     queries, (keys, values) = torch.randn(50, HEADS, DIM), torch.randn(2, 50, KV_HEADS, DIM)
     expected = owner.step([50], [50])(queries, keys, values)
     assert torch.equal(reader.step([50], [50])(queries, values, keys), expected)
+
+
+def method_of_gemma_4(name):
+    """Its module cannot be imported without torchvision."""
+    path = Path(vllm.__file__).parent / "model_executor/models/gemma4_mm.py"
+    nodes = [n for n in ast.walk(ast.parse(path.read_text())) if getattr(n, "name", "") == name]
+    scope = {}
+    exec(compile(ast.Module(nodes, []), path, "exec"), scope)
+    return scope[name]
+
+
+@pytest.mark.parametrize("is_full_layer", [False, True])
+@torch.no_grad()
+def test_gemma_4_keeps_images_causal_in_its_full_layers(monkeypatch, is_full_layer):
+    """The model takes the spans out of those layers' metadata, by the field's name."""
+    register("f32")
+    with configured() as config:
+        driver = Driver(config, make_layer(config, prefix="model.layers.0.attn"), 1, 50)
+    with_image = partial(CommonAttentionMetadata, mm_req_doc_ranges={0: [(10, 29)]})
+    monkeypatch.setattr("vllm_layer.CommonAttentionMetadata", with_image)
+    model = SimpleNamespace(_full_attn_layer_idxs={0 if is_full_layer else 1})
+    clear = method_of_gemma_4("_clear_mm_prefix_for_full_attn_layers")
+    driver.layer.register_forward_pre_hook(lambda *_: clear(model))
+    queries, (keys, values) = torch.randn(50, HEADS, DIM), torch.randn(2, 50, KV_HEADS, DIM)
+    expected = reference(queries, keys, values, {})
+    if not is_full_layer:
+        for row in range(10, 30):  # each sees what the image's last token sees
+            expected[row] = reference(queries[[row] * 30], keys[:30], values[:30], {})[-1]
+    out = driver.step([50], [50])(queries, keys, values)
+    torch.testing.assert_close(out, expected, atol=1e-5, rtol=0)
 
 
 CONNECTOR = KVTransferConfig(kv_connector="ExampleConnector", kv_role="kv_both")

@@ -145,7 +145,7 @@ class StepBuilder(AttentionMetadataBuilder[Step]):  # type: ignore[misc]
                 if isinstance(common.causal, torch.Tensor)
                 else bool(common.causal)
             ),
-            spans=common.mm_req_doc_ranges or {},
+            mm_prefix_range=common.mm_req_doc_ranges,
         )
 
 

@@ -59,7 +59,7 @@ class Format:
         try:
             return page_bytes(self.config, **self.shape, page_size=page_size)
         except ArgumentError as error:
-            raise ArgumentError(f"{error} (in KVATTN_VLLM={self.config})") from None
+            raise ArgumentError(f"{error} (KVATTN_VLLM came to {self.config})") from None
 
     @functools.cached_property
     def token_bytes(self) -> int:
@@ -150,11 +150,13 @@ class Pages:
             self._store_bad_rows(runs, keys[: len(slots)], values[: len(slots)], slots)
             if not self.has_warned:
                 self.has_warned = True
+                is_finite = keys.isfinite().all() and values.isfinite().all()
                 log.warning(
                     "%s (in %s). Large numbers are clamped, and a request with a NaN or an "
-                    "infinity gets NaN. KVATTN_VLLM=bf16 has a wider range",
+                    "infinity gets NaN%s",
                     error,
                     self.name,
+                    ". KVATTN_VLLM=bf16 has a wider range" if is_finite else " in any format",
                 )
 
     def _store_bad_rows(

@@ -20,12 +20,13 @@ class Step:
     slot_mapping: torch.Tensor  # vLLM's name, which its cross-attention reads
     causal: bool | list[bool]  # for all requests, or for each
     # By request, the first and last positions of tokens that see each other, such as an image's.
-    spans: Mapping[int, Sequence[tuple[int, int]]]
+    # vLLM's name: Gemma 4 sets it to None for its full layers, where images stay causal.
+    mm_prefix_range: Mapping[int, Sequence[tuple[int, int]]] | None
 
 
 def _spans(step: Step) -> Iterator[tuple[slice, Request]]:
     """The rows of the step that lie in a span, each with a request that sees to the span's end."""
-    for sequence, spans in step.spans.items():
+    for sequence, spans in (step.mm_prefix_range or {}).items():
         if not spans or sequence >= len(step.lengths):
             continue
         first_row, end_row = step.query_starts[sequence : sequence + 2].tolist()
