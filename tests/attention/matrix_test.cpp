@@ -26,12 +26,19 @@ TEST(Matrix, PacksForManyRowsOnly) {
             "packed/f32 packed/f32");
   if (!detail::has_bf16_products()) return;
   EXPECT_EQ(kernels_with({BF16::format}, 300, fast), "packed/bf16 packed/bf16");
-  const std::string keys =
-      std::string_view(isa()).starts_with("avx") ? "packed/i16" : "packed/bf16";
+  const bool has_unit = detail::has_matrix_unit();
+  const std::string on_vectors = std::string_view(isa()).starts_with("avx") ? "i16" : "bf16";
+  const std::string keys = "packed/" + (has_unit ? "bf16x2" : on_vectors);
   EXPECT_EQ(kernels_with({F16::format}, 300, relaxed), keys + " packed/bf16");
   const StoreChoice rows{BF16::format, Order<0, 2, 1, 3>::layout};
-  EXPECT_EQ(kernels_with(rows, 300, fast), "packed/f32 packed/bf16");
-  EXPECT_EQ(kernels_with(rows, 300, relaxed), keys + " packed/bf16");
+  const std::string both = "packed/bf16 packed/bf16";
+  EXPECT_EQ(kernels_with(rows, 300, fast), has_unit ? both : "packed/f32 packed/bf16");
+  EXPECT_EQ(kernels_with(rows, 300, relaxed), has_unit ? both : keys + " packed/bf16");
+  if (std::string_view(isa()) != "amx") return;
+  for (const Format format : {U8<32>::format, S4<32>::format, Compact3::format}) {
+    EXPECT_EQ(kernels_with({format}, 300, fast), "packed/bf16x2 packed/bf16x2");
+    EXPECT_EQ(kernels_with({format}, 48, fast).find("packed"), std::string::npos);
+  }
 }
 
 TEST(Matrix, RelaxedRoundsOnlyWhereThatIsFaster) {

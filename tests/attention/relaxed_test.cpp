@@ -8,7 +8,7 @@ namespace {
 
 bool has_byte_products() {
   const std::string_view name = isa();
-  return name.ends_with("vnni") || name == "avx512_bf16";
+  return name.ends_with("vnni") || name == "avx512_bf16" || detail::has_matrix_unit();
 }
 
 /// So many queries at the end of some tokens.
@@ -57,8 +57,9 @@ struct RelaxedCall {
 TEST(Relaxed, TakesInt8WhereItGains) {
   const bool bytes = has_byte_products();
   const StoreChoice u8{U8<32>::format};
-  EXPECT_EQ(RelaxedCall(600, 64, 1, 8).kernels(u8),
-            bytes ? "tiled/i16 tiled/i8" : "tiled/i16 tiled/i16");
+  EXPECT_EQ(RelaxedCall(600, 64, 1, 8).kernels(u8), bytes && std::string_view(isa()) != "neon_mmla"
+                                                        ? "tiled/i16 tiled/i8"
+                                                        : "tiled/i16 tiled/i16");
   EXPECT_EQ(RelaxedCall(600, 64, 1, 4).kernels(u8), "tiled/i16 tiled/i16");
   EXPECT_EQ(RelaxedCall(200, 64, 1, 8).kernels(u8), "tiled/i16 tiled/i16");
   EXPECT_EQ(RelaxedCall(600, 64, 1, 8).kernels({F16::format}), "tiled/f32 tiled/f32");

@@ -1,4 +1,4 @@
-// A kernel's `set_up` and `tear_down` enclose all of its calls, on every thread.
+// A kernel's `ThreadSetUp` encloses all of its calls, on every thread.
 #include <atomic>
 #include <chrono>
 
@@ -15,20 +15,37 @@ using detail::TileKernel;
 
 constexpr int workers = 3;
 
+/// Counts the set-ups, and passes them on to the real kernels'.
+struct CountedThread {
+  static inline const detail::ThreadSetUp* real = nullptr;
+  static inline std::atomic<int> set_ups;
+  static inline std::atomic<int> tear_downs;
+  static inline thread_local int depth = 0;
+
+  static void set_up(detail::SavedState& saved) {
+    if (real != nullptr) real->set_up(saved);
+    ++depth;
+    ++set_ups;
+  }
+  static void tear_down(const detail::SavedState& saved) {
+    EXPECT_GT(depth--, 0);
+    ++tear_downs;
+    if (real != nullptr) real->tear_down(saved);
+  }
+  static constexpr detail::ThreadSetUp calls = {set_up, tear_down};
+};
+
 /// Stands in for the direct or the matrix kernel of a side, and counts the calls that it passes on.
 template <Side S, bool IsMatrix>
 struct Counted {
   static inline const TileKernel* real = nullptr;
   static inline TileKernel kernel;
-  static inline std::atomic<int> set_ups;
-  static inline std::atomic<int> tear_downs;
   static inline std::atomic<int> callers;  // threads
-  static inline thread_local int depth = 0;
   static inline thread_local bool was_called = false;
 
   /// Each thread waits for the others in its first call, or it might take all of their work.
   static void count_call() {
-    EXPECT_GT(depth, 0);
+    EXPECT_GT(CountedThread::depth, 0);
     if (std::exchange(was_called, true)) return;
     ++callers;
     const auto limit = std::chrono::steady_clock::now() + std::chrono::seconds(30);
@@ -52,27 +69,19 @@ struct Counted {
   static void install(detail::Kernels& table) {
     detail::SideKernels& own =
         table.tiles[static_cast<int>(S)][static_cast<int>(detail::Arrangement::tiled)];
+    if (own.on_unit != nullptr && isa_fallback().empty()) own = *own.on_unit;
     real = std::exchange(IsMatrix ? own.matrix : own.direct, &kernel);
     kernel = *real;
     kernel.panels = panels;
     if (kernel.pack_queries != nullptr) kernel.pack_queries = pack_queries;
-    kernel.set_up = [] {
-      real->enter();
-      ++depth;
-      ++set_ups;
-    };
-    kernel.tear_down = [] {
-      EXPECT_GT(depth--, 0);
-      ++tear_downs;
-      real->leave();
-    };
-    set_ups = tear_downs = callers = 0;
+    CountedThread::real = std::exchange(kernel.thread, &CountedThread::calls);
+    CountedThread::set_ups = CountedThread::tear_downs = callers = 0;
   }
 
   static void expect_each_thread_once() {
     EXPECT_EQ(callers, workers);
-    EXPECT_EQ(set_ups, workers);
-    EXPECT_EQ(tear_downs, workers);
+    EXPECT_EQ(CountedThread::set_ups, workers);
+    EXPECT_EQ(CountedThread::tear_downs, workers);
   }
 };
 
@@ -107,7 +116,7 @@ void check_set_up(const StoreChoice& store, Index query_heads) {
 }
 
 TEST(KernelSetUp, EnclosesTheCallsOfDirectKernels) { check_set_up<false>({U8<32>::format}, 8); }
-TEST(KernelSetUp, EnclosesTheCallsOfMatrixKernels) { check_set_up<true>({F16::format}, 192); }
+TEST(KernelSetUp, EnclosesTheCallsOfMatrixKernels) { check_set_up<true>({BF16::format}, 192); }
 
 }  // namespace
 }  // namespace kvattn::tests::set_ups

@@ -21,13 +21,17 @@ std::string best_for(const Cpu& cpu) {
   return best;
 }
 
-TEST(Cpu, ApplesDoNotGetBf16Products) {
+TEST(Cpu, ApplesGetNeitherBf16NorMatrixProducts) {
   constexpr std::uint64_t dotprod = 1 << 20;
   constexpr std::uint64_t bf16 = 1 << 14;
   constexpr std::uint64_t neoverse_v1 = 0x411fd401;
   constexpr std::uint64_t apple_m2 = 0x611f0330;
   EXPECT_EQ(best_for(linux_arm_cpu(dotprod, bf16, neoverse_v1)), "neon_bf16");
   EXPECT_EQ(best_for(linux_arm_cpu(dotprod, bf16, apple_m2)), "neon_dotprod");
+  constexpr std::uint64_t i8mm = 1 << 13;
+  EXPECT_EQ(best_for(linux_arm_cpu(dotprod, bf16 | i8mm, neoverse_v1)), "neon_mmla");
+  EXPECT_EQ(best_for(linux_arm_cpu(dotprod, bf16 | i8mm, apple_m2)), "neon_dotprod");
+  EXPECT_EQ(best_for(linux_arm_cpu(dotprod, i8mm, neoverse_v1)), "neon_dotprod");
   EXPECT_EQ(best_for(linux_arm_cpu(dotprod, 0, 0)), "neon_dotprod");
   EXPECT_EQ(best_for(linux_arm_cpu(0, bf16, 0)), "neon");
 }
@@ -40,7 +44,7 @@ TEST(Cpu, WindowsOnArmHasItsDotProducts) {
   EXPECT_EQ(knowing_up_to(42), "neon");
   EXPECT_EQ(knowing_up_to(43), "neon_dotprod");
   EXPECT_EQ(knowing_up_to(67), "neon_dotprod");
-  EXPECT_EQ(knowing_up_to(68), "neon_bf16");
+  EXPECT_EQ(knowing_up_to(68), "neon_mmla");
 }
 
 #ifdef __x86_64__
@@ -56,6 +60,7 @@ struct FakeX86Cpu {
                           {1U << 4 | bit_AVX512BF16}};
   int saved_bits = 512;
   bool amd = true;
+  bool tiles = false;
 
   template <class... Bits>
   bool has(unsigned leaf, unsigned subleaf, detail::simd::CpuidRegister which, Bits... bits) const {
@@ -63,6 +68,7 @@ struct FakeX86Cpu {
     return (... && ((answer >> bits & 1) != 0));
   }
   bool is_amd() const { return amd; }
+  bool has_tiles() const { return tiles; }
   bool saves_ymm() const { return saved_bits >= 256; }
   bool saves_zmm() const { return saved_bits >= 512; }
 };
@@ -70,6 +76,7 @@ struct FakeX86Cpu {
 TEST(Cpu, AnX86SetNeedsItsFeaturesAndThoseOfItsBase) {
   EXPECT_EQ(best_for(FakeX86Cpu{}), "avx512_bf16");
   EXPECT_EQ(best_for(FakeX86Cpu{.amd = false}), "avx512_vnni");
+  EXPECT_EQ(best_for(FakeX86Cpu{.amd = false, .tiles = true}), "amx");
   EXPECT_EQ(best_for(FakeX86Cpu{.saved_bits = 256}), "avx2_vnni");
   EXPECT_EQ(best_for(FakeX86Cpu{.saved_bits = 128}), "generic");
   EXPECT_EQ(best_for(FakeX86Cpu{.leaf1_ecx = bit_AVX | bit_FMA}), "generic");

@@ -19,8 +19,10 @@ using detail::SideKernels;
 using detail::Tile;
 using detail::TileKernel;
 
-constexpr Index most_rows = 9;  // each entry of the longest list of panels
-constexpr Index factor_rows = most_rows + 2;
+/// Each entry of the longest list of panels; and for AMX, parts of a panel, one, and more.
+constexpr Index row_counts[] = {1, 2, 3, 4, 5, 6, 7, 8, 9, 17, 32, 35};
+Index most_rows() { return std::string_view(isa()) == "amx" ? 35 : 9; }
+Index factor_rows() { return most_rows() + 2; }
 
 struct Head {
   Index dim;
@@ -39,6 +41,7 @@ double term_error(const TileKernel& kernel) {
   const std::string_view product = kernel.product;
   if (product == "f32") return 0x1p-20;  // it is added to a sum of up to 16
   if (product == "bf16" || product == "i8") return 0x1p-7;
+  if (product == "bf16x2") return 0x1p-15;
   EXPECT_EQ(product, "i16");
   // A matrix kernel shares the 15 bits of a word among all the weights of a row.
   return kernel.shape.least_rows > 0 ? 0x1p-10 : 0x1p-14;
@@ -51,9 +54,9 @@ bool is_spiked(Index row) { return row % 6 == 1; }
 Tensor random_factors(Side side, Index dim) {
   Random random(1);
   const bool keys = side == Side::keys;
-  Tensor factors(factor_rows, 1, keys ? dim : tile_tokens);
+  Tensor factors(factor_rows(), 1, keys ? dim : tile_tokens);
   for (float& x : factors.data) x = uniform(random, keys ? -1 : 0, 1);
-  for (Index r = 0; keys && r < factor_rows; ++r) {
+  for (Index r = 0; keys && r < factor_rows(); ++r) {
     if (!is_spiked(r)) continue;
     for (float& x : factors.row(r, 0)) x /= 16;
     factors.at(r, 0, dim * 2 / 3) = 1;
@@ -76,8 +79,8 @@ struct Case {
   std::vector<double> expected = multiply();
 
   std::vector<double> multiply() const {
-    std::vector<double> all(to_size(factor_rows * results));
-    for (Index r = 0; r < factor_rows; ++r) {
+    std::vector<double> all(to_size(factor_rows() * results));
+    for (Index r = 0; r < factor_rows(); ++r) {
       const float* const row = factors.row(r, 0).data();
       double* const sums = &all[to_size(r * results)];
       for (Index d = 0; !keys && d < dim; ++d) sums[d] = earlier_output(r, d);
@@ -118,13 +121,14 @@ class Driver {
   /// `rotate` is that of the store's direct kernel.
   void check(const Case& given, const Geometry& geometry, const TileKernel& kernel,
              decltype(TileKernel::rotate) rotate) const {
-    kernel.enter();
+    const detail::BorrowedState borrowed(kernel.thread);
     Planes blocks[tile_blocks];
     std::copy_n(given.tile.blocks, tile_blocks, blocks);
     detail::PrefetchQueue ahead;
     const Tile tile{given.tile.tokens(), blocks, &given.tile.offsets, &ahead};
     load(given, kernel, tile, blocks);
-    for (Index rows = 1; rows <= most_rows && !::testing::Test::HasFailure(); ++rows) {
+    for (const Index rows : row_counts) {
+      if (rows > most_rows() || ::testing::Test::HasFailure()) break;
       // Each size of panel meets a spiked query and others, and a queue that is empty, one that
       // runs out, and one that lasts.
       const Index first = tile.tokens % 3;
@@ -142,7 +146,6 @@ class Driver {
       if (!given.keys && rotate != nullptr) rotate(given.dim, all);
       compare(given, kernel, first, all);
     }
-    kernel.leave();
   }
 
  private:
@@ -245,14 +248,20 @@ class TileKernels : public ::testing::Test {
     SCOPED_TRACE(detail::join(
         {choice.name(), side == Side::keys ? " keys" : " values", " of ", tokens.dim, " dims"}));
     ASSERT_NE(kernels.direct, nullptr);
+    if (kernels.on_unit != nullptr && isa_fallback().empty()) {
+      SCOPED_TRACE("on the matrix unit");
+      check_kernels(*kernels.on_unit, choice, side, tokens);
+    }
     const StoredTokens store(choice, side, tokens);
-    if (kernels.direct->fits != nullptr && !kernels.direct->fits(store.geometry())) {
+    if (!kernels.direct->can_read(store.geometry())) {
       ASSERT_NE(tokens.dim, head_sizes[0].dim);
       return;
     }
     check_tiles(kernels, store, Reading::whole_blocks);
     if (kernels.listed != nullptr) {
-      check_tiles(kernels, {choice, side, tokens}, Reading::listed);
+      const SideKernels alone{kernels.direct, kernels.listed};
+      check_tiles(kernels.listed->reads_scales_in_place ? alone : kernels, {choice, side, tokens},
+                  Reading::listed);
     } else if (!choice.layout.tiled && !kernels.direct->shape.reads_whole_blocks) {
       check_tiles({kernels.direct}, {choice, side, tokens}, Reading::partial_blocks);
     }
@@ -287,7 +296,7 @@ class TileKernels : public ::testing::Test {
     for (const TileKernel* coarse : {kernels.coarse_direct, kernels.coarse_matrix}) {
       const bool is_direct = coarse == kernels.coarse_direct;
       if (coarse == nullptr || tokens % (is_direct ? block_tokens : tile_tokens) != 0) continue;
-      if (coarse->fits != nullptr && !coarse->fits(geometry)) continue;
+      if (!coarse->can_read(geometry)) continue;
       driver_.check(given, geometry, *coarse, kernels.direct->rotate);
       ASSERT_FALSE(HasFailure()) << (is_direct ? "coarse direct" : "coarse matrix");
     }

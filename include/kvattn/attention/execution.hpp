@@ -7,22 +7,6 @@
 
 namespace kvattn::detail::inline KVATTN_ABI {
 
-/// While it lives, its thread is set up for the kernels of a call.
-class KernelSetUp {
- public:
-  explicit KernelSetUp(const Recipes& recipes) : readers_(recipes.readers()) {
-    for (const TileReader& reader : readers_) reader.kernel().enter();
-  }
-  KernelSetUp(const KernelSetUp&) = delete;
-  KernelSetUp& operator=(const KernelSetUp&) = delete;
-  ~KernelSetUp() {
-    for (std::size_t i = readers_.size(); i-- > 0;) readers_[i].kernel().leave();
-  }
-
- private:
-  std::span<const TileReader> readers_;
-};
-
 /// The work itself is a worker's: attention's `Worker`, or an indexer's, which has the same calls.
 class Execution {
  public:
@@ -61,7 +45,7 @@ class Execution {
     const int shares = thread_count < threads() ? thread_count : threads();
     if (thread < 0 || thread >= shares) return;
     const simd::DefaultFloatMode mode;
-    const KernelSetUp set_up(problem.recipes);
+    const BorrowedState borrowed(problem.recipes.thread_set_up());
     const Schedule& all = problem.schedule;
     const auto worker = make_worker(workspace_.data() + scratch_bytes_ * thread);
     Split last{nullptr, 0, 0, 0};

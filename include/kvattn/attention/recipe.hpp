@@ -71,7 +71,10 @@ struct RowLayout {
 class Recipes {
  public:
   /// `floats` are those of a query and an output.
-  void reset(const CacheView& view, Arithmetic arithmetic, Index floats) {
+  void reset(const CacheView& view, Arithmetic arithmetic, Index floats, bool may_use_unit = true) {
+    const auto failure = kernels().unit_failure;
+    uses_unit_ = may_use_unit && failure != nullptr && failure() == nullptr;
+    thread_set_up_ = nullptr;
     const bool gains = arithmetic != Arithmetic::relaxed || simd::multiplies_int16_faster();
     arithmetic_ = gains ? arithmetic : Arithmetic::fast;
     floats_ = floats;
@@ -84,9 +87,10 @@ class Recipes {
   }
 
   /// For an indexer, whose jobs have whole queries of so many `heads`, and at most `most_queries`.
+  /// They would not start where a matrix unit's panels do.
   void reset_for_indexer(const CacheView& view, Arithmetic arithmetic, Index heads,
                          Index most_queries) {
-    reset(view, arithmetic, view.keys.dim());
+    reset(view, arithmetic, view.keys.dim(), /*may_use_unit=*/false);
     indexer_ = {heads, most_queries};
   }
 
@@ -98,6 +102,7 @@ class Recipes {
 
   std::span<const Recipe> all() const { return recipes_.span(); }
   std::span<const TileReader> readers() const { return readers_.span(); }
+  const ThreadSetUp* thread_set_up() const { return thread_set_up_; }
   const StoreView& store(Side side) const { return *sides_[side].store; }
   /// Null unless the side has exact tokens.
   const TileReader* exact(Side side) const { return sides_[side].exact; }
@@ -123,14 +128,21 @@ class Recipes {
     Index most_queries;
   };
 
-  static const SideKernels& kernels_of(const StoreView& store, Side side) {
-    return store.kernels
-        ->tiles[static_cast<int>(side)][static_cast<int>(store.geometry().arrangement)];
+  const SideKernels& best_of(const SideKernels& own, const Geometry& geometry) const {
+    if (!uses_unit_ || own.on_unit == nullptr) return own;
+    return own.on_unit->direct->can_read(geometry) ? *own.on_unit : own;
   }
-  static const SideKernels& decoded(Side side) { return kernels().decoded[static_cast<int>(side)]; }
+  const SideKernels& kernels_of(const StoreView& store, Side side) const {
+    const auto arrangement = static_cast<int>(store.geometry().arrangement);
+    return best_of(store.kernels->tiles[static_cast<int>(side)][arrangement], store.geometry());
+  }
+  const SideKernels& decoded(Side side) const {
+    return best_of(kernels().decoded[static_cast<int>(side)], store(side).geometry());
+  }
 
   const TileReader* add_reader(const StoreView& store, const TileKernel& kernel, Load load,
                                Index row_start) {
+    if (kernel.thread != nullptr) thread_set_up_ = kernel.thread;
     return &readers_.add_made([&] { return TileReader(store, kernel, load, row_start); });
   }
 
@@ -141,8 +153,7 @@ class Recipes {
     if (store.is_absent()) return;
     const SideKernels& own = kernels_of(store, side);
     const TileKernel* const direct = own.direct;
-    if (arithmetic_ != Arithmetic::exact && direct != nullptr &&
-        (direct->fits == nullptr || direct->fits(geometry))) {
+    if (arithmetic_ != Arithmetic::exact && direct != nullptr && direct->can_read(geometry)) {
       common.own = &own;
       if (direct->rotate != nullptr) {
         common.rows = {geometry.dim, padded_dim(geometry.dim), direct->rotate};
@@ -188,8 +199,9 @@ class Recipes {
     const bool decodes =
         common.own == nullptr || (recipe.is_listed && common.own->listed == nullptr);
     const SideKernels& own = decodes ? decoded(side) : *common.own;
-    const TileKernel* const matrix = matrix_of(own);
     const TileKernel* const direct = recipe.is_listed ? own.listed : own.direct;
+    // No packer takes listed keys that each have the scales of their own tile.
+    const TileKernel* const matrix = direct->reads_scales_in_place ? nullptr : matrix_of(own);
     const TileKernel& kernel = recipe.is_matrix && matrix != nullptr ? *matrix : *direct;
 
     const Geometry& geometry = common.store->geometry();
@@ -204,7 +216,7 @@ class Recipes {
 
     const TileKernel* const coarse = &kernel == matrix ? own.coarse_matrix : own.coarse_direct;
     if (arithmetic_ == Arithmetic::relaxed && !indexer_ && coarse != nullptr &&
-        (coarse->fits == nullptr || coarse->fits(geometry))) {
+        coarse->can_read(geometry)) {
       recipe.readers[side].coarse = add_reader(*common.store, *coarse, load, 0);
       if (common.store->info->precision == Precision::bf16 && own.relaxed == own.matrix) {
         // These are multiplied as they are stored, so rounding them takes more work to repay.
@@ -226,6 +238,8 @@ class Recipes {
   }
 
   Arithmetic arithmetic_ = Arithmetic::fast;
+  bool uses_unit_ = false;
+  const ThreadSetUp* thread_set_up_ = nullptr;
   Index floats_ = 0;
   std::optional<IndexerJobs> indexer_;
   BySide<Common> sides_;

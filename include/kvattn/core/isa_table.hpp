@@ -21,6 +21,19 @@
 #define KVATTN_BFLOAT_DOTS 1
 #endif
 
+// The matrix unit that the flags allow. Only Linux is asked for AMX, and Apple's mmla is slower
+// than its dot products.
+#if defined(KVATTN_ISA_AVX512) && defined(__AVX512VNNI__) && defined(__AVX512BF16__) && \
+    defined(__linux__) && defined(__x86_64__) &&                                        \
+    ((defined(__AMX_BF16__) && defined(__AMX_INT8__)) ||                                \
+     (defined(__AMXBF16__) && defined(__AMXINT8__)))
+#define KVATTN_UNIT_AMX 1
+#define KVATTN_MATRIX_UNIT 1
+#elif defined(KVATTN_ISA_NEON) && defined(KVATTN_BFLOAT_DOTS) && defined(__ARM_FEATURE_MATMUL_INT8)
+#define KVATTN_UNIT_MMLA 1
+#define KVATTN_MATRIX_UNIT 1
+#endif
+
 // Each architecture's best set comes last, and one without rows has only `generic`. A row has:
 //
 //   name          as `isa()` gives it
@@ -46,10 +59,14 @@
       cpu.has(7, 0, ecx, 11))                                                                      \
   row(avx512_bf16, x86_64, avx512_vnni, "-mavx512bf16", AVX512, KVATTN_BFLOAT_DOTS,                \
       cpu.has(7, 1, eax, 5) && cpu.is_amd())                                                       \
+  row(amx, x86_64, avx512_vnni, "-mavx512bf16 -mamx-tile -mamx-bf16 -mamx-int8", AVX512,           \
+      KVATTN_UNIT_AMX, cpu.has(7, 1, eax, 5) && cpu.has_tiles())                                   \
   row(neon, arm64, none, "", NEON, 1, true)                                                        \
   row(neon_dotprod, arm64, neon, "-march=armv8.2-a+dotprod", NEON, __ARM_FEATURE_DOTPROD,          \
       cpu.has({.hwcap = 20, .windows = 43, .macos = "hw.optional.arm.FEAT_DotProd"}))              \
   row(neon_bf16, arm64, neon_dotprod, "-march=armv8.2-a+dotprod+bf16", NEON, KVATTN_BFLOAT_DOTS,   \
       cpu.has({.hwcap = 64 + 14, .windows = 68, .macos = "hw.optional.arm.FEAT_BF16"}) &&          \
-      !cpu.is_apple)
+      !cpu.is_apple)                                                                               \
+  row(neon_mmla, arm64, neon_bf16, "-march=armv8.2-a+dotprod+bf16+i8mm", NEON, KVATTN_UNIT_MMLA,   \
+      cpu.has({.hwcap = 64 + 13, .windows = 66, .macos = "hw.optional.arm.FEAT_I8MM"}))
 // clang-format on

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <kvattn/core/rows.hpp>
+#include <kvattn/core/saved_state.hpp>
 #include <kvattn/format/format.hpp>
 #include <kvattn/kernel/codec/token_heads.hpp>
 #include <kvattn/kernel/softmax/state.hpp>
@@ -55,16 +56,11 @@ struct TileKernel {
   /// outputs.
   void (*rotate)(Index dim, const Panel&) = nullptr;
 
-  /// If it has these, a thread calls them before and after its share of a call, for state that the
-  /// CPU keeps, such as the configuration of a matrix unit. Those of several kernels may nest.
-  void (*set_up)() = nullptr;
-  void (*tear_down)() = nullptr;
+  /// If it needs one. All kernels of an instruction set that do have the same.
+  const ThreadSetUp* thread = nullptr;
 
-  KVATTN_INLINE void enter() const {
-    if (set_up != nullptr) set_up();
-  }
-  KVATTN_INLINE void leave() const {
-    if (tear_down != nullptr) tear_down();
+  KVATTN_INLINE bool can_read(const Geometry& store) const {
+    return fits == nullptr || fits(store);
   }
 
   KVATTN_INLINE const PanelKernel& first_of(Index rows) const {
@@ -96,6 +92,8 @@ struct SideKernels {
   /// any whole blocks, and the second only full tiles.
   const TileKernel* coarse_direct = nullptr;
   const TileKernel* coarse_matrix = nullptr;
+  /// In the place of all these, if the instruction set has a matrix unit, and that works.
+  const SideKernels* on_unit = nullptr;
 };
 
 /// The kernels for one format. The codec counts `token` from the first of `blocks`, which start
@@ -138,6 +136,9 @@ struct BiasCounts {
 /// ranking.hpp, say what each does.
 struct RowKernels {
   const char* isa;
+  /// For a set with a matrix unit: why that is not used, or null; and the set that is then left.
+  const char* (*unit_failure)() = nullptr;
+  const char* base_isa = nullptr;
   Index lanes;
   SideKernels decoded[2];  // by Side, for tiles that were decoded to floats
 

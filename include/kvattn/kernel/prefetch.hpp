@@ -4,8 +4,8 @@
 // of four lines, for every four that it reads.
 #pragma once
 
+#include <kvattn/core/loops.hpp>
 #include <kvattn/core/planes.hpp>
-#include <kvattn/kernel/loops.hpp>
 #include <kvattn/simd/prefetch.hpp>
 
 #include <bit>

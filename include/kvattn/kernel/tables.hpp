@@ -3,38 +3,24 @@
 
 #include <kvattn/kernel/codec/compact.hpp>
 #include <kvattn/kernel/codec/untile.hpp>
+#include <kvattn/kernel/described.hpp>
 #include <kvattn/kernel/direct/by_channel.hpp>
 #include <kvattn/kernel/direct/floats.hpp>
 #include <kvattn/kernel/direct/integer_accumulate.hpp>
 #include <kvattn/kernel/load/bias.hpp>
-#include <kvattn/kernel/load/rotated.hpp>
 #include <kvattn/kernel/load/scales.hpp>
 #include <kvattn/kernel/matrix/kernel.hpp>
 #include <kvattn/kernel/ranking.hpp>
 #include <kvattn/kernel/softmax/sampling.hpp>
 #include <kvattn/kernel/softmax/softmax.hpp>
 
+#ifdef KVATTN_MATRIX_UNIT
+#include <kvattn/kernel/unit/tables.hpp>
+#endif
+
 #include <type_traits>
 
 namespace kvattn::detail::inline KVATTN_ABI {
-
-/// The descriptor of a kernel, which is compiled if this is named.
-template <class Kernel>
-inline constexpr TileKernel described = Kernel::describe();
-
-/// A kernel of the 4-bit formats, as the compact format F uses it.
-template <class F, Side S, class Kernel>
-struct Rotated {
-  static constexpr TileKernel describe() {
-    TileKernel kernel = Kernel::describe();
-    kernel.rotate = S == Side::keys ? rotate_queries : rotate_outputs;
-    if constexpr (F::packing.needs_widening()) {
-      kernel.pack_tile = widen_tile;
-      kernel.packed_tile_bytes = widened_tile_bytes;
-    }
-    return kernel;
-  }
-};
 
 /// The fastest 16-bit products of this instruction set. Keys get int16 where there is a choice, as
 /// bf16 has too few bits for biased ones.
@@ -84,9 +70,7 @@ constexpr SideKernels integer_kernels() {
   // 4-bit keys have byte products, which no matrix kernel beats.
   if constexpr (simd::has_word_dots && (!keys || F::per_cell == 1)) {
     const auto matrix = []<class Products>(Products) {
-      using With = std::conditional_t<keys, KeyCodePacker<F, Loader, Products>,
-                                      ValueCodePacker<F, Loader, Products, Widens>>;
-      return &described<MatrixKernel<S, Products, With>>;
+      return &described<MatrixKernel<S, Products, CodePacker<F, S, Loader, Products, Widens>>>;
     };
     kernels.matrix = matrix(MatrixWords{});
     kernels.relaxed = matrix(RelaxedProducts<S>{});
@@ -96,7 +80,7 @@ constexpr SideKernels integer_kernels() {
 }
 
 template <class F, Side S, Arrangement A>
-constexpr SideKernels pick_kernels() {
+constexpr SideKernels vector_kernels() {
   constexpr bool keys = S == Side::keys;
   using Loader = QuadLoader<S, A>;
   SideKernels kernels;
@@ -120,6 +104,18 @@ constexpr SideKernels pick_kernels() {
     kernels = integer_kernels<U4Traits, S, A, F::packing.needs_widening()>();
     kernels.direct = &described<Rotated<F, S, IntegerAccumulate<U4Traits, Loader>>>;
   }
+  return kernels;
+}
+
+template <class F, Side S, Arrangement A>
+constexpr SideKernels pick_kernels() {
+  SideKernels kernels = vector_kernels<F, S, A>();
+#ifdef KVATTN_MATRIX_UNIT
+  constexpr bool has_kernels = F::coding == Coding::compact
+                                   ? A == Arrangement::tiled
+                                   : F::coding != Coding::by_channel || S == Side::keys;
+  if constexpr (has_kernels) kernels.on_unit = &unit_table<F, S, A, vector_kernels<F, S, A>>;
+#endif
   return kernels;
 }
 
@@ -166,14 +162,25 @@ struct Decoded {
             .shape = {.panel_rows = 4, .job_panels = 12},
             .panels = panels_of<Kernel, 1, 1, 1, 4>};
   }
-  static constexpr SideKernels kernels() {
+  static constexpr SideKernels on_vectors() {
     return {&described<Decoded>, &described<Decoded>, &described<Matrix<MatrixFloats>>,
             &described<Matrix<RelaxedProducts<S>>>};
+  }
+  static constexpr SideKernels kernels() {
+    SideKernels all = on_vectors();
+#ifdef KVATTN_MATRIX_UNIT
+    all.on_unit = &unit_table<F32Traits, S, Arrangement::dim_innermost, on_vectors>;
+#endif
+    return all;
   }
 };
 
 inline constexpr RowKernels row_table = {
     .isa = simd::isa_name,
+#ifdef KVATTN_MATRIX_UNIT
+    .unit_failure = unit_failure,
+    .base_isa = MatrixUnit::base_isa,
+#endif
     .lanes = lanes,
     .decoded = {Decoded<Side::keys>::kernels(), Decoded<Side::values>::kernels()},
     .load_rows = load_rows,

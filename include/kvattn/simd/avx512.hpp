@@ -103,7 +103,7 @@ KVATTN_INLINE Ints load_interleaved(At at) {
   return _mm512_shuffle_epi8(transpose_lanes(load_four_rows(at)), order);
 }
 
-#ifdef KVATTN_BFLOAT_DOTS
+#if defined(KVATTN_BFLOAT_DOTS) || defined(KVATTN_UNIT_AMX)
 KVATTN_INLINE Words round_factors(Floats x) {
   return __builtin_bit_cast(Words, _mm512_cvtneps_pbh(x));
 }

@@ -19,6 +19,9 @@
 #include <sys/auxv.h>
 #elif defined(__aarch64__) && defined(_WIN32)
 #include <kvattn/core/system/win32.hpp>
+#elif defined(__x86_64__) && defined(__linux__)
+#include <sys/syscall.h>
+#include <unistd.h>
 #endif
 
 namespace kvattn::detail::inline KVATTN_ABI::simd {
@@ -105,6 +108,20 @@ struct X86Cpu {
   }
 
   static bool is_amd() { return amd_family() != 0; }
+
+  static constexpr long tile_data = 18;  // its number among the kinds of register
+
+  /// Whether Linux would save AMX's tiles. Every CPU that has those has their bf16 and int8
+  /// products.
+  static bool has_tiles() {
+#ifdef __linux__
+    constexpr long get_supported = 0x1021;
+    std::uint64_t kinds = 0;
+    return syscall(SYS_arch_prctl, get_supported, &kinds) == 0 && (kinds >> tile_data & 1) != 0;
+#else
+    return false;
+#endif
+  }
 
   static bool saves_ymm() {
     constexpr unsigned ymm_registers = 0x06;

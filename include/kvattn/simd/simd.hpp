@@ -58,7 +58,7 @@ inline constexpr bool has_word_dots = false;
 inline constexpr bool has_byte_dots = has_word_dots && byte_codes == ByteCodes::any_unsigned;
 inline constexpr bool has_bfloat_dots = KVATTN_BIT(KVATTN_BFLOAT_DOTS) == 1;
 
-#ifndef KVATTN_BFLOAT_DOTS
+#if !defined(KVATTN_BFLOAT_DOTS) && !defined(KVATTN_UNIT_AMX)
 // Kernels use these three only where the CPU has them. There, subnormal numbers may count as zero.
 KVATTN_INLINE Words round_factors(Floats x) { return to_bfloats(x); }
 

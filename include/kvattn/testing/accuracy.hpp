@@ -38,7 +38,13 @@ class RelativeError {
   double squared_norm_ = 0;
 };
 
-inline bool has_bf16_products() { return std::string_view(isa()).ends_with("bf16"); }
+inline bool has_matrix_unit() {
+  const std::string_view name = isa();
+  return name == "amx" || name == "neon_mmla";
+}
+inline bool has_bf16_products() {
+  return std::string_view(isa()).ends_with("bf16") || has_matrix_unit();
+}
 
 /// Splits the error of attention into what storing causes and what the arithmetic adds.
 struct Accuracy {

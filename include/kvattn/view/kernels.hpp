@@ -8,6 +8,8 @@
 #include <kvattn/kernel/descriptors.hpp>
 #include <kvattn/simd/float_mode.hpp>
 
+#include <string_view>
+
 #ifdef KVATTN_DISPATCH
 
 namespace kvattn::detail {
@@ -67,10 +69,27 @@ const Kernels* any_kernels(Format format) {
 
 namespace kvattn::inline KVATTN_ABI {
 
+/// Why the matrix unit of `amx` or `neon_mmla` is not used, though the kernels are for it: the
+/// system refused it, or it failed a check. It is empty in any other case. The first call makes
+/// that check.
+inline std::string_view isa_fallback() {
+#if defined(KVATTN_DISPATCH)
+  const auto failure = detail::kernels().unit_failure;
+  const char* const reason = failure == nullptr ? nullptr : failure();
+#elif defined(KVATTN_MATRIX_UNIT)
+  const char* const reason = detail::unit_failure();
+#else
+  const char* const reason = nullptr;
+#endif
+  return reason == nullptr ? "" : reason;
+}
+
 /// The instruction set of the kernels in use, such as "avx2"; docs/building.md lists them.
 inline const char* isa() {
-#ifdef KVATTN_DISPATCH
-  return detail::kernels().isa;
+#if defined(KVATTN_DISPATCH)
+  return isa_fallback().empty() ? detail::kernels().isa : detail::kernels().base_isa;
+#elif defined(KVATTN_MATRIX_UNIT)
+  return isa_fallback().empty() ? detail::simd::isa_name : detail::MatrixUnit::base_isa;
 #else
   // Naming the table would compile its kernels here, and the linker might prefer them to a file's
   // that is optimized.

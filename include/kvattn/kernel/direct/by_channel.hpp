@@ -56,12 +56,13 @@ KVATTN_KERNEL KVATTN_NOINLINE inline void score_channels(const TileKernel& by_to
   }
 }
 
-template <class F, class Loader>
+template <class F, class Loader, class Unit = void>
 struct ChannelScore {
-  static constexpr TileKernel by_token = IntegerScore<typename F::ByToken, Loader>::describe();
+  static constexpr TileKernel by_token =
+      IntegerScore<typename F::ByToken, Loader, Unit>::describe();
 
   /// The queries are rounded anew for each tile, so there is nothing to pack. That costs most where
-  /// few rows read a tile. Prompts pay too, as no matrix kernel takes these keys.
+  /// few rows read a tile. Prompts pay too, unless a matrix unit takes them.
   static constexpr TileKernel describe() {
     TileKernel kernel = by_token;
     kernel.panels = panels;

@@ -17,13 +17,14 @@ namespace kvattn::detail::inline KVATTN_ABI {
 inline constexpr Index slice_length = 64;
 
 // Each type below says how factors are stored and multiplied. `factor_step` is the bytes from one
-// factor to the next. `pack` stores four vectors of factors, and returns `sum` with `centre` times
-// each factor added to one of its lanes.
+// factor to the next, and `depth` the factors of one product. `pack` stores four vectors of
+// factors, and returns `sum` with `centre` times each factor added to one of its lanes.
 
 /// The largest int16 factor is one that two int8 can make, so that both ways give the same sums.
 struct WordFactors {
   static constexpr const char* name = "i16";
   static constexpr Index factor_bytes = 2;
+  static constexpr Index depth = 4;
   static constexpr float largest_factor = 127 * 256;
   static constexpr bool splits_sums = false;
 };
@@ -82,15 +83,19 @@ struct TwoByteDot : WordFactors {
   }
   KVATTN_STEP static Ints total(const Sum& sum) { return sum.low + simd::shift_left(sum.high, 8); }
 
-  KVATTN_STEP static Ints pack(const Ints (&x)[4], std::byte* to, int centre, Ints sum) {
+  KVATTN_STEP static Sum split(const Ints (&x)[4]) {
     Ints low[4];
     Ints high[4];
     unroll<4>([&](int v) KVATTN_LAMBDA {
       high[v] = (x[v] + simd::splat(128)) >> 8;
       low[v] = x[v] - simd::shift_left(high[v], 8);
     });
-    simd::store_ints(to, simd::pack_bytes(low));
-    simd::store_ints(to + slice_length, simd::pack_bytes(high));
+    return {simd::pack_bytes(low), simd::pack_bytes(high)};
+  }
+  KVATTN_STEP static Ints pack(const Ints (&x)[4], std::byte* to, int centre, Ints sum) {
+    const Sum bytes = split(x);
+    simd::store_ints(to, bytes.low);
+    simd::store_ints(to + slice_length, bytes.high);
     return sum + ((x[0] + x[1]) + (x[2] + x[3])) * simd::splat(centre - shift);
   }
 };
@@ -98,16 +103,24 @@ struct TwoByteDot : WordFactors {
 /// int16 factors for a panel of R rows, by the faster of those two. A lone row shares the unpacking
 /// of codes into words with no other, so with VNNI it gains a tenth by products of bytes.
 template <int R>
-using WordDot =
+using VectorWordDot =
     std::conditional_t<simd::byte_codes == simd::ByteCodes::any_signed ||
                            (R == 1 && simd::byte_codes == simd::ByteCodes::any_unsigned &&
                             !simd::emulates_dots),
                        TwoByteDot, PairDot>;
 
+template <class Unit>
+struct UnitDot;  // in unit/direct.hpp
+
+/// The same, or else on a matrix `Unit`.
+template <int R, class Unit = void>
+using WordDot = std::conditional_t<std::is_void_v<Unit>, VectorWordDot<R>, UnitDot<Unit>>;
+
 /// 4-bit keys, and int8 factors: twice the products for each instruction.
 struct ByteDot {
   static constexpr const char* name = "i8";
   static constexpr Index factor_bytes = 1;
+  static constexpr Index depth = 4;
   static constexpr Index factor_step = 1;
   static constexpr float largest_factor = 127;
   static constexpr bool splits_sums = simd::byte_codes == simd::ByteCodes::nibbles_split;

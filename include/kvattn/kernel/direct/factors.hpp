@@ -144,16 +144,17 @@ class IntegerSums {
     unroll<R, N>([&](int r, int n) KVATTN_LAMBDA { sums_[r][n] = typename Dot::Sum{start(r)}; });
   }
 
-  /// Multiplies the quads `codes(n)` by the four factors from `first`.
+  /// Multiplies the quads `codes(n)` by the four factors from `first`. A `Dot` that takes two quads
+  /// at once must be given them in turn.
   template <class Codes>
   KVATTN_STEP void add(Index first, Codes codes) {
-    decltype(Dot::codes(Ints{})) operands[N];
-    unroll<N>([&](int n) KVATTN_LAMBDA { operands[n] = Dot::codes(codes(n)); });
-    const std::byte* const four = factors_ + first * Dot::factor_step;
-    unroll<R>([&](int r) KVATTN_LAMBDA {
-      const auto by = Dot::factors(four + r * Index{sizeof(set_.factors[0])});
-      unroll<N>([&](int n) KVATTN_LAMBDA { sums_[r][n] = Dot::add(sums_[r][n], operands[n], by); });
-    });
+    if constexpr (Dot::depth == 4) {
+      multiply(first, [&](int n) KVATTN_LAMBDA { return Dot::codes(codes(n)); });
+    } else if (first % Dot::depth == 0) {
+      unroll<N>([&](int n) KVATTN_LAMBDA { waiting_[n] = codes(n); });
+    } else {
+      multiply(first - 4, [&](int n) KVATTN_LAMBDA { return Dot::codes(waiting_[n], codes(n)); });
+    }
   }
 
   /// Moves past some factors, so that `add` counts from the next.
@@ -172,12 +173,25 @@ class IntegerSums {
   }
 
  private:
+  template <class Operand>
+  KVATTN_STEP void multiply(Index first, Operand operand) {
+    decltype(operand(0)) operands[N];
+    unroll<N>([&](int n) KVATTN_LAMBDA { operands[n] = operand(n); });
+    const std::byte* const four = factors_ + first * Dot::factor_step;
+    unroll<R>([&](int r) KVATTN_LAMBDA {
+      const auto by = Dot::factors(four + r * Index{sizeof(set_.factors[0])});
+      unroll<N>([&](int n) KVATTN_LAMBDA { sums_[r][n] = Dot::add(sums_[r][n], operands[n], by); });
+    });
+  }
+
   KVATTN_STEP Ints start(int r) const { return simd::splat(set_.start[slice_ + r]); }
 
   const FactorSet<Dot>& set_;
   Index slice_;
   const std::byte* factors_;
   typename Dot::Sum sums_[R][N];
+  struct Nothing {};
+  [[no_unique_address]] std::conditional_t<Dot::depth == 4, Nothing, Ints[N]> waiting_;
 };
 
 }  // namespace kvattn::detail::inline KVATTN_ABI

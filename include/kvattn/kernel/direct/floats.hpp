@@ -69,10 +69,18 @@ class AcrossSums {
   FloatSums<Products, R * chains, N> sums_;
 };
 
+template <class Unit, int R, int N>
+class UnitAcrossSums;  // in unit/direct.hpp
+
+/// Those, or else on a matrix `Unit`, which a lone row would half fill.
+template <class Unit, class Products, int R, int N>
+using AcrossSumsOn = std::conditional_t<std::is_void_v<Unit> || R == 1, AcrossSums<Products, R, N>,
+                                        UnitAcrossSums<Unit, R, N>>;
+
 // Below, a trailing `count` is the number of cells in a partial vector.
 
 /// For token-innermost keys. `Tiled` has them so, with a stride that a lone row gains by knowing.
-template <class F, bool IsTiled>
+template <class F, bool IsTiled, class Unit = void>
 struct ScoreAcross {
   using Products = FastestProducts<F>;
   static constexpr Index size = FloatCells<F>::size;
@@ -88,7 +96,8 @@ struct ScoreAcross {
   }
 
   template <int R>
-  static constexpr auto multiply = ScoreAcross<F, IsTiled && R == 1>::template score<R>;
+  static constexpr auto multiply =
+      ScoreAcross<F, IsTiled && R == 1, std::conditional_t<R == 1, void, Unit>>::template score<R>;
 
   template <int R>
   KVATTN_KERNEL static void score(const Geometry& keys, const Tile& tile, const Panel& panel) {
@@ -103,7 +112,7 @@ struct ScoreAcross {
         cells[n] = tile.blocks[block_of(token) + to_size(n / per_block)].codes +
                    ((N < per_block ? within_block(token) : 0) + n % per_block * lanes) * size;
       });
-      AcrossSums<Products, R, N> sums;
+      AcrossSumsOn<Unit, Products, R, N> sums;
       sums.template add<N * lanes * size>(
           *tile.ahead, keys.dim, queries, row_stride,
           [&](Index d, Index partner, int n) KVATTN_LAMBDA {
@@ -124,7 +133,7 @@ struct ScoreAcross {
 };
 
 /// For dim-innermost values, as `Tiled` has them.
-template <class F>
+template <class F, class Unit = void>
 struct AccumulateAcross {
   using Products = FastestProducts<F>;
   static constexpr Index size = FloatCells<F>::size;
@@ -138,7 +147,7 @@ struct AccumulateAcross {
     const auto accumulate = [&]<int N>(Constant<N>, Index dim, auto... count) KVATTN_LAMBDA {
       const std::byte* const start = tile.blocks[0].codes + dim * size;
       const Index* const offsets = tile.offsets->codes;
-      AcrossSums<Products, R, N> sums;
+      AcrossSumsOn<Unit, Products, R, N> sums;
       sums.template add<N * lanes * size>(
           *tile.ahead, tile.tokens, panel.scores, tile_tokens,
           [&](Index t, Index partner, int n) KVATTN_LAMBDA {

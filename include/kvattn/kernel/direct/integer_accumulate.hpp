@@ -74,10 +74,10 @@ class RoundedWeights {
 };
 
 /// `InBytes` needs a format with offsets, as only those have no negative scales.
-template <class F, class Loader, bool InBytes = false>
+template <class F, class Loader, bool InBytes = false, class Unit = void>
 class IntegerAccumulate {
   template <int R>
-  using Dot = std::conditional_t<InBytes, WeightByteDot<F::centre>, WordDot<R>>;
+  using Dot = std::conditional_t<InBytes, WeightByteDot<F::centre>, WordDot<R, Unit>>;
 
  public:
   static constexpr TileKernel describe() {

@@ -16,8 +16,8 @@
 namespace kvattn::detail::inline KVATTN_ABI {
 
 /// An int8 query would cost 8-bit keys their accuracy when a few of its channels are large.
-template <class F, int R>
-using QueryDot = std::conditional_t<F::per_cell == 1, WordDot<R>, ByteDot>;
+template <class F, int R, class Unit>
+using QueryDot = std::conditional_t<F::per_cell == 1, WordDot<R, Unit>, ByteDot>;
 
 /// The queries' factors for some of one group's columns.
 template <class Dot>
@@ -157,24 +157,24 @@ class RoundedQueries {
   }
 };
 
-template <class F>
+template <class F, class Unit>
 void round_queries(const Geometry& keys, const Panel& panel) {
   // Their memory is sized for one of the two.
-  static_assert(sizeof(FactorSet<QueryDot<F, 1>>) == sizeof(FactorSet<QueryDot<F, 4>>));
-  if (panel.rows == 1) return RoundedQueries<F, QueryDot<F, 1>>::pack(keys, panel);
-  RoundedQueries<F, QueryDot<F, 4>>::pack(keys, panel);
+  static_assert(sizeof(FactorSet<QueryDot<F, 1, Unit>>) == sizeof(FactorSet<QueryDot<F, 4, Unit>>));
+  if (panel.rows == 1) return RoundedQueries<F, QueryDot<F, 1, Unit>>::pack(keys, panel);
+  RoundedQueries<F, QueryDot<F, 4, Unit>>::pack(keys, panel);
 }
 
-template <class F, class Loader>
+template <class F, class Loader, class Unit = void>
 class IntegerScore {
  public:
   static constexpr TileKernel describe() {
-    return {.product = QueryDot<F, 1>::name,
+    return {.product = QueryDot<F, 1, Unit>::name,
             .shape = integer_shape,
             .panels = panels_of<IntegerScore, 1, 2, 3, 4>,
             .fits = fits,
-            .pack_queries = round_queries<F>,
-            .packed_query_bytes = RoundedQueries<F, QueryDot<F, 1>>::bytes};
+            .pack_queries = round_queries<F, Unit>,
+            .packed_query_bytes = RoundedQueries<F, QueryDot<F, 1, Unit>>::bytes};
   }
 
   static bool fits(const Geometry& keys) { return keys.columns % step_columns == 0; }
@@ -182,7 +182,7 @@ class IntegerScore {
   template <int R>
   KVATTN_KERNEL static void multiply(const Geometry& keys, const Tile& tile, const Panel& panel) {
     KVATTN_ASSERT(panel.rows == R && fits(keys));
-    using Dot = QueryDot<F, R>;
+    using Dot = QueryDot<F, R, Unit>;
     const auto* const pieces = reinterpret_cast<const QueryPiece<Dot>*>(panel.packed);
     float* const scores = panel.scores;
     const Loader loader(keys);
@@ -209,7 +209,8 @@ class IntegerScore {
 
  private:
   static constexpr int per_block = block_tokens / lanes;
-  static constexpr Index step_columns = 4 * Loader::steps;
+  static constexpr Index load_columns = 4 * Loader::steps;
+  static constexpr Index step_columns = greater(load_columns, QueryDot<F, 1, Unit>::depth);
 
   /// Where N vectors of tokens start.
   template <int N>
@@ -232,14 +233,17 @@ class IntegerScore {
     Index at = piece.cells_at;
     const Index high = piece.high_factors;
     const auto step = [&](Index) KVATTN_LAMBDA {
-      Ints quads[N][Loader::steps];
-      unroll<N>([&](int n) KVATTN_LAMBDA {
-        loader.load(starts[n] + at, offsets + vectors.block(n) * block_tokens, vectors.token(n),
-                    quads[n]);
-      });
-      unroll<Loader::steps, F::per_cell>([&](int i, int nibble) KVATTN_LAMBDA {
-        sums.add(nibble * high + Index{4} * i,
-                 [&](int n) KVATTN_LAMBDA { return unsigned_codes<F>(quads[n][i], nibble); });
+      unroll<step_columns / load_columns>([&](int load) KVATTN_LAMBDA {
+        const Index column = load * load_columns;
+        Ints quads[N][Loader::steps];
+        unroll<N>([&](int n) KVATTN_LAMBDA {
+          loader.load(starts[n] + at + column * loader.column_stride(),
+                      offsets + vectors.block(n) * block_tokens, vectors.token(n), quads[n]);
+        });
+        unroll<Loader::steps, F::per_cell>([&](int i, int nibble) KVATTN_LAMBDA {
+          sums.add(nibble * high + column + Index{4} * i,
+                   [&](int n) KVATTN_LAMBDA { return unsigned_codes<F>(quads[n][i], nibble); });
+        });
       });
       sums.skip(step_columns);
       at = opaque(at + step_columns * loader.column_stride());

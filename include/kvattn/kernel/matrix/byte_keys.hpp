@@ -20,8 +20,12 @@ class ByteKeys {
 
   /// A rounded query is its bytes, each 128 more than its number, and then two floats: its unit,
   /// and its product with the mean.
-  static Index query_bytes(const Geometry& keys) { return round_up(keys.dim + 8, cache_line / 4); }
+  template <class On>
+  static Index query_bytes(const Geometry& keys) {
+    return round_up(keys.dim + 8, greater(cache_line / 4, 4 * On::steps));
+  }
 
+  template <class On>
   KVATTN_KERNEL static void pack_queries(const Geometry& keys, const Panel& panel) {
     const Index dim = keys.dim;
     const Index part = part_of(dim);
@@ -44,6 +48,8 @@ class ByteKeys {
       }
       reinterpret_cast<float*>(to + dim)[0] = top / MatrixBytes::largest;
     }
+    On::arrange(reinterpret_cast<float*>(panel.packed), panel.packed_stride / 4, panel.rows,
+                dim / 4);
   }
 
   /// Turns a tile of floats into quads of codes. Its `scales` get each key's scale, what its sums
@@ -65,19 +71,22 @@ class ByteKeys {
     }
   }
 
+  template <class On>
   KVATTN_KERNEL KVATTN_NOINLINE static void multiply(const PackedTile& packed, const Panel& given,
                                                      PrefetchQueue& queue) {
     const PackedTile keys = packed;  // copies, which the stores below cannot alias
     const Panel panel = given;
-    constexpr Index width = matrix_panel_width * lanes;
+    constexpr Index width = On::width * lanes;
     const Index pace =
-        ceil_div(queue.steps(), ceil_div(panel.rows, matrix_panel_rows) * (tile_tokens / width));
+        ceil_div(queue.steps(), ceil_div(panel.rows, On::rows) * (tile_tokens / width));
     for (Index t = 0; t < tile_tokens; t += width) {
-      for (Index r = 0; r < panel.rows; r += matrix_panel_rows) {
+      for (Index r = 0; r < panel.rows; r += On::rows) {
         prefetch_steps(queue, pace);
-        const Panel own = panel.part({r, lesser(r + matrix_panel_rows, panel.rows)});
-        if (t == 0) multiply_by_mean(keys, own);
-        score_panel(keys, t, own);
+        const Panel own = panel.part({r, lesser(r + On::rows, panel.rows)});
+        for (Index i = 0; t == 0 && i < own.rows; i += mean_rows) {
+          multiply_by_mean(keys, own.part({i, lesser(i + mean_rows, own.rows)}));
+        }
+        score_panel<On>(keys, t, own);
       }
     }
   }
@@ -85,6 +94,7 @@ class ByteKeys {
  private:
   static constexpr Index most_dims = 1024;
   static constexpr Index most_part = 128;
+  static constexpr int mean_rows = 6;  // that meet the mean together
 
   KVATTN_STEP static Index part_of(Index dim) { return lesser(dim & -dim, most_part); }
   KVATTN_STEP static float* starts_of(const PackedTile& keys) { return keys.scales + tile_tokens; }
@@ -162,7 +172,7 @@ class ByteKeys {
   }
 
   KVATTN_STEP static void multiply_by_mean(const PackedTile& keys, const Panel& panel) {
-    FloatSums<FloatProducts<F32Traits>, matrix_panel_rows, 1> sums;
+    FloatSums<FloatProducts<F32Traits>, mean_rows, 1> sums;
     for (Index d = 0; d < keys.dim; d += lanes) {
       sums.add(
           [&](int r) KVATTN_LAMBDA {
@@ -175,12 +185,13 @@ class ByteKeys {
     });
   }
 
+  template <class On>
   KVATTN_STEP static void score_panel(const PackedTile& keys, Index t, const Panel& panel) {
-    const MatrixSums<MatrixBytes, matrix_panel_width> sums(
+    const typename On::template Sums<On::width> sums(
         reinterpret_cast<float*>(panel.packed), panel.packed_stride / 4, panel.rows, keys.cells + t,
         packed_key_stride, keys.dim / 4);
-    Floats scales[matrix_panel_width];
-    unroll<matrix_panel_width>(
+    Floats scales[On::width];
+    unroll<On::width>(
         [&](int n) KVATTN_LAMBDA { scales[n] = simd::load_floats(keys.scales + t + n * lanes); });
     Floats unit = simd::zero();
     Floats with_mean = simd::zero();

@@ -32,4 +32,17 @@ struct MatrixBytes {
   }
 };
 
+/// How the vectors multiply them: in panels of so many `rows` and a `width`, and in multiples of so
+/// many `steps`. The rows of factors must first pass `arrange`.
+struct VectorBytes {
+  static constexpr int rows = matrix_panel_rows;
+  static constexpr int width = matrix_panel_width;
+  static constexpr Index steps = 1;
+
+  KVATTN_STEP static void arrange(float*, Index, Index, Index) {}
+
+  template <int N>
+  using Sums = MatrixSums<MatrixBytes, N>;
+};
+
 }  // namespace kvattn::detail::inline KVATTN_ABI

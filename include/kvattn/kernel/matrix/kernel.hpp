@@ -45,57 +45,78 @@ struct FloatPacker : Packer {
   }
 };
 
-template <class F, class Loader, class Products>
-struct KeyCodePacker : Packer {
-  static constexpr bool keeps_codes = std::is_same_v<Products, MatrixWords>;
-
-  static void pack(const Geometry& keys, const Tile& tile, const PackedTile& to, std::byte*) {
-    unpack_key_codes<F, Loader>(keys, tile, to);
-    if constexpr (!keeps_codes) round_tile<Side::keys, Products>(to);
-  }
-};
-
 /// With `Widens`, the store has 3-bit codes, and F is their widened format.
-template <class F, class Loader, class Products, bool Widens>
-struct ValueCodePacker : Packer {
-  static Index spare_bytes(const Geometry& values) {
-    return Widens ? widened_tile_bytes(values) : 0;
+template <class F, Side S, class Loader, class Products, bool Widens>
+struct CodePacker : Packer {
+  static constexpr bool keeps_codes = S == Side::keys && std::is_same_v<Products, MatrixWords>;
+
+  static Index spare_bytes(const Geometry& geometry) {
+    return Widens ? widened_tile_bytes(geometry) : 0;
   }
 
-  static void pack(const Geometry& values, Tile tile, const PackedTile& to, std::byte* spare) {
+  static void pack(const Geometry& geometry, Tile tile, const PackedTile& to, std::byte* spare) {
     Planes widened[tile_blocks];
     if constexpr (Widens) {
-      widen_tile(values, tile, widened, spare);
+      widen_tile(geometry, tile, widened, spare);
       tile.blocks = widened;
     }
-    unpack_value_codes<F, Loader>(values, tile, to);
-    round_tile<Side::values, Products>(to);
+    if constexpr (S == Side::values) {
+      unpack_value_codes<F, Loader>(geometry, tile, to);
+    } else if constexpr (F::coding == Coding::by_channel) {
+      unpack_channel_codes<F, Loader>(geometry, tile, to);
+    } else {
+      unpack_key_codes<F, Loader>(geometry, tile, to);
+    }
+    if constexpr (!keeps_codes) round_tile<S, Products>(to);
   }
 };
 
-template <Side S, class Products, class With, Index LeastRows = 64>
+/// A packer, as a kernel's descriptor has it.
+template <class With>
+struct PackedTiles {
+  static Index bytes(const Geometry& geometry) {
+    return PackedTile::bytes(geometry.dim) + With::spare_bytes(geometry);
+  }
+
+  static void pack(const Geometry& geometry, const Tile& tile, Planes* to, std::byte* scratch) {
+    const Planes planes{scratch, scratch + PackedTile::cell_bytes(geometry.dim), scratch};
+    With::pack(geometry, tile, at(geometry, tile.tokens, planes),
+               scratch + PackedTile::bytes(geometry.dim));
+    to[0] = planes;
+  }
+
+  static PackedTile at(const Geometry& geometry, Index tokens = 0, const Planes& planes = {}) {
+    return {geometry.dim, With::keeps_codes ? geometry.group : 0, tokens,
+            reinterpret_cast<float*>(planes.codes), reinterpret_cast<float*>(planes.scales)};
+  }
+};
+
+/// A job's queries and outputs stay in the second-level cache.
+inline constexpr Index matrix_job_floats = 147456;
+inline constexpr Index least_matrix_rows = 64;
+
+template <Side S, class Products, class With, Index LeastRows = least_matrix_rows>
 class MatrixKernel {
  public:
-  /// A job's queries and outputs stay in the second-level cache.
   static constexpr TileKernel describe() {
     TileKernel kernel{.product = Products::name,
                       .shape = {.panel_rows = matrix_panel_rows,
                                 .job_panels = 48,
-                                .job_floats = 147456,
+                                .job_floats = matrix_job_floats,
                                 .least_rows = LeastRows},
                       .panels = panels,
-                      .pack_tile = pack_tile,
-                      .packed_tile_bytes = tile_bytes};
+                      .pack_tile = Tiles::pack,
+                      .packed_tile_bytes = Tiles::bytes};
     if constexpr (keys && in_bytes) {
       kernel.fits = ByteKeys::fits;
-      kernel.packed_query_bytes = ByteKeys::query_bytes;
-      kernel.pack_queries = ByteKeys::pack_queries;
+      kernel.packed_query_bytes = ByteKeys::query_bytes<VectorBytes>;
+      kernel.pack_queries = ByteKeys::pack_queries<VectorBytes>;
     } else if constexpr (keys && std::is_same_v<Products, MatrixWords>) {
       kernel.packed_query_bytes = [](const Geometry& geometry) {
-        return Products::query_bytes(packed(geometry));
+        return Products::query_bytes(Tiles::at(geometry));
       };
       kernel.pack_queries = [](const Geometry& geometry, const Panel& panel) {
-        Products::round_queries(packed(geometry), panel);
+        Products::round_queries(Tiles::at(geometry), panel);
       };
     } else if constexpr (keys && Products::depth > 1) {
       kernel.packed_query_bytes = Products::query_bytes;
@@ -107,29 +128,17 @@ class MatrixKernel {
  private:
   static constexpr bool keys = S == Side::keys;
   static constexpr bool in_bytes = std::is_same_v<Products, MatrixBytes>;
-
-  static PackedTile packed(const Geometry& geometry, Index tokens = 0, const Planes& at = {}) {
-    return {geometry.dim, With::keeps_codes ? geometry.group : 0, tokens,
-            reinterpret_cast<float*>(at.codes), reinterpret_cast<float*>(at.scales)};
-  }
-
-  static Index tile_bytes(const Geometry& geometry) {
-    return PackedTile::bytes(geometry.dim) + With::spare_bytes(geometry);
-  }
-
-  static void pack_tile(const Geometry& geometry, const Tile& tile, Planes* to,
-                        std::byte* scratch) {
-    const Planes planes{scratch, scratch + PackedTile::cell_bytes(geometry.dim), scratch};
-    With::pack(geometry, tile, packed(geometry, tile.tokens, planes),
-               scratch + PackedTile::bytes(geometry.dim));
-    to[0] = planes;
-  }
+  using Tiles = PackedTiles<With>;
 
   static void multiply(const Geometry& geometry, const Tile& tile, const Panel& panel) {
-    using Product = std::conditional_t<
-        in_bytes, std::conditional_t<keys, ByteKeys, ByteValues>,
-        std::conditional_t<keys, MatrixScore<Products>, MatrixAccumulate<Products>>>;
-    Product::multiply(packed(geometry, tile.tokens, tile.blocks[0]), panel, *tile.ahead);
+    const PackedTile packed = Tiles::at(geometry, tile.tokens, tile.blocks[0]);
+    if constexpr (in_bytes) {
+      using Bytes = std::conditional_t<keys, ByteKeys, ByteValues>;
+      Bytes::template multiply<VectorBytes>(packed, panel, *tile.ahead);
+    } else {
+      using Product = std::conditional_t<keys, MatrixScore<Products>, MatrixAccumulate<Products>>;
+      Product::multiply(packed, panel, *tile.ahead);
+    }
   }
   static constexpr PanelKernel panels[] = {{INT64_MAX, multiply}};
 };

@@ -8,6 +8,7 @@
 // garbage.
 #pragma once
 
+#include <kvattn/kernel/load/channels.hpp>
 #include <kvattn/kernel/load/codes.hpp>
 #include <kvattn/kernel/products.hpp>
 
@@ -142,17 +143,33 @@ KVATTN_STEP Ints code_of(Ints quads, int i) {
   return simd::shift_right(quads, 8 * i) & simd::splat(0xff);
 }
 
-/// For 8-bit keys. If the packed tile has groups, it is complete after this: its cells get pairs of
-/// the centred codes as int16, and its scales the rest.
+/// Calls `use(d, quads)` with the unsigned codes of each four dims of a group, for the vector of
+/// keys from `t` on.
+template <class F, class Loader, class Use>
+KVATTN_STEP void for_key_quads(const Geometry& keys, const Tile& tile, Index t, Index group,
+                               Use use) {
+  const Loader loader(keys);
+  const std::byte* const start = Loader::codes_of(tile, block_of(t)) + group * keys.group_stride;
+  for (Index column = 0; column < keys.columns; column += 4 * Loader::steps) {
+    Ints quads[Loader::steps];
+    loader.load(start + column * loader.column_stride(),
+                tile.offsets->codes + round_down(t, block_tokens), within_block(t), quads);
+    unroll<Loader::steps, F::per_cell>([&](int step, int nibble) KVATTN_LAMBDA {
+      use(group * keys.group + nibble * keys.columns + column + 4 * step,
+          unsigned_codes<F>(quads[step], nibble));
+    });
+  }
+}
+
+/// For keys that have scales by token. If the packed tile has groups, it is complete after this:
+/// its cells get pairs of the centred codes as int16, and its scales the rest.
 template <class F, class Loader>
 KVATTN_KERNEL void unpack_key_codes(const Geometry& given, const Tile& tile,
                                     const PackedTile& packed) {
   const Geometry keys = given;  // copies, which the stores below cannot alias
   const PackedTile to = packed;
-  const Loader loader(keys);
   for (Index t = 0; t < tile.tokens; t += lanes) {
     const Planes block = tile.blocks[block_of(t)];
-    const std::byte* const codes_start = Loader::codes_of(tile, block_of(t));
     for (Index group = 0; group < keys.groups; ++group) {
       Scaling by =
           load_centred<F>(block, group * keys.scale_group_stride + within_block(t) * scale_bytes);
@@ -176,15 +193,31 @@ KVATTN_KERNEL void unpack_key_codes(const Geometry& given, const Tile& tile,
                              simd::fma(simd::to_floats(code_of(codes, i)), by.scale, offset));
         });
       };
-      for (Index column = 0; column < keys.columns; column += 4 * Loader::steps) {
-        Ints quads[Loader::steps];
-        loader.load(codes_start + group * keys.group_stride + column * loader.column_stride(),
-                    tile.offsets->codes + round_down(t, block_tokens), within_block(t), quads);
-        unroll<Loader::steps>([&](int step) KVATTN_LAMBDA {
-          store(group * keys.group + column + 4 * step, unsigned_codes<F>(quads[step], 0));
-        });
-      }
+      for_key_quads<F, Loader>(keys, tile, t, group, store);
     }
+  }
+}
+
+/// Dequantizes by-channel keys.
+template <class F, class Loader>
+KVATTN_KERNEL void unpack_channel_codes(const Geometry& given, const Tile& tile,
+                                        const PackedTile& packed) {
+  const Geometry keys = given;  // copies, which the stores below cannot alias
+  const PackedTile to = packed;
+  float* const offsets = to.scales + padded_dim(keys.dim);
+  for (Index d = 0; d < keys.dim; d += lanes) {
+    const Scaling by = load_channels(tile.blocks, {d, keys.dim});
+    simd::store_floats(to.scales + d, by.scale);
+    simd::store_floats(offsets + d, by.offset);
+  }
+  for (Index t = 0; t < tile.tokens; t += lanes) {
+    for_key_quads<F, Loader>(keys, tile, t, 0, [&](Index d, Ints codes) KVATTN_LAMBDA {
+      unroll<4>([&](int i) KVATTN_LAMBDA {
+        simd::store_floats(to.cells + (d + i) * packed_key_stride + t,
+                           simd::fma(simd::to_floats(code_of(codes, i)),
+                                     simd::splat(to.scales[d + i]), simd::splat(offsets[d + i])));
+      });
+    });
   }
 }
 
