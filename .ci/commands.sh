@@ -5,7 +5,8 @@ set -euo pipefail
 source "$(dirname "$0")/common.sh"
 
 cd "$root"
-expect 'using Keys' scripts/tune.sh --heads 2 --head-dim 32 --tokens 300 --hot --formats u8 \
-  --layouts tiled
+expect 'beats the default|is not the fastest' scripts/tune.sh --report
+expect 'using Keys' scripts/tune.sh --skip-sets --heads 2 --head-dim 32 --tokens 300 --hot \
+  --formats u8 --layouts tiled
 expect Paris scripts/engine.sh --prompt 'The capital of France is' --cache kv_cache_precision=u8
 expect dispatch/ scripts/bench.sh --benchmark_list_tests

@@ -1,24 +1,49 @@
 kvattn_dependency(Eigen3)
 kvattn_dependency(fmt)
 
-kvattn_glob(sources common/*.cpp EXCEPT "/(machine_|stores)")
-add_library(kvattn_bench_common STATIC ${sources})
-if(WIN32)
-  target_sources(kvattn_bench_common PRIVATE common/machine_windows.cpp)
-  set_source_files_properties(common/machine_windows.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
-elseif(APPLE)
-  target_sources(kvattn_bench_common PRIVATE common/machine_macos.cpp)
-else()
-  target_sources(kvattn_bench_common PRIVATE common/machine_linux.cpp)
-endif()
-kvattn_batch(kvattn_bench_common)
+# The files of common/, as a library on those kernels.
+function(kvattn_add_bench_common name)
+  kvattn_glob(sources common/*.cpp EXCEPT "/(machine_|stores)")
+  add_library(${name} STATIC ${sources})
+  if(WIN32)
+    target_sources(${name} PRIVATE common/machine_windows.cpp)
+    set_source_files_properties(common/machine_windows.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+  elseif(APPLE)
+    target_sources(${name} PRIVATE common/machine_macos.cpp common/machine_posix.cpp)
+  else()
+    target_sources(${name} PRIVATE common/machine_linux.cpp common/machine_posix.cpp)
+  endif()
+  kvattn_batch(${name})
+  target_include_directories(${name} PUBLIC .)
+  # A cross build may find the build machine's fmt, whose headers alone are of use.
+  target_link_libraries(${name} PUBLIC ${ARGN} Eigen3::Eigen
+                        $<IF:$<BOOL:${CMAKE_CROSSCOMPILING}>,fmt::fmt-header-only,fmt::fmt>)
+  # Eigen then takes its packing buffers from the stack, and leaves the threads to us.
+  target_compile_definitions(${name} PUBLIC
+                             EIGEN_STACK_ALLOCATION_LIMIT=1048576 EIGEN_DONT_PARALLELIZE)
+endfunction()
+
+kvattn_add_bench_common(kvattn_bench_common kvattn_kernels)
 target_compile_options(kvattn_bench_common PUBLIC ${kvattn_cpu_flags})
-# A cross build may find the build machine's fmt, whose headers alone are of use.
-target_link_libraries(kvattn_bench_common PUBLIC kvattn_kernels Eigen3::Eigen
-                      $<IF:$<BOOL:${CMAKE_CROSSCOMPILING}>,fmt::fmt-header-only,fmt::fmt>)
-# Eigen then takes its packing buffers from the stack, and leaves the threads to us.
-target_compile_definitions(kvattn_bench_common PUBLIC
-                           EIGEN_STACK_ALLOCATION_LIMIT=1048576 EIGEN_DONT_PARALLELIZE)
+
+# A tuner with the kernels of one instruction set compares the sets through a second program. That
+# has only the precisions of common/set_trial.cpp, and `generic` only if the CPU runs nothing else.
+function(kvattn_add_sets_program)
+  set(isas ${kvattn_machine_isas})
+  if(NOT kvattn_best_isa STREQUAL generic)
+    list(REMOVE_ITEM isas generic)
+  endif()
+  kvattn_add_dispatch(kvattn_sets_kernels ISAS ${isas} PRECISIONS bf16 u8)
+  kvattn_add_bench_common(kvattn_sets_common kvattn_sets_kernels kvattn_program)
+  add_executable(kvattn-tune-sets tune/sets/main.cpp)
+  target_link_libraries(kvattn-tune-sets PRIVATE kvattn_sets_common)
+  add_dependencies(kvattn-tune kvattn-tune-sets)
+  target_compile_definitions(kvattn_tuner PRIVATE
+                             KVATTN_SETS_PROGRAM="kvattn-tune-sets${CMAKE_EXECUTABLE_SUFFIX}")
+  if(KVATTN_INSTALL)
+    install(TARGETS kvattn-tune-sets)
+  endif()
+endfunction()
 
 if(KVATTN_BUILD_TUNER)
   kvattn_dependency(CLI11)
@@ -32,8 +57,13 @@ if(KVATTN_BUILD_TUNER)
                         nlohmann_json::nlohmann_json PRIVATE RapidJSON)
   # Nothing in them is timed.
   target_compile_options(kvattn_tuner PRIVATE $<$<CONFIG:Release>:-O0>)
+  target_compile_definitions(kvattn_tuner PRIVATE KVATTN_VERSION="${PROJECT_VERSION}"
+                             KVATTN_COMPILER="${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}")
   add_executable(kvattn-tune tune/main.cpp)
   target_link_libraries(kvattn-tune PRIVATE kvattn_tuner)
+  if(NOT KVATTN_PORTABLE AND NOT KVATTN_BUILD_TESTS)
+    kvattn_add_sets_program()
+  endif()
   if(KVATTN_INSTALL)
     install(TARGETS kvattn-tune)
   endif()

@@ -159,14 +159,19 @@ Tensor Inputs::rows_at(const Tensor& rows, Spot spot) const {
 /// All the tokens of one head, as the formats keep them.
 Tokens Inputs::stored_at(Spot spot, Format keys, Format values) const {
   const bool latent = workload_.latent;
-  const Layout layout = latent ? Order<0, 1, 2, 3>::layout : Tiled::layout;
-  AnyDenseCache cache = make_cache({keys, layout}, {values, layout, latent},
-                                   {1, workload_.shape.key_dim, workload_.shape.value_dim},
-                                   {.capacity = workload_.tokens});
   Tokens tokens{unroll(spot.head, workload_.tokens, pool_.keys.dim,
                        [&](Index t) { return this->keys(spot.sequence, t, 1); }),
                 unroll(spot.head, workload_.tokens, pool_.values.dim,
                        [&](Index t) { return this->values(spot.sequence, t, 1); })};
+  for (Index t = 0; latent && t < workload_.tokens; ++t) {
+    std::copy_n(tokens.keys.row(t, 0).begin(), tokens.values.dim, tokens.values.row(t, 0).begin());
+  }
+  // The originals need no kernels, which a build may lack for f32.
+  if (keys.precision == Precision::f32 && values.precision == Precision::f32) return tokens;
+  const Layout layout = latent ? Order<0, 1, 2, 3>::layout : Tiled::layout;
+  AnyDenseCache cache = make_cache({keys, layout}, {values, layout, latent},
+                                   {1, workload_.shape.key_dim, workload_.shape.value_dim},
+                                   {.capacity = workload_.tokens});
   cache.append(0, tokens.keys, latent ? ConstRows{} : tokens.values);
   cache.read(0, 0, tokens.keys, tokens.values);
   return tokens;

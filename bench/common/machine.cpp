@@ -40,6 +40,7 @@ Index cold_bytes() {
 }
 
 std::string unused_instructions() {
+  if (!isa_fallback().empty()) return "";  // the build has the matrix unit, which is the best
   std::string best;
   for (const auto& [name, runs] : detail::simd::instruction_sets()) {
     if (runs) best = name;

@@ -36,6 +36,8 @@ struct Processor {
   Index threads = 0;  // these three are 0 if the system does not say
   Index fast_cores = 0;
   Index last_cache_bytes = 0;
+  std::string model =
+      {};  // its maker's numbers for it, as a cloud's or an Arm CPU's name says little
 };
 
 /// Of the `offered` threads, one for each fast core. A core's second hardware thread adds little,
@@ -53,6 +55,22 @@ Index available_memory();
 std::vector<std::string> program_arguments(int argc, char** argv);
 
 bool errors_go_to_a_terminal();
+
+/// Such as "Linux 6.8.0, x86_64".
+std::string system_name();
+
+void set_environment(const char* name, const std::string& value);
+
+std::filesystem::path own_program();
+
+struct ProgramRun {
+  std::string output;
+  std::string failure = {};  // how it ended, unless that was with status 0
+  bool started = true;
+};
+
+/// Waits for its end. The arguments are plain words.
+ProgramRun run_program(const std::filesystem::path& program, std::vector<std::string> arguments);
 
 // Only Linux has these.
 

@@ -72,6 +72,11 @@ std::vector<HardwareThread> read_hardware_threads(const std::string& devices,
 Processor processor() {
   Processor cpu;
   cpu.name = find_line("/proc/cpuinfo", "model name").value_or(cpu.name);
+  for (const std::string label : {"cpu family", "model", "CPU implementer", "CPU part"}) {
+    if (const auto value = find_line("/proc/cpuinfo", label + "\t")) {
+      cpu.model += (cpu.model.empty() ? "" : ", ") + label + " " + *value;
+    }
+  }
   const std::vector<HardwareThread> threads = read_hardware_threads("/sys/devices", allowed_cpus());
   cpu.threads = std::ssize(threads);
   cpu.fast_cores = count_fast_cores(threads);
@@ -82,6 +87,11 @@ Processor processor() {
 
 std::vector<std::string> program_arguments(int argc, char** argv) {
   return {argv + 1, argv + argc};
+}
+
+std::filesystem::path own_program() {
+  std::error_code ignored;  // without /proc there is no path, and running it fails
+  return std::filesystem::read_symlink("/proc/self/exe", ignored);
 }
 
 bool errors_go_to_a_terminal() { return isatty(STDERR_FILENO) != 0; }

@@ -3,8 +3,12 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <cstdint>
 
 #include "common/machine.hpp"
+
+// That of <mach-o/dyld.h>.
+extern "C" int _NSGetExecutablePath(char*, std::uint32_t*);  // NOLINT
 
 namespace kvattn::bench {
 namespace {
@@ -37,6 +41,14 @@ Index available_memory() { return system_number("hw.memsize") / 2; }
 
 std::vector<std::string> program_arguments(int argc, char** argv) {
   return {argv + 1, argv + argc};
+}
+
+std::filesystem::path own_program() {
+  char path[4096] = {};
+  std::uint32_t size = sizeof path;
+  _NSGetExecutablePath(path, &size);
+  std::error_code ignored;
+  return std::filesystem::canonical(path, ignored);
 }
 
 bool errors_go_to_a_terminal() { return isatty(STDERR_FILENO) != 0; }

@@ -7,8 +7,11 @@
 // It needs that one first.
 #include <shellapi.h>
 
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <bit>
+#include <cstdlib>
 
 #include "common/machine.hpp"
 
@@ -73,6 +76,53 @@ bool errors_go_to_a_terminal() {
   void* const errors = GetStdHandle(STD_ERROR_HANDLE);
   return GetConsoleMode(errors, &mode) != 0 &&
          SetConsoleMode(errors, mode | ENABLE_VIRTUAL_TERMINAL_PROCESSING) != 0;
+}
+
+std::string system_name() { return "Windows"; }
+
+void set_environment(const char* name, const std::string& value) { _putenv_s(name, value.c_str()); }
+
+std::filesystem::path own_program() {
+  std::wstring path(32768, L'\0');
+  path.resize(GetModuleFileNameW(nullptr, path.data(), static_cast<DWORD>(path.size())));
+  return path;
+}
+
+// NOLINTNEXTLINE(performance-unnecessary-value-param): other systems change the arguments
+ProgramRun run_program(const std::filesystem::path& program, std::vector<std::string> arguments) {
+  const auto not_started = [] {
+    return ProgramRun{"", fmt::format("its process did not start: error {}", GetLastError()),
+                      false};
+  };
+  std::wstring line = L'"' + program.wstring() + L'"';
+  for (const std::string& argument : arguments) line += L' ' + path_of(argument).wstring();
+  SECURITY_ATTRIBUTES inherited = {sizeof inherited, nullptr, TRUE};
+  HANDLE ours = nullptr;
+  STARTUPINFOW start = {};
+  if (CreatePipe(&ours, &start.hStdOutput, &inherited, 0) == 0) return not_started();
+  start.cb = sizeof start;
+  start.dwFlags = STARTF_USESTDHANDLES;
+  start.hStdError = GetStdHandle(STD_ERROR_HANDLE);
+  PROCESS_INFORMATION child = {};
+  const UINT mode = SetErrorMode(SEM_NOGPFAULTERRORBOX);  // so that a crash opens no window
+  const bool started = CreateProcessW(program.c_str(), line.data(), nullptr, nullptr, TRUE, 0,
+                                      nullptr, nullptr, &start, &child) != 0;
+  ProgramRun run = started ? ProgramRun{} : not_started();
+  SetErrorMode(mode);
+  CloseHandle(start.hStdOutput);
+  char part[256];
+  for (DWORD count = 0; ReadFile(ours, part, sizeof part, &count, nullptr) != 0;) {
+    run.output.append(part, count);
+  }
+  CloseHandle(ours);
+  if (!started) return run;
+  DWORD status = 0;
+  WaitForSingleObject(child.hProcess, INFINITE);
+  GetExitCodeProcess(child.hProcess, &status);
+  CloseHandle(child.hThread);
+  CloseHandle(child.hProcess);
+  if (status != 0) run.failure = fmt::format("ended with status {:#x}", status);
+  return run;
 }
 
 }  // namespace kvattn::bench

@@ -200,7 +200,8 @@ def call_cost() -> Ratios:
 
 
 def main() -> None:
-    has_bf16 = kvattn.isa().endswith("bf16") or torch.cpu._is_avx512_bf16_supported()
+    bf16_sets = ("avx512_bf16", "amx", "neon_bf16", "neon_mmla")
+    has_bf16 = kvattn.isa() in bf16_sets or torch.cpu._is_avx512_bf16_supported()
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--config", default="kv_cache_precision=u8")

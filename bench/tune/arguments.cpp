@@ -88,6 +88,14 @@ void declare(CLI::App& app, Flags& flags) {
   app.add_flag("--describe", flags.describe,
                "Print the kinds of layer and their memory; time nothing")
       ->excludes(svg);
+  app.add_flag("--skip-sets", flags.skip_sets, "Do not compare the CPU's instruction sets");
+  CLI::Option* const report = app.add_flag(
+      "--report", flags.report,
+      "Print only a short report to send us: the CPU, and each instruction set's checks and speed");
+  for (CLI::Option* const other : app.get_options()) {
+    const std::string name = other->get_name();
+    if (other != report && name != "--threads" && name != "--help") report->excludes(other);
+  }
 }
 
 }  // namespace

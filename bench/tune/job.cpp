@@ -173,6 +173,8 @@ Job make_job(const Flags& flags) {
   const std::optional<Workload> named = preset(flags);
   Job job{make_model(flags, named), {}, flags.describe, flags.json_path, flags.svg_path};
   job.capacity = flags.capacity;
+  job.report_only = flags.report;
+  job.skips_sets = flags.skip_sets;
   for (const LayerKind& kind : job.model.kinds) {
     job.searches.push_back(
         {.workload = layer_workload(job.model, kind.attention, flags, named.value_or(Workload())),

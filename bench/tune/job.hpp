@@ -31,6 +31,8 @@ struct Flags {
   double max_error = Settings().max_error;
   bool show_screening = false;
   bool describe = false;
+  bool report = false;
+  bool skip_sets = false;
   std::string json_path;
   std::string svg_path;
 };

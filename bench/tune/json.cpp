@@ -4,6 +4,7 @@
 #include <nlohmann/json.hpp>
 
 #include "common/machine.hpp"
+#include "common/set_trial.hpp"
 #include "tune/choices.hpp"
 #include "tune/summary.hpp"
 
@@ -92,7 +93,11 @@ Json search_json(const Report& report) {
     }
     screened.push_back(entry);
   }
-  return {{"machine", {{"cpu", processor().name}, {"isa", isa()}, {"threads", settings.threads}}},
+  return {{"machine",
+           {{"cpu", processor().name},
+            {"isa", isa()},
+            {"isa_fallback", isa_fallback()},
+            {"threads", settings.threads}}},
           {"workload", workload_json(settings.workload)},
           {"max_error", settings.max_error},
           {"recommended", finalists[advice.best]},
@@ -154,9 +159,37 @@ Json model_json(const Job& job, Reports reports) {
           {"formats", formats}};
 }
 
+Json set_json(const SetResult& set) {
+  Json all = {{"name", set.name}, {"runs", set.runs}};
+  if (!set.runs) return all;
+  all["built"] = set.is_built;
+  if (!set.is_built) return all;
+  all["fallback"] = set.fallback;
+  all["failure"] = set.failure;
+  for (std::size_t task = 0; task < set.times.size(); ++task) {
+    all["rounds"] = set.times[task].size();
+    all["attention_us"][set_tasks()[task].workload.name] = set.times[task].median() * 1e6;
+  }
+  return all;
+}
+
+Json sets_json(const SetComparison& comparison) {
+  const SetResult* const usual = comparison.usual();
+  Json all = {{"threads", comparison.threads},
+              {"default", usual == nullptr ? Json() : Json(usual->name)},
+              {"faster", Json::object()}};
+  for (std::size_t task = 0; task < set_tasks().size(); ++task) {
+    if (const SetResult* const winner = comparison.winner(task)) {
+      all["faster"][set_tasks()[task].workload.name] = winner->name;
+    }
+  }
+  for (const SetResult& set : comparison.sets) all["sets"].push_back(set_json(set));
+  return all;
+}
+
 }  // namespace
 
-std::string to_json(const Job& job, Reports reports) {
+std::string to_json(const Job& job, Reports reports, const SetComparison& sets) {
   Json all = {{"model", model_json(job, reports)}};
   if (!reports.empty() && reports.front().paged) {
     all["model"]["code"] = model_cache_code(job, reports);
@@ -166,6 +199,7 @@ std::string to_json(const Job& job, Reports reports) {
     if (!reports.empty()) entry.update(report_json(reports[kind]));
     all["kinds"].push_back(entry);
   }
+  if (!sets.sets.empty()) all["instruction_sets"] = sets_json(sets);
   return all.dump(2, ' ', false, Json::error_handler_t::replace) + "\n";
 }
 

@@ -9,6 +9,7 @@
 #include <string_view>
 
 #include "common/machine.hpp"
+#include "common/set_trial.hpp"
 #include "tune/arguments.hpp"
 #include "tune/search.hpp"
 #include "tune/summary.hpp"
@@ -78,12 +79,15 @@ std::vector<Report> tune_kinds(const Job& job) {
 }
 
 void tune(const Job& job) {
+  const int threads = job.searches.front().threads;
+  if (job.report_only) return print_now(machine_report(time_sets(threads, show_progress)));
   if (!job.json_path.empty() && job.json_path == job.svg_path) {
     throw ArgumentError("--json and --svg name the same file");
   }
   check_writable(job.json_path);
   check_writable(job.svg_path);
   std::vector<Report> reports;
+  SetComparison sets;
   if (job.describe_only) {
     print_now(model_text(job) + totals_text(job, reports));
   } else {
@@ -91,9 +95,14 @@ void tune(const Job& job) {
     warn_about_the_build();
     print_now(model_text(job));
     reports = tune_kinds(job);
-    print_now(totals_text(job, reports) + "\n" + model_cache_code(job, reports));
+    print_now(totals_text(job, reports) + "\n");
+    if (!job.skips_sets) {
+      sets = time_sets(threads, show_progress);
+      print_now(sets_text(sets) + "\n");
+    }
+    print_now(model_cache_code(job, reports));
   }
-  if (!job.json_path.empty()) write_file(job.json_path, to_json(job, reports), std::ios::out);
+  if (!job.json_path.empty()) write_file(job.json_path, to_json(job, reports, sets), std::ios::out);
   if (!job.svg_path.empty()) write_file(job.svg_path, to_svg(job, reports), std::ios::out);
 }
 
@@ -101,8 +110,12 @@ void tune(const Job& job) {
 }  // namespace kvattn::bench
 
 int main(int argc, char** argv) try {
-  const auto job = kvattn::bench::parse_arguments(kvattn::bench::program_arguments(argc, argv));
-  if (job) kvattn::bench::tune(*job);
+  const auto arguments = kvattn::bench::program_arguments(argc, argv);
+  if (!arguments.empty() && arguments.front() == kvattn::bench::set_turn_flag) {
+    kvattn::bench::take_set_turn(arguments);
+  } else if (const auto job = kvattn::bench::parse_arguments(arguments)) {
+    kvattn::bench::tune(*job);
+  }
   return 0;
 } catch (const std::exception& error) {
   constexpr std::string_view prefix = "kvattn: ";

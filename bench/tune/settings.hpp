@@ -53,7 +53,9 @@ struct Job {
   bool describe_only = false;
   std::string json_path;
   std::string svg_path;
-  Index capacity = 0;  // in tokens, where a workload's may count pooled keys
+  Index capacity = 0;        // in tokens, where a workload's may count pooled keys
+  bool report_only = false;  // on the machine and its instruction sets
+  bool skips_sets = false;
 
   /// The most tokens that a sequence is to have.
   Index room() const {

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "tune/report.hpp"
+#include "tune/sets.hpp"
 
 namespace kvattn::bench {
 
@@ -36,7 +37,7 @@ std::string totals_text(const Job& job, Reports reports);
 /// report must have its `paged` one.
 std::string model_cache_code(const Job& job, Reports reports);
 
-std::string to_json(const Job& job, Reports reports);
+std::string to_json(const Job& job, Reports reports, const SetComparison& sets = {});
 std::string to_svg(const Job& job, Reports reports);
 
 }  // namespace kvattn::bench

@@ -73,6 +73,7 @@ struct State {
   bool said_why_none = false;
   bool said_why_not_all = false;
   bool said_none_seen = false;
+  bool said_fallback = false;
   Line why_left = {};  // the first cause since the last graph was read
 
   /// The lines of detail that were said. A reason is known by its hash.
@@ -130,6 +131,10 @@ class Report {
     if (++counts.taken > 1 && !is_new) return;
     say(Level::summary, "kvattn: took over %s: %s, on %s kernels\n", what, kind.text().data(),
         isa());
+    const std::string_view fallback = isa_fallback();
+    if (fallback.empty() || std::exchange(state.said_fallback, true)) return;
+    say(Level::summary, "kvattn: the matrix unit is not used: %.*s\n",
+        static_cast<int>(fallback.size()), fallback.data());
   }
 
   void say_why_left(const char* cause) const {

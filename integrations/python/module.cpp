@@ -1,4 +1,6 @@
 // The extension module kvattn._core.
+#include <nanobind/stl/string_view.h>
+
 #include "calls.hpp"
 
 NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
@@ -21,4 +23,7 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   guard_forks();
   module.attr("__version__") = KVATTN_VERSION;
   module.def("isa", kvattn::isa, "The instruction set of the kernels in use, such as 'avx2'.");
+  module.def(
+      "isa_fallback", kvattn::isa_fallback,
+      "Why the CPU's matrix unit is not used, if it was refused or failed its check; or ''.");
 }

@@ -11,6 +11,9 @@ cd "$folder"
 grep -q '"recommended"' out.json
 grep -q '"prefill"' out.json
 grep -q '</svg>' out.svg
+grep -q '"prompt relaxed": [0-9]' out.json
+grep -Eq '^(No set clearly beats the default|The default, .* is not the fastest)' table
+if grep FAILED table; then exit 1; fi
 {
   echo '#include <kvattn/kvattn.hpp>'
   grep -m4 '^using ' table
@@ -21,7 +24,7 @@ grep -q '</svg>' out.svg
 
 echo '{"num_attention_heads": 2, "kv_lora_rank": 32, "qk_rope_head_dim": 16, "sliding_window": 16,
        "layer_types": ["sliding_attention", "full_attention"]}' >config.json
-"$tuner" --config config.json --tokens 40 --hot --formats f16 >table
+"$tuner" --skip-sets --config config.json --tokens 40 --hot --formats f16 >table
 {
   echo '#include <kvattn/kvattn.hpp>'
   sed -n '/^namespace/,/^}/p' table
@@ -41,7 +44,7 @@ configs=$(dirname "$0")/../../examples/configs
 printf '#include <%s>\n' kvattn/kvattn.hpp vector >engine.cpp
 number=0
 for config in "$configs"/*.json shared.json jamba.json unknown_state.json; do
-  "$tuner" --config "$config" --tokens 8 --hot --threads 1 --formats u8 --layouts 1203 \
+  "$tuner" --skip-sets --config "$config" --tokens 8 --hot --threads 1 --formats u8 --layouts 1203 \
     --json out.json >table
   grep -q '"code": "// .*make_model_cache' out.json
   sed -n "/^\/\/ The whole model's cache/,\$p" table >lines
@@ -64,7 +67,7 @@ echo '{"model_type": "minimax_m3_vl_text", "layer_types": ["indexed_attention"],
 echo '{"model_type": "qwen4_text", "num_hidden_layers": 4, "head_dim": 32, "indexer_head_dim": 32,
        "indexer_budget": 16}' >pools.json
 for config in v4.json two_stages.json blocks.json pools.json; do
-  "$tuner" --config "$config" --tokens 300 --batch 2 --hot --threads 1 --formats u8 \
+  "$tuner" --skip-sets --config "$config" --tokens 300 --batch 2 --hot --threads 1 --formats u8 \
     --layouts 0213 >table
   grep -q 'of it, indexers' table
   [[ $config == blocks.json ]] || grep -q ' B/key ' table

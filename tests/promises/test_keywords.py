@@ -50,6 +50,8 @@ def test_defaults():
 def test_the_instruction_set_has_one_of_the_manuals_names():
     manual = (Path(__file__).parents[2] / "docs/building.md").read_text()
     assert f"\n| `{kvattn.isa()}` |" in manual
+    # Only a set that a matrix unit adds to can be left by a fallback.
+    assert kvattn.isa_fallback() == "" or kvattn.isa() in ("avx512_vnni", "neon_bf16")
 
 
 def test_base_classes():
