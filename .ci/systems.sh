@@ -31,6 +31,7 @@ run_programs() {
   expect 'avx2 kernels, 2 threads' "${@:2}" "./kvattn-tune$1" --config 模型.json --json 結果.json \
     --tokens 300 --hot --formats u8 --layouts tiled --threads 2
   grep -q '"recommended"' 結果.json
+  grep -q '"prompt relaxed": [0-9]' 結果.json
 }
 
 # run_dll DLL: with the ggml that MSVC has built for pywhispercpp.
