@@ -20,10 +20,12 @@ TEST(Plan, ChoosesDirectKernelsWhereDimOrTokenIsInnermost) {
       {Precision::s8, {"i16", "i16"}},   {Precision::u4, {"i8", "i16"}},
       {Precision::s4, {"i8", "i16"}}};
   const std::string by_innermost[] = {"", "token-innermost/", "", "dim-innermost/"};
+  // Intel's vectors multiply bf16 no faster than float32, and the tiles take only many rows.
+  const bool has_bf16_dots = detail::has_bf16_products() && std::string_view(isa()) != "amx";
   for (const StoreChoice& store : stores(all_layouts())) {
     const std::string path = store.layout.tiled ? "tiled/" : by_innermost[store.layout.order[3]];
     auto [keys, values] = products.at(store.format.precision);
-    if (store.format.precision == Precision::bf16 && detail::has_bf16_products()) {
+    if (store.format.precision == Precision::bf16 && has_bf16_dots) {
       // They serve where each lane has a result of its own.
       if (path != "dim-innermost/") keys = "bf16";
       if (path != "token-innermost/") values = "bf16";

@@ -63,7 +63,11 @@ TEST(Relaxed, TakesInt8WhereItGains) {
   EXPECT_EQ(RelaxedCall(600, 64, 1, 4).kernels(u8), "tiled/i16 tiled/i16");
   EXPECT_EQ(RelaxedCall(200, 64, 1, 8).kernels(u8), "tiled/i16 tiled/i16");
   EXPECT_EQ(RelaxedCall(600, 64, 1, 8).kernels({F16::format}), "tiled/f32 tiled/f32");
-  EXPECT_EQ(RelaxedCall(600, 64, 20, 4).kernels({F16::format}) == "packed/i8 packed/i8", bytes);
+  const bool has_unit = detail::has_matrix_unit();
+  const char* const packed = has_unit ? "packed/i8 packed/bf16" : "packed/i8 packed/i8";
+  EXPECT_EQ(RelaxedCall(600, 64, 20, 4).kernels({F16::format}) == packed, bytes);
+  if (!has_unit) return;
+  EXPECT_EQ(RelaxedCall(1200, 64, 40, 4).kernels({BF16::format}), "packed/bf16 packed/bf16");
 }
 
 TEST(Relaxed, KeepsItsBoundInEveryStore) {

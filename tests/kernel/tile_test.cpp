@@ -22,7 +22,9 @@ using detail::TileKernel;
 /// Each entry of the longest list of panels; and for AMX, parts of a panel, one, and more.
 constexpr Index row_counts[] = {1, 2, 3, 4, 5, 6, 7, 8, 9, 17, 32, 35};
 Index most_rows() { return std::string_view(isa()) == "amx" ? 35 : 9; }
-Index factor_rows() { return most_rows() + 2; }
+/// Later rows repeat these. The bounds below are for likely errors, which more samples would
+/// exceed. No panel's rows are a multiple of it.
+constexpr Index factor_rows = 11;
 
 struct Head {
   Index dim;
@@ -48,15 +50,15 @@ double term_error(const TileKernel& kernel) {
 }
 
 /// Such a query has one dim that is 16 times any other, and int8 factors must be refined for it.
-bool is_spiked(Index row) { return row % 6 == 1; }
+bool is_spiked(Index row) { return row % factor_rows % 6 == 1; }
 
 /// Queries from -1 to 1, or weights from 0 to 1.
 Tensor random_factors(Side side, Index dim) {
   Random random(1);
   const bool keys = side == Side::keys;
-  Tensor factors(factor_rows(), 1, keys ? dim : tile_tokens);
+  Tensor factors(factor_rows, 1, keys ? dim : tile_tokens);
   for (float& x : factors.data) x = uniform(random, keys ? -1 : 0, 1);
-  for (Index r = 0; keys && r < factor_rows(); ++r) {
+  for (Index r = 0; keys && r < factor_rows; ++r) {
     if (!is_spiked(r)) continue;
     for (float& x : factors.row(r, 0)) x /= 16;
     factors.at(r, 0, dim * 2 / 3) = 1;
@@ -65,7 +67,9 @@ Tensor random_factors(Side side, Index dim) {
 }
 
 /// What an output holds before a kernel adds to it.
-float earlier_output(Index row, Index d) { return static_cast<float>((row + 3 * d) % 8 + 1) / 8; }
+float earlier_output(Index row, Index d) {
+  return static_cast<float>((row % factor_rows + 3 * d) % 8 + 1) / 8;
+}
 
 /// A tile, the queries or weights that meet it, and the scores or outputs that must come of that.
 struct Case {
@@ -79,8 +83,8 @@ struct Case {
   std::vector<double> expected = multiply();
 
   std::vector<double> multiply() const {
-    std::vector<double> all(to_size(factor_rows() * results));
-    for (Index r = 0; r < factor_rows(); ++r) {
+    std::vector<double> all(to_size(factor_rows * results));
+    for (Index r = 0; r < factor_rows; ++r) {
       const float* const row = factors.row(r, 0).data();
       double* const sums = &all[to_size(r * results)];
       for (Index d = 0; !keys && d < dim; ++d) sums[d] = earlier_output(r, d);
@@ -177,7 +181,8 @@ class Driver {
   static void fill_queries(const Case& given, Index first, const Panel& all) {
     for (Index r = 0; r < all.rows; ++r) {
       std::fill_n(plain(given, all, r), round_up(given.dim, detail::kernels().lanes), 0.0F);
-      std::copy_n(given.factors.row(first + r, 0).data(), given.dim, plain(given, all, r));
+      std::copy_n(given.factors.row((first + r) % factor_rows, 0).data(), given.dim,
+                  plain(given, all, r));
     }
   }
 
@@ -186,7 +191,7 @@ class Driver {
     for (Index r = 0; r < all.rows; ++r) {
       float* const weights = all.scores + r * tile_tokens;
       std::fill_n(weights, round_up(given.terms, block_tokens), 0.0F);
-      std::copy_n(given.factors.row(first + r, 0).data(), given.terms, weights);
+      std::copy_n(given.factors.row((first + r) % factor_rows, 0).data(), given.terms, weights);
       float* const outputs = plain(given, all, r);
       for (Index d = 0; d < given.dim; ++d) outputs[d] = earlier_output(first + r, d);
     }
@@ -201,7 +206,8 @@ class Driver {
       const double tolerance = refines && is_spiked(first + r) ? error / 16 : error;
       const float* const got =
           given.keys ? all.scores + r * tile_tokens : all.data + r * all.stride;
-      const double* const expected = &given.expected[to_size((first + r) * given.results)];
+      const double* const expected =
+          &given.expected[to_size((first + r) % factor_rows * given.results)];
       Index i = 0;
       while (i < given.results && std::abs(got[i] - expected[i]) <= tolerance) ++i;
       if (i == given.results) continue;

@@ -72,7 +72,7 @@ class Recipes {
  public:
   /// `floats` are those of a query and an output.
   void reset(const CacheView& view, Arithmetic arithmetic, Index floats, bool may_use_unit = true) {
-    const auto failure = kernels().unit_failure;
+    auto failure = kernels().unit_failure;  // g++ warns that a constant one is never null
     uses_unit_ = may_use_unit && failure != nullptr && failure() == nullptr;
     thread_set_up_ = nullptr;
     const bool gains = arithmetic != Arithmetic::relaxed || simd::multiplies_int16_faster();

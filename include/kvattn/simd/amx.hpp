@@ -131,9 +131,10 @@ class MatrixUnit {
   }
   static_assert(sizeof(Config) + tiles * tile_rows * row_bytes <= sizeof(SavedState));
 
+  /// Only a tile of whole steps can be loaded or stored, so any other holds zeros.
   template <int T = 0, class Use>
   KVATTN_INLINE static void for_used(const Config& config, Use use) {
-    if (config.palette != 0 && config.rows[T] != 0) use(Constant<T>{});
+    if (config.rows[T] != 0 && config.bytes[T] % 4 == 0) use(Constant<T>{});
     if constexpr (T + 1 < tiles) for_used<T + 1>(config, use);
   }
 

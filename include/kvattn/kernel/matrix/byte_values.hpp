@@ -8,8 +8,6 @@
 
 #include <kvattn/kernel/matrix/bytes.hpp>
 
-#include <numeric>
-
 namespace kvattn::detail::inline KVATTN_ABI {
 
 class ByteValues {
@@ -23,39 +21,36 @@ class ByteValues {
                                               KVATTN_LAMBDA { round_dims<N>(values, d); });
   }
 
-  template <class On>
   KVATTN_KERNEL KVATTN_NOINLINE static void multiply(const PackedTile& packed, const Panel& given,
                                                      PrefetchQueue& queue) {
     const PackedTile values = packed;  // copies, which the stores below cannot alias
     const Panel panel = given;
-    const Index panels = ceil_div(panel.rows, On::rows) * ceil_div(values.dim, On::width * lanes);
+    const Index panels =
+        ceil_div(panel.rows, matrix_panel_rows) * ceil_div(values.dim, matrix_panel_width * lanes);
     const Index pace = ceil_div(queue.steps(), panels);
-    constexpr Index whole = std::lcm(On::rows, 4);
-    constexpr Index together = most_rounded_rows / whole * whole;
-    for (Index first = 0; first < panel.rows; first += together) {
-      const Panel some = panel.part({first, lesser(first + together, panel.rows)});
+    for (Index first = 0; first < panel.rows; first += rounded_rows) {
+      const Panel some = panel.part({first, lesser(first + rounded_rows, panel.rows)});
       Factors factors;
       round_weights(some, factors);
-      On::arrange(factors.weights[0], tile_tokens / 4, some.rows, tile_tokens / 4);
       const auto add_dims = [&]<int N>(Constant<N>, Index d) KVATTN_LAMBDA {
-        for (Index r = 0; r < some.rows; r += On::rows) {
+        for (Index r = 0; r < some.rows; r += matrix_panel_rows) {
           prefetch_steps(queue, pace);
-          add_panel<On, N>(values, d, some, factors, r);
+          add_panel<N>(values, d, some, factors, r);
         }
       };
-      for_whole_vectors<On::width>(0, round_up(values.dim, lanes), add_dims);
+      for_whole_vectors<matrix_panel_width>(0, round_up(values.dim, lanes), add_dims);
     }
   }
 
  private:
   static constexpr float largest_weight = 255;
-  /// Up to so many rows are rounded together, which overlaps their long chains of dependent steps.
-  static constexpr Index most_rounded_rows = 32;
+  /// So many rows are rounded together, which overlaps their long chains of dependent steps.
+  static constexpr Index rounded_rows = 24;
 
   struct alignas(cache_line) Factors {
-    float weights[most_rounded_rows][tile_tokens / 4];  // as bytes
-    float units[most_rounded_rows + lanes];
-    float lost[most_rounded_rows + lanes];
+    float weights[rounded_rows][tile_tokens / 4];  // as bytes
+    float units[rounded_rows + lanes];
+    float lost[rounded_rows + lanes];
   };
 
   KVATTN_STEP static float* mean_of(const PackedTile& values) {
@@ -102,7 +97,7 @@ class ByteValues {
     const auto load = [&](Index r, int v) KVATTN_LAMBDA {
       return simd::load_floats(panel.scores + lesser(r, panel.rows - 1) * tile_tokens + v * lanes);
     };
-    float inverses[most_rounded_rows + lanes];
+    float inverses[rounded_rows + lanes];
     for (Index first = 0; first < panel.rows; first += 4) {
       Floats tops[4];  // a NaN may be lost here, but shows in the softmax's sum
       unroll<tile_tokens / lanes, 4>([&](int v, int r) KVATTN_LAMBDA {
@@ -133,12 +128,12 @@ class ByteValues {
   }
 
   /// For the rows of a panel from the `first` on.
-  template <class On, int N>
+  template <int N>
   KVATTN_STEP static void add_panel(const PackedTile& values, Index d, const Panel& panel,
                                     const Factors& factors, Index first) {
-    const typename On::template Sums<N> sums(factors.weights[first], tile_tokens / 4,
-                                             panel.rows - first, values.cells + d,
-                                             padded_dim(values.dim), tile_tokens / 4);
+    const MatrixSums<MatrixBytes, N> sums(factors.weights[first], tile_tokens / 4,
+                                          panel.rows - first, values.cells + d,
+                                          padded_dim(values.dim), tile_tokens / 4);
     Floats scales[N];
     unroll<N>([&](int n)
                   KVATTN_LAMBDA { scales[n] = simd::load_floats(values.scales + d + n * lanes); });

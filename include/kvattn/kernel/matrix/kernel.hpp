@@ -132,9 +132,10 @@ class MatrixKernel {
 
   static void multiply(const Geometry& geometry, const Tile& tile, const Panel& panel) {
     const PackedTile packed = Tiles::at(geometry, tile.tokens, tile.blocks[0]);
-    if constexpr (in_bytes) {
-      using Bytes = std::conditional_t<keys, ByteKeys, ByteValues>;
-      Bytes::template multiply<VectorBytes>(packed, panel, *tile.ahead);
+    if constexpr (in_bytes && keys) {
+      ByteKeys::multiply<VectorBytes>(packed, panel, *tile.ahead);
+    } else if constexpr (in_bytes) {
+      ByteValues::multiply(packed, panel, *tile.ahead);
     } else {
       using Product = std::conditional_t<keys, MatrixScore<Products>, MatrixAccumulate<Products>>;
       Product::multiply(packed, panel, *tile.ahead);

@@ -25,7 +25,7 @@ class UnitKernel {
                       .pack_tile = pack_tile,
                       .packed_tile_bytes = Tiles::bytes,
                       .thread = unit_set_up()};
-    if constexpr (keys && in_bytes) {
+    if constexpr (in_bytes) {
       kernel.fits = ByteKeys::fits;
       kernel.packed_query_bytes = ByteKeys::query_bytes<UnitBytes>;
       kernel.pack_queries = ByteKeys::pack_queries<UnitBytes>;
@@ -39,6 +39,7 @@ class UnitKernel {
  private:
   static constexpr bool keys = S == Side::keys;
   static constexpr bool in_bytes = std::is_same_v<Products, MatrixBytes>;
+  static_assert(keys || !in_bytes);
   using BFloats = UnitBFloats<std::is_same_v<Products, MatrixTwoBFloats> ? 2 : 1>;
   using Tiles = PackedTiles<Packer<Products>>;
 
@@ -46,20 +47,17 @@ class UnitKernel {
                         std::byte* scratch) {
     Tiles::pack(geometry, tile, to, scratch);
     const PackedTile packed = Tiles::at(geometry, tile.tokens, to[0]);
-    if constexpr (!in_bytes) {
-      BFloats::template arrange<S>(packed);
-    } else if constexpr (keys) {
+    if constexpr (in_bytes) {
       arrange_cells(packed.cells, packed_key_stride, packed.dim / 4, tile_tokens);
     } else {
-      arrange_cells(packed.cells, padded_dim(packed.dim), tile_tokens / 4, packed.dim);
+      BFloats::template arrange<S>(packed);
     }
   }
 
   static void multiply(const Geometry& geometry, const Tile& tile, const Panel& panel) {
     const PackedTile packed = Tiles::at(geometry, tile.tokens, tile.blocks[0]);
     if constexpr (in_bytes) {
-      using Bytes = std::conditional_t<keys, ByteKeys, ByteValues>;
-      Bytes::template multiply<UnitBytes>(packed, panel, *tile.ahead);
+      ByteKeys::multiply<UnitBytes>(packed, panel, *tile.ahead);
     } else {
       (keys ? BFloats::score : BFloats::accumulate)(packed, panel, *tile.ahead);
     }
@@ -68,11 +66,15 @@ class UnitKernel {
 };
 
 /// What a `Packer` allows `relaxed`. Keys get two terms, as one has too few bits for biased ones.
-template <Side S, template <class> class Packer>
+/// Only those gain by int8: its scales cost the vectors more than one term costs the unit.
+template <Side S, template <class> class Packer, bool TakesBytes = true>
 constexpr SideKernels relax_on_unit(SideKernels kernels) {
   using Fine = std::conditional_t<S == Side::keys, MatrixTwoBFloats, MatrixBFloats>;
   kernels.relaxed = &described<UnitKernel<S, Fine, Packer>>;
-  kernels.coarse_matrix = &described<UnitKernel<S, MatrixBytes, Packer>>;
+  kernels.coarse_matrix = nullptr;
+  if constexpr (S == Side::keys && TakesBytes) {
+    kernels.coarse_matrix = &described<UnitKernel<S, MatrixBytes, Packer>>;
+  }
   return kernels;
 }
 
@@ -86,7 +88,7 @@ struct FloatsOnUnit {
   static constexpr SideKernels pick(SideKernels kernels) {
     if constexpr (std::is_same_v<F, BF16Traits>) {
       kernels.matrix = kernels.relaxed = &described<UnitKernel<S, MatrixBFloats, Packer>>;
-      kernels.coarse_matrix = &described<UnitKernel<S, MatrixBytes, Packer>>;
+      kernels.coarse_matrix = nullptr;
       if constexpr (Unit::is_in_vectors && !along && S == Side::keys) {
         kernels.direct = &described<ScoreAcross<F, A == Arrangement::tiled, Unit>>;
       } else if constexpr (Unit::is_in_vectors && !along) {
@@ -125,7 +127,8 @@ struct CodesOnUnit {
   static constexpr SideKernels pick(SideKernels kernels) {
     if constexpr (!Unit::is_in_vectors) {
       kernels.matrix = &described<UnitKernel<S, MatrixTwoBFloats, Packer>>;
-      return relax_on_unit<S, Packer>(kernels);
+      // As on the vectors, 4-bit keys are not rounded again.
+      return relax_on_unit<S, Packer, /*TakesBytes=*/F::per_cell == 1>(kernels);
     } else if constexpr (keys && F::per_cell == 2) {
       return kernels;
     } else {
