@@ -42,17 +42,23 @@ mkdir -p build/lint/macos/sys
 echo 'int sysctlbyname(const char*, void*, unsigned long*, void*, unsigned long);' \
   >build/lint/macos/sys/sysctl.h
 kernels="src/kernels.cpp -- -DKVATTN_SET=set -DKVATTN_PRECISIONS=$precisions"
+printf '#include "%s"\n' "$root"/tests/amx/{*_test,count}.cpp >build/lint/amx.cpp
 
 # What no target compiles here, such as the files for other instruction sets and other systems.
 other_files() {
   echo "build/lint/python.cpp -- $python_headers -DKVATTN_DISPATCH -DKVATTN_VERSION=nullptr"
-  echo "$kernels --target=aarch64-linux-gnu -march=armv8.2-a+dotprod+bf16"
-  [[ $(uname -m) != x86_64 ]] || printf '%s\n' "$kernels -march="{haswell,cooperlake}
+  echo "$kernels --target=aarch64-linux-gnu -march=armv8.2-a+dotprod+bf16+i8mm"
+  if [[ $(uname -m) == x86_64 ]]; then
+    printf '%s\n' "$kernels -march="{haswell,cooperlake,sapphirerapids}
+    echo 'tests/amx/emulator.cpp -- -mavx512f'
+    echo 'build/lint/amx.cpp -- -Ibench -Itests -DKVATTN_DISPATCH -isystem /usr/include/eigen3'
+  fi
   printf "%s -- $windows\n" tests/system/*_test.cpp bench/common/machine_windows.cpp
   printf "%s -- $windows -isystem build/ggml/include\n" tests/ggml/plain_program.cpp \
     integrations/ggml/entry/{loader_windows,plugin}.cpp
   echo 'bench/common/machine_macos.cpp -- -Ibench -isystem build/lint/macos'
   echo "bench/common/stores.cpp -- -Ibench $stores"
+  echo 'bench/tune/sets/main.cpp -- -Ibench -DKVATTN_DISPATCH -isystem /usr/include/eigen3'
   echo 'bench/common/team.hpp -- -Ibench'
   printf '%s -- -DKVATTN_DISPATCH -isystem /usr/include/eigen3\n' tests/smoke/smoke_test.cpp \
     tests/manual/given.hpp

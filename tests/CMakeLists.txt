@@ -68,10 +68,13 @@ endforeach()
 if(CMAKE_CROSSCOMPILING)
   return()
 endif()
+if(amx IN_LIST kvattn_test_isas AND NOT amx IN_LIST kvattn_machine_isas)
+  add_subdirectory(amx)
+endif()
 
 # All other files named *_test.cpp, but for those of programs that are built apart, run for the best
 # instruction set. Optimizing them would cost more time than it saves.
-kvattn_glob(sources */*_test.cpp EXCEPT "^(bench|engine|ggml|linking|simd|smoke|system)/")
+kvattn_glob(sources */*_test.cpp EXCEPT "^(amx|bench|engine|ggml|linking|simd|smoke|system)/")
 list(REMOVE_ITEM sources ${kernel_tests})
 if(NOT TARGET kvattn_ggml)
   list(FILTER sources EXCLUDE REGEX ggml)
