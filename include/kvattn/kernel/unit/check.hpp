@@ -28,8 +28,9 @@ class UnitTrial {
     alignas(cache_line) float cells[steps][results];
     alignas(cache_line) float sums[rows][results];
     for (Index k = 0; k < steps; ++k) {
-      for (Index r = 0; r < rows; ++r)
+      for (Index r = 0; r < rows; ++r) {
         fill(factors[r][k], k, [&](Index i) { return factor(r, i); });
+      }
       for (Index n = 0; n < results; ++n) fill(cells[k][n], k, [&](Index i) { return cell(i, n); });
     }
     arrange_rows(factors[0], steps, rows, steps);
@@ -42,8 +43,9 @@ class UnitTrial {
     panel.add(factors[0], steps, cells[0], results, steps);
     panel.store(sums[0], results);
     for (Index i = 0; i < rows * results; ++i) {
-      if (!is_twice_the_product(sums[i / results][i % results], i / results, i % results))
+      if (!is_twice_the_product(sums[i / results][i % results], i / results, i % results)) {
         return false;
+      }
     }
     return true;
   }

@@ -28,8 +28,9 @@ KVATTN_STEP void join_lines(float* lines, Index stride, Index count, Index lengt
 template <class Unit = MatrixUnit>
 KVATTN_STEP void arrange_cells(float* cells, Index stride, Index steps, Index results) {
   for (Index k = steps; k < unit_steps(steps); ++k) {
-    for (Index i = 0; i < results; i += lanes)
+    for (Index i = 0; i < results; i += lanes) {
       simd::store_floats(cells + k * stride + i, simd::zero());
+    }
   }
   if constexpr (Unit::is_in_vectors) {
     join_lines(cells, stride, unit_steps(steps), results,

@@ -133,8 +133,9 @@ struct CodesOnUnit {
       return kernels;
     } else {
       kernels.direct = direct();
-      if (F::coding == Coding::by_token && A == Arrangement::dim_innermost)
+      if (F::coding == Coding::by_token && A == Arrangement::dim_innermost) {
         kernels.listed = direct();
+      }
       return relax_on_unit<S, Packer>(kernels);
     }
   }
