@@ -34,11 +34,25 @@ struct MatrixUnit {
     b = vreinterpretq_s32_s64(vzip2q_s64(x, y));
   }
 
-  /// The inverse of `join_steps`.
-  KVATTN_INLINE static void part_steps(Ints& a, Ints& b) {
-    const int32x4_t first = vuzp1q_s32(a, b);
-    b = vuzp2q_s32(a, b);
-    a = first;
+  /// Each two lanes of `a`, and then of `b`, make one: the first plus 256 times the second.
+  KVATTN_INLINE static Ints join_bytes(Ints a, Ints b) {
+    const int32x4_t shifts = {0, 8, 0, 8};
+    return vpaddq_s32(vshlq_s32(a, shifts), vshlq_s32(b, shifts));
+  }
+
+  /// Rounds two rows of `count` floats, a multiple of eight, to joined rows of bf16.
+  KVATTN_INLINE static void round_pair(const float* first, const float* second, Index count,
+                                       float* to, Index stride) {
+    KVATTN_UNROLL_BY(4)
+    for (Index i = 0; i < count; i += 2 * lanes) {
+      unroll<2>([&](int half) KVATTN_LAMBDA {
+        float32x4_t both;
+        asm("bfcvtn %0.4h, %1.4s\n\tbfcvtn2 %0.8h, %2.4s"
+            : "=&w"(both)
+            : "w"(vld1q_f32(first + i + half * lanes)), "w"(vld1q_f32(second + i + half * lanes)));
+        store_floats(to + half * stride + i / 2, both);
+      });
+    }
   }
 
   /// Two steps of each of two rows that were not joined.
@@ -86,18 +100,19 @@ struct MatrixUnit {
 
     KVATTN_INLINE void add(const float* factors, Index stride, const float* cells,
                            Index cell_stride, Index count) {
-      Index k = 0;
+      const float* const end = factors + count;
       do {
         unroll<2>([&](int half) KVATTN_LAMBDA {
-          add_two([&](int p)
-                      KVATTN_LAMBDA { return load_ints(factors + (2 * p + half) * stride + k); },
+          add_two([&](int p) KVATTN_LAMBDA { return load_ints(factors + (2 * p + half) * stride); },
                   [&](int n, Ints& a, Ints& b) KVATTN_LAMBDA {
-                    a = load_ints(cells + n * lanes);
-                    b = load_ints(cells + cell_stride + n * lanes);
+                    a = load_ints(cells + 2 * half * cell_stride + n * lanes);
+                    b = load_ints(cells + (2 * half + 1) * cell_stride + n * lanes);
                   });
-          cells += 2 * cell_stride;
         });
-      } while ((k += steps) < count);
+        // Or else each row and each step would get a pointer of its own to move.
+        cells = opaque(cells + steps * cell_stride);
+        factors = opaque(factors + steps);
+      } while (factors < end);
     }
 
     /// Two steps: of the joined rows `pair(p)`, and the joined cells that `cells(n, a, b)` gives.

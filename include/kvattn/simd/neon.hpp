@@ -23,6 +23,12 @@ KVATTN_INLINE Floats nearest(Floats x) { return vrndnq_f32(x); }
 KVATTN_INLINE Ints to_ints(Floats x) { return vcvtnq_s32_f32(x); }
 KVATTN_INLINE Ints held(Ints x) { return x; }
 
+/// Hides where x came from, so that -ffast-math cannot undo its rounding.
+KVATTN_INLINE Floats as_rounded(float32x4_t x) {
+  asm("" : "+w"(x));
+  return x;
+}
+
 template <int Distance>
 KVATTN_INLINE Floats swap_lanes(Floats x) {
   if constexpr (Distance == 1) return vrev64q_f32(x);
@@ -137,6 +143,21 @@ inline constexpr ByteCodes byte_codes = ByteCodes::any_signed;
 KVATTN_INLINE Ints dot_bytes(Ints sum, Ints codes, Ints factors) {
   return vdotq_s32(sum, as_bytes(codes), as_bytes(factors));
 }
+
+/// It stays in one lane, since a splat would take a vector instruction, and its address another.
+struct Quad {
+  float bits;
+};
+KVATTN_INLINE Quad load_quad(const std::byte* four) {
+  Quad quad{};
+  std::memcpy(&quad.bits, four, sizeof quad.bits);
+  return quad;
+}
+KVATTN_INLINE Ints dot_bytes(Ints sum, Ints codes, Quad factors) {
+  int32x4_t native = sum;
+  asm("sdot %0.4s, %1.16b, %2.4b[0]" : "+w"(native) : "w"(int32x4_t(codes)), "w"(factors.bits));
+  return native;
+}
 #else
 inline constexpr ByteCodes byte_codes = ByteCodes::nibbles;
 KVATTN_INLINE Ints dot_bytes(Ints sum, Ints codes, Ints factors) {
@@ -155,7 +176,9 @@ KVATTN_INLINE Words round_factors(Floats x) {
   return rounded;
 }
 KVATTN_INLINE Floats pair_bfloats(Words low, Words high) {
-  return vreinterpretq_f32_u16(vzip1q_u16(vcombine_u16(low, low), vcombine_u16(high, high)));
+  float32x4_t pairs;  // of the intrinsics, clang makes three instructions
+  asm("zip1 %0.8h, %1.8h, %2.8h" : "=w"(pairs) : "w"(low), "w"(high));
+  return pairs;
 }
 KVATTN_INLINE Floats dot_bfloats(Floats a, Floats b, Floats sum) {
   float32x4_t native = sum;
@@ -169,6 +192,16 @@ KVATTN_INLINE int16x8_t low_words(Ints a, Ints b) { return vuzp1q_s16(as_words(a
 KVATTN_INLINE Ints pack_bytes(const Ints (&x)[4]) {
   return vreinterpretq_s32_s8(vuzp1q_s8(vreinterpretq_s8_s16(low_words(x[0], x[1])),
                                         vreinterpretq_s8_s16(low_words(x[2], x[3]))));
+}
+
+/// Bytes such that x = low + 256 * high, both with signs, for x of at most 127 * 256 in magnitude.
+KVATTN_INLINE void split_bytes(const Ints (&x)[4], Ints& low, Ints& high) {
+  const int16x8_t words[2] = {low_words(x[0], x[1]), low_words(x[2], x[3])};
+  const auto plus = [&](int i, std::int16_t n) KVATTN_LAMBDA {
+    return vreinterpretq_s8_s16(vaddq_s16(words[i], vdupq_n_s16(n)));
+  };
+  low = vreinterpretq_s32_s8(vuzp1q_s8(plus(0, 0), plus(1, 0)));
+  high = vreinterpretq_s32_s8(vuzp2q_s8(plus(0, 128), plus(1, 128)));
 }
 
 KVATTN_INLINE Ints pack_words(Ints a, Ints b) {

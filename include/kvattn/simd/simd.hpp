@@ -87,6 +87,32 @@ KVATTN_INLINE Ints splat_quad(const std::byte* four) {
   return splat(quad);
 }
 
+#if !defined(KVATTN_ISA_NEON) || !defined(__ARM_FEATURE_DOTPROD)
+/// The same, as the factors of `dot_bytes` only.
+using Quad = Ints;
+KVATTN_INLINE Quad load_quad(const std::byte* four) { return splat_quad(four); }
+#endif
+
+#ifdef KVATTN_ISA_NEON
+/// Whether a vector takes so little work that the upkeep of a loop counts beside it.
+inline constexpr bool has_short_steps = true;
+#else
+inline constexpr bool has_short_steps = false;
+
+/// Bytes such that x = low + 256 * high, both with signs, for x of at most 127 * 256 in magnitude.
+KVATTN_INLINE void split_bytes(const Ints (&x)[4], Ints& low, Ints& high) {
+  Ints lows[4];
+  Ints highs[4];
+  KVATTN_UNROLL
+  for (int v = 0; v < 4; ++v) {
+    highs[v] = (x[v] + splat(128)) >> 8;
+    lows[v] = x[v] - shift_left(highs[v], 8);
+  }
+  low = pack_bytes(lows);
+  high = pack_bytes(highs);
+}
+#endif
+
 // Operations for `reduce_four`, which moves floats as their bits.
 inline constexpr auto add_floats = [](Ints a, Ints b) KVATTN_LAMBDA {
   return as_ints(as_floats(a) + as_floats(b));
@@ -111,14 +137,30 @@ KVATTN_INLINE float reduce(Floats x, Op op) {
 /// in step, because each alone is one long chain of dependent operations.
 template <int N>
 KVATTN_INLINE void exp2(Floats (&x)[N]) {
+  constexpr float leading = 0.0013264727F;
   constexpr float coefficients[] = {0.009671513F, 0.055507336F, 0.24022242F, 0.693147F, 1.0F};
+#ifdef KVATTN_ISA_NEON
+  // Here conversions are slow, and each constant that is added to takes a copy. So a sum does the
+  // rounding, and leaves the exponent in its low bits; and the terms go in pairs.
+  constexpr float rounder = 0x1.8p23F;
+  KVATTN_UNROLL
+  for (Floats& own : x) {
+    const Floats sum = as_rounded(own + splat(rounder + 127));
+    const Floats fraction = own - as_rounded(sum - splat(rounder + 127));
+    const Floats square = fraction * fraction;
+    Floats power = fma(fraction, splat(leading), splat(coefficients[0]));
+    power = fma(power, square, fma(fraction, splat(coefficients[1]), splat(coefficients[2])));
+    power = fma(power, square, fma(fraction, splat(coefficients[3]), splat(coefficients[4])));
+    own = power * as_floats(shift_left(as_ints(max(sum, splat(rounder))), 23));
+  }
+#else
   Floats fraction[N];
   Floats power[N];
   KVATTN_UNROLL
   for (int n = 0; n < N; ++n) {
     const Floats whole = nearest(x[n]);
     fraction[n] = x[n] - whole;
-    power[n] = splat(0.0013264727F);
+    power[n] = splat(leading);
     x[n] =
         as_floats(to_ints(fma(max(whole, splat(-127.0F)), splat(0x1p23F), splat(127 * 0x1p23F))));
   }
@@ -129,6 +171,7 @@ KVATTN_INLINE void exp2(Floats (&x)[N]) {
   }
   KVATTN_UNROLL
   for (int n = 0; n < N; ++n) x[n] = x[n] * power[n];
+#endif
 }
 
 KVATTN_INLINE Floats exp2(float x) {

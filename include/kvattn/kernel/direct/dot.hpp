@@ -71,29 +71,25 @@ struct TwoByteDot : WordFactors {
     Ints low;
     Ints high = simd::splat(0);
   };
+  struct Factors {
+    simd::Quad low;
+    simd::Quad high;
+  };
 
   KVATTN_STEP static Ints codes(Ints quads) {
     return shift == 0 ? quads : quads ^ simd::splat(static_cast<std::int32_t>(0x80808080));
   }
-  KVATTN_STEP static Sum factors(const std::byte* four) {
-    return {simd::splat_quad(four), simd::splat_quad(four + slice_length)};
+  KVATTN_STEP static Factors factors(const std::byte* four) {
+    return {simd::load_quad(four), simd::load_quad(four + slice_length)};
   }
-  KVATTN_STEP static Sum add(const Sum& sum, Ints a, const Sum& b) {
+  KVATTN_STEP static Sum add(const Sum& sum, Ints a, const Factors& b) {
     return {simd::dot_bytes(sum.low, a, b.low), simd::dot_bytes(sum.high, a, b.high)};
   }
   KVATTN_STEP static Ints total(const Sum& sum) { return sum.low + simd::shift_left(sum.high, 8); }
 
-  KVATTN_STEP static Sum split(const Ints (&x)[4]) {
-    Ints low[4];
-    Ints high[4];
-    unroll<4>([&](int v) KVATTN_LAMBDA {
-      high[v] = (x[v] + simd::splat(128)) >> 8;
-      low[v] = x[v] - simd::shift_left(high[v], 8);
-    });
-    return {simd::pack_bytes(low), simd::pack_bytes(high)};
-  }
   KVATTN_STEP static Ints pack(const Ints (&x)[4], std::byte* to, int centre, Ints sum) {
-    const Sum bytes = split(x);
+    Sum bytes;
+    simd::split_bytes(x, bytes.low, bytes.high);
     simd::store_ints(to, bytes.low);
     simd::store_ints(to + slice_length, bytes.high);
     return sum + ((x[0] + x[1]) + (x[2] + x[3])) * simd::splat(centre - shift);
@@ -128,8 +124,8 @@ struct ByteDot {
   using Sum = Ints;
 
   KVATTN_STEP static Ints codes(Ints quads) { return quads; }
-  KVATTN_STEP static Ints factors(const std::byte* four) { return simd::splat_quad(four); }
-  KVATTN_STEP static Sum add(Sum sum, Ints a, Ints b) { return simd::dot_bytes(sum, a, b); }
+  KVATTN_STEP static simd::Quad factors(const std::byte* four) { return simd::load_quad(four); }
+  KVATTN_STEP static Sum add(Sum sum, Ints a, auto b) { return simd::dot_bytes(sum, a, b); }
   KVATTN_STEP static Ints total(Sum sum) { return splits_sums ? simd::sum_words(sum) : sum; }
 
   KVATTN_STEP static Ints pack(const Ints (&x)[4], std::byte* to, int centre, Ints sum) {

@@ -211,6 +211,7 @@ class IntegerScore {
   static constexpr int per_block = block_tokens / lanes;
   static constexpr Index load_columns = 4 * Loader::steps;
   static constexpr Index step_columns = greater(load_columns, QueryDot<F, 1, Unit>::depth);
+  static constexpr int long_step = 16;
 
   /// Where N vectors of tokens start.
   template <int N>
@@ -232,8 +233,8 @@ class IntegerScore {
     const Index* const offsets = vectors.tile.offsets->codes;
     Index at = piece.cells_at;
     const Index high = piece.high_factors;
-    const auto step = [&](Index) KVATTN_LAMBDA {
-      unroll<step_columns / load_columns>([&](int load) KVATTN_LAMBDA {
+    const auto step = [&]<int Columns>(Constant<Columns>) KVATTN_LAMBDA {
+      unroll<Columns / load_columns>([&](int load) KVATTN_LAMBDA {
         const Index column = load * load_columns;
         Ints quads[N][Loader::steps];
         unroll<N>([&](int n) KVATTN_LAMBDA {
@@ -245,12 +246,21 @@ class IntegerScore {
                    [&](int n) KVATTN_LAMBDA { return unsigned_codes<F>(quads[n][i], nibble); });
         });
       });
-      sums.skip(step_columns);
-      at = opaque(at + step_columns * loader.column_stride());
+      sums.skip(Columns);
+      at = opaque(at + Columns * loader.column_stride());
     };
+    PrefetchQueue& ahead = *vectors.tile.ahead;
+    if constexpr (simd::has_short_steps && Loader::is_tiled) {
+      if (piece.columns % long_step == 0) {
+        return read_at_pace<N * lanes * long_step, false>(
+            ahead, floor_div(piece.columns, long_step),
+            [&](Index) KVATTN_LAMBDA { step(Constant<long_step>{}); });
+      }
+    }
     constexpr Index bytes = N * lanes * step_columns;
     constexpr bool is_light = Loader::is_tiled && 2 * bytes >= prefetch_step_bytes;
-    read_at_pace<bytes, is_light>(*vectors.tile.ahead, ceil_div(piece.columns, step_columns), step);
+    read_at_pace<bytes, is_light>(ahead, ceil_div(piece.columns, step_columns),
+                                  [&](Index) KVATTN_LAMBDA { step(Constant<step_columns>{}); });
   }
 
   template <class Dot, int R, int N>

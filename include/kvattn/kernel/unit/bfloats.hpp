@@ -120,9 +120,19 @@ class UnitBFloats {
   }
 
   /// Each row has `count` numbers, and zeros to the end of their last vector.
+  template <class Unit = MatrixUnit>
   KVATTN_STEP static void round_rows(const float* from, Index from_stride, Index all_rows,
                                      Index count, float* to, Index to_stride) {
     const Index steps = steps_for(count);
+    if constexpr (Unit::is_in_vectors && Terms == 1) {
+      if (count == 2 * steps) {
+        for (Index r = 0; r < all_rows; r += 2) {
+          Unit::round_pair(from + r * from_stride, from + lesser(r + 1, all_rows - 1) * from_stride,
+                           count, to + r * to_stride, to_stride);
+        }
+        return;
+      }
+    }
     for (Index r = 0; r < all_rows; ++r, from += from_stride) {
       float* const row = to + r * to_stride;
       const auto round = [&](Index k, Floats x) KVATTN_LAMBDA {

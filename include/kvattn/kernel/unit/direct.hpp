@@ -19,8 +19,10 @@ struct UnitDot : WordFactors {
     Ints halves[2];
 
     Sum() = default;
+    /// `start` is the same in all lanes.
     KVATTN_STEP explicit Sum(Ints start) : halves{start, simd::splat(0)} {
       Unit::join_steps(halves[0], halves[1]);
+      halves[1] = halves[0];
     }
   };
   struct Operand {
@@ -38,13 +40,11 @@ struct UnitDot : WordFactors {
     });
     return sum;
   }
-  KVATTN_STEP static Ints total(Sum sum) {
-    Unit::part_steps(sum.halves[0], sum.halves[1]);
-    return TwoByteDot::total({sum.halves[0], sum.halves[1]});
-  }
+  KVATTN_STEP static Ints total(Sum sum) { return Unit::join_bytes(sum.halves[0], sum.halves[1]); }
 
   KVATTN_STEP static Ints pack(const Ints (&x)[4], std::byte* to, int centre, Ints sum) {
-    TwoByteDot::Sum bytes = TwoByteDot::split(x);
+    TwoByteDot::Sum bytes;
+    simd::split_bytes(x, bytes.low, bytes.high);
     Unit::join_rows(bytes.low, bytes.high);
     simd::store_ints(to, bytes.low);
     simd::store_ints(to + 4 * lanes, bytes.high);
