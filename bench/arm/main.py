@@ -35,7 +35,6 @@ def total(program: Path, call: Call) -> list[float]:
     return [sum(own.values()) for own in cycles(trace(program, call))]
 
 
-@cache
 def rate(cpu: str, product: str) -> float:
     return peak(cpu, PRODUCTS[product][1])
 
@@ -63,40 +62,46 @@ def print_loops(folder: Path) -> None:
                 continue
             runs = Counter(blocks)
             loop = max(runs, key=lambda block: runs[block] * mnemonics([block])[product])
-            inner = [mnemonics([loop])[product] / rate(c, product) / loop_cycles(c, loop) for c in CPUS]
-            whole = [count / rate(c, product) / own[""] for c, own in zip(CPUS, cycles({"": blocks}), strict=True)]
+            inner = [
+                mnemonics([loop])[product] / rate(c, product) / loop_cycles(c, loop) for c in CPUS
+            ]
+            whole = [
+                count / rate(c, product) / own[""]
+                for c, own in zip(CPUS, cycles({"": blocks}), strict=True)
+            ]
             name = function.split("(")[0].removeprefix("void ")
             print_row(name, product, pair(inner, ".0%"), pair(whole, ".0%"))
 
 
-def print_ratios(folder: Path, title: str, calls: Iterable[Call]) -> None:
+def print_ratios(title: str, cost: Callable[[str, str, str], list[float]]) -> None:
     print_head(f"{title}: cycles for each row and tile", "Stores", "Arithmetic", *ISAS, "Ratio")
-    for call in calls:
-        both = [total(folder / isa, call) for isa in ISAS]
-        units = call.heads * call.queries * call.tokens / TILE
+    for kind in ("bf16", "fast"), ("f16", "relaxed"), ("u8", "fast"), ("u8", "relaxed"):
+        both = [cost(isa, *kind) for isa in ISAS]
         ratios = pair((new / old for old, new in zip(*both, strict=True)), ".2f")
-        each = (pair((x / units for x in own), ".0f") for own in both)
-        print_row(call.stores, call.arithmetic, *each, ratios)
-
-
-def many_rows(make: Callable[[str, str], Call]) -> list[Call]:
-    kinds = ("bf16", "fast"), ("f16", "relaxed"), ("u8", "fast"), ("u8", "relaxed")
-    return [make(*kind) for kind in kinds]
+        print_row(*kind, *(pair(own, ".0f") for own in both), ratios)
 
 
 def print_prefill(folder: Path) -> None:
-    print_ratios(folder, "prefill", many_rows(prefill))
+    def cost(isa: str, stores: str, arithmetic: str) -> list[float]:
+        return [x / 288 / 16 for x in total(folder / isa, prefill(stores, arithmetic))]
+
+    print_ratios("prefill", cost)
 
 
 def print_mla(folder: Path) -> None:
-    calls = many_rows(lambda stores, arithmetic: Call(f"latent-{stores}", arithmetic, 128, 1, 1024))
-    print_ratios(folder, "mla, with 1,024 tokens", calls)
+    def cost(isa: str, stores: str, arithmetic: str) -> list[float]:
+        """Of one more tile, since the workload has too many to trace."""
+        calls = (Call(f"latent-{stores}", arithmetic, 128, 1, n * TILE) for n in (5, 6))
+        fewer, more = (total(folder / isa, call) for call in calls)
+        return [(b - a) / 128 for a, b in zip(fewer, more, strict=True)]
+
+    print_ratios("mla", cost)
 
 
 def print_short(folder: Path) -> None:
     print_head("neon_mmla: relaxed over fast", "Stores", "Queries", "Tokens", "Ratio")
     for stores in "f16", "u8", "u4":
-        for queries, tokens in (16, 16), (64, 64), (72, 192), (16, 320), (16, 1024):
+        for queries, tokens in (16, 16), (64, 64), (16, 320):
             fast, relaxed = (
                 total(folder / "neon_mmla", Call(stores, arithmetic, 4, queries, tokens))
                 for arithmetic in ("fast", "relaxed")
@@ -125,7 +130,10 @@ def print_decode(folder: Path) -> None:
         for heads in 1, 4, 16:
             cells = []
             for isa in ISAS:
-                own = [x * TILE / 2048 for x in total(folder / isa, Call(stores, "fast", heads, 1, 2048))]
+                own = [
+                    x * TILE / 2048
+                    for x in total(folder / isa, Call(stores, "fast", heads, 1, 2048))
+                ]
                 over = (x / limit(c, isa, stores, heads) for c, x in zip(CPUS, own, strict=True))
                 cells += [pair(own, ".0f"), pair(over, ".1f")]
             print_row(stores, heads, *cells)

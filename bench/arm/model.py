@@ -6,6 +6,7 @@ import subprocess
 from bisect import bisect
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cache
 from itertools import accumulate, chain
 
 from traces import Block, Trace
@@ -13,6 +14,8 @@ from traces import Block, Trace
 CPUS = ("neoverse-v1", "neoverse-v2")
 # A piece has up to twice so many instructions. Each starts on an idle core, which adds about 3%.
 PIECE_LENGTH = 1500
+# The cycles of the pieces that were simulated so far, on each CPU.
+COSTS: dict[str, dict[Block, float]] = {cpu: {} for cpu in CPUS}
 
 
 def simulate(cpu: str, regions: Sequence[Iterable[str]], iterations: int = 1) -> list[float]:
@@ -28,6 +31,7 @@ def loop_cycles(cpu: str, body: Iterable[str]) -> float:
     return simulate(cpu, [body], iterations=100)[0]
 
 
+@cache
 def peak(cpu: str, instruction: str) -> float:
     """How many run in a cycle. `{}` stands for the number of the register that it writes."""
     return round(24 / loop_cycles(cpu, [instruction.format(i) for i in range(24)]), 1)
@@ -47,7 +51,7 @@ def pieces(blocks: list[Block]) -> Iterator[list[Block]]:
         first = end
 
 
-def samples(blocks: list[Block]) -> list[tuple[list[Block], float]]:
+def samples(blocks: list[Block]) -> list[tuple[Block, float]]:
     """One piece of each kind, and how many such it stands for. Pieces are of a kind if each block
     has the same share of them, to the nearest tenth."""
     kinds = defaultdict(list)
@@ -56,7 +60,7 @@ def samples(blocks: list[Block]) -> list[tuple[list[Block], float]]:
         shares = ((block, round(10 * n * len(block) / size)) for block, n in Counter(piece).items())
         kinds[frozenset(share for share in shares if share[1] > 0)].append(piece)
     middles = [(own[len(own) // 2], sum(map(length, own))) for own in kinds.values()]
-    return [(piece, size / length(piece)) for piece, size in middles]
+    return [(tuple(chain(*piece)), size / length(piece)) for piece, size in middles]
 
 
 def length(blocks: list[Block]) -> int:
@@ -66,10 +70,12 @@ def length(blocks: list[Block]) -> int:
 def cycles(trace: Trace) -> list[dict[str, float]]:
     """For each CPU, those of each function."""
     chosen = {function: samples(blocks) for function, blocks in trace.items()}
-    regions = [list(chain(*piece)) for own in chosen.values() for piece, _ in own]
+    new = list({piece for own in chosen.values() for piece, _ in own} - COSTS[CPUS[0]].keys())
+    for cpu in CPUS if new else []:
+        COSTS[cpu].update(zip(new, simulate(cpu, new), strict=True))
     return [
-        {function: sum(n * next(costs) for _, n in own) for function, own in chosen.items()}
-        for costs in (iter(simulate(cpu, regions)) for cpu in CPUS)
+        {name: sum(n * COSTS[cpu][piece] for piece, n in own) for name, own in chosen.items()}
+        for cpu in CPUS
     ]
 
 

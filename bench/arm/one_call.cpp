@@ -3,8 +3,10 @@
 //   one_call STORES fast|relaxed QUERY-HEADS QUERIES TOKENS
 #include <kvattn/kvattn.hpp>
 
+#include <cmath>
 #include <cstdio>
 #include <cstdlib>
+#include <optional>
 #include <string_view>
 #include <vector>
 
@@ -36,8 +38,7 @@ std::vector<float> noise(Index count) {
 template <class Keys, class Values = Keys>
 void run(const Call& call, Index key_dim = 128, Index value_dim = 128) {
   // Rows overlap, as making numbers would fill the trace.
-  const std::vector<float> numbers =
-      noise(call.tokens + (call.queries + call.heads + 1) * key_dim);
+  const std::vector<float> numbers = noise(call.tokens + (call.queries + call.heads + 1) * key_dim);
   const auto keys = rows(numbers.data(), call.tokens, 1, key_dim, {.token = 1});
   DenseCache<Keys, Values> cache({.heads = 1, .key_dim = key_dim, .value_dim = value_dim},
                                  {.capacity = call.tokens});
@@ -47,14 +48,17 @@ void run(const Call& call, Index key_dim = 128, Index value_dim = 128) {
     cache.append(0, keys, keys);
   }
   std::vector<float> results(static_cast<std::size_t>(call.queries * call.heads * value_dim));
-  const auto attend_with = [&](Index queries, const Options& options) {
+  const auto attend_with = [&](Index queries, std::optional<Index> window) {
+    const Options options{.scale = 1 / std::sqrt(static_cast<float>(key_dim)),
+                          .window = window,
+                          .arithmetic = call.arithmetic};
     attend(cache, 0,
            rows(numbers.data() + call.tokens, queries, call.heads, key_dim, {.token = key_dim}),
            rows(results.data(), queries, call.heads, value_dim), options);
   };
-  attend_with(1, {.window = 1, .arithmetic = call.arithmetic});  // does what is done only once
+  attend_with(1, 1);  // does what is done only once
   trace_mark();
-  attend_with(call.queries, {.arithmetic = call.arithmetic});
+  attend_with(call.queries, {});
   trace_mark();
 }
 

@@ -52,12 +52,14 @@ def disassemble(program: Path) -> dict[int, tuple[str, str]]:
     return code
 
 
+@cache
 def trace(program: Path, call: Call) -> Trace:
     """The program's name is the instruction set that it must use."""
     command = ["qemu-aarch64", "-cpu", "max", "-d", "in_asm,exec,nochain", str(program)]
     run = subprocess.run([*command, *call.words()], capture_output=True, text=True, check=False)
     if run.returncode != 0 or run.stdout.strip() != program.name:
-        raise SystemExit(f"{program.name} failed on {call}: {run.stdout}{run.stderr[-300:]}")
+        errors = re.findall(r"^(?:kvattn|usage|qemu).*", run.stderr, re.MULTILINE)
+        raise SystemExit(f"{program.name} failed on {call}: {run.stdout.strip()} {errors}")
 
     code = disassemble(program)
     addresses = {}  # of each block that qemu translated

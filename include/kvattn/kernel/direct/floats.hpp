@@ -38,7 +38,8 @@ class AcrossSums {
   template <Index Bytes, class Load>
   KVATTN_STEP void add(PrefetchQueue& ahead, Index count, const float* factors, Index stride,
                        Load load) {
-    constexpr Index together = chains * depth;
+    constexpr int steps = chains * repeats;
+    constexpr Index together = steps * depth;
     const auto add_one = [&](int chain, Index step, Index partner) KVATTN_LAMBDA {
       const auto cells = [&](int n) KVATTN_LAMBDA {
         return load(step * depth, step * depth + partner, n);
@@ -51,9 +52,14 @@ class AcrossSums {
         unroll<N>([&](int n) KVATTN_LAMBDA { sums[n] = Products::add(by, cells(n), sums[n]); });
       }
     };
-    read_at_pace<together * Bytes>(ahead, floor_div(count, together), [&](Index i) KVATTN_LAMBDA {
-      unroll<chains>([&](int k) KVATTN_LAMBDA { add_one(k, i * chains + k, depth - 1); });
-    });
+    const auto add_together = [&](Index i) KVATTN_LAMBDA {
+      unroll<steps>([&](int k) KVATTN_LAMBDA { add_one(k % chains, i * steps + k, depth - 1); });
+    };
+    if constexpr (repeats > 1) {
+      read_at_pace<together * Bytes, false>(ahead, floor_div(count, together), add_together);
+    } else {
+      read_at_pace<together * Bytes>(ahead, floor_div(count, together), add_together);
+    }
     for (Index i = round_down(count, together); together > 1 && i < count; i += depth) {
       add_one(0, i / depth, i + 1 < count ? depth - 1 : 0);
     }
@@ -66,6 +72,9 @@ class AcrossSums {
   }
 
  private:
+  /// With more rows, several steps at once would run out of registers.
+  static constexpr int repeats = simd::has_short_steps && R > 1 && R <= 4 ? 4 : 1;
+
   FloatSums<Products, R * chains, N> sums_;
 };
 
