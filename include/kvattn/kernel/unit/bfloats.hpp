@@ -14,13 +14,18 @@
 
 namespace kvattn::detail::inline KVATTN_ABI {
 
+/// The tokens that the panels of a tile of keys cover.
+KVATTN_STEP Index scored_tokens(const PackedTile& keys) {
+  return round_up(keys.tokens, MatrixUnit::width * lanes);
+}
+
 /// Products of two terms, for a packer.
 struct MatrixTwoBFloats {
   static constexpr const char* name = "bf16x2";
   static constexpr Index depth = 2;
 
   KVATTN_KERNEL static void round_keys(const PackedTile& keys) {
-    split(keys.cells, packed_key_stride, keys.dim, tile_tokens);
+    split(keys.cells, packed_key_stride, keys.dim, scored_tokens(keys));
   }
   KVATTN_KERNEL static void round_values(const PackedTile& values) {
     split(values.cells, padded_dim(values.dim), values.tokens, values.dim);
@@ -64,7 +69,8 @@ class UnitBFloats {
     const Index stride = keys ? packed_key_stride : padded_dim(tile.dim);
     for (Index term = 0; term < Terms; ++term) {
       arrange_cells(tile.cells + term * stride, Terms * stride,
-                    ceil_div(keys ? tile.dim : tile.tokens, 2), keys ? tile_tokens : tile.dim);
+                    ceil_div(keys ? tile.dim : tile.tokens, 2),
+                    keys ? scored_tokens(tile) : tile.dim);
     }
   }
 

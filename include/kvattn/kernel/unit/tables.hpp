@@ -101,8 +101,9 @@ struct FloatsOnUnit {
   }
 };
 
-/// The same for a store of codes. Two terms beat the direct kernels only on a unit that is much
-/// faster than the vectors. On any other, nothing beats the byte products of 4-bit keys.
+/// The same for a store of codes. Two terms beat the direct kernels on a unit that is much
+/// faster than the vectors. On any other they do so only where those must reorder the codes for
+/// each panel, and nothing beats the byte products of 4-bit keys.
 template <class Stored, Side S, Arrangement A, class Unit = MatrixUnit>
 struct CodesOnUnit {
   static constexpr bool keys = S == Side::keys;
@@ -135,6 +136,9 @@ struct CodesOnUnit {
       kernels.direct = direct();
       if (F::coding == Coding::by_token && A == Arrangement::dim_innermost) {
         kernels.listed = direct();
+      }
+      if constexpr (!Loader::is_tiled) {
+        kernels.matrix = &described<UnitKernel<S, MatrixTwoBFloats, Packer>>;
       }
       return relax_on_unit<S, Packer>(kernels);
     }
