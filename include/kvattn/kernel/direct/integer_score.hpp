@@ -194,7 +194,11 @@ class IntegerScore {
       const QueryPiece<Dot>* piece = pieces;
       do {
         IntegerSums<Dot, R, N> sums(*piece->set, piece->slice);
-        add_piece(sums, loader, *piece, vectors);
+        if (long_step > step_columns && piece->columns % long_step == 0) {
+          add_piece<long_step>(sums, loader, *piece, vectors);
+        } else {
+          add_piece<step_columns>(sums, loader, *piece, vectors);
+        }
         add_scores(sums, vectors, piece->scales_at, scores + token);
       } while (!piece++->last);
     };
@@ -211,7 +215,7 @@ class IntegerScore {
   static constexpr int per_block = block_tokens / lanes;
   static constexpr Index load_columns = 4 * Loader::steps;
   static constexpr Index step_columns = greater(load_columns, QueryDot<F, 1, Unit>::depth);
-  static constexpr int long_step = 16;
+  static constexpr Index long_step = simd::has_short_steps ? 16 : step_columns;
 
   /// Where N vectors of tokens start.
   template <int N>
@@ -224,7 +228,8 @@ class IntegerScore {
     KVATTN_STEP Index token(int n) const { return first + n % per_block * lanes; }
   };
 
-  template <class Dot, int R, int N>
+  /// In steps of so many `Columns`.
+  template <Index Columns, class Dot, int R, int N>
   KVATTN_STEP static void add_piece(IntegerSums<Dot, R, N>& sums, const Loader& loader,
                                     const QueryPiece<Dot>& piece, Vectors<N> vectors) {
     const std::byte* starts[N];
@@ -233,7 +238,7 @@ class IntegerScore {
     const Index* const offsets = vectors.tile.offsets->codes;
     Index at = piece.cells_at;
     const Index high = piece.high_factors;
-    const auto step = [&]<int Columns>(Constant<Columns>) KVATTN_LAMBDA {
+    const auto step = [&](Index) KVATTN_LAMBDA {
       unroll<Columns / load_columns>([&](int load) KVATTN_LAMBDA {
         const Index column = load * load_columns;
         Ints quads[N][Loader::steps];
@@ -249,18 +254,10 @@ class IntegerScore {
       sums.skip(Columns);
       at = opaque(at + Columns * loader.column_stride());
     };
-    PrefetchQueue& ahead = *vectors.tile.ahead;
-    if constexpr (simd::has_short_steps && Loader::is_tiled) {
-      if (piece.columns % long_step == 0) {
-        return read_at_pace<N * lanes * long_step, false>(
-            ahead, floor_div(piece.columns, long_step),
-            [&](Index) KVATTN_LAMBDA { step(Constant<long_step>{}); });
-      }
-    }
-    constexpr Index bytes = N * lanes * step_columns;
-    constexpr bool is_light = Loader::is_tiled && 2 * bytes >= prefetch_step_bytes;
-    read_at_pace<bytes, is_light>(ahead, ceil_div(piece.columns, step_columns),
-                                  [&](Index) KVATTN_LAMBDA { step(Constant<step_columns>{}); });
+    constexpr Index bytes = N * lanes * Columns;
+    constexpr bool is_light =
+        Loader::is_tiled && Columns == step_columns && 2 * bytes >= prefetch_step_bytes;
+    read_at_pace<bytes, is_light>(*vectors.tile.ahead, ceil_div(piece.columns, Columns), step);
   }
 
   template <class Dot, int R, int N>
