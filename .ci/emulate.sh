@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Runs the kernels' tests on emulated CPUs: three of Arm and, on an x86 machine, other x86 ones,
+# Runs the kernels' tests on emulated CPUs: four of Arm and, on an x86 machine, other x86 ones,
 # one of them of 32 bits. Emulation is slow, so it takes a part of them that reaches every
 # format and layout.
 set -euo pipefail
@@ -12,6 +12,8 @@ quick+=':FloatMode.*:SmallWeights.KeepTheir*'
 more='Shapes.Every*:*.ReadsBack*:*_tiled.AttendsToARagged*:*_f16_tiled.Combines*'
 more+=':Conformance_u8_32_tiled.AttendsToHarsh*'
 bf16='Dispatch.*:Plan.*:Shapes.EveryPair*:*_bf16_tiled.*:*bf16_0231.AttendsAt*'
+direct='Dispatch.*:Plan.*:TileKernels.*:Matrix.*:Relaxed.*'
+conformance='Conformance_*'
 
 # run_as ISA FILTER COMMAND...: the tests must choose that instruction set, and pass.
 run_as() { KVATTN_EXPECTED_ISA=$1 passes "${@:2}"; }
@@ -22,7 +24,7 @@ build_preset arm
 cd "$root/build/arm"
 arm=(qemu-aarch64 -L /usr/aarch64-linux-gnu -cpu)
 # A test that is renamed must not drop out unseen.
-IFS=: read -ra patterns <<<"$quick:$more:$bf16"
+IFS=: read -ra patterns <<<"$quick:$more:$bf16:$direct:$conformance"
 for pattern in "${patterns[@]}"; do
   expect $'\n  [A-Z]' "${arm[@]}" max ./kvattn-tests --gtest_list_tests "--gtest_filter=$pattern" \
     >/dev/null
@@ -30,10 +32,17 @@ done
 run_as neon "$quick:$more" "${arm[@]}" cortex-a72 ./kvattn-tests &
 run_as neon_dotprod "$quick:$more" "${arm[@]}" neoverse-n1 ./kvattn-tests
 wait $!
-run_as neon_bf16 "$bf16" "${arm[@]}" max ./kvattn-tests
+KVATTN_ISA=neon_bf16 run_as neon_bf16 "$bf16" "${arm[@]}" max ./kvattn-tests &
+run_as neon_mmla "$direct" "${arm[@]}" max ./kvattn-tests
+wait $!
+# Its whole conformance suite, on both cores.
+GTEST_TOTAL_SHARDS=2 GTEST_SHARD_INDEX=0 run_as neon_mmla "$conformance" "${arm[@]}" max ./kvattn-tests &
+GTEST_TOTAL_SHARDS=2 GTEST_SHARD_INDEX=1 run_as neon_mmla "$conformance" "${arm[@]}" max ./kvattn-tests
+wait $!
 run_as neon '*' "${arm[@]}" cortex-a72 ./kvattn-tests-simd-neon
 run_as neon_dotprod '*' "${arm[@]}" neoverse-n1 ./kvattn-tests-simd-neon_dotprod
 run_as neon_bf16 '*' "${arm[@]}" max ./kvattn-tests-simd-neon_bf16
+run_as neon_mmla '*' "${arm[@]}" max ./kvattn-tests-simd-neon_mmla
 
 if [[ $(uname -m) == x86_64 ]] && grep -qw avx2 /proc/cpuinfo; then
   KVATTN_TEST_ISAS=all build_targets test kvattn-tests

@@ -16,7 +16,7 @@ Arithmetic = Literal["exact", "fast", "relaxed"]
 ARITHMETICS: tuple[Arithmetic, ...] = get_args(Arithmetic)
 
 _TYPES = (torch.float32, torch.bfloat16, torch.float16)
-# torch multiplies these on a matrix unit, for which kvattn has no kernels.
+# torch multiplies these on a matrix unit, against which kvattn's kernels are untimed.
 _AMX_TYPES = [
     dtype
     for dtype, name in ((torch.bfloat16, "tile"), (torch.float16, "fp16"))
