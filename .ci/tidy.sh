@@ -60,6 +60,7 @@ other_files() {
   echo "bench/common/stores.cpp -- -Ibench $stores"
   echo 'bench/tune/sets/main.cpp -- -Ibench -DKVATTN_DISPATCH -isystem /usr/include/eigen3'
   echo 'bench/common/team.hpp -- -Ibench'
+  echo 'bench/arm/one_call.cpp -- -DKVATTN_DISPATCH'
   printf '%s -- -DKVATTN_DISPATCH -isystem /usr/include/eigen3\n' tests/smoke/smoke_test.cpp \
     tests/manual/given.hpp
   printf '%s --\n' cmake/machine_isas.cpp tests/smoke/narrow_pointers.cpp

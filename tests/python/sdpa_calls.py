@@ -7,7 +7,9 @@ from kvattn import _core
 from kvattn.torch import _sdpa_call
 
 
-def qkv(queries: int = 70, keys: int = 90, dtype: torch.dtype = torch.float32, dim: int = 32) -> list[torch.Tensor]:
+def qkv(
+    queries: int = 70, keys: int = 90, dtype: torch.dtype = torch.float32, dim: int = 32
+) -> list[torch.Tensor]:
     return [torch.randn(2, n, 4, dim).to(dtype).transpose(1, 2) for n in (queries, keys, keys)]
 
 
