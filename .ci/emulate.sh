@@ -13,7 +13,8 @@ more='Shapes.Every*:*.ReadsBack*:*_tiled.AttendsToARagged*:*_f16_tiled.Combines*
 more+=':Conformance_u8_32_tiled.AttendsToHarsh*'
 bf16='Dispatch.*:Plan.*:Shapes.EveryPair*:*_bf16_tiled.*:*bf16_0231.AttendsAt*'
 direct='Dispatch.*:Plan.*:TileKernels.*:Matrix.*:Relaxed.*'
-conformance='Conformance_*'
+conformance=$(printf 'Conformance_%s.*:' {bf16,u8_32}_{tiled,0213} {f16,s4_32,u8_channel,compact3}_tiled \
+  odd_{bf16,u8_head}_tiled)'Conformance_latent.*'
 
 # run_as ISA FILTER COMMAND...: the tests must choose that instruction set, and pass.
 run_as() { KVATTN_EXPECTED_ISA=$1 passes "${@:2}"; }
@@ -35,7 +36,7 @@ wait $!
 KVATTN_ISA=neon_bf16 run_as neon_bf16 "$bf16" "${arm[@]}" max ./kvattn-tests &
 run_as neon_mmla "$direct" "${arm[@]}" max ./kvattn-tests
 wait $!
-# Its whole conformance suite, on both cores.
+# Its conformance suite, on a store for each way in which it uses the matrix unit.
 GTEST_TOTAL_SHARDS=2 GTEST_SHARD_INDEX=0 run_as neon_mmla "$conformance" "${arm[@]}" max ./kvattn-tests &
 GTEST_TOTAL_SHARDS=2 GTEST_SHARD_INDEX=1 run_as neon_mmla "$conformance" "${arm[@]}" max ./kvattn-tests
 wait $!

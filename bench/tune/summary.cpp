@@ -86,8 +86,9 @@ std::string model_text(const Job& job) {
   if (!job.describe_only) {
     text += fmt::format(", {} memory\n{}", first.workload.cold ? "cold" : "hot",
                         describe_machine(first));
-    if (!isa_fallback().empty())
+    if (!isa_fallback().empty()) {
       text += fmt::format("\nThe matrix unit is not used: {}.", isa_fallback());
+    }
   }
   text += "\n\n";
   for (const LayerKind& kind : model.kinds) text += describe(kind) + "\n";

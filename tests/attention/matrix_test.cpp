@@ -97,6 +97,24 @@ TEST(Matrix, ABadQuerySpoilsOnlyItsOwnRow) {
   }
 }
 
+// It lies in their offsets, and costs the stored keys little.
+TEST(Matrix, ABiasInEveryChannelCostsNoAccuracy) {
+  for (const Format keys : {U8<32>::format, U8<8>::format, U8<ByChannel>::format}) {
+    for (const Layout& layout : typical_layouts) {
+      const StoreChoice store{keys, layout};
+      SCOPED_TRACE(store.name());
+      Subject subject = make_subject(store, {F16::format}, {{1, 128}, 64});
+      Tokens tokens = subject.new_tokens(400);
+      for (float& x : tokens.keys.data) x += 1100;
+      subject.reset(1, 400);
+      subject.append(0, tokens);
+      const Tensor queries = subject.new_queries(1);
+      const Tensor exact = subject.attend(0, queries, {.arithmetic = Arithmetic::exact});
+      EXPECT_LT(distance_of(subject.attend(0, queries, {}), exact), 1e-3);
+    }
+  }
+}
+
 // Their scales are spread over all four blocks of a tile.
 TEST(Matrix, AJobMayEndEarlyInATileOfByChannelKeys) {
   Subject subject = make_subject({U8<ByChannel>::format}, {F16::format}, {{1, 128}, 24});

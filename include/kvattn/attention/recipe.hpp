@@ -72,8 +72,7 @@ class Recipes {
  public:
   /// `floats` are those of a query and an output.
   void reset(const CacheView& view, Arithmetic arithmetic, Index floats, bool may_use_unit = true) {
-    auto failure = kernels().unit_failure;  // g++ warns that a constant one is never null
-    uses_unit_ = may_use_unit && failure != nullptr && failure() == nullptr;
+    may_use_unit_ = may_use_unit;
     thread_set_up_ = nullptr;
     const bool gains = arithmetic != Arithmetic::relaxed || simd::multiplies_int16_faster();
     arithmetic_ = gains ? arithmetic : Arithmetic::fast;
@@ -128,16 +127,20 @@ class Recipes {
     Index most_queries;
   };
 
-  const SideKernels& best_of(const SideKernels& own, const Geometry& geometry) const {
-    if (!uses_unit_ || own.on_unit == nullptr) return own;
-    return own.on_unit->direct->can_read(geometry) ? *own.on_unit : own;
+  static const SideKernels& kernels_of(const StoreView& store, Side side) {
+    return store.kernels
+        ->tiles[static_cast<int>(side)][static_cast<int>(store.geometry().arrangement)];
   }
-  const SideKernels& kernels_of(const StoreView& store, Side side) const {
-    const auto arrangement = static_cast<int>(store.geometry().arrangement);
-    return best_of(store.kernels->tiles[static_cast<int>(side)][arrangement], store.geometry());
-  }
-  const SideKernels& decoded(Side side) const {
-    return best_of(kernels().decoded[static_cast<int>(side)], store(side).geometry());
+  static const SideKernels& decoded(Side side) { return kernels().decoded[static_cast<int>(side)]; }
+
+  /// Asking for AMX changes the whole process, so only a recipe that would run on the unit asks.
+  const SideKernels& best_of(const SideKernels& own, const Geometry& geometry,
+                             bool is_matrix) const {
+    const SideKernels* const unit = own.on_unit;
+    if (unit == nullptr || !may_use_unit_ || !unit->direct->can_read(geometry)) return own;
+    const bool differs =
+        unit->direct != own.direct || (is_matrix && matrix_of(*unit) != matrix_of(own));
+    return differs && kernels().unit_failure() != nullptr ? own : *unit;
   }
 
   const TileReader* add_reader(const StoreView& store, const TileKernel& kernel, Load load,
@@ -198,13 +201,14 @@ class Recipes {
     const Common& common = sides_[side];
     const bool decodes =
         common.own == nullptr || (recipe.is_listed && common.own->listed == nullptr);
-    const SideKernels& own = decodes ? decoded(side) : *common.own;
+    const Geometry& geometry = common.store->geometry();
+    const SideKernels& own =
+        best_of(decodes ? decoded(side) : *common.own, geometry, recipe.is_matrix);
     const TileKernel* const direct = recipe.is_listed ? own.listed : own.direct;
     // No packer takes listed keys that each have the scales of their own tile.
     const TileKernel* const matrix = direct->reads_scales_in_place ? nullptr : matrix_of(own);
     const TileKernel& kernel = recipe.is_matrix && matrix != nullptr ? *matrix : *direct;
 
-    const Geometry& geometry = common.store->geometry();
     const bool gathers = geometry.packing.scale_planes > 0 && !kernel.reads_scales_in_place &&
                          (recipe.is_listed || geometry.scale_token_stride != scale_bytes);
     Load load = gathers ? Load::gathering_scales : Load::in_place;
@@ -238,7 +242,7 @@ class Recipes {
   }
 
   Arithmetic arithmetic_ = Arithmetic::fast;
-  bool uses_unit_ = false;
+  bool may_use_unit_ = false;
   const ThreadSetUp* thread_set_up_ = nullptr;
   Index floats_ = 0;
   std::optional<IndexerJobs> indexer_;

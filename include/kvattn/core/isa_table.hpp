@@ -25,8 +25,8 @@
 // than its dot products.
 #if defined(KVATTN_ISA_AVX512) && defined(__AVX512VNNI__) && defined(__AVX512BF16__) && \
     defined(__linux__) && defined(__x86_64__) &&                                        \
-    ((defined(__AMX_BF16__) && defined(__AMX_INT8__)) ||                                \
-     (defined(__AMXBF16__) && defined(__AMXINT8__)))
+    ((defined(__AMX_TILE__) && defined(__AMX_BF16__) && defined(__AMX_INT8__)) ||       \
+     (defined(__AMXTILE__) && defined(__AMXBF16__) && defined(__AMXINT8__)))
 #define KVATTN_UNIT_AMX 1
 #define KVATTN_MATRIX_UNIT 1
 #elif defined(KVATTN_ISA_NEON) && defined(KVATTN_BFLOAT_DOTS) && defined(__ARM_FEATURE_MATMUL_INT8)

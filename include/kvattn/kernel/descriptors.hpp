@@ -136,8 +136,8 @@ struct BiasCounts {
 /// ranking.hpp, say what each does.
 struct RowKernels {
   const char* isa;
-  /// For a set with a matrix unit: why that is not used, or null; and the set that is then left.
-  const char* (*unit_failure)() = nullptr;
+  /// Why its matrix unit is not used, or null if it is or there is none; and the set that is left.
+  const char* (*unit_failure)();
   const char* base_isa = nullptr;
   Index lanes;
   SideKernels decoded[2];  // by Side, for tiles that were decoded to floats

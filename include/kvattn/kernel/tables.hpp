@@ -180,6 +180,8 @@ inline constexpr RowKernels row_table = {
 #ifdef KVATTN_MATRIX_UNIT
     .unit_failure = unit_failure,
     .base_isa = MatrixUnit::base_isa,
+#else
+    .unit_failure = []() -> const char* { return nullptr; },
 #endif
     .lanes = lanes,
     .decoded = {Decoded<Side::keys>::kernels(), Decoded<Side::values>::kernels()},

@@ -24,7 +24,8 @@ class MatrixUnit {
   /// After this, Linux refuses a signal stack that is too small for the tiles.
   static const char* ask() {
     constexpr long request_permission = 0x1023;
-    if (!X86Cpu::has_tiles()) return "the CPU or its Linux kernel has no AMX";
+    if (!X86Cpu::has_tiles()) return "the CPU has no AMX";
+    if (!X86Cpu::saves_tiles()) return "this Linux offers no AMX; that takes 5.16, and arch_prctl";
     if (syscall(SYS_arch_prctl, request_permission, X86Cpu::tile_data) == 0) return nullptr;
     return "Linux refused to let the program use AMX; a seccomp filter or a small sigaltstack does";
   }
@@ -57,7 +58,7 @@ class MatrixUnit {
   struct Sums {
     KVATTN_INLINE void clear() {
       for_sums([]<int T>(Constant<T>) KVATTN_LAMBDA {
-        asm volatile("tilezero %%tmm%c0" : : "i"(T));
+        asm volatile("tilezero {%%|}tmm%c0" : : "i"(T));
       });
     }
     KVATTN_INLINE void load(const float* from, Index stride) {
@@ -103,11 +104,11 @@ class MatrixUnit {
     template <int T>
     KVATTN_INLINE static void multiply() {
       if constexpr (InBytes) {
-        asm volatile("tdpbusd %%tmm%c2, %%tmm%c1, %%tmm%c0"
+        asm volatile("tdpbusd {%%tmm%c2, %%tmm%c1, %%tmm%c0|tmm%c0, tmm%c1, tmm%c2}"
                      :
                      : "i"(T), "i"(4 + T / 2), "i"(6 + T % 2));
       } else {
-        asm volatile("tdpbf16ps %%tmm%c2, %%tmm%c1, %%tmm%c0"
+        asm volatile("tdpbf16ps {%%tmm%c2, %%tmm%c1, %%tmm%c0|tmm%c0, tmm%c1, tmm%c2}"
                      :
                      : "i"(T), "i"(4 + T / 2), "i"(6 + T % 2));
       }
@@ -140,14 +141,14 @@ class MatrixUnit {
 
   template <int T>
   KVATTN_INLINE static void load(const void* from, Index stride_bytes) {
-    asm volatile("tileloadd (%1,%2,1), %%tmm%c0"
+    asm volatile("tileloadd {(%1,%2,1), %%tmm%c0|tmm%c0, [%1+%2*1]}"
                  :
                  : "i"(T), "r"(from), "r"(stride_bytes)
                  : "memory");
   }
   template <int T>
   KVATTN_INLINE static void store(void* to, Index stride_bytes) {
-    asm volatile("tilestored %%tmm%c0, (%1,%2,1)"
+    asm volatile("tilestored {%%tmm%c0, (%1,%2,1)|[%1+%2*1], tmm%c0}"
                  :
                  : "i"(T), "r"(to), "r"(stride_bytes)
                  : "memory");

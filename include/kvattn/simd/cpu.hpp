@@ -111,17 +111,20 @@ struct X86Cpu {
 
   static constexpr long tile_data = 18;  // its number among the kinds of register
 
-  /// Whether Linux would save AMX's tiles. Every CPU that has those has their bf16 and int8
-  /// products.
-  static bool has_tiles() {
 #ifdef __linux__
+  /// Whether Linux would save AMX's tiles, as it can from 5.16 on.
+  static bool saves_tiles() {
     constexpr long get_supported = 0x1021;
     std::uint64_t kinds = 0;
     return syscall(SYS_arch_prctl, get_supported, &kinds) == 0 && (kinds >> tile_data & 1) != 0;
-#else
-    return false;
-#endif
   }
+  /// The CPU's word is enough, so that the kernels can say why they fall back. Every CPU that has
+  /// the tiles has their bf16 and int8 products.
+  static bool has_tiles() { return has(7, 0, edx, 24) || saves_tiles(); }
+#else
+  static bool saves_tiles() { return false; }
+  static bool has_tiles() { return false; }
+#endif
 
   static bool saves_ymm() {
     constexpr unsigned ymm_registers = 0x06;

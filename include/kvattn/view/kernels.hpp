@@ -74,8 +74,7 @@ namespace kvattn::inline KVATTN_ABI {
 /// that check.
 inline std::string_view isa_fallback() {
 #if defined(KVATTN_DISPATCH)
-  const auto failure = detail::kernels().unit_failure;
-  const char* const reason = failure == nullptr ? nullptr : failure();
+  const char* const reason = detail::kernels().unit_failure();
 #elif defined(KVATTN_MATRIX_UNIT)
   const char* const reason = detail::unit_failure();
 #else

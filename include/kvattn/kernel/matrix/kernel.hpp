@@ -21,6 +21,7 @@ void round_tile(const PackedTile& tile) {
 
 struct Packer {
   static constexpr bool keeps_codes = false;
+  static constexpr bool leaves_offsets = false;  // to unit/key_offsets.hpp
   static Index spare_bytes(const Geometry&) { return 0; }
 };
 
@@ -49,6 +50,10 @@ struct FloatPacker : Packer {
 template <class F, Side S, class Loader, class Products, bool Widens>
 struct CodePacker : Packer {
   static constexpr bool keeps_codes = S == Side::keys && std::is_same_v<Products, MatrixWords>;
+  static constexpr bool leaves_offsets = S == Side::keys && F::has_offsets && requires {
+    Products::takes_offsets_apart;
+  };
+  static constexpr Coding coding = F::coding;
 
   static Index spare_bytes(const Geometry& geometry) {
     return Widens ? widened_tile_bytes(geometry) : 0;
@@ -63,9 +68,9 @@ struct CodePacker : Packer {
     if constexpr (S == Side::values) {
       unpack_value_codes<F, Loader>(geometry, tile, to);
     } else if constexpr (F::coding == Coding::by_channel) {
-      unpack_channel_codes<F, Loader>(geometry, tile, to);
+      unpack_channel_codes<F, Loader, leaves_offsets>(geometry, tile, to);
     } else {
-      unpack_key_codes<F, Loader>(geometry, tile, to);
+      unpack_key_codes<F, Loader, leaves_offsets>(geometry, tile, to);
     }
     if constexpr (!keeps_codes) round_tile<S, Products>(to);
   }

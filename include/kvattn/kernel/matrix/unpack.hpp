@@ -162,8 +162,9 @@ KVATTN_STEP void for_key_quads(const Geometry& keys, const Tile& tile, Index t, 
 }
 
 /// For keys that have scales by token. If the packed tile has groups, it is complete after this:
-/// its cells get pairs of the centred codes as int16, and its scales the rest.
-template <class F, class Loader>
+/// its cells get pairs of the centred codes as int16, and its scales the rest. With `OffsetsApart`,
+/// the cells lack the offsets of the centre codes, which go to its scales as [group][64].
+template <class F, class Loader, bool OffsetsApart>
 KVATTN_KERNEL void unpack_key_codes(const Geometry& given, const Tile& tile,
                                     const PackedTile& packed) {
   const Geometry keys = given;  // copies, which the stores below cannot alias
@@ -176,6 +177,10 @@ KVATTN_KERNEL void unpack_key_codes(const Geometry& given, const Tile& tile,
       if (to.group > 0) {
         simd::store_floats(to.scales + 2 * group * tile_tokens + t, by.scale);
         simd::store_floats(to.scales + (2 * group + 1) * tile_tokens + t, by.offset);
+      }
+      if (OffsetsApart) {
+        simd::store_floats(to.scales + group * tile_tokens + t, by.offset);
+        by.offset = simd::zero();
       }
       const Floats offset = simd::fma(by.scale, simd::splat(float{-F::centre}), by.offset);
       const auto store = [&](Index d, Ints codes) KVATTN_LAMBDA {
@@ -198,24 +203,27 @@ KVATTN_KERNEL void unpack_key_codes(const Geometry& given, const Tile& tile,
   }
 }
 
-/// Dequantizes by-channel keys.
-template <class F, class Loader>
+/// Dequantizes by-channel keys. With `OffsetsApart`, those go to the tile's scales as [dim].
+template <class F, class Loader, bool OffsetsApart>
 KVATTN_KERNEL void unpack_channel_codes(const Geometry& given, const Tile& tile,
                                         const PackedTile& packed) {
   const Geometry keys = given;  // copies, which the stores below cannot alias
   const PackedTile to = packed;
-  float* const offsets = to.scales + padded_dim(keys.dim);
+  float* const scales = to.scales + padded_dim(keys.dim);
+  float* const offsets = scales + padded_dim(keys.dim);
   for (Index d = 0; d < keys.dim; d += lanes) {
     const Scaling by = load_channels(tile.blocks, {d, keys.dim});
-    simd::store_floats(to.scales + d, by.scale);
-    simd::store_floats(offsets + d, by.offset);
+    const Floats centre = by.scale * simd::splat(float{F::centre});
+    if (OffsetsApart) simd::store_floats(to.scales + d, by.offset + centre);
+    simd::store_floats(scales + d, by.scale);
+    simd::store_floats(offsets + d, OffsetsApart ? simd::zero() - centre : by.offset);
   }
   for (Index t = 0; t < tile.tokens; t += lanes) {
     for_key_quads<F, Loader>(keys, tile, t, 0, [&](Index d, Ints codes) KVATTN_LAMBDA {
       unroll<4>([&](int i) KVATTN_LAMBDA {
         simd::store_floats(to.cells + (d + i) * packed_key_stride + t,
-                           simd::fma(simd::to_floats(code_of(codes, i)),
-                                     simd::splat(to.scales[d + i]), simd::splat(offsets[d + i])));
+                           simd::fma(simd::to_floats(code_of(codes, i)), simd::splat(scales[d + i]),
+                                     simd::splat(offsets[d + i])));
       });
     });
   }

@@ -23,6 +23,7 @@ KVATTN_STEP Index scored_tokens(const PackedTile& keys) {
 struct MatrixTwoBFloats {
   static constexpr const char* name = "bf16x2";
   static constexpr Index depth = 2;
+  static constexpr bool takes_offsets_apart = true;
 
   KVATTN_KERNEL static void round_keys(const PackedTile& keys) {
     split(keys.cells, packed_key_stride, keys.dim, scored_tokens(keys));

@@ -8,6 +8,7 @@
 #include <kvattn/kernel/unit/bfloats.hpp>
 #include <kvattn/kernel/unit/check.hpp>
 #include <kvattn/kernel/unit/direct.hpp>
+#include <kvattn/kernel/unit/key_offsets.hpp>
 
 namespace kvattn::detail::inline KVATTN_ABI {
 
@@ -29,6 +30,14 @@ class UnitKernel {
       kernel.fits = ByteKeys::fits;
       kernel.packed_query_bytes = ByteKeys::query_bytes<UnitBytes>;
       kernel.pack_queries = ByteKeys::pack_queries<UnitBytes>;
+    } else if constexpr (With::leaves_offsets) {
+      kernel.packed_query_bytes = [](const Geometry& geometry) {
+        return BFloats::query_bytes(geometry) + KeyOffsets<With::coding>::query_bytes(geometry);
+      };
+      kernel.pack_queries = [](const Geometry& geometry, const Panel& panel) {
+        BFloats::pack_queries(geometry, panel);
+        KeyOffsets<With::coding>::pack_queries(geometry, panel);
+      };
     } else if constexpr (keys) {
       kernel.packed_query_bytes = BFloats::query_bytes;
       kernel.pack_queries = BFloats::pack_queries;
@@ -41,7 +50,8 @@ class UnitKernel {
   static constexpr bool in_bytes = std::is_same_v<Products, MatrixBytes>;
   static_assert(keys || !in_bytes);
   using BFloats = UnitBFloats<std::is_same_v<Products, MatrixTwoBFloats> ? 2 : 1>;
-  using Tiles = PackedTiles<Packer<Products>>;
+  using With = Packer<Products>;
+  using Tiles = PackedTiles<With>;
 
   static void pack_tile(const Geometry& geometry, const Tile& tile, Planes* to,
                         std::byte* scratch) {
@@ -61,6 +71,8 @@ class UnitKernel {
     } else {
       (keys ? BFloats::score : BFloats::accumulate)(packed, panel, *tile.ahead);
     }
+    if constexpr (With::leaves_offsets)
+      KeyOffsets<With::coding>::add(geometry, packed.scales, panel);
   }
   static constexpr PanelKernel panels[] = {{INT64_MAX, multiply}};
 };
