@@ -33,7 +33,16 @@ void expect_a_right_prompt(Arithmetic arithmetic) {
             accuracy.allowed(Precision::f16, Precision::bf16, arithmetic));
 }
 
-// It comes first, so that `attend` makes the check when no other test has.
+// These two come first, so that `attend` makes the check when no other test has.
+TEST(AmxCheck, IsNotMadeForCallsThatStayOnTheVectors) {
+  DenseCache<Store<F16>> cache({1, 32}, {1, 400});
+  const detail::Tensor rows(400, 1, 32);
+  detail::Tensor outputs = rows;
+  const Counts run = counts_of([&] { append_and_attend(cache, 0, rows, rows, rows, outputs); });
+  EXPECT_EQ(run.requests, 0);
+  EXPECT_EQ(run.instructions, 0);
+}
+
 TEST(AmxCheck, LeavesAnotherUsersTiles) {
   const bool may_load = ask_for_tiles();
   const Config config{.palette = 1, .bytes = {8}, .rows = {1}};
