@@ -251,13 +251,17 @@ class TileKernels : public ::testing::Test {
 
   void check_kernels(const SideKernels& kernels, const StoreChoice& choice, Side side,
                      const Tensor& tokens) const {
+    check_table(kernels, choice, side, tokens);
+    if (kernels.on_unit == nullptr || !isa_fallback().empty()) return;
+    SCOPED_TRACE("on the matrix unit");
+    check_table(*kernels.on_unit, choice, side, tokens);
+  }
+
+  void check_table(const SideKernels& kernels, const StoreChoice& choice, Side side,
+                   const Tensor& tokens) const {
     SCOPED_TRACE(detail::join(
         {choice.name(), side == Side::keys ? " keys" : " values", " of ", tokens.dim, " dims"}));
     ASSERT_NE(kernels.direct, nullptr);
-    if (kernels.on_unit != nullptr && isa_fallback().empty()) {
-      SCOPED_TRACE("on the matrix unit");
-      check_kernels(*kernels.on_unit, choice, side, tokens);
-    }
     const StoredTokens store(choice, side, tokens);
     if (!kernels.direct->can_read(store.geometry())) {
       ASSERT_NE(tokens.dim, head_sizes[0].dim);
