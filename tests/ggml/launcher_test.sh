@@ -59,7 +59,7 @@ expect "kvattn: took over nothing: KVATTN_GGML_ARITHMETIC is 'loose'; it must be
   env KVATTN_GGML_ARITHMETIC=loose "$launcher" "$nodes" --gtest_filter=Taken.AWindow
 KVATTN_GGML_ARITHMETIC=fast "$launcher" "$nodes" --gtest_filter=Taken.RoundsOnlyIfAsked
 KVATTN_GGML_ARITHMETIC=relaxed "$launcher" "$nodes" --gtest_filter=Taken.RoundsOnlyIfAsked
-for share in '' 0 0.0 0.05 5e-2; do
+for share in '' 0 0.0 0.15 15e-2; do
   KVATTN_GGML_SAMPLE_BELOW=$share "$launcher" "$nodes" '--gtest_filter=Sampled.*'
 done
 for share in 0.008 .5 1; do

@@ -1,4 +1,4 @@
-// Values are sampled if KVATTN_GGML_SAMPLE_BELOW is 0.05, as launcher_test.sh sets it, and else
+// Values are sampled if KVATTN_GGML_SAMPLE_BELOW is 0.15, as launcher_test.sh sets it, and else
 // not.
 #include <cstdlib>
 
