@@ -38,7 +38,8 @@ TEST(AmxCheck, IsNotMadeForCallsThatStayOnTheVectors) {
   DenseCache<Store<F16>> cache({1, 32}, {1, 400});
   const detail::Tensor rows(400, 1, 32);
   detail::Tensor outputs = rows;
-  const Counts run = counts_of([&] { append_and_attend(cache, 0, rows, rows, rows, outputs); });
+  cache.append(0, rows, rows);
+  const Counts run = counts_of([&] { attend(cache.view(), 0, rows, outputs); });
   EXPECT_EQ(run.requests, 0);
   EXPECT_EQ(run.instructions, 0);
 }

@@ -71,8 +71,9 @@ class UnitKernel {
     } else {
       (keys ? BFloats::score : BFloats::accumulate)(packed, panel, *tile.ahead);
     }
-    if constexpr (With::leaves_offsets)
+    if constexpr (With::leaves_offsets) {
       KeyOffsets<With::coding>::add(geometry, packed.scales, panel);
+    }
   }
   static constexpr PanelKernel panels[] = {{INT64_MAX, multiply}};
 };
