@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.22)
-project(kvattn VERSION 0.2.0 DESCRIPTION "KV caches and attention kernels for CPUs" LANGUAGES CXX)
+project(kvattn VERSION 0.3.0 DESCRIPTION "KV caches and attention kernels for CPUs" LANGUAGES CXX)
 
 set(top_level_on_linux OFF)
 if(PROJECT_IS_TOP_LEVEL AND CMAKE_SYSTEM_NAME STREQUAL Linux)
