@@ -9,7 +9,7 @@
 namespace kvattn::python {
 namespace {
 
-/// What `attend` does with the arguments that it shares with `append_and_attend`.
+/// The `Work` of `attend`, as `attention_call` takes it.
 struct Attending {
   Source source;
   nb::handle given_batch;
@@ -37,7 +37,7 @@ struct Attending {
   }
 };
 
-/// And what `append_and_attend` does.
+/// The `Work` of `append_and_attend`.
 struct Stepping {
   Attending attending;
   NewTokens tokens;
@@ -113,13 +113,16 @@ void bind_attention(nb::module_& module) {
                 R"(Attends over a cache or a View, and returns the outputs.
 
 By default, a request's queries are its sequence's last tokens. A step that brings new tokens is
-append_and_attend's.
+append_and_attend's. Tensors are NumPy's or torch's, and are read in place with any strides.
 
 Args:
     cache: A DenseCache, a PagedCache, a View or a PagedView.
-    batch: A sequence's id, a Request, a list of those, or a Batch.
-    queries: [token][head][dim], or [batch][head][token][dim] with an item for each request.
-    out: Where to write the outputs. By default they are new, and of the queries' kind and type.
+    batch: A sequence's id, a Request, a list of those, or a Batch. Bools are refused, so that a
+        mask cannot pass for ids.
+    queries: [token][head][dim], or [batch][head][token][dim] with an item for each request. In the
+        first form, requests that give no `queries` share equally the tokens that the others leave.
+    out: Where to write the outputs, which must not be within an input's memory. By default they are
+        new, and of the queries' kind and type.
     scale: Multiplies the scores. The default is 1 / sqrt(key_dim).
     causal: Whether later keys are hidden from a query.
     window: How many keys a query sees, up to and including its own.
@@ -136,7 +139,8 @@ Args:
         is otherwise refused. It is for a layer that attends to the keys of another.
     sample_below: From 0 to 1. In decoding, blocks of values with less than this share of the weight
         may be sampled, which is faster and less accurate. By default all are read.
-    return_lse: Whether to return (outputs, lse), as merge takes them.)");
+    return_lse: Whether to return (outputs, lse), as merge takes them. lse is the log of the sum of
+        each query's exponentiated scores. It has the axes of the queries, without the last.)");
   def_attention(
       module, "append_and_attend",
       &attention_call<Stepping, nb::handle, nb::handle, nb::handle, nb::handle>,

@@ -16,7 +16,7 @@ inline Arithmetic to_arithmetic(std::string_view name) {
   refuse("arithmetic is '", name, "'; it must be one of fast, exact, relaxed");
 }
 
-/// True would mean 1, which is far from what its author wants.
+/// Refuses True, which would mean 1: the least accurate setting.
 inline float to_sample_below(nb::handle share) {
   if (share.ptr() == Py_True) refuse("sample_below is True; it must be a number, such as 0.008");
   return to_float("sample_below", share).value_or(0);
@@ -59,8 +59,9 @@ class Results {
   std::optional<Tensor> lse_;
 };
 
-/// A `Work` is made of the `First` arguments, which come before the queries. It gives the call's
-/// `requests`, its `value_dim` and its other `inputs`, and `run`s it.
+/// The body of every call of attention. `Work` is the part in which the calls differ. It is
+/// constructed from the `First` arguments, which come before the queries, and has the members
+/// `requests`, `value_dim`, `inputs` (the tensors that no output may overlap) and `run`.
 template <class Work, class... First>
 nb::object attention_call(First... first, nb::handle query_object, nb::handle out, nb::handle scale,
                           nb::handle causal, std::optional<Index> window,

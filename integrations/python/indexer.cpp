@@ -171,7 +171,7 @@ Its int32 entries are [query][count], or [query][list][count] with several lists
 all requests in turn. They rise, and -1 pads them. Of equal scores the earlier key wins. A visible
 key whose score is NaN is an ArgumentError.
 
-The other arguments are those of score_keys.
+The other arguments are those of score_keys. They may need gradients here, as a choice has none.
 
 Args:
     count: How many entries each query gets.

@@ -63,7 +63,8 @@ Args:
              "values"_a = nb::none(),
              R"(Stores each request's rows in a View or a PagedView, as its sequence's last tokens.
 
-The view's lengths count them already. An error, as for NaN or infinity, leaves the view as it was.)");
+The view's lengths count them already. An error, as for NaN or infinity, leaves the view as it was.
+It takes no lock, and does not check that the new tokens have slots of their own.)");
 }
 
 }  // namespace kvattn::python

@@ -94,14 +94,13 @@ void bind_prompts(nb::module_& module) {
   def_file_call(
       "save_prompt", save, "tokens",
       "Saves a sequence of every layer, or of a ModelCache, with the model's name, the tokens' "
-      "ids, and a 64-bit hash "
-      "of the model's weights as its `fingerprint`. The file appears whole or not at all.");
+      "ids, and a 64-bit hash of the model's weights as its `fingerprint`. The file appears whole "
+      "or not at all.");
   def_file_call("load_prompt", load, "match",
                 "Replaces a sequence of every layer, or of a ModelCache, with a file's, and "
-                "returns a PromptInfo. "
-                "`model`, if given, must be the saved name, and `fingerprint` the saved one unless "
-                "either is 0. With `match`, only the prefix that "
-                "those ids share with the saved ones is loaded.");
+                "returns a PromptInfo. `model`, if given, must be the saved name, and "
+                "`fingerprint` the saved one unless either is 0. With `match`, only the prefix "
+                "that those ids share with the saved ones is loaded.");
 
   const auto def_copy = [&](const char* name, auto call, const char* doc) {
     def_watched(module, name, call, nb::arg("source"), nb::arg("source_sequence"),

@@ -92,7 +92,7 @@ Requests Requests::borrowed_for(const Tensor& rows) const {
   return made;
 }
 
-/// For those that do not say how many they have.
+/// Gives so many `queries` to each request that does not say how many it has.
 void Requests::size_all(Index queries) {
   for (const std::size_t i : unsized_) requests_[i].queries = queries;
 }

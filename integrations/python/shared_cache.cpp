@@ -6,8 +6,8 @@
 namespace kvattn::python {
 namespace {
 
-/// Each call reads it, and a fork writes it. Python's other hooks run while a fork holds it, and
-/// may make calls.
+/// Each call holds this lock shared, and a fork holds it alone. Python's other fork hooks run
+/// meanwhile and may make calls, so the forking thread's calls skip it.
 FairLock* calls_under_way = nullptr;
 thread_local bool is_forking = false;
 

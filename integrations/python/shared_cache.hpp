@@ -109,8 +109,8 @@ struct SharedModel : Lockable {
 };
 
 /// Releases the GIL, and then locks some caches. Nobody waits for the GIL while holding a cache,
-/// and caches are locked in the order of their addresses, so there is no deadlock. The process
-/// does not fork while another thread has one, even for no cache.
+/// and caches are locked in the order of their addresses, so there is no deadlock. A fork waits
+/// until no other thread has a `Locks`, so a call that uses no cache makes one with a null cache.
 class Locks {
  public:
   struct Use {

@@ -161,14 +161,15 @@ void bind_step(nb::module_& module) {
       module, "Step",
       "A step of a whole model, from ModelCache.begin. Until `commit`, the cache's sequences are "
       "as they were. Leaving its `with` block, or dropping it, undoes a step that is not "
-      "committed.",
+      "committed. Several steps may be open at once.",
       nb::is_final());
   type.attr("__module__") = "kvattn";
   with_attention_arguments([&](const auto&... rest) {
     type.def("attend", &attention_call<InStep, SharedStep&, Index, Handle, Handle>, "layer"_a,
              "keys"_a.none(), "values"_a.none(), rest...,
              "Stores a layer's new keys and values, and returns their queries' outputs, as "
-             "append_and_attend does. A layer that reads another's passes None for both.");
+             "append_and_attend does. A layer that reads another's passes None for both. Each "
+             "call uses a request's `bias` and `weights.out` as they are at that time.");
     type.def("attend_with", &attention_call<InStep, SharedStep&, Handle, Index, Handle, Handle>,
              "batch"_a.none(), "layer"_a, "keys"_a.none(), "values"_a.none(), rest...,
              "As attend, with this layer's own biases, selections and so on. The requests have the "

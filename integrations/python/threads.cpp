@@ -118,8 +118,13 @@ void bind_threads(nb::module_& module) {
         chosen_threads = threads;
       },
       nb::arg("threads").none(),
-      "Sets the most threads that a call uses; None restores the default. With torch loaded, it "
-      "never uses more than torch does.");
+      R"(Sets the most threads that a call uses; None restores the default.
+
+With torch loaded, a call runs on torch's OpenMP threads, and never uses more than torch does.
+Otherwise the default is OMP_NUM_THREADS, or else one thread for each CPU.
+
+A container's CPU quota, rounded up, limits the counts that come from the CPUs or from torch. If
+torch has more threads than that, the package uses threads of its own.)");
 }
 
 }  // namespace kvattn::python

@@ -1,5 +1,4 @@
-// Finds torch if the program has imported it, and asks what it is doing. The package never loads
-// it.
+// Finds torch, which the package never imports itself, and asks whether it is tracing.
 #pragma once
 
 #include "calls.hpp"
