@@ -18,9 +18,9 @@ Options options_of(const Node& node) {
   return options;
 }
 
-/// Checks this thread's share of the copies that are seen. Returns whether some are stale or
-/// lacking.
-bool is_amiss(ExactLayer& layer, const Partition& partition, const Team& team) {
+/// Checks this thread's share of the copies that the node's queries see. Returns whether some are
+/// stale or missing, as they are after a chat is restored.
+bool needs_recognizing(ExactLayer& layer, const Partition& partition, const Team& team) {
   constexpr Index ahead = 4;  // tokens, for prefetching
   const std::span<const SeenToken> seen = partition.seen();
   const Range share = team.share(std::ssize(seen));
@@ -38,7 +38,7 @@ void Attention::run(const AttentionNode& taken, const Team& team) noexcept {
   Mask& mask = masks_[taken.mask.number % masks_.size()];
   if (!team.lead([&] { prepare(taken, mask, team.threads()); })) return;
 
-  if (taken.layer != nullptr && team.any(is_amiss(*taken.layer, mask.partition, team))) {
+  if (taken.layer != nullptr && team.any(needs_recognizing(*taken.layer, mask.partition, team))) {
     const bool is_ready = team.lead([&] {
       mask.partition.recognize(taken.node, taken.cache, *taken.layer);
       prepare(taken, mask, team.threads());
@@ -52,7 +52,7 @@ void Attention::run(const AttentionNode& taken, const Team& team) noexcept {
     team.wait();
     merge_share(team);
   }
-  // What this frees is not written before a later node.
+  // Other threads may still read the copies that this drops. Only a later node reuses them.
   if (taken.layer != nullptr && team.thread() == 0) taken.layer->settle(mask.partition.seen());
 }
 
@@ -65,9 +65,9 @@ void Attention::prepare(const AttentionNode& taken, Mask& mask, int threads) {
     mask.id = taken.mask;
   }
   if (taken.layer == nullptr) {
-    partition.part(node);
+    partition.split(node);
   } else {
-    partition.part(node, taken.cache, *taken.layer);
+    partition.split(node, taken.cache, *taken.layer);
   }
   exact_.is_used = !partition.seen().empty();
   coded_.is_used = !exact_.is_used || !partition.coded().empty();

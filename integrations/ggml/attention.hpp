@@ -1,4 +1,7 @@
-// Computes one node at a time with kvattn, on ggml's threads. Its memory only grows.
+// Computes one node of flash attention at a time, on ggml's threads. Its memory only grows.
+//
+// With exact tokens, attention runs over the f16 copies ("exact") and over the cache's other tokens
+// ("coded") apart, and the two results are merged.
 #pragma once
 
 #include <kvattn/attention/plan.hpp>
@@ -16,11 +19,11 @@ namespace kvattn::ggml {
 struct AttentionNode {
   Node node;
   MaskId mask = {};
-  ExactLayer* layer = nullptr;  // if it has exact tokens, in this `cache`
-  CacheRows cache = {};
+  ExactLayer* layer = nullptr;  // null unless its cache has exact tokens
+  CacheRows cache = {};         // only with a layer
 };
 
-/// For nodes of one piece.
+/// For nodes of one `Piece`.
 class Attention {
  public:
   void run(const AttentionNode& taken, const Team& team) noexcept;
@@ -36,7 +39,7 @@ class Attention {
     Plan plan;
     bool is_used = false;
     Rows outputs;
-    std::vector<float> lse;  // if both are used
+    std::vector<float> lse;  // only if both parts are used, to merge them
   };
 
   void prepare(const AttentionNode& taken, Mask& mask, int threads);
@@ -48,7 +51,8 @@ class Attention {
   std::vector<float> exact_outputs_;
 };
 
-/// For any node. Its pieces go to single threads for as long as there is one for each.
+/// For any node. Each thread takes an equal number of its pieces alone, and all threads share each
+/// piece that is left over.
 class PiecewiseAttention {
  public:
   void run(const AttentionNode& taken, const Team& team) noexcept;

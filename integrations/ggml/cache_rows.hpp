@@ -21,6 +21,7 @@ struct CacheSide {
 };
 using CacheSides = std::array<CacheSide, 2>;
 
+/// Where a node's tokens lie in its layer's cache.
 struct CacheRows {
   CacheSides sides;
   Index first;   // the row of the node's first token
@@ -28,7 +29,7 @@ struct CacheRows {
 
   Index first_of(Index stream) const { return first + stream * stride; }
 
-  /// None unless it is coarse, and laid out as llama.cpp's.
+  /// None unless the node's keys or values have under 8 bits, and are laid out as llama.cpp's.
   static std::optional<CacheRows> of(const Node& node);
 };
 

@@ -3,7 +3,6 @@
 #include <kvattn/interop/ggml.hpp>
 
 #include <algorithm>
-#include <cstring>
 
 namespace kvattn::ggml {
 namespace {

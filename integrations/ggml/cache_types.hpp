@@ -20,7 +20,8 @@ struct CacheType {
   bool is_coarse() const { return bytes < values; }
   Index row_bytes(Index count) const { return count / values * bytes; }
 
-  /// Null for any other. A type is known by its name and size, as its number may be new.
+  /// Null if kvattn cannot read the tensor's type. It goes by the type's name and size, as the
+  /// number may be missing from the headers that this library was built with.
   static const CacheType* of(const Host& host, const ggml_tensor& tensor);
 };
 

@@ -16,7 +16,7 @@ class CopyPool {
   Index size() const { return memory_.bytes() / copy_bytes_; }
   std::byte* at(std::int32_t copy) const { return memory_.data() + copy * copy_bytes_; }
 
-  /// Makes room to take so many. All copies may move.
+  /// Makes room for `count` calls of `take`. All copies may move.
   void reserve(Index count);
   std::int32_t take();
   void give_back(std::int32_t copy) { free_.push_back(copy); }

@@ -59,7 +59,7 @@ bool ExactLayer::make_room(Index tokens) try {
 }
 
 bool ExactLayer::add(std::span<const Index> rising, std::span<const Index> as_written) {
-  // The second side of the same tokens.
+  // The write of the other side has added these tokens already.
   if (std::ranges::equal(rows().last(detail::to_size(fresh_)), as_written)) return true;
   if (as_written.empty() || !make_room(std::ssize(as_written))) return false;
 

@@ -1,7 +1,9 @@
-// f16 copies of some tokens of a coarse cache, beside ggml's own.
+// The exact tokens of one layer: f16 copies of some tokens of a cache of under 8 bits. Most of such
+// a cache's error comes from a chat's first and latest tokens, so attention reads their copies.
 //
 // A program may restore, shift or reuse its cache without any node that kvattn sees. So each copy
-// also has the bytes that the cache got for it, and counts only for a row that has those.
+// also has the bytes that were written to the cache, and counts only for a row that still has them.
+// A token without a valid copy is read from the cache, as ggml would read it.
 #pragma once
 
 #include <span>
@@ -18,14 +20,15 @@ struct SeenToken {
   bool is_kept;  // or else no chat of the node needs its copy any longer
 };
 
-/// Each chat's tokens are numbered in its own order.
+/// Here a token is an index into the list of copies, in which each chat's copies keep their order.
 class ExactLayer {
  public:
-  // Between nodes, it keeps these tokens of each chat, for so many chats.
+  // Between nodes, it keeps the first and the latest tokens of each of `most_chats` chats.
   static constexpr Index first_tokens = 16;
   static constexpr Index latest_tokens = 128;
   static constexpr Index chat_tokens = first_tokens + latest_tokens;
-  static constexpr Index most_tokens = 8 * chat_tokens;
+  static constexpr Index most_chats = 8;
+  static constexpr Index most_tokens = most_chats * chat_tokens;
 
   /// The row of a token that has left the cache. Its copy waits for a state to be restored.
   static constexpr Index no_row = -1;
@@ -46,7 +49,7 @@ class ExactLayer {
   /// The copies as a cache of one slot, whose tokens `copy_of` names.
   CacheView view(const Node& node) const;
 
-  /// Makes these rows, which rise, the last tokens, in the order of `as_written`. Without the
+  /// Appends a token for each row of `as_written`; `rising` has the same rows, sorted. Without the
   /// memory for their copies, it changes nothing and returns false.
   bool add(std::span<const Index> rising, std::span<const Index> as_written);
 
@@ -59,13 +62,14 @@ class ExactLayer {
   /// Asks for the memory that `check` and then attention will read.
   void prefetch(Index token) const;
 
-  /// Gives a token to each of one chat's `rows` that has the bytes of some copy, and no token yet.
-  /// The chat's `others`, which rise, have tokens. Among them all, earlier rows count as earlier
-  /// tokens.
+  /// Finds a restored chat's copies again: each of its `rows` that has no token, and has the bytes
+  /// of some copy, gets a token. `others` are the chat's rows that have tokens already, sorted. The
+  /// new tokens are placed among theirs in the order of the rows.
   void recognize(std::span<const Index> rows, std::span<const Index> others);
 
-  /// After a node: drops the tokens that are not kept, and the longest unseen if there are too
-  /// many.
+  /// After a node: drops the tokens that are not kept and, beyond `most_tokens`, those that have
+  /// gone unseen for longest. In a sparse model a query sees only the tokens that it chose, so one
+  /// chat may fill all the room.
   void settle(std::span<const SeenToken> seen);
 
  private:
@@ -76,7 +80,8 @@ class ExactLayer {
   };
   static constexpr std::int64_t dropped = -1;
 
-  /// A copy holds both sides in f16, both sides' bytes, and a flag for each side that it has.
+  /// Offsets in a copy. It holds both sides in f16, then both sides' bytes in the cache's types,
+  /// and then a flag for each side that says whether it is written and finite.
   Index halves_at(std::size_t side) const;
   Index bytes_at(std::size_t side) const;
   Index flag_at(std::size_t side) const { return bytes_at(2) + static_cast<Index>(side); }

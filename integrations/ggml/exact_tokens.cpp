@@ -5,7 +5,7 @@
 namespace kvattn::ggml {
 
 void ExactTokens::start_graph() {
-  constexpr std::int64_t idle_steps = 64;  // more than a draft model takes between the other's
+  constexpr std::int64_t idle_steps = 64;  // more than a draft model takes in a row
   constexpr std::size_t most_layers = 256;
   const std::size_t layers = layers_.size();
   while (layers_.size() > most_layers ||

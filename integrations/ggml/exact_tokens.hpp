@@ -10,12 +10,12 @@ namespace kvattn::ggml {
 class ExactTokens {
  public:
   /// Call it before the nodes of each graph. An RPC server outlives its clients' caches, and is not
-  /// told, so this forgets those that are out of use.
+  /// told, so this forgets the layers that have not been written for a while.
   void start_graph();
 
   // A layer is valid until the next graph.
 
-  /// For a node that only reads a cache. Returns null if that has no copies.
+  /// For a node that only reads a cache. Returns null if the cache has no copies.
   ExactLayer* to_read(const CacheSides& sides);
   ExactLayer& to_write(const CacheSides& sides);
 

@@ -5,7 +5,7 @@
 namespace kvattn::ggml {
 namespace {
 
-/// For a quantized tensor it is more than that, which is safe.
+/// The addresses that a tensor spans. For a quantized tensor it gives too many, which is safe.
 detail::Range bytes_of(const ggml_tensor& tensor) {
   std::size_t size = tensor.nb[0];
   for (int axis = 0; axis < GGML_MAX_DIMS; ++axis) {

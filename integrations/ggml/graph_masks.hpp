@@ -8,7 +8,7 @@
 
 namespace kvattn::ggml {
 
-/// Nodes with the same one have the same mask and shape, unless its graph is 0.
+/// Nodes with equal ids have the same mask and shape. An id whose `graph` is 0 promises nothing.
 struct MaskId {
   std::int64_t graph = 0;
   std::size_t number = 0;  // in that graph

@@ -44,7 +44,7 @@ Host::Host(const Library& cpu, ggml_custom_op_t custom)
   check_nodes(cpu, context.get(), custom);
 }
 
-// Those that this library names by their numbers. A cache's sizes are checked with its node.
+// The types that this library names by their numbers. `CacheType::of` checks the types of caches.
 void Host::check_types() const {
   for (const auto& [number, expected] : {std::pair(GGML_TYPE_F32, "f32"),
                                          {GGML_TYPE_F16, "f16"},

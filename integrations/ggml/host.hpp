@@ -17,7 +17,7 @@ namespace kvattn::ggml {
 
 class Library;
 
-/// For what this library assumes of ggml.
+/// Throws if something that this library assumes of ggml does not hold.
 inline void require(bool holds, const char* otherwise) {
   if (!holds) throw std::runtime_error(otherwise);
 }
@@ -61,7 +61,8 @@ class Host {
 
   bool is_flash_attention(const ggml_tensor& node) const;
   /// Forks have made this op in several forms, and may abort on tensors for another. So no trial
-  /// node is made, and `IndexerNode` checks all of each real one. This vouches for three inputs.
+  /// node is made, and `IndexerNode` checks all of each real one. If true, the first three inputs
+  /// exist.
   bool is_indexer(const ggml_tensor& node) const;
   /// Whether it is the softmax of attention that runs as separate matrix products.
   bool is_plain_attention(const ggml_tensor& node) const;

@@ -10,11 +10,12 @@
 namespace kvattn::ggml {
 namespace {
 
-/// The sums that a node may ask for: any, f32, bf16 or f16. Those of float32 serve for all.
+/// The precisions in which a node may ask to accumulate: any, f32, bf16 or f16. kvattn's float32
+/// satisfies them all.
 constexpr std::int32_t known_precisions[] = {0, 10, 15, 20};
 
 bool has_known_settings(const Node& node, const Host& host) {
-  // The mask says all that the bound on its visible keys does.
+  // The bound on a query's keys can be ignored, as the mask hides the other keys anyway.
   const Param unknown = host.knows_key_bound() ? first_unknown_param : key_bound_param;
   return !has_more_than(*node.output, rows_source + 1, unknown) &&
          (node.sinks == nullptr || host.knows_sinks()) &&

@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <memory>
 
-#include "team.hpp"
-
 namespace kvattn::ggml {
 
 void Partition::survey(const Node& node) {
@@ -12,8 +10,8 @@ void Partition::survey(const Node& node) {
   survey_.read(node);
 }
 
-void Partition::part(const Node& node) {
-  constexpr Basis none{-1, 0, 0};
+void Partition::split(const Node& node) {
+  constexpr Basis none{-1, 0, 0};  // no cache starts at that row
   if (basis_ == none) return;
   basis_.reset();
   coded_.make(node, survey_);
@@ -22,7 +20,7 @@ void Partition::part(const Node& node) {
   basis_ = none;
 }
 
-void Partition::part(const Node& node, const CacheRows& cache, const ExactLayer& layer) {
+void Partition::split(const Node& node, const CacheRows& cache, const ExactLayer& layer) {
   const Basis basis{cache.first, cache.stride, layer.fresh()};
   if (basis_ != basis || !std::ranges::equal(rows_, layer.rows())) {
     basis_.reset();
@@ -34,13 +32,13 @@ void Partition::part(const Node& node, const CacheRows& cache, const ExactLayer&
 }
 
 void Partition::recognize(const Node& node, const CacheRows& cache, ExactLayer& layer) {
-  part(node, cache, layer);
-  constexpr std::size_t most_chats = 8;
+  split(node, cache, layer);
   std::vector<Index> rows;
   std::vector<Index> others;
   auto token = listed_.begin();
-  for (std::size_t request = 0, chats = 0;
-       request < coded_.sequences().size() && chats < most_chats; ++request) {
+  Index chats = 0;
+  for (std::size_t request = 0;
+       request < coded_.sequences().size() && chats < ExactLayer::most_chats; ++request) {
     others.clear();
     for (std::size_t left = exact_.sequences()[request].tokens.size(); left > 0; --left, ++token) {
       if (*token < std::ssize(rows_) - layer.fresh()) others.push_back(rows_[to_size(*token)]);
@@ -65,6 +63,7 @@ void Partition::make(const Node& node, const CacheRows& cache, const ExactLayer&
       token_of_row_[to_size(rows_[i])] = is_entered ? static_cast<std::int32_t>(i) : -1;
     }
   };
+  // Clears the entries again, even if the rest throws. Clearing all rows would cost more.
   const auto leave = [&](Partition*) { enter(false); };
   const std::unique_ptr<Partition, decltype(leave)> leaver(this, leave);
   enter(true);

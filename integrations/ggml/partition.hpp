@@ -1,4 +1,4 @@
-// Parts the keys that a node's queries see into those that have an exact copy and the others, and
+// Splits the keys that a node's queries see into those that have an exact copy and the others, and
 // decides which copies are worth keeping. A model's layers as a rule share the result.
 #pragma once
 
@@ -12,11 +12,11 @@ class Partition {
   /// Reads a node's mask. It then serves all nodes of the same shape with that mask.
   void survey(const Node& node);
   /// For a node without exact tokens.
-  void part(const Node& node);
-  void part(const Node& node, const CacheRows& cache, const ExactLayer& layer);
+  void split(const Node& node);
+  void split(const Node& node, const CacheRows& cache, const ExactLayer& layer);
 
   /// llama-server saves an idle chat, and later restores it to other rows. This has the layer find
-  /// the copies of such chats. Call `part` afterwards.
+  /// the copies of such chats. Call `split` afterwards.
   void recognize(const Node& node, const CacheRows& cache, ExactLayer& layer);
 
   /// Lists of the cache's tokens, and of the layer's copies.
@@ -59,7 +59,7 @@ class Partition {
   std::vector<Index> last_queries_;  // of the chats in the sequence at hand
   std::vector<Index> present_;       // the tokens that have a column there
   std::vector<Word> marks_;
-  std::vector<std::int32_t> token_of_row_;  // or -1, as all are at other times
+  std::vector<std::int32_t> token_of_row_;  // or -1; all are -1 outside `make`
   std::vector<Index> columns_;              // of each token in the sequence at hand, or -1
 };
 

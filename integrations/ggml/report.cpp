@@ -144,7 +144,7 @@ class Report {
         took_some ? "left some attention to ggml" : "took over nothing", cause);
   }
 
-  /// For a process whose graphs had no attention. Another's may, and kvattn may take it there.
+  /// For a process whose graphs had no attention. An RPC server may be running it, with kvattn.
   void say_if_none_seen() const {
     if (state.attention.taken > 0 || state.said_why_none || state.said_why_not_all) return;
     if (std::exchange(state.said_none_seen, true)) return;
@@ -194,10 +194,6 @@ void left(const Host& host, const Node& node, const char* reason) noexcept {
   if (why[0] != '\0') return;
   std::snprintf(why.data(), why.size(), "%s (%s keys, %s values)", reason, kind.key_type,
                 kind.value_type);
-}
-
-void left_for_speed(const Host& host, const Node& node) noexcept {
-  left(host, node, "its mask is so sparse that ggml is faster");
 }
 
 void flash_attention_is_off() noexcept {

@@ -12,8 +12,6 @@ namespace kvattn::ggml::report {
 
 void taken(const Host& host, const Node& node, float sample_below) noexcept;
 void left(const Host& host, const Node& node, const char* reason) noexcept;
-/// For a node that ggml computes faster. With another mask, it may be taken later.
-void left_for_speed(const Host& host, const Node& node) noexcept;
 void flash_attention_is_off() noexcept;
 void taken(const Host& host, const IndexerNode& node) noexcept;
 void left(const Host& host, const IndexerNode& node, const char* reason) noexcept;

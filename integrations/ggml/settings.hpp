@@ -10,9 +10,9 @@
 namespace kvattn::ggml {
 
 struct Settings {
-  Arithmetic arithmetic;
-  bool keeps_exact_tokens;
-  float sample_below;
+  Arithmetic arithmetic;    // KVATTN_GGML_ARITHMETIC
+  bool keeps_exact_tokens;  // KVATTN_GGML_EXACT
+  float sample_below;       // KVATTN_GGML_SAMPLE_BELOW
 
   /// For a node that reads caches of those types.
   Arithmetic arithmetic_for(std::initializer_list<const CacheType*> types) const;

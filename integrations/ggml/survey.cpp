@@ -7,7 +7,7 @@
 namespace kvattn::ggml {
 namespace {
 
-// Costs, in units of one row's products with one key and value.
+// Costs, in units of one query head's products with one key and value.
 constexpr Index group_cost = 16;
 constexpr Index reading_cost = 2;  // of a key and its value, for each group
 constexpr Index masking_cost = 3;  // on top, if the mask is not zero for all of the group
@@ -57,7 +57,7 @@ Columns read_cells(const std::uint16_t* cells) {
   return columns;
 }
 
-/// For the first 64 of so many cells.
+/// For the first 64 of `count` cells. Missing cells count as hidden.
 Columns read_columns(const std::uint16_t* cells, Index count) {
   if (count >= word_bits) return read_cells(cells);
   std::uint16_t padded[word_bits];
@@ -96,7 +96,8 @@ bool is_too_sparse(const Host& host, const Node& node) {
       keys += count_bits(seen);
       if (seen != 0) end = first + word_bits - std::countl_zero(seen);
     }
-    if (keys >= least_keys || keys == end) return false;  // or its chat has only just begun
+    // A query that sees every key up to its last is not sparse: its chat has only just begun.
+    if (keys >= least_keys || keys == end) return false;
   }
   return true;
 }

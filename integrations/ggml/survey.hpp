@@ -26,7 +26,7 @@ struct QueryGroup {
   Index queries;
 };
 
-/// Of 64 columns and some queries.
+/// What some queries see of 64 columns of the mask.
 struct Columns {
   Word seen;   // by any of them
   Word plain;  // those for which the mask is zero in all of them
@@ -37,8 +37,9 @@ struct Columns {
   }
 };
 
-/// Whether its queries see so few keys that ggml is faster. Unlike the rest this looks at the mask
-/// before the graph runs, where a wrong guess costs only time.
+/// Whether its queries see so few keys that ggml is faster. Unlike a `Survey`, this reads the mask
+/// before the graph runs, where a wrong guess costs only time. It is false for a mask that the
+/// graph computes.
 bool is_too_sparse(const Host& host, const Node& node);
 
 class Survey {

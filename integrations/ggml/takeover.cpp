@@ -11,7 +11,7 @@ namespace {
 
 using Writes = std::array<ggml_tensor*, 2>;
 
-/// The nodes that write each side of a cache; or none, unless all that it has are written.
+/// The nodes that write each side of a cache; or none at all, if some side is not written.
 Writes find_writes(const Host& host, const CacheSides& sides, std::span<ggml_tensor* const> nodes) {
   Writes writes = {};
   for (ggml_tensor* const node : nodes) {
@@ -69,7 +69,9 @@ void Takeover::consider(const Host& host, const Node& node,
   const std::optional<CacheRows> cache =
       settings().keeps_exact_tokens && node.pieces() == 1 ? CacheRows::of(node) : std::nullopt;
   const Writes writes = cache ? find_writes(host, cache->sides, earlier) : Writes{};
-  if (mask.is_too_sparse && writes[0] == nullptr) return report::left_for_speed(host, node);
+  if (mask.is_too_sparse && writes[0] == nullptr) {
+    return report::left(host, node, "its mask is so sparse that ggml is faster");
+  }
   detail::check_view(node.view());
 
   AttentionNode work{node, mask.id};

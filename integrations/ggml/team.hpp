@@ -8,18 +8,16 @@
 #include <thread>
 
 #include "report.hpp"
+#include "tensors.hpp"
 
 namespace kvattn::ggml {
-
-using detail::Range;
-using detail::to_size;
 
 class Team {
  public:
   /// What the threads of one graph share.
   struct Shared {
     std::atomic<int> arrivals = 0;    // and in its high bits, how many of them voted yes
-    std::atomic<unsigned> round = 0;  // twice the number, plus the last one's result
+    std::atomic<unsigned> round = 0;  // twice the barriers passed, plus the last vote
     std::atomic<ggml_status> status = GGML_STATUS_SUCCESS;
   };
 
@@ -30,7 +28,7 @@ class Team {
   int threads() const { return threads_; }
   Team alone() const { return {shared_, 0, 1}; }
 
-  /// This thread's part of so many items.
+  /// This thread's part of `count` items.
   Range share(Index count) const {
     return {count * thread_ / threads_, count * (thread_ + 1) / threads_};
   }

@@ -1,4 +1,4 @@
-// What the checks of all kinds of node ask of a tensor.
+// Helpers that address, cut and check ggml's tensors.
 #pragma once
 
 #include <kvattn/core/index.hpp>
@@ -10,6 +10,9 @@
 #include <span>
 
 namespace kvattn::ggml {
+
+using detail::Range;
+using detail::to_size;
 
 /// The address of a tensor's entry `i` along an axis, from `start` on.
 inline std::byte* along(const ggml_tensor& tensor, int axis, Index i, void* start) {
@@ -41,7 +44,7 @@ inline bool has_packed_floats(const ggml_tensor& tensor) {
          is_packed(tensor, 2) && is_packed(tensor, 3);
 }
 
-/// Whether a node has more than so many inputs or parameters, or a flag that is unknown.
+/// Whether a node has more than `sources` inputs or `params` parameters, or an unknown flag.
 inline bool has_more_than(const ggml_tensor& node, std::size_t sources, std::size_t params) {
   // Input, output, parameter, loss and compute. None affects a node's result.
   constexpr std::int32_t known_flags = 0x1f;

@@ -144,7 +144,7 @@ void try_device(HookedDevice& ours, ggml_backend_dev_t device) {
 
 /// Whether kvattn can run in this process at all. If not, it says why.
 bool can_run() try {
-  default_prefetch();
+  default_prefetch();  // this, `settings` and `isa` throw if their variable has a bad value
   settings();
   if (std::string_view(isa()) != "generic") return true;
   report::takes_nothing("kvattn has no vector kernels for this CPU", "");
