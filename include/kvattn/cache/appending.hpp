@@ -10,7 +10,7 @@ namespace kvattn::detail::inline KVATTN_ABI {
 template <class Cache>
 class Appending {
  public:
-  /// Checks all, and changes nothing.
+  /// Checks the batch, the rows and the room, and changes nothing.
   // NOLINTNEXTLINE(clang-analyzer-optin.cplusplus.UninitializedObject): it misses the writer
   Appending(Cache& cache, Batch batch, const ConstRows& keys, const ConstRows& values,
             ExecutorRef executor)

@@ -18,7 +18,7 @@ class Replacement;
 ///   lengthen(batch)                 makes the sequences longer, without writing their tokens; or
 ///                                   throws CapacityError
 ///   freed_by(request)               what a window will have freed after an append
-///   announce(sequence, end)         notes that the next append is a round of a step up to `end`
+///   announce(sequence, end)         notes that the next append is a chunk of a step up to `end`
 ///   cut(sequence, length)           makes one shorter, changes no stored token, and returns its
 ///                                   history
 ///   has_room(id, edit, extent)      whether an edit fits that results in that extent
@@ -79,7 +79,8 @@ class CacheCalls : public Storage {
     return detail::can_truncate(cache().extent(sequence), cache().retention(), tokens);
   }
 
-  /// Keeps only the first `tokens` of a sequence. It needs no free room in the cache.
+  /// Keeps only the first `tokens` of a sequence. It needs no free room in the cache. With an f16
+  /// tail, a cut of more than 64 tokens costs some accuracy, which view/history.hpp bounds.
   void truncate(Index sequence, Index tokens) {
     const Index longer = length(sequence);
     History& history = cache().cut(sequence, tokens);
@@ -94,6 +95,19 @@ class CacheCalls : public Storage {
   /// Removes the tokens from `first` up to `end`, and moves the later ones up. Throws
   /// ArgumentError if the cache does not hold the window that results or would round its keys a
   /// third time, and CapacityError if it lacks the pages to leave forks undisturbed.
+  ///
+  /// By-channel and compact keys that move are rounded once more, unless they are among the last 64
+  /// or move by whole tiles. Up to two such tiles are pinned, and that is never refused. With more,
+  /// the edit is refused if two or more of them have keys that an earlier edit rounded again. Older
+  /// tokens that move into the f16 tokens are only as accurate as their codes.
+  ///
+  /// An edit may reach into tokens that a window has freed, or remove them all. If it moves them,
+  /// their range is rounded outward to blocks of 16, or to tiles of 64 in a format with a tail. It
+  /// is refused if that range reaches the window or the `keep_first` tokens or, in a cache without
+  /// a window, any token that was held.
+  ///
+  /// It takes a free page for each page that tokens move into, if a fork shares that page or a
+  /// window had freed it. The pages that it drops become free only afterwards.
   void erase(Index sequence, Index first, Index end) {
     apply(sequence, Edit::erasing(length(sequence), first, end));
   }
@@ -112,7 +126,9 @@ class CacheCalls : public Storage {
     return can_apply(sequence, Edit::keeping(length(sequence), first, positions));
   }
 
-  /// Fills `keys` and `values` with the stored tokens from position `first` on, dequantized.
+  /// Fills `keys` and `values` with the stored tokens from position `first` on, dequantized. `Half`
+  /// rows may overflow: for a value within one quantization step of 65,504, and for a compact head
+  /// full of such values, which may read back at nearly twice that.
   void read(Index sequence, Index first, const Rows& keys, const Rows& values = {}) const {
     kvattn::read(cache().view(), sequence, first, keys, values);
   }

@@ -17,16 +17,19 @@ namespace kvattn::inline KVATTN_ABI {
 /// `Tiled`.
 struct CacheConfig {
   /// The hints u8, s8, u4 and s4 name the values' format. Keys may be biased, so they get u8 by
-  /// channel, or f16 where that cannot be had, unless a `key_` setting says otherwise.
+  /// channel, or f16 where that cannot be had, unless a `key_` setting says otherwise. With only
+  /// `key_cache_group_size` set, they get u8 in those groups, or s8 under the hint s8. MLA's keys
+  /// and an indexer's get those precisions too, in the default groups.
   std::optional<Precision> kv_cache_precision = {};
   std::optional<Precision> key_cache_precision = {};
   std::optional<Precision> value_cache_precision = {};
   /// The quantization group size: a divisor of the head size, `WholeHead` or, for u8 and u4 keys,
   /// `ByChannel`. Defaults to the first of 32, 16 and the whole head that fits. The compact formats
-  /// take none.
+  /// take none. It is an error if no setting names a precision, and the default has no groups.
   std::optional<Index> key_cache_group_size = {};
   std::optional<Index> value_cache_group_size = {};
-  /// `Tiled{}`, or an order such as `Order<0, 2, 1, 3>{}`. The compact formats need `Tiled`.
+  /// `Tiled{}`, or an order such as `Order<0, 2, 1, 3>{}`. The compact formats need `Tiled`: with
+  /// them, an order is an error, unless it is a model's default, which gives way.
   std::optional<detail::Layout> kv_cache_layout = {};
   std::optional<detail::Layout> key_cache_layout = {};
   std::optional<detail::Layout> value_cache_layout = {};
@@ -37,7 +40,10 @@ struct CacheConfig {
   std::optional<bool> no_values = {};
 
   /// Parses `name=value` or `name: value` settings, separated by commas, semicolons, spaces or line
-  /// ends. The names are those of the fields; a precision alone is the hint. Throws ArgumentError.
+  /// ends. The names are those of the fields; a precision alone is the hint. `#` starts a comment.
+  /// Case, spaces, quotes and a byte order mark do not matter. Spellings such as fp16, float16,
+  /// torch.bfloat16, uint8 and int8 (s8) are accepted, and so are ggml's q8_0, q4_0 and q4_1 (s8,
+  /// s4 and u4). Throws ArgumentError, as for an unknown name or one with two different values.
   static CacheConfig parse(std::string_view text);
 
   /// The settings that are present, in the form that `parse` reads.
@@ -104,7 +110,9 @@ struct SideSettings {
 enum class Tails { possible, impossible };
 
 /// What a hint of per-token integers gives the keys. One scale for many dims of a token fails on
-/// keys with a large bias in a few dims, as Qwen2.5 has; these two formats do not.
+/// keys with a large bias in a few dims, as Qwen2.5 has; these two formats do not. On the biased
+/// keys of the test KnownFaults.AHintHoldsOnBiasedKeys, attention's relative error is 0.016 by
+/// channel, 0.015 in f16, and 0.23 in u8 with groups of 32.
 constexpr Format protected_keys(Tails tails) {
   return tails == Tails::possible ? Format{Precision::u8, ByChannel} : Format{Precision::f16};
 }
@@ -161,7 +169,8 @@ inline StoreSpec choose_store(const CacheConfig& config, const CacheConfig& mode
   return store_of(format, own, model, Tiled{});
 }
 
-/// MLA's keys and an indexer's are normalized, and are a whole cache. So a hint's are by token.
+/// For MLA's keys or an indexer's, which are normalized and have no values beside them. A hint
+/// gives them a scale for each token.
 inline StoreSpec choose_lone_store(CacheConfig config, CacheConfig model_defaults, Index dim,
                                    const Layout& usual) {
   for (CacheConfig* const each : {&config, &model_defaults}) {

@@ -73,7 +73,14 @@ namespace kvattn::inline KVATTN_ABI {
 
 /// Replaces the sequence `target` of `to` with the tokens of `source` in a cache or view of the
 /// same shape. Keys and values are each copied bit for bit if the formats agree, and are otherwise
-/// decoded and re-encoded. Throws CapacityError or ArgumentError, having changed nothing.
+/// decoded and re-encoded. Throws CapacityError or ArgumentError, having changed nothing. A value
+/// that the target's format cannot hold is an ArgumentError: a U8 value within one quantization
+/// step of 65,504 may overflow F16.
+///
+/// A target with a window takes only the tokens that its `keep_first`, `window` and `slack` cover,
+/// in whole blocks of 16, or in tiles of 64 if its format has a tail. A source that is a view must
+/// still hold those, though not the default slack's. Tokens that the source had freed are freed in
+/// the copy too. A target without a window accepts that; pass `window` and `keep_first` to attend.
 template <detail::Viewable Cache>
 void copy_sequence(const Cache& from, Index source, CacheRef to, Index target) {
   detail::SequenceCopy(from.view(), source, to, target).run();

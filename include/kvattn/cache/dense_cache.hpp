@@ -59,7 +59,9 @@ class AnyDenseCache : public detail::CacheCalls<AnyDenseCache> {
     if (capacity > this->capacity()) *this = copy_with(capacity);
   }
 
-  /// Gives the memory of all tokens that were cut back to the system.
+  /// Gives the memory of all tokens that were cut back to the system: each system page that holds
+  /// no token. A layout that scatters tokens may leave few of those until the cache is empty. It
+  /// takes time in proportion to the cache's contents.
   void shrink() { discard_all_but(used_tokens().span()); }
 
   AnyDenseCache clone() const { return copy_with(capacity()); }

@@ -63,9 +63,11 @@ class EditedHistory {
       worn_tiles += keys.within(after_.worn_by_edits).empty() ? 0 : 1;
     }
     if (tiles <= 2) return pin(first, last);
-    // One worn tile is that of the first tokens, when a chat's older half is erased each time.
+    // One worn tile is allowed: a chat that erases its older half again and again has one, where
+    // its first tokens end.
     is_allowed_ = worn_tiles <= 1;
-    // Cuts wear few of the tokens in their range, so the others need not pay for nested grids.
+    // Few tokens in the range that cuts have worn are really worn. So only those that edits have
+    // worn get the coarser, nested grids here.
     nested_ = after_.worn_by_edits;
     after_.worn_by_edits = History::hull(nested_, {first.first, last.end});
     after_.worn = History::hull(after_.worn, after_.worn_by_edits);

@@ -10,7 +10,7 @@
 
 namespace kvattn::detail::inline KVATTN_ABI {
 
-/// A by-channel tile cannot span pages.
+/// A by-channel tile must lie within one page.
 constexpr Tails tails_of(const PagedSize& size) {
   return size.page_size < tile_tokens ? Tails::impossible : Tails::possible;
 }

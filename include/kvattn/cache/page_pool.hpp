@@ -42,7 +42,7 @@ inline PageBytes bytes_of_page(const StoreSpec& keys, const StoreSpec& values, c
   return {page.keys.bytes(), page.value_bytes(), cache_line};
 }
 
-/// Returns the addresses that the pages span.
+/// Returns the range of the pages' addresses.
 inline Range view_pages(const char* name, const PlacedStore& placed, std::span<std::byte> memory,
                         const PagePool& pool, WritableStoreView& view) {
   const Index bytes = placed.bytes() / pool.pages;
@@ -73,17 +73,17 @@ inline WritableCacheView view_pool(const StoreSpec& keys, const StoreSpec& value
   check_range("pool.pages", pool.pages, 1, INT32_MAX);
   const PlacedLayer layer = place_paged(keys, values, shape, {pool.pages, pool.page_size});
   WritableCacheView view;
-  const Range key_span = view_pages("keys", layer.keys, pool.keys, pool, view.keys);
+  const Range key_range = view_pages("keys", layer.keys, pool.keys, pool, view.keys);
   if (layer.shares_keys) {
     view.values = layer.values_in(view.keys);
     view.values.kernels = values.kernels;
     return view;
   }
-  const Range value_span = view_pages("values", layer.values, pool.values, pool, view.values);
-  if (key_span.within(value_span).empty()) return view;
-  // The spans may overlap only if key pages and value pages interleave.
+  const Range value_range = view_pages("values", layer.values, pool.values, pool, view.values);
+  if (key_range.within(value_range).empty()) return view;
+  // The two ranges may overlap only if key pages and value pages interleave.
   const Index stride = greater(1, pool.stride);
-  const Index apart = ((value_span.first - key_span.first) % stride + stride) % stride;
+  const Index apart = ((value_range.first - key_range.first) % stride + stride) % stride;
   if (apart < bytes.keys || apart + bytes.values > stride) {
     fail({"the pages of pool.keys and pool.values overlap; each needs its own ", bytes.keys,
           " and ", bytes.values, " bytes"});
@@ -104,7 +104,8 @@ PageBytes page_bytes(const Shape& shape, Index page_size) {
 }
 
 /// Views the caller's pool of pages. Set the view's `lengths` and `tables` before each step. Throws
-/// ArgumentError if the pool is too small or misaligned.
+/// ArgumentError if the pool is too small or misaligned. The library does not track which pages are
+/// shared; to copy a page, copy its bytes.
 template <detail::StoreType Keys, detail::ValueStoreType Values = Keys>
 WritableCacheView paged_view(const Shape& shape, const PagePool& pool) {
   return detail::view_pool(Keys::key_spec(), detail::value_spec<Keys, Values>(), shape, pool);

@@ -9,12 +9,15 @@ namespace kvattn {
 
 struct PagedSize {
   Index pages = 0;
-  Index page_size = 64;  // tokens: a power of two, from 16
+  Index page_size = 64;  // tokens: a power of two, from 16 to 65,536
   /// For a sliding-window layer: how many of its last tokens a sequence needs. 0 keeps them all.
   Index window = 0;
   Index keep_first = 0;  // tokens at the start that a window never frees
   /// How many tokens can always be rolled back, in spite of a window. With 0, the cache keeps
-  /// enough for 64 while its pool has the room.
+  /// enough for 64 while its pool has the room. While there is room, it also keeps all the tokens
+  /// of a step that `chunk_size` has cut up, so that the step can be undone as one. A call that
+  /// would not fit otherwise frees these spare tokens in the whole cache; `pages_needed` and the
+  /// `can_` calls count on that.
   Index slack = 0;
   /// Whether densely written memory moves to huge pages, which are faster to read.
   bool huge_pages = true;
@@ -49,6 +52,19 @@ namespace kvattn::inline KVATTN_ABI {
 /// One layer's paged cache, whose formats and layouts are run-time values. The caller names the
 /// sequences, and an id that is not live is an ArgumentError. Any call that throws has changed
 /// nothing. It can be moved, and cloned.
+///
+/// An append allocates only in these cases:
+///
+/// - A sequence outgrows its page table. That starts with room for 2,048 pages, or for 16 once 256
+///   sequences are live, and then doubles. It takes 4 bytes a page, which `bytes()` leaves out.
+/// - Almost no page is free, so that the append must count the shared pages that it would free. On
+///   Windows it always counts them.
+/// - A batch has more than 64 sequences whose ids do not rise. The calling thread then sorts them
+///   in a buffer of 24 bytes for each, which it keeps.
+///
+/// `create` and `fork` allocate a sequence's f16 tokens, and `reorder` copies them in place.
+/// `release` gives their memory back to the system. But to keep forks quick, the cache holds on to
+/// that of as many released sequences as it has live ones, up to four.
 class AnyPagedCache : public detail::CacheCalls<AnyPagedCache> {
  public:
   AnyPagedCache(const detail::StoreSpec& keys, const detail::StoreSpec& values, const Shape& shape,
@@ -122,7 +138,8 @@ class AnyPagedCache : public detail::CacheCalls<AnyPagedCache> {
     if (pages > this->pages()) *this = copy_with(pages);
   }
 
-  /// Gives the memory of free pages, and of all tokens that were cut, back to the system.
+  /// Gives the memory of free pages, and of all tokens that were cut, back to the system. It
+  /// takes time in proportion to the cache's contents.
   void shrink() {
     detail::check_view(view());
     discard_all_but(table_.used_tokens().span());

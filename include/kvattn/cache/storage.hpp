@@ -61,8 +61,8 @@ class Storage {
   const Shape& shape() const { return shape_; }
 
  protected:
-  /// Reserves both stores, and room for the exact tokens of that many `sequences`. Without
-  /// any, its slots are pages.
+  /// Reserves both stores, and room for the exact tokens of that many `sequences`. A paged cache
+  /// passes 0, as it keeps its exact tokens elsewhere.
   Storage(const PlacedLayer& layer, Index sequences, bool huge_pages)
       : specs_{layer.specs[0], layer.specs[1]},
         wants_huge_pages_(huge_pages && os::has_huge_pages),
@@ -112,18 +112,18 @@ class Storage {
   /// their sequences, if those lie here.
   KVATTN_COLD void discard_all_but(std::span<const UsedTokens> used) {
     HugePages recounted = wants_huge_pages_ ? HugePages(memory_, keys_.slots) : HugePages();
-    PageMarks marks = memory_.blank_marks();
+    PageBitmap kept = memory_.blank_bitmap();
     for (const UsedTokens& each : used) {
-      for_memory(each, [&](const std::byte* first, Index bytes) { marks.mark(first, bytes); });
+      for_memory(each, [&](const std::byte* first, Index bytes) { kept.mark(first, bytes); });
       recounted.take_as_counted(each.slot, each.tokens.end);
     }
-    marks.for_runs(/*marked=*/true, memory_.data(), memory_.bytes(),
-                   [&](const std::byte* first, Index bytes) {
-                     recounted.take_as_written(memory_, first, bytes);
-                   });
+    kept.for_ranges(/*marked=*/true, memory_.data(), memory_.bytes(),
+                    [&](const std::byte* first, Index bytes) {
+                      recounted.take_as_written(memory_, first, bytes);
+                    });
     huge_pages_ = std::move(recounted);
     memory_.stop_making_huge();
-    memory_.keep_only(std::move(marks));
+    memory_.keep_only(std::move(kept));
   }
 
   /// A cache that was moved from has no stores.

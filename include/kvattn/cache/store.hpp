@@ -49,6 +49,12 @@ StoreSpec value_spec() {
 namespace kvattn::inline KVATTN_ABI {
 
 /// The format and layout of keys or of values, such as `Store<U8<32>, Order<0, 2, 1, 3>>`.
+///
+/// By-channel and compact stores round their tokens to f16 before they quantize them. At 8 bits,
+/// that adds over half a quantization step of error in a dim whose bias is some 40 times its
+/// spread. The stored bits are the same however the tokens are divided among appends. A compact
+/// store keeps each rotated number to within half a step, so its error follows the size of the
+/// whole head. Its values have groups of 64 dims, or of the whole head if 64 does not divide it.
 template <detail::FormatType Format, detail::LayoutType Layout = Tiled>
 struct Store {
   static constexpr detail::Format format = Format::format;

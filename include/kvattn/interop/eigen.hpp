@@ -1,4 +1,9 @@
 // Eigen's matrices, maps and tensors as rows, in place, and its thread pool as an executor.
+//
+// Include it before Eigen's own headers: it silences g++ 12's false warnings about the AVX-512
+// intrinsics that Eigen calls. Elements are float, Eigen::half or Eigen::bfloat16. Rows of what is
+// not const can receive outputs. They do not keep a temporary alive, and are fastest when a head's
+// dims are adjacent.
 #pragma once
 
 #include <kvattn/core/hide_macros.hpp>

@@ -125,7 +125,9 @@ class GgmlTensor {
 namespace kvattn::inline KVATTN_ABI {
 
 /// Keys and values are [dim, token, head, sequence], with any strides, in f32, f16, bf16, q8_0 or
-/// q4_0. Every sequence is as long as the token axis, until you set the view's `lengths`.
+/// q4_0. Every sequence is as long as the token axis, until you set the view's `lengths`. Positions
+/// count the padding too, so a window or ALiBi needs those set. For float values that are stored
+/// transposed, pass `ggml_transpose(ctx, v)`. The view only reads.
 inline CacheView view_from_ggml(const ggml_tensor* keys, const ggml_tensor* values) {
   const CacheView view{detail::GgmlTensor("keys", keys).store(),
                        detail::GgmlTensor("values", values).store()};
@@ -133,7 +135,9 @@ inline CacheView view_from_ggml(const ggml_tensor* keys, const ggml_tensor* valu
   return view;
 }
 
-/// Queries are [dim, query, head, sequence], in f32, f16 or bf16.
+/// Queries are [dim, query, head, sequence], in f32, f16 or bf16. With several queries, each
+/// sequence's must directly follow the previous one's in memory. They do in a permuted
+/// [dim, head, query, sequence] tensor, as llama.cpp has.
 inline ConstRows queries_from_ggml(const ggml_tensor* queries) {
   return detail::GgmlTensor("queries", queries).all_rows(1, 2);
 }
@@ -144,7 +148,9 @@ inline Rows outputs_from_ggml(ggml_tensor* outputs) {
 }
 
 /// The bias for the `queries` of one sequence. The mask is [key, query, head, sequence]. It may
-/// have more rows than there are queries, one head for all, and one sequence for all.
+/// have more rows than there are queries, one head for all, and one sequence for all. It is added
+/// to the scores unchanged, so it cannot be a mask of ALiBi distances, which ggml multiplies by the
+/// slopes from `max_bias`.
 inline Bias bias_from_ggml(const ggml_tensor* mask, Index sequence, Index queries) {
   const detail::GgmlTensor tensor("mask", mask);
   ConstRows array = tensor.first_rows(1, 2);

@@ -1,7 +1,8 @@
 // Where a sequence's next tokens deserve a checkpoint.
 //
-// That is where prompts have been seen to part, before each mark, near the end of its own prompt,
-// and at intervals. Such a place gets none if a saved entry can go on from just before it.
+// That is where prompts have been seen to diverge (a *parting*), before each mark, 32 to 95 tokens
+// before the end of its own prompt, and at intervals. Such a place gets none if a saved entry can
+// go on from less than 32 tokens before it.
 #pragma once
 
 #include <kvattn/model/resuming.hpp>

@@ -20,7 +20,7 @@ inline void truncate_entry(Entries& entries, Entry& entry, Index length) {
     truncated(entry.kind(k).extent, memory.kind(k).retention, length);
   }
   if (length == entry.length) return;
-  if (!cuts_exactly(memory, entry, length)) entries.offer_at_most(entry, length - 1);
+  if (!cuts_losslessly(memory, entry, length)) entries.offer_at_most(entry, length - 1);
   entries.cut(entry, length);
   memory.mend_own_tails(entry);
 }
@@ -28,7 +28,7 @@ inline void truncate_entry(Entries& entries, Entry& entry, Index length) {
 /// An edit that moves tokens. It refers to its arguments.
 class EntryEdit {
  public:
-  /// One that `is_in_step` moves only that step's tokens, and so may write where the step has.
+  /// An edit that `is_in_step` moves only that step's tokens, and so may write where the step has.
   EntryEdit(const Entries& entries, const Entry& entry, Index id, const Edit& edit,
             bool is_in_step = false)
       : edit_(edit),
@@ -78,8 +78,8 @@ class EntryEdit {
   /// The tokens that move must all be in the tails still, as must those before them.
   bool keeps_path(const ModelLayout& layout, const Entry& entry) const {
     return entry.draft.is_path(edit_) && entry.offered() >= edit_.first &&
-           cuts_exactly(layout, entry, edit_.first) &&
-           cuts_exactly(layout, entry, greater(edit_.first, block_tokens) + 1);
+           cuts_losslessly(layout, entry, edit_.first) &&
+           cuts_losslessly(layout, entry, greater(edit_.first, block_tokens) + 1);
   }
 
   bool copies_tail(const ModelMemory& memory, const Entry& entry, Index kind,

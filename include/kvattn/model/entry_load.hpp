@@ -194,7 +194,7 @@ class EntryLoad {
     if (!marks_ahead().empty()) {  // the file may lack some of them
       most = lesser(most, marks_ahead().first_difference(entry.all_marks().from(old_->length)));
     }
-    if (!cuts_exactly(memory(), entry, length())) most = lesser(most, length() - 1);
+    if (!cuts_losslessly(memory(), entry, length())) most = lesser(most, length() - 1);
     for (const KindTokens& tokens : entry.kinds) {
       const History& history = tokens.history;
       most = lesser(most, history.first_moved);

@@ -10,12 +10,19 @@ struct ModelFiles;
 
 namespace kvattn::inline KVATTN_ABI {
 
-/// The caller names the sequences, and an id that is not live is an ArgumentError. A call that
-/// throws has changed no live sequence. It can be moved.
+/// All layers of a model, for any number of sequences. The caller names the sequences, and an id
+/// that is not live is an ArgumentError. A call that throws has changed no live sequence. It can be
+/// moved.
+///
+/// For room, it evicts the least recently used checkpoint or released sequence. One is in use while
+/// a sequence that started from about its end takes steps. But a chat's earlier turn goes first,
+/// once a later one has been released. So to be reused, a chat needs room for its tokens and for
+/// all that its latest turn has left: two checkpoints, three if its template drops answers, and one
+/// for each `checkpoint_every` that the turn has passed.
 class ModelCache {
  public:
-  /// Reserves addresses, and touches no memory. Throws ArgumentError, or CapacityError if the
-  /// system refuses.
+  /// Reserves the budget's addresses twice for each different window and pair of precisions, and
+  /// touches no memory. Throws ArgumentError, or CapacityError if the system refuses.
   ModelCache(detail::List<LayerSpec> layers, const ModelSize& size)
       : own_({detail::allocating([&] { return new detail::ModelSequences(layers, size); })}) {}
 
@@ -110,15 +117,19 @@ class ModelCache {
     return can_begin({{sequence, std::ssize(ids)}});
   }
 
-  /// Keeps only a sequence's first `tokens`. Beyond a window's slack, and with recurrent layers,
-  /// that takes a checkpoint there.
+  /// Keeps only a sequence's first `tokens`, and needs no room. Beyond a window's slack, and with
+  /// recurrent layers, a checkpoint must exist at that length. One is also used where the cut would
+  /// cost accuracy; without it, the tokens that follow are not offered for reuse. The marks of the
+  /// tokens that go are removed.
   void truncate(Index sequence, Index tokens) { model().truncate(sequence, tokens); }
   bool can_truncate(Index sequence, Index tokens) const {
     return model().can_truncate(sequence, tokens);
   }
 
   /// These edit all layers as a `PagedCache`'s do one. The tokens that move are not reused, unless
-  /// they are a path of the draft tree that the last step had.
+  /// they are a path of the draft tree that the last step had; in a format with a tail, that is
+  /// sure only for trees of up to 64 nodes. Any other edit also removes all marks from its first
+  /// token on.
   void erase(Index sequence, Index first, Index end) {
     model().apply(sequence, detail::Edit::erasing(length(sequence), first, end));
   }

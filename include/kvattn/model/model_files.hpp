@@ -49,6 +49,11 @@ inline void save_prompt(const std::string& path, const ModelCache& cache, Index 
 
 /// Replaces a live sequence, which keeps its scope, or starts one in scope 0. Later prompts reuse
 /// it like any other. Throws FileError or CapacityError, and no live sequence has then changed.
+///
+/// It needs room for the file beside the old sequence, whose later marks it keeps. With `match`, it
+/// stops at the first mark that differs from the old sequence's, and loads a model with states
+/// whole or not at all. It refuses layers of different lengths, layers of one format that were cut
+/// apart from each other, and a window's tokens for a layer without a window.
 inline PromptInfo load_prompt(const std::string& path, ModelCache& cache, Index sequence,
                               const LoadOptions& options = {}) {
   return detail::allocating([&] {

@@ -36,7 +36,7 @@ class ModelMemory : public ModelLayout {
   const PiecePool& states() const { return pools_.back(); }
   PageLists lists(Index number) { return {pages(number).counts(), kind(number).page_tokens()}; }
 
-  /// For no piece, as yet.
+  /// A demand for no pieces, which the caller fills in.
   Demand demand(Index other_bytes = 0) const {
     Demand demand{{}, other_bytes};
     demand.pieces.zero(std::ssize(pools_));
@@ -99,7 +99,8 @@ class ModelMemory : public ModelLayout {
     };
   }
 
-  /// Gives `to` a layer's exact tokens, mended, and returns their history. It may be their place.
+  /// Gives `to` a layer's exact tokens, mended, and returns their history. `to` may be where they
+  /// are already.
   History copy_tail(Index number, const KindTokens& from, std::byte* to) const {
     History history = from.history;
     if (from.tail == no_piece) return history;

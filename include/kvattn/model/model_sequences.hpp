@@ -170,8 +170,8 @@ class ModelSequences {
     check_range("the length to truncate to", length, 0, entry.length);
     if (length == entry.length) return;
     const bool is_possible = can_cut_itself(entry, length);
-    const bool is_exact = is_possible && cuts_exactly(memory(), entry, length);
-    const Resumption same = is_exact ? Resumption{} : find_same(entry, length);
+    const bool is_lossless = is_possible && cuts_losslessly(memory(), entry, length);
+    const Resumption same = is_lossless ? Resumption{} : find_same(entry, length);
     if (same.entry != nullptr) return go_back(id, same);
     if (!is_possible && memory().has_states()) {
       const PrefixSearch earlier{entry.place.cut(lesser(length, entry.offered())),

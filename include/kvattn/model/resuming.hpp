@@ -9,24 +9,25 @@ namespace kvattn::detail::inline KVATTN_ABI {
 /// allow that one.
 inline Index resume_point(const LayerKind& kind, const KindTokens& tokens, Index wanted) {
   if (!kind.retention.is_met_by(tokens.extent.prefix(wanted))) return tokens.extent.freed.first;
-  if (cuts_exactly(kind.formats, tokens.history, tokens.tail_length, wanted)) return wanted;
+  if (cuts_losslessly(kind.formats, tokens.history, tokens.tail_length, wanted)) return wanted;
   if (!kind.has_lag()) return round_down(wanted, tile_tokens);
   return lesser(wanted - 1, kind.formats.keys.info->exact.head);
 }
 
 /// Whether the exact tokens of every layer allow that cut.
-inline bool cuts_exactly(const ModelLayout& layout, const Entry& entry, Index length) {
+inline bool cuts_losslessly(const ModelLayout& layout, const Entry& entry, Index length) {
   for (Index k = 0; k < layout.count_kinds(); ++k) {
     const KindTokens& tokens = entry.kind(k);
-    if (!cuts_exactly(layout.kind(k).formats, tokens.history, tokens.tail_length, length)) {
+    if (!cuts_losslessly(layout.kind(k).formats, tokens.history, tokens.tail_length, length)) {
       return false;
     }
   }
   return true;
 }
 
-/// The greatest length, up to `wanted`, that all layers and the marks allow. Without states, that
-/// ends a pool, as nothing else can have kept the tokens of an unfinished one.
+/// The greatest length, up to `wanted`, that all layers and the marks allow. Without states, it
+/// is a multiple of the index keys' pool, as only a state can hold the tokens of an unfinished
+/// pool.
 inline Index resume_point(const ModelLayout& layout, const Entry& entry, Index wanted) {
   wanted = lesser(wanted, entry.offered());
   for (Index tried = -1; wanted != tried;) {

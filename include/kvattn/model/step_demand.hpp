@@ -28,7 +28,8 @@ struct StepCopies {
   }
 };
 
-/// The memory in which a step keeps its new tokens for the layers that read another's.
+/// The memory in which a step with a request of over 64 tokens keeps its new tokens in f16, so that
+/// the layers that read another's are as accurate as that one.
 inline Index kept_bytes_of(const ModelLayout& layout, Batch batch) {
   const auto is_long = [](const Request& request) { return request.queries > tile_tokens; };
   if (layout.kept_bytes() == 0 || std::none_of(batch.begin(), batch.end(), is_long)) return 0;

@@ -17,7 +17,8 @@ class StepRoom {
     bool looks_ahead = false;  // some query has seen a later token
   };
 
-  /// One within a request's tokens. Its tails get those of the step as each layer stores them.
+  /// A checkpoint within a request's tokens. Its tails get those of the step as each layer stores
+  /// them.
   struct Checkpoint {
     Index request;
     OwnedEntry entry;
@@ -187,7 +188,7 @@ class StepRoom {
     }
   }
 
-  /// They take only room that was not used since `start_time`, and are left out if there is none.
+  /// Checkpoints evict only what was not used since `start_time`, and are left out without room.
   void add_checkpoints(Index number, TokenIds next, Index start_time) {
     const Work& own = work_[to_size(number)];
     if (next.size() < 2 || memory().has_states()) return;

@@ -17,7 +17,7 @@ struct TokenMark {
 
 namespace kvattn::detail::inline KVATTN_ABI {
 
-/// They rise, and do not overlap.
+/// A sequence's marks, which rise and do not overlap.
 struct Marks : std::span<const TokenMark> {
   Marks() = default;
   Marks(std::span<const TokenMark> all) : std::span<const TokenMark>(all) {}
@@ -46,7 +46,7 @@ struct Marks : std::span<const TokenMark> {
     return count > 0 && (*this)[to_size(count - 1)].end > tokens.first;
   }
 
-  /// The greatest length, up to `wanted`, that parts no mark's tokens.
+  /// The greatest length, up to `wanted`, that does not end within a mark.
   Index whole_prefix(Index wanted) const {
     return overlap({wanted, wanted}) ? (*this)[to_size(count_before(wanted) - 1)].first : wanted;
   }
@@ -59,7 +59,7 @@ struct Marks : std::span<const TokenMark> {
     return largest_size;
   }
 
-  /// The first token that has another mark there than here.
+  /// The first token whose mark differs between the two lists.
   Index first_difference(Marks other) const {
     for (std::size_t i = 0; i < size() || i < other.size(); ++i) {
       const TokenMark a = i < size() ? (*this)[i] : TokenMark{largest_size};

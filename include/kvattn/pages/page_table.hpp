@@ -1,4 +1,4 @@
-// The sequences of a paged cache, and their pages. It knows no bytes: its owner copies those.
+// The sequences of a paged cache, and their pages. Its owner copies the pages' bytes.
 //
 // Each operation checks and allocates first, and changes things only once it cannot fail.
 #pragma once

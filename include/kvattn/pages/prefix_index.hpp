@@ -285,8 +285,8 @@ class PrefixIndex {
     if (branches > 0 && path->branches[branches - 1].key.position == end) join_last_branch(*path);
   }
 
-  /// Or else a sequence would gain a path with each fork that it outlives. Without the memory, it
-  /// leaves the two as they are.
+  /// Appends the branch at a path's end to that path, so that a sequence does not gain a path with
+  /// each fork that it outlives. Without the memory, it leaves the two as they are.
   void join_last_branch(IdPath& path) {
     IdPath* const branch = path.branches[path.branches.size() - 1].path;
     if (!path.ids.try_reserve(path.ids.size() + branch->ids.size()) ||

@@ -14,7 +14,11 @@ namespace kvattn {
 struct SaveOptions {
   /// Identifies the model, in up to 4,096 bytes. Change it whenever the keys and values would.
   std::string_view model = {};
-  /// The ids of the sequence's tokens, for a later `match`.
+  /// The ids of the sequence's tokens, for a later `match`. One id for each token is trusted. Any
+  /// other number may be from before an edit or a cut, so `match` stops at the first token that one
+  /// of those changed. After cuts alone, one id too many is trusted as well, as an engine's last
+  /// sampled token has not run yet. Files of versions 1 and 2 do not record edits, so one that has
+  /// two or more ids too many matches nothing.
   std::span<const std::int32_t> tokens = {};
   /// A hash of the model's weights, or 0 for none.
   std::uint64_t fingerprint = 0;

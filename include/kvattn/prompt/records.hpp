@@ -1,4 +1,31 @@
-// The fixed parts of a prompt file, as docs/prompt-files.md specifies them.
+// The format of a prompt file, and its records. section.hpp specifies the keys and values in it.
+//
+// Numbers are little-endian, and an `Index` is an int64. A file has three or four parts. Each is
+// followed by the 8-byte XXH64 (seed 0) of its bytes, and nothing is padded.
+//
+// 1. The preamble: a `Preamble`.
+// 2. The description: a `LayerRecord` for each layer; a history for each layer; the fingerprint as
+//    a uint64; the token ids as int32; and the model's name.
+// 3. The body: for each layer, its keys and then its values.
+// 4. Only in version 4, the extras: an `ExtrasRecord`; each state's size in bytes, as an int64;
+//    each mark's first token and end as int64, and its key as a uint64; and the states themselves,
+//    unless the length is 0.
+//
+// A history is thirteen int64, the fields of `History`. An empty range is {0, 0}.
+//
+//   0        the first token that an edit has changed, or 2^56 for none
+//   1        the least length that the sequence was cut to, or 2^56 for none
+//   2        the tail's tokens before this position were decoded from codes; or 0
+//   3, 4     a range that holds all keys which were encoded twice and have no pin
+//   5, 6     the same for the keys that one edit encoded again in more than two tiles
+//   7 to 12  the ranges of three pins. Each starts with its tile, but a compact format's never
+//            before token 16
+//
+// Version 4 is written if the sequence has recurrent states or marks. Its layers are those that
+// store keys, and there may be none. Any other sequence is written as version 3.
+//
+// Versions 1 and 2 are only read. Their description has no histories and no fingerprint, so their
+// body has no pins. Version 1 has no compact formats.
 #pragma once
 
 #include <kvattn/format/format_text.hpp>
@@ -10,7 +37,6 @@ namespace kvattn::detail::inline KVATTN_ABI {
 
 inline constexpr char prompt_magic[] = "\x89KVATTN\n";
 inline constexpr Index prompt_version = 3;
-/// A file has this version only if it has states or marks, in a part after its keys and values.
 inline constexpr Index prompt_version_with_extras = 4;
 inline constexpr Index longest_model_name = 4096;
 inline constexpr Index checksum_bytes = 8;
@@ -23,26 +49,29 @@ std::span<const std::byte> bytes_of(const T& record) {
 
 /// Every version starts with these 40 bytes and their checksum.
 struct Preamble {
-  char magic[8];
+  char magic[8];  // 89 4B 56 41 54 54 4E 0A
   Index version;
   Index layers;
-  Index model_bytes;
-  Index ids;
+  Index model_bytes;  // of the model's name: at most 4,096
+  Index ids;          // the number of token ids
 };
 
-/// That part goes on with the bytes of each state, the marks, and the states themselves.
 struct ExtrasRecord {
-  Index length;
-  Index states;
-  Index marks;
+  Index length;  // of the sequence
+  Index states;  // the number of recurrent states
+  Index marks;   // the number of marks
 };
 
 /// The recurrent states of a sequence, in the order of their layers.
 using States = std::span<const std::span<std::byte>>;
 
+/// A layer's keys or values. Values that are shared with the keys (MLA) are {dim, -1, 0}, and have
+/// nothing in the body. So are the absent values of index keys, with a dim of 0.
 struct StoreRecord {
-  Index dim;
-  Index precision;  // the format's `file_number`
+  Index dim;  // the head size
+  /// The format's `file_number`. 0 to 8 are f32, f16, bf16, u8, s8, u4, s4, compact4 and compact3.
+  Index precision;
+  /// The group size. It is `dim` for floats, -2 for by-channel keys, and -1 for a compact format.
   Index group;
 
   static constexpr Index in_keys = -1;  // as the precision of values that are shared with the keys
@@ -67,10 +96,13 @@ struct StoreRecord {
   }
 };
 
+/// Eleven int64.
 struct LayerRecord {
-  Index heads;
+  Index heads;  // KV heads
   StoreRecord keys;
   StoreRecord values;
+  /// The length; the first token that a window has freed; and the position after the last such
+  /// token. The last two are multiples of 16, and both 0 if none was freed.
   Extent extent;
   Index window;  // of the cache that it came from; 0 for none
 

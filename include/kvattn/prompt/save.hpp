@@ -88,7 +88,24 @@ namespace kvattn::inline KVATTN_ABI {
 
 /// Saves `sequence` of every layer, with its stored bits unchanged. The file appears whole or not
 /// at all: after a FileError, a CapacityError for lack of memory, or a crash, an older file at the
-/// path is intact.
+/// path is intact. Symbolic links are followed. A save that is killed leaves a `.kvattn-*.tmp`
+/// behind. The next save to that folder removes it, but spares those of saves that are under way;
+/// on Linux and macOS that needs a file system on which `flock` works.
+///
+/// On Windows, a file keeps the access list of the one that it replaces. On Linux and macOS, a new
+/// file gets its permissions from the umask or the folder's default ACL. One that replaces another
+/// keeps its owner, group, rwx bits and, on Linux, POSIX ACL, and inherits nothing from the folder.
+/// Where the system refuses one of those, the save succeeds, and only the saving user can gain a
+/// permission, in the temporary file too:
+///
+/// - Without the owner, the file is the saving user's. Its group and "others" lose any permission
+///   that the old owner lacked.
+/// - Without the group, it gets that of any new file in the folder. That group and "others" get
+///   only the permissions that both had, so 0640 becomes 0600, and 0664 becomes 0644. The group
+///   also loses any permission that a group entry of the ACL lacks.
+/// - Without the mode or the ACL, only its owner has access.
+///
+/// NFSv4 and macOS ACLs, and security labels, are those of a new file.
 inline void save_prompt(const std::string& path, detail::List<CacheRef> layers, Index sequence,
                         const SaveOptions& options = {}) {
   detail::check_range("the number of layers", std::ssize(layers), 1);

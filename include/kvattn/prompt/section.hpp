@@ -1,7 +1,55 @@
-// One run of a layer's keys or values, as a prompt file holds it.
+// The body of a prompt file: its format, and the copies between it and a cache.
 //
-// It is a list of blocks, by position and then by head, each as `Tiled` has it but unpadded. So the
-// default layout saves and loads by plain copies. Blocks pass through memory in small chunks.
+// A layer's keys, and then its values, are one or more *sections*. A section is a list of blocks,
+// by position and then by head, and a block holds 16 tokens of one head. Freed tokens are left out,
+// but a by-channel or compact store leaves out only the tiles that are wholly freed. A block is as
+// `Tiled` has it, but unpadded, so the default layout saves and loads by plain copies.
+//
+// Below, D is the head size, G the group size, F the length rounded down to a multiple of 64, and
+// `/` rounds down.
+//
+// A block has its elements first. In an integer format, f16 scales follow as [D / G][16]. In u8 and
+// u4, f16 offsets of the same shape follow those. An element is one float or one byte of codes, and
+// a token has C of them: D, or D / 2 with 4 bits. With 4 bits, element j of a group holds the
+// group's dim j in its low bits, and dim j + G / 2 in its high bits. Element c of token t is at:
+//
+//            floats     integers
+//   keys     16 c + t   64 (c / 4) + 4 t + c % 4, with C rounded up to a multiple of 4
+//   values   C t + c    4 C (t / 4) + 4 c + t % 4
+//
+// A value is code x scale, plus the offset in u8 and u4. The codes of s8 and s4 are signed, and s4
+// stores its code plus 8. Unused elements, scales and offsets are zero. Every float is finite, and
+// no u8 or u4 scale is negative.
+//
+// Floats, and integers with groups, have one section. By-channel keys have these:
+//
+// 1. The codes of the first F tokens, laid out as for G = D. A tile's scales are spread over its
+//    four blocks. Each block has an array [(D + 63) / 64][16], and the scale of dim d is at
+//    [d / 64][d % 16] in block d / 16 % 4 of the tile. Offsets are stored in the same way.
+// 2. The tail, as f16 keys, up to the length. It starts at token max(F - 64, 0) with 8 bits, and at
+//    max(F - 128, 0) with 4. In versions 1 and 2 it starts at max(F - 64, 0) at either width.
+// 3. Each pin, as f16 keys.
+//
+// A compact store has these:
+//
+// 1. The first 16 tokens, in f16.
+// 2. The codes of the first F tokens. Those of tokens 0 to 15 are not read back.
+// 3. The tail, in f16, from token max(F - 128, 16) up to the length.
+// 4. For keys, each pin, in f16.
+//
+// Its f16 tokens are not rotated. Its codes are laid out as for u4: by channel for keys, and for
+// values with G = 64, or G = D if 64 does not divide D. They stand for y = R S x / D, where x is a
+// head, rounded to f16. Write D = m p, with m odd and p a power of two, and dim d as the pair
+// (d / p, d % p).
+//
+// - S is diagonal. Its entry d is -1 if bit 31 of d * d * 2654435761 is set, and otherwise 1.
+// - The entry of R at ((i, a), (j, b)) is Q[i][j] * (-1)^popcount(a & b). Q is 1 if m = 1, and
+//   otherwise the identity with 2 / m subtracted from every entry.
+// - So x = m S R y.
+//
+// compact3 has codes from 0 to 7, and stores three quarters of a block's elements. If a quarter has
+// n elements, then bit 3 of byte k n + i is bit k of the low code of element 3 n + i. Bit 7 is the
+// same bit of its high code.
 #pragma once
 
 #include <kvattn/format/flaws.hpp>
@@ -10,6 +58,7 @@
 
 namespace kvattn::detail::inline KVATTN_ABI {
 
+/// One run or pin of a store, as a file holds it. Its blocks pass through memory in small chunks.
 class Section {
  public:
   /// `saved` is the sequence that the file holds, and `run` must be laid out for its length.

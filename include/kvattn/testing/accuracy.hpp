@@ -25,7 +25,7 @@ class RelativeError {
     }
   }
 
-  /// Infinite if any output was not finite.
+  /// 1e300 if any output was not finite.
   double value() const {
     // By the bits, because -ffast-math takes every number to be finite.
     const auto exponent = bits_as<std::uint64_t>(squared_error_) >> 52 & 0x7ff;

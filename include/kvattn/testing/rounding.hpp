@@ -62,7 +62,7 @@ inline void expect_within_plain_rounding(const StoreView& store, const Tensor& s
   }
 }
 
-/// Each head of a tensor times the compact formats' matrix, entry by entry as the manual gives it.
+/// Each head of a tensor times the compact formats' matrix, as prompt/section.hpp specifies it.
 inline Tensor rotated(const Tensor& plain) {
   const Index dim = plain.dim;
   const Index p = dim & -dim;

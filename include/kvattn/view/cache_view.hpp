@@ -29,7 +29,7 @@ struct OwnerState {
   History* histories = nullptr;                 // of each dense sequence
   std::span<const ListedSequence> listed = {};  // if there are any, they are the view's sequences
   Index exact_offset = 0;  // of this layer's exact tokens, if paged layers share their sequences
-  Index pool = 1;          // such a layer has one key for so many of the sequences' tokens
+  Index pool = 1;          // for pooled index keys: the tokens that one key stands for
 };
 
 }  // namespace kvattn::detail::inline KVATTN_ABI
@@ -50,7 +50,9 @@ struct BlockTables {
 struct CacheView {
   detail::StoreView keys = {};
   detail::StoreView values = {};
-  /// The tokens in each sequence. Left empty, every sequence is as long as the token axis.
+  /// The tokens in each sequence. Left empty, every sequence is as long as the token axis. As
+  /// sequences grow, update these and keep that axis fixed, so that a plan sizes its workspace
+  /// once.
   std::span<const Index> lengths = {};
   /// With these a slot is a page, and without them a sequence.
   BlockTables tables = {};

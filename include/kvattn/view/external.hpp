@@ -144,6 +144,13 @@ namespace kvattn::inline KVATTN_ABI {
 /// `strides` stands for; the strides alone say how memory lies. They count elements, or bytes for
 /// 4-bit codes, which have one byte for each two dims. A `Store` may stand for both the format and
 /// the order. Unless `data` is const the view is writable. Throws ArgumentError.
+///
+/// With 4 bits, byte j of a group of G holds dim j in its low bits, and dim j + G / 2 in its high
+/// bits. S4 stores the code plus 8. Scales of U8 and U4 must not be negative.
+///
+/// Strides that are a multiple of 1,024 bytes cause conflict misses in the CPU's caches. A
+/// `DenseCache` adds 64 bytes to such strides from 2,048 bytes up, and keeps each block's scales
+/// together, so it is often faster than packed arrays in the same order.
 template <detail::FormatType Format, detail::LayoutType AxisOrder = Format, class Data>
 auto store_view(Data* data, const Axes& lengths, const detail::OptionalAxes& strides = {},
                 const Scales& scales = {}) {

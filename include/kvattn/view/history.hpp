@@ -6,9 +6,11 @@
 // - A *pin* keeps, in f16, what those keys first decoded to. Later cuts start from the pin, and so
 //   add nothing. A sequence has three: for the earliest such tile, and for the latest two.
 // - A tile that lost its pin is *worn*. It is encoded on nested grids (kernel/codec/scale.hpp),
-//   which are coarser, but on which errors do not add up.
+//   whose scales are powers of two. They are coarser, but errors do not add up on them: the keys
+//   stay within about three roundings, at the widest range that the tile has had.
 //
 // Compact values have a scale for each token, which encoding finds again. They need neither.
+// Forks, copies and prompt files carry the history and the pins.
 #pragma once
 
 #include <kvattn/core/error.hpp>
@@ -24,10 +26,12 @@ struct History {
   Index first_cut = largest_size;    // the least length that the sequence was cut to
   Index decoded_end = 0;             // the tail's tokens before this were decoded from codes
   Range worn = {};                   // it holds all worn tokens
-  Range worn_by_edits = {};          // and this, those that one edit encoded again in many tiles
-  Range pins[most_pins] = {};        // each from the start of a tile, or from the end of the head
+  Range worn_by_edits = {};          // those that one edit encoded again in over two tiles
+  Range pins[most_pins] = {};        // each from its tile's start, or after the exact head
 
-  static constexpr Index unknown = 0;  // as `first_cut`, which is never that in a known history
+  /// The `first_cut` of a file that records no history. A cut to 0 resets it, so it is otherwise
+  /// never 0.
+  static constexpr Index unknown = 0;
 
   /// Leaves what is true of the first `length` tokens.
   void cut(Index length) {

@@ -2,7 +2,9 @@
 //
 // A run is a range of positions with a store and kernels of its own. Every format has a body, in
 // the slots of its store. Its traits may also ask for an exact head and an exact tail, which are
-// f16 and lie in memory that the sequence has to itself. With F the length rounded down to a tile:
+// f16 and lie in memory that the sequence has to itself. (*Exact* means only that: kept in f16, and
+// not as codes. This *head* is the sequence's first tokens.) A *stripe* is the tokens that are
+// encoded together: one, or a tile if they share scales. With F the length rounded down to a tile:
 //
 //   position   0         head                         F - lag           length
 //   read from  |  head   |            body            |      tail       |

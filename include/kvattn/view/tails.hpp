@@ -13,7 +13,7 @@ inline Index first_original(const CacheView& view, const History& history, Index
 }
 
 /// The most tokens, up to `wanted`, to which a sequence can be cut without any being encoded twice.
-/// A lag's tokens may then be only as exact as their codes.
+/// Finished tiles that are read from the tail may then be only as accurate as their codes.
 inline Index lossless_prefix(const CacheView& view, const History& history, Index length,
                              Index wanted) {
   if (wanted >= first_original(view, history, length)) return wanted;
@@ -26,8 +26,8 @@ inline Index lossless_prefix(const CacheView& view, const History& history, Inde
 
 /// Whether a sequence of that `length`, cut to `wanted` tokens, reads as if it had never been
 /// longer.
-inline bool cuts_exactly(const CacheView& view, const History& history, Index length,
-                         Index wanted) {
+inline bool cuts_losslessly(const CacheView& view, const History& history, Index length,
+                            Index wanted) {
   for (const FormatInfo* const info : {view.keys.info, view.values.info}) {
     const ExactTokens& exact = info->exact;
     const Index first_read = greater(exact.head, round_down(wanted, tile_tokens) - exact.lag);

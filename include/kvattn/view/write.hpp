@@ -223,7 +223,8 @@ inline CacheView checked_for_writing(const WritableCacheView& view) {
 namespace kvattn::inline KVATTN_ABI {
 
 /// Encodes [tokens][heads][dim] keys and values into a sequence, from position `first` on. The
-/// lengths are the caller's to update. Throws ArgumentError, having written nothing.
+/// lengths are the caller's to update. Throws ArgumentError, having written nothing; strides that
+/// make elements overlap are one cause.
 inline void write(const WritableCacheView& view, Index sequence, Index first, const ConstRows& keys,
                   const ConstRows& values = {}, detail::ExecutorRef executor = {}) {
   const CacheView whole = detail::checked_for_writing(view);

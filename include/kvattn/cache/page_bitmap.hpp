@@ -7,18 +7,18 @@
 
 namespace kvattn::detail::inline KVATTN_ABI {
 
-class PageMarks {
+class PageBitmap {
  public:
-  PageMarks() = default;
+  PageBitmap() = default;
 
   /// No page starts marked. Each bit stands for `page` bytes, a multiple of the system's page.
-  PageMarks(const Memory& memory, Index page)
+  PageBitmap(const Memory& memory, Index page)
       : page_(page),
         start_(memory.data()),
         bytes_(round_up(memory.bytes(), os::page_size())),
-        marks_(ceil_div(pages(), word_bits) * 8, Paging::small) {}
+        bits_(ceil_div(pages(), word_bits) * 8, Paging::small) {}
 
-  void clear() { std::memset(marks_.data(), 0, to_size(marks_.bytes())); }
+  void clear() { std::memset(bits_.data(), 0, to_size(bits_.bytes())); }
 
   /// Marks every page that has any of these bytes.
   void mark(const std::byte* first, Index bytes) {
@@ -28,10 +28,10 @@ class PageMarks {
     }
   }
 
-  /// Calls `visit(first, bytes)` for each run of pages that are `marked`, or that are not, among
+  /// Calls `visit(first, bytes)` for each range of pages that are `marked`, or that are not, among
   /// those that have any of these bytes.
   template <class Visit>
-  void for_runs(bool marked, const std::byte* first, Index bytes, Visit visit) const {
+  void for_ranges(bool marked, const std::byte* first, Index bytes, Visit visit) const {
     for (Range rest = pages_of(first, bytes); !rest.empty();) {
       const Index page = find(rest, marked);
       rest.first = find({page, rest.end}, !marked);
@@ -50,7 +50,7 @@ class PageMarks {
   }
 
   std::uint64_t& word_of(Index page) const {
-    return reinterpret_cast<std::uint64_t*>(marks_.data())[page / word_bits];
+    return reinterpret_cast<std::uint64_t*>(bits_.data())[page / word_bits];
   }
 
   /// The first such page of a range, or its end.
@@ -66,7 +66,7 @@ class PageMarks {
   Index page_ = 1;
   std::byte* start_ = nullptr;
   Index bytes_ = 0;
-  Memory marks_;
+  Memory bits_;
 };
 
 }  // namespace kvattn::detail::inline KVATTN_ABI
