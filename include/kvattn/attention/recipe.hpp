@@ -40,10 +40,9 @@ struct Recipe {
   Index job_rows = INT64_MAX;           // the most in a job
   Index least_matrix_rows = INT64_MAX;  // a request with so many takes the matrix recipe
   Index pass_scores = 0;  // the most in a pass, for each head; 0 if a pass is one tile
-  /// A job with fewer rows waits for memory, and one with fewer keys would pack its queries for
-  /// nothing.
-  Index least_coarse_rows = 8;
-  Index least_coarse_keys = 4 * tile_tokens;
+  /// The larger of what the `KernelShape`s of its coarse readers ask for.
+  Index least_coarse_rows = 0;
+  Index least_coarse_keys = 0;
 
   /// Whether a job takes the coarse readers, for so many `rows` and `keys` before its queries.
   bool is_coarse(Index rows, Index keys) const {
@@ -222,11 +221,8 @@ class Recipes {
     if (arithmetic_ == Arithmetic::relaxed && !indexer_ && coarse != nullptr &&
         coarse->can_read(geometry)) {
       recipe.readers[side].coarse = add_reader(*common.store, *coarse, load, 0);
-      if (common.store->info->precision == Precision::bf16 && own.relaxed == own.matrix) {
-        // These are multiplied as they are stored, so rounding them takes more work to repay.
-        recipe.least_coarse_rows = 128;
-        recipe.least_coarse_keys = 16 * tile_tokens;
-      }
+      recipe.least_coarse_rows = greater(recipe.least_coarse_rows, coarse->shape.least_coarse_rows);
+      recipe.least_coarse_keys = greater(recipe.least_coarse_keys, coarse->shape.least_coarse_keys);
     }
 
     const KernelShape& shape = kernel.shape;

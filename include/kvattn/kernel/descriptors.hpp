@@ -28,6 +28,10 @@ struct KernelShape {
   Index job_floats = INT64_MAX;
   /// A request with fewer rows does not repay the packing of tiles.
   Index least_rows = 0;
+  /// The least job that gains by it as a coarse kernel. One with fewer rows waits for memory, and
+  /// one with fewer keys before its queries would pack those queries for nothing.
+  Index least_coarse_rows = 8;
+  Index least_coarse_keys = 4 * tile_tokens;
   /// Whether it reads all of a block, even if only some of its tokens are in the tile.
   bool reads_whole_blocks = false;
 };

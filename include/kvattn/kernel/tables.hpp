@@ -36,6 +36,18 @@ template <class F, Side S, bool Along, class Products>
 using FloatMatrixKernel = MatrixKernel<S, Products, FloatPacker<F, S, Along, Products>,
                                        Products::depth == 1 && !Along ? 192 : 64>;
 
+/// An int8 kernel for bf16 cells that the CPU could multiply as they are stored. Rounding them then
+/// takes a larger job to repay.
+template <class Kernel>
+struct ForLargeJobs {
+  static constexpr TileKernel describe() {
+    TileKernel kernel = Kernel::describe();
+    kernel.shape.least_coarse_rows = 128;
+    kernel.shape.least_coarse_keys = 16 * tile_tokens;
+    return kernel;
+  }
+};
+
 template <class F, Side S, Arrangement A>
 constexpr SideKernels float_kernels() {
   constexpr bool keys = S == Side::keys;
@@ -55,7 +67,9 @@ constexpr SideKernels float_kernels() {
         &described<MatrixKernel<S, MatrixWords, FloatPacker<F, S, along, MatrixWords>, 32>>;
   }
   if constexpr (simd::has_byte_dots) {
-    kernels.coarse_matrix = &described<FloatMatrixKernel<F, S, along, MatrixBytes>>;
+    using Coarse = FloatMatrixKernel<F, S, along, MatrixBytes>;
+    kernels.coarse_matrix =
+        &described<std::conditional_t<(Products::depth > 1), ForLargeJobs<Coarse>, Coarse>>;
   }
   return kernels;
 }
