@@ -9,7 +9,7 @@ namespace kvattn::detail::inline KVATTN_ABI {
 struct CheckedRequest {
   SequenceMap sequence;
   Index queries;
-  Index first_row;  // in the batch
+  Index first_query;  // in the batch
   Visibility visibility = {};
   Bias bias = {};  // with a stride of zero where it broadcasts
   Weights weights = {};
@@ -107,9 +107,9 @@ KVATTN_NOINLINE inline void check_weights_apart(Batch batch) {
 
 /// `visibility` has what the options say, and the request's tree; `heads` are query heads.
 inline CheckedRequest check_request(const CacheView& view, const Request& request,
-                                    const SequenceMap& sequence, Index first_row, Index heads,
+                                    const SequenceMap& sequence, Index first_query, Index heads,
                                     Visibility visibility, bool causal) {
-  CheckedRequest checked{sequence, request.queries, first_row};
+  CheckedRequest checked{sequence, request.queries, first_query};
   const Index length = checked.sequence.extent.length;
   if (request.causal.value_or(causal) || visibility.is_tree()) {
     visibility.lookahead = 0;

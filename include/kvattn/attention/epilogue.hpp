@@ -27,7 +27,7 @@ KVATTN_NOINLINE inline float finish_row(const Problem& problem, const CheckedReq
   const Options& options = problem.options;
   const auto [top, sum, factor] = with_sink(options, row.head, maximum, weights);
   if (!options.lse.empty()) {
-    options.lse[to_size((request.first_row + row.query) * problem.queries.heads + row.head)] =
+    options.lse[to_size((request.first_query + row.query) * problem.queries.heads + row.head)] =
         sum == 0 ? minus_infinity : (top + scalar::log2(sum)) / log2_e;
   }
   return sum == 0 ? 0 : factor / sum;

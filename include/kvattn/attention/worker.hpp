@@ -137,7 +137,7 @@ class Worker {
     const Index head_bytes = all.head_stride * size;
     std::byte** const starts = scratch_.starts;
     // Each row of the first KV head, and then the same row of the others.
-    Index token = job.request->first_row + job.query;
+    Index token = job.request->first_query + job.query;
     std::byte* query = row_at(all, token, split.head * gqa_ratio).data;
     for (Index row = 0, head = job.head; row < rows; ++row, ++head) {
       if (head == gqa_ratio) {

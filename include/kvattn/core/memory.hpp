@@ -46,7 +46,7 @@ class Memory {
   /// Lets these bytes be used, and keeps what they hold. Throws CapacityError if the system
   /// refuses.
   static void claim(std::byte* first, Index bytes) {
-    if (bytes > 0 && !os::commit(first, to_size(bytes))) refuse_memory(bytes);
+    if (bytes > 0 && !os::claim(first, to_size(bytes))) refuse_memory(bytes);
   }
 
   /// Gives whole pages back to the system. They lose what they held, and must be claimed again.

@@ -3,13 +3,13 @@
 // The rest of the library includes this header alone. Each system's files in system/ define all of
 // these names in `detail::os`:
 //
-//   claims_on_touch            whether reserved memory may be written without `commit`
+//   claims_on_touch            whether reserved memory may be written without `claim`
 //   has_huge_pages             whether the two calls for them do anything
 //   page_size()
 //   huge_page_size()           0 if the system has no huge pages, or is set never to use them
 //   reserve(bytes)             page-aligned addresses for zeros, or null
-//   commit(first, bytes)       lets the pages of a range be used; false if memory has run out
-//   discard(first, bytes)      gives whole pages back, which then need `commit` again
+//   claim(first, bytes)        lets the pages of a range be used; false if memory has run out
+//   discard(first, bytes)      gives whole pages back, which then need `claim` again
 //   release(start, bytes)      undoes `reserve`
 //   advise_huge(first, bytes, wanted), collapse_to_huge(first, bytes)
 //

@@ -69,7 +69,8 @@ class IndexerWorker {
     const Job& job = *split.job;
     const TopKeys& top = problem_.top;
     const Index each = problem_.indexer.lists;
-    std::int32_t* to = top.entries.data() + (job.request->first_row + job.query) * each * top.count;
+    std::int32_t* to =
+        top.entries.data() + (job.request->first_query + job.query) * each * top.count;
     for (Index i = 0; i < lists.count; ++i, to += top.count) {
       const std::span<const std::int32_t> best = lists[i].best();
       std::memcpy(to, best.data(), best.size_bytes());
@@ -105,7 +106,7 @@ class IndexerWorker {
     const Range keys{tile.first_key, tile.tokens.end};
     for (Index i = 0; i < queries_of(job) * each; ++i) {
       const Index query = job.query + i / each;
-      const Index row = job.request->first_row + query;
+      const Index row = job.request->first_query + query;
       const std::uint64_t seen = tile.has_rules ? rules.seen_by(query, tile) : tile.keys();
       const float* const weights = problem_.head_weights.data();
       alignas(cache_line) float sums[tile_tokens + most_lanes];
@@ -141,7 +142,7 @@ class IndexerWorker {
     }
     for (Index t = 0; nans < 0 && t < count; ++t) {
       if (grades[t] >= hidden_grade && grades[t] <= -hidden_grade) continue;
-      problem_.first_nan.note(request.first_row + query, keys.first + t);
+      problem_.first_nan.note(request.first_query + query, keys.first + t);
       grades[t] = hidden_grade;
     }
     const TopKeys& top = problem_.top;
@@ -200,7 +201,7 @@ class IndexerWorker {
     for (Index i = 0; i < queries_of(job) * each; ++i) {
       for (Index first = keys.first; first < keys.end; first += tile_tokens) {
         write_scores(hidden, keys.within({first, first + tile_tokens}),
-                     job.request->first_row + job.query + i / each, i % each);
+                     job.request->first_query + job.query + i / each, i % each);
       }
     }
   }

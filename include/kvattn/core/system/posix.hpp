@@ -23,7 +23,7 @@ inline std::byte* map_zeros(void* at, std::size_t bytes, int flags) {
 }
 
 inline std::byte* reserve(std::size_t bytes) { return map_zeros(nullptr, bytes, 0); }
-inline bool commit(std::byte*, std::size_t) { return true; }
+inline bool claim(std::byte*, std::size_t) { return true; }
 inline void release(std::byte* start, std::size_t bytes) { munmap(start, bytes); }
 
 inline void discard(std::byte* first, std::size_t bytes) {

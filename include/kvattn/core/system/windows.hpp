@@ -16,7 +16,7 @@ inline std::byte* reserve(std::size_t bytes) {
   return static_cast<std::byte*>(
       win32::virtual_alloc(nullptr, bytes, win32::mem_reserve, win32::page_readwrite));
 }
-inline bool commit(std::byte* first, std::size_t bytes) {
+inline bool claim(std::byte* first, std::size_t bytes) {
   return win32::virtual_alloc(first, bytes, win32::mem_commit, win32::page_readwrite) != nullptr;
 }
 inline void discard(std::byte* first, std::size_t bytes) {
