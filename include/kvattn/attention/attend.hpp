@@ -23,9 +23,13 @@ inline void attend_view(const CacheView& view, Batch batch, const ConstRows& que
 
 namespace kvattn::inline KVATTN_ABI {
 
-/// Attends over a cache or a view, for a batch of requests. Queries are [rows of all requests]
-/// [query heads][key_dim], and outputs the same with value_dim. Throws as `Plan::prepare` does,
-/// having written nothing.
+/// Attends over a cache or a view, for a batch of requests. The outputs must overlap no input.
+/// Queries are [queries of all requests][query heads][key_dim], and outputs the same with
+/// value_dim. Throws as `Plan::prepare` does, having written nothing. Each calling thread keeps a
+/// `Plan` for it, and may call it even from the destructor of a global or a thread_local.
+///
+/// Scores must stay within +-1e37, bias included. With integer keys, a query times the scale must
+/// also stay within +-1e33. A query that sees no key gives zeros, even if it holds a NaN.
 template <detail::Viewable Cache>
 void attend(const Cache& cache, detail::Batch batch, const ConstRows& queries, const Rows& outputs,
             const Options& options = {}, detail::ExecutorRef executor = {}) {

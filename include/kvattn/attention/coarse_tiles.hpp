@@ -1,12 +1,16 @@
 // Which tiles `Arithmetic::relaxed` multiplies in int8.
+//
+// Those are the *coarse* tiles. The others are *fine*, and keep products of 16 bits: the first
+// tile, those within 16 tokens of a job's queries, partial ones, and any with a hidden key or a
+// bias. All are fine in a job that is smaller than the coarse kernels' `KernelShape` asks for.
 #pragma once
 
 #include <kvattn/attention/tile_cursor.hpp>
 
 namespace kvattn::detail::inline KVATTN_ABI {
 
-/// Gives a tile the coarse readers, unless it is likely to have much of the weight: as the first
-/// has, and those near the queries. Its tokens then share scales, so none may be hidden.
+/// Gives a tile the coarse readers, unless it is likely to have much of the weight. Its tokens then
+/// share scales, so the caller must have checked that none is hidden.
 KVATTN_NOINLINE inline void coarsen(const Job& job, LocatedTile& tile) {
   if (tile.tokens.size() < tile_tokens) return;
   const Visibility& visibility = job.request->visibility;

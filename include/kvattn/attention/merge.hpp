@@ -55,7 +55,8 @@ namespace kvattn::inline KVATTN_ABI {
 
 /// The parts answer the same queries over keys that do not overlap; at most one of them had the
 /// sinks. `outputs` and `lse`, which is optional, may be those of a part. It allocates nothing.
-/// Throws ArgumentError, having written nothing.
+/// Throws ArgumentError, having written nothing. Parts cannot be weighted rightly if all their keys
+/// have the lowest finite bias, so hide such keys with minus infinity.
 inline void merge(detail::List<Partial> parts, const Rows& outputs, std::span<float> lse = {}) {
   detail::check_range("the number of parts", std::ssize(parts), 1);
   detail::check_range("the outputs' number of heads", outputs.heads, 1);

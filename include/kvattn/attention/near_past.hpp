@@ -1,7 +1,9 @@
-// Lets each query read its nearest tokens in f16, as it would in decoding.
+// Lets each query read its *near past*, the tokens just before it, in f16, as it would in decoding.
 //
-// A tail is read from some tile on, which depends on the length. A request's early queries stand at
-// lesser lengths than its last, so they read further back in it. The tail has one tile to spare.
+// The tile at which reading passes from the codes to the f16 tail depends on the sequence's length.
+// A request's early queries stand at lesser lengths than its last, so they read further back in the
+// tail. For that, the tail holds one tile more than decoding reads. A job ends wherever its queries
+// would read different tiles from the tail.
 #pragma once
 
 #include <kvattn/attention/checked_request.hpp>

@@ -12,11 +12,12 @@ class Rounds;
 
 namespace kvattn::inline KVATTN_ABI {
 
-/// One attention call, for an engine that brings its own threads. Reuse it: its workspace only
-/// grows. It refers to the cache and to the caller's arrays, and is void once the cache changes.
+/// One attention call, for an engine that brings its own threads. It refers to the cache and to the
+/// caller's arrays, and is void once the cache changes. Reuse it: it allocates only for a batch
+/// that needs more than any earlier one did, and never because decoding sequences have grown.
 class Plan {
  public:
-  /// Queries are [rows of all requests][query heads][key_dim], and outputs the same with
+  /// Queries are [queries of all requests][query heads][key_dim], and outputs the same with
   /// value_dim. `threads` is the most that may work. Throws ArgumentError, or CapacityError if the
   /// system refuses the workspace; the plan then has no work.
   void prepare(const CacheView& view, detail::Batch batch, const ConstRows& queries,
@@ -36,12 +37,15 @@ class Plan {
   /// How many threads get work: fewer than were offered, if the call is too small to pay for them.
   int threads() const { return execution_.threads(); }
 
-  /// The memory that it keeps for scratch and partial results.
+  /// The memory that it keeps for scratch and partial results: at most 8 MiB for each thread. Only
+  /// heads of many thousand dims need more, and a selection with a `count` of some hundred
+  /// thousand, at 8 bytes for each entry.
   Index workspace_bytes() const { return execution_.workspace_bytes(); }
 
-  /// The kernels that were chosen, as "arrangement/product": the arrangement is tiled,
-  /// dim-innermost, token-innermost, decoded or, if every request has many rows, packed; and the
-  /// product f32, bf16, i16 or i8. Those for single selected keys count if every request has such.
+  /// The kernels that were chosen, as "arrangement/product". The arrangement is tiled,
+  /// dim-innermost, token-innermost, decoded or, if every request has many rows, packed. The
+  /// product is f32, bf16, bf16x2, i16 or i8. If every request selects single keys, these are the
+  /// kernels for such keys.
   std::string key_kernels() const { return problem_.kernel_name(detail::Side::keys); }
   std::string value_kernels() const { return problem_.kernel_name(detail::Side::values); }
 

@@ -108,8 +108,10 @@ class Recipes {
 
  private:
   using Load = TileReader::Load;
+  /// A recipe is listed or not, and matrix or not.
   static constexpr Index kinds = 4;
-  /// Half of the smallest first-level cache. Those of a split with several heads reach the second.
+  /// 16 KiB of scores for each head, which is half of the smallest first-level cache. The scores of
+  /// a split with several heads spill into the second level.
   static constexpr Index pass_scores = 4096;
 
   /// What a side's recipes have in common.

@@ -14,7 +14,11 @@ struct BiasStrides {
   Index key = 1;
 };
 
-/// What is added to one request's scores, as [query][head][key]. Make one with `bias`.
+/// What is added to one request's scores, as [query][head][key]. Make one with `bias`. It must
+/// reach the last key that any query sees. A finite number below -3.5e37 is clamped to that, so the
+/// lowest float masks as usual, but only minus infinity makes a key hidden. A tile that is hidden
+/// from all of a job's rows is not read. The bias is not scanned: a NaN or plus infinity at a
+/// visible key makes that output non-finite.
 struct Bias {
   ConstRows array = {};  // tokens = queries, dim = keys; null data means no bias
   bool boolean = false;  // if set, the elements are bool and `array.precision` is ignored
@@ -26,6 +30,8 @@ struct Bias {
 };
 
 /// An output buffer for one request's weights after softmax, packed as [query][chosen head][key].
+/// It must cover every visible key, and overlap no other request's. Hidden keys get 0, and with a
+/// sink a query's weights sum to less than 1. Asking for them does not change the outputs.
 struct Weights {
   std::span<float> data = {};
   std::span<const Index> heads = {};  // query heads, in any order; empty means no weights

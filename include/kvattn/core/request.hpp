@@ -17,7 +17,12 @@ struct Shape {
   Index value_dim = 0;  // 0 means key_dim
 };
 
-/// The keys that each query reads, for sparse attention. What else hides a key still does.
+/// The keys that each query reads, for sparse attention. What else hides a key still does. Only the
+/// pages that have a selected, visible key need exist.
+///
+/// With a `block` of 16 or more, stored blocks of 16 tokens are read in place, or tiles of 64 in a
+/// by-channel or compact store. With a smaller one, single keys are read in place if the store has
+/// the dim innermost and direct kernels, and otherwise each is converted to float32.
 struct Selection {
   /// [query][count], or [query][KV head][count] with `per_head`. They come in any order, a repeated
   /// one counts once, and -1 pads.
@@ -44,7 +49,13 @@ struct Request {
   std::optional<bool> causal = {};
   Weights weights = {};
   /// A tree of draft tokens: for each query, its parent among the earlier ones, or -1. A query then
-  /// sees the keys before `position`, its ancestors and itself.
+  /// sees the keys before `position`, its ancestors and itself, whatever `causal` says.
+  ///
+  /// Node i is stored at `position` + i, and the other fields count those stored tokens. For
+  /// windows, `keep_first` and ALiBi, a node stands at `position` plus its depth. In a by-channel
+  /// or compact store, the nodes of a tree of up to 64 are all read in f16, so no branch changes
+  /// another. The late nodes of a larger tree may read its early ones, and the last tokens before
+  /// it, as codes.
   std::span<const Index> parents = {};
   Selection selection = {};
 };

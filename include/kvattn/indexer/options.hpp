@@ -25,16 +25,19 @@ struct IndexerOptions {
 
 /// Which keys to choose, and where to write them.
 struct TopKeys {
-  /// Gets [rows of all requests][list][count]: the chosen entries in rising order, and then -1.
+  /// Gets [queries of all requests][list][count]: the chosen entries in rising order, and then -1.
   std::span<std::int32_t> entries = {};
   Index count = 0;
-  /// So many keys make an entry, whose score is the largest of theirs.
+  /// So many keys make an entry, whose score is the largest of its visible keys'. Above 1, trees
+  /// are refused.
   Index block = 1;
   /// So many of the first and of the last entries that a query sees are among the `count`, whatever
-  /// their scores.
+  /// their scores. They count from the ends of the query's range of keys; in a tree, along the
+  /// node's path. One that the bias hides stays hidden.
   Index keep_first = 0;
   Index keep_last = 0;
-  /// With a pool: one of the `count` is for the query's own pool, if that has no key yet.
+  /// With a pool and causal requests: one of the `count` is for the query's own pool, which has no
+  /// key yet. That entry is -1 if the query ends a pool.
   bool unfinished = false;
 };
 

@@ -6,7 +6,8 @@
 
 namespace kvattn::inline KVATTN_ABI {
 
-/// What `Plan` is to `attend`, this is to `select_keys` and `score_keys`.
+/// What `Plan` is to `attend`, this is to `select_keys` and `score_keys`. Its workspace is at most
+/// 8 MiB for each thread, with up to 256 heads, and `lists` times `count` under 200,000.
 class IndexerPlan {
  public:
   /// For `select_keys`. Throws as `Plan::prepare` does.

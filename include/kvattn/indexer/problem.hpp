@@ -38,7 +38,8 @@ class FirstNan {
   std::atomic<Index> place_ = INT64_MAX;
 };
 
-/// Its `Problem` is attention's, over keys without values.
+/// Its `Problem` is attention's, over keys without values. So an indexer has attention's schedule
+/// and pipeline too, and a `TopList` in the place of the softmax.
 struct IndexerProblem : Problem {
   std::span<const float> head_weights = {};
   IndexerOptions indexer = {};

@@ -6,9 +6,11 @@
 
 namespace kvattn::inline KVATTN_ABI {
 
-/// Chooses the visible keys that score highest, and of equal ones the earliest. Queries are [rows
-/// of all requests][heads][dim], and `head_weights` [rows][heads], or empty for ones. It reads only
-/// the cache's keys. Throws as `IndexerPlan`'s `prepare` and `selection` do.
+/// Chooses the visible keys that score highest, and of equal ones the earliest. Queries are
+/// [queries of all requests][heads][dim], and `head_weights` [queries][heads], or empty for ones.
+/// It reads only the cache's keys, and ignores a request's `selection` and `weights`. Throws as
+/// `IndexerPlan`'s `prepare` and `selection` do; after a score of NaN, it has overwritten the
+/// entries.
 template <detail::Viewable Cache>
 Selection select_keys(const Cache& cache, detail::Batch batch, const ConstRows& queries,
                       std::span<const float> head_weights, const TopKeys& top,
@@ -19,8 +21,10 @@ Selection select_keys(const Cache& cache, detail::Batch batch, const ConstRows& 
   return plan->selection();
 }
 
-/// Writes the scores themselves, as [rows of all requests][list][key]. A hidden key's is minus
-/// infinity.
+/// Writes the scores themselves, as [queries of all requests][list][key]. They must reach the last
+/// visible key, and overlap no input. A hidden key's score is minus infinity, whatever the key
+/// holds. A visible key's is NaN if the key, the query, a weight, a product or their sum is not
+/// finite, or if the bias is NaN. Scores in f16 may overflow to infinity.
 template <detail::Viewable Cache>
 void score_keys(const Cache& cache, detail::Batch batch, const ConstRows& queries,
                 std::span<const float> head_weights, const Rows& scores,

@@ -30,8 +30,8 @@ using RelaxedProducts =
                        MatrixWords,
                        std::conditional_t<simd::has_bfloat_dots, MatrixBFloats, MatrixFloats>>;
 
-/// In float32, direct kernels that lie across the sums are the matrix ones but for their
-/// conversions, so packing takes more rows to repay.
+/// In float32, a direct kernel whose vectors lie across the sums differs from the matrix kernel
+/// only in converting its cells each time. Packing then takes more rows to repay.
 template <class F, Side S, bool Along, class Products>
 using FloatMatrixKernel = MatrixKernel<S, Products, FloatPacker<F, S, Along, Products>,
                                        Products::depth == 1 && !Along ? 192 : 64>;

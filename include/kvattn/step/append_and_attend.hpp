@@ -39,9 +39,19 @@ void take_step(Cache& cache, Batch batch, const ConstRows& keys, const ConstRows
 namespace kvattn::inline KVATTN_ABI {
 
 /// Appends each request's `queries` keys and values to its sequence, and attends for as many
-/// queries. Each query sees the keys that `attend` would show it after the append, and its near
-/// past as exactly as in decoding. Values that are shared with the keys are passed as `{}`.
-/// Throws as `append` and `attend` do, and the cache is then as it was.
+/// queries. Each query sees the keys that `attend` would show it after the append, so positions and
+/// key ranges count the step's own tokens. Values that are shared with the keys are passed as `{}`.
+/// It needs the room of one `append` of all the tokens. Throws as `append` and `attend` do, and the
+/// cache is then as it was.
+///
+/// In a format with an f16 tail, each query reads the tokens just before it in f16, as in decoding.
+/// For that the step goes in rounds, each of which stores up to 128 tokens and answers their
+/// queries. But a round reaches as far as its queries see, so tokens that see each other, such as
+/// an image's, stay together, and those that lie before the tail are read as codes.
+///
+/// The bias and the selection count in how far a query sees. A bias masks a key there if it is
+/// minus infinity, or 9,000 below that of the query's own key. A query whose own key is masked too,
+/// as padding's is, sees only what its round has stored.
 template <detail::OwningCache Cache>
 void append_and_attend(Cache& cache, detail::Batch batch, const ConstRows& keys,
                        const ConstRows& values, const ConstRows& queries, const Rows& outputs,

@@ -17,9 +17,10 @@ inline float bias_at(const Bias& bias, std::byte* row, Index key) {
 
 inline bool is_masked(float bias, float limit) { return is_minus_infinity(bias) || bias <= limit; }
 
-/// The bias at or below which a key counts as masked, for a query whose own key is masked too, as
-/// padding's is. If that is so for all queries, a bias that is merely low must be meant as it is.
-/// The first query's own token is at `own_token`.
+/// A key counts as masked if its bias is `masking_gap` below that of the query's own key. This is
+/// the limit for a query whose own key is masked too, as padding's is. If every query's own key has
+/// so low a bias, then that bias is no mask, and only a far lower one is. The first query's own
+/// token is at `own_token`.
 inline float masking_without_own_key(const CheckedRequest& request, Index own_token) {
   const Index end = request.visibility.to_any({0, request.queries}).hull().end;
   for (Index query = 0; query < lesser(request.queries, end - own_token); ++query) {

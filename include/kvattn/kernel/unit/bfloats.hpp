@@ -2,11 +2,12 @@
 // formulas.
 //
 // Each number has one term, or two: itself rounded, and what that rounding lost. Three products of
-// those keep 16 bits, as int16 ones do, but need no unit and no sum for each group:
+// those terms keep 16 bits, as an int16 product does:
 //
 //   a * b = first(a) * first(b) + second(a) * first(b) + first(a) * second(b)
 //
-// A row is [term][step], and cells are [step][term][result].
+// Scales are multiplied into the cells, but the offsets of integer keys are not: key_offsets.hpp
+// adds them afterwards. A row is [term][step], and cells are [step][term][result].
 #pragma once
 
 #include <kvattn/kernel/matrix/products.hpp>

@@ -78,8 +78,9 @@ class UnitKernel {
   static constexpr PanelKernel panels[] = {{INT64_MAX, multiply}};
 };
 
-/// What a `Packer` allows `relaxed`. Keys get two terms, as one has too few bits for biased ones.
-/// Only those gain by int8: its scales cost the vectors more than one term costs the unit.
+/// Sets the kernels for `relaxed`. Keys get two bf16 terms, as one has too few bits for biased
+/// keys. Only keys gain by int8: for values, its scales cost the vectors more than one term costs
+/// the unit.
 template <Side S, template <class> class Packer, bool TakesBytes = true>
 constexpr SideKernels relax_on_unit(SideKernels kernels) {
   using Fine = std::conditional_t<S == Side::keys, MatrixTwoBFloats, MatrixBFloats>;
