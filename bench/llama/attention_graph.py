@@ -37,7 +37,7 @@ class Cells:
 
 
 def causal(lengths: list[int], queries: int) -> NDArray[np.bool_]:
-    """For the last queries of sequences of those lengths."""
+    """What the last `queries` tokens of each sequence see, as in `Cells.visible`."""
     columns = np.arange(-(-max(lengths) // PADDING) * PADDING)
     ends = np.array(lengths)[:, None, None, None] - np.arange(queries)[::-1, None]
     return np.asarray(columns < ends)
@@ -54,7 +54,7 @@ def bytes_of(tensor: Pointer) -> NDArray[np.uint8]:
 
 
 class Model:
-    """The caches of some layers, and a backend. Leave it to free them."""
+    """The caches of some layers, and a backend. Leaving its `with` block frees them."""
 
     def __init__(
         self, heads: Heads, types: tuple[str, ...], rows: int, layers: int, threads: int
@@ -96,7 +96,7 @@ class Model:
 
 
 class Nodes:
-    """A graph of those nodes, in that order, which stands for so many layers."""
+    """A graph of `nodes`, in their order, which stands for `layers` layers."""
 
     def __init__(self, model: Model, nodes: list[Pointer], layers: int) -> None:
         self._model, self._layers, self._output = model, layers, nodes[-1]
@@ -108,7 +108,7 @@ class Nodes:
         self._plan.work = self._work.ctypes.data
 
     def seconds(self, stock: bool = False) -> float:
-        """For each layer."""
+        """Runs the graph, and returns the time for one layer."""
         start = time.perf_counter()
         if stock:
             status = call("graph_compute", self._graph, self._plan)
@@ -123,6 +123,8 @@ class Nodes:
 
 
 class Graph(Nodes):
+    """A node of flash attention for each of a model's layers, after any writes to its cache."""
+
     def __init__(self, model: Model, cells: Cells, writes_elsewhere: bool = False) -> None:
         """Rows that are written elsewhere cost as much, and get no exact copies."""
         self._model, self._cells = model, cells

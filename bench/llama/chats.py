@@ -39,7 +39,7 @@ class Chats:
         return int(llama.llama_memory_seq_pos_max(self._memory, chat)) + 1
 
     def read(self, counts: dict[int, int], scored: range = range(0)) -> None:
-        """One batch, with so many tokens for some chats. It keeps the `scored` ones' logits."""
+        """Runs one batch of `counts[chat]` tokens for each chat. Keeps the `scored` logits."""
         batch = llama.llama_batch_init(sum(counts.values()), 0, 1)
         for chat, count in counts.items():
             for position in range(self.length(chat), self.length(chat) + count):
@@ -123,6 +123,7 @@ def restored(open_chats: Open) -> Chats:
 
 
 def shifted(open_chats: Open) -> Chats:
+    """48 single tokens after a context shift has dropped half of a chat of 300."""
     chats = open_chats(Sizes(512))
     chats.read({0: 300})
     chats.shift(0, range(4, 150))
@@ -148,7 +149,7 @@ def rolled_back(open_chats: Open) -> Chats:
 
 
 def two_contexts(open_chats: Open) -> Chats:
-    """They take turns, after a third has been freed."""
+    """Two contexts take turns, after a third has been freed."""
     freed = open_chats(Sizes(256))
     freed.read({0: 100})
     freed.close()

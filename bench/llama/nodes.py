@@ -1,4 +1,8 @@
-"""Times single attention nodes of llama.cpp's kinds. Start scripts/bench-llama.sh nodes."""
+"""Times single attention nodes of llama.cpp's kinds. Start scripts/bench-llama.sh nodes.
+
+Each ratio is the median of interleaved rounds. Decoding reads its cache from DRAM, and a prompt has
+256 tokens. The case `search` looks among random nodes for any that kvattn slows.
+"""
 
 import argparse
 import itertools
@@ -16,23 +20,23 @@ from random_nodes import draw_node
 from sparse_graphs import chosen_attention, indexer
 
 SHAPES = {"Llama 3 8B": Heads(32, 8, 128), "SmolLM2": Heads(9, 3, 64)}
-NEW_TYPES = ["q4_0", "q4_1", "q5_0", "q5_1", "iq4_nl", "f8_e4m3"]
+OTHER_TYPES = ["q4_0", "q4_1", "q5_0", "q5_1", "iq4_nl", "f8_e4m3"]
 COLD_NUMBERS = 1 << 27  # in all layers' caches, which then come from DRAM
 PROMPT = 256
-MOST_ROUNDS = 101
+LEAST_ROUNDS, MOST_ROUNDS = 5, 101
 
 Timer = Callable[[], float]
 Row = dict[str, str | float]
 
 
 def by_turns(timers: dict[str, Timer], seconds: float) -> dict[str, list[float]]:
-    """At least five rounds, and more until a layer has taken so long in all."""
+    """Runs the timers in turn after a warm-up, until their times add up to `seconds`."""
     times: dict[str, list[float]] = {name: [] for name in timers}
     for timer in timers.values():
         timer()
-    while not 5 <= len(rounds := next(iter(times.values()))) or (
-        len(rounds) < MOST_ROUNDS and sum(map(sum, times.values())) < seconds
-    ):
+    for done in range(MOST_ROUNDS):
+        if done >= LEAST_ROUNDS and sum(map(sum, times.values())) >= seconds:
+            break
         for name, timer in timers.items():
             times[name].append(timer())
     return times
@@ -51,7 +55,7 @@ def against_first(timers: dict[str, Timer], **names: str | int) -> Row:
 
 
 def against_stock(graph: Nodes, seconds: float) -> Row:
-    """The speed is ours over stock's, and the difference that of the finite outputs."""
+    """Both times, our speed over stock's, and the relative L2 difference of the outputs."""
     graph.seconds(stock=True)
     stock = np.nan_to_num(graph.output(), neginf=0)
     times = by_turns({"stock": partial(graph.seconds, True), "ours": graph.seconds}, seconds)
@@ -72,8 +76,7 @@ def chats(threads: int) -> Iterator[Row]:
     """Chats of 4k whose cells alternate: a token of each, or a prompt of one of them."""
     tokens = 4096
     for shape, heads in SHAPES.items():
-        for cache, queries, count in np.ndindex(2, 2, 3):
-            cache_type, batch, total = ["f16", "q8_0"][cache], [1, PROMPT][queries], 2 << count
+        for cache_type, batch, total in itertools.product(("f16", "q8_0"), (1, PROMPT), (2, 4, 8)):
             active = total if batch == 1 else 1
             visible = causal([tokens] * active, batch)
             lists = np.arange(total * tokens, dtype=np.int32).reshape(tokens, total).T[:active]
@@ -98,7 +101,7 @@ def types(threads: int) -> Iterator[Row]:
     for shape, heads in SHAPES.items():
         with ExitStack() as stack:
             timers: dict[str, Timer] = {}
-            for name in ["q8_0", *NEW_TYPES]:
+            for name in ["q8_0", *OTHER_TYPES]:
                 model = stack.enter_context(cold_model(heads, name, cells.room, 1, threads))
                 timers[name] = Graph(model, cells).seconds
             yield against_first(timers, shape=shape)
@@ -173,7 +176,7 @@ def print_table(rows: list[Row]) -> None:
 
 
 def print_search(rows: list[Row]) -> None:
-    """A node that kvattn leaves to ggml has stock's very bits."""
+    """A node with no difference from stock's output is one that kvattn left to ggml."""
     taken = sorted((row for row in rows if row["difference"]), key=lambda row: float(row["speed"]))
     speeds = [float(row["speed"]) for row in taken]
     print(

@@ -1,4 +1,9 @@
-"""Times llama-server on the real SmolLM2-135M. Start scripts/bench-llama.sh server."""
+"""Times llama-server on the real SmolLM2-135M. Start scripts/bench-llama.sh server.
+
+A stock server and one with kvattn each read the prompts once. They then take turns, in which each
+chat gets 64 more tokens. The table has the medians of their speeds and of their ratios, in tokens a
+second for all chats together. The first run compiles the server, which takes ten minutes or more.
+"""
 
 import argparse
 import os

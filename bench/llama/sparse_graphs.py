@@ -1,6 +1,7 @@
 """Graphs of the two nodes that a layer of DeepSeek V3.2 or GLM-5 spends its context on.
 
-One query gets enough layers for its keys to come from DRAM. More take too long for that to matter.
+One query gets enough layers for its keys to come from DRAM. With more queries, the
+arithmetic outweighs the reads, so they get one layer.
 """
 
 from collections.abc import Iterator
