@@ -1,4 +1,8 @@
 // The exact copies of all the caches that one backend computes attention over.
+//
+// Copies are made only where a graph both writes a cache and attends to it. So a program that stops
+// after each node, as llama-eval-callback does, gets none. Nor do index keys, or DeepSeek V4's
+// compressed layers, whose keys llama.cpp gathers anew in each step.
 #pragma once
 
 #include <list>

@@ -1,6 +1,9 @@
 // Turns a graph's nodes of flash attention and of indexers into custom ops, and turns them back.
 // For a cache that gets exact tokens, it does the same to the nodes that write it.
 //
+// Attention thus runs on ggml's threads, and reads ggml's cache in place. A backend of our own
+// would be the usual way in, but llama.cpp turns flash attention off for an accelerator's backend.
+//
 // No result depends on what a tensor holds before its node's turn comes.
 #pragma once
 
