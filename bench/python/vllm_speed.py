@@ -5,6 +5,10 @@
 
 `layer` times one layer of 32 query heads and 8 KV heads of 128, and takes only vLLM's configuration
 from the model. `engine` times the whole model.
+
+The manual's figures are from the vLLM that the tests set up, with its vector kernel of August 2026
+compiled by g++ 12 at -O3, and torch's matrix products on both sides. A layer's are the median of
+three runs, and the engine's are from one.
 """
 
 import argparse

@@ -7,6 +7,7 @@ import re
 from pathlib import Path
 
 import kvattn
+import kvattn.torch
 import kvattn.transformers
 from kvattn import _core
 
@@ -39,6 +40,8 @@ def members_and_arguments(thing):
     names = public(vars(thing))
     if issubclass(thing, _core._Cache):
         names |= public(dir(thing)) | members_and_arguments(thing.__init__)
+    elif thing is kvattn.torch.route_sdpa:
+        names |= members_and_arguments(thing.__init__)
     inherited = public(dir(thing.__base__))  # such as transformers' methods, which Cache overrides
     return names.union(*(members_and_arguments(getattr(thing, n, None)) for n in names - inherited))
 
@@ -46,7 +49,7 @@ def members_and_arguments(thing):
 def test_a_test_uses_every_public_name():
     files = [*TESTS.glob("promises/*.py"), *TESTS.glob("python/**/*.py")]
     words = set(re.findall(r"\w+", "".join(file.read_text() for file in files)))
-    for module in (kvattn, kvattn.transformers):
+    for module in (kvattn, kvattn.torch, kvattn.transformers):
         names = public(module.__all__)
         assert public(vars(module)) - {"torch", "transformers", "vllm"} == names
         for name in names:

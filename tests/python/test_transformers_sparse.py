@@ -7,6 +7,7 @@ from unittest.mock import Mock
 import pytest
 import torch
 import transformers as hf
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import kvattn
 from kvattn.transformers import (
@@ -318,6 +319,19 @@ def test_indices_of_your_own(count, lists, has_mask):
         query, key, value, bias, enable_gqa=True
     )
     torch.testing.assert_close(ours, right.transpose(1, 2))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_indices_in_a_trace_with_a_mask_of_a_narrower_type(dtype):
+    torch.manual_seed(0)
+    query, key, value = torch.randn(3, 1, 2, 8, 16)
+    indices, mask = torch.randint(8, (1, 8, 3)), torch.randn(1, 1, 8, 8).to(dtype)
+
+    def attention(mask):
+        ours = hf.AttentionInterface()["kvattn"]
+        return ours(torch.nn.Module(), query, key, value, mask, indices=indices)[0]
+
+    torch.testing.assert_close(make_fx(attention)(mask)(mask), attention(mask))
 
 
 @pytest.mark.parametrize(

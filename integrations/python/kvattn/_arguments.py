@@ -11,6 +11,8 @@ if TYPE_CHECKING:
 
 Integers = Sequence[int] | Tensor
 
+PAGE_SIZES = tuple(1 << bits for bits in range(4, 17))  # in tokens: all that a view's page may have
+
 
 @dataclass(slots=True, eq=False)
 class Selection:

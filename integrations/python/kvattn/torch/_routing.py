@@ -20,7 +20,20 @@ _ENCODER_ARGUMENTS = ("src", "mask", "src_key_padding_mask")
 class route_sdpa(overrides.TorchFunctionMode):
     """Within it, this thread's calls of torch's scaled_dot_product_attention go to kvattn's.
 
-    That holds under any name that the function was imported by, and in nn.MultiheadAttention.
+    That holds under any name that the function was imported by, and in nn.MultiheadAttention with
+    `need_weights=False`, but not in TorchScript. It may be nested.
+
+    As under any TorchFunctionMode, torch's layers leave their fused inference path. Routing pauses,
+    so that the path stays, in these calls:
+
+    - nn.TransformerEncoder on a padded batch or under 1,024 tokens, where that path is the faster,
+      and any subclass of it with its own `forward`. Call the module and not its `forward`, or the
+      padding's outputs are not the fused path's zeros;
+    - nn.MultiheadAttention on nested tensors.
+
+    For that, the first route_sdpa wraps the `__call__` of both classes. torch.compile always keeps
+    the fused path, which has no call to route. `torch.backends.mha.set_fastpath_enabled(False)`
+    turns it off everywhere.
 
     Args:
         arithmetic: As for `scaled_dot_product_attention`.

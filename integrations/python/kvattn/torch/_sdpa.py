@@ -39,8 +39,18 @@ def scaled_dot_product_attention(
 ) -> Tensor:
     """torch.nn.functional.scaled_dot_product_attention, with the same arguments and meaning.
 
-    torch itself takes a call that needs gradients or dropout, that is wrong, or that kvattn would
-    not make faster.
+    It has torch's broadcasting, autocast and errors, and gives results in torch's type and layout.
+    Only extreme numbers differ. A NaN or an infinity in a hidden key or value has no effect, and an
+    infinity in a visible key gives NaN. A score or a mask's value above 1e37 may give NaN, and
+    finite mask values below -1e37 may count as equal.
+
+    torch itself takes these calls:
+
+    - with gradients or dropout, or under torch.func or an sdpa_kernel without flash attention;
+    - with other devices or types, nested tensors or subclasses, or both a mask and `is_causal`;
+    - with under 32 keys, heads of under 32 dims, or under about 4 million multiplications;
+    - with under 32 queries for each KV head, unless the call is large and has no mask;
+    - with many queries in a 16-bit type that the CPU's AMX has.
 
     Args:
         arithmetic: 'exact' multiplies in float32. 'fast' lets bfloat16 tensors multiply in

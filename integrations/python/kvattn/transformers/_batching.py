@@ -11,6 +11,7 @@ import torch
 from transformers import PreTrainedModel
 from transformers.generation import continuous_batching as stock
 
+from .._arguments import PAGE_SIZES
 from ._enable import has_own_formats
 from ._hooks import Arguments, Method
 from ._packed_masks import mask_of
@@ -22,8 +23,6 @@ from ._warning import warn_of_fallback
 if TYPE_CHECKING:
     from transformers.generation.continuous_batching.cache_allocators import CacheAllocator
     from transformers.generation.continuous_batching.input_outputs import ContinuousBatchingIOs
-
-PAGE_SIZES = frozenset(1 << bits for bits in range(4, 17))  # that a View takes
 
 
 def follow_batching() -> None:

@@ -52,6 +52,18 @@ def _one_row(name: str, ids: Ids) -> Marks:
 class Cache(DynamicCache):
     """A transformers cache whose attention layers are kvattn's. Get one from `make_cache`.
 
+    `generate` compares a prompt with the ids or embeddings that filled the cache, and with their 2D
+    mask. As stock's does, the cache trusts the rest: images, 4D masks, `position_ids`, token types,
+    and keys from `update`. You may also pass only the new ids, with a mask that covers the old too.
+    A cache of one row serves several beams or samples, but if some of its layers stay stock's,
+    `generate` then runs the whole prompt again.
+
+    A forward pass that raises an exception is undone. Layers that stay stock's cannot be, so such a
+    cache then refuses steps until `reset()`, or a `generate` with all the ids. So does a cache in
+    which your own calls have added tokens to only some layers.
+
+    A layer's `keys` and `values` are read-only. Padding that is not stored reads as zeros there.
+
     It has stock's constructor, which some models call themselves.
     """
 
@@ -138,7 +150,13 @@ class Cache(DynamicCache):
         self._has_relaxed_tokens = False
 
     def crop(self, tokens_to_remove: int) -> None:
-        """Removes -`tokens_to_remove` tokens from every layer, or from none."""
+        """Removes -`tokens_to_remove` tokens from every layer, or from none.
+
+        A sliding layer can always take back its last 128 tokens, and after
+        `activate_past_recording()` all since the last `crop`. A layer that pools its index keys
+        needs that call first. LongRoPE's keys depend on the text's length, so a cut to its original
+        length or less leaves nothing to reuse.
+        """
         self._check_usable()
         for layer in self._layers:
             layer.check_crop(tokens_to_remove)
@@ -176,6 +194,12 @@ class Cache(DynamicCache):
 
         `tokens` are that row's ids, for a later `match`; by default, those that the model was
         given. Any beyond the cache's length are left out, so a row of `generate`'s result will do.
+        If the file has no ids, `generate` trusts that a prompt continues it. It always trusts that
+        the mask is the same.
+
+        The file has room for about 200 runs of padding that is not stored. A run of several
+        different ids comes back as -1, which matches any. Saving reads all the model's weights for
+        their fingerprint, which is the same in float32 and in bfloat16.
         """
         self._check_usable()
         layers, known = self._savable_layers(), self._known()
@@ -204,6 +228,10 @@ class Cache(DynamicCache):
         With `match`, it loads only the prefix that those ids share with the saved ones. That never
         includes their last, which `generate` must still run. A file from other weights is refused,
         and so is one with a higher `sample_below`, or with relaxed arithmetic if this has none.
+        A file without a fingerprint loads in any model of its shape.
+
+        The cache must have the file's formats. Loading reads all the model's weights, and runs it
+        on one token to learn its layers' shapes.
         """
         ids = None if match is None else _one_row("match", match)[:-1]
         self._savable_layers()

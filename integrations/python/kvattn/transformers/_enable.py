@@ -50,6 +50,23 @@ def enable(
     Prefixes take at most so many `bytes`, and only as they are written. `config` and
     `sample_below` are as for `make_cache`. All of the model's attention has that `arithmetic`,
     "fast" or "relaxed". Enabling a model again forgets its prefixes.
+
+    A text that does not fit the budget goes on in memory of its own. The cache that
+    `return_dict_in_generate` returns is such a copy, and is yours. With `bytes=0`, nothing is
+    reused, and the weights are not hashed. A copy or a pickle of the model has kvattn's attention,
+    but is not enabled.
+
+    `enable` tries the model on four tokens, whole and in halves, and so does the first call after
+    each change to the model. To reuse prefixes, it must be causal, keep all its state in the cache,
+    and go on from a prefix correctly.
+
+    A forward hook that only looks sees just the tokens that are computed, and adding or removing
+    one starts anew. A hook that changes a value stops reuse while it is there, and the pass in
+    which that is noticed may run twice. Call `enable` again after these changes, which it misses:
+
+    - a patched global, a class's patched `_private` member, or state outside Python's objects;
+    - a hook that has only looked, and then acts on just the tokens that are reused;
+    - during `generate`, a write through `.data`, or a change that is undone before it returns.
     """
     own = _generator_in(model)
     if not hasattr(bytes, "__index__") or isinstance(bytes, bool) or bytes < 0:

@@ -25,8 +25,8 @@ class Layer(CacheLayerMixin):  # type: ignore[no-untyped-call]
     Its `length` counts positions, as transformers does. What is `held` may be behind in two ways:
 
     - Where tokens share scales, padding would cost the others accuracy, and a prompt must attend
-      chunk by chunk. So `update` defers its tokens until attention, which has the mask. So it
-      does on a ModelCache, which stores no padding either.
+      chunk by chunk. So `update` defers its tokens until attention, which has the mask. It also
+      defers them on a ModelCache, which stores no padding either.
     - `crop` leaves its tokens until the next change, as an assistant model may still read them.
 
     Only the methods of transformers' own layers are public.
@@ -45,7 +45,7 @@ class Layer(CacheLayerMixin):  # type: ignore[no-untyped-call]
         self.sliding_window = window
         self.is_sliding = window is not None
         self.record_past = False
-        self.is_on_trial = False  # it then defers, and attention tells it of the next three
+        self.is_on_trial = False  # in `_store.try_out`, where attention sets the next three flags
         self.has_readers = False  # other layers attend to its keys
         self.has_looked_ahead = False  # a query has seen a later key
         self.needs_padding = False  # its indexer counts padding among the keys

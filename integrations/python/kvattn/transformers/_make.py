@@ -26,6 +26,10 @@ def make_cache(
     layouts, as in "u8", or is a list with one for each of the decoder's layers. By default, keys
     and values keep the model's type. Attention to this cache has that `sample_below` and
     `arithmetic`, as `attend` takes them. The default arithmetic is that of the model's attention.
+    Both hold for the life of the cache and its copies, and only where attention reads it in place.
+
+    A call that is given the cache uses it, even if the model has `use_cache=False`. An
+    encoder-decoder model's cache is emptied at the start of each `generate`, and cannot be saved.
     """
     if not hasattr(model, "config"):
         raise ArgumentError(f"kvattn: model is a {type(model).__name__}; it must be a model")

@@ -122,6 +122,14 @@ def additive(mask: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     )
 
 
+def restricted(mask: torch.Tensor | None, shown: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """An additive mask that also hides what is not `shown`. A mask of floats keeps its own type."""
+    if mask is None:
+        return additive(shown, dtype)
+    mask = additive(mask, dtype)
+    return torch.where(shown, mask, torch.finfo(mask.dtype).min)
+
+
 def _is_same(ours: object, theirs: object) -> bool:
     """Whether two mask functions have the same code, closed over the same values."""
     if isinstance(ours, tuple) and isinstance(theirs, tuple):

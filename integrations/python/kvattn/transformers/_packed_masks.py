@@ -1,13 +1,13 @@
 """Masks for packed sequences, from a model's `cu_seq_lens_q` and `cu_seq_lens_k`."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from transformers import masking_utils as stock
 
 from .. import ArgumentError
-from ._masks import LongerMask, Mask, additive
+from ._masks import LongerMask, Mask, restricted
 from ._packing import Packing, starts_of
 from ._tracing import is_traced, thread
 from ._visibility import Visibility
@@ -23,14 +23,16 @@ def mask_of(packing: Packing, dtype: torch.dtype) -> Mask:
 
 def packing_of(mask: torch.Tensor | None, query: torch.Tensor, key: torch.Tensor) -> Packing | None:
     """The packing, if that is all that the mask says."""
-    if not isinstance(mask, Mask) or mask.is_array or mask.shown is not None:
+    if not _is_only_its_function(mask):
         return None
     packing, shape = mask.arguments["mask_function"], (len(query), query.shape[2], key.shape[2])
-    is_whole = isinstance(packing, Packing) and packing.shape == shape == (
-        len(key),
-        *mask.shape[2:],
-    )
-    return packing if is_whole else None
+    is_whole = shape == (len(key), *mask.shape[2:])
+    return packing if isinstance(packing, Packing) and is_whole and packing.shape == shape else None
+
+
+def _is_only_its_function(mask: torch.Tensor | None) -> TypeGuard[Mask]:
+    """Whether its mask function says all: it has no padding, and the model has not touched it."""
+    return isinstance(mask, Mask) and not mask.is_array and mask.shown is None
 
 
 def take_starts(
@@ -110,7 +112,7 @@ def _with_own_chunks(
 
 def _rules_within(mask: torch.Tensor, packing: Packing) -> Visibility | None:
     """The mask's rules, if they are all that it says and hold from each sequence's start."""
-    if not isinstance(mask, Mask) or mask.is_array or mask.shown is not None:
+    if not _is_only_its_function(mask):
         return None
     if mask.rules is None or mask.rules.position or mask.shape[2:] != packing.shape[1:]:
         return None
@@ -123,10 +125,7 @@ def _as_array(packing: Packing, mask: torch.Tensor | None, query: torch.Tensor) 
         *packing.shape, mask_function=packing, allow_is_causal_skip=False, device=query.device
     )
     assert own is not None
-    if mask is None:
-        return additive(own, query.dtype)
-    mask = additive(mask, query.dtype)
-    return torch.where(own, mask, torch.finfo(mask.dtype).min)
+    return restricted(mask, own, query.dtype)
 
 
 def _is_same(packing: Packing, query_starts: torch.Tensor, key_starts: torch.Tensor) -> bool:

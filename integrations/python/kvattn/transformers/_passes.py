@@ -45,11 +45,8 @@ class Pass:
         if (given := arguments.get("position_ids")) is None:
             is_counted = not pads.any()
         else:
-            is_counted = given.shape[-1] == ids.shape[1] and given.shape[-2:-1] in [
-                (1,),
-                (len(ids),),
-            ]
-            is_counted = is_counted and ((given.numpy(force=True) == right) | (right < 0)).all()
+            fits = given.shape[-2:] in ((1, ids.shape[1]), ids.shape)
+            is_counted = fits and ((given.numpy(force=True) == right) | (right < 0)).all()
         if not is_counted:
             raise Unshareable("the positions do not count each row's tokens from 0")
         return cls(arguments, ids.long().numpy(force=True), pads.tolist(), zeros)

@@ -1,9 +1,11 @@
 """One row of a cache's layers, as a prompt file.
 
-A file has only stored tokens and their ids. If the row has padding that is not stored, a note after
-the model's name lists its runs, each as its first position, its end and its id, or
-UNKNOWN if it has several. Before that, a note has the cache's `sample_below`, unless it is 0, and
-another says if relaxed arithmetic had a part in the tokens.
+A file has only stored tokens and their ids. Up to three notes follow the model's name in it:
+
+- SAMPLED, with the cache's `sample_below`, unless that is 0;
+- RELAXED, if relaxed arithmetic had a part in the tokens;
+- PADDED, if the row has padding that is not stored. It lists each run of padding as its first
+  position, its end and its id, or UNKNOWN if the run has several ids.
 """
 
 import json
@@ -26,7 +28,7 @@ from ._history import UNKNOWN, Marks
 from ._layer import Layer
 from ._padding import Padding
 
-NOTE = "\nkvattn.transformers padding: "
+PADDED = "\nkvattn.transformers padding: "
 SAMPLED = "\nkvattn.transformers sample_below: "
 RELAXED = "\nkvattn.transformers arithmetic: relaxed"
 LONGEST_NAME = 4096  # bytes, in a file
@@ -79,7 +81,7 @@ def save_row(
     model = notes.text()
     if runs:
         note = [(a, b, UNKNOWN if ids is None else _only_id(ids[a:b])) for a, b in runs]
-        model += NOTE + json.dumps(note, separators=(",", ":"))
+        model += PADDED + json.dumps(note, separators=(",", ":"))
         if len(model.encode()) > LONGEST_NAME:
             raise ArgumentError(
                 f"kvattn: row {row} has {len(runs)} runs of padding, which do not fit in a file "
@@ -100,7 +102,7 @@ def load_row(
     """Fills layers of one row. Its result counts the padding too."""
     info = _load_either_form(path, layers, fingerprint, match)
     caches = [layer.paged for layer in layers]
-    name, _, note = info.model.partition(NOTE)
+    name, _, note = info.model.partition(PADDED)
     notes = Notes.parse(name)
     notes.check_against(accepted, os.fspath(path))
     runs: list[tuple[int, int, int]] = json.loads(note or "[]")

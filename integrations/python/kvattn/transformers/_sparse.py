@@ -11,7 +11,7 @@ from transformers import PreTrainedConfig, masking_utils
 from .. import ArgumentError
 from ._choice import Choice
 from ._lazy import LazyTensor
-from ._masks import additive, make_mask
+from ._masks import make_mask, restricted
 from ._stored import TokenRange
 from ._tracing import is_traced, thread
 from ._trade import is_ours
@@ -34,7 +34,8 @@ class Chosen(LazyTensor):
         return mask
 
     def compute(self) -> torch.Tensor:
-        return _as_array(self.choice, self.under, self.shape[1], self.shape[3], self.dtype)
+        _, heads, _, keys = self.shape
+        return restricted(self.under, self.choice.as_bools(keys, heads), self.dtype)
 
     def implied(self, tokens: TokenRange | None) -> Visibility:
         """What else is known of the keys. Formats with shared scales need it."""
@@ -46,15 +47,6 @@ class Chosen(LazyTensor):
             return visible
         shown = mask[:, tokens.first : tokens.end]
         return visible if shown.all() or shown.shape[1] != keys else visible.with_padding(shown)
-
-
-def _as_array(
-    choice: Choice, under: torch.Tensor | None, heads: int, keys: int, dtype: torch.dtype
-) -> torch.Tensor:
-    chosen = choice.as_bools(keys, heads)
-    if under is None:
-        return additive(chosen, dtype)
-    return torch.where(chosen, additive(under, dtype), torch.finfo(dtype).min)
 
 
 def take_indices(
@@ -94,7 +86,7 @@ def _limited(
         )
     choice = Choice.of(indices, keys, block)
     if is_traced() or not indices.is_cpu or (mask is not None and mask.requires_grad):
-        return _as_array(choice, mask, heads, keys, query.dtype)
+        return restricted(mask, choice.as_bools(keys, heads), query.dtype)
     has_heads = choice.lists > 1 or (mask is not None and mask.shape[1] > 1)
     shape = rows, heads if has_heads else 1, queries, keys
     chosen = Chosen.of(indices, choice, shape, query.dtype)

@@ -1,4 +1,4 @@
-"""What a model's attention, by its name, or a cache may trade of accuracy for speed."""
+"""The settings that trade accuracy for speed. A cache has them, or the name of an attention."""
 
 from dataclasses import dataclass
 from typing import Literal

@@ -19,9 +19,9 @@ from .. import (
     paged_view,
     write,
 )
+from .._arguments import PAGE_SIZES
 from . import log
 
-PAGE_SIZES = [1 << bits for bits in range(4, 17)]  # in tokens
 SMALLEST_PAGE = PAGE_SIZES[0]
 
 

@@ -24,15 +24,15 @@ class Step:
     mm_prefix_range: Mapping[int, Sequence[tuple[int, int]]] | None
 
 
-def _spans(step: Step) -> Iterator[tuple[slice, Request]]:
-    """The rows of the step that lie in a span, each with a request that sees to the span's end."""
-    for sequence, spans in (step.mm_prefix_range or {}).items():
-        if not spans or sequence >= len(step.lengths):
+def _image_requests(step: Step) -> Iterator[tuple[slice, Request]]:
+    """The step's rows within each image, with a request that sees to that image's end."""
+    for sequence, images in (step.mm_prefix_range or {}).items():
+        if not images or sequence >= len(step.lengths):
             continue
         first_row, end_row = step.query_starts[sequence : sequence + 2].tolist()
         length = int(step.lengths[sequence])
         to_row = end_row - length
-        for first, last in spans:
+        for first, last in images:
             first, end = max(first, first_row - to_row), min(last + 1, length)
             if first < end:
                 request = Request(sequence, end - first, position=first, end_key=end, causal=False)
@@ -62,7 +62,7 @@ def attend_paged(
         batch = [Request(i, end - first, causal=step.causal[i]) for i, (first, end) in ranges]
         causal = False
     attend(view, batch, queries[rows], out=out[rows], causal=causal, **_reach(window), **options)
-    for rows, request in _spans(step):
+    for rows, request in _image_requests(step):
         attend(view, request, queries[rows], out=out[rows], window=window, **options)
 
 
