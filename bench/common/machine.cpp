@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <fstream>
 #include <set>
 
 #include "common/team.hpp"
@@ -46,6 +47,18 @@ std::string unused_instructions() {
     if (runs) best = name;
   }
   return best == isa() ? "" : best;
+}
+
+double seconds_waited_for_cores() {
+  double nanoseconds = 0;
+  std::error_code ignored;
+  for (const auto& thread : std::filesystem::directory_iterator("/proc/self/task", ignored)) {
+    double ran = 0;
+    double waited = 0;
+    std::ifstream(thread.path() / "schedstat") >> ran >> waited;
+    nanoseconds += waited;
+  }
+  return nanoseconds * 1e-9;
 }
 
 std::filesystem::path path_of(const std::string& name) {

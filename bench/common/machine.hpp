@@ -19,6 +19,10 @@ Index cold_bytes();
 /// The instructions that this CPU has and the kernels could use, but this build lacks; or "".
 std::string unused_instructions();
 
+/// How long this process's threads have been ready to run but without a core, in all. It is 0 where
+/// the system does not say, as only Linux does.
+double seconds_waited_for_cores();
+
 /// The file that one of the `program_arguments` names.
 std::filesystem::path path_of(const std::string& name);
 

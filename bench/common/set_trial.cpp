@@ -45,6 +45,15 @@ double seconds_of_task(const SetTask& task, int threads, std::optional<Inputs>& 
   return samples.median();
 }
 
+void time_tasks(int threads) try {
+  std::optional<Inputs> inputs;
+  for (const SetTask& task : set_tasks()) {
+    tell_parent(fmt::format("time {}", seconds_of_task(task, threads, inputs)));
+  }
+} catch (const std::exception& error) {
+  tell_parent(fmt::format("failed {}", error.what()));
+}
+
 }  // namespace
 
 std::span<const SetTask> set_tasks() {
@@ -76,14 +85,9 @@ void take_set_turn(std::span<const std::string> arguments) {
   }
   if (!switch_to_set(arguments[1])) return tell_parent("absent");
   tell_parent(fmt::format("fallback {}", isa_fallback()));
-  std::optional<Inputs> inputs;
-  for (const SetTask& task : set_tasks()) {
-    try {
-      tell_parent(fmt::format("time {}", seconds_of_task(task, static_cast<int>(threads), inputs)));
-    } catch (const std::exception& error) {
-      return tell_parent(fmt::format("failed {}", error.what()));
-    }
-  }
+  const double waited_before = seconds_waited_for_cores();
+  const double seconds = seconds_for(1, [&] { time_tasks(static_cast<int>(threads)); });
+  tell_parent(fmt::format("waited {}", (seconds_waited_for_cores() - waited_before) / seconds));
 }
 
 }  // namespace kvattn::bench

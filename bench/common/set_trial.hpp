@@ -28,7 +28,8 @@ inline constexpr std::string_view set_turn_flag = "--time-one-set";
 ///
 ///   fallback REASON   that of `isa_fallback()`, which may be empty
 ///   time SECONDS      for each task whose results agree with the reference
-///   failed CAUSE      for the first that does not, which ends the turn
+///   failed CAUSE      for the first that does not; the later tasks are left out
+///   waited SHARE      at the end: the time that threads waited for a core, over the tasks' time
 void take_set_turn(std::span<const std::string> arguments);
 
 }  // namespace kvattn::bench

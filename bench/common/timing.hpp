@@ -19,6 +19,7 @@ class Samples {
   void add(double seconds) { seconds_.push_back(seconds); }
 
   std::size_t size() const { return seconds_.size(); }
+  double at(std::size_t round) const { return seconds_.at(round); }
   double last() const { return seconds_.back(); }
   double median() const;
   double least() const;

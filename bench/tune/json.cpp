@@ -1,3 +1,4 @@
+// All that a run found, as the JSON that --json writes.
 #include <kvattn/attention/prefetch_choice.hpp>
 #include <kvattn/simd/simd.hpp>
 
@@ -177,6 +178,7 @@ Json sets_json(const SetComparison& comparison) {
   const SetResult* const usual = comparison.usual();
   Json all = {{"threads", comparison.threads},
               {"default", usual == nullptr ? Json() : Json(usual->name)},
+              {"noisy", comparison.is_noisy()},
               {"faster", Json::object()}};
   for (std::size_t task = 0; task < set_tasks().size(); ++task) {
     if (const SetResult* const winner = comparison.winner(task)) {

@@ -15,11 +15,13 @@ constexpr int rounds_for_every_set = 3;
 constexpr double far_behind = 1.5;
 /// Many pairs are compared, some with the very same kernels, so a small lead may well be chance.
 constexpr double clear_lead = 1.1;
-/// Each has a sequence of its own to fill, in every turn.
+/// Each thread has a sequence of its own to fill, in every turn.
 constexpr int most_set_threads = 8;
+constexpr double most_waiting = 0.1;  // of a turn's time
 
 void record_turn(SetResult& set, const ProgramRun& turn) {
   std::vector<double> seconds;
+  double waited = 0;
   std::string failure = turn.failure;
   std::istringstream lines(turn.output);
   for (std::string word, rest; lines >> word && std::getline(lines, rest);) {
@@ -28,6 +30,7 @@ void record_turn(SetResult& set, const ProgramRun& turn) {
     if (word == "absent") set.is_built = false;
     if (word == "fallback") set.fallback = rest;
     if (word == "time") seconds.push_back(std::stod(rest));
+    if (word == "waited") waited = std::stod(rest);
     if (word == "failed") failure = rest;
   }
   if (!set.is_built) return;
@@ -35,15 +38,22 @@ void record_turn(SetResult& set, const ProgramRun& turn) {
   if (failure.empty() && seconds.size() == tasks.size()) {
     set.times.resize(tasks.size());
     for (std::size_t task = 0; task < tasks.size(); ++task) set.times[task].add(seconds[task]);
+    set.waited.push_back(waited);
     return;
   }
   set.times.clear();
+  set.waited.clear();
   set.failure = failure.empty() ? "ended early" : failure;
   if (!turn.output.empty() && seconds.size() < tasks.size()) {
     set.failure = fmt::format("at {}: {}", tasks[seconds.size()].workload.name, set.failure);
   } else if (turn.output.empty() && turn.started) {
     set.failure = "at its start, where a matrix unit is checked: " + set.failure;
   }
+}
+
+bool is_disturbed(const SetResult& set, std::size_t turn) {
+  const auto is_slow = [turn](const Samples& task) { return task.at(turn) > 2 * task.least(); };
+  return set.waited[turn] > most_waiting || std::ranges::any_of(set.times, is_slow);
 }
 
 /// Whether more rounds could change the verdict. The usual set needs them while another does.
@@ -55,7 +65,7 @@ bool is_contender(const SetResult& set, const SetResult* usual) {
   return false;
 }
 
-/// It has the kernels of several sets: this very one, or else the one that was built beside it.
+/// A program with the kernels of several sets: the tuner itself, or else one built beside it.
 std::filesystem::path program_for_turns() {
   std::filesystem::path program = own_program();
 #ifndef KVATTN_DISPATCH
@@ -72,9 +82,21 @@ const SetResult* SetComparison::usual() const {
   return last == sets.rend() ? nullptr : &*last;
 }
 
+bool SetComparison::is_noisy() const {
+  int turns = 0;
+  int disturbed = 0;
+  for (const SetResult& set : sets) {
+    for (std::size_t turn = 0; turn < set.waited.size(); ++turn) {
+      ++turns;
+      if (is_disturbed(set, turn)) ++disturbed;
+    }
+  }
+  return 4 * disturbed > turns;
+}
+
 const SetResult* SetComparison::winner(std::size_t task) const {
   const SetResult* const base = usual();
-  if (base == nullptr || base->times.empty()) return nullptr;
+  if (base == nullptr || base->times.empty() || is_noisy()) return nullptr;
   const SetResult* best = nullptr;
   const auto beats = [task](const SetResult& one, const SetResult& other) {
     return other.times[task].slower_than(one.times[task]) &&

@@ -20,6 +20,7 @@ struct SetResult {
   std::string fallback = {};        // its `isa_fallback()`
   std::string failure = {};         // a crash, or a wrong result
   std::vector<Samples> times = {};  // for each of `set_tasks()`; none unless all went well
+  std::vector<double> waited = {};  // in each turn: its threads' wait for a core, over its time
 };
 
 struct SetComparison {
@@ -28,8 +29,11 @@ struct SetComparison {
 
   /// The one that dispatch takes without KVATTN_ISA, or null if this build has none that runs.
   const SetResult* usual() const;
-  /// The fastest of those that clearly beat the usual one at that task, or null. In a tie it is
-  /// the later set, which loses less at other tasks.
+  /// Whether other programs disturbed over a quarter of the turns. A turn was disturbed if its
+  /// threads waited for a core, or if a task took over twice the set's best time for it.
+  bool is_noisy() const;
+  /// The fastest set that clearly beats the usual one at that task. Null if none does, or if the
+  /// timing is noisy. In a tie it is the later set, which loses less at other tasks.
   const SetResult* winner(std::size_t task) const;
 };
 
@@ -44,7 +48,7 @@ SetComparison time_sets(int threads, const std::function<void(const std::string&
 /// A row for each set, and the verdict.
 std::string sets_text(const SetComparison& comparison);
 
-/// That under a description of the build and the machine, with nothing that names the user.
+/// `sets_text` under a description of the build and the machine. Nothing names the user.
 std::string machine_report(const SetComparison& comparison);
 
 }  // namespace kvattn::bench

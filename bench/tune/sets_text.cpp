@@ -62,6 +62,13 @@ std::string sets_verdict(const SetComparison& comparison) {
     if (next == comparison.sets.rend()) return "No set could be timed.\n";
     return fmt::format("The default, {}, failed.\n{}", usual->name, how_to_choose(next->name));
   }
+  if (comparison.is_noisy()) {
+    return fmt::format(
+        "The timing was too noisy to say whether a set beats the default, {}.\n"
+        "The checks hold, but ignore the times. Run again on an idle machine, or with fewer "
+        "--threads.\n",
+        usual->name);
+  }
   std::vector<std::string> wins;
   std::vector<std::string> winners;
   for (std::size_t task = 0; task < usual->times.size(); ++task) {

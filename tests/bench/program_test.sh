@@ -12,7 +12,7 @@ grep -q '"recommended"' out.json
 grep -q '"prefill"' out.json
 grep -q '</svg>' out.svg
 grep -q '"prompt relaxed": [0-9]' out.json
-grep -Eq '^(No set clearly beats the default|The default, .* is not the fastest)' table
+grep -Eq '^(No set clearly beats the default|The default, .* is not the fastest|The timing was too noisy)' table
 if grep FAILED table; then exit 1; fi
 {
   echo '#include <kvattn/kvattn.hpp>'

@@ -63,6 +63,26 @@ TEST(Sets, KeepTheDefaultAgainstASmallOrUnsteadyLead) {
   EXPECT_THAT(sets_text(compared(unsteady, steady_turn)), kept);
 }
 
+void expect_too_noisy(const SetComparison& sets) {
+  EXPECT_THAT(sets_text(sets), HasSubstr("The timing was too noisy"));
+  EXPECT_THAT(sets_text(sets), Not(HasSubstr("KVATTN_ISA")));
+  const auto json = nlohmann::json::parse(to_json(job_for(""), {}, sets)).at("instruction_sets");
+  EXPECT_EQ(json.at("noisy"), true);
+  EXPECT_TRUE(json.at("faster").empty());
+}
+
+TEST(Sets, NameNoWinnerIfTheTimesScatter) {
+  expect_too_noisy(compared(steady_turn, [](int turn) { return turn_of(turn == 0 ? 1 : 100); }));
+}
+
+TEST(Sets, NameNoWinnerIfThreadsWaitedForCores) {
+  const auto waiting = [](const std::string& share) {
+    return [share](int) { return ProgramRun{turn_of(2).output + "waited " + share + "\n"}; };
+  };
+  expect_too_noisy(compared(steady_turn, waiting("0.5")));
+  EXPECT_THAT(sets_text(compared(steady_turn, waiting("0.01"))), HasSubstr("avx2 is 2.00x"));
+}
+
 TEST(Sets, StopEarlyIfNoneIsClose) {
   const SetComparison sets = compared([](int) { return turn_of(2, 2); }, steady_turn);
   EXPECT_EQ(sets.usual()->times.at(0).size(), 3U);
