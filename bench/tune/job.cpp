@@ -38,8 +38,9 @@ Model configured_model(const std::string& path, const Flags& flags) {
   } catch (const UnknownModel& error) {
     if (flags.heads == 0 || flags.head_dim == 0 || (flags.kv_heads == 0 && !flags.mla)) {
       throw ArgumentError(fmt::format(
-          "{}.\nDescribe one kind of layer at a time instead, with --layers N --heads N --kv-heads "
-          "N --head-dim N, and with --value-dim N, --window N or --mla where they apply",
+          "{}.\nCorrect the config if it is wrong. Or describe one kind of layer at a time, with "
+          "--layers N --heads N --kv-heads N --head-dim N, and with --value-dim N, --window N or "
+          "--mla where they apply",
           error.what()));
     }
     Model model = custom_model(flags);
@@ -140,8 +141,8 @@ Workload layer_workload(const Model& model, const Attention& attention, const Fl
   return workload;
 }
 
-/// But for MLA's and an indexer's, no keys have a scale for each token: random inputs cannot show
-/// how those fail on a bias.
+/// These are hints, so integer keys are by channel, except with MLA and in an indexer. Keys with a
+/// scale for each token fail on a model whose keys are biased, which random inputs cannot show.
 std::vector<std::string> default_formats(const Model& model) {
   std::vector<std::string> formats = {"f16", "u8", "u4"};
   for (const LayerKind& kind : model.kinds) {
@@ -153,7 +154,7 @@ std::vector<std::string> default_formats(const Model& model) {
   return formats;
 }
 
-/// Gives each search its reading of each item, unless an earlier item meant the same for all.
+/// Parses each item of --formats for each kind of layer, and skips an item that repeats another.
 void add_formats(Job& job, const std::vector<std::string>& items) {
   std::set<std::string> seen;
   for (const std::string& item : items) {

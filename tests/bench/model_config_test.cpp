@@ -116,7 +116,12 @@ TEST(ModelConfig, NamesTheCauseOfEachMistake) {
       {R"({"n_head": 0, "n_embd": 768})", "n_head is 0"},
       {R"({"n_head": 7, "n_embd": 768})", "no multiple of its 7 heads"},
       {R"({"n_head": 1, "n_embd": 8, "multi_query": 1})", "true or false"},
-      {R"({"n_head": 1, "n_embd": 8, "kv_lora_rank": 512})", "no qk_rope_head_dim"}};
+      {R"({"n_head": 1, "n_embd": 8, "kv_lora_rank": 512})", "no qk_rope_head_dim"},
+      {R"({"peft_type": "LORA"})", "the config of an adapter"},
+      {R"({"model_type": "mamba"})", "no KV cache"},
+      {R"({"model_type": "minimax"})", "the layers of minimax differ"},
+      {R"({"n_head": 1, "n_embd": 8, "layer_types": ["local"]})", "its sliding layers need"},
+      {R"({"n_head": 1, "n_embd": 8, "index_n_heads": 4})", "without index_topk"}};
   for (const auto& mistake : mistakes) {
     EXPECT_THAT([&] { parse_model_config(mistake.first); }, refuses(mistake.second));
   }
@@ -127,7 +132,8 @@ TEST(ModelConfig, ReadsAFileOrItsFolderAndNamesIt) {
   std::filesystem::create_directory(folder);
   EXPECT_THAT([&] { read_model_config(folder); }, refuses("config.json: No such file"));
   std::ofstream(folder + "/config.json") << "{}";
-  EXPECT_THAT([&] { read_model_config(folder); }, refuses("config.json: it has none of"));
+  EXPECT_THAT([&] { read_model_config(folder); },
+              refuses("config.json: it has no num_attention_heads"));
   std::ofstream(folder + "/config.json") << R"({"n_embd": 8, "n_head": 2})";
   EXPECT_EQ(shape_of(read_model_config(folder)), "2/2 x 4+4 @ 8192");
   EXPECT_EQ(shape_of(read_model_config(folder + "/config.json")), "2/2 x 4+4 @ 8192");

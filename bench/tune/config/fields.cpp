@@ -127,10 +127,11 @@ Field Fields::for_this_layer(const Field& field) const {
   return {fmt::format("{}[{}]", field.name(), layer_), field.value().at(detail::to_size(layer_))};
 }
 
-Field Fields::require(Names names) const {
+Field Fields::require(Names names, const std::string& why) const {
   if (Field field = find(names)) return field;
-  throw UnknownModel(fmt::format("it has {} {}", names.size() == 1 ? "no" : "none of",
-                                 fmt::join(names.begin(), names.end(), ", ")));
+  throw UnknownModel(fmt::format("it has {} {}{}{}", names.size() == 1 ? "no" : "none of",
+                                 fmt::join(names.begin(), names.end(), ", "),
+                                 why.empty() ? "" : "; ", why));
 }
 
 bool Fields::mentions(Names names) const {

@@ -61,8 +61,8 @@ class Fields {
   /// A field that is given as null is unset, and does not take its default.
   Field find(Names names) const { return find(names, true); }
   Field find_given(Names names) const { return find(names, false); }
-  /// Throws UnknownModel if it is unset.
-  Field require(Names names) const;
+  /// Throws UnknownModel if it is unset. `why` ends that message, and says what needs the field.
+  Field require(Names names, const std::string& why = "") const;
   /// Whether the config has the field, if only as null.
   bool mentions(Names names) const;
   /// Whether `find` finds it among the whole model's fields.

@@ -8,11 +8,14 @@ namespace kvattn::bench {
 namespace {
 
 Index query_heads(const Fields& fields) {
-  return fields
-      .require({"num_attention_heads_per_layer", "decoder_attention_heads",
-                "decoder_num_attention_heads", "num_decoder_attention_heads", "num_attention_heads",
-                "n_head", "n_heads", "num_heads", "attention_heads"})
-      .count();
+  const Field heads =
+      fields.find({"num_attention_heads_per_layer", "decoder_attention_heads",
+                   "decoder_num_attention_heads", "num_decoder_attention_heads",
+                   "num_attention_heads", "n_head", "n_heads", "num_heads", "attention_heads"});
+  if (heads) return heads.count();
+  throw UnknownModel(
+      "it has no num_attention_heads, under any name that the tuner knows; it may be the config of "
+      "an adapter, or of a model without attention");
 }
 
 Index kv_heads(const Fields& fields, Index query_heads) {
@@ -34,7 +37,9 @@ Index head_dim(const Fields& fields, Index query_heads) {
   if (dim && !ignored) return dim.count();
   const Field own = fields.find({"attention_hidden_size"});
   const Field field =
-      own ? own : fields.require({"hidden_size", "n_embd", "n_embed", "d_model", "embed_dim"});
+      own ? own
+          : fields.require({"hidden_size", "n_embd", "n_embed", "d_model", "embed_dim"},
+                           "without head_dim, the size of a head comes from one of them");
   const Index width = field.count() * (doubled && !own ? 2 : 1);
   if (width % query_heads != 0) {
     field.refuse(
@@ -49,7 +54,7 @@ Attention common_attention(const Fields& fields) {
   const Field use_mla = fields.find({"use_mla"});
   if (use_mla.flag_or(static_cast<bool>(fields.find({"kv_lora_rank"})))) {
     const Index rank = fields.require({"kv_lora_rank"}).count();
-    const Index rope = fields.require({"qk_rope_head_dim"}).count(0);
+    const Index rope = fields.require({"qk_rope_head_dim"}, "MLA needs it").count(0);
     return {.query_heads = heads, .shape = {1, rank + rope, rank}, .latent = true};
   }
   const Field split = fields.find_given({"qk_nope_head_dim", "qk_rope_head_dim", "qk_head_dim"});
@@ -65,7 +70,9 @@ void set_head_dim(Shape& shape, const Field& dim, const Fields& fields) {
 
 void apply_sliding_fields(Attention& attention, const Fields& fields) {
   if (!fields.find({"use_sliding_window"}).flag_or(true)) return;
-  if (!fields.mentions(window_names)) fields.require(window_names);
+  if (!fields.mentions(window_names)) {
+    fields.require(window_names, "its sliding layers need one of them");
+  }
   attention.window = fields.find(window_names).limit();
   if (const Field before = fields.find({"sliding_window_size"}); before && is_mimo(fields)) {
     attention.window = before.count() + 1;  // the field does not count the query's own token
@@ -154,7 +161,8 @@ Attention layer_attention(const Fields& fields, LayerType type) {
     apply_sliding_fields(attention, fields);
   }
   if (type == LayerType::chunked) {
-    attention.window = fields.require({"attention_chunk_size"}).limit();
+    attention.window =
+        fields.require({"attention_chunk_size"}, "its chunked layers need it").limit();
     attention.chunked = attention.window > 0;
   }
   apply_block_fields(attention, fields.find({"block_configs"}).member("attention"));

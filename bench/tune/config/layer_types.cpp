@@ -174,19 +174,21 @@ Pattern window_pattern(const Fields& fields, Index layers) {
 }
 
 Pattern find_pattern(const Fields& fields, Index layers) {
-  // The classes of these have patterns that no field spells.
+  const std::string unknown_pattern =
+      "the layers of " + fields.type() + " differ, in a pattern that the tuner does not know";
+  // transformers works out the layers of these in code, and not from a field.
   if (fields.is_type({"beam", "cohere2_moe", "cwm", "flint", "granite_swa", "granitemoe_swa",
                       "inkling2_text", "kolibri1", "laguna", "lfm3", "mellum", "mimo_v2_flash",
                       "minimax", "muse_glimmer_text", "muse_spark_text", "step3p5",
                       "unlimited_ocr_text"}) ||
       (fields.is_type({"inkling_text"}) && !fields.find({"local_layer_ids"}))) {
-    fields.require({"layer_types"});
+    fields.require({"layer_types"}, unknown_pattern);
   }
   if (Pattern mixed = hybrid_pattern(fields, layers)) return mixed;
-  // These have one too, unless a field above says otherwise.
+  // It does for these too, unless `hybrid_pattern` found a field.
   if (fields.is_type({"cohere_compass_text", "granitemoehybrid", "kimi_linear", "lara_mini",
                       "modernbert-decoder", "nemotron_h", "olmo_hybrid"})) {
-    fields.require({"layer_types"});
+    fields.require({"layer_types"}, unknown_pattern);
   }
   if (fields.is_type({"gpt_neo"})) fields.require({"attention_layers"});
   refuse_recurrent_fields(fields);
@@ -218,7 +220,9 @@ LayerTypes patterned_layers(const Fields& fields) {
     // Without a count, only a model whose layers are all alike can be described.
     const Pattern pattern = find_pattern(fields, most_layers);
     for (Index i = 0; i < 1000; ++i) {
-      if (pattern(i) != default_layer_type(fields)) fields.require({"num_hidden_layers"});
+      if (pattern(i) != default_layer_type(fields)) {
+        fields.require({"num_hidden_layers"}, "its layers differ, so their number is needed");
+      }
     }
     return {};
   }

@@ -128,7 +128,7 @@ void add_layers(Model& model, const Fields& fields, const LayerTypes& types) {
   for (Index i = 0; i < layers; ++i) sorter.add(i, types[detail::to_size(i)]);
   model.omitted_layers = layers - std::ssize(model.layers);
   model.state_values = recurrent_state_values(fields);
-  if (model.kinds.empty()) throw UnknownModel("none of its layers attends, so it has no KV cache");
+  if (model.kinds.empty()) throw ArgumentError("none of its layers attends, so it has no KV cache");
   const Index without =
       std::ranges::count(types, LayerType::none) + std::ranges::count(types, LayerType::recurrent);
   if (without > 0) {

@@ -15,7 +15,7 @@ struct UnknownModel : ArgumentError {
 };
 
 /// The model's context is its own limit, up to `usual_context`. Throws UnknownModel, or
-/// ArgumentError if the text is no JSON object.
+/// ArgumentError if the text is no JSON object or no layer attends.
 Model parse_model_config(const std::string& text);
 
 /// `path` is the file, or the folder that holds it. Errors name it.

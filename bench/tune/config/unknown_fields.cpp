@@ -30,13 +30,15 @@ constexpr const char* cache_patterns = R"(
     *_att*_setting* *_att*_method_* *_att*_groups_* *_att*_span_* *_multi_query_* *_gqa_* _skip_
     *_multiquery_* *_mqa_* *_shared_head* *_per_head_* _key_size_ _key_dim_ _key_length_ _d_k_ _d_v_
     _value_size_ _value_dim_ _value_length_ _qk_dim_ _v_dim_ *_att*_topk_* *_att*_top_k_*
-    *_skip_layer* _sparse_*block* _sparse_top* _sparse_*index*)";
+    *_skip_layer* _sparse_*block* _sparse_top* _sparse_*index*
+    *_topk_block* *_top_k_block* *_block*_topk_* *_block*_top_k_* *_topk_key* *_top_k_key*
+    *_select*_block* *_block*_select* *_init_block* _local_block*)";
 
-/// Those of them that no word from `harmless_patterns` excuses.
+/// The cache names that no word from `harmless_patterns` excuses.
 constexpr const char* grave_patterns =
     "*_kv_*compress* *_compress*_kv_* *_kv_*shar* *_shar*_kv_* *_kv_*window* *_qkv_head*";
 
-/// Those of them that the other files of this folder read.
+/// The cache names that the other files of this folder read.
 constexpr const char* read_patterns = R"(
     _num_attention_heads_ _num_attention_heads_per_layer_ _decoder_attention_heads_ _n_heads_
     _decoder_num_attention_heads_ _num_decoder_attention_heads_ _attention_heads_ _num_heads_
@@ -55,7 +57,7 @@ constexpr const char* read_patterns = R"(
     _full_attention_interval_ _linear_attn_config_ _attn_config_ _cross_attention_layers_
     _add_cross_attention_ _hybrid_layer_pattern_)";
 
-/// Those that concern another part of the model, or arithmetic that costs no time.
+/// Names that concern another part of the model, or arithmetic that costs no time.
 constexpr const char* harmless_patterns = R"(
     *_encoder_* *_vision_* *_visual_* _vit_* *_audio_* _image_* _video_* _mm_* *resampler_* _t2u_*
     _mtp_* *_mlp_* *_ffn_* *_moe_* *_expert* *_ngram_* *_dropout_* *_pdrop_* *norm* *_bias_*
@@ -171,14 +173,21 @@ void refuse_unknown_fields(const Fields& fields) {
   for (const Field& field : unknown) {
     if (names.size() < most_named) names.push_back(field.name());
   }
-  throw UnknownModel(fmt::format("the tuner does not know what {} {} to the cache",
-                                 fmt::join(names, ", "), names.size() == 1 ? "does" : "do"));
+  // The tuner knows some of these fields, but only in other families, or beside an index_topk.
+  const auto is_of_indexer = [](const Field& field) { return key_of(field).starts_with("index"); };
+  const bool lacks_top = sparse.empty() && std::ranges::any_of(unknown, is_of_indexer);
+  throw UnknownModel(fmt::format(
+      "the tuner does not know what {} {} to the cache{}{}", fmt::join(names, ", "),
+      names.size() == 1 ? "does" : "do", fields.type().empty() ? "" : " of " + fields.type(),
+      lacks_top ? " without index_topk, index_topk_blocks or indexer_budget" : ""));
 }
 
 void refuse_recurrent_fields(const Fields& fields) {
   for (const Field& field : fields.all_set()) {
     if (!is_off(field.value()) && matches(recurrent_patterns, key_of(field))) {
-      field.refuse("so some layers are recurrent, but no layer_types says which ones attend");
+      field.refuse(
+          "so it has recurrent layers, and no layer_types says which ones attend. If none does, "
+          "the model has no KV cache");
     }
   }
 }
