@@ -39,18 +39,18 @@ void against_eigen(benchmark::State& state, const Setup& setup, int threads) {
 
 /// A cache from a run-time configuration, against the same cache with the static type `Typed`.
 template <class Typed>
-void against_twin(benchmark::State& state, const Setup& setup, int threads) {
+void against_typed(benchmark::State& state, const Setup& setup, int threads) {
   const Workload& workload = setup.workload;
   Inputs inputs(workload);
   Candidate ours(setup.choice(), inputs, threads);
-  Candidate twin(setup.choice(), inputs, threads,
-                 Typed(workload.shape, {workload.batch, workload.room()}));
+  Candidate typed(setup.choice(), inputs, threads,
+                  Typed(workload.shape, {workload.batch, workload.room()}));
   ReadLimit evictor(0, workload.cold, threads);
   run_rounds(state, setup, ours, threads, [&] {
     evictor.finish_round(0);
-    twin.sample();
+    typed.sample();
   });
-  state.counters["step_over_typed"] = ours.measurement().step.over(twin.measurement().step);
+  state.counters["step_over_typed"] = ours.measurement().step.over(typed.measurement().step);
 }
 
 /// The speedup from threads with one KV head, beside the speedup with all KV heads.
@@ -181,7 +181,7 @@ void register_decode_benchmarks(int threads) {
   for (const char* model : {"llama3-8b", "whisper-self"}) {
     const Setup setup{find_workload(model), Precision::u8};
     add_benchmark(fmt::format("run_time/{}", model), setup, [=](benchmark::State& state) {
-      against_twin<DenseCache<Store<U8<32>>>>(state, setup, threads);
+      against_typed<DenseCache<Store<U8<32>>>>(state, setup, threads);
     });
   }
   for (const Precision precision : measured_precisions) {

@@ -9,27 +9,19 @@
 #include <filesystem>
 #include <system_error>
 
-#include "common/candidate.hpp"
 #include "common/machine.hpp"
+#include "suite/rounds.hpp"
 #include "suite/suite.hpp"
 
 namespace kvattn::bench {
 namespace {
-
-template <class Cache>
-void fill(Cache& cache, const Inputs& inputs) {
-  for (Index t = 0; t < inputs.workload().tokens; t += Inputs::chunk) {
-    const Index count = std::min(Inputs::chunk, inputs.workload().tokens - t);
-    cache.append(0, inputs.keys(0, t, count), inputs.values(0, t, count));
-  }
-}
 
 void fork_long_sequence(benchmark::State& state) {
   Workload workload = find_workload("llama3-8b");
   workload.tokens = 100000;
   AnyPagedCache cache = make_paged_cache({}, workload.shape, {.pages = 3200});
   cache.create(0);
-  fill(cache, Inputs(workload));
+  fill_sequence(cache, Inputs(workload), workload.tokens);
   const Index free = cache.free_pages();
   for ([[maybe_unused]] auto round : state) {
     cache.fork(0, 1);
@@ -74,7 +66,7 @@ class PlainFile {
 void save_and_load(benchmark::State& state, const StoreChoice& store) {
   const Workload workload = find_workload("llama3-8b");
   AnyDenseCache cache = make_cache(store, store, workload.shape, {1, workload.tokens});
-  fill(cache, Inputs(workload));
+  fill_sequence(cache, Inputs(workload), workload.tokens);
   const std::string path =
       std::filesystem::temp_directory_path() / fmt::format("kvattn-bench-{}", getpid());
   save_prompt(path, {cache}, 0);

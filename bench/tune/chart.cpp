@@ -1,3 +1,4 @@
+// The finalists' times, as the bar chart that --svg draws.
 #include <fmt/format.h>
 
 #include <algorithm>

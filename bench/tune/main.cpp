@@ -12,6 +12,7 @@
 #include "common/set_trial.hpp"
 #include "tune/arguments.hpp"
 #include "tune/search.hpp"
+#include "tune/smaller_searches.hpp"
 #include "tune/summary.hpp"
 
 namespace kvattn::bench {

@@ -37,7 +37,7 @@ struct LayerKind {
   Attention attention;
   Index layers = 1;                 // with a cache of their own
   Index sharing_layers = 0;         // more, which attend over the caches of those
-  std::vector<Index> numbers = {};  // the model's own, of the first; empty if they are unknown
+  std::vector<Index> numbers = {};  // in the model, of those with a cache; empty if unknown
 
   Index attending_layers() const { return layers + sharing_layers; }
 };

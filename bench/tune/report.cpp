@@ -49,8 +49,7 @@ std::string finalist_rows(const Report& report) {
   if (std::ranges::any_of(report.settings.formats, has_keys_by_token)) {
     text +=
         "The error is for random inputs. Integer keys that are not by channel have far more on a "
-        "model\n"
-        "whose keys are biased, such as Qwen2.5.\n";
+        "model\nwhose keys are biased, such as Qwen2.5.\n";
   }
   if (!report.results.interleaved) {
     text += "The finalists did not fit in memory together, so drift may have skewed the ranks.\n";

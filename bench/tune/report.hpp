@@ -18,7 +18,7 @@ struct Report {
   std::shared_ptr<const Report> paged = {};
 
   const Measurement& best() const { return results.finalists[advice.best]; }
-  /// That if it has these formats, or else the fastest that has them. They are among the settings'.
+  /// `best()` if it has these formats, or else the fastest finalist that has them. One must.
   const Measurement& best_in(const FormatPair& formats) const;
 };
 

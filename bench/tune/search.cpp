@@ -1,17 +1,15 @@
 #include "tune/search.hpp"
 
-#include <kvattn/model/layer_spec.hpp>
-
 #include <fmt/format.h>
 
 #include <algorithm>
 #include <map>
 #include <set>
-#include <utility>
 
 #include "common/read_limit.hpp"
 #include "tune/advice.hpp"
 #include "tune/choices.hpp"
+#include "tune/smaller_searches.hpp"
 
 namespace kvattn::bench {
 namespace {
@@ -23,20 +21,6 @@ constexpr int screening_rounds = 9;
 constexpr int prefetch_rounds = 12;
 constexpr int sampling_rounds = 12;
 constexpr double hopeless = 1.5;  // times the best plain order
-
-/// Smaller, but with the same kind of strides: it keeps two sequences, and long rows of tokens.
-Workload shrink(Workload workload) {
-  constexpr Index most_values = Index{1} << 24;
-  const Shape& shape = workload.shape;
-  const Index per_token = shape.heads * (shape.key_dim + shape.value_dim);
-  workload.batch =
-      std::min(workload.batch, std::max<Index>(2, most_values / (per_token * workload.room())));
-  const Index room = std::max<Index>(1024, most_values / (per_token * workload.batch));
-  workload.capacity = std::min(workload.room(), room);
-  workload.tokens = std::min(workload.tokens, room);
-  workload.queries = std::min<Index>(workload.queries, 8);
-  return workload;
-}
 
 /// Groups the layouts that come to the same memory, because they differ only in axes of length 1.
 std::vector<std::vector<Layout>> distinct_layouts(const Settings& settings) {
@@ -66,7 +50,7 @@ Index largest_cache(const Settings& settings) {
   return largest;
 }
 
-/// The memory that is left for the caches of a heat.
+/// The memory that is left for the caches of a heat: the candidates that are timed by turns.
 Index room_for_caches(const Settings& settings, Index memory) {
   const Index largest = largest_cache(settings);
   const Index fixed = Inputs::memory_for(settings.workload) +
@@ -301,32 +285,6 @@ class Search {
 };
 
 }  // namespace
-
-Settings prefill_settings(Settings settings, const CacheChoice& choice) {
-  Workload& workload = settings.workload;
-  workload = shrink(workload);
-  workload.batch = std::min<Index>(workload.batch, 2);
-  workload.tokens = std::min<Index>(workload.tokens, 1024);
-  workload.queries = std::min<Index>(workload.tokens, 128 / workload.batch);
-  workload.cold = false;
-  settings.formats = {formats_of(choice)};
-  return settings;
-}
-
-Settings paged_settings(Settings settings, const CacheChoice& choice) {
-  Workload& workload = settings.workload;
-  const Index queries = workload.queries;
-  workload = shrink(workload);  // a page's strides are the same at any length
-  workload.queries = std::min<Index>({queries, workload.tokens, 128});
-  settings.formats = {formats_of(choice)};
-  settings.page_size = detail::model_page_size;
-  for (Layout layout : std::exchange(settings.layouts, {})) {
-    const auto is_slot = [](auto axis) { return axis == 0; };
-    if (!layout.tiled) std::stable_partition(layout.order.begin(), layout.order.end(), is_slot);
-    if (std::ranges::count(settings.layouts, layout) == 0) settings.layouts.push_back(layout);
-  }
-  return settings;
-}
 
 void check_memory(const Settings& settings, Index memory) { room_for_caches(settings, memory); }
 

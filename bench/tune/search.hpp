@@ -17,11 +17,4 @@ void check_memory(const Settings& settings, Index memory);
 /// Uses at most `memory` bytes. Throws CapacityError, before it allocates, if they are too few.
 Results search(const Settings& settings, Index memory, const ShowProgress& show);
 
-/// What to search for a prefill cache: a chunk of a prompt, in the formats of `choice`.
-Settings prefill_settings(Settings settings, const CacheChoice& choice);
-
-/// The search for a `ModelCache`'s layouts, in the formats of `choice`. That lays out each page
-/// alone, so the slot axis of every order comes first.
-Settings paged_settings(Settings settings, const CacheChoice& choice);
-
 }  // namespace kvattn::bench

@@ -88,8 +88,8 @@ struct Results {
   std::vector<Measurement> finalists;  // the fastest step first
   std::vector<Measurement> packed;     // the plain ones again as packed arrays, in the same way
   bool interleaved = true;             // false if memory forced the finalists into several heats
-  std::vector<PrefetchTrial>
-      prefetch;  // on the recommended finalist; none for a prefill, or in pages
+  /// On the recommended finalist. None for a prefill, or in pages.
+  std::vector<PrefetchTrial> prefetch;
   /// On that finalist too, but with peaked scores. None where sampling cannot act.
   std::optional<SamplingTrial> sampling;
 };

@@ -1,14 +1,12 @@
-// kvattn-engine: the command line, and what it prints. See docs/engine.md.
-#include <CLI/CLI.hpp>
-
+// kvattn-engine: runs what the flags ask for, and prints the results. See docs/engine.md.
 #include <omp.h>
 
 #include <algorithm>
 #include <cstdio>
-#include <optional>
 
 #include "census.hpp"
 #include "files.hpp"
+#include "flags.hpp"
 #include "generate.hpp"
 #include "measure.hpp"
 #include "sampling.hpp"
@@ -17,90 +15,6 @@
 
 namespace engine {
 namespace {
-
-struct Flags {
-  std::string model;
-  std::vector<std::string> caches;
-  int threads = kvattn::OpenMP{}.threads();
-  std::optional<Index> tokens;
-  std::string prompt = "The science of optics began when";
-  std::string prompt_from;
-  bool chat = false;
-  bool relaxed = false;
-  std::vector<float> shares;
-  std::string prompt_cache;
-  bool prompt_cache_ro = false;
-  std::string logits;
-  Index draft = 0;
-  Index context = INT32_MAX;
-  std::string quality;
-  Index window = 2048;
-  Index chunk = INT32_MAX;
-  std::string speed;
-  std::string sampling;
-  std::string task = "text";
-  Index steps = 400;
-};
-
-void declare(CLI::App& app, Flags& flags) {
-  const CLI::Validator positive = CLI::Range(1, 1 << 30).description("");
-  const CLI::Validator units = CLI::AsSizeValue(/*kb_is_1000=*/false).description("");
-  app.add_option("--model", flags.model, "A Hugging Face model's folder")->required();
-  app.add_option("--cache", flags.caches, "Such as kv_cache_precision=u8. Default: f16")
-      ->allow_extra_args(false);
-  app.add_option("--threads", flags.threads, "Default: one for each core")
-      ->check(CLI::Range(1, 1024).description(""));
-  auto* const relaxed =
-      app.add_flag("--relaxed", flags.relaxed, "Let attention round its products to 16 or 8 bits");
-  auto* const shares = app.add_option("--sample-below", flags.shares,
-                                      "In decoding, sample the values with less of the weight")
-                           ->type_name("SHARE")
-                           ->allow_extra_args(false);
-  app.add_option("--tokens", flags.tokens, "To generate (64), or to use of a text (8192)")
-      ->transform(units)
-      ->check(positive);
-  auto* const prompt = app.add_option("--prompt", flags.prompt, "The text to continue");
-  auto* const file = app.add_option("--prompt-from", flags.prompt_from, "A file with that text");
-  file->excludes(prompt)->check(CLI::ExistingPath);
-  auto* const chat = app.add_flag("--chat", flags.chat, "Put the prompt as a user's question");
-  auto* const saved =
-      app.add_option("--prompt-cache", flags.prompt_cache, "A prompt file to load and to save");
-  app.add_flag("--prompt-cache-ro", flags.prompt_cache_ro, "Never write to it")->needs(saved);
-  auto* const logits = app.add_option("--logits", flags.logits, "A new file for each step's logits")
-                           ->check(CLI::NonexistentPath);
-  auto* const draft = app.add_option("--draft", flags.draft, "Guess so many tokens at each step")
-                          ->check(CLI::Range(0, 63).description(""));
-  auto* const context = app.add_option("--context", flags.context,
-                                       "Drop the middle of the text beyond so many tokens")
-                            ->transform(units)
-                            ->check(CLI::Range(256, 1 << 30).description(""))
-                            ->excludes(saved);
-  auto* const quality =
-      app.add_option("--quality", flags.quality, "Compare each --cache with f32 on this text file")
-          ->excludes(prompt, file, chat, saved, logits, draft, context, shares);
-  app.add_option("--window", flags.window, "The context for --quality (2048)")
-      ->transform(units)
-      ->check(positive)
-      ->needs(quality);
-  app.add_option("--chunk", flags.chunk, "The tokens that --quality takes at once (a window)")
-      ->transform(units)
-      ->check(positive)
-      ->needs(quality);
-  auto* const speed =
-      app.add_option("--speed", flags.speed, "Time each --cache at the end of this text file")
-          ->excludes(prompt, file, chat, saved, logits, draft, context, quality, shares);
-  auto* const sampling =
-      app.add_option("--sampling", flags.sampling,
-                     "Compare each --sample-below with dense attention on this text file")
-          ->needs(shares)
-          ->excludes(prompt, file, chat, relaxed, logits, draft, context, quality, speed);
-  app.add_option("--task", flags.task, "What --sampling scores (text)")
-      ->check(CLI::IsMember({"text", "needles", "words", "generation"}))
-      ->needs(sampling);
-  app.add_option("--steps", flags.steps, "The tokens that --sampling decodes (400)")
-      ->check(positive)
-      ->needs(sampling);
-}
 
 double mebibytes(Index bytes) { return static_cast<double>(bytes) / (1 << 20); }
 

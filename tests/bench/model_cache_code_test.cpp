@@ -3,6 +3,7 @@
 #include "tune/choices.hpp"
 #include "tune/job.hpp"
 #include "tune/search.hpp"
+#include "tune/smaller_searches.hpp"
 #include "tune/summary.hpp"
 
 namespace kvattn::bench {
