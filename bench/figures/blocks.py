@@ -35,19 +35,18 @@ def machine(results: Results) -> str:
 
 
 def headline(results: Results) -> str:
+    """For the README's first screen: under 100 words, and true whichever side is faster."""
     found = results["times"]["machine"]
-    peers = listed(list(peer_tables.versions(results)))
-    before = (
-        f"This is kvattn's speedup over the fastest of {peers}, for one layer's attention on "
-        f"{found['threads']} threads ({found['cpu']}). Above 1, kvattn is faster."
+    decoding = peer_tables.ratio_range(results, "decode", "whisper")
+    return paragraph(
+        f"On {found['threads']} threads ({found['cpu']}), one layer's attention is {decoding} as "
+        f"fast as the fastest of {listed(list(peer_tables.versions(results)))} in decoding, and "
+        f"{peer_tables.ratio_range(results, 'prompts')} on prompts. With kvattn and an 8-bit "
+        f"cache, llama.cpp decodes {program_tables.llama_headline(results):.1f}x as fast at 32k "
+        "tokens (on a two-layer stand-in for Llama 3 8B, with random weights), and transformers "
+        f"decodes SmolLM2-135M {program_tables.transformers_headline(results):.1f}x as fast at "
+        "8,000. Each is compared with its own fastest stock cache."
     )
-    after = (
-        "Inside llama.cpp, at 32k tokens, a stand-in for Llama 3 8B (two layers of its shape, with "
-        f"random weights) generates text {program_tables.llama_headline(results):.1f}x as fast on "
-        "a q8_0 cache as it does with stock llama.cpp's fastest cache of any type. No real model "
-        "of that size was timed."
-    )
-    return "\n\n".join([paragraph(before), peer_tables.headline(results), paragraph(after)])
 
 
 PAGES: dict[str, dict[str, Callable[[Results], str]]] = {

@@ -25,9 +25,9 @@ def duration(microseconds: float) -> str:
     return f"{value:,.{(value < 10) + (value < 100)}f} {unit}"
 
 
-def speedup(ratio: float, unit: str = "") -> str:
+def speedup(ratio: float) -> str:
     """In bold where kvattn is the slower."""
-    text = f"{ratio:.2f}{unit}"
+    text = f"{ratio:.2f}"
     return f"**{text}**" if round(ratio, 2) < 1 else text
 
 

@@ -71,21 +71,23 @@ def by_width(bests: Iterable[Best], cell: Callable[[Best], str]) -> list[str]:
     return [cells.get(bits, "") for bits in WIDTHS]
 
 
-def by_workload(results: Mapping[str, Json], cell: Callable[[Best], str]) -> str:
-    bests = strongest(results)
-    rows = [
-        [f"`{name}`", *by_width((best for best in bests if best.workload == name), cell)]
-        for name in dict.fromkeys(best.workload for best in bests)
-    ]
-    return table(["Workload", *HEADER], rows, labels=4)
-
-
-def headline(results: Mapping[str, Json]) -> str:
-    return by_workload(results, lambda best: f"{speedup(median(best.ratios), 'x')}, {best.peer}")
+def ratio_range(results: Mapping[str, Json], *parts: str) -> str:
+    """The least and the greatest median ratio to the strongest peer, on those parts' workloads."""
+    workloads = [name for part in parts for name in PARTS[part]]
+    ratios = [median(best.ratios) for best in strongest(results) if best.workload in workloads]
+    return f"{min(ratios):.2f}x to {max(ratios):.2f}x"
 
 
 def summary(results: Mapping[str, Json]) -> str:
-    return by_workload(results, lambda best: f"{spread(best.ratios)} {best.peer}")
+    bests = strongest(results)
+
+    def cells(workload: str) -> list[str]:
+        own = (best for best in bests if best.workload == workload)
+        return by_width(own, lambda best: f"{spread(best.ratios)} {best.peer}")
+
+    workloads = dict.fromkeys(best.workload for best in bests)
+    rows = [[f"`{name}`", *cells(name)] for name in workloads]
+    return table(["Workload", *HEADER], rows, labels=4)
 
 
 def whisper(results: Mapping[str, Json]) -> str:

@@ -11,6 +11,7 @@ LLAMA_CASES = {
     "decode-32k": "Decoding at 32k",
     "prompt-8k": "A prompt of 256 tokens at 8k",
 }
+STOCK_CACHES = ["DynamicCache", "StaticCache"]
 TRANSFORMERS_CASES = {
     "short": "Decoding at 64 tokens",
     "long": "Decoding at 8,000",
@@ -36,11 +37,17 @@ def llama_headline(results: Mapping[str, Json]) -> float:
     return float(median(llama_rows(results)["decode-32k", "q8_0"]["over_any"]))
 
 
+def transformers_headline(results: Mapping[str, Json]) -> float:
+    """Decoding in the long context, over the faster of the stock caches."""
+    found = results["transformers"]["cases"]["long"]
+    return float(min(median(found[cache]) for cache in STOCK_CACHES))
+
+
 def transformers(results: Mapping[str, Json]) -> str:
-    result, caches = results["transformers"], ["DynamicCache", "StaticCache"]
+    result = results["transformers"]
     found = result["cases"]
     rows = [
-        [label, *(spread(found[case][c]) if c in found[case] else "" for c in caches)]
+        [label, *(spread(found[case][c]) if c in found[case] else "" for c in STOCK_CACHES)]
         for case, label in TRANSFORMERS_CASES.items()
     ]
-    return table([f"In {result['dtype']}", *(f"Over `{cache}`" for cache in caches)], rows)
+    return table([f"In {result['dtype']}", *(f"Over `{cache}`" for cache in STOCK_CACHES)], rows)

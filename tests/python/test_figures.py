@@ -68,13 +68,28 @@ def peer_results():
 def test_the_tables_of_peers():
     results = peer_results()
     assert peer_tables.versions(results) == {"fork": "", "PyTorch": "2.0"}
-    assert peer_tables.headline(results).splitlines()[2:] == [
-        "| `whisper-self` | **0.50x**, fork |  | 2.00x, PyTorch |"
+    assert peer_tables.summary(results).splitlines()[2:] == [
+        "| `whisper-self` | **0.50** (0.50–0.50) fork |  | 2.00 (1.00–9.00) PyTorch |"
     ]
     assert peer_tables.whisper(results).splitlines()[2:] == [
         "| fork |  |  |  | **0.50** |  |  |",
         "| PyTorch |  |  |  | 3.00 |  | 2.00 |",
     ]
+
+
+def test_the_headline_is_short_and_hides_no_loss():
+    results = peer_results()
+    results["prompts"]["contests"] = [
+        {"workload": name, "bits": 16, "pairs": [pair("torch", ratio)]}
+        for name, ratio in [("prefill", 1.5), ("chunk", 1.25)]
+    ]
+    results["times"] = {"machine": {"cpu": "Some CPU", "threads": 2}}
+    results["llama"] = {"rows": [{"case": "decode-32k", "cache": "q8_0", "over_any": [3]}]}
+    results["transformers"] = {"cases": {"long": {"DynamicCache": [5], "StaticCache": [4]}}}
+    words = blocks.headline(results).split()
+    assert len(words) < 100
+    for part in ["Some CPU", "0.50x to 2.00x", "1.25x to 1.50x", "3.0x", "stand-in", "135M 4.0x"]:
+        assert part in " ".join(words)
 
 
 @pytest.mark.parametrize("change", [{"machine": {"cpu": "another"}}, {"versions": {"torch": ""}}])
