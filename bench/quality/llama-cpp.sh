@@ -1,6 +1,8 @@
 #!/usr/bin/env bash
 # Measures what llama.cpp's own q4_0 cache does to SmolLM2-135M's answers, in stock llama.cpp, and
-# then runs the example engine on the same tokens. All arguments go to the engine.
+# then runs the example engine on the same tokens. All arguments go to the engine. Both programs
+# have the same float32 weights, and each is compared with its own f32 cache. llama-perplexity
+# scores only each window's second half, so compare it with the engine's second table.
 set -euo pipefail
 # shellcheck source=scripts/common.sh
 source "$(dirname "$0")/../../scripts/common.sh"

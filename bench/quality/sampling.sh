@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Measures sampled values at a share of 0.008, in F16 and U8<32>, for docs/sampling.md. The first
 # argument is the task. The others go to the engine, such as --model or a further --sample-below.
+# The prose is Newton's Opticks, and the code is this project's include/kvattn/attention at 0ea7bdc.
 set -euo pipefail
 # shellcheck source=scripts/common.sh
 source "$(dirname "$0")/../../scripts/common.sh"
