@@ -1,4 +1,5 @@
-# What find_package(kvattn) reads: kvattn::kvattn, kvattn::testing and kvattn_add_dispatch.
+# What find_package(kvattn) reads: kvattn::kvattn, kvattn::testing and kvattn_add_dispatch; and
+# kvattn::c and kvattn::c_static, if the C library is installed.
 if(CMAKE_VERSION VERSION_LESS 3.22)
   set(kvattn_FOUND FALSE)
   set(kvattn_NOT_FOUND_MESSAGE "kvattn needs CMake 3.22 or later.")
@@ -11,10 +12,20 @@ if(TARGET kvattn::kvattn)
   return()
 endif()
 
+include(${CMAKE_CURRENT_LIST_DIR}/kvattnCTargets.cmake OPTIONAL)
+get_property(_kvattn_languages GLOBAL PROPERTY ENABLED_LANGUAGES)
+if(TARGET kvattn::c AND NOT CXX IN_LIST _kvattn_languages)
+  return()
+endif()
+
 kvattn_find_xsimd(_kvattn_xsimd)
 if(NOT _kvattn_xsimd)
-  set(kvattn_FOUND FALSE)
-  set(kvattn_NOT_FOUND_MESSAGE "kvattn needs xsimd 8.1 or later; on Debian it is libxsimd-dev.")
+  set(kvattn_NOT_FOUND_MESSAGE "kvattn::kvattn needs xsimd 8.1 or later; on Debian it is libxsimd-dev.")
+  if(NOT TARGET kvattn::c)
+    set(kvattn_FOUND FALSE)
+  elseif(NOT kvattn_FIND_QUIETLY)
+    message(STATUS "${kvattn_NOT_FOUND_MESSAGE} Only kvattn::c and kvattn::c_static are defined.")
+  endif()
   return()
 endif()
 include(${CMAKE_CURRENT_LIST_DIR}/kvattnTargets.cmake)

@@ -1,7 +1,8 @@
-// A pool of threads, for the Python module without torch, and for the tuner without OpenMP.
+// A pool of threads, for the C library, the Python module without torch, and the tuner without
+// OpenMP.
 #pragma once
 
-#include <kvattn/kvattn.hpp>
+#include <kvattn/core/executor.hpp>
 
 #include <atomic>
 #include <chrono>
@@ -12,16 +13,32 @@
 
 namespace kvattn::programs {
 
-/// Its threads start when they are first needed, and never end, so it must never be destroyed.
+/// Its threads start when they are first needed. The child of a fork has none of them, and so must
+/// not destroy it.
 class Pool {
  public:
+  Pool() = default;
+  Pool(const Pool&) = delete;
+  Pool& operator=(const Pool&) = delete;
+  ~Pool() {
+    for (Seat& seat : seats_) seat.set(State::closed);
+    for (Seat& seat : seats_) {
+      if (seat.thread.joinable()) seat.thread.join();
+    }
+  }
+
+  /// Has threads ready for so many shares. No other thread may be using the pool.
+  void start(int shares) {
+    while (std::ssize(seats_) < shares - 1) add_seat();
+  }
+
   /// Share 0 runs on the calling thread, and so does any share whose thread is late. If another
   /// caller has the pool, all do.
   void run(int shares, Task task) {
     const std::unique_lock busy(mutex_, std::try_to_lock);
     if (!busy) return Serial::run(shares, task);
+    start(shares);
     const auto helpers = static_cast<std::size_t>(shares - 1);
-    while (seats_.size() < helpers) add_seat();
     task_ = &task;
     for (std::size_t i = 0; i < helpers; ++i) seats_[i].set(State::offered);
     task(0);
@@ -30,24 +47,28 @@ class Pool {
   }
 
  private:
-  enum class State { idle, offered, taken };
+  enum class State { idle, offered, taken, closed };
 
   struct alignas(64) Seat {
     int share = 0;
     std::atomic<State> state = State::idle;
+    std::thread thread;
 
     void set(State next) {
       state = next;
       state.notify_all();
     }
 
-    /// It spins at first, as a wake-up from sleep takes longer than a small call.
-    void wait_for(State wanted) const {
+    /// Returns false if the seat closes instead. It spins at first, as a wake-up from sleep takes
+    /// longer than a small call.
+    bool wait_for(State wanted) const {
       using Clock = std::chrono::steady_clock;
       const auto sleep_from = Clock::now() + std::chrono::microseconds(200);
       for (State seen = state; seen != wanted; seen = state) {
+        if (seen == State::closed) return false;
         if (Clock::now() > sleep_from) state.wait(seen);
       }
+      return true;
     }
   };
 
@@ -55,9 +76,9 @@ class Pool {
     Seat& seat = seats_.emplace_back();
     seat.share = static_cast<int>(seats_.size());
     try {
-      std::thread([this, &seat] {
-        for (;; take(seat)) seat.wait_for(State::offered);
-      }).detach();
+      seat.thread = std::thread([this, &seat] {
+        while (seat.wait_for(State::offered)) take(seat);
+      });
     } catch (const std::system_error&) {
       // The system has no thread to spare, so callers do this seat's shares.
     }

@@ -8,7 +8,7 @@ beyond='__builtin|__atomic|__attribute__|gnu::|\basm\b|#pragma GCC|\berrno\b|thr
 beyond+='|#include <(sys/|[a-z]+\.h>)'
 grep -qE "$beyond" kvattn/core/compiler.hpp  # so the pattern does find such things
 if grep -rnE "$beyond" kvattn --exclude=compiler.hpp --exclude-dir=system --exclude-dir=simd |
-  grep -vE '<(omp|ggml)\.h>'; then
+  grep -vE '<(omp|ggml)\.h>|/kvattn\.h:.*<stdint\.h>'; then
   exit 1
 fi
 
@@ -17,4 +17,4 @@ if grep -rnE '^[^/"]*\b(Status|Bool|None|Success|True|False|Always|Above|Below)\
 fi
 
 printed=$("$1" -E -U__clang__ -D_MSC_VER=1940 kvattn/core/compiler.hpp -I. 2>&1 >/dev/null) || true
-[[ $printed == *"error"*"MSVC; on Windows, use MinGW-w64's g++ or clang++"* ]]
+[[ $printed == *"error"*"MSVC cannot"*"use <kvattn/kvattn.h> and libkvattn"* ]]

@@ -18,6 +18,12 @@ if(KVATTN_GIT OR KVATTN_FOLDER)
   get_directory_property(folders DIRECTORY ${kvattn_SOURCE_DIR} SUBDIRECTORIES)
   get_directory_property(tests DIRECTORY ${kvattn_SOURCE_DIR} TESTS)
   get_target_property(options kvattn::kvattn INTERFACE_COMPILE_OPTIONS)
+  # The C library is there to be linked, and is compiled only then.
+  get_target_property(c_folder kvattn::c SOURCE_DIR)
+  get_directory_property(is_on_request DIRECTORY ${c_folder} EXCLUDE_FROM_ALL)
+  if(is_on_request)
+    list(REMOVE_ITEM folders ${c_folder})
+  endif()
   if(NOT targets STREQUAL "kvattn;kvattn_testing" OR folders OR tests OR options OR CMAKE_BUILD_TYPE)
     message(FATAL_ERROR "kvattn added to its parent: ${targets} ${folders} ${tests} ${options} "
                         "${CMAKE_BUILD_TYPE}")

@@ -6,7 +6,7 @@
 #pragma once
 
 #if defined(_MSC_VER) && !defined(__clang__)
-#error "kvattn cannot be built with MSVC; on Windows, use MinGW-w64's g++ or clang++"
+#error "MSVC cannot compile these headers; use <kvattn/kvattn.h> and libkvattn, or MinGW-w64's g++"
 #elif __cplusplus < 202002L
 #error "kvattn needs C++20: pass -std=c++20"
 #endif

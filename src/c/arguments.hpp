@@ -1,0 +1,42 @@
+// The C interface's tensors, requests, options and formats, as the library's own.
+#pragma once
+
+#include <kvattn/kvattn.hpp>
+
+#include "pointers.hpp"
+
+namespace kvattn::c {
+
+/// A tensor that has been checked, with every default filled in.
+struct Tensor {
+  Rows item;
+  Index items;
+  Index item_stride;
+};
+
+Tensor to_tensor(const char* name, const kvattn_tensor* pointer);
+
+/// The tokens of all its items.
+Rows to_rows(const char* name, const kvattn_tensor* pointer);
+
+/// The same for keys or values, which may be left out.
+inline Rows to_optional_rows(const char* name, const kvattn_tensor* pointer) {
+  return pointer == nullptr ? Rows{} : to_rows(name, pointer);
+}
+
+std::vector<Request> to_batch(const kvattn_request* requests, Index count);
+
+/// The `queries` tell the lengths of its arrays.
+Options to_options(const kvattn_options* pointer, const ConstRows& queries);
+
+inline CacheConfig to_config(const char* format) {
+  return format == nullptr ? CacheConfig{} : CacheConfig::parse(format);
+}
+
+/// A field that is 0 or 1.
+inline bool to_flag(const char* name, std::int32_t value) {
+  if (value != 0 && value != 1) fail({name, " is ", value, "; it must be 0 or 1"});
+  return value == 1;
+}
+
+}  // namespace kvattn::c
