@@ -9,7 +9,8 @@ install_missing clang-format shellcheck python3-venv
 install_linters
 cd "$root"
 folders=(.ci bench cmake docs examples include integrations scripts src tests)
-find "${folders[@]}" -name '*.[ch]pp' -exec clang-format --dry-run --Werror {} +
+find "${folders[@]}" \( -name '*.[ch]pp' -o -name '*.[ch]' \) \
+  -exec clang-format --dry-run --Werror {} +
 find "${folders[@]}" -type f \( -name '*.sh' -o -name kvattn-ggml.in \) \
   -exec shellcheck -x .ci/{run,full} {} +
 

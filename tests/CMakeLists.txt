@@ -83,7 +83,7 @@ add_executable(kvattn-tests-caches ${sources})
 kvattn_batch(kvattn-tests-caches)
 kvattn_dependency(nlohmann_json)
 target_link_libraries(kvattn-tests-caches PRIVATE kvattn_test_support nlohmann_json::nlohmann_json
-                      kvattn_quick_build)
+                      kvattn::c kvattn_quick_build)
 kvattn_add_gtest(caches kvattn-tests-caches --gtest_brief=1
                  --gtest_filter=-Onnx.*:*Ggml*:FileAccess*)
 # They fork often, which is slow in a process that other tests have made large.
@@ -122,6 +122,7 @@ add_test(NAME include_order COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/include_order.sh
 add_test(NAME portable_headers
          COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/portable_headers.sh ${CMAKE_CXX_COMPILER})
 
+add_subdirectory(c)
 add_subdirectory(fuzz)
 if(kvattn_best_isa MATCHES ^avx AND NOT KVATTN_TEST_ISAS STREQUAL best)
   add_subdirectory(linking)

@@ -57,6 +57,7 @@ int main(int argc, char** argv) try {
   register_plain_benchmarks();
   register_prompt_benchmarks();
   register_cost_benchmarks();
+  register_c_benchmarks();
   return benchmark::RunSpecifiedBenchmarks() > 0 ? 0 : 2;
 } catch (const std::exception& error) {
   std::fprintf(stderr, "kvattn-bench: %s\n", error.what());

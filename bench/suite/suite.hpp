@@ -17,5 +17,6 @@ void register_ggml_benchmarks(int threads);
 void register_plain_benchmarks();
 void register_prompt_benchmarks();
 void register_cost_benchmarks();
+void register_c_benchmarks();
 
 }  // namespace kvattn::bench

@@ -5,12 +5,9 @@ namespace {
 
 Precision to_precision(const char* name, std::int32_t type) {
   switch (type) {
-    case KVATTN_F32:
-      return Precision::f32;
-    case KVATTN_F16:
-      return Precision::f16;
-    case KVATTN_BF16:
-      return Precision::bf16;
+    case KVATTN_F32: return Precision::f32;
+    case KVATTN_F16: return Precision::f16;
+    case KVATTN_BF16: return Precision::bf16;
     default:
       fail({"the type of ", name, " is ", type,
             "; it must be KVATTN_F32, KVATTN_F16 or KVATTN_BF16, or for a bias KVATTN_BOOL"});
@@ -44,17 +41,20 @@ Bias to_bias(const kvattn_tensor* pointer, Index first_key) {
   const char* const name = "a request's bias";
   const kvattn_tensor& given = checked(name, pointer);
   const bool boolean = given.type == KVATTN_BOOL;
-  const Tensor tensor = lay_out(name, given, boolean ? Precision::f32 : to_precision(name, given.type));
+  const Tensor tensor =
+      lay_out(name, given, boolean ? Precision::f32 : to_precision(name, given.type));
   check_range("the number of items in a bias", tensor.items, 1, 1);
   const Rows& item = tensor.item;
   const BiasStrides strides{item.token_stride, item.head_stride, item.dim_stride};
-  const Bias all = boolean ? bias<bool>(item.data, item.tokens, item.heads, item.dim, strides)
-                           : bias(item.data, item.precision, item.tokens, item.heads, item.dim, strides);
+  const Bias all =
+      boolean ? bias<bool>(item.data, item.tokens, item.heads, item.dim, strides)
+              : bias(item.data, item.precision, item.tokens, item.heads, item.dim, strides);
   return all.starting_at(first_key);
 }
 
 Request to_request(const kvattn_request& given) {
-  Request request{.sequence = given.sequence, .queries = given.queries, .first_key = given.first_key};
+  Request request{
+      .sequence = given.sequence, .queries = given.queries, .first_key = given.first_key};
   if (given.bias != nullptr) request.bias = to_bias(given.bias, given.bias_first_key);
   if (given.parents != nullptr) request.parents = array_of("parents", given.parents, given.queries);
   return request;
@@ -62,12 +62,9 @@ Request to_request(const kvattn_request& given) {
 
 Arithmetic to_arithmetic(std::int32_t arithmetic) {
   switch (arithmetic) {
-    case KVATTN_FAST:
-      return Arithmetic::fast;
-    case KVATTN_EXACT:
-      return Arithmetic::exact;
-    case KVATTN_RELAXED:
-      return Arithmetic::relaxed;
+    case KVATTN_FAST: return Arithmetic::fast;
+    case KVATTN_EXACT: return Arithmetic::exact;
+    case KVATTN_RELAXED: return Arithmetic::relaxed;
     default:
       fail({"options.arithmetic is ", arithmetic,
             "; it must be KVATTN_FAST, KVATTN_EXACT or KVATTN_RELAXED"});

@@ -10,9 +10,9 @@ namespace kvattn::c {
 namespace {
 
 LayerSpec to_layer(const kvattn_layer& given) {
-  const bool has_key_fields = given.format != nullptr ||
-                              (given.heads | given.key_dim | given.value_dim | given.window |
-                               given.keep_first | given.slack) != 0;
+  const bool has_key_fields =
+      given.format != nullptr || (given.heads | given.key_dim | given.value_dim | given.window |
+                                  given.keep_first | given.slack) != 0;
   check_range("a layer's kind", given.kind, KVATTN_LAYER_KEYS, KVATTN_LAYER_STATE);
   if ((has_key_fields && given.kind != KVATTN_LAYER_KEYS) ||
       (given.owner != 0 && given.kind != KVATTN_LAYER_READER) ||
@@ -110,7 +110,8 @@ kvattn_status* kvattn_sequence_release(kvattn_cache* cache, int64_t sequence) {
   return c::guarded([&] { c::model_of(cache).release(sequence); });
 }
 
-kvattn_status* kvattn_sequence_length(const kvattn_cache* cache, int64_t sequence, int64_t* length) {
+kvattn_status* kvattn_sequence_length(const kvattn_cache* cache, int64_t sequence,
+                                      int64_t* length) {
   return c::guarded([&] { c::needed("length", length) = c::model_of(cache).length(sequence); });
 }
 
@@ -131,7 +132,8 @@ kvattn_status* kvattn_sequence_save(const kvattn_cache* cache, int64_t sequence,
   });
 }
 
-kvattn_status* kvattn_sequence_load(kvattn_cache* cache, int64_t sequence, const kvattn_file* file) {
+kvattn_status* kvattn_sequence_load(kvattn_cache* cache, int64_t sequence,
+                                    const kvattn_file* file) {
   return c::guarded([&] {
     const c::File given = c::to_file(file);
     kvattn::load_prompt(given.path, c::model_of(cache), sequence,

@@ -44,7 +44,8 @@ std::span<T> array_of(const char* name, T* first, Index count) {
 KVATTN_COLD inline void check_later_struct(const char* name, const void* given, Index size,
                                            Index own_size) {
   if (size < own_size || size > most_struct_bytes || size % Index{alignof(std::int64_t)} != 0) {
-    fail({"the struct_size of ", name, " is ", size, "; set it to the struct's sizeof, ", own_size});
+    fail(
+        {"the struct_size of ", name, " is ", size, "; set it to the struct's sizeof, ", own_size});
   }
   const auto* const bytes = static_cast<const unsigned char*>(given);
   if (std::any_of(bytes + own_size, bytes + size, [](unsigned char byte) { return byte != 0; })) {

@@ -28,7 +28,9 @@ int Threads::threads() const { return handle_ == nullptr ? 1 : handle_->count; }
 void Threads::run(int shares, Task task) const {
   if (handle_ == nullptr) return Serial::run(shares, task);
   if (handle_->run == nullptr) return handle_->pool.run(shares, task);
-  const kvattn_task call = [](void* work, std::int32_t share) { (*static_cast<Task*>(work))(share); };
+  const kvattn_task call = [](void* work, std::int32_t share) {
+    (*static_cast<Task*>(work))(share);
+  };
   handle_->run(handle_->context, shares, call, &task);
 }
 

@@ -13,7 +13,8 @@ namespace {
 auto to_store(const Tensor& tensor) {
   const Rows& item = tensor.item;
   return store_view<Order<0, 1, 2, 3>>(
-      const_cast<void*>(item.data), item.precision, {tensor.items, item.tokens, item.heads, item.dim},
+      const_cast<void*>(item.data), item.precision,
+      {tensor.items, item.tokens, item.heads, item.dim},
       {tensor.item_stride, item.token_stride, item.head_stride, item.dim_stride});
 }
 
@@ -48,7 +49,8 @@ WritableCacheView with_tables(const kvattn_view* view, const kvattn_tables* tabl
   check_range("tables.sequences", given.sequences, 1, most_elements);
   check_range("tables.stride", given.stride, given.pages == nullptr ? 0 : 1, most_elements);
   all.lengths = array_of("tables.lengths", given.lengths, given.sequences);
-  all.tables = {array_of("tables.pages", given.pages, given.sequences * given.stride), given.stride};
+  all.tables = {array_of("tables.pages", given.pages, given.sequences * given.stride),
+                given.stride};
   return all;
 }
 
@@ -89,7 +91,8 @@ kvattn_status* kvattn_view_pages(const kvattn_pages* pages, kvattn_view** view) 
         .pages = given.count,
         .page_size = c::page_size_of(given),
         .stride = given.stride};
-    result = new kvattn_view{kvattn::paged_view(c::to_config(given.format), c::shape_of(given), pool)};
+    result =
+        new kvattn_view{kvattn::paged_view(c::to_config(given.format), c::shape_of(given), pool)};
   });
 }
 

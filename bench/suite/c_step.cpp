@@ -1,0 +1,135 @@
+// What a step of a whole model costs through the C library, over the same step from C++. Like that
+// library, this file is built for any CPU, with kernels that are chosen at run time.
+#include <kvattn/kvattn.h>
+#include <kvattn/kvattn.hpp>
+
+#include <benchmark/benchmark.h>
+
+#include <algorithm>
+#include <chrono>
+#include <memory>
+#include <vector>
+
+#include "suite/suite.hpp"
+
+namespace kvattn::bench {
+namespace {
+
+// The layers are tiny, so that the noise in attention's time does not hide the difference.
+constexpr Index c_step_dim = 64;
+constexpr Index c_step_tokens = 16;
+
+void check_status(kvattn_status* status) {
+  const std::unique_ptr<kvattn_status, void (*)(kvattn_status*)> own(status, kvattn_status_free);
+  if (own) throw Error(kvattn_status_message(status));
+}
+
+/// One token's keys, values and queries, and its outputs.
+struct StepMemory {
+  std::int32_t id = 0;
+  alignas(64) float in[c_step_dim] = {1, 2, 3};
+  alignas(64) float out[c_step_dim] = {};
+};
+
+class CppSide {
+ public:
+  explicit CppSide(std::size_t layers)
+      : cache_(std::vector(layers, layer_spec(CacheConfig{}, {1, c_step_dim})),
+               {.bytes = 64 << 20}) {
+    cache_.create(0);
+  }
+
+  void restart() { cache_.truncate(0, 1); }
+
+  void step(StepMemory& memory) {
+    Step step = cache_.begin(0, {memory.id});
+    for (Index layer = 0; layer < cache_.layers(); ++layer) {
+      const ConstRows in = rows(memory.in, 1, 1, c_step_dim);
+      step.attend(layer, in, in, in, rows(memory.out, 1, 1, c_step_dim));
+    }
+    step.commit();
+  }
+
+ private:
+  ModelCache cache_;
+};
+
+class CSide {
+ public:
+  explicit CSide(std::size_t layers) : layers_(static_cast<Index>(layers)) {
+    const std::vector all(layers, kvattn_layer{sizeof(kvattn_layer), KVATTN_LAYER_KEYS, nullptr, 1,
+                                               c_step_dim, 0, 0, 0, 0, 0, 0});
+    const kvattn_budget budget{sizeof budget, 0, 64 << 20, 0};
+    const kvattn_prompt prompt{sizeof prompt, 0, nullptr, 0, 0, nullptr, 0};
+    kvattn_cache* cache = nullptr;
+    Index reused = 0;
+    check_status(kvattn_cache_new(all.data(), layers_, &budget, &cache));
+    cache_.reset(cache);
+    check_status(kvattn_sequence_create(cache, 0, &prompt, &reused));
+  }
+
+  void restart() { check_status(kvattn_sequence_truncate(cache_.get(), 0, 1)); }
+
+  void step(StepMemory& memory) {
+    const kvattn_request request{sizeof request, 0, 0, 1, 0, nullptr, 0, nullptr};
+    kvattn_options options{};
+    options.struct_size = sizeof options;
+    kvattn_step* step = nullptr;
+    check_status(kvattn_step_begin(cache_.get(), &request, 1, &memory.id, 1, &step));
+    for (Index layer = 0; layer < layers_; ++layer) {
+      const kvattn_tensor in = kvattn_rows(memory.in, KVATTN_F32, 1, 1, c_step_dim);
+      const kvattn_tensor out = kvattn_rows(memory.out, KVATTN_F32, 1, 1, c_step_dim);
+      check_status(kvattn_step_attend(step, layer, &in, &in, &in, &out, &options, nullptr));
+    }
+    check_status(kvattn_step_commit(step));
+    kvattn_step_free(step);
+  }
+
+ private:
+  Index layers_;
+  std::unique_ptr<kvattn_cache, void (*)(kvattn_cache*)> cache_{nullptr, kvattn_cache_free};
+};
+
+/// The microseconds of a step, as the mean of a few.
+template <class Side>
+double time_steps(Side& side, StepMemory& memory) {
+  side.step(memory);
+  const auto start = std::chrono::steady_clock::now();
+  for (Index token = 0; token < c_step_tokens; ++token) side.step(memory);
+  const std::chrono::duration<double, std::micro> time = std::chrono::steady_clock::now() - start;
+  side.restart();
+  return time.count() / c_step_tokens;
+}
+
+double middle_of(std::vector<double>& times) {
+  const auto middle = times.begin() + std::ssize(times) / 2;
+  std::nth_element(times.begin(), middle, times.end());
+  return *middle;
+}
+
+void c_against_cpp(benchmark::State& state) {
+  CppSide cpp(static_cast<std::size_t>(state.range(0)));
+  CSide c(static_cast<std::size_t>(state.range(0)));
+  StepMemory memory;
+  std::vector<double> cpp_times;
+  std::vector<double> extra_times;
+  while (state.KeepRunning()) {
+    cpp_times.push_back(time_steps(cpp, memory));
+    extra_times.push_back(time_steps(c, memory) - cpp_times.back());
+  }
+  state.counters["cpp_us"] = middle_of(cpp_times);
+  state.counters["c_extra_us"] = middle_of(extra_times);
+}
+
+}  // namespace
+
+void register_c_benchmarks() {
+  // NOLINTNEXTLINE(clang-analyzer-cplusplus.NewDeleteLeaks): the registry owns the benchmark
+  benchmark::RegisterBenchmark("c_step", c_against_cpp)
+      ->ArgName("layers")
+      ->Arg(1)
+      ->Arg(32)
+      ->Iterations(2001);
+}
+
+}  // namespace kvattn::bench
