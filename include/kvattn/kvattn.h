@@ -243,8 +243,8 @@ kvattn_status* kvattn_step_begin(kvattn_cache* cache, const kvattn_request* requ
                                  kvattn_step** step);
 
 /// Stores a layer's new keys and values, and attends. Queries are [tokens][query heads][key_dim],
-/// and outputs the same with value_dim. Pass null for the values in MLA, and for both keys and
-/// values in a reader. After a failure, the layer can be tried again.
+/// and outputs the same with value_dim; the outputs must overlap no input. Pass null for the values
+/// in MLA, and for both keys and values in a reader. After a failure, the layer can be tried again.
 kvattn_status* kvattn_step_attend(kvattn_step* step, int64_t layer, const kvattn_tensor* keys,
                                   const kvattn_tensor* values, const kvattn_tensor* queries,
                                   const kvattn_tensor* outputs, const kvattn_options* options,

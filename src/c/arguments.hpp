@@ -24,6 +24,17 @@ inline Rows to_optional_rows(const char* name, const kvattn_tensor* pointer) {
   return pointer == nullptr ? Rows{} : to_rows(name, pointer);
 }
 
+/// It refuses the usual way of overlapping an input, which is to work in place.
+inline Rows to_outputs(const kvattn_tensor* pointer, std::initializer_list<const void*> inputs) {
+  const Rows outputs = to_rows("outputs", pointer);
+  for (const void* const input : inputs) {
+    if (input == outputs.data && input != nullptr && outputs.tokens > 0) {
+      fail({"the outputs start at the address of an input; they must overlap none"});
+    }
+  }
+  return outputs;
+}
+
 std::vector<Request> to_batch(const kvattn_request* requests, Index count);
 
 /// The `queries` tell the lengths of its arrays.

@@ -28,10 +28,11 @@ kvattn_status* kvattn_step_attend(kvattn_step* step, int64_t layer, const kvattn
                                   kvattn_threads* threads) {
   return c::guarded([&] {
     kvattn::Step& open = c::needed("step", step).open;
-    const kvattn::Rows query_rows = c::to_rows("queries", queries);
-    open.attend(layer, c::to_optional_rows("keys", keys), c::to_optional_rows("values", values),
-                query_rows, c::to_rows("outputs", outputs), c::to_options(options, query_rows),
-                c::Threads(threads));
+    const kvattn::Rows k = c::to_optional_rows("keys", keys);
+    const kvattn::Rows v = c::to_optional_rows("values", values);
+    const kvattn::Rows q = c::to_rows("queries", queries);
+    open.attend(layer, k, v, q, c::to_outputs(outputs, {k.data, v.data, q.data}),
+                c::to_options(options, q), c::Threads(threads));
   });
 }
 

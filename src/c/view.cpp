@@ -114,9 +114,9 @@ kvattn_status* kvattn_attend(const kvattn_view* view, const kvattn_tables* table
                              const kvattn_tensor* queries, const kvattn_tensor* outputs,
                              const kvattn_options* options, kvattn_threads* threads) {
   return c::guarded([&] {
-    const kvattn::Rows query_rows = c::to_rows("queries", queries);
-    kvattn::attend(c::with_tables(view, tables), c::to_batch(requests, request_count), query_rows,
-                   c::to_rows("outputs", outputs), c::to_options(options, query_rows),
+    const kvattn::Rows q = c::to_rows("queries", queries);
+    kvattn::attend(c::with_tables(view, tables), c::to_batch(requests, request_count), q,
+                   c::to_outputs(outputs, {q.data}), c::to_options(options, q),
                    c::Threads(threads));
   });
 }

@@ -1,7 +1,6 @@
 // The C interface refuses every null or malformed argument, and its structs stay as they are.
 #include <cmath>
 #include <cstddef>
-#include <tuple>
 #include <utility>
 
 #include "c/support.hpp"
@@ -84,12 +83,13 @@ class CRefusals : public ::testing::Test {
 /// is given as `nullptr`, and skipped.
 template <class... Parameter, class... Argument>
 void expect_nulls_refused(kvattn_status* (*function)(Parameter...), Argument... arguments) {
+  const auto with_null = [&]<std::size_t... I>(std::size_t nulled, std::index_sequence<I...>) {
+    return function((I == nulled ? Parameter{} : Parameter(arguments))...);
+  };
   constexpr bool is_needed[] = {std::is_pointer_v<Argument>...};
-  for (std::size_t nulled = 0; nulled < sizeof...(Argument); ++nulled) {
-    if (!is_needed[nulled]) continue;
-    std::size_t i = 0;
-    const std::tuple<Parameter...> all{(i++ == nulled ? Parameter{} : Parameter(arguments))...};
-    EXPECT_TRUE(is_refused("null", std::apply(function, all))) << "argument " << nulled;
+  for (std::size_t i = 0; i < sizeof...(Argument); ++i) {
+    if (!is_needed[i]) continue;
+    EXPECT_TRUE(is_refused("null", with_null(i, std::index_sequence_for<Argument...>{}))) << i;
   }
 }
 
