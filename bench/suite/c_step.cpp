@@ -8,6 +8,8 @@
 #include <algorithm>
 #include <chrono>
 #include <memory>
+#include <random>
+#include <thread>
 #include <vector>
 
 #include "suite/suite.hpp"
@@ -107,15 +109,30 @@ double middle_of(std::vector<double>& times) {
   return *middle;
 }
 
+/// Where a thread's workspace lies can change a step's time by more than the interface does. So
+/// each round has a new thread, and shifts the heap.
+template <class Side>
+double time_in_new_place(std::size_t layers, std::minstd_rand& random) {
+  double time = 0;
+  std::thread([&] {
+    std::vector<std::vector<char>> shifts(16);
+    for (auto& shift : shifts) shift.resize(random() % 4096);
+    Side side(layers);
+    StepMemory memory;
+    time_steps(side, memory);
+    time = time_steps(side, memory);
+  }).join();
+  return time;
+}
+
 void c_against_cpp(benchmark::State& state) {
-  CppSide cpp(static_cast<std::size_t>(state.range(0)));
-  CSide c(static_cast<std::size_t>(state.range(0)));
-  StepMemory memory;
+  const auto layers = static_cast<std::size_t>(state.range(0));
+  std::minstd_rand random(std::random_device{}());
   std::vector<double> cpp_times;
   std::vector<double> extra_times;
   while (state.KeepRunning()) {
-    cpp_times.push_back(time_steps(cpp, memory));
-    extra_times.push_back(time_steps(c, memory) - cpp_times.back());
+    cpp_times.push_back(time_in_new_place<CppSide>(layers, random));
+    extra_times.push_back(time_in_new_place<CSide>(layers, random) - cpp_times.back());
   }
   state.counters["cpp_us"] = middle_of(cpp_times);
   state.counters["c_extra_us"] = middle_of(extra_times);
@@ -129,7 +146,7 @@ void register_c_benchmarks() {
       ->ArgName("layers")
       ->Arg(1)
       ->Arg(32)
-      ->Iterations(2001);
+      ->Iterations(501);
 }
 
 }  // namespace kvattn::bench

@@ -15,6 +15,10 @@ target_compile_options(kvattn_c_objects PRIVATE -fexceptions -fno-lto -fno-seman
                        $<$<CONFIG:Release>:-O2>)
 set_target_properties(kvattn_c_objects PROPERTIES POSITION_INDEPENDENT_CODE ON UNITY_BUILD ON
                       UNITY_BUILD_BATCH_SIZE 0 INTERPROCEDURAL_OPTIMIZATION OFF CXX_EXTENSIONS OFF)
+# Tuned for any x86, g++ clears each small struct with `rep stos`, which is slow to start.
+if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|amd64|AMD64)$")
+  target_compile_options(kvattn_c_objects PRIVATE -mstringop-strategy=libcall)
+endif()
 set(objects $<TARGET_OBJECTS:kvattn_c_objects>)
 
 # The functions that the header declares are all that either library exports.

@@ -19,7 +19,7 @@ inline constexpr Index most_elements = INT32_MAX;
 inline constexpr Index most_struct_bytes = 4096;
 
 template <class T>
-T& needed(const char* name, T* pointer) {
+KVATTN_INLINE T& needed(const char* name, T* pointer) {
   if (pointer == nullptr) fail({name, " is null; it must point to something"});
   return *pointer;
 }
@@ -41,8 +41,8 @@ std::span<T> array_of(const char* name, T* first, Index count) {
 
 /// A struct that is not of this release must be of a later one, and use none of its new fields.
 /// Once a struct has grown, its earlier sizes are to be accepted here, and filled up with zeros.
-KVATTN_COLD inline void check_later_struct(const char* name, const void* given, Index size,
-                                           Index own_size) {
+KVATTN_COLD KVATTN_NOINLINE inline void check_later_struct(const char* name, const void* given,
+                                                           Index size, Index own_size) {
   if (size < own_size || size > most_struct_bytes || size % Index{alignof(std::int64_t)} != 0) {
     fail(
         {"the struct_size of ", name, " is ", size, "; set it to the struct's sizeof, ", own_size});
@@ -55,7 +55,7 @@ KVATTN_COLD inline void check_later_struct(const char* name, const void* given, 
 }
 
 template <class Struct>
-const Struct& checked(const char* name, const Struct* pointer) {
+KVATTN_INLINE const Struct& checked(const char* name, const Struct* pointer) {
   const Struct& given = needed(name, pointer);
   if (given.struct_size != sizeof given) [[unlikely]] {
     check_later_struct(name, pointer, given.struct_size, sizeof given);

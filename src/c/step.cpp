@@ -31,8 +31,11 @@ kvattn_status* kvattn_step_attend(kvattn_step* step, int64_t layer, const kvattn
     const kvattn::Rows k = c::to_optional_rows("keys", keys);
     const kvattn::Rows v = c::to_optional_rows("values", values);
     const kvattn::Rows q = c::to_rows("queries", queries);
-    open.attend(layer, k, v, q, c::to_outputs(outputs, {k.data, v.data, q.data}),
-                c::to_options(options, q), c::Threads(threads));
+    const kvattn::Rows out = c::to_rows("outputs", outputs);
+    c::check_apart(out, k);
+    c::check_apart(out, v);
+    c::check_apart(out, q);
+    open.attend(layer, k, v, q, out, c::to_options(options, q), c::Threads(threads));
   });
 }
 

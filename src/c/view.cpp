@@ -10,21 +10,21 @@ struct kvattn_view {
 namespace kvattn::c {
 namespace {
 
-auto to_store(const Tensor& tensor) {
-  const Rows& item = tensor.item;
+auto to_store(const char* name, const kvattn_tensor& given) {
+  const Rows item = to_item(name, given);
   return store_view<Order<0, 1, 2, 3>>(
       const_cast<void*>(item.data), item.precision,
-      {tensor.items, item.tokens, item.heads, item.dim},
-      {tensor.item_stride, item.token_stride, item.head_stride, item.dim_stride});
+      {given_or(given.items, 1), item.tokens, item.heads, item.dim},
+      {item_stride_of(name, given, item), item.token_stride, item.head_stride, item.dim_stride});
 }
 
-WritableCacheView view_arrays(const Tensor& keys, const Tensor& values) {
-  WritableCacheView view{.keys = to_store(keys)};
-  const bool is_latent = values.item.data == keys.item.data && keys.item.data != nullptr;
-  if (is_latent && values.item.precision != keys.item.precision) {
+WritableCacheView view_arrays(const kvattn_tensor& keys, const kvattn_tensor& values) {
+  WritableCacheView view{.keys = to_store("keys", keys)};
+  const bool is_latent = values.data == keys.data && keys.data != nullptr;
+  if (is_latent && values.type != keys.type) {
     fail({"the values start at the keys' address, as MLA's do, but have another type"});
   }
-  view.values = is_latent ? shared_with_keys(view.keys, values.item.dim) : to_store(values);
+  view.values = is_latent ? shared_with_keys(view.keys, values.dim) : to_store("values", values);
   detail::check_view(view);
   return view;
 }
@@ -32,7 +32,7 @@ WritableCacheView view_arrays(const Tensor& keys, const Tensor& values) {
 Shape shape_of(const kvattn_pages& pages) { return {pages.heads, pages.key_dim, pages.value_dim}; }
 
 Index page_size_of(const kvattn_pages& pages) {
-  return pages.page_size == 0 ? PagePool{}.page_size : pages.page_size;
+  return given_or(pages.page_size, PagePool{}.page_size);
 }
 
 std::span<std::byte> to_memory(const char* name, void* first, Index bytes) {
@@ -63,8 +63,8 @@ kvattn_status* kvattn_view_arrays(const kvattn_tensor* keys, const kvattn_tensor
                                   kvattn_view** view) {
   return c::guarded([&] {
     kvattn_view*& result = c::cleared("view", view);
-    const c::Tensor key_tensor = c::to_tensor("keys", keys);
-    result = new kvattn_view{c::view_arrays(key_tensor, c::to_tensor("values", values))};
+    const kvattn_tensor& given = c::checked("keys", keys);
+    result = new kvattn_view{c::view_arrays(given, c::checked("values", values))};
   });
 }
 
@@ -115,8 +115,9 @@ kvattn_status* kvattn_attend(const kvattn_view* view, const kvattn_tables* table
                              const kvattn_options* options, kvattn_threads* threads) {
   return c::guarded([&] {
     const kvattn::Rows q = c::to_rows("queries", queries);
-    kvattn::attend(c::with_tables(view, tables), c::to_batch(requests, request_count), q,
-                   c::to_outputs(outputs, {q.data}), c::to_options(options, q),
-                   c::Threads(threads));
+    const kvattn::Rows out = c::to_rows("outputs", outputs);
+    c::check_apart(out, q);
+    kvattn::attend(c::with_tables(view, tables), c::to_batch(requests, request_count), q, out,
+                   c::to_options(options, q), c::Threads(threads));
   });
 }
