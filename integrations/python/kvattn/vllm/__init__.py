@@ -1,6 +1,8 @@
 """kvattn as vLLM's CPU attention. Set KVATTN_VLLM to a cache's format, and start vLLM as usual.
 
 vLLM loads this package by itself; a program has nothing to call here.
+
+Where attention is not causal, ALiBi penalizes the distance to later keys too.
 """
 
 import importlib
