@@ -47,13 +47,15 @@ kvattn_status* kvattn_isa(const char** name);
 typedef struct kvattn_threads kvattn_threads;
 
 /// Starts a pool in which `count` threads work, the caller's included: from 1 to 1,024. While one
-/// call has the pool, any other works alone. So do calls in the child of a fork, which must not
-/// free the pool.
+/// call has the pool, any other works alone. So do calls in the child of a fork.
 kvattn_status* kvattn_threads_new(int32_t count, kvattn_threads** threads);
 
-/// Must call `task(work, i)` once for each i below `shares`, on any threads and in any order, and
-/// return when all those calls have. A task never fails, and never waits for another.
+/// A task never fails, and never waits for another.
 typedef void (*kvattn_task)(void* work, int32_t share);
+
+/// Must call `task(work, i)` once for each i below `shares`, on any threads and in any order, and
+/// return when all those calls have. If it returns without making them all, the call fails.
+/// It must not throw or longjmp: libkvattn has its own C++ runtime, and the program may abort.
 typedef void (*kvattn_run)(void* context, int32_t shares, kvattn_task task, void* work);
 
 /// Uses `count` of the engine's own threads. It keeps `context`, which is optional, for `run`.
@@ -69,7 +71,10 @@ void kvattn_threads_free(kvattn_threads* threads);
 enum { KVATTN_F32 = 1, KVATTN_F16 = 2, KVATTN_BF16 = 3, KVATTN_BOOL = 4 };
 
 /// Your own memory, as [items][tokens][heads][dim]. Attention takes the items' tokens one after
-/// another. Strides count elements, and 0 stands for the stride of a packed array.
+/// another. Strides count elements, and may be negative, except in a view's arrays.
+///
+/// A stride of 0 does not broadcast. It stands for 1 in the dim, `dim * dim_stride` in the heads,
+/// and `heads * head_stride` in the tokens. Items are then as far apart as one is large.
 typedef struct kvattn_tensor {
   uint32_t struct_size;
   int32_t type;
@@ -135,7 +140,8 @@ enum {
   KVATTN_LAYER_STATE = 2    // has a recurrent state of `state_bytes` for each sequence
 };
 
-/// The fields that its kind does not use must be 0.
+/// The fields that its kind does not use must be 0. For MLA, `format` must have
+/// "values_shared_with_keys=true": the values are then the keys' first `value_dim` dims.
 typedef struct kvattn_layer {
   uint32_t struct_size;
   int32_t kind;
@@ -229,7 +235,7 @@ kvattn_status* kvattn_sequence_save(const kvattn_cache* cache, int64_t sequence,
                                     const kvattn_file* file);
 
 /// Starts a sequence in scope 0, or replaces a live one and keeps its scope. Later prompts reuse
-/// its tokens like any others.
+/// its tokens like any others: create a sequence from the prompt to learn how many match.
 kvattn_status* kvattn_sequence_load(kvattn_cache* cache, int64_t sequence, const kvattn_file* file);
 
 // ---- Its steps. A call on a step counts as one that changes the cache.
@@ -271,7 +277,7 @@ void kvattn_step_free(kvattn_step* step);
 typedef struct kvattn_view kvattn_view;
 
 /// Views arrays of floats in any order of axes. An item is a sequence or, with block tables, a
-/// page. For MLA, give `values` the keys' own `data`: they are then the keys' first `dim` dims.
+/// page. For MLA, `values` is a copy of `keys` with its own `dim`: the keys' first so many dims.
 kvattn_status* kvattn_view_arrays(const kvattn_tensor* keys, const kvattn_tensor* values,
                                   kvattn_view** view);
 
@@ -280,8 +286,8 @@ enum { KVATTN_PAGE_ALIGNMENT = 64 };
 /// Pages that you allocate and kvattn lays out, in any format that keeps no tokens in f16.
 typedef struct kvattn_pages {
   uint32_t struct_size;
-  uint32_t reserved;  // must be 0
-  const char* format;
+  uint32_t reserved;   // must be 0
+  const char* format;  // this and the next three are as in kvattn_layer
   int64_t heads;
   int64_t key_dim;
   int64_t value_dim;

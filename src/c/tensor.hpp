@@ -47,6 +47,10 @@ KVATTN_INLINE Rows to_item(const char* name, const kvattn_tensor& given) {
 
 /// In whatever order the other axes lie, packed items are as far apart as one is large.
 inline Index item_stride_of(const char* name, const kvattn_tensor& given, const Rows& item) {
+  if (given.items > 1 && given.item_stride == 0 &&
+      std::min({item.token_stride, item.head_stride, item.dim_stride}) < 0) {
+    fail({"a stride of ", name, " is negative, so the items are not packed; set item_stride"});
+  }
   const Index packed = std::max(
       {item.tokens * item.token_stride, item.heads * item.head_stride, item.dim * item.dim_stride});
   const Index stride = given_or(given.item_stride, packed);

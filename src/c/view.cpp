@@ -18,12 +18,25 @@ auto to_store(const char* name, const kvattn_tensor& given) {
       {item_stride_of(name, given, item), item.token_stride, item.head_stride, item.dim_stride});
 }
 
+/// MLA's values lie wherever the keys do, so they must not claim another type or layout.
+void check_latent(const kvattn_tensor& keys, const kvattn_tensor& values) {
+  const Rows item = to_item("keys", keys);
+  const auto agrees = [](Index stride, Index of_keys) { return stride == 0 || stride == of_keys; };
+  const Index items = given_or(keys.items, 1);
+  if (values.type != keys.type || values.tokens != keys.tokens || values.heads != keys.heads ||
+      given_or(values.items, 1) != items || !agrees(values.dim_stride, item.dim_stride) ||
+      (keys.heads > 1 && !agrees(values.head_stride, item.head_stride)) ||
+      (keys.tokens > 1 && !agrees(values.token_stride, item.token_stride)) ||
+      (items > 1 && !agrees(values.item_stride, item_stride_of("keys", keys, item)))) {
+    fail({"the values start at the keys' address, as MLA's do, but have another type or layout; ",
+          "only their dim may differ"});
+  }
+}
+
 WritableCacheView view_arrays(const kvattn_tensor& keys, const kvattn_tensor& values) {
   WritableCacheView view{.keys = to_store("keys", keys)};
   const bool is_latent = values.data == keys.data && keys.data != nullptr;
-  if (is_latent && values.type != keys.type) {
-    fail({"the values start at the keys' address, as MLA's do, but have another type"});
-  }
+  if (is_latent) check_latent(keys, values);
   view.values = is_latent ? shared_with_keys(view.keys, values.dim) : to_store("values", values);
   detail::check_view(view);
   return view;

@@ -1,7 +1,13 @@
 // The C interface refuses every null or malformed argument, and its structs stay as they are.
+#ifndef _WIN32
+#include <sys/wait.h>
+#include <unistd.h>
+#endif
+
 #include <cmath>
 #include <cstddef>
 #include <utility>
+#include <vector>
 
 #include "c/support.hpp"
 
@@ -150,6 +156,37 @@ TEST_F(CRefusals, MalformedTensors) {
   expect_refused("overlap", out.data, memory[0]);
 }
 
+TEST_F(CRefusals, ItemsThatCannotBePacked) {
+  in = kvattn_rows(memory[1], KVATTN_F32, 2, 1, 32);
+  in.token_stride = -32;
+  in.items = 2;
+  EXPECT_TRUE(is_refused("set item_stride", attend()));
+}
+
+TEST_F(CRefusals, LatentValuesInAnotherLayout) {
+  kvattn_tensor keys = kvattn_rows(memory, KVATTN_F32, 2, 2, 16);
+  keys.items = 2;
+  kvattn_tensor values = keys;
+  values.dim = 8;
+  const auto view_of = [&](const kvattn_tensor& given) {
+    OwnedView latent;
+    return kvattn_view_arrays(&keys, &given, &latent.handle);
+  };
+  EXPECT_TRUE(succeeds(view_of(values)));
+  using T = kvattn_tensor;
+  for (const auto field : {&T::tokens, &T::heads, &T::items, &T::token_stride, &T::head_stride,
+                           &T::dim_stride, &T::item_stride}) {
+    kvattn_tensor other = values;
+    other.*field = 3;
+    EXPECT_TRUE(is_refused("only their dim may differ", view_of(other)));
+  }
+  values.token_stride = 32;
+  values.head_stride = 16;
+  values.dim_stride = 1;
+  values.item_stride = 64;
+  EXPECT_TRUE(succeeds(view_of(values)));
+}
+
 TEST_F(CRefusals, MalformedRequestsAndOptions) {
   expect_refused("`reserved` of requests", request.reserved, 1);
   expect_refused("sequence is 1", request.sequence, 1);
@@ -185,6 +222,71 @@ TEST_F(CRefusals, MalformedLayersAndThreads) {
   EXPECT_TRUE(is_refused("from 1 to 1024", kvattn_threads_new(0, &threads.handle)));
   EXPECT_TRUE(is_refused("from 1 to 1024", kvattn_threads_new(1025, &threads.handle)));
 }
+
+/// Counts the shares from 1 in the call at which `*context` has counted down to 0.
+void run_with_one_slip(void* context, std::int32_t shares, kvattn_task task, void* work) {
+  const int first = (*static_cast<int*>(context))-- == 0 ? 1 : 0;
+  for (int i = 0; i < shares; ++i) task(work, first + i);
+}
+
+TEST_F(CRefusals, ThreadsThatMissAShare) {
+  constexpr int tokens = 200;
+  layer.format = "u8";
+  layer.heads = 8;
+  layer.key_dim = 128;
+  budget.bytes = 1 << 24;
+  request.queries = tokens;
+  const std::vector<std::int32_t> ids(tokens);
+  std::vector<float> inputs(std::size_t{tokens} * 8 * 128);
+  for (std::size_t i = 0; i < inputs.size(); ++i) inputs[i] = static_cast<float>(i % 101) / 101;
+  std::vector<float> expected(inputs.size());
+  std::vector<float> result(inputs.size());
+  in = kvattn_rows(inputs.data(), KVATTN_F32, tokens, 8, 128);
+  int countdown = 0;
+  OwnedCache large;
+  OwnedThreads threads;
+  ASSERT_TRUE(succeeds(kvattn_threads_wrap(2, run_with_one_slip, &countdown, &threads.handle)));
+  ASSERT_TRUE(succeeds(kvattn_cache_new(&layer, 1, &budget, &large.handle)));
+  ASSERT_TRUE(succeeds(kvattn_sequence_create(large, 0, &prompt, &number)));
+  const auto attend_into = [&](kvattn_step* open, std::vector<float>& outputs) {
+    out = kvattn_rows(outputs.data(), KVATTN_F32, tokens, 8, 128);
+    return kvattn_step_attend(open, 0, &in, &in, &in, &out, nullptr, threads);
+  };
+
+  countdown = -1;
+  {
+    OwnedStep open;
+    ASSERT_TRUE(succeeds(kvattn_step_begin(large, &request, 1, ids.data(), tokens, &open.handle)));
+    ASSERT_TRUE(succeeds(attend_into(open, expected)));
+  }
+  const int calls = -1 - countdown;
+  ASSERT_GT(calls, 1);
+  for (int slip = 0; slip < calls; ++slip) {
+    OwnedStep open;
+    ASSERT_TRUE(succeeds(kvattn_step_begin(large, &request, 1, ids.data(), tokens, &open.handle)));
+    countdown = slip;
+    EXPECT_TRUE(is_refused("after 1 of 2 shares", attend_into(open, result))) << slip;
+    EXPECT_TRUE(succeeds(attend_into(open, result))) << slip;
+    EXPECT_TRUE(result == expected) << slip;
+  }
+}
+
+#ifndef _WIN32
+TEST(CThreads, TheChildOfAForkMayFreeThePool) {
+  OwnedThreads threads;
+  ASSERT_TRUE(succeeds(kvattn_threads_new(4, &threads.handle)));
+  const pid_t child = fork();
+  ASSERT_GE(child, 0);
+  if (child == 0) {
+    alarm(10);
+    kvattn_threads_free(threads);
+    _exit(0);
+  }
+  int status = -1;
+  ASSERT_EQ(waitpid(child, &status, 0), child);
+  EXPECT_EQ(status, 0);
+}
+#endif
 
 TEST_F(CRefusals, AStepThatHasEnded) {
   ASSERT_TRUE(succeeds(kvattn_step_attend(step, 0, &in, &in, &in, &out, nullptr, nullptr)));
