@@ -11,7 +11,9 @@ namespace {
 /// These would be converted to 0 and 1, so that a mask could pass for a list of ids.
 bool is_bool(nb::handle number) {
   if (PyLong_Check(number.ptr())) return PyBool_Check(number.ptr());
-  if (std::string_view(Py_TYPE(number.ptr())->tp_name).starts_with("numpy.bool")) return true;
+  if (const std::string type = type_text(number); type == "bool" || type == "bool_") {
+    return true;  // NumPy's
+  }
   return is_torch_tensor(number) && number.attr("dtype").is(loaded_torch()->module.attr("bool"));
 }
 

@@ -39,7 +39,7 @@ void show_members(nb::handle type) {
     if (member.type().is(nb::handle(&PyProperty_Type))) {
       nb::setattr(type, name, tensor_helper("plain_property")(member));
     } else if (type_text(member) == "nb_method" && !name.equal(nb::str("__init__"))) {
-      nb::setattr(type, name, nb::steal(PyInstanceMethod_New(member.ptr())));
+      nb::setattr(type, name, tensor_helper("plain_method")(member));
     }
   }
 }

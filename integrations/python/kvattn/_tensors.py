@@ -39,6 +39,12 @@ def plain_property(native: property) -> property:
     return property(lambda self: getter(self), doc=native.__doc__)
 
 
+def plain_method(native: object) -> object:
+    """The same method, as CPython's `instancemethod`. No module or stable ABI names that type."""
+    kind: Any = next(kind for kind in object.__subclasses__() if kind.__name__ == "instancemethod")
+    return kind(native)
+
+
 def empty_like(model: object, shape: Sequence[int], dtype: str | None) -> object:
     """A new tensor of torch if the model is one, and else of NumPy."""
     if _is_torch(model):
