@@ -1,5 +1,6 @@
 // The ONNX project's test cases for its Attention operator, as safetensors files in the folder that
-// the CMake option KVATTN_ONNX_CASES names. docs/testing.md describes them.
+// the CMake option KVATTN_ONNX_CASES names. Each has the tensors `q`, `k`, `v` and `expected` as
+// [batch][token][head][dim], optionally `bias` and `lengths`, and the settings in its metadata.
 #include <nlohmann/json.hpp>
 #include <sstream>
 
