@@ -34,17 +34,6 @@ side_by_side() (
   wait "$beside"
 )
 
-# expect PATTERN COMMAND...: it must succeed, and print a match. The status alone will not do: wine's
-# may be 0 after a crash, and GoogleTest's is 0 if its filter leaves no test.
-expect() {
-  local printed
-  if ! printed=$("${@:2}" 2>&1) || [[ $printed == *Unhandled* ]] || ! [[ $printed =~ $1 ]]; then
-    printf '%s\nkvattn: expected "%s" from %s\n' "$printed" "$1" "${*:2}" >&2
-    exit 1
-  fi
-  echo "kvattn: ${*:2}: ${BASH_REMATCH[0]}"
-}
-
 # passes FILTER COMMAND...: a GoogleTest program must have such tests, and pass them.
 passes() { expect 'PASSED +\] [1-9][0-9]* tests?' "${@:2}" --gtest_brief=1 "--gtest_filter=$1"; }
 

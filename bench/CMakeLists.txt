@@ -1,5 +1,9 @@
 kvattn_dependency(Eigen3)
 kvattn_dependency(fmt)
+set(fmt_target fmt::fmt)
+if(CMAKE_CROSSCOMPILING OR KVATTN_PORTABLE)  # a program for another machine cannot use this one's
+  set(fmt_target fmt::fmt-header-only)
+endif()
 
 # The files of common/, as a library on those kernels.
 function(kvattn_add_bench_common name)
@@ -15,9 +19,7 @@ function(kvattn_add_bench_common name)
   endif()
   kvattn_batch(${name})
   target_include_directories(${name} PUBLIC .)
-  # A cross build may find the build machine's fmt, whose headers alone are of use.
-  target_link_libraries(${name} PUBLIC ${ARGN} Eigen3::Eigen
-                        $<IF:$<BOOL:${CMAKE_CROSSCOMPILING}>,fmt::fmt-header-only,fmt::fmt>)
+  target_link_libraries(${name} PUBLIC ${ARGN} Eigen3::Eigen ${fmt_target})
   # Eigen then takes its packing buffers from the stack, and leaves the threads to us.
   target_compile_definitions(${name} PUBLIC
                              EIGEN_STACK_ALLOCATION_LIMIT=1048576 EIGEN_DONT_PARALLELIZE)
@@ -55,8 +57,8 @@ if(KVATTN_BUILD_TUNER)
   kvattn_batch(kvattn_tuner)
   target_link_libraries(kvattn_tuner PUBLIC kvattn_bench_common CLI11::CLI11
                         nlohmann_json::nlohmann_json PRIVATE RapidJSON)
-  # Nothing in them is timed.
-  target_compile_options(kvattn_tuner PRIVATE $<$<CONFIG:Release>:-O0>)
+  # Nothing in them is timed. Unoptimized, g++ 15 would add assertions, with its headers' paths.
+  target_compile_options(kvattn_tuner PRIVATE "$<$<CONFIG:Release>:-O0;-D_GLIBCXX_NO_ASSERTIONS>")
   target_compile_definitions(kvattn_tuner PRIVATE KVATTN_VERSION="${PROJECT_VERSION}"
                              KVATTN_COMPILER="${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}")
   add_executable(kvattn-tune tune/main.cpp)
@@ -64,7 +66,9 @@ if(KVATTN_BUILD_TUNER)
   if(NOT KVATTN_PORTABLE AND NOT KVATTN_BUILD_TESTS)
     kvattn_add_sets_program()
   endif()
-  if(KVATTN_INSTALL)
+  if(SKBUILD)
+    install(TARGETS kvattn-tune DESTINATION ${SKBUILD_SCRIPTS_DIR})
+  elseif(KVATTN_INSTALL)
     install(TARGETS kvattn-tune)
   endif()
 endif()

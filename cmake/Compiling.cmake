@@ -6,8 +6,11 @@ if(PROJECT_IS_TOP_LEVEL AND NOT DEFINED CMAKE_CXX_COMPILER_LAUNCHER)
   find_program(KVATTN_CCACHE ccache)
   if(KVATTN_CCACHE)
     # With relative paths it also hits for another build folder, and for another clone.
-    set(CMAKE_CXX_COMPILER_LAUNCHER
-        ${CMAKE_COMMAND} -E env CCACHE_BASEDIR=${PROJECT_SOURCE_DIR} ${KVATTN_CCACHE})
+    set(CMAKE_CXX_COMPILER_LAUNCHER ${CMAKE_COMMAND} -E env CCACHE_BASEDIR=${PROJECT_SOURCE_DIR})
+    if(KVATTN_ZIG)  # each build folder has its own script for it
+      list(APPEND CMAKE_CXX_COMPILER_LAUNCHER CCACHE_COMPILERCHECK=content)
+    endif()
+    list(APPEND CMAKE_CXX_COMPILER_LAUNCHER ${KVATTN_CCACHE})
   endif()
 endif()
 

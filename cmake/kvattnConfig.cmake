@@ -13,6 +13,13 @@ if(TARGET kvattn::kvattn)
 endif()
 
 include(${CMAKE_CURRENT_LIST_DIR}/kvattnCTargets.cmake OPTIONAL)
+if(MSVC AND TARGET kvattn::c)  # the release has an import library in its format, beside MinGW's
+  get_target_property(_kvattn_import kvattn::c IMPORTED_IMPLIB_RELEASE)
+  string(REPLACE libkvattn.dll.a kvattn.lib _kvattn_import "${_kvattn_import}")
+  if(EXISTS "${_kvattn_import}")
+    set_property(TARGET kvattn::c PROPERTY IMPORTED_IMPLIB_RELEASE "${_kvattn_import}")
+  endif()
+endif()
 get_property(_kvattn_languages GLOBAL PROPERTY ENABLED_LANGUAGES)
 if(TARGET kvattn::c AND NOT CXX IN_LIST _kvattn_languages)
   return()

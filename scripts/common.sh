@@ -1,5 +1,6 @@
 # shellcheck shell=bash
-# What the other scripts share: the project's root, installing packages, and building a preset.
+# What the other scripts share: the project's root, installing packages, building a preset, and
+# checking what a program prints.
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 jobs=${CMAKE_BUILD_PARALLEL_LEVEL:-$(getconf _NPROCESSORS_ONLN)}
@@ -150,6 +151,13 @@ install_zig() {
   export ZIG_GLOBAL_CACHE_DIR=$root/build/zig-cache
 }
 
+# MinGW's compilers, and a wine that keeps its files in build/wine and opens no windows.
+install_wine() {
+  install_missing g++-mingw-w64-x86-64-posix lld wine wine64
+  export WINEPREFIX=$root/build/wine WINEDEBUG=-all LC_ALL=C.UTF-8
+  export WINEDLLOVERRIDES='mscoree,mshtml,winedbg.exe,winemenubuilder.exe=d'
+}
+
 # With KVATTN_WERROR=ON in the environment, warnings are errors. KVATTN_ONNX_CASES is passed on too,
 # and so are further arguments.
 configure_preset() {
@@ -167,3 +175,14 @@ build_preset() {
 }
 
 test_preset() { (cd "$root" && ctest --parallel "$jobs" --preset "$@"); }
+
+# expect PATTERN COMMAND...: it must succeed, and print a match. The status alone will not do: wine's
+# may be 0 after a crash, and GoogleTest's is 0 if its filter leaves no test.
+expect() {
+  local printed
+  if ! printed=$("${@:2}" 2>&1) || [[ $printed == *Unhandled* ]] || ! [[ $printed =~ $1 ]]; then
+    printf '%s\nkvattn: expected "%s" from %s\n' "$printed" "$1" "${*:2}" >&2
+    exit 1
+  fi
+  echo "kvattn: ${*:2}: ${BASH_REMATCH[0]}"
+}

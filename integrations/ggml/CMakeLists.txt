@@ -24,8 +24,17 @@ target_link_libraries(kvattn-ggml PRIVATE kvattn_dispatch kvattn_warnings ${CMAK
 set_target_properties(kvattn-ggml PROPERTIES CXX_VISIBILITY_PRESET hidden
                       LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}
                       RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
-set(folder ${CMAKE_INSTALL_LIBDIR}/kvattn)
-if(KVATTN_INSTALL)
+if(SKBUILD)  # pip puts these two folders side by side
+  set(folder ${SKBUILD_DATA_DIR}/libexec/kvattn)
+  set(launcher_folder ${SKBUILD_SCRIPTS_DIR})
+  set(installed_from_launcher ../libexec/kvattn)
+elseif(KVATTN_INSTALL)
+  set(folder ${CMAKE_INSTALL_LIBDIR}/kvattn)
+  set(launcher_folder ${CMAKE_INSTALL_BINDIR})
+  file(RELATIVE_PATH installed_from_launcher ${CMAKE_INSTALL_FULL_BINDIR}
+       ${CMAKE_INSTALL_FULL_LIBDIR}/kvattn)
+endif()
+if(SKBUILD OR KVATTN_INSTALL)
   install(FILES $<TARGET_FILE:kvattn-ggml> DESTINATION ${folder})
 endif()
 
@@ -39,7 +48,7 @@ endif()
 set(drop_in ${PROJECT_BINARY_DIR}/libggml-cpu-kvattn.so)
 add_custom_command(TARGET kvattn-ggml POST_BUILD BYPRODUCTS ${drop_in} VERBATIM
                    COMMAND ${CMAKE_COMMAND} -E copy $<TARGET_FILE:kvattn-ggml> ${drop_in})
-if(KVATTN_INSTALL)
+if(SKBUILD OR KVATTN_INSTALL)
   install(FILES ${drop_in} DESTINATION ${folder})
 endif()
 if(APPLE)
@@ -57,9 +66,8 @@ set_target_properties(kvattn-ggml PROPERTIES LINK_DEPENDS ${exports} NO_SONAME O
 set(library_from_launcher .)
 configure_file(kvattn-ggml.in ${PROJECT_BINARY_DIR}/kvattn-ggml @ONLY)
 
-if(KVATTN_INSTALL)
-  file(RELATIVE_PATH library_from_launcher ${CMAKE_INSTALL_FULL_BINDIR}
-       ${CMAKE_INSTALL_FULL_LIBDIR}/kvattn)
+if(SKBUILD OR KVATTN_INSTALL)
+  set(library_from_launcher ${installed_from_launcher})
   configure_file(kvattn-ggml.in installed/kvattn-ggml @ONLY)
-  install(PROGRAMS ${CMAKE_CURRENT_BINARY_DIR}/installed/kvattn-ggml TYPE BIN)
+  install(PROGRAMS ${CMAKE_CURRENT_BINARY_DIR}/installed/kvattn-ggml DESTINATION ${launcher_folder})
 endif()

@@ -37,10 +37,11 @@ endfunction()
 
 # What a C program must link beside the static library.
 set(runtime ${CMAKE_CXX_IMPLICIT_LINK_LIBRARIES})
+list(TRANSFORM runtime REPLACE ".*/lib(.*)\\.a$" "\\1")  # as CMake names a static runtime
 list(FILTER runtime INCLUDE REGEX "^(stdc\\+\\+|c\\+\\+|m)$")
 list(REMOVE_DUPLICATES runtime)
 if(NOT APPLE)
-  list(APPEND runtime pthread)
+  list(APPEND runtime pthread ${CMAKE_DL_LIBS})  # some builds of libstdc++ call dladdr
 endif()
 if(CMAKE_EXECUTABLE_FORMAT STREQUAL ELF AND stdc++ IN_LIST runtime)
   find_library(own_runtime libstdc++.a PATHS ${CMAKE_CXX_IMPLICIT_LINK_DIRECTORIES}

@@ -22,6 +22,7 @@ status=0
 printed=$(echo input | LD_PRELOAD=libm.so.6 "$launcher" sh -c "$show" - 'a  b' '' '*') || status=$?
 [[ $status == 7 && $printed == "$PWD|a  b||*|libm.so.6|input|" ]]
 expect '' "$launcher" ls
+[[ $("$launcher" --file) -ef ${launcher%/*}/libggml-cpu-kvattn.so ]]
 
 mkdir 'a folder'
 cp "$launcher" "${launcher%/*}/libkvattn-ggml.so" 'a folder'
