@@ -26,7 +26,7 @@ namespace kvattn::inline KVATTN_ABI {
 /// Attends over a cache or a view, for a batch of requests. The outputs must overlap no input.
 /// Queries are [queries of all requests][query heads][key_dim], and outputs the same with
 /// value_dim. Throws as `Plan::prepare` does, having written nothing. Each calling thread keeps a
-/// `Plan` for it, and may call it even from the destructor of a global or a thread_local.
+/// `Plan` for it, and may call it even from the destructors of globals and of thread_locals.
 ///
 /// Scores must stay within +-1e37, bias included. With integer keys, a query times the scale must
 /// also stay within +-1e33. A query that sees no key gives zeros, even if it holds a NaN.
