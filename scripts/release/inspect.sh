@@ -32,6 +32,7 @@ check_needs() {
     *'file format coff'*)
       needed=$(awk '/DLL Name/ { print $3 }' <<<"$headers")
       own='^(advapi32|kernel32|msvcrt)\.dll$'
+      [[ $1 != *.exe ]] || own+='|^shell32\.dll$'
       ;;
     *)
       needed=$(grep -A2 LC_LOAD_DYLIB <<<"$headers" | awk '$1 == "name" { print $2 }')
