@@ -98,6 +98,7 @@ try_unpacked_archive() {
     macos-*)
       expect 'Mach-O arm64.*Executable' llvm-readobj --file-header "$folder/bin/kvattn-tune"
       expect 'Mach-O arm64.*DynamicLibrary' llvm-readobj --file-header "$folder/$plug_in"
+      expect '@rpath/libkvattn' llvm-objdump --macho --dylib-id "$folder/$library"
       return
       ;;
   esac
@@ -121,10 +122,10 @@ try_release() (
   for name in linux-aarch64 windows-x86_64 macos-arm64; do try_unpacked_archive "$name"; done
 )
 
-# scripts/ggml.sh --file, in the unpacked sdist. The archives had every instruction set, so one does.
+# scripts/ggml.sh --file, in the unpacked sdist. With these settings, ccache has the archives' kernels.
 try_ggml_script() (
-  root=$sources configure_preset ggml-windows -DKVATTN_ISAS='generic;avx2'
-  root=$sources configure_preset ggml-macos -DKVATTN_ISAS=neon
+  export KVATTN_WERROR=OFF
+  for preset in ggml-{windows,macos}; do root=$sources configure_preset "$preset" -DKVATTN_PORTABLE=ON; done
   use_target windows-x86_64
   cd "$release/trials/$target" || exit
   file=$("$sources/scripts/ggml.sh" --file windows)

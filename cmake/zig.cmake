@@ -34,4 +34,8 @@ set(CMAKE_INSTALL_NAME_TOOL /bin/false CACHE FILEPATH "")  # CMake wants one, an
 # As in Apple's clang. With modules, its <math.h> and libc++'s <float.h> hide each other's macros.
 if(CMAKE_SYSTEM_NAME STREQUAL Darwin)
   set(CMAKE_CXX_FLAGS_INIT -fno-cxx-modules)
+  # Unless it runs on a Mac, CMake knows no @rpath, and names a library by its build folder.
+  set(CMAKE_USER_MAKE_RULES_OVERRIDE ${CMAKE_BINARY_DIR}/zig/rules.cmake)
+  file(CONFIGURE OUTPUT ${CMAKE_USER_MAKE_RULES_OVERRIDE}
+       CONTENT "set(CMAKE_SHARED_LIBRARY_RUNTIME_C_FLAG -Wl,-rpath,)\n")
 endif()

@@ -15,7 +15,8 @@ else()
 endif()
 
 set(precisions "")  # all
-if(PROJECT_IS_TOP_LEVEL AND NOT (kvattn_has_programs OR KVATTN_BUILD_C OR KVATTN_BUILD_PYTHON))
+if(PROJECT_IS_TOP_LEVEL
+   AND NOT (kvattn_has_programs OR KVATTN_PORTABLE OR KVATTN_BUILD_C OR KVATTN_BUILD_PYTHON))
   set(precisions f32 f16 bf16 u8 s8 u4 s4)  # those of ggml's types, for the preload
 endif()
 

@@ -30,7 +30,12 @@ make_archive() (
   use_target "$1"
   build=$sources/build/release-$target folder=$release/kvattn-$version-$target
   root=$sources KVATTN_WERROR=OFF configure_preset "release-$target"
-  cmake --build "$build" --parallel "$jobs" 2>&1 | tee "$build/log" >&2
+  # For Arm, g++ prints pages of notes on its own history.
+  if ! cmake --build "$build" --parallel "$jobs" 2>&1 | tee "$build/log" |
+    grep --line-buffered '^\[\|warning:' >&2; then
+    cat "$build/log" >&2
+    exit 1
+  fi
   cmake --install "$build" --prefix "$folder" >/dev/null
   case $target in
     linux-*) "${cc%gcc}strip" --strip-debug "$folder/lib/libkvattn.a" ;;  # libstdc++'s is large

@@ -4,11 +4,13 @@
 set -euo pipefail
 build=$(dirname "$0")/../../build
 
-options=()
-for argument in "$@"; do
-  case ${previous:-} in -compatibility_version | -current_version) options+=("$previous" "$argument") ;; esac
-  [[ $argument != -Wl,-exported_symbols_list,* ]] || exports=${argument#*list,}
-  previous=$argument
+# zig's own command line, which lld takes below, lacks these.
+options=() words=("$@")
+for i in "${!words[@]}"; do
+  case ${words[i]} in
+    -compatibility_version | -current_version) options+=("${words[@]:i:2}") ;;
+    -exported_symbols_list) exports=${words[i + 2]} ;;  # after an -Xlinker
+  esac
 done
 [[ -n ${exports:-} ]] || exec "$@"
 

@@ -11,8 +11,8 @@ add_library(kvattn_c_objects OBJECT arguments.cpp cache.cpp library.cpp status.c
 target_link_libraries(kvattn_c_objects PRIVATE ${kernels} $<TARGET_NAME_IF_EXISTS:kvattn_warnings>)
 target_compile_definitions(kvattn_c_objects PRIVATE KVATTN_VERSION="${PROJECT_VERSION}")
 # Whatever flags a parent project has, errors are exceptions until they reach the interface.
-target_compile_options(kvattn_c_objects PRIVATE -fexceptions -fno-lto -fno-semantic-interposition
-                       $<$<CONFIG:Release>:-O2>)
+target_compile_options(kvattn_c_objects PRIVATE -fexceptions -fno-lto $<$<CONFIG:Release>:-O2>
+                       $<$<NOT:$<PLATFORM_ID:Darwin>>:-fno-semantic-interposition>)
 set_target_properties(kvattn_c_objects PROPERTIES POSITION_INDEPENDENT_CODE ON UNITY_BUILD ON
                       UNITY_BUILD_BATCH_SIZE 0 INTERPROCEDURAL_OPTIMIZATION OFF CXX_EXTENSIONS OFF)
 # Tuned for any x86, g++ clears each small struct with `rep stos`, which is slow to start.
@@ -40,7 +40,9 @@ set(runtime ${CMAKE_CXX_IMPLICIT_LINK_LIBRARIES})
 list(TRANSFORM runtime REPLACE ".*/lib(.*)\\.a$" "\\1")  # as CMake names a static runtime
 list(FILTER runtime INCLUDE REGEX "^(stdc\\+\\+|c\\+\\+|m)$")
 list(REMOVE_DUPLICATES runtime)
-if(NOT APPLE)
+if(APPLE)
+  set(runtime c++)  # which CMake does not learn from zig
+else()
   list(APPEND runtime pthread ${CMAKE_DL_LIBS})  # some builds of libstdc++ call dladdr
 endif()
 if(CMAKE_EXECUTABLE_FORMAT STREQUAL ELF AND stdc++ IN_LIST runtime)
