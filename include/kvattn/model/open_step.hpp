@@ -176,7 +176,7 @@ class OpenStep {
     }
     bool has_all = true;
     for (std::size_t i = 0; i < given.size(); ++i) {
-      const Request& own = batch()[i];
+      const Request& own = requests_[static_cast<Index>(i)];
       const bool has_fewer =
           may_have_fewer && given[i].queries < own.queries && own.parents.empty();
       has_all = has_all && !has_fewer;
