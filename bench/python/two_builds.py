@@ -106,7 +106,7 @@ def main() -> None:
     ratios = []
     for case in CASES:
         sides = times[case, 0], times[case, 1]
-        ratios.append(statistics.median(np.divide(*sides)))
+        ratios.append(float(np.median(np.divide(*sides))))
         medians = [f"{1000 * statistics.median(side):.3f}" for side in sides]
         print("|", " | ".join([*map(str, case), *medians, f"{ratios[-1]:.3f}"]), "|")
     mean = statistics.geometric_mean(ratios)
