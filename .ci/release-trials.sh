@@ -126,13 +126,14 @@ try_release() (
 try_ggml_script() (
   export KVATTN_WERROR=OFF
   for preset in ggml-{windows,macos}; do root=$sources configure_preset "$preset" -DKVATTN_PORTABLE=ON; done
-  use_target windows-x86_64
+  file=$("$sources/scripts/ggml.sh" --file macos)
+  expect 'Mach-O arm64.*DynamicLibrary' llvm-readobj --file-header "$file"
+  check_kernels_apart "${file%/*}"
+
+  use_target windows-x86_64  # last, as it sets the locale, which ccache heeds
   cd "$release/trials/$target" || exit
   file=$("$sources/scripts/ggml.sh" --file windows)
   check_needs "$file"
   check_kernels_apart "${file%/*}"
   try_plug_in "$file"
-  file=$("$sources/scripts/ggml.sh" --file macos)
-  expect 'Mach-O arm64.*DynamicLibrary' llvm-readobj --file-header "$file"
-  check_kernels_apart "${file%/*}"
 )
