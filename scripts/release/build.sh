@@ -20,6 +20,7 @@ unset KVATTN_ISA
 make_sdist() {
   use_python_to_build 3.12
   "$python" -m build --sdist --no-isolation --outdir "$dist" "$root" >/dev/null
+  check_sdist "$dist/kvattn-$version.tar.gz"
   mkdir -p "$sources/build"
   tar -xf "$dist/kvattn-$version.tar.gz" -C "$sources" --strip-components=1
   ln -s "$root"/build/{headers,toolchains,zig} "$toolchains/ggml" "$sources/build"

@@ -8,6 +8,20 @@ refuse_lines() {
   [[ -z $lines ]] || { printf '%s\nkvattn: %s\n' "$lines" "$1" >&2 && exit 1; }
 }
 
+# check_sdist FILE: it takes in whatever .gitignore does not name, such as a model left in the clone.
+# shellcheck disable=SC2154 # common.sh sets root
+check_sdist() {
+  local packed tracked
+  if [[ ! -e $root/.git ]]; then
+    echo "kvattn: this is no clone, so nothing checks the sdist for stray files" >&2
+    return
+  fi
+  packed=$(tar -tf "$1" --quoting-style=literal | cut -d/ -f2-)
+  tracked=$(git -C "$root" -c core.quotePath=false ls-files)
+  refuse_lines "the sdist has those files, which git does not track; add or move them" \
+    grep -Fxv -e PKG-INFO -f <(echo "$tracked") <<<"$packed"
+}
+
 # check_kernels_apart BUILD-FOLDER: only on ELF can dispatch rename a function that the linker might
 # take for another file's, so elsewhere the kernels must define none outside their own namespace.
 check_kernels_apart() {
