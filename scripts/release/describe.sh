@@ -46,11 +46,11 @@ copy_nanobind_licences() {
 
 # about FOLDER VERDICT: prints an archive's ABOUT.txt.
 about() {
-  local needs static='the static C library'
+  local needs static='the static C library' copied='the plug-in to copy beside llama.cpp'
   case $target in
     linux-*) needs="Linux with glibc $oldest_glibc or later" ;;
     windows-*) needs='64-bit Windows' static+=", for MinGW's g++" ;;
-    macos-*) needs='macOS 11 or later' static+=", for zig's libc++" ;;
+    macos-*) needs='macOS 11 or later' static+=", for zig's libc++" copied='the same file' ;;
   esac
   printf '%s\n\n' "${1##*/}: KV caches and attention kernels for CPUs." \
     "It needs $needs. This folder may be moved. Each file picks its kernels for the CPU." "$2" |
@@ -61,7 +61,7 @@ about() {
 bin/kvattn-tune$exe|finds the best cache format for a model and a CPU
 bin/kvattn-ggml|runs a llama.cpp program with kvattn's attention
 lib/kvattn/libkvattn-ggml.dylib|the plug-in for llama.cpp, to preload
-$plug_in|the plug-in to copy beside llama.cpp
+$plug_in|$copied
 $library|the C library
 lib/kvattn.lib|its import library for MSVC
 lib/libkvattn.dll.a|its import library for MinGW

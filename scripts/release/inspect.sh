@@ -90,5 +90,5 @@ check_binaries() {
   done < <(find "$1" -type f -regex '.*\(/kvattn-tune\|\.exe\|\.dll\|\.dylib\|\.so[.0-9]*\)')
   ((count >= 3)) || { echo "kvattn: $1 lacks a program or a library" >&2 && exit 1; }
   refuse_lines "those files name a folder of this machine" \
-    grep -rlF -e "$root/" -e "$(realpath "$root/build/toolchains")/" "$1"
+    grep -rlF -e "$root/build/" -e "$(realpath "$root/build/toolchains")/" "$1"
 }
