@@ -29,7 +29,8 @@ void fuzz_config(const std::string& text) {
     return;
   }
   require(CacheConfig::parse(config.to_string()) == config);
-  require(dense_cache_bytes(config, {2, 96, 6}, {1, 1}) > 0);
+  const Shape shape = config.no_values.value_or(false) ? Shape{1, 96} : Shape{2, 96, 6};
+  require(dense_cache_bytes(config, shape, {1, 1}) > 0);
 }
 
 /// The formats of two layers, and the sizes of their sound file.

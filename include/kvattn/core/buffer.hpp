@@ -50,7 +50,7 @@ class Buffer {
   /// Appends a value. The room for it must have been reserved.
   T& add(const T& value) {
     KVATTN_ASSERT(array_.size < array_.room);
-    return *new (array_.data + array_.size++) T(value);
+    return *new (array_.data + array_.size++) T(value);  // NOLINT(*PlacementNew): it has room
   }
 
   /// The same for the value that `make()` returns, which is then not copied.
