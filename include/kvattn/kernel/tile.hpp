@@ -34,6 +34,9 @@ struct Tile {
   const TokenOffsets* offsets;
   PrefetchQueue* ahead;
 
+  KVATTN_INLINE std::byte* codes_of(Index t) const { return blocks[0].codes + offsets->codes[t]; }
+
+  /// The scales' offsets are filled in only for listed tokens, gathered scales and a guard.
   KVATTN_INLINE Planes token(Index t) const {
     return moved(blocks[0], offsets->codes[t], offsets->scales[t]);
   }

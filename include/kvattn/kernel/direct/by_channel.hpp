@@ -95,7 +95,7 @@ struct ListedChannelScore {
   KVATTN_KERNEL static void multiply(const Geometry& keys, const Tile& tile, const Panel& panel) {
     const Index columns = keys.columns;
     for (Index t = 0, done = 0; t < tile.tokens; ++t) {
-      const std::byte* const cells = tile.token(t).codes;
+      const std::byte* const cells = tile.codes_of(t);
       const Index to_scales = tile.offsets->scales[t];
       Planes own[tile_blocks];
       unroll<tile_blocks>([&](int b)

@@ -37,7 +37,7 @@ class WordKeys {
     const PackedTile to = packed;
     const Index end = round_up(to.tokens, block_tokens);
     const std::byte* starts[tile_tokens];  // past the last token, that one again
-    for (Index t = 0; t < end; ++t) starts[t] = tile.token(lesser(t, to.tokens - 1)).codes;
+    for (Index t = 0; t < end; ++t) starts[t] = tile.codes_of(lesser(t, to.tokens - 1));
     const auto load = [&](Index t, Index d)
                           KVATTN_LAMBDA { return load_cells(F16Traits{}, starts[t] + d * size); };
     alignas(cache_line) float squares[tile_tokens + lanes];
