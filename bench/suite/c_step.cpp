@@ -5,13 +5,12 @@
 
 #include <benchmark/benchmark.h>
 
-#include <algorithm>
-#include <chrono>
 #include <memory>
 #include <random>
 #include <thread>
 #include <vector>
 
+#include "common/timing.hpp"
 #include "suite/suite.hpp"
 
 namespace kvattn::bench {
@@ -19,7 +18,7 @@ namespace {
 
 // The layers are tiny, so that the noise in attention's time does not hide the difference.
 constexpr Index c_step_dim = 64;
-constexpr Index c_step_tokens = 16;
+constexpr int c_step_tokens = 16;
 
 void check_status(kvattn_status* status) {
   const std::unique_ptr<kvattn_status, void (*)(kvattn_status*)> own(status, kvattn_status_free);
@@ -92,21 +91,13 @@ class CSide {
   std::unique_ptr<kvattn_cache, void (*)(kvattn_cache*)> cache_{nullptr, kvattn_cache_free};
 };
 
-/// The microseconds of a step, as the mean of a few.
+/// The seconds of a step, as the mean of a few.
 template <class Side>
 double time_steps(Side& side, StepMemory& memory) {
   side.step(memory);
-  const auto start = std::chrono::steady_clock::now();
-  for (Index token = 0; token < c_step_tokens; ++token) side.step(memory);
-  const std::chrono::duration<double, std::micro> time = std::chrono::steady_clock::now() - start;
+  const double seconds = seconds_for(c_step_tokens, [&] { side.step(memory); });
   side.restart();
-  return time.count() / c_step_tokens;
-}
-
-double middle_of(std::vector<double>& times) {
-  const auto middle = times.begin() + std::ssize(times) / 2;
-  std::nth_element(times.begin(), middle, times.end());
-  return *middle;
+  return seconds / c_step_tokens;
 }
 
 /// Where a thread's workspace lies can change a step's time by more than the interface does. So
@@ -128,14 +119,14 @@ double time_in_new_place(std::size_t layers, std::minstd_rand& random) {
 void c_against_cpp(benchmark::State& state) {
   const auto layers = static_cast<std::size_t>(state.range(0));
   std::minstd_rand random(std::random_device{}());
-  std::vector<double> cpp_times;
-  std::vector<double> extra_times;
+  Samples cpp_times;
+  Samples extra_times;
   while (state.KeepRunning()) {
-    cpp_times.push_back(time_in_new_place<CppSide>(layers, random));
-    extra_times.push_back(time_in_new_place<CSide>(layers, random) - cpp_times.back());
+    cpp_times.add(time_in_new_place<CppSide>(layers, random));
+    extra_times.add(time_in_new_place<CSide>(layers, random) - cpp_times.last());
   }
-  state.counters["cpp_us"] = middle_of(cpp_times);
-  state.counters["c_extra_us"] = middle_of(extra_times);
+  state.counters["cpp_us"] = 1e6 * cpp_times.median();
+  state.counters["c_extra_us"] = 1e6 * extra_times.median();
 }
 
 }  // namespace
