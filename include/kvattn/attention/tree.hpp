@@ -30,7 +30,7 @@ inline void check_parents(std::span<const Index> parents, Index queries) {
 KVATTN_NOINLINE inline const TreeNode* add_tree(Buffer<TreeNode>& all,
                                                 std::span<const Index> parents, Index queries) {
   check_parents(parents, queries);
-  assume(all.data() != nullptr);
+  // NOLINTBEGIN(clang-analyzer-core.NullDereference): it cannot see that `all` has the room
   TreeNode* const nodes = all.data() + all.size();
   for (const Index parent : parents) all.add({parent < 0 ? 0 : nodes[parent].depth + 1, {0, 1}});
   // First each subtree's size. Then each node extends its parent's range by that much.
@@ -45,6 +45,7 @@ KVATTN_NOINLINE inline const TreeNode* add_tree(Buffer<TreeNode>& all,
     const Index first = std::exchange(end, end + nodes[i].subtree.end);
     nodes[i].subtree = {first, first + 1};
   }
+  // NOLINTEND(clang-analyzer-core.NullDereference)
   return nodes;
 }
 
