@@ -44,13 +44,15 @@ install_missing() {
     apt-get install -qq -y --no-install-recommends "${missing[@]}" >/dev/null
 }
 
-# install_conda FOLDER [--no-deps] PACKAGE...: installs conda-forge packages in build/FOLDER. Fails
-# if there is no micromamba.
-install_conda() { [[ -e $root/build/$1/complete ]] || alone create_conda "$@"; }
+# install_conda FOLDER [--no-deps] PACKAGE...: installs conda-forge packages in build/FOLDER, unless
+# it has these very packages already. Fails if there is no micromamba.
+install_conda() { has_conda "$@" || alone create_conda "$@"; }
+
+has_conda() { [[ -f $root/build/$1/complete && $(<"$root/build/$1/complete") == "${*:2}" ]]; }
 
 create_conda() {
   local prefix=$root/build/$1
-  [[ ! -e $prefix/complete ]] || return 0  # another script made it meanwhile
+  ! has_conda "$@" || return 0  # another script made it meanwhile
   if ! command -v micromamba >/dev/null; then
     echo "kvattn: there is no micromamba to install ${*:2}" >&2
     return 1
@@ -58,7 +60,7 @@ create_conda() {
   echo "kvattn: installing from conda-forge, in build/$1: ${*:2}" >&2
   rm -rf "$prefix"
   micromamba create --quiet --yes --root-prefix "$root/build/conda" --prefix "$prefix" \
-    --override-channels --channel conda-forge "${@:2}" >&2 && touch "$prefix/complete"
+    --override-channels --channel conda-forge "${@:2}" >&2 && echo "${*:2}" >"$prefix/complete"
 }
 
 # install_python FOLDER PIP-ARGUMENT...: makes a Python environment in build/FOLDER, unless it has
